@@ -1,0 +1,1 @@
+"""Environments: where they come from, their spaces, and one kind of step for every reset convention."""

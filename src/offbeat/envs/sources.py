@@ -1,0 +1,237 @@
+"""From what the user calls an environment to running copies of it."""
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.vector import VectorEnv
+
+from offbeat.envs.stepping import Envs, SingleEnvs, VectorEnvs
+from offbeat.errors import InputError, did_you_mean, import_extra, install_hint, missing_extra
+
+EnvLike = str | os.PathLike | Callable[..., Any] | gym.Env | VectorEnv
+
+_ENVPOOL = "envpool:"
+
+
+@dataclass(frozen=True)
+class EnvSource:
+    """A recipe for an environment. It can be sent to a worker, unless `target` is a live environment."""
+
+    target: Any
+    """An ENV string, a factory, or a ready environment."""
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    max_episode_steps: int | None = None
+    registration: EnvSpec | None = None
+    """Kept for workers, which never ran the caller's `gymnasium.register`."""
+
+    @property
+    def text(self) -> str | None:
+        """The ENV string that makes it again in another process, if there is one."""
+        return self.target if isinstance(self.target, str) else None
+
+    @property
+    def name(self) -> str:
+        if self.text is not None:
+            return Path(self.text).name if _is_file(self.text) else self.text
+        spec = getattr(self.target, "spec", None)
+        return getattr(spec, "id", None) or getattr(self.target, "__name__", type(self.target).__name__)
+
+    @property
+    def is_ready(self) -> bool:
+        return isinstance(self.target, gym.Env | VectorEnv)
+
+    @property
+    def is_envpool(self) -> bool:
+        return self.text is not None and self.text.startswith(_ENVPOOL)
+
+    @property
+    def is_part_of_gymnasium(self) -> bool:
+        return self.registration is not None and str(self.registration.entry_point).startswith("gymnasium.")
+
+
+def source_of(env: EnvLike, kwargs: Mapping[str, Any] | None = None, limit: int | None = None) -> EnvSource:
+    """Resolve the `env` argument of a command. `limit` is `max_episode_steps`."""
+    target = os.fspath(env) if isinstance(env, os.PathLike) else env
+    source = EnvSource(target, kwargs or {}, limit)
+    if source.is_ready and kwargs:
+        raise InputError("env_kwargs cannot change an environment that is already made. Pass a factory.")
+    if not isinstance(target, str):
+        if not (source.is_ready or callable(target)):
+            raise InputError(f"{target!r} is no environment. Give an id, a factory or a vector environment.")
+        return source
+    if _is_file(target):
+        file, _, name = target.rpartition(":")
+        return replace(source, target=f"{Path(file).expanduser().resolve()}:{name}")
+    if target.endswith(".py"):
+        raise InputError(f"Name the class or factory in {target}, as in {target}:MyEnv.")
+    return source if source.is_envpool else replace(source, registration=_registration(target))
+
+
+def open_envs(source: EnvSource, count: int, seed: int, info_keys: tuple[str, ...] = ()) -> Envs:
+    """Make `count` environments, seeded `seed`, `seed + 1`, ... A vector or ready one keeps its own count."""
+    first = _make_pool(source, count, seed) if source.is_envpool else _make(source)
+    if isinstance(first, VectorEnv):
+        return VectorEnvs(
+            first, info_keys, owned=not source.is_ready, seed=None if source.is_envpool else seed
+        )
+    copies = [first] if source.is_ready else [first, *(_make(source) for _ in range(count - 1))]
+    if len({id(env.unwrapped) for env in copies}) < len(copies):
+        raise InputError(f"{source.name} returned the same environment twice. Make a new one at each call.")
+    return SingleEnvs(copies, info_keys, owned=not source.is_ready, seed=seed)
+
+
+def with_rendering(source: EnvSource) -> EnvSource:
+    """The same source, asked for RGB frames if it takes a `render_mode`."""
+    wanted = replace(source, kwargs={**source.kwargs, "render_mode": "rgb_array"})
+    if source.is_ready or (not source.is_envpool and _rejection(_creator(source), wanted.kwargs)):
+        return source
+    return wanted
+
+
+def load_callable(text: str) -> Callable[..., Any]:
+    """What `path/file.py:name` names. The file is free to import its neighbours."""
+    file, _, name = text.rpartition(":")
+    module = _import_file(Path(file).expanduser().resolve())
+    if not callable(getattr(module, name, None)):
+        raise InputError(f"{file} has no class or function {name!r}.{did_you_mean(name, vars(module))}")
+    return getattr(module, name)
+
+
+def _is_file(text: str) -> bool:
+    return text.rpartition(":")[0].endswith(".py")
+
+
+@functools.cache
+def _import_file(path: Path) -> Any:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))
+    # A name of its own, so that a file called env.py or random.py shadows nothing.
+    name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _registration(text: str) -> EnvSpec:
+    module, _, env_id = text.rpartition(":")
+    if module:
+        _import_registering_module(module)
+    if env_id in gym.registry:
+        return gym.registry[env_id]
+    versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == env_id]
+    if versions:
+        return max(versions, key=lambda spec: spec.version or 0)
+    raise InputError(
+        f"There is no environment {env_id!r}.{did_you_mean(env_id, gym.registry)} Give a Gymnasium id, "
+        "module:Id for one that a package registers, envpool:Id, or path/file.py:name."
+    )
+
+
+def _import_registering_module(module: str) -> None:
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # `python -m` looks there, but an installed command does not
+    if not all(part.isidentifier() for part in module.split(".")):
+        raise InputError(f"{module!r} is neither a module's name nor a path that ends in .py.")
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise  # the user's module is there, and fails
+        raise InputError(
+            f"There is no module {module!r}. Check the spelling, or install it; for the usual "
+            f"environments, {install_hint('envs')}."
+        ) from error
+
+
+def _creator(source: EnvSource) -> Callable[..., Any]:
+    if source.registration is None:
+        return source.target if source.text is None else load_callable(source.text)
+    entry_point = source.registration.entry_point
+    if entry_point is None:
+        raise InputError(f"{source.name} exists only as a vector environment. Pass one, made in Python.")
+    try:
+        return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+    except (gym.error.DependencyNotInstalled, ModuleNotFoundError) as error:
+        if not source.is_part_of_gymnasium:
+            raise
+        raise missing_extra(f"A package that {source.name} needs", "envs") from error
+
+
+def _rejection(
+    creator: Callable[..., Any], kwargs: Mapping[str, Any], *, complete: bool = False
+) -> str | None:
+    """Why `creator` would refuse these keywords, found without calling it."""
+    try:
+        signature = inspect.signature(creator)
+        (signature.bind if complete else signature.bind_partial)(**kwargs)
+    except TypeError as error:
+        return str(error)
+    except ValueError:  # a compiled class, which has no signature to check
+        pass
+    return None
+
+
+def _make(source: EnvSource) -> Any:
+    if source.is_ready:
+        return _limited(source.target, source)
+    creator = _creator(source)
+    if rejection := _rejection(creator, source.kwargs, complete=source.registration is None):
+        raise InputError(f"{source.name} cannot be made: {rejection}. Check env_kwargs (--env-kwargs).")
+    if source.registration is None:
+        return _limited(creator(**source.kwargs), source)
+    try:
+        return gym.make(source.registration, max_episode_steps=source.max_episode_steps, **source.kwargs)
+    except (TypeError, ImportError, gym.error.Error) as error:
+        if not source.is_part_of_gymnasium:
+            raise
+        raise InputError(f"Gymnasium cannot make {source.name}: {error}") from error
+
+
+def _limited(env: Any, source: EnvSource) -> Any:
+    if isinstance(env, VectorEnv):
+        if source.max_episode_steps is not None:
+            raise InputError("max_episode_steps cannot bound a vector environment. Set its own time limit.")
+        return env
+    if not isinstance(env, gym.Env):
+        raise InputError(f"{source.name} gave a {type(env).__name__}, which is not a gymnasium.Env.")
+    for attribute in ("observation_space", "action_space"):
+        if not isinstance(getattr(env, attribute, None), gym.Space):
+            raise InputError(f"{source.name} has no {attribute}. Set it to a Gymnasium space in __init__.")
+    return env if source.max_episode_steps is None else gym.wrappers.TimeLimit(env, source.max_episode_steps)
+
+
+def _make_pool(source: EnvSource, count: int, seed: int) -> Any:
+    envpool = import_extra("envpool", "envs")
+    task = source.target.removeprefix(_ENVPOOL)
+    if task not in envpool.list_all_envs():
+        raise InputError(f"envpool has no task {task!r}.{did_you_mean(task, envpool.list_all_envs())}")
+    limit = {} if source.max_episode_steps is None else {"max_episode_steps": source.max_episode_steps}
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*precision lowered")  # about envpool's own bounds
+            # envpool ignores the seed of `reset`.
+            pool = envpool.make(
+                task, env_type="gymnasium", num_envs=count, seed=seed, **limit, **source.kwargs
+            )
+            _ = pool.single_observation_space, pool.single_action_space
+    except TypeError as error:
+        raise InputError(
+            f"{source.name} cannot be made: {error}. Check env_kwargs (--env-kwargs)."
+        ) from error
+    return pool

@@ -1,0 +1,216 @@
+"""Every reset convention, turned into one kind of step."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from offbeat.envs.layout import Layout, Leaves, layout_of
+from offbeat.errors import InputError, RunError
+
+
+class Ending(NamedTuple):
+    env: int
+    terminated: bool
+    truncated: bool
+    final_obs: Leaves
+    """A copy of the episode's true last observation, with a batch axis of 1."""
+    success: float
+    """`info["is_success"]`, or NaN."""
+
+
+class Step(NamedTuple):
+    """What N environments answered. The arrays are only good until the next step."""
+
+    obs: Leaves
+    """What to act on next."""
+    rewards: np.ndarray
+    endings: list[Ending]
+    idle: Sequence[int]
+    """The environments that ignored their action and reset instead. Their rows are no transitions."""
+    info: np.ndarray | None
+    """(N, info keys), NaN where a key is absent."""
+
+
+class Envs(Protocol):
+    count: int
+    obs_layout: Layout
+    action_layout: Layout
+
+    def reset(self) -> Leaves: ...
+    def step(self, actions: Leaves) -> Step: ...
+    def render(self) -> tuple[Any, float]:
+        """The first environment's frame, and frames a second."""
+
+    def close(self) -> None: ...
+
+
+class SingleEnvs:
+    """Plain environments stepped in turn, each reset within the step that ends it."""
+
+    def __init__(self, envs: list[gym.Env], info_keys: tuple[str, ...], *, owned: bool, seed: int) -> None:
+        self.count = len(envs)
+        self.obs_layout = layout_of(envs[0].observation_space, "observation")
+        self.action_layout = layout_of(envs[0].action_space, "action")
+        self._envs, self._info_keys, self._owned, self._seed = envs, info_keys, owned, seed
+        self._obs = self.obs_layout.zeros(self.count)
+        self._rewards = np.zeros(self.count)
+        self._info = np.zeros((self.count, len(info_keys))) if info_keys else None
+        self._is_tree = bool(self.obs_layout.leaves[0].path)
+
+    def reset(self) -> Leaves:
+        for index, env in enumerate(self._envs):
+            answer = env.reset(seed=self._seed + index)
+            if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], Mapping)):
+                raise InputError(
+                    "The environment's reset() must return (observation, info), as in Gymnasium."
+                )
+            self.obs_layout.split_checked(answer[0], batched=False)
+            self._store(index, answer[0])
+        return self._obs
+
+    def step(self, actions: Leaves) -> Step:
+        endings = []
+        for index, action in enumerate(self.action_layout.unbatch(actions)):
+            env = self._envs[index]
+            answer = env.step(action)
+            try:
+                obs, self._rewards[index], terminated, truncated, info = answer
+            except (TypeError, ValueError):
+                terminated, truncated, obs, info = self._unusual_answer(index, answer)
+            self._store(index, obs)
+            if self._info is not None:
+                self._info[index] = [_number(info, key) for key in self._info_keys]
+            if terminated or truncated:
+                final_obs = [leaf[index : index + 1].copy() for leaf in self._obs]
+                success = _number(info, "is_success")
+                endings.append(Ending(index, bool(terminated), bool(truncated), final_obs, success))
+                self._store(index, env.reset()[0])
+        return Step(self._obs, self._rewards, endings, (), self._info)
+
+    def render(self) -> tuple[Any, float]:
+        return _render(self._envs[0])
+
+    def close(self) -> None:
+        for env in self._envs if self._owned else ():
+            env.close()
+
+    def _store(self, index: int, obs: Any) -> None:
+        # Copies at once, since an environment may reuse its buffer.
+        try:
+            if self._is_tree:
+                for stored, value in zip(self._obs, self.obs_layout.split(obs), strict=True):
+                    stored[index] = value
+            else:
+                self._obs[0][index] = obs
+        except (LookupError, TypeError, ValueError, OverflowError) as error:
+            raise RunError(
+                f"The environment returned the observation {obs!r:.200}, which does not fit "
+                f"{self.obs_layout.space}: {error}."
+            ) from error
+
+    def _unusual_answer(self, index: int, answer: Any) -> tuple[Any, Any, Any, Any]:
+        """Accept a reward wrapped in an array, and explain anything else."""
+        try:
+            obs, reward, terminated, truncated, info = answer
+            self._rewards[index] = np.asarray(reward).item()
+        except (TypeError, ValueError):
+            raise InputError(
+                "The environment's step() must return (observation, reward, terminated, truncated, info), "
+                f"with one number for the reward, but returned {answer!r:.200}."
+            ) from None
+        return terminated, truncated, obs, info
+
+
+class VectorEnvs:
+    """A Gymnasium vector environment in any of its three reset modes, or an envpool."""
+
+    def __init__(self, envs: VectorEnv, info_keys: tuple[str, ...], *, owned: bool, seed: int | None) -> None:
+        self.count = envs.num_envs
+        self.obs_layout = layout_of(envs.single_observation_space, "observation")
+        self.action_layout = layout_of(envs.single_action_space, "action")
+        self._envs, self._info_keys, self._owned, self._seed = envs, info_keys, owned, seed
+        self._mode = _reset_mode(envs)
+        self._resetting: list[int] = []
+
+    def reset(self) -> Leaves:
+        self._resetting = []
+        obs, _ = self._envs.reset(seed=self._seed)
+        self.obs_layout.split_checked(obs, batched=True)
+        return self._leaves(obs)
+
+    def step(self, actions: Leaves) -> Step:
+        obs, rewards, terminated, truncated, info = self._envs.step(self.action_layout.join(actions))
+        idle, leaves = self._resetting, self._leaves(obs)
+        done = np.logical_or(terminated, truncated)
+        ended = [index for index in done.nonzero()[0].tolist() if index not in idle]
+        endings = [
+            Ending(
+                index, bool(terminated[index]), bool(truncated[index]), *self._last_of(index, leaves, info)
+            )
+            for index in ended
+        ]
+        values = None
+        if self._info_keys:
+            values = np.array([[_entry(info, key, i) for key in self._info_keys] for i in range(self.count)])
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._resetting = ended
+        elif self._mode is AutoresetMode.DISABLED and ended:
+            rewards = np.array(rewards)
+            leaves = self._leaves(self._envs.reset(options={"reset_mask": done})[0])
+        return Step(leaves, rewards, endings, idle, values)
+
+    def render(self) -> tuple[Any, float]:
+        frames, rate = _render(self._envs)
+        return None if frames is None else frames[0], rate
+
+    def close(self) -> None:
+        if self._owned:
+            self._envs.close()
+
+    def _leaves(self, obs: Any) -> Leaves:
+        return [np.asarray(value) for value in self.obs_layout.split(obs)]
+
+    def _last_of(self, index: int, obs: Leaves, info: dict[str, Any]) -> tuple[Leaves, float]:
+        if self._mode is not AutoresetMode.SAME_STEP:
+            final_obs = [leaf[index] for leaf in obs]
+        else:
+            final_obs = self.obs_layout.split(info["final_obs"][index])
+        copies = [
+            np.array(value, leaf.dtype).reshape(1, *leaf.shape)
+            for leaf, value in zip(self.obs_layout.leaves, final_obs, strict=True)
+        ]
+        return copies, _entry(info, "is_success", index)
+
+
+def _reset_mode(envs: Any) -> AutoresetMode:
+    # Gymnasium 1.1 to 1.3 share `metadata` between instances of a class, so the attribute comes first.
+    for holder in (envs, envs.unwrapped):
+        if getattr(holder, "autoreset_mode", None) is not None:
+            return AutoresetMode(holder.autoreset_mode)
+    return AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+
+
+def _render(env: Any) -> tuple[Any, float]:
+    frame = env.render() if env.render_mode == "rgb_array" else None
+    return frame, env.metadata.get("render_fps") or 30
+
+
+def _number(info: Mapping[str, Any], key: str) -> float:
+    value = info.get(key)
+    try:
+        return math.nan if value is None else float(np.asarray(value).item())
+    except (TypeError, ValueError):
+        raise InputError(f"info[{key!r}] is {value!r:.80}, but only single numbers can be logged.") from None
+
+
+def _entry(info: Mapping[str, Any], key: str, index: int) -> float:
+    """One environment's number in a vector info, where `_key` flags who has it."""
+    if "final_info" in info and info["_final_info"][index]:
+        info = info["final_info"]  # the outer entries describe the reset that followed
+    if key not in info or (f"_{key}" in info and not info[f"_{key}"][index]):
+        return math.nan
+    return _number({key: info[key] if isinstance(info[key], Mapping) else info[key][index]}, key)

@@ -1,0 +1,48 @@
+"""What offbeat raises and warns. Anything else that escapes comes from the user's code, or is a bug."""
+
+import difflib
+import importlib
+import warnings
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """A bad argument, setting or file. The message names the value and the fix; the command exits 2."""
+
+
+class RunError(RuntimeError):
+    """A run that could not go on. What it saved before is intact; the command exits 1."""
+
+
+class Notice(UserWarning):
+    """Something that offbeat skipped or assumed, and that the user should know."""
+
+
+def notify(message: str) -> None:
+    warnings.warn(message, Notice, stacklevel=3)
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence offering the nearest known name, with a leading space, or nothing."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+
+
+def missing_extra(what: str, extra: str) -> InputError:
+    return InputError(
+        f"{what} is not installed. It comes with offbeat's `{extra}` extra: {install_hint(extra)}."
+    )
+
+
+def install_hint(extra: str) -> str:
+    return f'run `pip install ".[{extra}]"` in offbeat\'s folder'
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise missing_extra(error.name or module, extra) from error

@@ -1,0 +1,1 @@
+"""Control policies: their spec, file and NumPy actor, and apart from them the compiled and torch forms."""

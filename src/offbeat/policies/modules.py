@@ -1,0 +1,90 @@
+"""The policy's networks and action distribution in torch."""
+
+import itertools
+
+import torch
+from torch import Tensor, nn
+
+from offbeat.envs.layout import Layout
+from offbeat.errors import InputError
+from offbeat.policies.heads import HALF_LOG_TWO_PI, ILLEGAL_LOGIT
+from offbeat.policies.spec import Network, PolicySpec
+from offbeat.storage import Tensors
+
+
+class MLP(nn.Module):
+    def __init__(self, spec: PolicySpec, network: Network) -> None:
+        super().__init__()
+        # Weights are loaded afterwards, and skipping torch's own leaves the caller's generator alone.
+        self.layers = nn.ModuleList(
+            nn.utils.skip_init(nn.Linear, *pair) for pair in itertools.pairwise(spec.sizes(network))
+        )
+        self.activation = torch.tanh if spec.activation == "tanh" else torch.relu
+
+    def forward(self, x: Tensor) -> Tensor:
+        for index, layer in enumerate(self.layers):
+            x = layer(self.activation(x) if index else x)
+        return x
+
+
+class Distribution:
+    """A diagonal Gaussian times independent categoricals. Every method returns one value a row."""
+
+    def __init__(self, layout: Layout, outputs: Tensor, log_std: Tensor, mask: Tensor | None = None) -> None:
+        self.mean, logits = outputs[:, : layout.n_continuous], outputs[:, layout.n_continuous :]
+        self.log_std = log_std
+        if mask is not None:
+            logits = logits.masked_fill(~mask, ILLEGAL_LOGIT)
+        sizes = layout.choice_sizes.tolist()
+        self.choices = [part.log_softmax(dim=1) for part in logits.split(sizes, dim=1)] if sizes else []
+
+    def log_prob(self, raw: Tensor) -> Tensor:
+        gaussians = self.mean.shape[1]
+        z = (raw[:, :gaussians] - self.mean) / self.log_std.exp()
+        total = -(0.5 * z.square() + self.log_std + HALF_LOG_TWO_PI).sum(dim=1)
+        for column, logp in enumerate(self.choices, start=gaussians):
+            total = total + logp.gather(1, raw[:, column, None].long())[:, 0]
+        return total
+
+    def entropy(self) -> Tensor:
+        total = (self.log_std + 0.5 + HALF_LOG_TWO_PI).sum().expand(len(self.mean))
+        return total - sum((logp.exp() * logp).sum(dim=1) for logp in self.choices)
+
+    def kl_to(self, other: "Distribution") -> Tensor:
+        """KL(self || other)."""
+        spread = (2 * self.log_std).exp() + (self.mean - other.mean).square()
+        total = (other.log_std - self.log_std + 0.5 * spread / (2 * other.log_std).exp() - 0.5).sum(dim=1)
+        pairs = zip(self.choices, other.choices, strict=True)
+        return total + sum((own.exp() * (own - theirs)).sum(dim=1) for own, theirs in pairs)
+
+
+class Actor(MLP):
+    def __init__(self, spec: PolicySpec) -> None:
+        super().__init__(spec, "actor")
+        self.layout = spec.action
+        self.log_std = nn.Parameter(torch.zeros(spec.action.n_continuous))
+
+    def distribution(self, features: Tensor, mask: Tensor | None = None) -> Distribution:
+        return Distribution(self.layout, self(features), self.log_std, mask)
+
+
+class ActorCritic(nn.Module):
+    """Its parameters have the names and shapes of the policy file's tensors."""
+
+    def __init__(self, spec: PolicySpec, weights: Tensors) -> None:
+        super().__init__()
+        self.actor, self.critic = Actor(spec), MLP(spec, "critic")
+        self.load_state_dict({name: torch.tensor(weights[name]) for name in self.state_dict()})
+
+    def weights(self) -> Tensors:
+        return {name: tensor.cpu().numpy().copy() for name, tensor in self.state_dict().items()}
+
+
+def usable_device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).strip().splitlines()[0].rstrip(".")
+        raise InputError(f"The device {name!r} cannot be used ({reason:.200}). Try --device cpu.") from error
+    return device

@@ -1,0 +1,59 @@
+"""Running moments, and the features that a network reads."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from offbeat.envs.layout import Layout
+from offbeat.storage import Tensors
+
+FEATURE_CLIP = 10.0
+VARIANCE_FLOOR = 1e-12
+
+
+@dataclass(frozen=True, eq=False)
+class Normaliser:
+    """Mean and variance of every row seen. It is immutable: whoever holds one holds it frozen."""
+
+    mean: np.ndarray
+    var: np.ndarray
+    count: int = 0
+
+    @staticmethod
+    def identity(columns: int) -> "Normaliser":
+        return Normaliser(np.zeros(columns), np.ones(columns))
+
+    @cached_property
+    def scale(self) -> np.ndarray:
+        return 1 / np.sqrt(self.var + VARIANCE_FLOOR)
+
+    def updated(self, rows: np.ndarray) -> "Normaliser":
+        """Merge in the moments of `rows` (n, columns), by Chan's formula."""
+        total = self.count + len(rows)
+        share = len(rows) / total
+        rows_mean = rows.mean(axis=0)
+        centred, shift = rows - rows_mean, rows_mean - self.mean
+        rows_var = np.einsum("ij,ij->j", centred, centred) / len(rows)
+        var = (1 - share) * self.var + share * rows_var + share * (1 - share) * shift**2
+        return Normaliser(self.mean + share * shift, var, total)
+
+    def tensors(self) -> Tensors:
+        return {"mean": self.mean, "var": self.var, "count": np.array(self.count, np.int64)}
+
+    @staticmethod
+    def from_tensors(tensors: Tensors) -> "Normaliser":
+        return Normaliser(tensors["mean"], tensors["var"], int(tensors["count"]))
+
+
+def features(
+    layout: Layout, normaliser: Normaliser | None, continuous: np.ndarray, choices: np.ndarray
+) -> np.ndarray:
+    """float32 (n, layout.width): the continuous columns, standardised and clipped, then one-hot choices."""
+    result = np.zeros((len(continuous), layout.width), np.float32)
+    if normaliser is not None:
+        continuous = ((continuous - normaliser.mean) * normaliser.scale).clip(-FEATURE_CLIP, FEATURE_CLIP)
+    result[:, : layout.n_continuous] = continuous
+    if choices.size:
+        np.put_along_axis(result, choices + layout.choice_offsets[:-1], 1.0, axis=1)
+    return result

@@ -1,0 +1,56 @@
+"""PPO's settings. None means that `offbeat.ppo.defaults` chooses, or that the feature is off."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from offbeat.settings import setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig:
+    steps: int = setting(100_000, "transitions to collect, summed over environments", at_least=1)
+    seed: int = setting(0, "drives every random stream", at_least=0, at_most=2**63 - 1)
+    stop_at_return: float | None = setting(None, "stop once the last 20 episodes average this")
+
+    env_kwargs: dict[str, Any] | None = setting(None, "keyword arguments for the environment")
+    max_episode_steps: int | None = setting(None, "cut episodes off at this length", at_least=1)
+    envs: int | None = setting(None, "copies of the environment (default: by the budget)", at_least=1)
+    workers: int | None = setting(
+        None, "processes that run them, or 0 for this one (default: the cores, where that pays)", at_least=0
+    )
+    engine: Literal["auto", "fused", "torch"] = setting("auto", "compiled gradients, or autograd")
+    device: str = setting("cpu", "where the torch engine learns")
+
+    hidden: tuple[int, ...] = setting((64, 64), "widths of the hidden layers", at_least=1)
+    activation: Literal["tanh", "relu"] = setting("tanh", "of the hidden layers")
+    log_std: float = setting(-0.5, "first log standard deviation of a Box action", at_least=-20, at_most=20)
+    actor_gain: float = setting(0.01, "scale of the actor's first output weights", at_least=0)
+    critic_gain: float = setting(1.0, "scale of the critic's first output weights", at_least=0)
+    normalise_obs: bool = setting(True, "standardise Box observations by their running moments")
+    scale_rewards: bool = setting(True, "divide rewards by the running deviation of the return")
+
+    rollout_steps: int | None = setting(
+        None, "steps of each environment between updates (default: by the budget)", at_least=1
+    )
+    epochs: int = setting(8, "passes over each rollout", at_least=1)
+    minibatch_size: int | None = setting(
+        None, "most rows in a gradient step (default: by the rollout's size)", at_least=1
+    )
+    learning_rate: float | None = setting(None, "the actor's Adam rate (default: by the budget)", at_least=0)
+    critic_learning_rate: float | None = setting(None, "the critic's (default: the actor's)", at_least=0)
+    anneal: bool = setting(True, "lower both rates linearly to 0 over the run")
+    gamma: float = setting(0.99, "discount", at_least=0, at_most=1)
+    gae_lambda: float = setting(0.95, "trace decay of the advantages", at_least=0, at_most=1)
+    normalise_advantages: bool = setting(True, "standardise advantages, once a rollout")
+    clip: float = setting(0.2, "how far the probability ratio may profitably move from 1", above=0)
+    entropy_coef: float | None = setting(None, "entropy bonus (default: by the action space)", at_least=0)
+    value_coef: float = setting(0.5, "weight of the squared value error", at_least=0)
+    target_kl: float | None = setting(0.02, "stop the actor's update at 1.5 times this KL, or none", above=0)
+    max_grad_norm: float = setting(0.5, "the actor's gradient is clipped to this norm", above=0)
+    critic_max_grad_norm: float | None = setting(None, "the critic's (default: the actor's)", above=0)
+
+    eval_every: int | None = setting(None, "evaluate at this interval of steps, keeping the best", at_least=1)
+    eval_episodes: int = setting(10, "episodes in each such evaluation", at_least=1)
+    info_keys: tuple[str, ...] = setting((), "numbers in the environment's info to log")
+    checkpoint_seconds: float = setting(10.0, "time between checkpoints", at_least=0)
+    tensorboard: bool = setting(False, "also write TensorBoard events")

@@ -1,0 +1,82 @@
+"""The automatic choices. Each follows a fixed rule on the spaces, the budget and the core count."""
+
+import math
+import os
+from dataclasses import replace
+from typing import TypeVar
+
+from offbeat.envs.sources import EnvSource
+from offbeat.errors import InputError
+from offbeat.policies.spec import PolicySpec
+from offbeat.ppo.config import PPOConfig
+from offbeat.sampling.workers import why_not_in_workers
+
+Value = TypeVar("Value")
+
+# Beyond this, a network's matrix products are large enough for torch to share among many cores.
+LARGEST_FUSED_ACTOR = 500_000
+# Workers take about a second to start. Gymnasium's own tasks earn that back late; other simulators
+# are presumed ten times slower.
+STEPS_FOR_WORKERS = {"gymnasium": 200_000, "other": 20_000}
+
+
+def resolve(config: PPOConfig, source: EnvSource, spec: PolicySpec, fixed_envs: int | None) -> PPOConfig:
+    """Fill in what the user left open. `fixed_envs` is the size of a vector or ready environment."""
+    if fixed_envs is not None and config.envs not in (None, fixed_envs):
+        raise InputError(f"envs is {config.envs}, but {source.name} comes as {fixed_envs}. Leave envs out.")
+    rows = _rollout_rows(config.steps)
+    envs = fixed_envs or config.envs or max(min(16, rows // 32), config.workers or 0)
+    rollout_steps = config.rollout_steps or max(16, math.ceil(rows / envs))
+    learning_rate = _given(config.learning_rate, 3e-4)
+    return replace(
+        config,
+        envs=envs,
+        workers=choose_workers(config, source, envs, splittable=fixed_envs is None),
+        engine=choose_engine(config, spec),
+        rollout_steps=rollout_steps,
+        minibatch_size=config.minibatch_size or math.ceil(envs * rollout_steps / 4),
+        learning_rate=learning_rate,
+        critic_learning_rate=_given(config.critic_learning_rate, learning_rate),
+        critic_max_grad_norm=_given(config.critic_max_grad_norm, config.max_grad_norm),
+        entropy_coef=_given(config.entropy_coef, 0.004),
+    )
+
+
+def choose_engine(config: PPOConfig, spec: PolicySpec) -> str:
+    if config.engine == "fused" and config.device != "cpu":
+        raise InputError(
+            f"The fused engine runs on the CPU, but device is {config.device!r}. Use --engine torch."
+        )
+    if config.engine != "auto":
+        return config.engine
+    parameters = sum(math.prod(shape) for shape in spec.shapes("actor").values())
+    return "fused" if config.device == "cpu" and parameters <= LARGEST_FUSED_ACTOR else "torch"
+
+
+def choose_workers(config: PPOConfig, source: EnvSource, envs: int, *, splittable: bool) -> int:
+    if config.workers == 0:
+        return 0
+    obstacle = why_not_in_workers(source) or (None if splittable else "a vector environment cannot be split")
+    if config.workers is None:
+        worth_it = STEPS_FOR_WORKERS["gymnasium" if source.is_part_of_gymnasium else "other"]
+        workers = min(usable_cores(), envs)
+        # envpool has threads of its own.
+        return 0 if obstacle or source.is_envpool or workers < 2 or config.steps < worth_it else workers
+    if obstacle:
+        raise InputError(f"workers is {config.workers}, but {obstacle}. Use --workers 0.")
+    if config.workers > envs:
+        raise InputError(f"workers is {config.workers}, but envs is only {envs}. Each worker needs one.")
+    return config.workers
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _rollout_rows(steps: int) -> int:
+    """A power of two that gives a run about 400 updates."""
+    return min(4096, max(256, 2 ** round(math.log2(steps / 400))))
+
+
+def _given(value: Value | None, default: Value) -> Value:
+    return default if value is None else value

@@ -1,0 +1,105 @@
+"""The PPO loop: collect, learn, log, and save whenever it stops."""
+
+import contextlib
+import math
+import time
+from typing import Any
+
+from offbeat.envs.sources import EnvSource
+from offbeat.errors import notify
+from offbeat.policies.policy import Policy, save_policy
+from offbeat.policies.spec import PolicySpec
+from offbeat.ppo.config import PPOConfig
+from offbeat.ppo.learner import Learner
+from offbeat.runs.folder import RunFolder
+from offbeat.runs.interrupts import held_interrupts
+from offbeat.runs.journal import Journal, Watch
+from offbeat.runs.result import Result
+from offbeat.sampling.episodes import EpisodeLog
+from offbeat.sampling.local import Assignment, LocalSampler
+from offbeat.sampling.rollout import Request, Sampler, draw_noise
+from offbeat.sampling.scoring import score
+from offbeat.sampling.workers import WorkerSampler
+from offbeat.seeds import Stream, env_seed, generator
+from offbeat.storage import load_tensors
+
+
+def run_ppo(
+    folder: RunFolder, config: PPOConfig, source: EnvSource, spec: PolicySpec, watch: Watch
+) -> Result:
+    """Train from the folder's checkpoint, or from the start if it has none, up to `config.steps`."""
+    assert config.envs is not None and config.rollout_steps is not None
+    tensors, saved = folder.read_checkpoint() or (None, {})
+    metadata = folder.read_config()["metadata"]
+
+    with contextlib.ExitStack() as stack:
+        sampler = stack.enter_context(contextlib.closing(_sampler(config, source, spec, saved)))
+        learner = stack.enter_context(contextlib.closing(Learner(config, spec, tensors)))
+        journal = stack.enter_context(Journal(folder, config.steps, saved, watch, config.tensorboard))
+        interrupts = stack.enter_context(held_interrupts())
+        episodes = EpisodeLog(config.envs, config.info_keys, saved.get("episodes"))
+
+        def save() -> None:
+            journal.checkpoint(learner.state(), {"episodes": episodes.state()})
+            save_policy(folder.policy, learner.policy(metadata), {"steps": journal.steps})
+
+        try:
+            while journal.steps < config.steps and not episodes.has_reached(config.stop_at_return):
+                length = min(config.rollout_steps, math.ceil((config.steps - journal.steps) / config.envs))
+                with interrupts.allowed(), journal.timing("collect_seconds"):
+                    sampler.submit(_request(learner, config.envs, length, journal.steps))
+                    rollout = sampler.collect()
+                if not rollout.valid.any():
+                    continue
+
+                with journal.row(steps=int(rollout.valid.sum())) as row:
+                    annealing = 1 - journal.steps / config.steps if config.anneal else 1.0
+                    with journal.timing("update_seconds"):
+                        # The short rollout that ends a run takes a step to match.
+                        learned = learner.learn(rollout, annealing * length / config.rollout_steps)
+                    episodes.add(rollout)
+                    row |= episodes.metrics(rollout) | learned
+                    is_last = row["steps"] >= config.steps or episodes.has_reached(config.stop_at_return)
+                    if config.eval_every and (is_last or journal.passes_multiple(config.eval_every, row)):
+                        with journal.keeping_row(), interrupts.allowed(), journal.timing("eval_seconds"):
+                            row |= _evaluate(learner.policy(metadata), folder, config, source, row["steps"])
+
+                if time.monotonic() - journal.checkpointed_at >= config.checkpoint_seconds:
+                    save()
+                with interrupts.allowed():
+                    if watch.callback is not None and watch.callback(row) is False:
+                        break
+        finally:
+            if journal.is_whole:
+                save()
+
+    for key in config.info_keys:
+        if journal.columns and f"info/{key}" not in journal.columns:
+            notify(f"{source.name} never put {key!r} in its info, so it was not logged.")
+    return Result(folder.path, journal.steps, episodes.mean_return)
+
+
+def _sampler(config: PPOConfig, source: EnvSource, spec: PolicySpec, saved: dict[str, Any]) -> Sampler:
+    assert config.envs is not None
+    seed = env_seed(config.seed, Stream.TRAINING_ENVS, saved.get("steps", 0))
+    assignment = Assignment(source, spec, seed, range(config.envs), config.envs, config.info_keys)
+    return WorkerSampler(assignment, config.workers) if config.workers else LocalSampler(assignment)
+
+
+def _request(learner: Learner, envs: int, length: int, steps: int) -> Request:
+    rng = generator(learner.config.seed, Stream.ACTIONS, learner.updates)
+    noise = draw_noise(learner.spec.action, length, envs, rng)
+    return Request(learner.weights, learner.normaliser, learner.updates, noise, steps)
+
+
+def _evaluate(
+    policy: Policy, folder: RunFolder, config: PPOConfig, source: EnvSource, steps: int
+) -> dict[str, float]:
+    """Score the policy on seeds that neither training nor `offbeat eval` uses, and keep it if it is the best."""
+    result = score(policy, source, config.eval_episodes, env_seed(config.seed, Stream.SELECTION_ENVS))
+    # The file holds its own score, so no crash can leave the two at odds.
+    best = load_tensors(folder.best)[1]["provenance"]["eval_return"] if folder.best.exists() else -math.inf
+    if result.mean_return >= best:
+        save_policy(folder.best, policy, {"steps": steps, "eval_return": result.mean_return})
+    success = {} if result.success_rate is None else {"eval_success_rate": result.success_rate}
+    return {"eval_return": result.mean_return, **success}

@@ -1,0 +1,201 @@
+"""A run is a folder. This module knows its files, and how to make and find one."""
+
+import contextlib
+import itertools
+import json
+import os
+import platform
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from offbeat import settings, storage
+from offbeat.envs.sources import EnvLike, EnvSource, source_of
+from offbeat.errors import InputError
+from offbeat.storage import Tensors
+from offbeat.version import __version__
+
+_RECORDED_PACKAGES = ("numpy", "numba", "scipy", "torch", "gymnasium")
+_LOCK = ".lock"
+_RECORD_TYPES = {"kind": str, "env": str | None, "env_name": str, "settings": dict, "metadata": dict}
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.json"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def policy(self) -> Path:
+        return self.path / "policy.safetensors"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best.safetensors"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.safetensors"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    def read_config(self) -> dict[str, Any]:
+        text = settings.read_text(self.config)
+        try:
+            record = dict(json.loads(text))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"{self.config} is damaged ({error}). Restore it from a copy.") from error
+        storage.check_format(self.config, record.get("format"))
+        for key, kind in _RECORD_TYPES.items():
+            if key not in record or not isinstance(record[key], kind):  # type: ignore[arg-type]
+                raise InputError(f"{self.config} has no usable {key!r}. Restore it from a copy.")
+        return record
+
+    def write_config(self, record: Mapping[str, Any]) -> None:
+        storage.write_atomically(self.config, _as_json(record))
+
+    def read_checkpoint(self) -> tuple[Tensors, dict[str, Any]] | None:
+        """None if the run stopped before its first one."""
+        if self.checkpoint.exists():
+            return storage.load_tensors(self.checkpoint)
+        if self.policy.exists():  # always written after a checkpoint, so starting afresh would destroy it
+            raise InputError(
+                f"{self.path} has a policy but no {self.checkpoint.name}. Restore it from a copy."
+            )
+        return None
+
+    def steps_done(self) -> int:
+        checkpoint = self.read_checkpoint()
+        return checkpoint[1]["steps"] if checkpoint else 0
+
+    def env_source(self, env: EnvLike | None = None) -> EnvSource:
+        """The environment that the run trained on. `env` stands in for it, and gets the same arguments."""
+        record = self.read_config()
+        if env is None and record["env"] is None:
+            raise InputError(
+                f"{self.path} began from the Python object {record['env_name']}, which a run cannot keep. "
+                "Give it again with env= (or --env file.py:name)."
+            )
+        saved = record["settings"]
+        return source_of(
+            record["env"] if env is None else env, saved.get("env_kwargs"), saved.get("max_episode_steps")
+        )
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """One writer at a time. The system frees the lock however its holder dies."""
+        lock = filelock.FileLock(self.path / _LOCK, timeout=0)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(f"Another process is writing {self.path}. Wait for it, or stop it.") from None
+        except OSError as error:
+            raise InputError(f"Cannot write in {self.path}: {error.strerror}.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+def find_runs(name: str | os.PathLike) -> list[RunFolder]:
+    """The run at `name`, or the runs in its subfolders."""
+    path = Path(name).expanduser()
+    if path.is_file() and RunFolder(path.parent).config.is_file():
+        path = path.parent
+    if not path.is_dir():
+        raise InputError(f"There is no run at {path}. Give the folder that training printed.")
+    if RunFolder(path).config.is_file():
+        return [RunFolder(path)]
+    configs = [*path.glob("*/config.json"), *path.glob("*/seed-*/config.json")]
+    if not configs:
+        raise InputError(
+            f"{path} is not a run: it has no config.json. Give the folder that training printed."
+        )
+    return [RunFolder(config.parent) for config in sorted(configs, key=_natural_order)]
+
+
+def create_runs(
+    out: str | os.PathLike | None, record: Mapping[str, Any], seeds: Sequence[int] | str | None
+) -> tuple[Path, list[RunFolder]]:
+    """Make a new run, or one for each seed, all at once so that `resume` finds those that never began."""
+    versions = {"offbeat": __version__, "python": platform.python_version()}
+    versions |= {package: _installed_version(package) for package in _RECORDED_PACKAGES}
+    record = {"format": storage.FORMAT_VERSION, **record, "versions": versions}
+    contents = {"": _as_json(record)}
+    if seeds is not None:
+        numbers = settings.convert("seeds", seeds, tuple[int, ...], {"at least": 0})
+        if not numbers or len(set(numbers)) < len(numbers):
+            raise InputError(f"seeds (--seeds) is {seeds!r}, but must list different seeds, as in 0,1,2.")
+        contents = {
+            f"seed-{n}": _as_json(record | {"settings": record["settings"] | {"seed": n}}) for n in numbers
+        }
+    try:
+        top = _unused_folder(record["env_name"]) if out is None else Path(out).expanduser()
+        top.mkdir(parents=True, exist_ok=True)
+        _check_empty(top)  # before locking too, which would leave a file in someone else's folder
+        with RunFolder(top).locked():
+            _check_empty(top)
+            for name, content in contents.items():
+                (top / name).mkdir(exist_ok=True)
+                storage.write_atomically(RunFolder(top / name).config, content)
+    except OSError as error:
+        raise InputError(
+            f"Cannot make the folder {error.filename}: {error.strerror}. Choose another --out."
+        ) from error
+    return top, [RunFolder(top / name) for name in contents]
+
+
+def _check_empty(path: Path) -> None:
+    # A process killed before it wrote config.json leaves only these.
+    if any(entry.name != _LOCK and storage.PARTIAL_SUFFIX not in entry.name for entry in path.iterdir()):
+        raise InputError(
+            f"{path} is not empty. Choose another --out, or continue a run with `offbeat resume {path}`."
+        )
+
+
+def _unused_folder(env_name: str) -> Path:
+    stem = re.sub(r"[^\w.-]+", "-", env_name).strip("-.") or "run"
+    for number in itertools.count(1):
+        path = Path("runs", f"{stem}-{number}")
+        if not path.exists():
+            with contextlib.suppress(FileExistsError):
+                path.parent.mkdir(exist_ok=True)
+            with contextlib.suppress(FileExistsError):  # another process took the name
+                path.mkdir()
+                break
+    return path
+
+
+def _as_json(record: Mapping[str, Any]) -> bytes:
+    try:
+        return (json.dumps(record, indent=2, ensure_ascii=False) + "\n").encode()
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"env_kwargs and metadata are saved with the run, so they must be plain JSON values ({error}). "
+            "To give an environment other objects, pass a factory."
+        ) from error
+
+
+def _installed_version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "absent"
+
+
+def _natural_order(path: Path) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path))

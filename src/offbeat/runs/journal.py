@@ -1,0 +1,113 @@
+"""The running record of a run: metrics, timings and progress, kept in step with the checkpoint.
+
+`metrics.jsonl` reaches the disk before each checkpoint, and resuming cuts it back to that step. The rows
+after it came from updates that were lost, so none is repeated and none is missing.
+"""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import orjson
+
+from offbeat import storage
+from offbeat.runs.folder import RunFolder
+from offbeat.runs.metrics import keep_rows_up_to
+from offbeat.runs.progress import progress_display
+from offbeat.storage import Tensors
+
+Row = dict[str, Any]
+Callback = Callable[[Row], object]
+
+
+@dataclass(frozen=True)
+class Watch:
+    """How the caller follows a run. None of it affects the result, and none of it is saved."""
+
+    callback: Callback | None = None
+    progress: bool = True
+
+
+class Journal:
+    def __init__(
+        self, folder: RunFolder, total: int, saved: Mapping[str, Any], watch: Watch, tensorboard: bool
+    ) -> None:
+        self.steps: int = saved.get("steps", 0)
+        self.columns: set[str] = set()
+        self.is_whole = True
+        """False while the learner is ahead of the metrics: a checkpoint then would not be a state of the run."""
+        self.checkpointed_at = time.monotonic()
+        self._folder = folder
+        self._started = self.checkpointed_at - saved.get("seconds", 0.0)
+        self._timings: dict[str, float] = {}
+        self._keeps_row = False
+        keep_rows_up_to(folder.metrics, self.steps)
+        with contextlib.ExitStack() as stack, storage.writing(folder.metrics):
+            self._file = stack.enter_context(folder.metrics.open("ab", buffering=0))
+            self._listeners = []
+            if watch.progress:
+                self._listeners.append(
+                    stack.enter_context(progress_display(str(folder.path), self.steps, total))
+                )
+            if tensorboard:
+                from offbeat.runs.board import event_writer
+
+                self._listeners.append(
+                    stack.enter_context(event_writer(folder.path / "tensorboard", self.steps))
+                )
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    @contextlib.contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        """Add the block's duration to the next row."""
+        start = time.monotonic()
+        yield
+        self._timings[name] = self._timings.get(name, 0.0) + time.monotonic() - start
+
+    @contextlib.contextmanager
+    def row(self, steps: int) -> Iterator[Row]:
+        """Fill in the row for an update of `steps` more steps. It is written when the block ends."""
+        self.is_whole = self._keeps_row = False
+        row: Row = {"steps": self.steps + steps}
+        try:
+            yield row
+            self._keeps_row = True
+        finally:
+            if self._keeps_row:
+                self._write(row)
+
+    @contextlib.contextmanager
+    def keeping_row(self) -> Iterator[None]:
+        """The update is complete: write its row even if this block, which only adds to it, fails."""
+        self._keeps_row = True
+        yield
+
+    def passes_multiple(self, interval: int, row: Row) -> bool:
+        return row["steps"] // interval > self.steps // interval
+
+    def checkpoint(self, tensors: Tensors, header: Mapping[str, Any]) -> None:
+        with storage.writing(self._folder.metrics):
+            os.fsync(self._file.fileno())
+        own = {"kind": "checkpoint", "steps": self.steps, "seconds": time.monotonic() - self._started}
+        storage.save_tensors(self._folder.checkpoint, tensors, {**own, **header})
+        self.checkpointed_at = time.monotonic()
+
+    def _write(self, row: Row) -> None:
+        row |= self._timings | {"seconds": time.monotonic() - self._started}
+        line = orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
+        with storage.writing(self._folder.metrics):
+            while line:
+                line = line[self._file.write(line) :]
+        self.steps, self._timings, self.is_whole = row["steps"], {}, True
+        self.columns.update(row)
+        for listener in self._listeners:
+            listener(row)

@@ -1,0 +1,63 @@
+"""Reading `metrics.jsonl`, and cutting it back to a checkpoint."""
+
+import math
+import os
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+
+from offbeat import storage
+from offbeat.errors import InputError
+
+Curve = tuple[np.ndarray, np.ndarray]
+"""The steps of the rows that have a metric, and its values there."""
+
+
+def read_curves(path: Path) -> dict[str, Curve]:
+    # Packed arrays, since a long run has too many rows to hold as dicts.
+    columns: dict[str, array] = defaultdict(lambda: array("d"))
+    for row, _ in _rows(path):
+        for name, value in row.items():
+            if isinstance(value, int | float) and math.isfinite(value):
+                columns[name].extend((row["steps"], value))
+    return {name: (np.asarray(pairs)[0::2], np.asarray(pairs)[1::2]) for name, pairs in columns.items()}
+
+
+def keep_rows_up_to(path: Path, steps: int) -> None:
+    size = 0
+    for row, end in _rows(path) if steps else ():
+        if row["steps"] <= steps:
+            size = end
+        if row["steps"] >= steps:
+            break  # what follows may be torn, and is about to go
+    if path.exists():
+        with storage.writing(path):
+            os.truncate(path, size)
+            with path.open("rb+") as file:
+                file.seek(max(0, size - 1))
+                if file.read() not in (b"", b"\n"):  # an editor dropped the last line's end
+                    file.write(b"\n")
+
+
+def _rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each row, and where its line ends. A torn last line is one that is still being written, or never was."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(iter(file.readline, b""), start=1):
+            text = line.removeprefix(b"\xef\xbb\xbf").strip()
+            try:
+                row = orjson.loads(text)
+            except orjson.JSONDecodeError:
+                row = None
+            if isinstance(row, dict) and isinstance(row.get("steps"), int | float):
+                yield row, file.tell()
+            elif text and line.endswith(b"\n"):
+                raise InputError(
+                    f"Line {number} of {path} is not a row of metrics. Mend or delete that line."
+                )

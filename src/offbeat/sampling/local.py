@@ -1,0 +1,115 @@
+"""The sampler that steps environments in its own process. Workers run one each."""
+
+import contextlib
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from offbeat.envs.sources import EnvSource, open_envs
+from offbeat.errors import RunError
+from offbeat.policies.actions import ActionMap
+from offbeat.policies.spec import PolicySpec
+from offbeat.sampling.rollout import Request, Rollout
+from offbeat.seeds import seeded_globals
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Some of a run's environments, and the policy to run in them."""
+
+    source: EnvSource
+    spec: PolicySpec
+    seed: int
+    """The seed of the run's environment 0."""
+    envs: range
+    total_envs: int
+    info_keys: tuple[str, ...] = ()
+
+
+class LocalSampler:
+    def __init__(self, assignment: Assignment) -> None:
+        # Imported here, so that a parent can start its workers before it pays for Numba itself.
+        from offbeat.policies.compiled import CompiledActor
+
+        self._assignment = assignment
+        self._actor, self._action_map = CompiledActor(assignment.spec), ActionMap(assignment.spec.action)
+        self._requests: deque[Request] = deque()
+        self._steps_taken = 0
+        seed = assignment.seed + assignment.envs.start
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(seeded_globals(seed))
+            self._envs = open_envs(assignment.source, len(assignment.envs), seed, assignment.info_keys)
+            stack.callback(self._envs.close)
+            self._obs = self._envs.reset()
+            self.close = stack.pop_all().close
+
+    def submit(self, request: Request) -> None:
+        self._requests.append(request)
+
+    def collect(self) -> Rollout:
+        request = self._requests.popleft()
+        self._actor.load(request.weights, request.normaliser)
+        rollout = self._play(request.noise, request.version)
+        self._check(rollout, request.steps_before)
+        self._steps_taken += len(request.noise)
+        return rollout
+
+    def _play(self, noise: np.ndarray, version: int) -> Rollout:
+        shape, layout = noise.shape[:2], self._envs.obs_layout
+        history = layout.zeros(shape[0] + 1, shape[1])
+        actions, logp, rewards = np.zeros_like(noise), np.zeros(shape, np.float32), np.zeros(shape)
+        terminated, truncated, valid = np.zeros(shape, bool), np.zeros(shape, bool), np.ones(shape, bool)
+        info = np.zeros((*shape, len(self._assignment.info_keys)))
+        final_obs, success = [layout.zeros(0)], []
+
+        sample, to_env, step, obs = self._actor.sample, self._action_map.to_env, self._envs.step, self._obs
+        for t in range(shape[0] + 1):
+            for stored, leaf in zip(history, obs):  # noqa: B905 (runs at every step)
+                stored[t] = leaf
+            # An unusable observation stops here, before it can become an action. `_check` reports it.
+            if t == shape[0] or not sample(obs, noise, actions, logp, t):
+                break
+            obs, rewards[t], endings, idle, step_info = step(to_env(actions[t]))
+            for ending in endings:
+                terminated[t, ending.env], truncated[t, ending.env] = ending.terminated, ending.truncated
+                final_obs.append(ending.final_obs)
+                success.append(ending.success)
+            if idle:
+                valid[t, idle], rewards[t, idle] = False, 0
+            if step_info is not None:
+                info[t] = step_info
+        self._obs = [stored[-1] for stored in history]
+        return Rollout(
+            obs=history,
+            actions=actions,
+            logp_sampler=logp,
+            rewards=rewards,
+            terminated=terminated,
+            truncated=truncated,
+            valid=valid,
+            final_obs=[np.concatenate(leaves) for leaves in zip(*final_obs, strict=True)],
+            success=np.array(success),
+            info=info,
+            version=version,
+        )
+
+    def _check(self, rollout: Rollout, steps_before: int) -> None:
+        """Raise for the earliest value that no learner could use."""
+        layout, count = self._envs.obs_layout, self._envs.count
+        faults = []
+        if fault := layout.first_fault([leaf.reshape(-1, *leaf.shape[2:]) for leaf in rollout.obs]):
+            faults.append((*divmod(fault[0], count), fault[1]))
+        if fault := layout.first_fault(rollout.final_obs):
+            t, env = np.argwhere(rollout.done)[fault[0]]
+            faults.append((t + 1, env, f"the final {fault[1]}"))
+        if not np.isfinite(rollout.rewards).all():
+            t, env = np.argwhere(~np.isfinite(rollout.rewards))[0]
+            faults.append((t + 1, env, f"reward is {rollout.rewards[t, env]}"))
+        if faults:
+            t, env, what = min(faults, key=lambda fault: fault[:2])
+            own = self._assignment
+            raise RunError(
+                f"{own.source.name} returned an unusable value: {what}, in environment {own.envs[env]} at its "
+                f"step {self._steps_taken + t} (step {steps_before + t * own.total_envs} of the run)."
+            )

@@ -1,0 +1,99 @@
+"""Playing whole episodes with a frozen policy, to score it."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from offbeat.envs.sources import EnvSource, open_envs
+from offbeat.envs.stepping import Envs, Step
+from offbeat.errors import InputError, RunError
+from offbeat.intervals import margin95
+from offbeat.policies.policy import Policy
+from offbeat.seeds import seeded_globals
+
+# An episode this long, with no limit given, is taken for one that never ends.
+LONGEST_UNBOUNDED_EPISODE = 200_000
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    mean_return: float
+    ci95: tuple[float, float] | None
+    """Student's 95% interval for the mean. None for a single episode."""
+    episodes: int
+    mean_length: float
+    success_rate: float | None
+    """The mean of `info["is_success"]`, where the environment reports it."""
+    returns: tuple[float, ...]
+
+
+def score(
+    policy: Policy,
+    source: EnvSource,
+    episodes: int,
+    seed: int,
+    *,
+    deterministic: bool = True,
+    watch: Callable[[Envs, int], None] | None = None,
+) -> Evaluation:
+    """`watch` is called before each step, with the number of episodes that environment 0 has finished."""
+    with seeded_globals(seed), contextlib.closing(open_envs(source, 1, seed)) as envs:
+        policy.spec.check_fits(envs.obs_layout, envs.action_layout, source.name)
+        # Each environment plays a fixed share. Taking whichever episodes end first would favour short ones.
+        shares = np.array([len(range(env, episodes, envs.count)) for env in range(envs.count)])
+        played, returns, lengths = np.zeros_like(shares), np.zeros(envs.count), np.zeros_like(shares)
+        results: list[tuple[float, float, float]] = []
+        obs = envs.reset()
+        while len(results) < episodes:
+            if fault := envs.obs_layout.first_fault(obs):
+                raise _unusable(source, fault[1], lengths[fault[0]])
+            if watch is not None:
+                watch(envs, played[0])
+            step = envs.step(policy.act_on_leaves(obs, deterministic))
+            obs = step.obs
+            _add_step(step, returns, lengths, source)
+            for env, *_, success in step.endings:
+                if played[env] < shares[env]:
+                    results.append((float(returns[env]), float(lengths[env]), success))
+                    played[env] += 1
+                returns[env], lengths[env] = 0, 0
+    return _summary(*zip(*results, strict=True))
+
+
+def _add_step(step: Step, returns: np.ndarray, lengths: np.ndarray, source: EnvSource) -> None:
+    for env, reward in enumerate(step.rewards.tolist()):
+        if env in step.idle:
+            continue
+        returns[env] += reward
+        lengths[env] += 1
+        if not math.isfinite(reward):
+            raise _unusable(source, f"reward is {reward}", lengths[env])
+        if lengths[env] > LONGEST_UNBOUNDED_EPISODE and source.max_episode_steps is None:
+            raise InputError(
+                f"An episode of {source.name} has not ended after {LONGEST_UNBOUNDED_EPISODE:,} steps. "
+                "Bound it with --max-episode-steps."
+            )
+
+
+def _unusable(source: EnvSource, what: str, step: int) -> RunError:
+    return RunError(
+        f"{source.name} returned an unusable value: {what}, at step {step} of an evaluation episode."
+    )
+
+
+def _summary(
+    returns: tuple[float, ...], lengths: tuple[float, ...], successes: tuple[float, ...]
+) -> Evaluation:
+    mean, margin = float(np.mean(returns)), float(margin95(returns))
+    reported = [success for success in successes if not math.isnan(success)]
+    return Evaluation(
+        mean_return=mean,
+        ci95=None if math.isnan(margin) else (mean - margin, mean + margin),
+        episodes=len(returns),
+        mean_length=float(np.mean(lengths)),
+        success_rate=float(np.mean(reported)) if reported else None,
+        returns=returns,
+    )

@@ -1,0 +1,53 @@
+"""The worker's side: answer each request with a rollout, and never outlive the parent."""
+
+import contextlib
+import faulthandler
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection
+
+from offbeat.errors import InputError, RunError
+from offbeat.sampling.local import LocalSampler
+
+_SECONDS_OF_GRACE = 1.0
+
+
+def serve(descriptor: str) -> None:
+    # A scheduler sends SIGTERM to every process of a job. The parent saves first, then closes the pipe.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    faulthandler.enable()
+    os.set_inheritable(int(descriptor), False)
+    connection = Connection(int(descriptor))
+    inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(connection, inbox), daemon=True).start()
+    try:
+        _answer_requests(connection, inbox)
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            connection.send(error if isinstance(error, InputError | RunError) else traceback.format_exc())
+    sys.stdout.flush()
+
+
+def _answer_requests(connection: Connection, inbox: "queue.SimpleQueue[bytes | None]") -> None:
+    # These pickles come from the parent process alone, over a private socket pair.
+    messages = map(pickle.loads, iter(inbox.get, None))
+    with contextlib.closing(LocalSampler(next(messages))) as sampler:
+        for request in messages:
+            sampler.submit(request)
+            connection.send_bytes(pickle.dumps(sampler.collect(), pickle.HIGHEST_PROTOCOL))
+
+
+def _listen(connection: Connection, inbox: "queue.SimpleQueue[bytes | None]") -> None:
+    """The pipe closes when the parent is done or dead. This thread sees that even while a simulator hangs."""
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            inbox.put(connection.recv_bytes())
+    inbox.put(None)
+    time.sleep(_SECONDS_OF_GRACE)
+    os.killpg(0, signal.SIGKILL)  # the group is this worker and whatever its simulators started

@@ -1,0 +1,137 @@
+"""Samplers in worker processes: one message out and one back for a whole rollout.
+
+Workers are fresh interpreters rather than forks, which are unsafe once threads or CUDA exist, and
+rather than multiprocessing's spawn, which would run the user's script again in each of them.
+"""
+
+import contextlib
+import itertools
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any
+
+import cloudpickle
+
+from offbeat.envs.sources import EnvSource
+from offbeat.errors import InputError, RunError
+from offbeat.sampling.local import Assignment
+from offbeat.sampling.rollout import Request, Rollout, side_by_side
+
+_SECONDS_TO_CLOSE = 3.0
+# The parent's import path comes as arguments, so that the worker finds the same offbeat and user code.
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[2:]; from offbeat.sampling.serving import serve; serve(sys.argv[1])"
+)
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+def why_not_in_workers(source: EnvSource) -> str | None:
+    if os.name != "posix":
+        return "workers need Linux or macOS"
+    if source.is_ready:
+        return "the environment is already made; pass a factory instead"
+    try:
+        cloudpickle.dumps(source)
+    except Exception as error:
+        return f"the factory cannot be sent to another process ({error})"
+    return None
+
+
+@dataclass(frozen=True)
+class _Worker:
+    number: int
+    envs: range
+    process: subprocess.Popen
+    connection: Connection
+
+
+class WorkerSampler:
+    def __init__(self, assignment: Assignment, workers: int) -> None:
+        self._workers: list[_Worker] = []
+        cuts = [assignment.total_envs * index // workers for index in range(workers + 1)]
+        try:
+            for number, (first, last) in enumerate(itertools.pairwise(cuts)):
+                self._workers.append(_start(number, range(first, last)))
+            for worker in self._workers:
+                _send(worker, cloudpickle.dumps(replace(assignment, envs=worker.envs)))
+        except BaseException:
+            self.close()
+            raise
+
+    def submit(self, request: Request) -> None:
+        for worker in self._workers:
+            share = replace(request, noise=request.noise[:, worker.envs.start : worker.envs.stop].copy())
+            _send(worker, pickle.dumps(share, pickle.HIGHEST_PROTOCOL))
+
+    def collect(self) -> Rollout:
+        waiting = {worker.connection: worker for worker in self._workers}
+        parts = {}
+        while waiting:
+            ready: list[Any] = wait(list(waiting), timeout=1.0)
+            for connection in ready:
+                worker = waiting.pop(connection)
+                parts[worker.number] = _receive(worker)
+            # A child of a dead worker can hold its end of the pipe open.
+            for worker in () if ready else waiting.values():
+                if worker.process.poll() is not None and not worker.connection.poll():
+                    raise _death(worker)
+        return side_by_side([parts[worker.number] for worker in self._workers])
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.connection.close()
+        deadline = time.monotonic() + _SECONDS_TO_CLOSE
+        for worker in self._workers:
+            try:
+                worker.process.wait(max(0.0, deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                worker.process.kill()
+                worker.process.wait()
+
+
+def _start(number: int, envs: range) -> _Worker:
+    ours, theirs = Pipe()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-c", _BOOT, str(theirs.fileno()), *map(str, sys.path)],
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            env=dict.fromkeys(_THREAD_LIMITS, "1") | dict(os.environ),
+            start_new_session=True,  # Ctrl-C is for the parent, which saves and then closes the pipe
+        )
+    return _Worker(number, envs, process, ours)
+
+
+def _send(worker: _Worker, message: bytes) -> None:
+    with contextlib.suppress(OSError):  # it died, and `collect` will say how
+        worker.connection.send_bytes(message)
+
+
+def _receive(worker: _Worker) -> Rollout:
+    try:
+        answer = worker.connection.recv()
+    except (EOFError, OSError):
+        raise _death(worker) from None
+    if isinstance(answer, InputError | RunError):
+        raise answer
+    if isinstance(answer, str):
+        raise RunError(f"Worker {worker.number} failed in the environment's code:\n\n{answer}")
+    return answer
+
+
+def _death(worker: _Worker) -> RunError:
+    try:
+        code = worker.process.wait(_SECONDS_TO_CLOSE)
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+    except subprocess.TimeoutExpired:
+        how = "closed its pipe"
+    return RunError(
+        f"Worker {worker.number} (environments {worker.envs[0]} to {worker.envs[-1]}) {how}. "
+        "The simulator may have crashed or run out of memory; --workers 0 runs it in this process."
+    )

@@ -1,0 +1,147 @@
+"""Settings: declared once on a dataclass, and read alike from flags, keywords and files."""
+
+import dataclasses
+import json
+import math
+import numbers
+import operator
+import os
+import tomllib
+import types
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from offbeat.errors import InputError, did_you_mean
+
+Config = TypeVar("Config")
+
+_BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le}
+_MULTIPLIERS = {"k": 1e3, "m": 1e6}
+_NOUNS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
+
+
+def setting(
+    default: Any,
+    help: str,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+) -> Any:
+    """A dataclass field with its help text and bounds. The bounds of a tuple apply to each element."""
+    bounds = {"at least": at_least, "above": above, "at most": at_most}
+    metadata = {
+        "help": help,
+        "bounds": {words: limit for words, limit in bounds.items() if limit is not None},
+    }
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def build(config_class: type[Config], values: Mapping[str, Any]) -> Config:
+    """Check and convert `values`, which may be text as typed on a command line."""
+    fields = {field.name: field for field in dataclasses.fields(config_class)}  # type: ignore[arg-type]
+    checked = {}
+    for name, value in values.items():
+        if name not in fields:
+            raise InputError(f"There is no setting {name!r}.{did_you_mean(name, fields)}")
+        checked[name] = convert(name, value, fields[name].type, fields[name].metadata["bounds"])
+    return config_class(**checked)
+
+
+def convert(name: str, value: Any, kind: Any, bounds: Mapping[str, float] | None = None) -> Any:
+    """`value` as the annotated type `kind`, within `bounds`, or an InputError that says what would do."""
+    bounds = bounds or {}
+    try:
+        return _convert(value, kind, bounds)
+    except (ValueError, TypeError, OverflowError):
+        limits = " and ".join(f"{words} {limit:g}" for words, limit in bounds.items())
+        wanted = describe(kind) + (f", {limits}" if limits else "")
+        raise InputError(f"{name} (--{name.replace('_', '-')}) is {value!r}, but must be {wanted}.") from None
+
+
+def describe(kind: Any) -> str:
+    kind = without_none(kind)
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Literal:
+        return "one of " + ", ".join(arguments)
+    if origin is tuple:
+        return f"a comma-separated list, each {describe(arguments[0])}"
+    if origin is dict:
+        return """a JSON object, such as '{"name": 1}'"""
+    return _NOUNS[kind]
+
+
+def without_none(kind: Any) -> Any:
+    if typing.get_origin(kind) in (types.UnionType, typing.Union):
+        return next(option for option in typing.get_args(kind) if option is not type(None))
+    return kind
+
+
+def read_file(name: str | os.PathLike) -> dict[str, Any]:
+    """The settings in a TOML file, a JSON object or a run's config.json."""
+    path = Path(name).expanduser()
+    path = path / "config.json" if path.is_dir() else path
+    text = read_text(path)
+    try:
+        values = json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is neither valid TOML nor valid JSON: {error}.") from error
+    if "format" in values and isinstance(values.get("settings"), dict):
+        values = values["settings"]
+    return {key.strip().lower().replace("-", "_"): value for key, value in values.items()}
+
+
+def read_text(path: Path) -> str:
+    """A small text file, in whichever encoding and line ends an editor saved it."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _convert(value: Any, kind: Any, bounds: Mapping[str, float]) -> Any:
+    if without_none(kind) is not kind and (value is None or (isinstance(value, str) and value == "none")):
+        return None
+    kind = without_none(kind)
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is tuple:
+        return tuple(_convert(item, arguments[0], bounds) for item in _items(value))
+    if origin is dict:
+        value = json.loads(value) if isinstance(value, str) else value
+        acceptable = isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
+    elif origin is Literal:
+        acceptable = isinstance(value, str) and value in arguments
+    elif kind in (int, float):
+        value = _number(value, kind)
+        acceptable = all(_BOUNDS[words](value, limit) for words, limit in bounds.items())
+    else:
+        acceptable = isinstance(value, kind)
+    if not acceptable:
+        raise ValueError
+    return dict(value) if origin is dict else value
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return [value] if isinstance(value, numbers.Number) else list(value)
+
+
+def _number(value: Any, kind: type) -> Any:
+    """Also reads 1e6, 1_000_000, 300k and 1.5M."""
+    if isinstance(value, str):
+        multiplier = _MULTIPLIERS.get(value[-1:].lower())
+        if multiplier:
+            value = round(float(value[:-1]) * multiplier, 6)
+        else:
+            value = int(value) if value.isdigit() else float(value)
+    if isinstance(value, bool) or not math.isfinite(value) or (kind is int and int(value) != value):
+        raise ValueError
+    return kind(value)

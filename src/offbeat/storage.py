@@ -1,0 +1,121 @@
+"""Atomic writes, and the one container for tensors: safetensors with a versioned, checksummed header."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from offbeat.errors import InputError, RunError
+
+FORMAT_VERSION = 1
+PARTIAL_SUFFIX = ".partial"
+
+Tensors = dict[str, np.ndarray]
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a refusal by the file system into an error that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` only if the block succeeds."""
+    scratch = path.with_name(f".{path.stem}{PARTIAL_SUFFIX}{path.suffix}")
+    try:
+        yield scratch
+        with writing(path):
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+            scratch.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            scratch.unlink()
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as scratch, writing(path):
+        scratch.write_bytes(content)
+
+
+def output_path(name: str | os.PathLike, setting: str) -> Path:
+    """A file that the user asked for, with its folder made."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        raise InputError(f"{setting} is {str(name)!r}, which is a folder. Give a file's name.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make the folder for {path}: {error.strerror}.") from error
+    return path
+
+
+def check_format(path: Path, version: object) -> None:
+    if not isinstance(version, int):
+        raise InputError(f"{path} has no format version, so offbeat did not write it.")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this offbeat reads up to {FORMAT_VERSION}. "
+            "Upgrade offbeat to open it."
+        )
+
+
+def save_tensors(path: Path, tensors: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> None:
+    arrays = {name: np.asarray(array, order="C") for name, array in tensors.items()}
+    content = {"format": FORMAT_VERSION, **header}
+    # A single metadata entry, because safetensors writes several in a random order.
+    metadata = {"offbeat": json.dumps({**content, "sha256": _checksum(arrays, content)})}
+    write_atomically(path, safetensors.numpy.save(arrays, metadata))
+
+
+def load_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
+    """The tensors and header that `save_tensors` wrote, or an InputError that says what is wrong."""
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            text = (file.metadata() or {}).get("offbeat")
+            if text is None:
+                raise InputError(f"{path} is a safetensors file, but offbeat did not write it.")
+            header = dict(json.loads(text))
+            check_format(path, header.get("format"))
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except (safetensors.SafetensorError, ValueError, TypeError) as error:
+        raise _damaged(path, str(error)) from error
+    if header.pop("sha256", None) != _checksum(tensors, header):
+        raise _damaged(path, "its checksum does not match")
+    return tensors, header
+
+
+def prefixed(prefix: str, tensors: Mapping[str, np.ndarray]) -> Tensors:
+    return {prefix + name: array for name, array in tensors.items()}
+
+
+def under(prefix: str, tensors: Mapping[str, np.ndarray]) -> Tensors:
+    """The inverse of `prefixed`: the tensors whose names start with `prefix`, without it."""
+    return {name.removeprefix(prefix): array for name, array in tensors.items() if name.startswith(prefix)}
+
+
+def _damaged(path: Path, reason: str) -> InputError:
+    return InputError(f"{path} is damaged or is not an offbeat file ({reason}). Restore it from a copy.")
+
+
+def _checksum(tensors: Tensors, header: Mapping[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(header).encode())
+    for name, array in sorted(tensors.items()):
+        digest.update(f"{name}{array.dtype.str}{array.shape}".encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()
