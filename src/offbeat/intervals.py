@@ -13,3 +13,18 @@ def margin95(samples: ArrayLike) -> np.ndarray:
     if count < 2:
         return np.full(values.shape[1:], np.nan)
     return stdtrit(count - 1, 0.975) * values.std(axis=0, ddof=1) / np.sqrt(count)
+
+
+def difference_margin95(first: ArrayLike, second: ArrayLike) -> float:
+    """Half the width of Welch's 95% interval for a difference of means. NaN if either has a single sample."""
+    from scipy.special import stdtrit
+
+    samples = np.asarray(first, dtype=np.float64), np.asarray(second, dtype=np.float64)
+    counts = np.array([len(sample) for sample in samples])
+    if counts.min() < 2:
+        return np.nan
+    variances = np.array([sample.var(ddof=1) for sample in samples]) / counts
+    if not variances.any():
+        return 0.0
+    freedom = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum()
+    return float(stdtrit(freedom, 0.975) * np.sqrt(variances.sum()))

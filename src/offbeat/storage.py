@@ -61,6 +61,13 @@ def output_path(name: str | os.PathLike, setting: str) -> Path:
     return path
 
 
+def page_path(name: str | os.PathLike) -> Path:
+    """Insisting on the suffix means that a slip of the hand cannot overwrite a policy or a data file."""
+    if Path(name).suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"out (--out) is {str(name)!r}, but the page's name must end in .html.")
+    return output_path(name, "out")
+
+
 def check_format(path: Path, version: object) -> None:
     if not isinstance(version, int):
         raise InputError(f"{path} has no format version, so offbeat did not write it.")

@@ -1,2 +1,136 @@
-def write_report(a, b):
-    pass
+"""The report of one run or several: one HTML page."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from markupsafe import Markup
+
+from offbeat import storage
+from offbeat.intervals import margin95
+from offbeat.pages.charts import Line, key, line_chart
+from offbeat.pages.markup import Finding, document, finding_list, grid, readable, section, table, tag
+from offbeat.runs.findings import comparison, findings_of
+from offbeat.runs.folder import RunFolder
+from offbeat.runs.groups import Group, group_runs
+
+_CHARTS = {
+    "eval_return": ("Evaluation return", "Deterministic actions, on separate seeds."),
+    "success_rate": ("Success rate", "The mean of is_success over recent episodes."),
+    "eval_success_rate": ("Evaluation success rate", "The same, with deterministic actions."),
+    "mean_length": ("Episode length", "Steps in recent training episodes."),
+    "entropy": ("Entropy", "Falls as the policy commits to its actions."),
+    "action_std": ("Action noise", "Standard deviation, where the bounds are ±1."),
+    "explained_variance": ("Explained variance", "1 is a perfect critic, and 0 a useless one."),
+    "kl": ("KL per update", "How far an update moved the policy."),
+    "clip_fraction": ("Clip fraction", "Rows whose ratio left the clip range."),
+    "epochs": ("Epochs", "Fewer than asked when the KL limit stops the actor."),
+    "policy_loss": ("Policy loss", "The clipped surrogate, negated."),
+    "value_loss": ("Value loss", "Squared error, in scaled rewards."),
+}
+_PHASES = {"collect_seconds": "Collecting", "update_seconds": "Learning", "eval_seconds": "Evaluating"}
+
+
+def write_report(folders: Sequence[RunFolder], out: Path) -> None:
+    groups = group_runs(folders)
+    runs = [run for group in groups for run in group.runs]
+    title = ", ".join(dict.fromkeys(run.record["env_name"] for run in runs))
+    if len(runs) == 1:
+        subtitle = f"{runs[0].record['kind'].upper()} run in {runs[0].folder.path}"
+    else:
+        subtitle = f"{len(runs)} runs, grouped by their settings. Bands and ± are 95% intervals over seeds."
+    headline = line_chart(
+        "Return", "Recent training episodes.", _lines(groups, "mean_return"), "steps", wide=True
+    )
+    page = document(
+        title,
+        subtitle,
+        _summary(groups),
+        section("Findings", finding_list([*comparison(groups), *_findings(groups)])),
+        section("Learning", headline, grid(_charts(groups))),
+        section("Where the time went", _times(groups)),
+        section("Settings", *map(_settings, groups)),
+    )
+    storage.write_atomically(out, page)
+
+
+def _summary(groups: list[Group]) -> Markup:
+    columns = {
+        "mean_return": "Final return",
+        "eval_return": "Final evaluation",
+        "success_rate": "Success rate",
+    }
+    columns = {metric: title for metric, title in columns.items() if any(g.finals(metric) for g in groups)}
+    rows = (
+        [key(group.label, colour), len(group.runs), readable(max(group.finals("steps"), default=0))]
+        + [_with_margin(group.finals(metric)) for metric in columns]
+        for colour, group in enumerate(groups)
+    )
+    return table(["Settings", "Seeds", "Steps", *columns.values()], rows)
+
+
+def _with_margin(values: list[float]) -> str:
+    mean = readable(float(np.mean(values)) if values else None)
+    return f"{mean} ± {readable(float(margin95(values)))}" if len(values) > 1 else mean
+
+
+def _findings(groups: list[Group]) -> Iterator[Finding]:
+    """A finding that several seeds share is told once, with the first one's numbers."""
+    for group in groups:
+        shared: dict[str, tuple[Finding, list[str]]] = {}
+        for run in group.runs:
+            for finding in findings_of(run):
+                shared.setdefault(finding.title, (finding, []))[1].append(
+                    str(run.record["settings"].get("seed"))
+                )
+        for finding, seeds in sorted(shared.values(), key=lambda entry: entry[0].level != "problem"):
+            where = f"[{group.label}] " if len(groups) > 1 else ""
+            if len(group.runs) > 1:
+                where += f"In {len(seeds)} of {len(group.runs)} seeds. Seed {seeds[0]}: "
+            yield replace(finding, detail=where + finding.detail)
+
+
+def _lines(groups: list[Group], metric: str) -> list[Line]:
+    pooled = ((colour, group.label, group.pooled(metric)) for colour, group in enumerate(groups))
+    return [Line(label, *curve, colour=colour) for colour, label, curve in pooled if curve is not None]
+
+
+def _charts(groups: list[Group]) -> Iterator[Markup]:
+    logged = dict.fromkeys(metric for group in groups for run in group.runs for metric in run.curves)
+    notes = {"info": "The mean over steps.", "final_info": "The mean at the ends of episodes."}
+    from_info = {name: (name, notes[kind]) for name in logged if (kind := name.partition("/")[0]) in notes}
+    for metric, (title, note) in (_CHARTS | from_info).items():
+        lines = _lines(groups, metric)
+        if metric == "explained_variance":  # unbounded below, and one bad update would flatten the rest
+            lines = [replace(line, y=np.maximum(line.y, -1)) for line in lines]
+        if lines:
+            yield line_chart(title, note, lines, "steps")
+
+
+def _times(groups: list[Group]) -> Markup:
+    rows = []
+    for group in groups:
+        total = sum(group.finals("seconds"))
+        if total:
+            shares = [sum(run.values(phase).sum() for run in group.runs) / total for phase in _PHASES]
+            speed = [readable(total / len(group.runs)), readable(sum(group.finals("steps")) / total)]
+            rows.append(
+                [group.label, *speed, *(f"{share:.0%}" for share in (*shares, max(0, 1 - sum(shares))))]
+            )
+    return table(
+        ["Settings", "Seconds a run", "Steps a second", *_PHASES.values(), "Logging and saving"], rows
+    )
+
+
+def _settings(group: Group) -> Markup:
+    record = group.runs[0].record
+    rows = [
+        (name, json.dumps(value, ensure_ascii=False))
+        for name, value in record["settings"].items()
+        if name != "seed"
+    ]
+    rows += [(f"{package} version", version) for package, version in record.get("versions", {}).items()]
+    rows += [(f"seed {run.record['settings'].get('seed')}", str(run.folder.path)) for run in group.runs]
+    return tag("details", tag("summary", group.label), table(["Setting", "Value"], rows))

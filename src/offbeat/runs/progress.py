@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from offbeat.pages.markup import readable
+
 Listener = Callable[[Mapping[str, Any]], None]
 
 _SECONDS_BETWEEN_LINES = 5.0
@@ -14,11 +16,6 @@ _SHOWN = {"mean_return": "return", "eval_return": "eval", "success_rate": "succe
 
 def progress_display(name: str, first: int, total: int) -> contextlib.AbstractContextManager[Listener]:
     return (_bar if sys.stderr.isatty() else _lines)(name, total, _Status(first))
-
-
-def readable(value: float) -> str:
-    """Three or four significant digits, with no exponent for ordinary sizes."""
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
 class _Status:

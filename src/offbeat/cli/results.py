@@ -1,0 +1,46 @@
+"""Each kind of result, as the fields of --json and as text."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from offbeat.pages.markup import readable
+
+if TYPE_CHECKING:
+    from offbeat.runs.result import Result
+    from offbeat.sampling.scoring import Evaluation
+
+Told = tuple[dict[str, Any], str]
+
+
+def training(result: "Result") -> Told:
+    report = result.run / "report.html"
+    fields = {
+        "run": str(result.run),
+        "steps": result.steps,
+        "mean_return": result.mean_return,
+        "report": str(report),
+    }
+    if result.runs:
+        fields["runs"] = [training(run)[0] for run in result.runs]
+    lines = []
+    for run in result.runs or [result]:
+        outcome = (
+            "no episode ended" if run.mean_return is None else f"mean return {readable(run.mean_return)}"
+        )
+        lines.append(f"{run.run}: {run.steps:,} steps, {outcome}")
+    return fields, "\n".join([*lines, f"Report: {report}"])
+
+
+def evaluation(result: "Evaluation") -> Told:
+    text = f"Mean return {readable(result.mean_return)}"
+    if result.ci95 is not None:
+        text += f" (95% interval {readable(result.ci95[0])} to {readable(result.ci95[1])})"
+    text += f" over {result.episodes} episode{'s' * (result.episodes > 1)} of mean length {readable(result.mean_length)}"
+    if result.success_rate is not None:
+        text += f"; {result.success_rate:.0%} succeeded"
+    return asdict(result), text
+
+
+def page(path: Path) -> Told:
+    return {"report": str(path)}, f"Report: {path}"

@@ -1,0 +1,92 @@
+"""Every command: its function, its flags, and how its result is told."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from offbeat.cli import results
+from offbeat.ppo.config import PPOConfig
+
+
+@dataclass(frozen=True)
+class Flag:
+    """Its value reaches the function as typed, and the function checks it, as it does for Python callers."""
+
+    kind: Any
+    help: str
+    default: Any = None
+
+
+@dataclass(frozen=True)
+class Command:
+    function: str
+    """Its name in the `offbeat` package."""
+    summary: str
+    argument: tuple[str, str] | None
+    """The positional argument's name and help. A name that ends in ... takes several."""
+    flags: Mapping[str, Flag]
+    describe: Callable[[Any], tuple[dict[str, Any], str]]
+    """The result as JSON fields and as text."""
+
+
+def _flags_of(config_class: Any) -> dict[str, Flag]:
+    return {
+        field.name: Flag(field.type, field.metadata["help"], field.default) for field in fields(config_class)
+    }
+
+
+_PPO = _flags_of(PPOConfig)
+_PROGRESS = Flag(bool, "show progress on stderr", True)
+_ENV_FORMS = "a Gymnasium id, module:Id, envpool:Id or path/file.py:name"
+
+COMMANDS = {
+    "train": Command(
+        "train",
+        "Train a policy with PPO.",
+        ("ENV", _ENV_FORMS),
+        {
+            "out": Flag("FOLDER", "the run's folder, new or empty (default: a new one under runs/)"),
+            "config": Flag("FILE", "settings in TOML, or a run's config.json; flags override them"),
+            "seeds": Flag(tuple[int, ...], "make one run for each of these seeds, as in 0,1,2"),
+            **_PPO,
+            "metadata": Flag(dict[str, Any], "anything to keep in the policy file"),
+            "progress": _PROGRESS,
+        },
+        results.training,
+    ),
+    "resume": Command(
+        "resume",
+        "Continue a run from its last checkpoint.",
+        ("RUN", "a run's folder, or a folder of runs"),
+        {
+            "steps": Flag(int, "a new total, which the rates anneal against"),
+            "env": Flag("ENV", "the environment, if the run cannot find its own"),
+            "workers": Flag(int, "a new number of worker processes"),
+            "device": Flag(str, "a new device"),
+            "progress": _PROGRESS,
+        },
+        results.training,
+    ),
+    "eval": Command(
+        "evaluate",
+        "Score a policy on fresh episodes.",
+        ("RUN", "a run's folder, or a policy file such as RUN/best.safetensors"),
+        {
+            "episodes": Flag(int, "how many to play", 20),
+            "env": Flag("ENV", f"{_ENV_FORMS} (default: the run's own)"),
+            "env_kwargs": _PPO["env_kwargs"],
+            "max_episode_steps": _PPO["max_episode_steps"],
+            "seed": Flag(int, "picks the episodes", 0),
+            "deterministic": Flag(bool, "take each action's mode instead of sampling it", True),
+            "video": Flag("FILE", "film the first episode, as .mp4, .webm or .gif"),
+        },
+        results.evaluation,
+    ),
+    "report": Command(
+        "report",
+        "Write one HTML page for one run or several.",
+        ("RUN...", "folders of runs; those that differ only in seed are pooled"),
+        {"out": Flag("FILE", "the page (default: report.html, inside RUN if there is only one)")},
+        results.page,
+    ),
+}

@@ -1,0 +1,21 @@
+"""The fixed tables of what each kind of run and policy is. A file picks an entry; it never names code."""
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from offbeat.errors import InputError
+
+# Named rather than imported, so that opening one kind does not load the libraries of the others.
+POLICY_READERS = {"actor_critic": "offbeat.policies.policy:restore_policy"}
+RUN_CONTINUERS = {"ppo": "offbeat.ppo.training:continue_run"}
+
+
+def handler(table: Mapping[str, str], kind: object, path: Path) -> Callable[..., Any]:
+    if not isinstance(kind, str) or kind not in table:
+        raise InputError(
+            f"{path} is of the kind {kind!r}, but this needs one of: {', '.join(table)}. "
+            "Check the path; if a newer offbeat wrote it, upgrade."
+        )
+    return pkgutil.resolve_name(table[kind])

@@ -1,0 +1,44 @@
+"""Continuing a run from its checkpoint."""
+
+import os
+from pathlib import Path
+
+from offbeat.commands.kinds import RUN_CONTINUERS, handler
+from offbeat.envs.sources import EnvLike
+from offbeat.runs.folder import RunFolder, find_runs
+from offbeat.runs.journal import Callback, Watch
+from offbeat.runs.result import Result
+from offbeat.runs.supervision import see_through
+
+
+def resume(
+    run: str | os.PathLike,
+    *,
+    steps: int | None = None,
+    env: EnvLike | None = None,
+    workers: int | None = None,
+    device: str | None = None,
+    callback: Callback | None = None,
+    progress: bool = True,
+) -> Result:
+    """Restore a run's learner, counters and generators, start fresh episodes, and train to its total.
+
+    Args:
+        run: a run's folder, or a folder of runs such as `seeds` makes.
+        steps: a new total, which the rates then anneal against.
+        env: the environment, where the run began from a factory or a ready one, or its file has moved.
+        workers: a new number of worker processes.
+        device: a new device.
+        callback: gets each update's row of metrics. Returning False saves and stops.
+        progress: whether to show progress on stderr.
+    """
+    folders = find_runs(run)
+    given = {"steps": steps, "workers": workers, "device": device}
+    changes = {name: value for name, value in given.items() if value is not None}
+
+    def go_on(folder: RunFolder) -> Result:
+        continue_run = handler(RUN_CONTINUERS, folder.read_config()["kind"], folder.config)
+        return continue_run(folder, env, changes, Watch(callback, progress))
+
+    path = Path(run).expanduser()
+    return see_through(path if path.is_dir() else path.parent, folders, go_on)

@@ -1,0 +1,57 @@
+"""Filming an evaluation's first episode."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from offbeat import storage
+from offbeat.envs.stepping import Envs
+from offbeat.errors import InputError, import_extra
+
+_FORMATS = {
+    ".mp4": {"codec": "libx264"},
+    ".webm": {"codec": "libvpx-vp9"},
+    ".gif": {"codec": "gif", "pix_fmt_out": "rgb8"},
+}
+
+
+@contextlib.contextmanager
+def filming(name: str | os.PathLike, env_name: str) -> Iterator[Callable[[Envs, int], None]]:
+    """Yield a watcher for `score`. Frames stream to ffmpeg, so none is kept in memory."""
+    if Path(name).suffix.lower() not in _FORMATS:
+        raise InputError(f"video (--video) is {str(name)!r}, but must end in one of {', '.join(_FORMATS)}.")
+    ffmpeg = import_extra("imageio_ffmpeg", "video")
+    path = storage.output_path(name, "video")
+    if sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
+        os.environ.setdefault("MUJOCO_GL", "egl")
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    encoder: Generator | None = None
+
+    with storage.replacing(path) as scratch, contextlib.ExitStack() as stack:
+
+        def shoot(envs: Envs, episodes_finished: int) -> None:
+            nonlocal encoder
+            if episodes_finished:
+                return
+            frame, rate = envs.render()
+            if np.ndim(frame) != 3 or np.shape(frame)[2] != 3:
+                raise InputError(
+                    f"{env_name} draws no RGB frames. For a video it needs render_mode='rgb_array'."
+                )
+            with storage.writing(path):
+                if encoder is None:
+                    options = {"fps": rate, "macro_block_size": 2, "ffmpeg_log_level": "error", "quality": 7}
+                    size = np.shape(frame)[1::-1]
+                    encoder = ffmpeg.write_frames(
+                        str(scratch.resolve()), size, **options, **_FORMATS[path.suffix.lower()]
+                    )
+                    stack.callback(encoder.close)
+                    encoder.send(None)
+                encoder.send(np.ascontiguousarray(frame, np.uint8))
+
+        yield shoot

@@ -1,0 +1,63 @@
+"""The building blocks of a page. Anything that is not already `Markup` is shown as text."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any, Literal
+
+from markupsafe import Markup
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that the numbers show, in plain words."""
+
+    level: Literal["problem", "note", "good"]
+    title: str
+    detail: str
+
+
+def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
+    """An element. In an attribute's name, a trailing underscore is dropped and others become dashes."""
+    pairs = (
+        Markup(' {}="{}"').format(key.rstrip("_").replace("_", "-"), value)
+        for key, value in attributes.items()
+    )
+    return Markup("<{0}{1}>{2}</{0}>").format(name, Markup().join(pairs), Markup().join(children))
+
+
+def table(header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> Markup:
+    head = tag("thead", tag("tr", *(tag("th", cell) for cell in header)))
+    body = tag("tbody", *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows))
+    return tag("div", tag("table", head, body), class_="scrolls")
+
+
+def finding_list(findings: Iterable[Finding]) -> Markup:
+    items = (tag("li", tag("strong", item.title), " ", item.detail, class_=item.level) for item in findings)
+    return tag("ul", *items, class_="findings")
+
+
+def section(title: str, *children: Any) -> Markup:
+    return tag("section", tag("h2", title), *children)
+
+
+def grid(figures: Iterable[Markup]) -> Markup:
+    return tag("div", *figures, class_="grid")
+
+
+def document(title: str, subtitle: str, *sections: Markup) -> bytes:
+    style = Markup(resources.files(__package__).joinpath("style.css").read_text())
+    head = Markup(
+        '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+    )
+    body = tag("body", tag("h1", title), tag("p", subtitle, class_="quiet"), *sections)
+    page = tag("html", tag("head", head, tag("title", title), tag("style", style)), body, lang="en")
+    return f"<!doctype html>\n{page}\n".encode(errors="replace")
+
+
+def readable(value: float | None) -> str:
+    """About four significant digits, with no exponent for ordinary sizes."""
+    if value is None or value != value:
+        return "n/a"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
