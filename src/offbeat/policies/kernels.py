@@ -68,7 +68,7 @@ def matrix(buffer: np.ndarray, start: int, rows: int, columns: int) -> np.ndarra
 @helper
 def forward(params: np.ndarray, sizes: np.ndarray, relu: bool, acts: np.ndarray, rows: int) -> int:
     """Fill `acts` from its first block. Returns where the outputs' block starts."""
-    at_param, at_act = 0, 0
+    at_param = at_act = np.int64(0)
     for layer in range(len(sizes) - 1):
         n_in, n_out = sizes[layer], sizes[layer + 1]
         inputs = matrix(acts, at_act, rows, n_in)
@@ -96,7 +96,7 @@ def backward(
     rows: int,
 ) -> None:
     """Fill the layers' `grads` from the last block of `deltas`, the loss's gradient in the outputs."""
-    at_param, at_act = 0, 0
+    at_param = at_act = np.int64(0)
     for layer in range(len(sizes) - 1):
         at_param += (sizes[layer] + 1) * sizes[layer + 1]
         at_act += rows * sizes[layer]

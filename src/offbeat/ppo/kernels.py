@@ -80,14 +80,11 @@ def fit_actor(
     log_std, log_std_grad = params[len(params) - gaussians :], net.grads[len(params) - gaussians :]
     for step in range(len(stats)):
         epoch, part = step // minibatches, step % minibatches
-        rows = 0
-        for i in range(part * own // minibatches, (part + 1) * own // minibatches):
-            picked[rows] = order[epoch, i]
-            rows += 1
-        own_rows = rows
-        for i in range(part * demos // minibatches, (part + 1) * demos // minibatches):
-            picked[rows] = own + i
-            rows += 1
+        first, first_demo = part * own // minibatches, part * demos // minibatches
+        own_rows = (part + 1) * own // minibatches - first
+        rows = own_rows + (part + 1) * demos // minibatches - first_demo
+        for row in range(rows):
+            picked[row] = order[epoch, first + row] if row < own_rows else own + first_demo + row - own_rows
 
         _gather(data.features, picked[:rows], net.acts)
         start = forward(params, net.sizes, net.relu, net.acts, rows)
