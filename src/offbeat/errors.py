@@ -31,9 +31,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 
 def missing_extra(what: str, extra: str) -> InputError:
-    return InputError(
-        f"{what} is not installed. It comes with offbeat's `{extra}` extra: {install_hint(extra)}."
-    )
+    return InputError(f"{what} is not installed. It comes with offbeat's `{extra}` extra: {install_hint(extra)}.")
 
 
 def install_hint(extra: str) -> str:

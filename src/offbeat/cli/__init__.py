@@ -72,5 +72,5 @@ def _plain_notices() -> Iterator[None]:
             usual(message, category, *where, **more)
 
     with warnings.catch_warnings():
-        warnings.showwarning = show  # type: ignore[assignment]
+        warnings.showwarning = show
         yield

@@ -22,9 +22,7 @@ class _Parser(argparse.ArgumentParser):
 def parse(words: Sequence[str]) -> tuple[Command, list[str], dict[str, Any], bool]:
     """The command, its positional arguments, its keywords, and whether --json was given."""
     if words and not words[0].startswith("-") and words[0] not in COMMANDS:
-        raise InputError(
-            f"There is no command {words[0]!r}.{did_you_mean(words[0], COMMANDS)} See `offbeat --help`."
-        )
+        raise InputError(f"There is no command {words[0]!r}.{did_you_mean(words[0], COMMANDS)} See `offbeat --help`.")
     namespace, unknown = _parser().parse_known_args(_with_negative_values_attached(words) or ["--help"])
     keywords = vars(namespace)
     name = keywords.pop("command")

@@ -25,9 +25,7 @@ def training(result: "Result") -> Told:
         fields["runs"] = [training(run)[0] for run in result.runs]
     lines = []
     for run in result.runs or [result]:
-        outcome = (
-            "no episode ended" if run.mean_return is None else f"mean return {readable(run.mean_return)}"
-        )
+        outcome = "no episode ended" if run.mean_return is None else f"mean return {readable(run.mean_return)}"
         lines.append(f"{run.run}: {run.steps:,} steps, {outcome}")
     return fields, "\n".join([*lines, f"Report: {report}"])
 
@@ -36,7 +34,8 @@ def evaluation(result: "Evaluation") -> Told:
     text = f"Mean return {readable(result.mean_return)}"
     if result.ci95 is not None:
         text += f" (95% interval {readable(result.ci95[0])} to {readable(result.ci95[1])})"
-    text += f" over {result.episodes} episode{'s' * (result.episodes > 1)} of mean length {readable(result.mean_length)}"
+    text += f" over {result.episodes} episode{'s' * (result.episodes > 1)}"
+    text += f" of mean length {readable(result.mean_length)}"
     if result.success_rate is not None:
         text += f"; {result.success_rate:.0%} succeeded"
     return asdict(result), text

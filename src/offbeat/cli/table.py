@@ -30,9 +30,7 @@ class Command:
 
 
 def _flags_of(config_class: Any) -> dict[str, Flag]:
-    return {
-        field.name: Flag(field.type, field.metadata["help"], field.default) for field in fields(config_class)
-    }
+    return {field.name: Flag(field.type, field.metadata["help"], field.default) for field in fields(config_class)}
 
 
 _PPO = _flags_of(PPOConfig)

@@ -55,9 +55,7 @@ def _source(policy_file: Path, env: EnvLike | None, kwargs: dict[str, Any], limi
     folder = RunFolder(policy_file.parent)
     if not folder.config.is_file():
         if env is None:
-            raise InputError(
-                f"{policy_file} is not in a run's folder, so its environment is unknown. Give --env."
-            )
+            raise InputError(f"{policy_file} is not in a run's folder, so its environment is unknown. Give --env.")
         return source_of(env, kwargs, limit)
     given = None if env is None else source_of(env, kwargs, limit)
     if given is not None and (given.is_ready or given.name != folder.read_config()["env_name"]):

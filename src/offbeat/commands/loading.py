@@ -11,9 +11,7 @@ from offbeat.policies.policy import Policy
 from offbeat.runs.folder import find_runs
 
 
-def load(
-    run: str | os.PathLike, *, device: str = "cpu", encoder: Any = None, seed: int | None = None
-) -> Policy:
+def load(run: str | os.PathLike, *, device: str = "cpu", encoder: Any = None, seed: int | None = None) -> Policy:
     """The policy of a run's folder, or in a policy file such as `RUN/best.safetensors`.
 
     Args:
@@ -46,7 +44,5 @@ def policy_path(run: str | os.PathLike) -> Path:
     if len(folders) > 1:
         raise InputError(f"{path} holds {len(folders)} runs. Choose one, such as {folders[0].path}.")
     if not folders[0].policy.is_file():
-        raise InputError(
-            f"{folders[0].path} has no policy yet. Continue it with `offbeat resume {folders[0].path}`."
-        )
+        raise InputError(f"{folders[0].path} has no policy yet. Continue it with `offbeat resume {folders[0].path}`.")
     return folders[0].policy

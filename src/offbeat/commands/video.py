@@ -3,8 +3,9 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,7 @@ def filming(name: str | os.PathLike, env_name: str) -> Iterator[Callable[[Envs, 
         os.environ.setdefault("MUJOCO_GL", "egl")
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-    encoder: Generator | None = None
+    encoder: Any = None
 
     with storage.replacing(path) as scratch, contextlib.ExitStack() as stack:
 
@@ -40,9 +41,7 @@ def filming(name: str | os.PathLike, env_name: str) -> Iterator[Callable[[Envs, 
                 return
             frame, rate = envs.render()
             if np.ndim(frame) != 3 or np.shape(frame)[2] != 3:
-                raise InputError(
-                    f"{env_name} draws no RGB frames. For a video it needs render_mode='rgb_array'."
-                )
+                raise InputError(f"{env_name} draws no RGB frames. For a video it needs render_mode='rgb_array'.")
             with storage.writing(path):
                 if encoder is None:
                     options = {"fps": rate, "macro_block_size": 2, "ffmpeg_log_level": "error", "quality": 7}

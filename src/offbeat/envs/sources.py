@@ -83,9 +83,7 @@ def open_envs(source: EnvSource, count: int, seed: int, info_keys: tuple[str, ..
     """Make `count` environments, seeded `seed`, `seed + 1`, ... A vector or ready one keeps its own count."""
     first = _make_pool(source, count, seed) if source.is_envpool else _make(source)
     if isinstance(first, VectorEnv):
-        return VectorEnvs(
-            first, info_keys, owned=not source.is_ready, seed=None if source.is_envpool else seed
-        )
+        return VectorEnvs(first, info_keys, owned=not source.is_ready, seed=None if source.is_envpool else seed)
     copies = [first] if source.is_ready else [first, *(_make(source) for _ in range(count - 1))]
     if len({id(env.unwrapped) for env in copies}) < len(copies):
         raise InputError(f"{source.name} returned the same environment twice. Make a new one at each call.")
@@ -173,9 +171,7 @@ def _creator(source: EnvSource) -> Callable[..., Any]:
         raise missing_extra(f"A package that {source.name} needs", "envs") from error
 
 
-def _rejection(
-    creator: Callable[..., Any], kwargs: Mapping[str, Any], *, complete: bool = False
-) -> str | None:
+def _rejection(creator: Callable[..., Any], kwargs: Mapping[str, Any], *, complete: bool = False) -> str | None:
     """Why `creator` would refuse these keywords, found without calling it."""
     try:
         signature = inspect.signature(creator)
@@ -226,12 +222,8 @@ def _make_pool(source: EnvSource, count: int, seed: int) -> Any:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*precision lowered")  # about envpool's own bounds
             # envpool ignores the seed of `reset`.
-            pool = envpool.make(
-                task, env_type="gymnasium", num_envs=count, seed=seed, **limit, **source.kwargs
-            )
+            pool = envpool.make(task, env_type="gymnasium", num_envs=count, seed=seed, **limit, **source.kwargs)
             _ = pool.single_observation_space, pool.single_action_space
     except TypeError as error:
-        raise InputError(
-            f"{source.name} cannot be made: {error}. Check env_kwargs (--env-kwargs)."
-        ) from error
+        raise InputError(f"{source.name} cannot be made: {error}. Check env_kwargs (--env-kwargs).") from error
     return pool

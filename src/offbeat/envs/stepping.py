@@ -1,12 +1,14 @@
 """Every reset convention, turned into one kind of step."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.wrappers import TransformObservation
 
 from offbeat.envs.layout import Layout, Leaves, layout_of
 from offbeat.errors import InputError, RunError
@@ -65,9 +67,7 @@ class SingleEnvs:
         for index, env in enumerate(self._envs):
             answer = env.reset(seed=self._seed + index)
             if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], Mapping)):
-                raise InputError(
-                    "The environment's reset() must return (observation, info), as in Gymnasium."
-                )
+                raise InputError("The environment's reset() must return (observation, info), as in Gymnasium.")
             self.obs_layout.split_checked(answer[0], batched=False)
             self._store(index, answer[0])
         return self._obs
@@ -135,6 +135,11 @@ class VectorEnvs:
         self._envs, self._info_keys, self._owned, self._seed = envs, info_keys, owned, seed
         self._mode = _reset_mode(envs)
         self._resetting: list[int] = []
+        # In same-step mode Gymnasium resets before it copies the final observation, so a simulator that
+        # reuses its buffer would overwrite it. Members in this process can be made to copy first.
+        is_exposed = self._mode is AutoresetMode.SAME_STEP and isinstance(envs.unwrapped, SyncVectorEnv)
+        self._members: list[Any] = getattr(envs.unwrapped, "envs", []) if is_exposed else []
+        self._members[:] = [TransformObservation(member, copy.deepcopy, None) for member in self._members]
 
     def reset(self) -> Leaves:
         self._resetting = []
@@ -148,9 +153,7 @@ class VectorEnvs:
         done = np.logical_or(terminated, truncated)
         ended = [index for index in done.nonzero()[0].tolist() if index not in idle]
         endings = [
-            Ending(
-                index, bool(terminated[index]), bool(truncated[index]), *self._last_of(index, leaves, info)
-            )
+            Ending(index, bool(terminated[index]), bool(truncated[index]), *self._last_of(index, leaves, info))
             for index in ended
         ]
         values = None
@@ -168,6 +171,7 @@ class VectorEnvs:
         return None if frames is None else frames[0], rate
 
     def close(self) -> None:
+        self._members[:] = [member.env for member in self._members]
         if self._owned:
             self._envs.close()
 

@@ -45,12 +45,8 @@ class _Axis:
         """At most one for each 45 pixels, on round numbers."""
         rough = (self.high - self.low) / min(8, abs(self.pixels[1] - self.pixels[0]) / 45 + 1)
         power = 10.0 ** math.floor(math.log10(rough))
-        step = (
-            math.ceil(rough) if self.is_log else next(power * m for m in (1, 2, 5, 10) if power * m >= rough)
-        )
-        ticks = [
-            step * index for index in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
-        ]
+        step = math.ceil(rough) if self.is_log else next(power * m for m in (1, 2, 5, 10) if power * m >= rough)
+        ticks = [step * index for index in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
         return [10.0**tick for tick in ticks] if self.is_log else ticks
 
 
@@ -77,21 +73,15 @@ def line_chart(
         parts.append(tag("line", x1=_LEFT, x2=width - _RIGHT, y1=y, y2=y))
         parts.append(tag("text", label, x=_LEFT - 6, y=y + 4, text_anchor="end"))
     for tick, label in _labelled(x_axis):
-        parts.append(
-            tag("text", label, x=round(float(x_axis.place(tick)), 1), y=height - 19, text_anchor="middle")
-        )
+        parts.append(tag("text", label, x=round(float(x_axis.place(tick)), 1), y=height - 19, text_anchor="middle"))
 
     keys = []
     for index, (line, (xs, ys, margins)) in enumerate(zip(lines, drawn, strict=True)):
         colour = index if line.colour is None else line.colour
-        parts.append(
-            tag("g", tag("title", line.label), *_shapes(x_axis, y_axis, xs, ys, margins), style=_ink(colour))
-        )
+        parts.append(tag("g", tag("title", line.label), *_shapes(x_axis, y_axis, xs, ys, margins), style=_ink(colour)))
         keys.append(key(line.label, colour))
     caption = tag("figcaption", tag("strong", title), tag("span", note), *(keys if keyed else ()))
-    return tag(
-        "figure", caption, tag("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=title)
-    )
+    return tag("figure", caption, tag("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=title))
 
 
 def key(label: str, colour: int) -> Markup:
@@ -108,9 +98,7 @@ def _scaled(values: ArrayLike, is_log: bool) -> np.ndarray:
 
 
 def _plottable(line: Line, log_x: bool, log_y: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    x, y, margin = np.broadcast_arrays(
-        *(np.asarray(values, float) for values in (line.x, line.y, line.margin))
-    )
+    x, y, margin = np.broadcast_arrays(*(np.asarray(values, float) for values in (line.x, line.y, line.margin)))
     kept = np.isfinite(_scaled(x, log_x)) & np.isfinite(_scaled(y, log_y))
     return x[kept], y[kept], margin[kept]
 
@@ -133,17 +121,13 @@ def _labelled(axis: _Axis) -> list[tuple[float, str]]:
     return [(tick, f"{tick / size:g}{suffix}".replace("e-0", "e-") if tick else "0") for tick in ticks]
 
 
-def _shapes(
-    x_axis: _Axis, y_axis: _Axis, xs: np.ndarray, ys: np.ndarray, margins: np.ndarray
-) -> list[Markup]:
+def _shapes(x_axis: _Axis, y_axis: _Axis, xs: np.ndarray, ys: np.ndarray, margins: np.ndarray) -> list[Markup]:
     def points(x: np.ndarray, y: np.ndarray) -> list[str]:
         return [f"{left:.1f},{top:.1f}" for left, top in zip(x_axis.place(x), y_axis.place(y), strict=True)]
 
     shapes = [tag("polyline", points=" ".join(points(xs, ys)))]
     if (banded := np.isfinite(margins)).any():
-        outline = (
-            points(xs[banded], (ys + margins)[banded]) + points(xs[banded], (ys - margins)[banded])[::-1]
-        )
+        outline = points(xs[banded], (ys + margins)[banded]) + points(xs[banded], (ys - margins)[banded])[::-1]
         shapes.append(tag("polygon", points=" ".join(outline)))
     for point in points(xs, ys) if len(xs) <= _MOST_DOTS else ():
         shapes.append(tag("circle", cx=point.split(",")[0], cy=point.split(",")[1], r=2.5))

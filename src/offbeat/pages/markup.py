@@ -19,10 +19,7 @@ class Finding:
 
 def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
     """An element. In an attribute's name, a trailing underscore is dropped and others become dashes."""
-    pairs = (
-        Markup(' {}="{}"').format(key.rstrip("_").replace("_", "-"), value)
-        for key, value in attributes.items()
-    )
+    pairs = (Markup(' {}="{}"').format(key.rstrip("_").replace("_", "-"), value) for key, value in attributes.items())
     return Markup("<{0}{1}>{2}</{0}>").format(name, Markup().join(pairs), Markup().join(children))
 
 

@@ -18,8 +18,7 @@ class ActionMap:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._converters = [
-            _to_box(leaf) if leaf.is_continuous else _to_choices(leaf, layout.n_continuous)
-            for leaf in layout.leaves
+            _to_box(leaf) if leaf.is_continuous else _to_choices(leaf, layout.n_continuous) for leaf in layout.leaves
         ]
 
     def to_env(self, raw: np.ndarray) -> Leaves:
@@ -31,9 +30,7 @@ class ActionMap:
         for leaf in self._layout.leaves:
             if leaf.is_continuous:
                 centre, radius = centre_and_radius(leaf)
-                continuous[:, leaf.columns] = (continuous[:, leaf.columns] - centre) / np.where(
-                    radius, radius, 1
-                )
+                continuous[:, leaf.columns] = (continuous[:, leaf.columns] - centre) / np.where(radius, radius, 1)
         return np.concatenate([continuous, choices], axis=1, dtype=np.float32)
 
 

@@ -24,6 +24,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # files take this as one, and so are rebuilt when the helpers here change.
 SOURCE_DIGEST = zlib.crc32(Path(__file__).read_bytes())
 
+# Numba gives a literal 0 a type of its own, and would compile a second copy of whatever it is passed to.
+ZERO: Any = np.int64(0)
+
 # Everything that lets loops vectorise, except the assumption that no NaN or infinity occurs.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "arcp", "nsz", "afn"}}
 
@@ -68,7 +71,7 @@ def matrix(buffer: np.ndarray, start: int, rows: int, columns: int) -> np.ndarra
 @helper
 def forward(params: np.ndarray, sizes: np.ndarray, relu: bool, acts: np.ndarray, rows: int) -> int:
     """Fill `acts` from its first block. Returns where the outputs' block starts."""
-    at_param = at_act = np.int64(0)
+    at_param = at_act = ZERO
     for layer in range(len(sizes) - 1):
         n_in, n_out = sizes[layer], sizes[layer + 1]
         inputs = matrix(acts, at_act, rows, n_in)
@@ -96,7 +99,7 @@ def backward(
     rows: int,
 ) -> None:
     """Fill the layers' `grads` from the last block of `deltas`, the loss's gradient in the outputs."""
-    at_param = at_act = np.int64(0)
+    at_param = at_act = ZERO
     for layer in range(len(sizes) - 1):
         at_param += (sizes[layer] + 1) * sizes[layer + 1]
         at_act += rows * sizes[layer]

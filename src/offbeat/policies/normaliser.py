@@ -46,9 +46,7 @@ class Normaliser:
         return Normaliser(tensors["mean"], tensors["var"], int(tensors["count"]))
 
 
-def features(
-    layout: Layout, normaliser: Normaliser | None, continuous: np.ndarray, choices: np.ndarray
-) -> np.ndarray:
+def features(layout: Layout, normaliser: Normaliser | None, continuous: np.ndarray, choices: np.ndarray) -> np.ndarray:
     """float32 (n, layout.width): the continuous columns, standardised and clipped, then one-hot choices."""
     result = np.zeros((len(continuous), layout.width), np.float32)
     if normaliser is not None:

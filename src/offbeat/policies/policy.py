@@ -66,9 +66,7 @@ class Policy:
     def value(self, obs: Any) -> Any:
         """The expected discounted return, in the environment's units: a float, or an array for a batch."""
         batched = self._is_batch(obs)
-        values = (
-            self._outputs("critic", _checked(self.spec.obs, obs, batched=batched))[:, 0] * self.value_scale
-        )
+        values = self._outputs("critic", _checked(self.spec.obs, obs, batched=batched))[:, 0] * self.value_scale
         return values if batched else float(values[0])
 
     def log_prob(self, obs: Any, action: Any, *, mask: Any = None) -> Any:
@@ -81,9 +79,7 @@ class Policy:
         raw = self._action_map.to_raw(_checked(self.spec.action, action, batched=batched))
         if len(raw) != len(outputs):
             raise InputError(f"There are {len(outputs)} observations but {len(raw)} actions.")
-        logp = heads.log_prob(
-            self.spec.action, outputs, self.weights[LOG_STD], raw, self._mask(mask, len(raw))
-        )
+        logp = heads.log_prob(self.spec.action, outputs, self.weights[LOG_STD], raw, self._mask(mask, len(raw)))
         return logp if batched else float(logp[0])
 
     def act_on_leaves(self, obs: Leaves, deterministic: bool, mask: np.ndarray | None = None) -> Leaves:
@@ -142,14 +138,10 @@ def save_policy(path: Path, policy: Policy, provenance: Mapping[str, Any]) -> No
 
 def restore_policy(tensors: Tensors, header: dict[str, Any], seed: int | None) -> Policy:
     spec = PolicySpec.from_json(header)
-    weights = {
-        name: tensors[name].reshape(shape) for net in NETWORKS for name, shape in spec.shapes(net).items()
-    }
+    weights = {name: tensors[name].reshape(shape) for net in NETWORKS for name, shape in spec.shapes(net).items()}
     moments = storage.under("normaliser.", tensors)
     normaliser = Normaliser.from_tensors(moments) if moments else None
-    return Policy(
-        spec, weights, normaliser, value_scale=header["value_scale"], metadata=header["metadata"], seed=seed
-    )
+    return Policy(spec, weights, normaliser, value_scale=header["value_scale"], metadata=header["metadata"], seed=seed)
 
 
 def _checked(layout: Layout, tree: Any, *, batched: bool) -> Leaves:

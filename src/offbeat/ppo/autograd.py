@@ -53,13 +53,11 @@ class TorchEngine:
         return self._model.weights()
 
     def optimiser_state(self) -> Tensors:
-        saved = {}
+        saved: Tensors = {}
         for network, optimiser in self._optimisers.items():
             for name, parameter in self._parameters(network):
                 state = optimiser.state[parameter]
-                saved |= {
-                    f"{ours}.{name}": state[theirs].cpu().numpy().copy() for ours, theirs in _MOMENTS.items()
-                }
+                saved |= {f"{ours}.{name}": state[theirs].cpu().numpy().copy() for ours, theirs in _MOMENTS.items()}
                 saved[f"steps.{network}"] = np.array([int(state["step"])])
         return saved
 
@@ -126,9 +124,7 @@ class TorchEngine:
         for index, (name, parameter) in enumerate(zip(names, parameters, strict=True)):
             state[index] = {"step": torch.tensor(float(saved[f"steps.{network}"][0]) if saved else 0.0)}
             for ours, theirs in _MOMENTS.items():
-                state[index][theirs] = (
-                    torch.tensor(saved[f"{ours}.{name}"]) if saved else torch.zeros_like(parameter)
-                )
+                state[index][theirs] = torch.tensor(saved[f"{ours}.{name}"]) if saved else torch.zeros_like(parameter)
         optimiser.load_state_dict({**optimiser.state_dict(), "state": state})
         return optimiser
 
@@ -139,9 +135,7 @@ class TorchEngine:
         return torch.from_numpy(array).to(self._device)
 
     def _tensors(self, record: object) -> dict[str, Tensor]:
-        return {
-            name: self._tensor(value) for name, value in vars(record).items() if isinstance(value, np.ndarray)
-        }
+        return {name: self._tensor(value) for name, value in vars(record).items() if isinstance(value, np.ndarray)}
 
 
 def _share(part: int, rows: int, plan: Plan) -> slice:

@@ -3,7 +3,7 @@
 import math
 import os
 from dataclasses import replace
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from offbeat.envs.sources import EnvSource
 from offbeat.errors import InputError
@@ -42,11 +42,9 @@ def resolve(config: PPOConfig, source: EnvSource, spec: PolicySpec, fixed_envs: 
     )
 
 
-def choose_engine(config: PPOConfig, spec: PolicySpec) -> str:
+def choose_engine(config: PPOConfig, spec: PolicySpec) -> Literal["fused", "torch"]:
     if config.engine == "fused" and config.device != "cpu":
-        raise InputError(
-            f"The fused engine runs on the CPU, but device is {config.device!r}. Use --engine torch."
-        )
+        raise InputError(f"The fused engine runs on the CPU, but device is {config.device!r}. Use --engine torch.")
     if config.engine != "auto":
         return config.engine
     parameters = sum(math.prod(shape) for shape in spec.shapes("actor").values())

@@ -23,10 +23,10 @@ class FusedEngine:
     def __init__(self, spec: PolicySpec, weights: Tensors, optimiser_state: Tensors | None = None) -> None:
         self._spec = spec
         self._nets = {network: _new_net(spec, network) for network in NETWORKS}
-        self._weights, self._optimiser_state = self._views(0), {}
+        self._weights = self._views(0)
+        self._optimiser_state = {f"steps.{network}": net.steps for network, net in self._nets.items()}
         for row, moment in ((1, "first."), (2, "second.")):
             self._optimiser_state |= storage.prefixed(moment, self._views(row))
-        self._optimiser_state |= {f"steps.{network}": net.steps for network, net in self._nets.items()}
         for name, view in self._weights.items():
             view[...] = weights[name]
         for name, saved in (optimiser_state or {}).items():
@@ -84,9 +84,7 @@ class FusedEngine:
         self._blas_limit.restore_original_limits()
 
     def _views(self, row: int) -> Tensors:
-        actor, critic = (
-            named_views(net.state[row], self._spec.shapes(name)) for name, net in self._nets.items()
-        )
+        actor, critic = (named_views(net.state[row], self._spec.shapes(name)) for name, net in self._nets.items())
         return actor | critic
 
     def _with_room(self, network: Network, rows: int) -> Net:
@@ -124,6 +122,4 @@ def _new_net(spec: PolicySpec, network: Network) -> Net:
     count = parameter_count(spec.shapes(network))
     sizes, relu = np.array(spec.sizes(network)), spec.activation == "relu"
     no_room = aligned_zeros(0)
-    return Net(
-        aligned_zeros(3, count), np.zeros(1, np.int64), sizes, relu, aligned_zeros(count), no_room, no_room
-    )
+    return Net(aligned_zeros(3, count), np.zeros(1, np.int64), sizes, relu, aligned_zeros(count), no_room, no_room)

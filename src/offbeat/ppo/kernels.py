@@ -12,6 +12,7 @@ from numpy import float32
 from offbeat.policies.heads import HALF_LOG_TWO_PI, ILLEGAL_LOGIT
 from offbeat.policies.kernels import (
     SOURCE_DIGEST,
+    ZERO,
     adam_step,
     backward,
     forward,
@@ -92,9 +93,7 @@ def fit_actor(
             matrix(net.acts, start, rows, offsets[-1]),
             matrix(net.deltas, start, rows, offsets[-1]),
         )
-        _actor_loss(
-            outputs, log_std, offsets, data, objective, picked, own_rows, deltas, log_std_grad, stats[step]
-        )
+        _actor_loss(outputs, log_std, offsets, data, objective, picked, own_rows, deltas, log_std_grad, stats[step])
         if stats[step, KL] > objective.max_kl:
             return step + 1
         stats[step, GRAD_NORM] = _descend(net, rows, rate, max_norm)
@@ -130,7 +129,7 @@ def fit_critic(
 
 @helper
 def _gather(features: np.ndarray, picked: np.ndarray, acts: np.ndarray) -> None:
-    inputs = matrix(acts, np.int64(0), len(picked), features.shape[1])
+    inputs = matrix(acts, ZERO, len(picked), features.shape[1])
     for row in range(len(picked)):
         source = picked[row]
         for j in range(features.shape[1]):
@@ -170,7 +169,7 @@ def _actor_loss(
 
     with z = (action - mean) / std, gap = mean - mean_q, and H the entropy of that choice.
     """
-    features, actions, weights, masks, logp_train, advantages, reference, reference_log_std = data
+    _, actions, weights, masks, logp_train, advantages, reference, reference_log_std = data
     gaussians, choices = offsets[0], len(offsets) - 1
     precision = np.empty(gaussians, np.float32)  # 1 / std
     log_normaliser = 0.0

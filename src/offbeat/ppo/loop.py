@@ -24,9 +24,7 @@ from offbeat.seeds import Stream, env_seed, generator
 from offbeat.storage import load_tensors
 
 
-def run_ppo(
-    folder: RunFolder, config: PPOConfig, source: EnvSource, spec: PolicySpec, watch: Watch
-) -> Result:
+def run_ppo(folder: RunFolder, config: PPOConfig, source: EnvSource, spec: PolicySpec, watch: Watch) -> Result:
     """Train from the folder's checkpoint, or from the start if it has none, up to `config.steps`."""
     assert config.envs is not None and config.rollout_steps is not None
     tensors, saved = folder.read_checkpoint() or (None, {})
@@ -92,9 +90,7 @@ def _request(learner: Learner, envs: int, length: int, steps: int) -> Request:
     return Request(learner.weights, learner.normaliser, learner.updates, noise, steps)
 
 
-def _evaluate(
-    policy: Policy, folder: RunFolder, config: PPOConfig, source: EnvSource, steps: int
-) -> dict[str, float]:
+def _evaluate(policy: Policy, folder: RunFolder, config: PPOConfig, source: EnvSource, steps: int) -> dict[str, float]:
     """Score the policy on seeds that neither training nor `offbeat eval` uses, and keep it if it is the best."""
     result = score(policy, source, config.eval_episodes, env_seed(config.seed, Stream.SELECTION_ENVS))
     # The file holds its own score, so no crash can leave the two at odds.

@@ -68,11 +68,14 @@ def train(
     watch = Watch(callback, progress)
 
     def run(folder: RunFolder) -> Result:
-        return run_ppo(
-            folder, replace(resolved, seed=folder.read_config()["settings"]["seed"]), source, spec, watch
-        )
+        return run_ppo(folder, replace(resolved, seed=folder.read_config()["settings"]["seed"]), source, spec, watch)
 
-    return see_through(top, folders, run)
+    try:
+        return see_through(top, folders, run)
+    except InputError:
+        for folder in folders:
+            folder.discard_if_unbegun()
+        raise
 
 
 def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, Any], watch: Watch) -> Result:
@@ -102,9 +105,7 @@ def _prepare(config: PPOConfig, source: EnvSource) -> tuple[PolicySpec, PPOConfi
     if spec.obs.skipped:
         notify(f"Skipping the text in {', '.join(spec.obs.skipped)}: the policy reads only numbers.")
     if config.eval_every and source.is_ready:
-        raise InputError(
-            "eval_every needs an environment of its own. Pass an id or a factory, not a ready one."
-        )
+        raise InputError("eval_every needs an environment of its own. Pass an id or a factory, not a ready one.")
     resolved = defaults.resolve(config, source, spec, None if can_be_copied else probe.count)
     if resolved.device != "cpu":
         from offbeat.policies.modules import usable_device

@@ -26,9 +26,7 @@ def event_writer(folder: Path, first_step: int) -> Iterator[Listener]:
         writer.add_event(Event(wall_time=time.time(), step=first_step + 1, session_log=restart))
 
         def listen(row: Mapping[str, Any]) -> None:
-            values = [
-                Summary.Value(tag=name, simple_value=value) for name, value in row.items() if name != "steps"
-            ]
+            values = [Summary.Value(tag=name, simple_value=value) for name, value in row.items() if name != "steps"]
             writer.add_event(Event(wall_time=time.time(), step=row["steps"], summary=Summary(value=values)))
 
         yield listen

@@ -15,9 +15,7 @@ _STRETCHES = 20
 def findings_of(run: Run) -> list[Finding]:
     updates = len(run.values("steps"))
     if updates and "mean_return" not in run.curves:
-        detail = (
-            "There is no return to show. If the simulator runs for ever, bound it with --max-episode-steps."
-        )
+        detail = "There is no return to show. If the simulator runs for ever, bound it with --max-episode-steps."
         return [Finding("problem", "No episode ended.", detail)]
     if updates < _FEWEST_UPDATES:
         return [Finding("note", "Too short to judge.", f"The run has {updates} updates so far.")]
@@ -40,16 +38,10 @@ def _duel(first: Group, second: Group) -> Finding:
     gap, margin = np.mean(ahead) - np.mean(behind), difference_margin95(ahead, behind)
     lead = f"[{first.label}] leads [{second.label}] by {readable(float(gap))}"
     if np.isnan(margin):
-        return Finding(
-            "note", "Too few seeds to compare.", f"{lead}, which may be luck. Run each with --seeds 0,1,2."
-        )
+        return Finding("note", "Too few seeds to compare.", f"{lead}, which may be luck. Run each with --seeds 0,1,2.")
     if gap > margin:
-        return Finding(
-            "good", "One setting is clearly ahead.", f"{lead} ± {readable(margin)} (95% interval)."
-        )
-    return Finding(
-        "note", "No clear winner.", f"{lead} ± {readable(margin)}, which seeds alone could explain."
-    )
+        return Finding("good", "One setting is clearly ahead.", f"{lead} ± {readable(margin)} (95% interval).")
+    return Finding("note", "No clear winner.", f"{lead} ± {readable(margin)}, which seeds alone could explain.")
 
 
 def _stretches(run: Run, metric: str) -> np.ndarray:
@@ -80,9 +72,7 @@ def _return(run: Run) -> Iterator[Finding]:
             "or --target-kl; --eval-every keeps the best policy beside the last.",
         )
     elif not _has_improved(run):
-        advice = (
-            "Check that random play ever meets a reward, then try more --steps or a larger --entropy-coef."
-        )
+        advice = "Check that random play ever meets a reward, then try more --steps or a larger --entropy-coef."
         yield Finding("problem", "The return did not improve.", f"{path} {advice}")
     elif last - stretches[len(stretches) * 7 // 10] > max(jitter, 0.1 * (last - first)):
         advice = "`offbeat resume` with a larger --steps should do better."
@@ -103,9 +93,7 @@ def _exploration(run: Run) -> Iterator[Finding]:
     else:
         return
     advice = "Raise --entropy-coef or lower --learning-rate."
-    yield Finding(
-        "problem", "The policy collapsed to one action and stopped exploring.", f"{evidence} {advice}"
-    )
+    yield Finding("problem", "The policy collapsed to one action and stopped exploring.", f"{evidence} {advice}")
 
 
 def _critic(run: Run) -> Iterator[Finding]:
@@ -126,15 +114,11 @@ def _step_size(run: Run) -> Iterator[Finding]:
         detail = f"The KL limit ended the typical update after {np.median(epochs):.1f} epochs. Lower --learning-rate."
         yield Finding("problem", "The steps are too large.", detail)
     elif kl.size and _stretches(run, "kl").max() < 1e-5:
-        yield Finding(
-            "problem", "The policy barely moves.", "No update changed it much. Raise --learning-rate."
-        )
+        yield Finding("problem", "The policy barely moves.", "No update changed it much. Raise --learning-rate.")
 
 
 def _time(run: Run) -> Iterator[Finding]:
     collecting, learning = run.values("collect_seconds").sum(), run.values("update_seconds").sum()
     if collecting > max(30.0, 2 * learning) and run.record["settings"].get("workers") == 0:
-        detail = (
-            f"It took {collecting / (collecting + learning):.0%} of the time, in one process. Try --workers."
-        )
+        detail = f"It took {collecting / (collecting + learning):.0%} of the time, in one process. Try --workers."
         yield Finding("note", "The simulator is the bottleneck.", detail)

@@ -6,6 +6,7 @@ import json
 import os
 import platform
 import re
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
@@ -61,7 +62,7 @@ class RunFolder:
             raise InputError(f"{self.config} is damaged ({error}). Restore it from a copy.") from error
         storage.check_format(self.config, record.get("format"))
         for key, kind in _RECORD_TYPES.items():
-            if key not in record or not isinstance(record[key], kind):  # type: ignore[arg-type]
+            if key not in record or not isinstance(record[key], kind):
                 raise InputError(f"{self.config} has no usable {key!r}. Restore it from a copy.")
         return record
 
@@ -73,9 +74,7 @@ class RunFolder:
         if self.checkpoint.exists():
             return storage.load_tensors(self.checkpoint)
         if self.policy.exists():  # always written after a checkpoint, so starting afresh would destroy it
-            raise InputError(
-                f"{self.path} has a policy but no {self.checkpoint.name}. Restore it from a copy."
-            )
+            raise InputError(f"{self.path} has a policy but no {self.checkpoint.name}. Restore it from a copy.")
         return None
 
     def steps_done(self) -> int:
@@ -91,9 +90,16 @@ class RunFolder:
                 "Give it again with env= (or --env file.py:name)."
             )
         saved = record["settings"]
-        return source_of(
-            record["env"] if env is None else env, saved.get("env_kwargs"), saved.get("max_episode_steps")
-        )
+        return source_of(record["env"] if env is None else env, saved.get("env_kwargs"), saved.get("max_episode_steps"))
+
+    def discard_if_unbegun(self) -> None:
+        """Remove a run that has learned nothing, so that the same command works once its input is mended."""
+        if self.config.exists() and self.steps_done() == 0:
+            shutil.rmtree(self.path / "tensorboard", ignore_errors=True)
+            for file in (self.policy, self.checkpoint, self.metrics, self.report, self.config, self.path / _LOCK):
+                file.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                self.path.rmdir()
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -122,9 +128,7 @@ def find_runs(name: str | os.PathLike) -> list[RunFolder]:
         return [RunFolder(path)]
     configs = [*path.glob("*/config.json"), *path.glob("*/seed-*/config.json")]
     if not configs:
-        raise InputError(
-            f"{path} is not a run: it has no config.json. Give the folder that training printed."
-        )
+        raise InputError(f"{path} is not a run: it has no config.json. Give the folder that training printed.")
     return [RunFolder(config.parent) for config in sorted(configs, key=_natural_order)]
 
 
@@ -140,9 +144,7 @@ def create_runs(
         numbers = settings.convert("seeds", seeds, tuple[int, ...], {"at least": 0})
         if not numbers or len(set(numbers)) < len(numbers):
             raise InputError(f"seeds (--seeds) is {seeds!r}, but must list different seeds, as in 0,1,2.")
-        contents = {
-            f"seed-{n}": _as_json(record | {"settings": record["settings"] | {"seed": n}}) for n in numbers
-        }
+        contents = {f"seed-{n}": _as_json(record | {"settings": record["settings"] | {"seed": n}}) for n in numbers}
     try:
         top = _unused_folder(record["env_name"]) if out is None else Path(out).expanduser()
         top.mkdir(parents=True, exist_ok=True)
@@ -153,18 +155,14 @@ def create_runs(
                 (top / name).mkdir(exist_ok=True)
                 storage.write_atomically(RunFolder(top / name).config, content)
     except OSError as error:
-        raise InputError(
-            f"Cannot make the folder {error.filename}: {error.strerror}. Choose another --out."
-        ) from error
+        raise InputError(f"Cannot make the folder {error.filename}: {error.strerror}. Choose another --out.") from error
     return top, [RunFolder(top / name) for name in contents]
 
 
 def _check_empty(path: Path) -> None:
     # A process killed before it wrote config.json leaves only these.
     if any(entry.name != _LOCK and storage.PARTIAL_SUFFIX not in entry.name for entry in path.iterdir()):
-        raise InputError(
-            f"{path} is not empty. Choose another --out, or continue a run with `offbeat resume {path}`."
-        )
+        raise InputError(f"{path} is not empty. Choose another --out, or continue a run with `offbeat resume {path}`.")
 
 
 def _unused_folder(env_name: str) -> Path:

@@ -21,7 +21,6 @@ _INCIDENTAL = {
     "eval_every",
     "eval_episodes",
 }
-_POINTS = 200
 
 
 @dataclass(frozen=True)
@@ -46,9 +45,9 @@ class Group:
     def finals(self, metric: str) -> list[float]:
         return [value for run in self.runs if (value := run.last(metric)) is not None]
 
-    def pooled(self, metric: str) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    def pooled(self, metric: str, points: int) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
         """Steps, the mean over the runs that got that far, and its 95% margin."""
-        curves = [thinned(run.curves[metric]) for run in self.runs if metric in run.curves]
+        curves = [thinned(run.curves[metric], points) for run in self.runs if metric in run.curves]
         if not curves:
             return None
         steps = max((steps for steps, _ in curves), key=lambda steps: steps[-1])
@@ -71,13 +70,11 @@ def group_runs(folders: Sequence[RunFolder]) -> list[Group]:
         grouped.setdefault(json.dumps(_identity(run), sort_keys=True), []).append(run)
     identities = [_identity(runs[0]) for runs in grouped.values()]
     names = dict.fromkeys(name for identity in identities for name in identity)
-    differing = [
-        name for name in names if any(other.get(name) != identities[0].get(name) for other in identities)
-    ]
+    differing = [name for name in names if any(other.get(name) != identities[0].get(name) for other in identities)]
     return [Group(_label(runs[0], differing), runs) for runs in grouped.values()]
 
 
-def thinned(curve: Curve, points: int = _POINTS) -> Curve:
+def thinned(curve: Curve, points: int) -> Curve:
     """Means over consecutive stretches of rows, if there are more rows than `points`."""
     steps, values = curve
     if len(steps) <= points:

@@ -38,9 +38,7 @@ def held_interrupts() -> Iterator[Interrupts]:
     """Hold signals back except where they are `allowed()`. A second one is never held."""
     interrupts, previous = Interrupts(), {}
     if threading.current_thread() is threading.main_thread():  # only that one receives signals
-        previous = {
-            number: signal.signal(number, interrupts.on_signal) for number in (signal.SIGINT, signal.SIGTERM)
-        }
+        previous = {number: signal.signal(number, interrupts.on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield interrupts
     finally:

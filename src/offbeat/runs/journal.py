@@ -49,15 +49,11 @@ class Journal:
             self._file = stack.enter_context(folder.metrics.open("ab", buffering=0))
             self._listeners = []
             if watch.progress:
-                self._listeners.append(
-                    stack.enter_context(progress_display(str(folder.path), self.steps, total))
-                )
+                self._listeners.append(stack.enter_context(progress_display(str(folder.path), self.steps, total)))
             if tensorboard:
                 from offbeat.runs.board import event_writer
 
-                self._listeners.append(
-                    stack.enter_context(event_writer(folder.path / "tensorboard", self.steps))
-                )
+                self._listeners.append(stack.enter_context(event_writer(folder.path / "tensorboard", self.steps)))
             self._stack = stack.pop_all()
 
     def __enter__(self) -> Self:

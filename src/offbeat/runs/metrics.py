@@ -58,6 +58,4 @@ def _rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
             if isinstance(row, dict) and isinstance(row.get("steps"), int | float):
                 yield row, file.tell()
             elif text and line.endswith(b"\n"):
-                raise InputError(
-                    f"Line {number} of {path} is not a row of metrics. Mend or delete that line."
-                )
+                raise InputError(f"Line {number} of {path} is not a row of metrics. Mend or delete that line.")

@@ -26,7 +26,7 @@ _CHARTS = {
     "explained_variance": ("Explained variance", "1 is a perfect critic, and 0 a useless one."),
     "kl": ("KL per update", "How far an update moved the policy."),
     "clip_fraction": ("Clip fraction", "Rows whose ratio left the clip range."),
-    "epochs": ("Epochs", "Fewer than asked when the KL limit stops the actor."),
+    "epochs": ("Epochs", "Fewer when the KL limit stops the actor."),
     "policy_loss": ("Policy loss", "The clipped surrogate, negated."),
     "value_loss": ("Value loss", "Squared error, in scaled rewards."),
 }
@@ -41,9 +41,7 @@ def write_report(folders: Sequence[RunFolder], out: Path) -> None:
         subtitle = f"{runs[0].record['kind'].upper()} run in {runs[0].folder.path}"
     else:
         subtitle = f"{len(runs)} runs, grouped by their settings. Bands and ± are 95% intervals over seeds."
-    headline = line_chart(
-        "Return", "Recent training episodes.", _lines(groups, "mean_return"), "steps", wide=True
-    )
+    headline = line_chart("Return", "Recent training episodes.", _lines(groups, "mean_return", 200), "steps", wide=True)
     page = document(
         title,
         subtitle,
@@ -82,9 +80,7 @@ def _findings(groups: list[Group]) -> Iterator[Finding]:
         shared: dict[str, tuple[Finding, list[str]]] = {}
         for run in group.runs:
             for finding in findings_of(run):
-                shared.setdefault(finding.title, (finding, []))[1].append(
-                    str(run.record["settings"].get("seed"))
-                )
+                shared.setdefault(finding.title, (finding, []))[1].append(str(run.record["settings"].get("seed")))
         for finding, seeds in sorted(shared.values(), key=lambda entry: entry[0].level != "problem"):
             where = f"[{group.label}] " if len(groups) > 1 else ""
             if len(group.runs) > 1:
@@ -92,9 +88,14 @@ def _findings(groups: list[Group]) -> Iterator[Finding]:
             yield replace(finding, detail=where + finding.detail)
 
 
-def _lines(groups: list[Group], metric: str) -> list[Line]:
-    pooled = ((colour, group.label, group.pooled(metric)) for colour, group in enumerate(groups))
-    return [Line(label, *curve, colour=colour) for colour, label, curve in pooled if curve is not None]
+def _lines(groups: list[Group], metric: str, points: int) -> list[Line]:
+    lines = []
+    for colour, group in enumerate(groups):
+        if curve := group.pooled(metric, points):
+            steps, mean, margin = curve
+            is_outcome = "return" in metric or "success" in metric  # bands on the rest would only hide the lines
+            lines.append(Line(group.label, steps, mean, margin if is_outcome else np.nan, colour))
+    return lines
 
 
 def _charts(groups: list[Group]) -> Iterator[Markup]:
@@ -102,7 +103,7 @@ def _charts(groups: list[Group]) -> Iterator[Markup]:
     notes = {"info": "The mean over steps.", "final_info": "The mean at the ends of episodes."}
     from_info = {name: (name, notes[kind]) for name in logged if (kind := name.partition("/")[0]) in notes}
     for metric, (title, note) in (_CHARTS | from_info).items():
-        lines = _lines(groups, metric)
+        lines = _lines(groups, metric, 50)
         if metric == "explained_variance":  # unbounded below, and one bad update would flatten the rest
             lines = [replace(line, y=np.maximum(line.y, -1)) for line in lines]
         if lines:
@@ -116,20 +117,14 @@ def _times(groups: list[Group]) -> Markup:
         if total:
             shares = [sum(run.values(phase).sum() for run in group.runs) / total for phase in _PHASES]
             speed = [readable(total / len(group.runs)), readable(sum(group.finals("steps")) / total)]
-            rows.append(
-                [group.label, *speed, *(f"{share:.0%}" for share in (*shares, max(0, 1 - sum(shares))))]
-            )
-    return table(
-        ["Settings", "Seconds a run", "Steps a second", *_PHASES.values(), "Logging and saving"], rows
-    )
+            rows.append([group.label, *speed, *(f"{share:.0%}" for share in (*shares, max(0, 1 - sum(shares))))])
+    return table(["Settings", "Seconds a run", "Steps a second", *_PHASES.values(), "Logging and saving"], rows)
 
 
 def _settings(group: Group) -> Markup:
     record = group.runs[0].record
     rows = [
-        (name, json.dumps(value, ensure_ascii=False))
-        for name, value in record["settings"].items()
-        if name != "seed"
+        (name, json.dumps(value, ensure_ascii=False)) for name, value in record["settings"].items() if name != "seed"
     ]
     rows += [(f"{package} version", version) for package, version in record.get("versions", {}).items()]
     rows += [(f"seed {run.record['settings'].get('seed')}", str(run.folder.path)) for run in group.runs]

@@ -67,7 +67,7 @@ def _bar(name: str, total: int, status: _Status) -> Iterator[Listener]:
         progress.TimeRemainingColumn(compact=True, elapsed_when_finished=True),
     )
     with progress.Progress(*columns, console=Console(stderr=True), refresh_per_second=4) as bar:
-        task = bar.add_task(name[-24:], total=total, completed=status.steps, status="starting")
+        task = bar.add_task(name[-24:], total=total, completed=status.steps, status="starting (a first run compiles)")
 
         def listen(row: Mapping[str, Any]) -> None:
             status.update(row)

@@ -28,9 +28,7 @@ def _see_one_through(folder: RunFolder, run: Callable[[RunFolder], Result]) -> R
             result = run(folder)
         except BaseException as error:
             if folder.checkpoint.exists() and not isinstance(error, InputError):
-                error.add_note(
-                    f"The last good checkpoint is kept. Continue with `offbeat resume {folder.path}`."
-                )
+                error.add_note(f"The last good checkpoint is kept. Continue with `offbeat resume {folder.path}`.")
                 with contextlib.suppress(InputError, RunError):  # the first error is the one to tell
                     write_report([folder], folder.report)
             raise

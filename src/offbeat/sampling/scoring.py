@@ -79,14 +79,10 @@ def _add_step(step: Step, returns: np.ndarray, lengths: np.ndarray, source: EnvS
 
 
 def _unusable(source: EnvSource, what: str, step: int) -> RunError:
-    return RunError(
-        f"{source.name} returned an unusable value: {what}, at step {step} of an evaluation episode."
-    )
+    return RunError(f"{source.name} returned an unusable value: {what}, at step {step} of an evaluation episode.")
 
 
-def _summary(
-    returns: tuple[float, ...], lengths: tuple[float, ...], successes: tuple[float, ...]
-) -> Evaluation:
+def _summary(returns: tuple[float, ...], lengths: tuple[float, ...], successes: tuple[float, ...]) -> Evaluation:
     mean, margin = float(np.mean(returns)), float(margin95(returns))
     reported = [success for success in successes if not math.isnan(success)]
     return Evaluation(

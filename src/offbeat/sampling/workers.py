@@ -25,9 +25,7 @@ from offbeat.sampling.rollout import Request, Rollout, side_by_side
 
 _SECONDS_TO_CLOSE = 3.0
 # The parent's import path comes as arguments, so that the worker finds the same offbeat and user code.
-_BOOT = (
-    "import sys; sys.path[:] = sys.argv[2:]; from offbeat.sampling.serving import serve; serve(sys.argv[1])"
-)
+_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from offbeat.sampling.serving import serve; serve(sys.argv[1])"
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 

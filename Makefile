@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test install lint benchmarks constraints
+
+demo: .venv/has-core
+	$(BIN)/offbeat train CartPole-v1
+
+test: .venv/has-test
+	$(BIN)/python -m pytest --numprocesses 2
+
+install: .venv/has-all .venv/has-test .venv/has-lint
+
+lint: .venv/has-test .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmarks: .venv/has-all
+	for script in speed time_to_return engines learning; do $(BIN)/python benchmarks/$$script.py || exit; done
+
+# Pins whatever .venv holds. Local suffixes such as +cpu go, so that any build of that version will do.
+constraints: install
+	$(BIN)/python -m pip list --format freeze --exclude offbeat --exclude pip | sed 's/+.*//' > constraints.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-core: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable .
+	@touch $@
+
+.venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable ".[$*]"
+	@touch $@

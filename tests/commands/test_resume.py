@@ -1,0 +1,83 @@
+from pathlib import Path
+
+import pytest
+from helpers import SMALL, assert_same_weights, metrics, settings_of
+from toys import Counter, Mimic, Toy
+
+import offbeat
+
+
+class Bandit(Toy):
+    def reward(self, action):
+        return float(action)
+
+
+@pytest.mark.parametrize("engine", ["fused", "torch"])
+def test_resuming_between_episodes_is_exact(engine):
+    settings = SMALL | {"steps": 320, "engine": engine, "env_kwargs": {"length": 4}}
+    whole = offbeat.train(Bandit, **settings)
+    parted = offbeat.train(Bandit, callback=lambda row: row["steps"] < 96, **settings)
+    assert (parted.steps, offbeat.resume(parted, env=Bandit, progress=False).steps) == (96, 320)
+    assert_same_weights(offbeat.load(whole).weights, offbeat.load(parted).weights)
+    untimed = [
+        [{k: v for k, v in row.items() if "seconds" not in k} for row in metrics(run)] for run in (whole, parted)
+    ]
+    assert untimed[0] == untimed[1]
+
+
+def test_a_new_total_is_saved_and_annealed_against(run):
+    assert offbeat.resume(run, steps=1280, progress=False).steps == settings_of(run)["steps"] == 1280
+    rows, rate = metrics(run), settings_of(run)["learning_rate"]
+    assert [row["learning_rate"] / rate for row in rows[19:22]] == pytest.approx([1 / 20, 20 / 40, 19 / 40])
+    assert rows[20]["seconds"] > rows[19]["seconds"]
+    assert rows[20]["episodes"] >= rows[19]["episodes"] > 0
+
+
+def test_a_finished_run_stays_as_it_is(run):
+    before = [(run / name).read_bytes() for name in ("policy.safetensors", "metrics.jsonl")]
+    assert offbeat.resume(run).mean_return == metrics(run)[-1]["mean_return"]
+    assert [(run / name).read_bytes() for name in ("policy.safetensors", "metrics.jsonl")] == before
+
+
+def test_seeds_that_never_began_are_run():
+    def interrupt(row):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        offbeat.train("CartPole-v1", out="many", steps=96, seeds="0,1", callback=interrupt, **SMALL)
+    assert [run.steps for run in offbeat.resume("many", progress=False).runs] == [96, 96]
+    assert Path("many/report.html").exists()
+
+
+@pytest.mark.filterwarnings("ignore:Skipping the text")
+def test_a_run_from_a_factory_needs_it_again():
+    run = offbeat.train(Counter, steps=32, **SMALL)
+    with pytest.raises(offbeat.InputError, match=r"Python object Counter.*env="):
+        offbeat.resume(run, steps=64)
+    with pytest.raises(offbeat.InputError, match=r"observation space is Box.*Mimic has Tuple"):
+        offbeat.resume(run, steps=64, env=Mimic)
+    assert settings_of(run)["steps"] == 32
+
+
+@pytest.mark.parametrize(
+    ("damage", "flags", "message"),
+    [
+        (lambda run: None, ["--steps", "100"], "has done 640"),
+        (
+            lambda run: (run / "checkpoint.safetensors").write_bytes(b"oops"),
+            [],
+            "checkpoint.safetensors is damaged",
+        ),
+        (lambda run: (run / "checkpoint.safetensors").unlink(), [], "no checkpoint.safetensors"),
+        (lambda run: (run / "config.json").write_text("{"), [], "config.json is damaged"),
+        (lambda run: (run / "config.json").write_text('{"format": 2}'), [], "format version 2"),
+        (lambda run: (run / "metrics.jsonl").write_text("oops\n"), [], "Line 1 of"),
+    ],
+)
+def test_a_refusal_changes_nothing(cli, run, damage, flags, message):
+    damage(run)
+    before = {path: path.read_bytes() for path in run.iterdir()}
+    result = cli("resume", run, *flags)
+    assert result.status == 2
+    assert message in result.err
+    assert {path: path.read_bytes() for path in run.iterdir()} == before

@@ -1,0 +1,50 @@
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from offbeat.envs.layout import layout_of
+from offbeat.policies.spec import NETWORKS, PolicySpec
+
+ROOT = Path(__file__).resolve().parents[1]
+OFFBEAT = [sys.executable, "-m", "offbeat"]
+SMALL = {"envs": 2, "rollout_steps": 16, "epochs": 2, "hidden": (8,), "progress": False}
+
+
+def metrics(run):
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def settings_of(run):
+    return json.loads(Path(run, "config.json").read_text())["settings"]
+
+
+def python(code, **options):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True, **options).stdout
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.005)
+
+
+def spec_of(observation_space, action_space, hidden=(8,), activation="tanh"):
+    return PolicySpec(
+        layout_of(observation_space, "observation"), layout_of(action_space, "action"), hidden, activation
+    )
+
+
+def random_weights(spec, rng, scale=0.5):
+    shapes = {name: shape for network in NETWORKS for name, shape in spec.shapes(network).items()}
+    return {name: rng.normal(0, scale, shape).astype(np.float32) for name, shape in shapes.items()}
+
+
+def assert_same_weights(first, second):
+    assert first.keys() == second.keys()
+    for name in first:
+        np.testing.assert_array_equal(first[name], second[name], err_msg=name)

@@ -1,0 +1,113 @@
+"""What reaches the losses, whichever way environments reset."""
+
+from contextlib import closing
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from helpers import SMALL, metrics, spec_of
+from toys import Counter, Mimic, Timeless
+
+import offbeat
+from offbeat.envs.sources import source_of
+from offbeat.ppo.config import PPOConfig
+from offbeat.ppo.defaults import resolve
+from offbeat.ppo.learner import Learner
+from offbeat.sampling.local import Assignment, LocalSampler
+from offbeat.sampling.rollout import Request, draw_noise
+
+in_every_mode = pytest.mark.parametrize("mode", [None, *AutoresetMode])
+
+
+def in_mode(factory, mode):
+    return factory if mode is None else SyncVectorEnv([factory] * 2, copy=False, autoreset_mode=mode)
+
+
+def learner_and_rollouts(env, probe, **settings):
+    source, spec = source_of(env), spec_of(probe.observation_space, probe.action_space)
+    config = resolve(PPOConfig(envs=2, workers=0, **settings), source, spec, None)
+    with (
+        closing(Learner(config, spec)) as learner,
+        closing(LocalSampler(Assignment(source, spec, 0, range(2), 2))) as sampler,
+    ):
+        for seed in range(3):
+            noise = draw_noise(spec.action, 23, 2, np.random.default_rng(seed))
+            sampler.submit(Request(learner.weights, learner.normaliser, learner.updates, noise, 0))
+            yield learner, sampler.collect()
+
+
+@in_every_mode
+@pytest.mark.parametrize("terminates", [False, True])
+def test_a_time_limit_bootstraps_from_the_true_final_observation(mode, terminates):
+    env = in_mode(partial(Counter, length=3, terminates=terminates), mode)
+    raw = {"normalise_obs": False, "scale_rewards": False, "gamma": 0.5, "gae_lambda": 1.0}
+    for learner, rollout in learner_and_rollouts(env, Counter(), **raw):
+        batch, *_ = learner.prepare(rollout)
+        tail = 0 if terminates else learner.policy().value([3.0])
+        assert terminates or abs(tail - learner.policy().value([0.0])) > 0.1
+        expected = {0: 1 + 2 / 2 + 3 / 4 + tail / 8, 1: 2 + 3 / 2 + tail / 4, 2: 3 + tail / 2}
+        for (t,), target in zip(batch.features[:-6], batch.targets, strict=False):  # whole episodes only
+            assert target == pytest.approx(expected[t], abs=1e-5)
+
+
+@pytest.mark.parametrize(("terminates", "value"), [(False, 10), (True, 1)])
+def test_the_critic_learns_the_known_value(terminates, value):
+    env = partial(Timeless, length=1, terminates=terminates)
+    run = offbeat.train(env, steps=16_000, gamma=0.9, learning_rate=0.01, scale_rewards=False, **SMALL)
+    assert offbeat.load(run).value([0.0]) == pytest.approx(value, rel=0.02)
+
+
+def test_values_come_back_in_the_units_of_the_reward():
+    run = offbeat.train(partial(Counter, length=3, terminates=True), steps=16_000, gamma=1, learning_rate=0.01, **SMALL)
+    assert offbeat.load(run).value([[0], [1], [2]]) == pytest.approx([6, 5, 3], rel=0.03)
+
+
+@in_every_mode
+def test_the_reset_row_enters_no_statistic(mode):
+    run = offbeat.train(in_mode(partial(Counter, length=3), mode), steps=600, info_keys=["twice"], **SMALL)
+    normaliser, rows = offbeat.load(run).normaliser, metrics(run)
+    assert run.steps == normaliser.count == 600
+    assert (normaliser.mean[0], normaliser.var[0]) == pytest.approx((1, 2 / 3))  # of 0, 1, 2, and never 3
+    assert rows[-1]["episodes"] == 200
+    seen = {(row["mean_return"], row["mean_length"], row["success_rate"], row["final_info/twice"]) for row in rows}
+    assert seen == {(6, 3, 1, 6)}
+    steps = np.diff([0, *(row["steps"] for row in rows)])
+    assert np.average([row["info/twice"] for row in rows], weights=steps) == pytest.approx(4)
+
+
+@pytest.mark.parametrize("engine", ["fused", "torch"])
+@pytest.mark.parametrize("factory", [Mimic, partial(gym.make, "Pendulum-v1")])
+def test_on_policy_the_first_ratio_is_one(engine, factory):
+    for learner, rollout in learner_and_rollouts(factory, factory(), engine=engine, actor_gain=1.0):
+        batch, *_ = learner.prepare(rollout)
+        np.testing.assert_allclose(batch.logp_train, rollout.logp_sampler.ravel(), atol=2e-5)
+        assert (batch.advantages.mean(), batch.advantages.std()) == pytest.approx((0, 1), abs=1e-5)
+        assert rollout.version == learner.updates
+        learner.learn(rollout)
+
+
+def test_the_raw_sample_is_kept_for_its_log_probability():
+    _, rollout = next(learner_and_rollouts(Mimic, Mimic(), log_std=1.0))  # Mimic refuses an illegal action
+    assert np.abs(rollout.actions[..., :2]).max() > 3
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 64), (3, 5, 64), (1, 65, 64)])
+def test_odd_sizes_train(sizes):
+    settings = dict(zip(("envs", "rollout_steps", "minibatch_size"), sizes, strict=True))
+    run = offbeat.train(Counter, steps=131, progress=False, **settings)
+    assert 131 <= run.steps < 131 + settings["envs"]
+    assert np.isfinite(offbeat.load(run).value([1.0]))
+
+
+def test_a_remainder_of_one_row_does_not_get_a_whole_step():
+    run = offbeat.train(Counter, steps=65, envs=1, rollout_steps=64, anneal=False, learning_rate=0.064, progress=False)
+    assert [row["learning_rate"] for row in metrics(run)] == pytest.approx([0.064, 0.001])
+
+
+def test_an_update_that_diverges_is_named_and_never_saved():
+    with pytest.raises(offbeat.RunError, match=r"Update \d+ made \S+ non-finite"):
+        offbeat.train("Pendulum-v1", out="run", learning_rate=1e30, target_kl=None, checkpoint_seconds=0, **SMALL)
+    with pytest.raises(offbeat.InputError, match="no policy yet"):
+        offbeat.load("run")

@@ -1,0 +1,34 @@
+"""The defaults learn real tasks."""
+
+import pytest
+from helpers import ROOT, metrics
+from toys import Mimic
+
+import offbeat
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "target"),
+    [
+        ("CartPole-v1", {"steps": 50_000}, 475),
+        ("CartPole-v1", {"steps": 20_000, "engine": "torch"}, 300),
+        ("envpool:CartPole-v1", {"steps": 50_000}, 475),
+        ("Pendulum-v1", {"steps": 300_000}, -250),
+        ("Blackjack-v1", {"steps": 50_000}, -0.12),  # random play loses 0.4 a hand, and the best about 0.05
+    ],
+)
+def test_gymnasium_tasks(env, settings, target):
+    run = offbeat.train(env, progress=False, **settings)
+    assert offbeat.evaluate(run, episodes=3000 if "Blackjack" in env else 20).mean_return > target
+
+
+def test_a_tree_of_every_kind_of_space():
+    with pytest.warns(UserWarning, match=r"text in observation\[0\]\['note'\]"):
+        run = offbeat.train(Mimic, steps=30_000, gamma=0, workers=0, progress=False)
+    assert offbeat.evaluate(run, env=Mimic).mean_return > 0.95 * 5
+
+
+def test_the_example_simulator():
+    run = offbeat.train(f"{ROOT}/examples/docking.py:Docking", steps=100_000, progress=False)
+    assert metrics(run)[-1]["success_rate"] > 0.8
+    assert offbeat.evaluate(run).success_rate > 0.8

@@ -1,0 +1,159 @@
+"""Small environments whose right answers are known. Tests also name them as `toys.py:Name`."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+def toy(name):
+    return f"{Path(__file__).resolve()}:{name}"
+
+
+class Toy(gym.Env):
+    """Counts its steps, and is cut off after `length` of them."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (1,), np.float32)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=5, terminates=False):
+        self.length, self.terminates, self.lifetime = length, terminates, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.t += 1
+        self.lifetime += 1
+        reward, over = self.reward(action), self.t >= self.length
+        return self.observe(), reward, over and self.terminates, over and not self.terminates, self.info()
+
+    def observe(self):
+        return np.array([self.t], np.float32)
+
+    def reward(self, action):
+        return 1.0
+
+    def info(self):
+        return {}
+
+
+class Counter(Toy):
+    """Pays the number of the step, succeeds at the last one, and reuses its observation buffer."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.buffer = np.zeros(1, np.float32)
+
+    def observe(self):
+        self.buffer[0] = self.t
+        return self.buffer
+
+    def reward(self, action):
+        return float(self.t)
+
+    def info(self):
+        return {"is_success": self.t >= self.length, "twice": 2 * self.t, "words": "hello"}
+
+
+class Timeless(Toy):
+    """Always the same observation and a reward of 1."""
+
+    def observe(self):
+        return np.zeros(1, np.float32)
+
+
+class Mimic(Toy):
+    """Shows a random action inside a nested observation, and pays for copying each part of it."""
+
+    action_space = spaces.Dict(
+        dial=spaces.Box(np.float32([[10], [-300]]), np.float32([[20], [-100]])),
+        rest=spaces.Tuple(
+            [spaces.Discrete(3, start=-1), spaces.MultiDiscrete([2, 3], start=[5, -7]), spaces.MultiBinary(2)]
+        ),
+    )
+    observation_space = spaces.Tuple([spaces.Dict(wanted=action_space, note=spaces.Text(9))])
+
+    def observe(self):
+        draw = self.np_random
+        dial = draw.uniform(self.action_space["dial"].low, self.action_space["dial"].high).astype(np.float32)
+        rest = (
+            int(draw.integers(-1, 2)),
+            draw.integers([5, -7], [7, -4]),
+            draw.integers(2, size=2, dtype=np.int8),
+        )
+        self.wanted = {"dial": dial, "rest": rest}
+        return ({"wanted": self.wanted, "note": "copy this"},)
+
+    def reward(self, action):
+        """At most 1."""
+        miss = np.abs(action["dial"] - self.wanted["dial"]).ravel() / [10, 200]
+        hits = np.hstack(action["rest"]) == np.hstack(self.wanted["rest"])
+        return float(np.mean([*(1 - 2 * miss), *hits]))
+
+
+class Faulty(Toy):
+    """Goes wrong at the `when`-th step of its life."""
+
+    observation_space = spaces.Dict(gauge=spaces.Box(-1, 1, (3,)), gear=spaces.Discrete(2, start=1))
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, fault=None, when=70, length=8):
+        super().__init__(length)
+        self.fault, self.when = fault, when
+
+    def is_due(self, fault):
+        return self.fault == fault and self.lifetime == self.when and self.t > 0
+
+    def observe(self):
+        gauge = np.float32([0, 0, np.nan if self.is_due("nan") else -np.inf if self.is_due("inf") else self.t / 8])
+        return {"gauge": gauge, "gear": 3 if self.is_due("gear") else 1}
+
+    def reward(self, action):
+        if self.is_due("raise"):
+            raise ZeroDivisionError("the gearbox broke")
+        if self.is_due("crash"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self.is_due("hang"):
+            print("hanging", flush=True)
+            time.sleep(600)
+        return np.inf if self.is_due("reward") else -float(action[0] ** 2)
+
+
+class Chatty(Toy):
+    def __init__(self):
+        super().__init__()
+        print("from Python")
+        os.write(1, b"from C\n")
+
+
+class Careless(Toy):
+    """Draws from the global generator."""
+
+    def reward(self, action):
+        return np.random.normal(action)  # noqa: NPY002
+
+
+class Lottery(Toy):
+    """Pays pure noise."""
+
+    def reward(self, action):
+        return self.np_random.normal()
+
+
+class Spaces(Toy):
+    """Any spaces, with random observations. It refuses an illegal action."""
+
+    def __init__(self, observation_space=Toy.observation_space, action_space=Toy.action_space):
+        super().__init__()
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def observe(self):
+        return self.observation_space.sample()
