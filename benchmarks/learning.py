@@ -22,10 +22,10 @@ SEEDS = (0, 1, 2)
 def rows(tasks: Sequence[str], folder: Path) -> Iterator[list[str]]:
     for task in tasks:
         env, _, budget = task.partition("=")
-        steps, returns, seconds = int(budget or BUDGETS[env]), [], []
+        steps, returns = int(budget or BUDGETS[env]), []
         for seed in SEEDS:
             run = folder / env / f"seed-{seed}"
-            seconds.append(offbeat("train", env, out=run, steps=steps, seed=seed).seconds)
+            offbeat("train", env, out=run, steps=steps, seed=seed)
             returns.append(offbeat("eval", run, episodes=20).output["mean_return"])
         each = " / ".join(f"{value:,.0f}" for value in returns)
         yield [
@@ -33,7 +33,6 @@ def rows(tasks: Sequence[str], folder: Path) -> Iterator[list[str]]:
             f"{steps:,}",
             f"{statistics.fmean(returns):,.0f}",
             each,
-            f"{statistics.median(seconds):.0f}",
         ]
 
 
@@ -44,5 +43,5 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     print_machine()
     with tempfile.TemporaryDirectory() as scratch:
-        header = ["Environment", "Steps", "Mean return", "Each seed", "Seconds a run"]
+        header = ["Environment", "Steps", "Mean return", "Each seed"]
         print_table(header, rows(arguments.tasks, arguments.keep or Path(scratch)))

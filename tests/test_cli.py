@@ -116,7 +116,9 @@ def test_flags_override_a_config_file_however_it_was_saved(cli, encoding):
     assert settings_of("run").items() >= expected.items()
 
 
-@pytest.mark.parametrize(("text", "message"), [("gama = 0.9", "Did you mean 'gamma'"), ("\nsteps = = 1", "line 2")])
+@pytest.mark.parametrize(
+    ("text", "message"), [("gama = 0.9", "Did you mean 'gamma'"), ("\nsteps = = 1", "line 2"), ("", "no settings")]
+)
 def test_a_bad_config_file_is_explained(cli, text, message):
     Path("mine.toml").write_text(text)
     assert message in cli("train", "CartPole-v1", "--config", "mine.toml").err

@@ -9,7 +9,7 @@ import os
 import tomllib
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -79,8 +79,12 @@ def without_none(kind: Any) -> Any:
     return kind
 
 
-def read_file(name: str | os.PathLike) -> dict[str, Any]:
-    """The settings in a TOML file, a JSON object or a run's config.json."""
+def read_file(name: str | os.PathLike, overridden: Collection[str] = ()) -> dict[str, Any]:
+    """The settings in a TOML file, a JSON object or a run's config.json.
+
+    A run's automatic choices followed from its other settings. If the caller overrides any of those but
+    the seed, they are left out, to be made again.
+    """
     path = Path(name).expanduser()
     path = path / "config.json" if path.is_dir() else path
     text = read_text(path)
@@ -88,8 +92,13 @@ def read_file(name: str | os.PathLike) -> dict[str, Any]:
         values = json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is neither valid TOML nor valid JSON: {error}.") from error
+    if not values:
+        raise InputError(f"{path} holds no settings. Write some, such as `steps = 300000`, or leave it out.")
     if "format" in values and isinstance(values.get("settings"), dict):
-        values = values["settings"]
+        stale = values.get("automatic", ()) if set(overridden) - {"seed"} else ()
+        values = {key: value for key, value in values["settings"].items() if key not in stale}
+    if misplaced := values.keys() & {"env", "out"}:
+        raise InputError(f"{path} sets {misplaced.pop()}, which belongs in the command rather than in a file.")
     return {key.strip().lower().replace("-", "_"): value for key, value in values.items()}
 
 

@@ -5,10 +5,11 @@ from pathlib import Path
 import imageio_ffmpeg
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 from gymnasium.vector import SyncVectorEnv
 from helpers import SMALL
 from scipy import stats
-from toys import Faulty, Toy, toy
+from toys import Faulty, Spaces, Toy, toy
 
 import offbeat
 from offbeat.sampling import scoring
@@ -53,8 +54,14 @@ def test_an_episode_that_never_ends_is_reported(monkeypatch):
     monkeypatch.setattr(scoring, "LONGEST_UNBOUNDED_EPISODE", 100)
     run = offbeat.train(toy("Toy"), steps=32, env_kwargs={"length": 10**9}, **SMALL)
     assert run.mean_return is None
-    with pytest.raises(offbeat.InputError, match="--max-episode-steps"):
-        offbeat.evaluate(run)
+    with pytest.warns(UserWarning, match="--max-episode-steps"):
+        assert offbeat.evaluate(run).returns == (100,)
+
+
+def test_other_action_bounds_are_refused():
+    run = offbeat.train(partial(Spaces, action_space=Box(-9, 9)), steps=32, **SMALL)
+    with pytest.raises(offbeat.InputError, match=r"action space is Box.-9"):
+        offbeat.evaluate(run, env=partial(Spaces, action_space=Box(-1, 1)))
 
 
 @pytest.mark.parametrize("fault", ["nan", "reward"])

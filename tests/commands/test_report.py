@@ -102,6 +102,11 @@ def test_runs_are_grouped_by_settings_with_intervals(visit):
     assert findings(page)[0] == "One setting is clearly ahead."
 
 
+def test_runs_with_one_seed_are_never_pooled(visit):
+    page = visit(offbeat.report(logged_run("before", mean_return=1), logged_run("after", mean_return=2)))
+    assert page.locator(".key").all_inner_texts() == ["Sim in before", "Sim in after"]
+
+
 def test_the_interval_for_a_difference_is_welchs():
     first, second = [1, 2, 6], [0, 5, 9, 30]
     low, high = stats.ttest_ind(first, second, equal_var=False).confidence_interval()

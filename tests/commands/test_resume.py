@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 from helpers import SMALL, assert_same_weights, metrics, settings_of
-from toys import Counter, Mimic, Toy
+from toys import Counter, Mimic, Toy, toy
 
 import offbeat
 
@@ -43,10 +43,17 @@ def test_seeds_that_never_began_are_run():
     def interrupt(row):
         raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt, match="`offbeat resume many`"):
         offbeat.train("CartPole-v1", out="many", steps=96, seeds="0,1", callback=interrupt, **SMALL)
     assert [run.steps for run in offbeat.resume("many", progress=False).runs] == [96, 96]
     assert Path("many/report.html").exists()
+
+
+def test_a_new_environment_is_remembered():
+    run = offbeat.train(toy("Timeless"), steps=32, **SMALL)
+    with pytest.warns(UserWarning, match=r"goes on with toys.py:Counter"):
+        offbeat.resume(run, steps=64, env=toy("Counter"), progress=False)
+    assert offbeat.evaluate(run).mean_return == 15
 
 
 @pytest.mark.filterwarnings("ignore:Skipping the text")

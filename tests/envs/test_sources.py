@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -56,6 +57,32 @@ def test_a_users_simulator_imports_its_neighbours_in_workers_too(folder, env):
     elsewhere = Path("runs") if env.endswith(":Sim") else Path()
     run = Path(trained["run"]).resolve()
     assert json.loads(subprocess.check_output([installed, "eval", run, "--json"], cwd=elsewhere))["mean_return"] == 140
+
+
+def test_one_process_never_trains_on_stale_code():
+    def write(folder, factor, pay=1.0, is_package=False):
+        Path(folder).mkdir(exist_ok=True)
+        imports = f"from {'.' * is_package}settings_of_sim import FACTOR\n"
+        code = SIMULATOR.replace("neighbour_of_sim.", "").replace("import neighbour_of_sim", "")
+        Path(folder, "sim.py").write_text(imports + code.replace("1.0", str(pay)).replace("gym.register", "#"))
+        Path(folder, "settings_of_sim.py").write_text(f"FACTOR = {factor}")
+        if is_package:
+            Path(folder, "__init__.py").touch()
+        return offbeat.train(f"{folder}/sim.py:Sim", steps=32, max_episode_steps=1, **SMALL).mean_return
+
+    assert [write("one", 1), write("two", 2), write("two", 30), write("two", 30, pay=2.0)] == [1, 2, 30, 60]
+    assert write("a_package", 7, is_package=True) == 7
+
+
+def test_workers_close_every_simulator_however_slowly():
+    class Slow(Toy):
+        def close(self):
+            time.sleep(0.5 * bool(self.lifetime))
+            with Path("closed").open("a") as file:
+                file.write("x" * bool(self.lifetime))
+
+    offbeat.train(Slow, steps=64, envs=4, workers=1, progress=False)
+    assert Path("closed").read_text() == "xxxx"
 
 
 def test_a_script_without_a_main_guard_can_use_workers():
@@ -125,6 +152,18 @@ class OldReset(Toy):
         return super().reset(**kwargs)[0]
 
 
+class Unseedable(Toy):
+    def reset(self):
+        return super().reset()
+
+
+class Fractional(Toy):
+    observation_space = spaces.Discrete(2)
+
+    def observe(self):
+        return self.t / 2
+
+
 class OldStep(Toy):
     def step(self, action):
         return self.observe(), 0.0, False, {}
@@ -153,7 +192,10 @@ SHARED = Toy()
         (42, {}, "42 is no environment"),
         (lambda: "text", {}, "gave a str"),
         (lambda: SHARED, {}, "same environment twice"),
-        (OldReset, {}, r"reset\(\) must return"),
+        (OldReset, {}, r"return \(observation, info\)"),
+        (Unseedable, {}, r"reset\(self, \*, seed=None"),
+        (Fractional, {}, "is 0.5, but its space, Discrete.2., holds whole numbers"),
+        ("FrozenLake-v1", {"env_kwargs": {"map_name": "5x5"}}, "5x5"),
         (OldStep, {}, r"step\(\) must return"),
         (WrongShape, {}, r"shape \(1,\), but its space says \(4,\)"),
         (Counter, {"info_keys": ["words"]}, r"info\['words'\] is 'hello'"),

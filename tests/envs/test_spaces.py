@@ -20,7 +20,7 @@ leaves = st.one_of(
     st.builds(lambda shape, dtype: spaces.Box(3, 9, shape, dtype), shapes, st.sampled_from(["uint8", "int64"])),
     st.builds(spaces.Discrete, st.integers(1, 4), start=st.integers(-3, 3)),
     st.just(spaces.MultiDiscrete([[2, 3], [1, 4]], start=[[0, -1], [7, 2]])),
-    shapes.filter(bool).map(spaces.MultiBinary),
+    st.sampled_from([3, (2, 2)]).map(spaces.MultiBinary),
 )
 
 

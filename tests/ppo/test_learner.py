@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -109,5 +110,14 @@ def test_a_remainder_of_one_row_does_not_get_a_whole_step():
 def test_an_update_that_diverges_is_named_and_never_saved():
     with pytest.raises(offbeat.RunError, match=r"Update \d+ made \S+ non-finite"):
         offbeat.train("Pendulum-v1", out="run", learning_rate=1e30, target_kl=None, checkpoint_seconds=0, **SMALL)
-    with pytest.raises(offbeat.InputError, match="no policy yet"):
-        offbeat.load("run")
+    assert not Path("run/policy.safetensors").exists()
+
+
+def test_scaling_keeps_close_rewards_apart():
+    class Generous(Timeless):
+        def reward(self, action):
+            return 200.0 + action
+
+    run = offbeat.train(partial(Generous, length=1, terminates=True), steps=4000, learning_rate=0.01, **SMALL)
+    assert run.mean_return > 200.9
+    assert offbeat.load(run).value([0.0]) == pytest.approx(201, rel=0.02)

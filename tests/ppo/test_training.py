@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from helpers import SMALL, assert_same_weights, metrics, python, settings_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from toys import Careless, Counter, Toy, toy
+from toys import Careless, Counter, Spaces, Toy, toy
 
 import offbeat
 from offbeat.ppo import defaults
@@ -18,7 +18,7 @@ def weights(env, **settings):
     return offbeat.load(offbeat.train(env, **SMALL | {"steps": 300} | settings)).weights
 
 
-@pytest.mark.parametrize("env", ["Pendulum-v1", "envpool:CartPole-v1", Careless])
+@pytest.mark.parametrize("env", ["Pendulum-v1", "envpool:CartPole-v1", Careless, Spaces])
 @pytest.mark.parametrize("engine", ["fused", "torch"])
 def test_one_seed_drives_every_stream(env, engine):
     first, again, other = (weights(env, seed=seed, engine=engine) for seed in (1, 1, 2))
@@ -74,6 +74,11 @@ def test_a_run_holds_its_files_and_every_automatic_choice(run):
 def test_a_runs_config_reproduces_it(run):
     again = offbeat.train("CartPole-v1", config=run / "config.json", progress=False)
     assert (again.run / "policy.safetensors").read_bytes() == (run / "policy.safetensors").read_bytes()
+
+
+def test_overriding_a_runs_config_makes_its_automatic_choices_again(run):
+    again = offbeat.train("CartPole-v1", config=run, learning_rate=0.01, progress=False)
+    assert settings_of(again).items() >= {"critic_learning_rate": 0.01, "envs": 2, "hidden": [8]}.items()
 
 
 @pytest.mark.parametrize(("hidden", "engine"), [((64, 64), "fused"), ((2048, 2048), "torch")])

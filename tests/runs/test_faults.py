@@ -102,7 +102,7 @@ def test_a_dead_worker_is_noticed(cli):
     assert set(psutil.Process().children()) <= before
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 129)])
 @pytest.mark.parametrize(("fault", "workers"), [(None, "2"), ("hang", "0")])
 def test_a_signal_saves_and_exits(number, status, fault, workers):
     with started(*faulty(fault, "--workers", workers, "--steps", "1e9", "--checkpoint-seconds", "999")) as process:

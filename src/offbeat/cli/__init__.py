@@ -25,9 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as error:
         return _fail(130, "Interrupted.", error)
     except SystemExit as error:
-        if error.code != 143:
+        if error.code not in (129, 143):
             raise
-        return _fail(143, "Terminated.", error)
+        return _fail(error.code, "Terminated.", error)
     fields, text = command.describe(result)
     print(json.dumps(fields) if wants_json else text)
     return 0

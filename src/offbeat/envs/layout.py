@@ -99,6 +99,12 @@ class Layout:
         rows = leading or (1,)
         return [value.reshape(*rows, *leaf.shape) for leaf, value in zip(self.leaves, values, strict=True)]
 
+    def check_storable(self, tree: Any) -> None:
+        """Raise unless one value has the space's form, with whole numbers wherever it declares integers."""
+        for leaf, value in zip(self.leaves, self.split_checked(tree, batched=False), strict=True):
+            if leaf.dtype.kind != "f" and not np.array_equal(value, np.rint(value)):
+                raise InputError(f"{leaf.name} is {value[0]}, but its space, {leaf.space}, holds whole numbers.")
+
     def join(self, values: list[Any]) -> Any:
         """The inverse of `split`."""
         return _fill(self.space, iter(values)) if self.leaves[0].path else values[0]

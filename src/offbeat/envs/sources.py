@@ -1,7 +1,6 @@
 """From what the user calls an environment to running copies of it."""
 
-import functools
-import hashlib
+import contextlib
 import importlib
 import importlib.util
 import inspect
@@ -18,6 +17,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
 from offbeat.envs.stepping import Envs, SingleEnvs, VectorEnvs
+from offbeat.envs.user_files import is_file_reference, load_callable
 from offbeat.errors import InputError, did_you_mean, import_extra, install_hint, missing_extra
 
 EnvLike = str | os.PathLike | Callable[..., Any] | gym.Env | VectorEnv
@@ -44,7 +44,7 @@ class EnvSource:
     @property
     def name(self) -> str:
         if self.text is not None:
-            return Path(self.text).name if _is_file(self.text) else self.text
+            return Path(self.text).name if is_file_reference(self.text) else self.text
         spec = getattr(self.target, "spec", None)
         return getattr(spec, "id", None) or getattr(self.target, "__name__", type(self.target).__name__)
 
@@ -71,7 +71,7 @@ def source_of(env: EnvLike, kwargs: Mapping[str, Any] | None = None, limit: int 
         if not (source.is_ready or callable(target)):
             raise InputError(f"{target!r} is no environment. Give an id, a factory or a vector environment.")
         return source
-    if _is_file(target):
+    if is_file_reference(target):
         file, _, name = target.rpartition(":")
         return replace(source, target=f"{Path(file).expanduser().resolve()}:{name}")
     if target.endswith(".py"):
@@ -81,13 +81,25 @@ def source_of(env: EnvLike, kwargs: Mapping[str, Any] | None = None, limit: int 
 
 def open_envs(source: EnvSource, count: int, seed: int, info_keys: tuple[str, ...] = ()) -> Envs:
     """Make `count` environments, seeded `seed`, `seed + 1`, ... A vector or ready one keeps its own count."""
-    first = _make_pool(source, count, seed) if source.is_envpool else _make(source)
-    if isinstance(first, VectorEnv):
-        return VectorEnvs(first, info_keys, owned=not source.is_ready, seed=None if source.is_envpool else seed)
-    copies = [first] if source.is_ready else [first, *(_make(source) for _ in range(count - 1))]
-    if len({id(env.unwrapped) for env in copies}) < len(copies):
-        raise InputError(f"{source.name} returned the same environment twice. Make a new one at each call.")
-    return SingleEnvs(copies, info_keys, owned=not source.is_ready, seed=seed)
+    with contextlib.ExitStack() as on_failure:
+
+        def make() -> Any:
+            env = _make_pool(source, count, seed) if source.is_envpool else _make(source)
+            if not source.is_ready:
+                on_failure.callback(env.close)
+            return env
+
+        envs: Envs
+        first = make()
+        if isinstance(first, VectorEnv):
+            envs = VectorEnvs(first, info_keys, owned=not source.is_ready, seed=None if source.is_envpool else seed)
+        else:
+            copies = [first] if source.is_ready else [first, *(make() for _ in range(count - 1))]
+            if len({id(env.unwrapped) for env in copies}) < len(copies):
+                raise InputError(f"{source.name} returned the same environment twice. Make a new one at each call.")
+            envs = SingleEnvs(copies, info_keys, owned=not source.is_ready, seed=seed)
+        on_failure.pop_all()
+    return envs
 
 
 def with_rendering(source: EnvSource) -> EnvSource:
@@ -96,34 +108,6 @@ def with_rendering(source: EnvSource) -> EnvSource:
     if source.is_ready or (not source.is_envpool and _rejection(_creator(source), wanted.kwargs)):
         return source
     return wanted
-
-
-def load_callable(text: str) -> Callable[..., Any]:
-    """What `path/file.py:name` names. The file is free to import its neighbours."""
-    file, _, name = text.rpartition(":")
-    module = _import_file(Path(file).expanduser().resolve())
-    if not callable(getattr(module, name, None)):
-        raise InputError(f"{file} has no class or function {name!r}.{did_you_mean(name, vars(module))}")
-    return getattr(module, name)
-
-
-def _is_file(text: str) -> bool:
-    return text.rpartition(":")[0].endswith(".py")
-
-
-@functools.cache
-def _import_file(path: Path) -> Any:
-    if not path.is_file():
-        raise InputError(f"There is no file {path}.")
-    if str(path.parent) not in sys.path:
-        sys.path.insert(0, str(path.parent))
-    # A name of its own, so that a file called env.py or random.py shadows nothing.
-    name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def _registration(text: str) -> EnvSpec:
@@ -193,10 +177,10 @@ def _make(source: EnvSource) -> Any:
         return _limited(creator(**source.kwargs), source)
     try:
         return gym.make(source.registration, max_episode_steps=source.max_episode_steps, **source.kwargs)
-    except (TypeError, ImportError, gym.error.Error) as error:
+    except (TypeError, ValueError, LookupError, ImportError, gym.error.Error) as error:
         if not source.is_part_of_gymnasium:
             raise
-        raise InputError(f"Gymnasium cannot make {source.name}: {error}") from error
+        raise InputError(f"Gymnasium cannot make {source.name}: {error!r}") from error
 
 
 def _limited(env: Any, source: EnvSource) -> Any:

@@ -30,7 +30,7 @@ def space_to_json(space: spaces.Space) -> dict[str, Any]:
         sizes = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
         return {"type": "MultiDiscrete", "dtype": str(space.dtype), **sizes}
     if isinstance(space, spaces.MultiBinary):
-        return {"type": "MultiBinary", "shape": list(space.shape)}
+        return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
     if is_text(space):
         return {"type": "Text"}
     raise InputError(f"offbeat cannot describe the space {space}.")
@@ -49,8 +49,8 @@ def space_from_json(described: dict[str, Any]) -> spaces.Space:
             return spaces.Discrete(n, start=start)
         case {"type": "MultiDiscrete", "dtype": dtype, "nvec": nvec, "start": start}:
             return spaces.MultiDiscrete(nvec, dtype=dtype, start=start)
-        case {"type": "MultiBinary", "shape": shape}:
-            return spaces.MultiBinary(shape)
+        case {"type": "MultiBinary", "n": n}:
+            return spaces.MultiBinary(n)
         case {"type": "Text"}:
             return spaces.Text(1)
     raise ValueError(f"unknown space {described}")

@@ -1,8 +1,10 @@
 """Every reset convention, turned into one kind of step."""
 
 import copy
+import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium as gym
@@ -11,7 +13,10 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import TransformObservation
 
 from offbeat.envs.layout import Layout, Leaves, layout_of
-from offbeat.errors import InputError, RunError
+from offbeat.errors import InputError, RunError, notify
+
+# NumPy would silently broadcast or round an observation of the wrong form, but looking costs time.
+_CLOSELY_CHECKED_STEPS = 8
 
 
 class Ending(NamedTuple):
@@ -61,19 +66,25 @@ class SingleEnvs:
         self._obs = self.obs_layout.zeros(self.count)
         self._rewards = np.zeros(self.count)
         self._info = np.zeros((self.count, len(info_keys))) if info_keys else None
+        self._steps = 0
         self._is_tree = bool(self.obs_layout.leaves[0].path)
 
     def reset(self) -> Leaves:
         for index, env in enumerate(self._envs):
-            answer = env.reset(seed=self._seed + index)
-            if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], Mapping)):
-                raise InputError("The environment's reset() must return (observation, info), as in Gymnasium.")
-            self.obs_layout.split_checked(answer[0], batched=False)
+            seed = self._seed + index
+            env.observation_space.seed(seed)  # a simulator may sample its own spaces
+            env.action_space.seed(seed)
+            if not _takes_seed(env.unwrapped) or not _is_pair(answer := env.reset(seed=seed)):
+                raise InputError(
+                    "The environment needs Gymnasium's reset(self, *, seed=None, options=None), which must "
+                    "return (observation, info)."
+                )
             self._store(index, answer[0])
         return self._obs
 
     def step(self, actions: Leaves) -> Step:
         endings = []
+        self._steps += 1
         for index, action in enumerate(self.action_layout.unbatch(actions)):
             env = self._envs[index]
             answer = env.step(action)
@@ -86,7 +97,7 @@ class SingleEnvs:
                 self._info[index] = [_number(info, key) for key in self._info_keys]
             if terminated or truncated:
                 final_obs = [leaf[index : index + 1].copy() for leaf in self._obs]
-                success = _number(info, "is_success")
+                success = _success(_number, info)
                 endings.append(Ending(index, bool(terminated), bool(truncated), final_obs, success))
                 self._store(index, env.reset()[0])
         return Step(self._obs, self._rewards, endings, (), self._info)
@@ -99,7 +110,9 @@ class SingleEnvs:
             env.close()
 
     def _store(self, index: int, obs: Any) -> None:
-        # Copies at once, since an environment may reuse its buffer.
+        """Copy at once, since an environment may reuse its buffer."""
+        if self._steps < _CLOSELY_CHECKED_STEPS:
+            self.obs_layout.check_storable(obs)
         try:
             if self._is_tree:
                 for stored, value in zip(self._obs, self.obs_layout.split(obs), strict=True):
@@ -108,8 +121,8 @@ class SingleEnvs:
                 self._obs[0][index] = obs
         except (LookupError, TypeError, ValueError, OverflowError) as error:
             raise RunError(
-                f"The environment returned the observation {obs!r:.200}, which does not fit "
-                f"{self.obs_layout.space}: {error}."
+                f"Environment {index} returned the observation {obs!r:.200} at its step {self._steps}, which "
+                f"does not fit {self.obs_layout.space}: {error}."
             ) from error
 
     def _unusual_answer(self, index: int, answer: Any) -> tuple[Any, Any, Any, Any]:
@@ -187,7 +200,7 @@ class VectorEnvs:
             np.array(value, leaf.dtype).reshape(1, *leaf.shape)
             for leaf, value in zip(self.obs_layout.leaves, final_obs, strict=True)
         ]
-        return copies, _entry(info, "is_success", index)
+        return copies, _success(partial(_entry, index=index), info)
 
 
 def _reset_mode(envs: Any) -> AutoresetMode:
@@ -198,13 +211,30 @@ def _reset_mode(envs: Any) -> AutoresetMode:
     return AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
 
 
+def _takes_seed(env: gym.Env) -> bool:
+    parameters = inspect.signature(env.reset).parameters.values()
+    return any(parameter.name == "seed" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
+def _is_pair(answer: Any) -> bool:
+    return isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], Mapping | None)
+
+
+def _success(read: Callable[[Any, str], float], info: Any) -> float:
+    try:
+        return read(info, "is_success")
+    except InputError:  # nobody asked for this key, so it is no reason to stop
+        notify("info['is_success'] is not a single number, so no success rate is logged.")
+        return math.nan
+
+
 def _render(env: Any) -> tuple[Any, float]:
     frame = env.render() if env.render_mode == "rgb_array" else None
     return frame, env.metadata.get("render_fps") or 30
 
 
 def _number(info: Mapping[str, Any], key: str) -> float:
-    value = info.get(key)
+    value = info.get(key) if info else None
     try:
         return math.nan if value is None else float(np.asarray(value).item())
     except (TypeError, ValueError):

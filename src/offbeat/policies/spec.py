@@ -50,7 +50,8 @@ class PolicySpec:
 
     def check_fits(self, obs: Layout, action: Layout, env_name: str) -> None:
         for own, other in ((self.obs, obs), (self.action, action)):
-            if own.signature != other.signature:
+            # An observation's bounds are never used, but an action's decide what the outputs mean.
+            if own.signature != other.signature or (own is self.action and not _same_bounds(own, other)):
                 raise InputError(
                     f"The policy's {own.role} space is {own.space}, but {env_name} has {other.space}. "
                     "Give an environment with the spaces that it was trained on."
@@ -87,6 +88,11 @@ def initial_weights(
                 value = np.full(shape, log_std if name == LOG_STD else 0.0)
             weights[name] = value.astype(np.float32)
     return weights
+
+
+def _same_bounds(first: Layout, second: Layout) -> bool:
+    boxes = [(a.space, b.space) for a, b in zip(first.leaves, second.leaves, strict=True) if a.is_continuous]
+    return all(np.allclose([a.low, a.high], [b.low, b.high], rtol=1e-6, atol=0) for a, b in boxes)
 
 
 def _orthogonal(rng: np.random.Generator, rows: int, columns: int) -> np.ndarray:

@@ -32,14 +32,14 @@ class PPOConfig:
     rollout_steps: int | None = setting(
         None, "steps of each environment between updates (default: by the budget)", at_least=1
     )
-    epochs: int = setting(8, "passes over each rollout", at_least=1)
+    epochs: int = setting(10, "passes over each rollout", at_least=1)
     minibatch_size: int | None = setting(
         None, "most rows in a gradient step (default: by the rollout's size)", at_least=1
     )
     learning_rate: float | None = setting(None, "the actor's Adam rate (default: by the budget)", at_least=0)
     critic_learning_rate: float | None = setting(None, "the critic's (default: the actor's)", at_least=0)
     anneal: bool = setting(True, "lower both rates linearly to 0 over the run")
-    gamma: float = setting(0.99, "discount", at_least=0, at_most=1)
+    gamma: float | None = setting(None, "discount (default: by the action space and the budget)", at_least=0, at_most=1)
     gae_lambda: float = setting(0.95, "trace decay of the advantages", at_least=0, at_most=1)
     normalise_advantages: bool = setting(True, "standardise advantages, once a rollout")
     clip: float = setting(0.2, "how far the probability ratio may profitably move from 1", above=0)

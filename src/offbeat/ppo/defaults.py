@@ -15,9 +15,9 @@ Value = TypeVar("Value")
 
 # Beyond this, a network's matrix products are large enough for torch to share among many cores.
 LARGEST_FUSED_ACTOR = 500_000
-# Workers take about a second to start. Gymnasium's own tasks earn that back late; other simulators
-# are presumed ten times slower.
-STEPS_FOR_WORKERS = {"gymnasium": 200_000, "other": 20_000}
+# Steps in a run, and rows in a rollout. Workers take a second to start and a millisecond an update.
+# Gymnasium's own tasks earn that back late; other simulators are presumed ten times slower.
+WORKERS_PAY_FROM = {"gymnasium": (200_000, 1024), "other": (20_000, 128)}
 
 
 def resolve(config: PPOConfig, source: EnvSource, spec: PolicySpec, fixed_envs: int | None) -> PPOConfig:
@@ -26,19 +26,25 @@ def resolve(config: PPOConfig, source: EnvSource, spec: PolicySpec, fixed_envs: 
         raise InputError(f"envs is {config.envs}, but {source.name} comes as {fixed_envs}. Leave envs out.")
     rows = _rollout_rows(config.steps)
     envs = fixed_envs or config.envs or max(min(16, rows // 32), config.workers or 0)
-    rollout_steps = config.rollout_steps or max(16, math.ceil(rows / envs))
-    learning_rate = _given(config.learning_rate, 3e-4)
+    rollout_steps = min(config.rollout_steps or max(16, math.ceil(rows / envs)), math.ceil(config.steps / envs))
+    rows = envs * rollout_steps
+    # A short run has few updates, so each must go further; a long one can afford to look further ahead.
+    brevity = min(3.0, max(1.0, math.sqrt(1e6 / config.steps)))
+    learning_rate = _given(config.learning_rate, round(3e-4 * brevity, 5))
+    is_discrete = not spec.action.n_continuous
     return replace(
         config,
         envs=envs,
-        workers=choose_workers(config, source, envs, splittable=fixed_envs is None),
+        workers=choose_workers(config, source, envs, rows, splittable=fixed_envs is None),
         engine=choose_engine(config, spec),
         rollout_steps=rollout_steps,
-        minibatch_size=config.minibatch_size or math.ceil(envs * rollout_steps / 4),
+        minibatch_size=config.minibatch_size or max(128, math.ceil(rows / 16)),
         learning_rate=learning_rate,
         critic_learning_rate=_given(config.critic_learning_rate, learning_rate),
         critic_max_grad_norm=_given(config.critic_max_grad_norm, config.max_grad_norm),
-        entropy_coef=_given(config.entropy_coef, 0.004),
+        gamma=_given(config.gamma, 0.997 if is_discrete and config.steps >= 200_000 else 0.99),
+        # On a Gaussian the bonus only inflates the noise, which the learned deviation already controls.
+        entropy_coef=_given(config.entropy_coef, 0.01 if is_discrete else 0.0),
     )
 
 
@@ -51,15 +57,16 @@ def choose_engine(config: PPOConfig, spec: PolicySpec) -> Literal["fused", "torc
     return "fused" if config.device == "cpu" and parameters <= LARGEST_FUSED_ACTOR else "torch"
 
 
-def choose_workers(config: PPOConfig, source: EnvSource, envs: int, *, splittable: bool) -> int:
+def choose_workers(config: PPOConfig, source: EnvSource, envs: int, rows: int, *, splittable: bool) -> int:
     if config.workers == 0:
         return 0
     obstacle = why_not_in_workers(source) or (None if splittable else "a vector environment cannot be split")
     if config.workers is None:
-        worth_it = STEPS_FOR_WORKERS["gymnasium" if source.is_part_of_gymnasium else "other"]
+        fewest_steps, fewest_rows = WORKERS_PAY_FROM["gymnasium" if source.is_part_of_gymnasium else "other"]
+        they_pay = config.steps >= fewest_steps and rows >= fewest_rows
         workers = min(usable_cores(), envs)
         # envpool has threads of its own.
-        return 0 if obstacle or source.is_envpool or workers < 2 or config.steps < worth_it else workers
+        return 0 if obstacle or source.is_envpool or workers < 2 or not they_pay else workers
     if obstacle:
         raise InputError(f"workers is {config.workers}, but {obstacle}. Use --workers 0.")
     if config.workers > envs:

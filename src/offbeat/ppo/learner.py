@@ -12,14 +12,14 @@ from offbeat.policies import heads
 from offbeat.policies.normaliser import Normaliser, features
 from offbeat.policies.policy import Policy
 from offbeat.policies.spec import LOG_STD, PolicySpec, initial_weights
-from offbeat.ppo.advantages import gae, returns_so_far
+from offbeat.ppo.advantages import gae
 from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.contract import ACTOR_STATS, CRITIC_STATS, Batch, Descent, Engine, Plan, Stats
+from offbeat.ppo.rewards import RewardScale
 from offbeat.sampling.rollout import Rollout
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
 
-REWARD_CLIP = 10.0
 KL_STOP_FACTOR = 1.5
 
 
@@ -27,23 +27,20 @@ class Learner:
     """`config` has been through `defaults.resolve`. `saved` is an earlier learner's `state()`."""
 
     def __init__(self, config: PPOConfig, spec: PolicySpec, saved: Tensors | None = None) -> None:
-        self.config, self.spec = config, spec
+        assert config.gamma is not None
+        self.config, self.spec, self.gamma = config, spec, config.gamma
         if saved is None:
             gains = {"actor_gain": config.actor_gain, "critic_gain": config.critic_gain}
             self.weights = initial_weights(
                 spec, generator(config.seed, Stream.WEIGHTS), log_std=config.log_std, **gains
             )
             self.updates = 0
-            self._obs_moments, self._return_moments = (
-                Normaliser.identity(spec.obs.n_continuous),
-                Normaliser.identity(1),
-            )
+            self._obs_moments, self._reward_scale = Normaliser.identity(spec.obs.n_continuous), RewardScale()
         else:
             self.weights = storage.under("weights.", saved)
             self.updates = int(saved["updates"])
             self._obs_moments = Normaliser.from_tensors(storage.under("obs_moments.", saved))
-            self._return_moments = Normaliser.from_tensors(storage.under("return_moments.", saved))
-        self._running_returns = np.zeros(())
+            self._reward_scale = RewardScale.from_tensors(storage.under("reward_scale.", saved))
         self._engine = _engine(config, spec, self.weights, storage.under("optimiser.", saved or {}))
 
     @property
@@ -51,8 +48,7 @@ class Learner:
         return self._obs_moments if self.config.normalise_obs else None
 
     def policy(self, metadata: Mapping[str, Any] | None = None) -> Policy:
-        value_scale = float(1 / self._return_moments.scale[0]) if self.config.scale_rewards else 1.0
-        return Policy(self.spec, self.weights, self.normaliser, value_scale=value_scale, metadata=metadata)
+        return Policy(self.spec, self.weights, self.normaliser, value_scale=self._reward_scale.unit, metadata=metadata)
 
     def state(self) -> Tensors:
         return {
@@ -60,7 +56,7 @@ class Learner:
             **storage.prefixed("weights.", self.weights),
             **storage.prefixed("optimiser.", self._engine.optimiser_state()),
             **storage.prefixed("obs_moments.", self._obs_moments.tensors()),
-            **storage.prefixed("return_moments.", self._return_moments.tensors()),
+            **storage.prefixed("reward_scale.", self._reward_scale.tensors()),
         }
 
     def close(self) -> None:
@@ -68,6 +64,8 @@ class Learner:
 
     def learn(self, rollout: Rollout, rate_factor: float = 1.0) -> dict[str, float]:
         """One PPO update, with both rates multiplied by `rate_factor`."""
+        if self.config.scale_rewards:
+            self._reward_scale = self._reward_scale.updated(rollout, self.gamma)
         batch, seen, explained_variance = self.prepare(rollout)
         plan = self._plan(len(batch.features), rate_factor)
         stats = self._engine.update(batch, plan)
@@ -94,14 +92,14 @@ class Learner:
         values = all_values[: (length + 1) * envs].reshape(length + 1, envs)
         next_values = values[1:].copy()
         next_values[rollout.done] = all_values[(length + 1) * envs :]
-        rewards = self._scaled_rewards(rollout) if config.scale_rewards else rollout.rewards
+        rewards = rollout.rewards / self._reward_scale.unit
         estimates = gae(
             rewards,
             values[:-1],
             next_values,
             rollout.terminated,
             rollout.truncated,
-            config.gamma,
+            self.gamma,
             config.gae_lambda,
         )
 
@@ -127,12 +125,6 @@ class Learner:
             continuous[kept],
             float(1 - advantage_variance / target_variance) if target_variance else None,
         )
-
-    def _scaled_rewards(self, rollout: Rollout) -> np.ndarray:
-        returns = returns_so_far(rollout.rewards, rollout.done, self._running_returns, self.config.gamma)
-        self._running_returns = np.where(rollout.done[-1], 0.0, returns[-1])
-        self._return_moments = self._return_moments.updated(returns[rollout.valid][:, None])
-        return (rollout.rewards * self._return_moments.scale).clip(-REWARD_CLIP, REWARD_CLIP)
 
     def _plan(self, rows: int, rate_factor: float) -> Plan:
         config: Any = self.config  # resolved, so none of these is None

@@ -50,22 +50,26 @@ def run_ppo(folder: RunFolder, config: PPOConfig, source: EnvSource, spec: Polic
                 if not rollout.valid.any():
                     continue
 
-                with journal.row(steps=int(rollout.valid.sum())) as row:
-                    annealing = 1 - journal.steps / config.steps if config.anneal else 1.0
-                    with journal.timing("update_seconds"):
-                        # The short rollout that ends a run takes a step to match.
-                        learned = learner.learn(rollout, annealing * length / config.rollout_steps)
-                    episodes.add(rollout)
-                    row |= episodes.metrics(rollout) | learned
-                    is_last = row["steps"] >= config.steps or episodes.has_reached(config.stop_at_return)
+                row = journal.begin_row(steps=int(rollout.valid.sum()))
+                annealing = 1 - journal.steps / config.steps if config.anneal else 1.0
+                with journal.timing("update_seconds"):
+                    # The short rollout that ends a run takes a step to match.
+                    learned = learner.learn(rollout, annealing * length / config.rollout_steps)
+                episodes.add(rollout)
+                row |= episodes.metrics(rollout) | learned
+
+                is_last = row["steps"] >= config.steps or episodes.has_reached(config.stop_at_return)
+                try:
                     if config.eval_every and (is_last or journal.passes_multiple(config.eval_every, row)):
-                        with journal.keeping_row(), interrupts.allowed(), journal.timing("eval_seconds"):
+                        with interrupts.allowed(), journal.timing("eval_seconds"):
                             row |= _evaluate(learner.policy(metadata), folder, config, source, row["steps"])
+                finally:
+                    journal.end_row(row)
 
                 if time.monotonic() - journal.checkpointed_at >= config.checkpoint_seconds:
                     save()
                 with interrupts.allowed():
-                    if watch.callback is not None and watch.callback(row) is False:
+                    if watch.asks_to_stop(row):
                         break
         finally:
             if journal.is_whole:

@@ -15,7 +15,7 @@ from offbeat.policies.spec import PolicySpec
 from offbeat.ppo import defaults
 from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.loop import run_ppo
-from offbeat.runs.folder import RunFolder, create_runs
+from offbeat.runs.folder import RunFolder, create_runs, discard_if_unbegun
 from offbeat.runs.journal import Callback, Watch
 from offbeat.runs.result import Result
 from offbeat.runs.supervision import see_through
@@ -49,7 +49,7 @@ def train(
     """
     if seeds is not None and "seed" in settings:
         raise InputError("Both seed and seeds are given. Keep one.")
-    values = {} if config is None else setting_tools.read_file(config)
+    values = {} if config is None else setting_tools.read_file(config, overridden=settings.keys())
     seeds_in_file = values.pop("seeds", None)
     seeds = seeds_in_file if seeds is None and "seed" not in settings else seeds
     asked = setting_tools.build(PPOConfig, values | settings)
@@ -60,6 +60,7 @@ def train(
         "env": source.text,
         "env_name": source.name,
         "settings": asdict(resolved),
+        "automatic": [name for name, value in asdict(asked).items() if value != getattr(resolved, name)],
         "metadata": setting_tools.convert("metadata", metadata or {}, dict[str, Any]),
         "policy": spec.to_json(),
         "largest_entropy": None if spec.action.n_continuous else largest_entropy(spec.action),
@@ -72,9 +73,8 @@ def train(
 
     try:
         return see_through(top, folders, run)
-    except InputError:
-        for folder in folders:
-            folder.discard_if_unbegun()
+    except Exception:
+        discard_if_unbegun(top, folders)
         raise
 
 
@@ -91,8 +91,12 @@ def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, A
     spec, config = _prepare(asked, source)
     PolicySpec.from_json(record["policy"]).check_fits(spec.obs, spec.action, source.name)
     done = folder.steps_done()
-    if "steps" in changes and config.steps < done:
+    if config.steps < min(done, record["settings"]["steps"]):
         raise InputError(f"steps is {config.steps}, but {folder.path} has done {done}. Give the new total.")
+    if source.text is not None:
+        if source.name != record["env_name"]:
+            notify(f"{folder.path} began on {record['env_name']}, and goes on with {source.name}.")
+        record |= {"env": source.text, "env_name": source.name}
     folder.write_config(record | {"settings": asdict(config)})
     return run_ppo(folder, config, source, spec, watch)
 

@@ -92,15 +92,6 @@ class RunFolder:
         saved = record["settings"]
         return source_of(record["env"] if env is None else env, saved.get("env_kwargs"), saved.get("max_episode_steps"))
 
-    def discard_if_unbegun(self) -> None:
-        """Remove a run that has learned nothing, so that the same command works once its input is mended."""
-        if self.config.exists() and self.steps_done() == 0:
-            shutil.rmtree(self.path / "tensorboard", ignore_errors=True)
-            for file in (self.policy, self.checkpoint, self.metrics, self.report, self.config, self.path / _LOCK):
-                file.unlink(missing_ok=True)
-            with contextlib.suppress(OSError):
-                self.path.rmdir()
-
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """One writer at a time. The system frees the lock however its holder dies."""
@@ -157,6 +148,20 @@ def create_runs(
     except OSError as error:
         raise InputError(f"Cannot make the folder {error.filename}: {error.strerror}. Choose another --out.") from error
     return top, [RunFolder(top / name) for name in contents]
+
+
+def discard_if_unbegun(top: Path, folders: Sequence[RunFolder]) -> None:
+    """Undo `create_runs` if nothing was learned, so that the same command works once its fault is mended."""
+    with contextlib.suppress(OSError, InputError):
+        if any(folder.steps_done() for folder in folders):
+            return
+        for folder in dict.fromkeys([*folders, RunFolder(top)]):
+            shutil.rmtree(folder.path / "tensorboard", ignore_errors=True)
+            for file in (folder.policy, folder.checkpoint, folder.metrics, folder.report, folder.config):
+                file.unlink(missing_ok=True)
+            (folder.path / _LOCK).unlink(missing_ok=True)
+            if folder.path != top:
+                folder.path.rmdir()
 
 
 def _check_empty(path: Path) -> None:

@@ -64,14 +64,33 @@ class Group:
 
 def group_runs(folders: Sequence[RunFolder]) -> list[Group]:
     """Each group is labelled with the settings that set it apart."""
-    grouped: dict[str, list[Run]] = {}
+    groups: list[list[Run]] = []
     for folder in folders:
         run = Run(folder, folder.read_config(), read_curves(folder.metrics))
-        grouped.setdefault(json.dumps(_identity(run), sort_keys=True), []).append(run)
-    identities = [_identity(runs[0]) for runs in grouped.values()]
+        group = next((group for group in groups if all(_is_another_seed(run, other) for other in group)), None)
+        if group is None:
+            groups.append([run])
+        else:
+            group.append(run)
+    identities = [_identity(runs[0]) for runs in groups]
     names = dict.fromkeys(name for identity in identities for name in identity)
     differing = [name for name in names if any(other.get(name) != identities[0].get(name) for other in identities)]
-    return [Group(_label(runs[0], differing), runs) for runs in grouped.values()]
+    labels = [_label(runs[0], differing) for runs in groups]
+    return [
+        Group(label if labels.count(label) == 1 else f"{label} in {runs[0].folder.path}", _begun(runs))
+        for label, runs in zip(labels, groups, strict=True)
+    ]
+
+
+def _is_another_seed(run: Run, other: Run) -> bool:
+    """Two runs with one seed are no independent samples: they differ in their code, or not at all."""
+    is_same_task = all(run.record.get(key) == other.record.get(key) for key in ("env", "policy"))
+    has_own_seed = run.record["settings"].get("seed") != other.record["settings"].get("seed")
+    return is_same_task and has_own_seed and _identity(run) == _identity(other)
+
+
+def _begun(runs: list[Run]) -> list[Run]:
+    return [run for run in runs if run.curves] or runs
 
 
 def thinned(curve: Curve, points: int) -> Curve:

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, held back until the learner is in a state that can be saved."""
+"""Ctrl-C, SIGTERM and SIGHUP, held back until the learner is in a state that can be saved."""
 
 import contextlib
 import signal
@@ -38,7 +38,10 @@ def held_interrupts() -> Iterator[Interrupts]:
     """Hold signals back except where they are `allowed()`. A second one is never held."""
     interrupts, previous = Interrupts(), {}
     if threading.current_thread() is threading.main_thread():  # only that one receives signals
-        previous = {number: signal.signal(number, interrupts.on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
+        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+            number = getattr(signal, name, None)
+            if number is not None and (name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN):  # nohup
+                previous[number] = signal.signal(number, interrupts.on_signal)
     try:
         yield interrupts
     finally:

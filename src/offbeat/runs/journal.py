@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import orjson
 
 from offbeat import storage
@@ -30,6 +31,10 @@ class Watch:
     callback: Callback | None = None
     progress: bool = True
 
+    def asks_to_stop(self, row: Row) -> bool:
+        answer = None if self.callback is None else self.callback(row)
+        return answer is False or answer is np.False_
+
 
 class Journal:
     def __init__(
@@ -43,7 +48,6 @@ class Journal:
         self._folder = folder
         self._started = self.checkpointed_at - saved.get("seconds", 0.0)
         self._timings: dict[str, float] = {}
-        self._keeps_row = False
         keep_rows_up_to(folder.metrics, self.steps)
         with contextlib.ExitStack() as stack, storage.writing(folder.metrics):
             self._file = stack.enter_context(folder.metrics.open("ab", buffering=0))
@@ -69,23 +73,10 @@ class Journal:
         yield
         self._timings[name] = self._timings.get(name, 0.0) + time.monotonic() - start
 
-    @contextlib.contextmanager
-    def row(self, steps: int) -> Iterator[Row]:
-        """Fill in the row for an update of `steps` more steps. It is written when the block ends."""
-        self.is_whole = self._keeps_row = False
-        row: Row = {"steps": self.steps + steps}
-        try:
-            yield row
-            self._keeps_row = True
-        finally:
-            if self._keeps_row:
-                self._write(row)
-
-    @contextlib.contextmanager
-    def keeping_row(self) -> Iterator[None]:
-        """The update is complete: write its row even if this block, which only adds to it, fails."""
-        self._keeps_row = True
-        yield
+    def begin_row(self, steps: int) -> Row:
+        """The row for an update of `steps` more steps, to be filled in and given to `end_row`."""
+        self.is_whole = False
+        return {"steps": self.steps + steps}
 
     def passes_multiple(self, interval: int, row: Row) -> bool:
         return row["steps"] // interval > self.steps // interval
@@ -97,7 +88,7 @@ class Journal:
         storage.save_tensors(self._folder.checkpoint, tensors, {**own, **header})
         self.checkpointed_at = time.monotonic()
 
-    def _write(self, row: Row) -> None:
+    def end_row(self, row: Row) -> None:
         row |= self._timings | {"seconds": time.monotonic() - self._started}
         line = orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
         with storage.writing(self._folder.metrics):

@@ -41,7 +41,7 @@ def _lines(name: str, total: int, status: _Status) -> Iterator[Listener]:
     def show() -> None:
         nonlocal due, printed
         due, printed = time.monotonic() + _SECONDS_BETWEEN_LINES, status.steps
-        with contextlib.suppress(BrokenPipeError):  # nobody is reading, which is no reason to stop
+        with contextlib.suppress(OSError):  # nobody is reading, which is no reason to stop
             print(f"{name}: {status.steps:,} of {total:,} steps, {status}", file=sys.stderr, flush=True)
 
     def listen(row: Mapping[str, Any]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from offbeat.envs.sources import EnvSource, open_envs
 from offbeat.envs.stepping import Envs, Step
-from offbeat.errors import InputError, RunError
+from offbeat.errors import RunError, notify
 from offbeat.intervals import margin95
 from offbeat.policies.policy import Policy
 from offbeat.seeds import seeded_globals
@@ -55,6 +55,13 @@ def score(
             step = envs.step(policy.act_on_leaves(obs, deterministic))
             obs = step.obs
             _add_step(step, returns, lengths, source)
+            if source.max_episode_steps is None and lengths.max() >= LONGEST_UNBOUNDED_EPISODE:
+                notify(
+                    f"An episode of {source.name} had not ended after {LONGEST_UNBOUNDED_EPISODE:,} steps, so the "
+                    "evaluation stopped there. Bound episodes with --max-episode-steps."
+                )
+                results.append((float(returns[lengths.argmax()]), float(lengths.max()), math.nan))
+                break
             for env, *_, success in step.endings:
                 if played[env] < shares[env]:
                     results.append((float(returns[env]), float(lengths[env]), success))
@@ -71,11 +78,6 @@ def _add_step(step: Step, returns: np.ndarray, lengths: np.ndarray, source: EnvS
         lengths[env] += 1
         if not math.isfinite(reward):
             raise _unusable(source, f"reward is {reward}", lengths[env])
-        if lengths[env] > LONGEST_UNBOUNDED_EPISODE and source.max_episode_steps is None:
-            raise InputError(
-                f"An episode of {source.name} has not ended after {LONGEST_UNBOUNDED_EPISODE:,} steps. "
-                "Bound it with --max-episode-steps."
-            )
 
 
 def _unusable(source: EnvSource, what: str, step: int) -> RunError:

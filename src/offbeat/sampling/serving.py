@@ -19,12 +19,12 @@ _SECONDS_OF_GRACE = 1.0
 
 
 def serve(descriptor: str) -> None:
-    # A scheduler sends SIGTERM to every process of a job. The parent saves first, then closes the pipe.
+    # A scheduler sends SIGTERM to every process of a job. The parent saves first, then stops its workers.
     signal.signal(signal.SIGTERM, lambda *_: None)
     faulthandler.enable()
     os.set_inheritable(int(descriptor), False)
     connection = Connection(int(descriptor))
-    inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+    inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(connection, inbox), daemon=True).start()
     try:
         _answer_requests(connection, inbox)
@@ -34,20 +34,22 @@ def serve(descriptor: str) -> None:
     sys.stdout.flush()
 
 
-def _answer_requests(connection: Connection, inbox: "queue.SimpleQueue[bytes | None]") -> None:
-    # These pickles come from the parent process alone, over a private socket pair.
-    messages = map(pickle.loads, iter(inbox.get, None))
-    with contextlib.closing(LocalSampler(next(messages))) as sampler:
+def _answer_requests(connection: Connection, inbox: "queue.SimpleQueue[bytes]") -> None:
+    # These pickles come from the parent process alone, over a private socket pair. An empty one means stop.
+    messages = map(pickle.loads, iter(inbox.get, b""))
+    if (assignment := next(messages, None)) is None:
+        return
+    with contextlib.closing(LocalSampler(assignment)) as sampler:
         for request in messages:
             sampler.submit(request)
             connection.send_bytes(pickle.dumps(sampler.collect(), pickle.HIGHEST_PROTOCOL))
 
 
-def _listen(connection: Connection, inbox: "queue.SimpleQueue[bytes | None]") -> None:
-    """The pipe closes when the parent is done or dead. This thread sees that even while a simulator hangs."""
+def _listen(connection: Connection, inbox: "queue.SimpleQueue[bytes]") -> None:
+    """The pipe closes when the parent dies. This thread sees that even while a simulator hangs."""
     with contextlib.suppress(EOFError, OSError):
         while True:
             inbox.put(connection.recv_bytes())
-    inbox.put(None)
+    inbox.put(b"")
     time.sleep(_SECONDS_OF_GRACE)
     os.killpg(0, signal.SIGKILL)  # the group is this worker and whatever its simulators started

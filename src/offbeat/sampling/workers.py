@@ -19,11 +19,11 @@ from typing import Any
 import cloudpickle
 
 from offbeat.envs.sources import EnvSource
-from offbeat.errors import InputError, RunError
+from offbeat.errors import InputError, RunError, notify
 from offbeat.sampling.local import Assignment
 from offbeat.sampling.rollout import Request, Rollout, side_by_side
 
-_SECONDS_TO_CLOSE = 3.0
+_SECONDS_TO_CLOSE, _SECONDS_TO_STOP = 60.0, 3.0
 # The parent's import path comes as arguments, so that the worker finds the same offbeat and user code.
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from offbeat.sampling.serving import serve; serve(sys.argv[1])"
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -52,6 +52,7 @@ class _Worker:
 class WorkerSampler:
     def __init__(self, assignment: Assignment, workers: int) -> None:
         self._workers: list[_Worker] = []
+        self._unanswered = 0
         cuts = [assignment.total_envs * index // workers for index in range(workers + 1)]
         try:
             for number, (first, last) in enumerate(itertools.pairwise(cuts)):
@@ -63,6 +64,7 @@ class WorkerSampler:
             raise
 
     def submit(self, request: Request) -> None:
+        self._unanswered += 1
         for worker in self._workers:
             share = replace(request, noise=request.noise[:, worker.envs.start : worker.envs.stop].copy())
             _send(worker, pickle.dumps(share, pickle.HIGHEST_PROTOCOL))
@@ -79,18 +81,27 @@ class WorkerSampler:
             for worker in () if ready else waiting.values():
                 if worker.process.poll() is not None and not worker.connection.poll():
                     raise _death(worker)
+        self._unanswered -= 1
         return side_by_side([parts[worker.number] for worker in self._workers])
 
     def close(self) -> None:
-        for worker in self._workers:
-            worker.connection.close()
-        deadline = time.monotonic() + _SECONDS_TO_CLOSE
-        for worker in self._workers:
-            try:
+        """Idle workers get time to close their simulators. One that is in mid-rollout may be stuck."""
+        is_idle = self._unanswered == 0
+        deadline = time.monotonic() + (_SECONDS_TO_CLOSE if is_idle else _SECONDS_TO_STOP)
+        try:
+            for worker in self._workers:
+                _send(worker, b"")
+            for worker in self._workers:
                 worker.process.wait(max(0.0, deadline - time.monotonic()))
-            except subprocess.TimeoutExpired:
-                worker.process.kill()
+        except subprocess.TimeoutExpired:
+            if is_idle:
+                notify(f"The environments had not closed after {_SECONDS_TO_CLOSE:.0f} seconds, and were killed.")
+        finally:
+            for worker in self._workers:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(worker.process.pid, signal.SIGKILL)  # with whatever its simulators started
                 worker.process.wait()
+                worker.connection.close()
 
 
 def _start(number: int, envs: range) -> _Worker:
@@ -101,7 +112,7 @@ def _start(number: int, envs: range) -> _Worker:
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             env=dict.fromkeys(_THREAD_LIMITS, "1") | dict(os.environ),
-            start_new_session=True,  # Ctrl-C is for the parent, which saves and then closes the pipe
+            start_new_session=True,  # Ctrl-C is for the parent, which saves and then stops them
         )
     return _Worker(number, envs, process, ours)
 
@@ -125,7 +136,7 @@ def _receive(worker: _Worker) -> Rollout:
 
 def _death(worker: _Worker) -> RunError:
     try:
-        code = worker.process.wait(_SECONDS_TO_CLOSE)
+        code = worker.process.wait(_SECONDS_TO_STOP)
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
     except subprocess.TimeoutExpired:
         how = "closed its pipe"
