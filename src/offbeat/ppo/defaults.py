@@ -25,13 +25,14 @@ def resolve(config: PPOConfig, source: EnvSource, spec: PolicySpec, fixed_envs: 
     if fixed_envs is not None and config.envs not in (None, fixed_envs):
         raise InputError(f"envs is {config.envs}, but {source.name} comes as {fixed_envs}. Leave envs out.")
     rows = _rollout_rows(config.steps)
-    envs = fixed_envs or config.envs or max(min(16, rows // 32), config.workers or 0)
+    envs = fixed_envs or config.envs or max(8 if rows < 2048 else 16, config.workers or 0)
     rollout_steps = min(config.rollout_steps or max(16, math.ceil(rows / envs)), math.ceil(config.steps / envs))
     rows = envs * rollout_steps
-    # A short run has few updates, so each must go further; a long one can afford to look further ahead.
-    brevity = min(3.0, max(1.0, math.sqrt(1e6 / config.steps)))
-    learning_rate = _given(config.learning_rate, round(3e-4 * brevity, 5))
     is_discrete = not spec.action.n_continuous
+    # A short run has few updates, so each must go further. A categorical that does so soon stops exploring.
+    brevity = min(3.0, max(1.0, math.sqrt(1e6 / config.steps)))
+    learning_rate = _given(config.learning_rate, round(3e-4 * (1 if is_discrete else math.sqrt(brevity)), 5))
+    critic_learning_rate = _given(config.learning_rate, round(3e-4 * brevity, 5))
     return replace(
         config,
         envs=envs,
@@ -40,7 +41,7 @@ def resolve(config: PPOConfig, source: EnvSource, spec: PolicySpec, fixed_envs: 
         rollout_steps=rollout_steps,
         minibatch_size=config.minibatch_size or max(128, math.ceil(rows / 16)),
         learning_rate=learning_rate,
-        critic_learning_rate=_given(config.critic_learning_rate, learning_rate),
+        critic_learning_rate=_given(config.critic_learning_rate, critic_learning_rate),
         critic_max_grad_norm=_given(config.critic_max_grad_norm, config.max_grad_norm),
         gamma=_given(config.gamma, 0.997 if is_discrete and config.steps >= 200_000 else 0.99),
         # On a Gaussian the bonus only inflates the noise, which the learned deviation already controls.
@@ -79,8 +80,8 @@ def usable_cores() -> int:
 
 
 def _rollout_rows(steps: int) -> int:
-    """A power of two that gives a run about 400 updates."""
-    return min(4096, max(256, 2 ** round(math.log2(steps / 400))))
+    """A power of two that gives a run about 400 updates. Fewer than 512 rows make too noisy a gradient."""
+    return min(4096, max(512, 2 ** round(math.log2(steps / 400))))
 
 
 def _given(value: Value | None, default: Value) -> Value:
