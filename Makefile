@@ -18,8 +18,10 @@ lint: .venv/has-test .venv/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmarks: .venv/has-all
-	for script in speed time_to_return engines learning; do $(BIN)/python benchmarks/$$script.py || exit; done
+benchmarks: .venv/has-benchmarks
+	for script in speed time_to_return engines learning audit_speed audit_accuracy; do \
+		$(BIN)/python benchmarks/$$script.py || exit; \
+	done
 
 # Pins whatever .venv holds. Local suffixes such as +cpu go, so that any build of that version will do.
 constraints: install

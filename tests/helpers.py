@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from offbeat.envs.layout import layout_of
 from offbeat.policies.spec import NETWORKS, PolicySpec
@@ -48,3 +49,11 @@ def assert_same_weights(first, second):
     assert first.keys() == second.keys()
     for name in first:
         np.testing.assert_array_equal(first[name], second[name], err_msg=name)
+
+
+def shared(name):
+    """A file of the public test data, which is kept beside the repository rather than in it."""
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"needs ../shared/data/{name}")
+    return path

@@ -1,40 +1,46 @@
 """Reinforcement learning that is fast on a plain CPU. See docs/api.md."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from offbeat.errors import InputError, RunError
+from offbeat.lazy import lazy_names
 from offbeat.version import __version__
 
 if TYPE_CHECKING:
-    from offbeat import ppo
+    from offbeat import mismatch, ppo
+    from offbeat.auditing.inspection import audit
+    from offbeat.auditing.recorder import Recorder
     from offbeat.commands.evaluation import evaluate
     from offbeat.commands.loading import load
     from offbeat.commands.reporting import report
     from offbeat.commands.resuming import resume
     from offbeat.ppo.training import train
 
-__all__ = ["InputError", "RunError", "__version__", "evaluate", "load", "ppo", "report", "resume", "train"]
-
-# Names resolve on first use, so that a program pays only for the libraries that it needs.
-_PACKAGES = {"ppo"}
-_FUNCTIONS = {
-    "evaluate": "commands.evaluation",
-    "load": "commands.loading",
-    "report": "commands.reporting",
-    "resume": "commands.resuming",
-    "train": "ppo.training",
-}
+__all__ = [
+    "InputError",
+    "Recorder",
+    "RunError",
+    "__version__",
+    "audit",
+    "evaluate",
+    "load",
+    "mismatch",
+    "ppo",
+    "report",
+    "resume",
+    "train",
+]
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name in _PACKAGES:
-            return importlib.import_module(f"offbeat.{name}")
-        if name in _FUNCTIONS:
-            return getattr(importlib.import_module(f"offbeat.{_FUNCTIONS[name]}"), name)
-        raise AttributeError(f"module 'offbeat' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+    __getattr__, __dir__ = lazy_names(
+        __name__,
+        Recorder="auditing.recorder",
+        audit="auditing.inspection",
+        evaluate="commands.evaluation",
+        load="commands.loading",
+        mismatch=None,
+        ppo=None,
+        report="commands.reporting",
+        resume="commands.resuming",
+        train="ppo.training",
+    )

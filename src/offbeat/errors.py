@@ -14,6 +14,11 @@ class InputError(ValueError):
 class RunError(RuntimeError):
     """A run that could not go on. What it saved before is intact; the command exits 1."""
 
+    def __init__(self, message: str, result: object = None) -> None:
+        super().__init__(message)
+        self.result = result
+        """What the command found, where the failure is its verdict."""
+
 
 class Notice(UserWarning):
     """Something that offbeat skipped or assumed, and that the user should know."""

@@ -4,21 +4,26 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 
-def margin95(samples: ArrayLike) -> np.ndarray:
-    """Half the width of Student's 95% interval for the mean along axis 0. NaN for a single sample."""
+def critical95(freedom: float) -> float:
+    """Student's t for a two-sided 95% interval."""
+    if freedom >= 200:  # good to 1e-4 from here, which spares the import
+        return 1.959964 + 2.372 / freedom
     from scipy.special import stdtrit
 
+    return float(stdtrit(freedom, 0.975))
+
+
+def margin95(samples: ArrayLike) -> np.ndarray:
+    """Half the width of Student's 95% interval for the mean along axis 0. NaN for a single sample."""
     values = np.asarray(samples, dtype=np.float64)
     count = len(values)
     if count < 2:
         return np.full(values.shape[1:], np.nan)
-    return stdtrit(count - 1, 0.975) * values.std(axis=0, ddof=1) / np.sqrt(count)
+    return critical95(count - 1) * values.std(axis=0, ddof=1) / np.sqrt(count)
 
 
 def difference_margin95(first: ArrayLike, second: ArrayLike) -> float:
     """Half the width of Welch's 95% interval for a difference of means. NaN if either has a single sample."""
-    from scipy.special import stdtrit
-
     samples = np.asarray(first, dtype=np.float64), np.asarray(second, dtype=np.float64)
     counts = np.array([len(sample) for sample in samples])
     if counts.min() < 2:
@@ -27,4 +32,4 @@ def difference_margin95(first: ArrayLike, second: ArrayLike) -> float:
     if not variances.any():
         return 0.0
     freedom = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum()
-    return float(stdtrit(freedom, 0.975) * np.sqrt(variances.sum()))
+    return float(critical95(freedom) * np.sqrt(variances.sum()))

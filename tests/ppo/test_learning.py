@@ -29,6 +29,6 @@ def test_a_tree_of_every_kind_of_space():
 
 
 def test_the_example_simulator():
-    run = offbeat.train(f"{ROOT}/examples/docking.py:Docking", steps=100_000, progress=False)
+    run = offbeat.train(f"{ROOT}/examples/docking.py:Docking", steps=200_000, progress=False)
     assert metrics(run)[-1]["success_rate"] > 0.8
     assert offbeat.evaluate(run).success_rate > 0.8

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import operator
 import os
 import sys
 import warnings
@@ -10,6 +11,7 @@ from typing import Any
 
 import offbeat
 from offbeat.cli.parser import parse
+from offbeat.cli.table import Command
 from offbeat.errors import InputError, Notice, RunError
 
 
@@ -17,10 +19,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         command, positional, keywords, wants_json = parse(sys.argv[1:] if argv is None else argv)
         with _stdout_kept_for_results(), _plain_notices():
-            result = getattr(offbeat, command.function)(*positional, **keywords)
+            result = operator.attrgetter(command.function)(offbeat)(*positional, **keywords)
     except InputError as error:
         return _fail(2, str(error), error)
     except RunError as error:
+        if error.result is not None:
+            _tell(command, error.result, wants_json)
         return _fail(1, str(error), error)
     except KeyboardInterrupt as error:
         return _fail(130, "Interrupted.", error)
@@ -28,9 +32,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         if error.code not in (129, 143):
             raise
         return _fail(error.code, "Terminated.", error)
-    fields, text = command.describe(result)
-    print(json.dumps(fields) if wants_json else text)
+    _tell(command, result, wants_json)
     return 0
+
+
+def _tell(command: Command, result: Any, wants_json: bool) -> None:
+    fields, text = command.describe(result)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(json.dumps(fields, default=str) if wants_json else text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _fail(status: int, message: str, error: BaseException) -> int:

@@ -1,12 +1,16 @@
 """Each kind of result, as the fields of --json and as text."""
 
+import textwrap
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from offbeat.pages.markup import readable
+from offbeat.pages.plain import plain_table
 
 if TYPE_CHECKING:
+    from offbeat.auditing.result import Audit
+    from offbeat.mismatch.calculator import Costs
     from offbeat.runs.result import Result
     from offbeat.sampling.scoring import Evaluation
 
@@ -43,3 +47,25 @@ def evaluation(result: "Evaluation") -> Told:
 
 def page(path: Path) -> Told:
     return {"report": str(path)}, f"Report: {path}"
+
+
+def audit(result: "Audit") -> Told:
+    from offbeat.auditing.telling import as_text
+
+    return asdict(result), as_text(result)
+
+
+def costs(result: "Costs") -> Told:
+    corrections = {
+        mode: {"bias": cost.bias, "variance": cost.variance, "mse": cost.mse}
+        for mode, cost in result.corrections.items()
+    }
+    fields = {"settings": asdict(result.settings), "gradient": result.gradient.tolist(), "corrections": corrections}
+    plots = (
+        f"Report: {result.report}"
+        if result.report
+        else "--out FILE.html also plots sweeps over mismatch, length and C."
+    )
+    return fields | {"report": result.report}, "\n\n".join(
+        [textwrap.fill(result.caption(), 100), plain_table(*result.table()), plots]
+    )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from offbeat.cli import results
+from offbeat.mismatch.config import BiasConfig
 from offbeat.ppo.config import PPOConfig
 
 
@@ -86,5 +87,26 @@ COMMANDS = {
         ("RUN...", "folders of runs; those that differ only in seed are pooled"),
         {"out": Flag("FILE", "the page (default: report.html, inside RUN if there is only one)")},
         results.page,
+    ),
+    "audit": Command(
+        "audit",
+        "Measure the gap between a sampler and a trainer, and name its cause.",
+        ("FILE", "paired log-probabilities: JSON Lines, JSON, NPZ, CSV, TSV or Parquet, or a folder of them"),
+        {
+            "out": Flag("FILE", "also write an HTML report, with plots"),
+            "strict": Flag(bool, "exit 1 if the cause is a bug", False),
+            "C": Flag(float, "the bound at which to show what each correction clips or drops", 2.0),
+        },
+        results.audit,
+    ),
+    "bias": Command(
+        "mismatch.bias",
+        "Work out each correction's exact bias and variance on a small policy.",
+        None,
+        {
+            **_flags_of(BiasConfig),
+            "out": Flag("FILE", "an HTML page that also plots sweeps over mismatch, length and C"),
+        },
+        results.costs,
     ),
 }

@@ -1,1 +1,1 @@
-"""Self-contained HTML pages with charts. They hold no script, and every text is escaped."""
+"""Self-contained HTML pages with charts, and plain tables. Whatever text they are given stays text."""

@@ -37,7 +37,9 @@ class PPOConfig:
         None, "most rows in a gradient step (default: by the rollout's size)", at_least=1
     )
     learning_rate: float | None = setting(None, "the actor's Adam rate (default: by the budget)", at_least=0)
-    critic_learning_rate: float | None = setting(None, "the critic's (default: by the budget, or as the actor's)", at_least=0)
+    critic_learning_rate: float | None = setting(
+        None, "the critic's (default: by the budget, or as the actor's)", at_least=0
+    )
     anneal: bool = setting(True, "lower both rates linearly to 0 over the run")
     gamma: float | None = setting(None, "discount (default: by the action space and the budget)", at_least=0, at_most=1)
     gae_lambda: float = setting(0.95, "trace decay of the advantages", at_least=0, at_most=1)

@@ -1,0 +1,109 @@
+"""Banks of next-token distributions from real language models, and from honest imitations of each."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from harness import HERE
+from planted import Bank
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+PROMPTS = (
+    "The best way to learn a new language is",
+    "def fibonacci(n):",
+    "In 1969, after years of preparation,",
+    "What is 17 times 4? Work it out step by step.",
+    "List the days of the week: Monday, Tuesday,",
+    "Write a short story about a lighthouse.",
+    "Scientists have discovered that",
+    "Explain why the sky is blue.",
+)
+SAMPLES, NEW_TOKENS = 4, 64
+EXACT_ENTRIES, TAIL_ENTRIES = 256, 256
+
+
+def real_bank(name: str) -> Bank:
+    path = HERE / ".peers" / f"{name.replace('/', '-')}.npz"
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        np.savez(path, **_measure(name))
+    arrays = dict(np.load(path))
+    return Bank(arrays.pop("logits"), arrays.pop("counts"), arrays)
+
+
+def _measure(name: str) -> dict[str, Any]:
+    torch.manual_seed(0)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    texts = _texts(model, tokenizer)
+
+    # The likeliest tokens exactly, and one to stand for each of some ever wider stretches of the rest.
+    edges = np.geomspace(EXACT_ENTRIES, model.config.vocab_size, TAIL_ENTRIES + 1).round().astype(int)
+    edges = np.concatenate([np.arange(EXACT_ENTRIES), edges])
+    ranks = torch.tensor((edges[:-1] + edges[1:]) // 2)
+    logits = [_logits(model, ids) for ids in texts]
+    entries = [rows.argsort(dim=1, descending=True)[:, ranks] for rows in logits]
+
+    def kept(all_logits: Any) -> np.ndarray:
+        return torch.cat([rows.gather(1, own) for rows, own in zip(all_logits, entries, strict=True)]).numpy()
+
+    honest = {how: kept(_logits(sampler, ids) for ids in texts) for how, sampler in _samplers(model, texts)}
+    honest["bfloat16"] = kept((rows - rows.mean(dim=1, keepdim=True)).bfloat16().float() for rows in logits)
+    return {"logits": kept(logits), "counts": np.diff(edges).astype(float), **honest}
+
+
+def _texts(model: Any, tokenizer: Any) -> list[torch.Tensor]:
+    """For each prompt, the ids of it and its samples."""
+    prompts = list(PROMPTS)
+    if tokenizer.chat_template:
+        turns = [[{"role": "user", "content": prompt}] for prompt in prompts]
+        prompts = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+    tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"
+    inputs = tokenizer(prompts, return_tensors="pt", padding=True)
+    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "num_return_sequences": SAMPLES}
+    ids = model.generate(**inputs, do_sample=True, top_k=0, top_p=1.0, temperature=0.9, pad_token_id=0, **lengths)
+    paddings = (inputs.attention_mask == 0).sum(dim=1)
+    return [group[:, padding:] for group, padding in zip(ids.split(SAMPLES), paddings, strict=True)]
+
+
+@torch.no_grad()
+def _logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    return model(ids[:, :-1], logits_to_keep=NEW_TOKENS).logits.flatten(0, 1).float()
+
+
+def _samplers(model: Any, texts: list[torch.Tensor]) -> Iterator[tuple[str, Any]]:
+    other_kernel = copy.deepcopy(model)
+    other_kernel.set_attn_implementation("eager")
+    yield "float32", other_kernel
+    yield "bfloat16 model", copy.deepcopy(model).bfloat16()
+    yield "int8 weights", _changed(model, lambda weight: _rounded(weight, 127))
+    yield "int5 weights", _changed(model, lambda weight: _rounded(weight, 15))
+    yield "perturbed weights", _changed(model, lambda weight: weight + 0.03 * weight.std() * torch.randn_like(weight))
+
+    # Stale weights: a policy gradient with random rewards moves a copy away.
+    moved = copy.deepcopy(model)
+    optimiser = torch.optim.Adam(moved.parameters(), lr=1e-5)
+    for step, ids in enumerate(texts[:6], start=1):
+        logp = moved(ids[:, :-1], logits_to_keep=NEW_TOKENS).logits.log_softmax(2).gather(2, ids[:, -NEW_TOKENS:, None])
+        rewards = torch.randn(len(ids))
+        optimiser.zero_grad()
+        (-(rewards - rewards.mean()) @ logp.sum(dim=(1, 2))).backward()
+        optimiser.step()
+        if step in (1, 6):
+            yield f"{step} updates apart", moved
+
+
+def _changed(model: Any, change: Any) -> Any:
+    changed = copy.deepcopy(model)
+    for name, weight in changed.named_parameters():
+        if weight.ndim == 2 and ("attn" in name or "mlp" in name):
+            weight.data = change(weight.data)
+    return changed
+
+
+def _rounded(weight: torch.Tensor, levels: int) -> torch.Tensor:
+    groups = weight.reshape(-1, 32)
+    scale = groups.abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / levels
+    return ((groups / scale).round() * scale).reshape(weight.shape)

@@ -1,0 +1,1 @@
+"""Log-probability dumps in, a verdict and its report out."""

@@ -1,0 +1,116 @@
+"""Files, folders and arrays, read into paired log-probabilities."""
+
+import bisect
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offbeat.auditing import fields
+from offbeat.auditing.arrays import rows_of
+from offbeat.auditing.parts import Part, parts_of
+from offbeat.data.blocks import Block, canonical
+from offbeat.data.tables import EmptyTable, is_table, read_blocks
+from offbeat.errors import InputError, notify
+from offbeat.mismatch.fingerprints import ROUNDING_ABOVE_ZERO
+from offbeat.mismatch.paired import Paired
+
+
+@dataclass(frozen=True)
+class Dump:
+    name: str
+    paired: Paired
+    firsts: list[int]
+    """The number of each part's first sequence."""
+    origins: list[Block]
+    """Each part's places and text, a row for each sequence."""
+
+    def origin(self, sequence: int) -> tuple[str, str]:
+        """Where a sequence came from, and how its text begins."""
+        part = bisect.bisect_right(self.firsts, sequence) - 1
+        block, row = self.origins[part], sequence - self.firsts[part]
+        return block.where(row), block.columns["text"][row] if block.columns else ""
+
+
+def read_dump(name: str | os.PathLike) -> Dump:
+    path = Path(name).expanduser()
+    return _joined(str(path), _parts_of_folder(path) if path.is_dir() else _parts_of_file(path))
+
+
+def dump_of_arrays(arrays: Mapping[str, Any]) -> Dump:
+    """`arrays` has a dump's field names, and for each a padded array or a list of rows."""
+    named = {canonical(name): value for name, value in arrays.items() if value is not None}
+    per_token = {*fields.SAMPLER, *fields.TRAINER, *fields.MASKS}
+    columns = {name: rows_of(name, value) if name in per_token else None for name, value in named.items()}
+    sizes = {name: len(rows) for name, rows in columns.items() if rows is not None}
+    if len(set(sizes.values())) > 1:
+        raise InputError(f"The arrays hold unequal numbers of sequences: {sizes}.")
+    count = max(sizes.values(), default=1)
+    if not count:
+        raise InputError("The arrays are empty.")
+    columns = {name: rows for name, rows in columns.items() if rows is not None or name not in fields.KNOWN}
+    if (step := next((name for name in fields.STEP if name in named), None)) is not None:
+        steps = np.concatenate(list(rows_of(step, named[step])))
+        if len(steps) not in (1, count):
+            raise InputError(f"{step} has {len(steps)} entries, but there are {count} sequences.")
+        columns[step] = np.broadcast_to(steps, count)
+    return _joined("the arrays", parts_of([Block("the arrays", "row", range(count), columns)], np.nan))
+
+
+def _parts_of_file(path: Path) -> Iterator[Part]:
+    # prime-rl keeps the step in the folder's name.
+    step = re.fullmatch(r"(?:global_)?step_(\d+)", path.resolve().parent.name)
+    return parts_of(read_blocks(path, fields.KNOWN.__contains__), int(step[1]) if step else np.nan)
+
+
+def _parts_of_folder(folder: Path) -> Iterator[Part]:
+    files, skipped = sorted(filter(is_table, folder.rglob("*"))), []
+    for file in files:
+        parts = _parts_of_file(file)
+        try:
+            yield from itertools.islice(parts, 1)
+        except (EmptyTable, fields.NoLogProbs):
+            skipped.append(str(file.relative_to(folder)))
+        yield from parts
+    if len(skipped) == len(files):
+        raise InputError(f"{folder} holds no file with paired log-probabilities. offbeat.Recorder saves them.")
+    if skipped:
+        notify(f"Skipped {len(skipped)} of {folder}'s files, which hold no log-probabilities, such as {skipped[0]}.")
+
+
+def _joined(name: str, all_parts: Iterable[Part]) -> Dump:
+    parts = [part for part in all_parts if len(part.lengths)]
+    if not parts:
+        raise InputError(f"There are no tokens in {name}: every sequence is empty or masked.")
+    origins, steps = [part.origin for part in parts], np.concatenate([part.steps for part in parts])
+    firsts = [0, *itertools.accumulate(len(part.lengths) for part in parts[:-1])]
+    paired = Paired(
+        np.concatenate([part.logp_train for part in parts]),
+        np.concatenate([part.logp_sampler for part in parts]),
+        np.concatenate([part.lengths for part in parts]),
+        None if np.isnan(steps).all() else steps,
+    )
+    dump = Dump(name, paired, firsts, origins)
+    _check_logs(dump, "trainer", paired.logp_train)
+    _check_logs(dump, "sampler", paired.logp_sampler)
+    return dump
+
+
+def _check_logs(dump: Dump, side: str, values: np.ndarray) -> None:
+    """Tell a wrong unit, which is bad input, from filler, which is a finding."""
+    if np.fmin.reduce(values) < 0 or not np.fmax.reduce(values) > ROUNDING_ABOVE_ZERO:
+        return
+    positive = values[values > 0]
+    if positive.min() == positive.max() and positive[0] >= 1:
+        return
+    where, _ = dump.origin(int(np.searchsorted(dump.paired.starts, np.argmax(values > 0), side="right")) - 1)
+    kind, fix = ("probabilities", "Take their logs") if positive.max() <= 1.001 else ("losses", "Negate them")
+    raise InputError(
+        f"{where}: the {side}'s values, such as {positive[0]:g}, are never negative, so they look like {kind} "
+        f"rather than log-probabilities. {fix}."
+    )

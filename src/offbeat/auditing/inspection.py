@@ -1,0 +1,101 @@
+"""`offbeat audit`: read, measure, diagnose, tell."""
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from offbeat import settings, storage
+from offbeat.auditing.dumps import Dump, dump_of_arrays, read_dump
+from offbeat.auditing.result import Audit, Suspect
+from offbeat.auditing.telling import as_page
+from offbeat.errors import InputError, RunError
+from offbeat.mismatch import diagnostics
+from offbeat.mismatch.causes import BUGS, diagnose
+
+_WORST_SHOWN = 5
+
+
+def audit(
+    source: Any = None,
+    logp_sampler: Any = None,
+    mask: Any = None,
+    *,
+    logp_train: Any = None,
+    step: Any = None,
+    C: float = 2.0,
+    out: str | os.PathLike | None = None,
+    strict: bool = False,
+) -> Audit:
+    """Measure the gap between a sampler's and a trainer's log-probabilities, and name its cause.
+
+    Args:
+        source: a file, a folder of files, a mapping with a dump's field names, or the trainer's array.
+        logp_sampler: with the trainer's array, the sampler's: (N, T) in any library, or a list of rows.
+        mask: (N, T), 0 where a position does not count.
+        logp_train: the trainer's array, by name.
+        step: the training step of all the arrays' sequences, or of each.
+        C: the bound at which to show what each correction would clip or drop.
+        out: an HTML file for the report.
+        strict: raise RunError if the cause is a bug. The error's `result` is the audit.
+    """
+    C = settings.convert("C", C, float, {"at least": 1})
+    arrays = {"logp_train": logp_train, "logp_sampler": logp_sampler, "mask": mask, "step": step}
+    path = None if out is None else storage.page_path(out)
+    dump = _read(source, {name: array for name, array in arrays.items() if array is not None})
+
+    totals = diagnostics.totals_of(dump.paired, C)
+    estimates = diagnostics.estimates(totals)
+    verdict = diagnose(dump.paired, totals, estimates)
+    is_bug = verdict.cause in BUGS
+    result = Audit(
+        cause=verdict.cause,
+        is_bug=is_bug,
+        summary=verdict.summary,
+        evidence=verdict.evidence,
+        remedy=("This is a bug, and no importance weight repairs it. " if is_bug else "") + verdict.remedy,
+        details=verdict.details,
+        source=dump.name,
+        sequences=len(dump.paired.lengths),
+        tokens=len(dump.paired.logp_train),
+        estimates=estimates,
+        by_position=totals.by_position,
+        by_probability=totals.by_probability,
+        by_step=diagnostics.by_step(totals, dump.paired.steps),
+        worst=_worst(dump, totals),
+        C=C,
+        corrections=diagnostics.affected_by_length(totals, C),
+        report=path,
+    )
+    if path is not None:
+        storage.write_atomically(path, as_page(result))
+    if strict and is_bug:
+        raise RunError(f"The audit found a bug: {result.cause}. {result.summary}", result)
+    return result
+
+
+def _read(source: Any, arrays: dict[str, Any]) -> Dump:
+    if isinstance(source, str | os.PathLike):
+        if arrays:
+            raise InputError(f"Both a file and {next(iter(arrays))} are given. Audit a file, or arrays.")
+        return read_dump(source)
+    if isinstance(source, Mapping):
+        return dump_of_arrays({**source, **arrays})
+    if (source is None) == ("logp_train" not in arrays) or "logp_sampler" not in arrays:
+        raise InputError("Give a file, or both sides' arrays, as in audit(logp_train, logp_sampler, mask).")
+    return dump_of_arrays({"logp_train": source, **arrays})
+
+
+def _worst(dump: Dump, totals: diagnostics.Totals) -> list[Suspect]:
+    paired = dump.paired
+    suspects = []
+    for sequence in np.argsort(-totals.squared_gap, kind="stable")[:_WORST_SHOWN].tolist():
+        own = paired.take(np.array([sequence]))
+        position, length = int(np.abs(own.log_ratio).argmax()), len(own.logp_train)
+        values = (float(side[position]) for side in (own.logp_train, own.logp_sampler))
+        train, sampler = (value if math.isfinite(value) else None for value in values)
+        rms = math.sqrt(totals.squared_gap[sequence] / length)
+        suspects.append(Suspect(sequence, *dump.origin(sequence), length, rms, position, train, sampler))
+    return suspects

@@ -1,0 +1,191 @@
+"""From a table's rows to sequences: a row holds one, or a batch of them, or a single token."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from offbeat.auditing import fields
+from offbeat.data.blocks import Block
+from offbeat.errors import notify
+
+_TEXT_KEPT = 80
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some sequences, less their masked tokens."""
+
+    logp_train: np.ndarray
+    logp_sampler: np.ndarray
+    lengths: np.ndarray
+    steps: np.ndarray
+    origin: Block
+
+
+def parts_of(blocks: Iterable[Block], default_step: float) -> Iterator[Part]:
+    blocks = iter(blocks)
+    first = next(blocks)
+    blocks = itertools.chain([first], blocks)
+    if any(map(first.holds_lists, fields.sides_of(first))):
+        yield from (_from_sequence_rows(_unbatched(block), default_step) for block in blocks if len(block))
+    else:
+        yield _from_token_rows(blocks, first, default_step)
+
+
+def _from_sequence_rows(block: Block, default_step: float) -> Part:
+    trainer, sampler = fields.sides_of(block)
+    train, lengths = block.lists(trainer)
+
+    def alongside(block: Block, name: str) -> np.ndarray:
+        values, own = block.lists(name)
+        if (unequal := np.flatnonzero(own != lengths)).size:
+            row = unequal[0]
+            problem = f"unequal lengths: {trainer} has {lengths[row]} entries, but {name} has {own[row]}."
+            raise block.refuse(row, f"{problem} They must cover the same tokens.")
+        return values
+
+    sampled, kept = alongside(block, sampler), None
+    for name in (name for name in fields.MASKS if name in block.columns):
+        cells = block.columns[name]
+        if any(cell is None for cell in cells):  # a row without a mask counts whole
+            cells = [[1] * length if cell is None else cell for cell, length in zip(cells, lengths, strict=True)]
+        mask = _as_mask(alongside(replace(block, columns={name: cells}), name), name, block, lengths.cumsum())
+        kept = mask if kept is None else kept & mask
+    text = fields.first_of(fields.TEXT, block)
+    origin = replace(block, columns={"text": [_opening(cell) for cell in block.columns[text]]} if text else {})
+    return _part(train, sampled, kept, lengths, _steps(block, default_step), origin)
+
+
+def _unbatched(block: Block) -> Block:
+    """Where a cell is a list of lists, its row is a whole batch."""
+    trainer, _ = fields.sides_of(block)
+    cells = block.columns[trainer]
+    if not any(_is_list(cell) and len(cell) and _is_list(cell[0]) for cell in cells[:8]):
+        return block
+    counts = [len(cell) if _is_list(cell) else 1 for cell in cells]
+    columns: dict[str, Any] = {name: [] for name, cells in block.columns.items() if cells is not None}
+    for name, spread in columns.items():
+        for row, (cell, count) in enumerate(zip(block.columns[name], counts, strict=True)):
+            if _is_list(cell) and len(cell) != count:
+                raise block.refuse(
+                    row, f"unequal lengths: {trainer} has {count} sequences, but {name} has {len(cell)}."
+                )
+            spread.extend(cell if _is_list(cell) else [cell] * count)
+    if len(block) == 1:
+        return replace(block, unit="sequence", places=range(1, counts[0] + 1), columns=columns)
+    return replace(block, places=np.repeat(block.places, counts).tolist(), columns=columns)
+
+
+def _from_token_rows(blocks: Iterator[Block], first: Block, default_step: float) -> Part:
+    """A sequence's rows may be anywhere in the file, so the whole of it is gathered first."""
+    trainer, sampler = fields.sides_of(first)
+    label, position, text = (fields.first_of(names, first) for names in (fields.SEQUENCE, fields.POSITION, fields.TEXT))
+    masks, numbering = [name for name in fields.MASKS if name in first.columns], _Numbering()
+    pieces = []
+    words: list[Any] = []
+    for block in blocks:
+        if absent := {trainer, sampler, label, position, *masks} - {None, *block.columns}:
+            raise block.refuse(0, f"the field {absent.pop()!r} is missing.")
+        kept, row_ends = np.ones(len(block), bool), np.arange(1, len(block) + 1)
+        for name in masks:
+            kept &= _as_mask(block.numbers(name), name, block, row_ends)
+        steps = _steps(block, default_step)
+        labels = numbering.of(block.columns[label] if label else [None] * len(block), steps)
+        positions = _filled(block, position, np.ones(len(block), bool)) if position else np.zeros(len(block))
+        sides = _filled(block, trainer, kept), _filled(block, sampler, kept)
+        pieces.append((*sides, kept, labels, positions.astype(np.float32), np.asarray(block.places, np.int32)))
+        if (
+            text and text in block.columns and len(words) < 1_000_000
+        ):  # enough to show; a token's text is costly to keep
+            words.extend(block.columns[text])
+    train, sampled, kept, labels, positions, places = map(np.concatenate, zip(*pieces, strict=True))
+    pieces.clear()
+
+    steps = numbering.steps()
+    if position and not label:  # then a sequence ends where the positions start again
+        is_first = np.concatenate([[True], (np.diff(positions) <= 0) | (np.diff(labels) != 0)])
+        labels, steps = is_first.cumsum() - 1, steps[labels[is_first]]
+    elif not label:
+        notify(f"{first.file} has no `sequence` or `position` column, so each step's tokens count as one sequence.")
+    order = np.lexsort((positions, labels))
+    if position and (twice := (np.diff(labels[order]) == 0) & (np.diff(positions[order]) == 0)).any():
+        row = order[twice.argmax() + 1]
+        raise replace(first, places=places.tolist()).refuse(
+            row, f"its {label} already has a {position} {positions[row]:g}."
+        )
+
+    lengths = np.bincount(labels)
+    starts = lengths.cumsum() - lengths
+    openings = (order[start : start + min(length, 20)] for start, length in zip(starts, lengths, strict=True))
+    texts = {"text": [_opening([words[row] for row in rows if row < len(words)]) for rows in openings]} if words else {}
+    origin = replace(first, places=places[order[starts]].tolist(), columns=texts)
+    return _part(train[order], sampled[order], kept[order], lengths, steps, origin)
+
+
+class _Numbering:
+    """Numbers sequences as they first appear. Labels often start again at each step."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[tuple[str, float], int] = {}
+
+    def of(self, labels: Sequence[Any], steps: np.ndarray) -> np.ndarray:
+        keys = zip(map(str.strip, map(str, labels)), np.nan_to_num(steps, nan=-np.inf).tolist(), strict=True)
+        return np.array([self._numbers.setdefault(key, len(self._numbers)) for key in keys], np.int32)
+
+    def steps(self) -> np.ndarray:
+        steps = np.array([step for _, step in self._numbers])
+        return np.where(np.isinf(steps), np.nan, steps)
+
+
+def _part(
+    train: np.ndarray,
+    sampled: np.ndarray,
+    kept: np.ndarray | None,
+    lengths: np.ndarray,
+    steps: np.ndarray,
+    origin: Block,
+) -> Part:
+    if kept is not None and not kept.all():
+        lengths = np.diff(np.concatenate([[0], kept.cumsum()])[lengths.cumsum()], prepend=0)
+        train, sampled = train[kept], sampled[kept]
+    if not lengths.all():
+        rows = np.flatnonzero(lengths)
+        texts = {name: [cells[row] for row in rows] for name, cells in origin.columns.items()}
+        origin = replace(origin, places=[origin.places[row] for row in rows.tolist()], columns=texts)
+        lengths, steps = lengths[rows], steps[rows]
+    return Part(train, sampled, lengths, steps, origin)
+
+
+def _filled(block: Block, name: str, needed: np.ndarray) -> np.ndarray:
+    """An empty cell is a hole in the file. A written NaN is the trainer's or the sampler's own, and a finding."""
+    values = block.numbers(name)
+    for row in np.flatnonzero(np.isnan(values) & needed).tolist():
+        if str(block.columns[name][row]).strip().lower() != "nan":
+            raise block.refuse(row, f"{name} is empty. Fill it in, or add a mask column and put 0 there.")
+    return values
+
+
+def _as_mask(values: np.ndarray, name: str, block: Block, row_ends: np.ndarray) -> np.ndarray:
+    if not (sound := values >= 0).all():
+        row = int(np.searchsorted(row_ends, sound.argmin(), side="right"))
+        raise block.refuse(row, f"{name} holds {values[sound.argmin()]:g}, but a mask is 1 or 0 for each token.")
+    return values > 0
+
+
+def _steps(block: Block, default: float) -> np.ndarray:
+    name = fields.first_of(fields.STEP, block)
+    steps = block.numbers(name) if name else np.full(len(block), np.nan)
+    return np.where(np.isfinite(steps), steps, default)
+
+
+def _is_list(cell: Any) -> bool:
+    return isinstance(cell, list | np.ndarray)
+
+
+def _opening(cell: Any) -> str:
+    if isinstance(cell, str):
+        return cell[:_TEXT_KEPT]
+    return " ".join(str(word).strip() for word in cell[:20])[:_TEXT_KEPT] if _is_list(cell) else ""

@@ -1,0 +1,61 @@
+"""Both sides' log-probabilities for the same sampled tokens, without padding."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+# Filler such as -9999 would overflow exp, and a ratio of e^50 says all there is to say.
+LOG_RATIO_LIMIT = 50.0
+_TOKENS_A_CHUNK = 1 << 15
+
+
+@dataclass(frozen=True, eq=False)
+class Paired:
+    """Sequences end to end. Masked tokens are gone, and no sequence is empty."""
+
+    logp_train: np.ndarray
+    logp_sampler: np.ndarray
+    lengths: np.ndarray
+    steps: np.ndarray | None = None
+    """Each sequence's training step, NaN where that is unknown."""
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return np.cumsum(self.lengths) - self.lengths
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        return np.arange(len(self.logp_train)) - np.repeat(self.starts, self.lengths)
+
+    @cached_property
+    def log_ratio(self) -> np.ndarray:
+        """Clamped, and 0 where either side is not finite."""
+        with np.errstate(invalid="ignore"):
+            difference = self.logp_train - self.logp_sampler
+        if not (finite := np.isfinite(difference)).all():
+            difference[~finite] = 0
+        return difference.clip(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT, out=difference)
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """A value for each token, added up over each sequence."""
+        return np.add.reduceat(values, self.starts, dtype=np.int64 if values.dtype == bool else None)
+
+    def take(self, sequences: np.ndarray) -> "Paired":
+        lengths = self.lengths[sequences]
+        tokens = np.repeat(self.starts[sequences] - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+        steps = None if self.steps is None else self.steps[sequences]
+        return Paired(self.logp_train[tokens], self.logp_sampler[tokens], lengths, steps)
+
+    def first_tokens(self, order: np.ndarray, tokens: int) -> np.ndarray:
+        """As many of the sequences in `order` as it takes to have `tokens` tokens."""
+        return order[: np.searchsorted(np.cumsum(self.lengths[order]), tokens) + 1]
+
+    def chunks(self) -> Iterator["Paired"]:
+        """Whole sequences, in pieces that stay in the processor's cache."""
+        total = len(self.logp_train)
+        cuts = np.unique([*np.searchsorted(self.starts, range(0, total, _TOKENS_A_CHUNK)), len(self.lengths)])
+        for first, last in zip(cuts[:-1], cuts[1:], strict=True):  # noqa: RUF007
+            tokens = slice(self.starts[first], self.starts[last - 1] + self.lengths[last - 1])
+            yield Paired(self.logp_train[tokens], self.logp_sampler[tokens], self.lengths[first:last])

@@ -1,0 +1,166 @@
+"""Importance weights, written once for NumPy, PyTorch and JAX through the array API."""
+
+import math
+from typing import Any
+
+import array_api_compat
+import numpy as np
+
+from offbeat.errors import InputError, did_you_mean
+
+Array = Any
+
+MODES = ("none", "token", "token_tis", "seq", "seq_tis", "token_mask", "seq_mask", "geometric", "prefix")
+_PER_SEQUENCE = ("seq", "seq_tis", "seq_mask", "geometric")
+
+
+def importance_weights(
+    logp_train: Array,
+    logp_sampler: Array,
+    mode: str,
+    C: float = 2.0,
+    *,
+    mask: Array | None = None,
+    lower: float | None = None,
+    veto: float | None = None,
+    normalise: bool = False,
+) -> Array:
+    """A new (N, T) array of weights for each token's loss, in at least float32 and with no gradient.
+
+    With w = pi / mu for a token, and W its product over the sequence's T unmasked tokens:
+
+        none        1
+        token       w                         seq        W
+        token_tis   min(w, C)                 seq_tis    min(W, C)
+        token_mask  w if lower <= w <= C      seq_mask   W if lower <= W <= C, else 0
+        geometric   W ** (1 / T)              prefix     the product of w up to this token
+
+    Args:
+        logp_train: (N, T) log-probabilities of the sampled tokens under the trainer, before this update.
+        logp_sampler: the same, as the sampler reported them.
+        mode: one of `MODES`.
+        C: the upper bound on a weight.
+        mask: (N, T), zero where a position does not count. Its weight is 0, whatever it held.
+        lower: the band's lower bound, 1 / C by default. In the `_tis` modes a floor, absent by default.
+        veto: give 0 to a whole sequence if any of its tokens has w below this.
+        normalise: divide by the mean weight: over sequences in the per-sequence modes, else over tokens.
+    """
+    lower = _checked_lower(mode, C, lower, veto)
+    xp, (train, sampler) = _as_floats(logp_train, logp_sampler)
+    kept = xp.ones_like(train, dtype=xp.bool) if mask is None else _beside(xp, mask, train) != 0
+    if train.ndim != 2 or not train.shape == sampler.shape == kept.shape:
+        named = {"logp_train": train, "logp_sampler": sampler} | ({} if mask is None else {"mask": kept})
+        shapes = ", ".join(f"{name} is {tuple(array.shape)}" for name, array in named.items())
+        raise InputError(f"The arrays must share one shape, (sequences, tokens), but {shapes}.")
+    if 0 in train.shape:
+        return xp.zeros_like(train)
+
+    # Selected rather than multiplied by the mask, since 0 * NaN is NaN.
+    log_ratio = xp.where(kept, train, 0.0) - xp.where(kept, sampler, 0.0)
+    counted = xp.astype(kept, train.dtype)
+    log_weight = _accumulated(xp, log_ratio, counted, mode)
+    is_zero = ~kept
+    log_lower = math.log(lower) if lower else -math.inf
+    if mode.endswith("_mask"):
+        is_zero = is_zero | (log_weight < log_lower) | (log_weight > math.log(C))
+    if veto:
+        is_zero = is_zero | xp.any(kept & (log_ratio < math.log(veto)), axis=1, keepdims=True)
+    if mode.endswith("_tis"):
+        # A little wide here, and exact after exp, which would otherwise round a weight to just past C.
+        log_weight = xp.clip(log_weight, None, math.log(C) + 1)
+        weights = xp.where(is_zero, 0.0, xp.clip(xp.exp(log_weight), lower, C))
+    else:
+        log_weight = xp.where(is_zero, -math.inf, log_weight)
+        if normalise:  # the shift cancels in the division, and keeps exp from overflowing
+            log_weight = log_weight - xp.clip(xp.max(log_weight), -xp.finfo(train.dtype).max, None)
+        weights = xp.exp(log_weight)
+    return _self_normalised(xp, weights, counted, mode) if normalise else weights
+
+
+def pg_estimate(rewards: Array, score: Array, weights: Array, baseline: Any = 0.0) -> Array:
+    """Each sample's REINFORCE estimate, (N, T, V): (reward - baseline) * weight * score.
+
+    Args:
+        rewards: (N,).
+        score: (N, T, V), the gradient of each token's log-probability.
+        weights: (N, T), as from `importance_weights`. Where one is 0, so is the estimate.
+        baseline: a number, or one for each sample.
+    """
+    xp, (score, weights, rewards) = _as_floats(score, weights, rewards)
+    if score.ndim != 3 or weights.shape != score.shape[:2] or rewards.shape != score.shape[:1]:
+        shapes = ", ".join(str(tuple(array.shape)) for array in (rewards, score, weights))
+        raise InputError(f"rewards, score and weights must be (N,), (N, T, V) and (N, T), but are {shapes}.")
+    if not isinstance(baseline, int | float):
+        baseline = xp.astype(_beside(xp, baseline, rewards), rewards.dtype)
+        if baseline.shape not in ((), rewards.shape):
+            raise InputError(f"baseline must be a number or have shape (N,), but has {tuple(baseline.shape)}.")
+    weights = weights[:, :, None]
+    return (rewards - baseline)[:, None, None] * weights * xp.where(weights == 0, 0.0, score)
+
+
+def _checked_lower(mode: str, C: float, lower: float | None, veto: float | None) -> float | None:
+    if mode not in MODES:
+        raise InputError(f"There is no mode {mode!r}.{did_you_mean(str(mode), MODES)} Use one of {', '.join(MODES)}.")
+    if not C > 0:
+        raise InputError(f"C is {C}, but must be above 0.")
+    if veto is not None and not veto >= 0:
+        raise InputError(f"veto is {veto}, but must be a weight of 0 or more, such as 1e-4.")
+    lower = 1 / C if lower is None and mode.endswith("_mask") else lower
+    if lower is not None and not 0 <= lower <= C:
+        raise InputError(f"lower is {lower:g}, but must be from 0 to C, which is {C:g}.")
+    return lower
+
+
+def _accumulated(xp: Any, log_ratio: Array, counted: Array, mode: str) -> Array:
+    """The log of the unbounded weight: (N, 1) in the per-sequence modes, else (N, T)."""
+    if mode == "none":
+        return xp.zeros_like(log_ratio)
+    if mode == "prefix":
+        return xp.cumulative_sum(log_ratio, axis=1)
+    if mode not in _PER_SEQUENCE:
+        return log_ratio
+    total = xp.sum(log_ratio, axis=1, keepdims=True)
+    return total / xp.clip(xp.sum(counted, axis=1, keepdims=True), 1, None) if mode == "geometric" else total
+
+
+def _self_normalised(xp: Any, weights: Array, counted: Array, mode: str) -> Array:
+    if mode in _PER_SEQUENCE:
+        total, count = xp.sum(xp.max(weights, axis=1)), xp.sum(xp.max(counted, axis=1))
+    else:
+        total, count = xp.sum(weights), xp.sum(counted)
+    return weights / xp.where(total > 0, total, 1.0) * count
+
+
+def _as_floats(first: Array, *others: Array) -> tuple[Any, list[Array]]:
+    """The arrays without their gradients, in the first's library and device, and one dtype of 32 bits or more."""
+    first = _detached(first if array_api_compat.is_array_api_obj(first) else _from_lists(first))
+    xp = array_api_compat.array_namespace(first)
+    arrays = [first, *(_beside(xp, other, first) for other in others)]
+    given = zip(arrays, (first, *others), strict=True)
+    is_double = any(array.dtype == xp.float64 and hasattr(original, "dtype") for array, original in given)
+    return xp, [xp.astype(array, xp.float64 if is_double else xp.float32, copy=False) for array in arrays]
+
+
+def _beside(xp: Any, array: Array, like: Array) -> Array:
+    array = _detached(array if array_api_compat.is_array_api_obj(array) else _from_lists(array))
+    if array_api_compat.is_torch_array(like):
+        return xp.asarray(array, device=like.device)
+    return xp.asarray(array)
+
+
+def _from_lists(values: Any) -> np.ndarray:
+    try:
+        return np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Expected a rectangular array of numbers; pad it and give a mask ({error}).") from error
+
+
+def _detached(array: Array) -> Array:
+    # The array API has no word for this.
+    if array_api_compat.is_torch_array(array):
+        return array.detach()
+    if array_api_compat.is_jax_array(array):
+        import jax
+
+        return jax.lax.stop_gradient(array)
+    return array

@@ -1,0 +1,223 @@
+"""The same numbers, however they were saved, give the same audit."""
+
+import csv
+import gzip
+import json
+import pickle
+from dataclasses import replace
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+import torch
+from planted import plant, synthetic_bank
+
+import offbeat
+
+RNG = np.random.default_rng(0)
+CASE = plant("temperature", synthetic_bank(RNG, rows=300), RNG, sequences=12)
+ROWS = [
+    {"logp_train": train.tolist(), "logp_sampler": sampler.tolist(), "step": index // 4}
+    for index, (train, sampler) in enumerate(zip(CASE.logp_train, CASE.logp_sampler, strict=True))
+]
+TOKENS = [
+    {"step": row["step"], "sequence": index % 4, "position": position, "logp_train": train, "logp_sampler": sampler}
+    for index, row in enumerate(ROWS)
+    for position, (train, sampler) in enumerate(zip(row["logp_train"], row["logp_sampler"], strict=True))
+]
+COLUMNS = {name: [row[name] for row in ROWS] for name in ROWS[0]}
+
+
+def numbers(result):
+    return replace(result, source="", worst=[replace(own, where="") for own in result.worst])
+
+
+EXPECTED = numbers(offbeat.audit(COLUMNS))
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def table(rows, separator=",", mark="."):
+    lines = [rows[0].keys(), *([str(cell).replace(".", mark) for cell in row.values()] for row in rows)]
+    return "".join(separator.join(line) + "\n" for line in lines)
+
+
+def without(rows, *names):
+    return [{name: cell for name, cell in row.items() if name not in names} for row in rows]
+
+
+def padded(filler=np.nan):
+    arrays = {name: np.full((12, 70), filler) for name in ("logp_train", "logp_sampler")}
+    mask = np.arange(70) >= 70 - np.array([[len(row)] for row in CASE.logp_train])  # on the left
+    for name, array in arrays.items():
+        array[mask] = np.concatenate(COLUMNS[name])
+    return arrays | {"mask": mask, "step": np.array(COLUMNS["step"])}
+
+
+def audit_of(content, name="dump"):
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return offbeat.audit(name)
+
+
+TEXTS = {
+    "lines": jsonl(ROWS),
+    "a line a token": jsonl(TOKENS),
+    "a line a batch": jsonl(
+        {name: cells[i : i + 4] for name, cells in COLUMNS.items()} | {"step": i // 4} for i in (0, 4, 8)
+    ),
+    "list": json.dumps(ROWS, indent=1),
+    "wrapped list": json.dumps({"model": "m", "samples": ROWS}),
+    "columns": json.dumps(COLUMNS),
+    "csv": table(TOKENS),
+    "tsv": table(TOKENS, "\t"),
+    "decimal commas": table(TOKENS, ";", ","),
+    "title": "Exported dump;;;;\n;;;;\n" + table(TOKENS, ";", ","),
+    "by position": table(sorted(TOKENS, key=lambda row: row["position"])),
+    "no sequence column": table(without(TOKENS, "sequence")),
+    "no position column": table(without(TOKENS, "position")),
+}
+SAVINGS = {
+    "plain": str.encode,
+    "bom and crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n")).encode(),
+    "upper case": lambda text: text.upper().encode(),
+    "no last newline": lambda text: text.rstrip().encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("saving", SAVINGS)
+@pytest.mark.parametrize("layout", TEXTS)
+def test_text_files(layout, saving):
+    assert numbers(audit_of(SAVINGS[saving](TEXTS[layout]))) == EXPECTED
+    assert EXPECTED.cause == "temperature"
+
+
+def test_lists_in_the_cells_of_a_csv():
+    with Path("dump.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([ROWS[0].keys(), *(row.values() for row in ROWS)])
+    assert numbers(offbeat.audit("dump.csv")) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda file: np.savez_compressed(file, **padded(), notes=np.array([{"a": 1}])),
+        lambda file: pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), file),
+        lambda file: pyarrow.parquet.write_table(pyarrow.Table.from_pylist(TOKENS), file),
+    ],
+)
+def test_binary_files(save):
+    with Path("dump").open("wb") as file:
+        save(file)
+    assert numbers(offbeat.audit("dump")) == EXPECTED
+    assert numbers(audit_of(gzip.compress(Path("dump").read_bytes()))) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("old_log_probs", "rollout_log_probs", "response_mask"),
+        ("old_per_token_logps", "sampling_per_token_logps", "completion_mask"),
+        ("log_probs", "rollout_log_probs", "loss_mask"),
+        ("local_logprobs", "vllm_logprobs", "response_masks"),
+        ("trainer_logprobs", "inference_logprobs", "loss_mask"),
+    ],
+)
+def test_other_trainers_names(names):
+    columns = [array.tolist() for array in padded(filler=1.0).values()]
+    rows = (dict(zip((*names, "step"), cells, strict=True)) for cells in zip(*columns, strict=True))
+    assert numbers(audit_of(jsonl(rows))) == EXPECTED
+
+
+def test_masks_apply_together():
+    row = {"logp_train": [-1, -2, -3], "logp_sampler": [-1, 0, 1], "completion_mask": [1, 1, 0], "tool_mask": [1, 0, 1]}
+    assert audit_of(jsonl([row, row])).tokens == 2
+
+
+def test_a_folder_with_steps_in_its_names():
+    for step in range(3):
+        Path(f"exports/step_{step}").mkdir(parents=True)
+        Path(f"exports/step_{step}/rank_0.jsonl").write_text(jsonl(without(ROWS[4 * step : 4 * step + 4], "step")))
+    Path("exports/config.json").write_text('{"model": "m"}')
+    with pytest.warns(UserWarning, match="Skipped 1 of"):
+        assert numbers(offbeat.audit("exports")) == EXPECTED
+
+
+@pytest.mark.parametrize("array", [np.asarray, torch.tensor, lambda x: torch.tensor(x).bfloat16(), jnp.asarray])
+def test_arrays(array):
+    arrays = {name: array(value) for name, value in padded().items()}
+    by_name, by_place = offbeat.audit(**arrays), offbeat.audit(*list(arrays.values())[:3], step=arrays["step"])
+    assert by_name == by_place
+    assert (by_name.cause, by_name.tokens, len(by_name.by_step)) == ("temperature", len(TOKENS), 3)
+
+
+@pytest.mark.parametrize(
+    ("content", "line"), [(jsonl(ROWS) + jsonl(ROWS)[:99], 13), (table(TOKENS) + "3,0,0,-1.", len(TOKENS) + 2)]
+)
+def test_a_cut_off_last_line_is_skipped_with_a_warning(content, line):
+    with pytest.warns(UserWarning, match=f"line {line}: the last line is cut off"):
+        assert numbers(audit_of(content)) == EXPECTED
+
+
+def changed(rows, index, **cells):
+    return [row | cells if number == index else row for number, row in enumerate(rows)]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "dump is empty"),
+        ("\n \n", "dump is empty"),
+        ("logp_train,logp_sampler\n", "dump is empty"),
+        ("\n" + jsonl(changed(ROWS, 2, logp_sampler=[-1])), "line 4: unequal lengths"),
+        (jsonl(changed(ROWS, 2, mask=[1])), "line 3: unequal lengths"),
+        (jsonl(ROWS[:5] + without(ROWS[5:], "logp_train")), "line 6: the field 'logp_train' is missing"),
+        (jsonl(without(ROWS, "logp_sampler")), "line 1: the field for the sampler's log-probabilities is missing"),
+        (jsonl(row | {"logp_train": np.exp(row["logp_train"]).tolist()} for row in ROWS), "like probabilities"),
+        (jsonl(row | {"logp_train": np.negative(row["logp_train"]).tolist()} for row in ROWS), "line 1: the trainer's"),
+        (jsonl(changed(ROWS, 1, logp_train=["high"])), "line 2: logp_train holds 'high', which is not a number"),
+        (jsonl(ROWS[:3]) + "{oops\n" + jsonl(ROWS[3:]), "line 4: not valid JSON"),
+        (jsonl([{"logp_train": [-1], "logp_sampler": [-1], "mask": [0]}]), "every sequence is empty or masked"),
+        (table(changed(TOKENS, 5, logp_sampler="")), "line 7: logp_sampler is empty"),
+        (table(changed(TOKENS, 5, position=4)), "line 7: its sequence already has a position 4"),
+        (table(changed(TOKENS, 5, logp_sampler="-0,5")), "line 7: 6 cells, but the header names 5"),
+        (pickle.dumps(ROWS), "is a pickle"),
+        (b"PAR1 and nothing", "damaged Parquet"),
+        (b"PK\x03\x04 and nothing", "Cannot read dump"),
+    ],
+    ids=lambda value: value[:40] if len(value) < 80 else "",
+)
+def test_bad_files_name_the_line_and_the_cause(cli, content, message):
+    Path("dump").write_bytes(content.encode() if isinstance(content, str) else content)
+    result = cli("audit", "dump")
+    assert (result.status, result.out, result.err.count("\n")) == (2, "", 1)
+    assert message in result.err
+
+
+def test_pickles_inside_other_files_stay_shut(cli):
+    torch.save(ROWS, "dump.pt")
+    np.savez("dump.npz", logp_train=np.array(CASE.logp_train, object), logp_sampler=np.zeros((12, 3)))
+    assert "is a pickle" in cli("audit", "dump.pt").err
+    assert "never opened" in cli("audit", "dump.npz").err
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ((np.zeros((2, 3)),), "both sides"),
+        ((np.zeros((2, 3)), np.zeros((3, 3))), "unequal numbers"),
+        ((np.zeros((2, 3)), np.zeros((2, 4))), "unequal lengths"),
+        ((np.zeros((2, 3, 9)), np.zeros((2, 3, 9))), "sampled tokens' alone"),
+    ],
+)
+def test_bad_arrays(arrays, message):
+    with pytest.raises(ValueError, match=message):
+        offbeat.audit(*arrays)

@@ -1,0 +1,100 @@
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.special import log_softmax, softmax
+
+from offbeat.mismatch import MODES, bias, importance_weights, pg_estimate
+
+for_every_problem = pytest.mark.parametrize(
+    ("policy", "reward"), list(itertools.product(["position", "prefix"], ["additive", "all_or_nothing"]))
+)
+
+
+def rewards_of(tokens, reward):
+    return np.mean(np.equal(tokens, 0), axis=-1) if reward == "additive" else 1.0 * ~np.any(tokens, axis=-1)
+
+
+def test_one_coin_by_hand():
+    # pi = (1/2, 1/2) and mu = (1/5, 4/5). Only token 0 pays, and its score is (1/2, -1/2), of squared length 1/2.
+    logits = {"logits_train": [[0, 0]], "logits_sampler": np.log([[0.2, 0.8]])}
+    costs = bias(vocabulary=2, length=1, batch=10, **logits)
+    assert costs.gradient[0] == pytest.approx([0.25, -0.25])
+    for mode, weight in {"none": 1, "token": 2.5, "token_tis": 2, "token_mask": 0}.items():
+        cost = costs.corrections[mode]
+        assert cost.bias == pytest.approx(abs(0.2 * weight - 0.5) * 0.5**0.5)
+        assert cost.variance == pytest.approx(0.2 * 0.8 * weight**2 * 0.5 / 10)
+        assert cost.mse == pytest.approx(cost.bias**2 + cost.variance)
+
+
+@for_every_problem
+def test_the_true_gradient_matches_finite_differences(policy, reward):
+    prefixes = [prefix for length in range(3) for prefix in itertools.product(range(3), repeat=length)]
+
+    def expected_reward(logits):
+        pi, total = softmax(logits, axis=1), 0
+        for tokens in itertools.product(range(3), repeat=3):
+            rows = range(3) if policy == "position" else [prefixes.index(tokens[:t]) for t in range(3)]
+            total += pi[rows, tokens].prod() * rewards_of(tokens, reward)
+        return total
+
+    costs = bias(vocabulary=3, length=3, policy=policy, reward=reward)
+    for cell in np.ndindex(costs.gradient.shape):
+        nudge = np.zeros_like(costs.gradient)
+        nudge[cell] = 1e-5
+        slope = (expected_reward(costs.logits_train + nudge) - expected_reward(costs.logits_train - nudge)) / 2e-5
+        assert costs.gradient[cell] == pytest.approx(slope, abs=1e-9)
+
+
+@for_every_problem
+@pytest.mark.parametrize("seed", range(3))
+def test_which_corrections_are_unbiased(policy, reward, seed):
+    costs = bias(vocabulary=3, length=3, policy=policy, reward=reward, mismatch=0.7, seed=seed)
+    assert costs.corrections["seq"].bias < 1e-12
+    for mode in ("token", "prefix"):
+        if (policy, reward) == ("position", "additive"):
+            assert costs.corrections[mode].bias < 1e-12
+        else:
+            assert costs.corrections[mode].bias > 0.01 * costs.gradient_norm
+
+
+def test_a_baseline_changes_the_variance_of_seq_but_not_its_mean():
+    plain, centred = (bias(baseline=baseline).corrections["seq"] for baseline in (0, 0.3))
+    assert centred.bias < 1e-12
+    assert centred.variance < plain.variance / 2
+
+
+def test_without_a_mismatch_every_mode_is_exact():
+    assert max(cost.bias for cost in bias(mismatch=0).corrections.values()) < 1e-12
+
+
+@pytest.mark.parametrize("reward", ["additive", "all_or_nothing"])
+def test_monte_carlo_converges_to_the_exact_mean_and_variance(reward):
+    draws, rng = 200_000, np.random.default_rng(0)
+    costs = bias(vocabulary=3, length=3, policy="position", reward=reward, mismatch=0.6, baseline=0.1, batch=1)
+    log_pi, log_mu = log_softmax(costs.logits_train, axis=1), log_softmax(costs.logits_sampler, axis=1)
+    tokens = (log_mu + rng.gumbel(size=(draws, 3, 3))).argmax(axis=2)
+    for mode in MODES:
+        weights = importance_weights(log_pi[range(3), tokens], log_mu[range(3), tokens], mode)
+        samples = pg_estimate(rewards_of(tokens, reward), np.eye(3)[tokens] - np.exp(log_pi), weights, baseline=0.1)
+        exact = costs.corrections[mode]
+        assert (np.abs(samples.mean(axis=0) - exact.mean) < 4 * samples.std(axis=0) / draws**0.5).all()
+        assert samples.var(axis=0).sum() == pytest.approx(exact.variance, rel=0.05)
+
+
+@pytest.mark.parametrize(("vocabulary", "length"), [(10, 10), (50_000, 10**12)])
+def test_a_problem_too_large_is_refused(cli, vocabulary, length):
+    result = cli("bias", "--vocabulary", vocabulary, "--length", length)
+    assert result.status == 2
+    assert "too many to enumerate" in result.err
+
+
+def test_the_command_prints_a_table_and_plots_three_sweeps(cli, visit):
+    printed = cli("bias", "--length", "3", "--out", "bias.html").out
+    assert [line.split()[:2] for line in printed.splitlines() if line.startswith("  seq ")] == [["seq", "0"]]
+    assert json.loads(cli("bias", "--json").out)["corrections"].keys() == set(MODES)
+    page = visit(Path("bias.html"))
+    assert page.locator("h2").all_inner_texts() == ["By mismatch", "By length", "By C"]
+    assert page.locator("polyline").count() == 9 * len(MODES)
