@@ -14,7 +14,7 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 
-# Each peer gets the Gymnasium and MuJoCo that offbeat is measured with.
+# A peer that steps environments gets the Gymnasium and MuJoCo that offbeat is measured with.
 PEERS = {
     "sb3": [
         "torch==2.13.0",
@@ -24,6 +24,7 @@ PEERS = {
         "mujoco==4.2.0",
     ],
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9"],
+    "d3rlpy": ["torch==2.13.0", "d3rlpy==2.8.1"],
 }
 
 

@@ -7,11 +7,13 @@ from offbeat.lazy import lazy_names
 from offbeat.version import __version__
 
 if TYPE_CHECKING:
-    from offbeat import mismatch, ppo
+    from offbeat import cloning, mismatch, ppo
     from offbeat.auditing.inspection import audit
     from offbeat.auditing.recorder import Recorder
+    from offbeat.cloning.training import clone
     from offbeat.commands.evaluation import evaluate
     from offbeat.commands.loading import load
+    from offbeat.commands.recording import record
     from offbeat.commands.reporting import report
     from offbeat.commands.resuming import resume
     from offbeat.ppo.training import train
@@ -22,10 +24,13 @@ __all__ = [
     "RunError",
     "__version__",
     "audit",
+    "clone",
+    "cloning",
     "evaluate",
     "load",
     "mismatch",
     "ppo",
+    "record",
     "report",
     "resume",
     "train",
@@ -36,10 +41,13 @@ if not TYPE_CHECKING:
         __name__,
         Recorder="auditing.recorder",
         audit="auditing.inspection",
+        clone="cloning.training",
+        cloning=None,
         evaluate="commands.evaluation",
         load="commands.loading",
         mismatch=None,
         ppo=None,
+        record="commands.recording",
         report="commands.reporting",
         resume="commands.resuming",
         train="ppo.training",

@@ -19,6 +19,9 @@ class Stream(enum.IntEnum):
     TRAINING_ENVS = 3
     SELECTION_ENVS = 4
     EVALUATION_ENVS = 5
+    RECORDING_ENVS = 6
+    SPLIT = 7
+    DEMONSTRATIONS = 8
 
 
 def generator(seed: int, stream: Stream, counter: int = 0) -> np.random.Generator:

@@ -29,11 +29,13 @@ def setting(
     at_least: float | None = None,
     above: float | None = None,
     at_most: float | None = None,
+    placeholder: str | None = None,
 ) -> Any:
     """A dataclass field with its help text and bounds. The bounds of a tuple apply to each element."""
     bounds = {"at least": at_least, "above": above, "at most": at_most}
     metadata = {
         "help": help,
+        "placeholder": placeholder,
         "bounds": {words: limit for words, limit in bounds.items() if limit is not None},
     }
     return dataclasses.field(default=default, metadata=metadata)
@@ -131,6 +133,7 @@ def _convert(value: Any, kind: Any, bounds: Mapping[str, float]) -> Any:
         value = _number(value, kind)
         acceptable = all(_BOUNDS[words](value, limit) for words, limit in bounds.items())
     else:
+        value = os.fspath(value) if kind is str and isinstance(value, os.PathLike) else value
         acceptable = isinstance(value, kind)
     if not acceptable:
         raise ValueError
@@ -140,7 +143,7 @@ def _convert(value: Any, kind: Any, bounds: Mapping[str, float]) -> Any:
 def _items(value: Any) -> list[Any]:
     if isinstance(value, str):
         return [item.strip() for item in value.split(",") if item.strip()]
-    return [value] if isinstance(value, numbers.Number) else list(value)
+    return [value] if isinstance(value, numbers.Number | os.PathLike) else list(value)
 
 
 def _number(value: Any, kind: type) -> Any:

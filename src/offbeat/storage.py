@@ -107,6 +107,15 @@ def load_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
     return tensors, header
 
 
+@contextlib.contextmanager
+def expected_whole(path: Path) -> Iterator[None]:
+    """For reading a file's tensors and header: if one is missing or misshapen, the file is to blame."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is not a whole policy ({error!r}). Restore it from a copy.") from error
+
+
 def prefixed(prefix: str, tensors: Mapping[str, np.ndarray]) -> Tensors:
     return {prefix + name: array for name, array in tensors.items()}
 

@@ -10,6 +10,7 @@ from offbeat.pages.plain import plain_table
 
 if TYPE_CHECKING:
     from offbeat.auditing.result import Audit
+    from offbeat.commands.recording import Recording
     from offbeat.mismatch.calculator import Costs
     from offbeat.runs.result import Result
     from offbeat.sampling.scoring import Evaluation
@@ -24,12 +25,16 @@ def training(result: "Result") -> Told:
         "steps": result.steps,
         "mean_return": result.mean_return,
         "report": str(report),
+        **result.details,
     }
     if result.runs:
         fields["runs"] = [training(run)[0] for run in result.runs]
     lines = []
     for run in result.runs or [result]:
         outcome = "no episode ended" if run.mean_return is None else f"mean return {readable(run.mean_return)}"
+        if "validation_loss" in run.details:
+            loss = f"validation loss {readable(run.details['validation_loss'])}"
+            outcome = loss if run.mean_return is None else f"{loss}, {outcome}"
         lines.append(f"{run.run}: {run.steps:,} steps, {outcome}")
     return fields, "\n".join([*lines, f"Report: {report}"])
 
@@ -43,6 +48,11 @@ def evaluation(result: "Evaluation") -> Told:
     if result.success_rate is not None:
         text += f"; {result.success_rate:.0%} succeeded"
     return asdict(result), text
+
+
+def recording(result: "Recording") -> Told:
+    size = f"{result.episodes:,} episode{'s' * (result.episodes > 1)}, {result.steps:,} steps"
+    return asdict(result), f"{result.path}: {size}, mean return {readable(result.mean_return)}"
 
 
 def page(path: Path) -> Told:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from offbeat.cli import results
+from offbeat.cloning.config import CloneConfig
 from offbeat.mismatch.config import BiasConfig
 from offbeat.ppo.config import PPOConfig
 
@@ -31,25 +32,51 @@ class Command:
 
 
 def _flags_of(config_class: Any) -> dict[str, Flag]:
-    return {field.name: Flag(field.type, field.metadata["help"], field.default) for field in fields(config_class)}
+    return {
+        field.name: Flag(field.metadata["placeholder"] or field.type, field.metadata["help"], field.default)
+        for field in fields(config_class)
+    }
+
+
+def _training_flags(config_class: Any) -> dict[str, Flag]:
+    return {
+        "out": Flag("FOLDER", "the run's folder, new or empty (default: a new one under runs/)"),
+        "config": Flag("FILE", "settings in TOML, or a run's config.json; flags override them"),
+        "seeds": Flag(tuple[int, ...], "make one run for each of these seeds, as in 0,1,2"),
+        **_flags_of(config_class),
+        "metadata": Flag(dict[str, Any], "anything to keep in the policy file"),
+        "progress": _PROGRESS,
+    }
 
 
 _PPO = _flags_of(PPOConfig)
 _PROGRESS = Flag(bool, "show progress on stderr", True)
 _ENV_FORMS = "a Gymnasium id, module:Id, envpool:Id or path/file.py:name"
+_PLAYER = ("RUN", "a run's folder, a policy file such as RUN/best.safetensors, or a controller as path/file.py:name")
+_PLAYING = {
+    "episodes": Flag(int, "how many to play", 20),
+    "env": Flag("ENV", f"{_ENV_FORMS} (default: the run's own)"),
+    "env_kwargs": _PPO["env_kwargs"],
+    "max_episode_steps": _PPO["max_episode_steps"],
+    "seed": Flag(int, "picks the episodes", 0),
+    "deterministic": Flag(bool, "take each action's mode instead of sampling it", True),
+}
 
 COMMANDS = {
     "train": Command(
         "train",
         "Train a policy with PPO.",
         ("ENV", _ENV_FORMS),
+        _training_flags(PPOConfig),
+        results.training,
+    ),
+    "clone": Command(
+        "clone",
+        "Learn a policy from demonstrations.",
+        ("DATA...", "Minari datasets, NPZ or HDF5 arrays, or CSV, TSV, JSON Lines or Parquet tables"),
         {
-            "out": Flag("FOLDER", "the run's folder, new or empty (default: a new one under runs/)"),
-            "config": Flag("FILE", "settings in TOML, or a run's config.json; flags override them"),
-            "seeds": Flag(tuple[int, ...], "make one run for each of these seeds, as in 0,1,2"),
-            **_PPO,
-            "metadata": Flag(dict[str, Any], "anything to keep in the policy file"),
-            "progress": _PROGRESS,
+            "env": Flag("ENV", f"{_ENV_FORMS} (default: none, and the spaces are inferred)"),
+            **_training_flags(CloneConfig),
         },
         results.training,
     ),
@@ -69,17 +96,20 @@ COMMANDS = {
     "eval": Command(
         "evaluate",
         "Score a policy on fresh episodes.",
-        ("RUN", "a run's folder, or a policy file such as RUN/best.safetensors"),
-        {
-            "episodes": Flag(int, "how many to play", 20),
-            "env": Flag("ENV", f"{_ENV_FORMS} (default: the run's own)"),
-            "env_kwargs": _PPO["env_kwargs"],
-            "max_episode_steps": _PPO["max_episode_steps"],
-            "seed": Flag(int, "picks the episodes", 0),
-            "deterministic": Flag(bool, "take each action's mode instead of sampling it", True),
-            "video": Flag("FILE", "film the first episode, as .mp4, .webm or .gif"),
-        },
+        _PLAYER,
+        {**_PLAYING, "video": Flag("FILE", "film the first episode, as .mp4, .webm or .gif")},
         results.evaluation,
+    ),
+    "record": Command(
+        "record",
+        "Write a policy's episodes as demonstrations.",
+        _PLAYER,
+        {
+            "out": Flag("FILE", "a new .npz or .csv file, or a folder for a Minari dataset (default: demos-N.npz)"),
+            "format": Flag("npz|csv|minari", "(default: as --out ends)"),
+            **_PLAYING,
+        },
+        results.recording,
     ),
     "report": Command(
         "report",

@@ -4,8 +4,8 @@ import itertools
 import math
 import re
 import struct
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +13,8 @@ import numpy as np
 from offbeat.errors import InputError
 
 DecimalMark = Literal[".", ",", None]
+BadRowHook = Callable[[InputError], None]
+"""Hears of a row that cannot be read. If it returns, the row is skipped."""
 
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _BLANKS = {"", "na", "n/a", "#n/a", "null", "none", "-"}
@@ -35,9 +37,14 @@ class Block:
     """By canonical name, a cell for each row: text, a JSON value or an array. None stands for no cell."""
     decimal_mark: DecimalMark = "."
     """None if the file does not show whether 1,234 is one or a thousand."""
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    """The columns' names as the file has them."""
 
     def __len__(self) -> int:
         return len(self.places)
+
+    def spelled(self, name: str) -> str:
+        return self.spellings.get(name, name)
 
     def where(self, row: int) -> str:
         return f"{self.file}, {self.unit} {self.places[row]}"
@@ -98,7 +105,7 @@ class Block:
                 values[index] = _number(cell, self.decimal_mark)
             except ValueError as error:
                 row = int(np.searchsorted(row_ends, index, side="right"))
-                raise self.refuse(row, f"{name} holds {cell!r:.60}, {error}.") from None
+                raise self.refuse(row, f"{self.spelled(name)} holds {cell!r:.60}, {error}.") from None
         return values
 
 

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from offbeat.data.blocks import Block, DecimalMark, canonical
+from offbeat.data.blocks import BadRowHook, Block, DecimalMark, canonical
 from offbeat.data.text import decoded, skip_cut_off
 from offbeat.errors import InputError
 
@@ -20,7 +20,7 @@ _DECIMAL = {
 }
 
 
-def read_delimited(batches: Iterator[list[bytes]], name: str) -> Iterator[Block]:
+def read_delimited(batches: Iterator[list[bytes]], name: str, on_bad_row: BadRowHook) -> Iterator[Block]:
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 28))  # a cell may hold a whole list
     lines = _Lines(batches)
     stream = iter(lines)
@@ -45,7 +45,10 @@ def read_delimited(batches: Iterator[list[bytes]], name: str) -> Iterator[Block]
                 if lines.is_cut_at(reader.line_num) and len(row) < width:
                     skip_cut_off(name, reader.line_num)
                     break
-                row = _fitted(row, width, f"{name}, line {reader.line_num}")
+                if _filled_width(row) > width:
+                    on_bad_row(_too_wide(row, width, f"{name}, line {reader.line_num}"))
+                    continue
+                row = row[:width] + [""] * (width - len(row))
             if len(rows) == _ROWS_A_BLOCK:
                 yield _block(name, places, names, rows, mark)
                 rows, places = [], []
@@ -108,8 +111,8 @@ def _header_index(rows: list[list[str]], name: str) -> int:
 
 
 def _column_names(header: list[str], name: str, line: int) -> list[str]:
-    names = [canonical(cell.lstrip("#\ufeff")) for cell in header[: _filled_width(header)]]
-    repeated = [column for column, count in Counter(names).items() if column and count > 1]
+    names = [cell.lstrip("#\ufeff").strip() for cell in header[: _filled_width(header)]]
+    repeated = [column for column, count in Counter(map(canonical, names)).items() if column and count > 1]
     if repeated:
         raise InputError(f"{name}, line {line}: two columns are called {repeated[0]!r}. Rename or remove one.")
     return names
@@ -125,12 +128,11 @@ def _decimal_mark(rows: list[list[str]], separator: str) -> DecimalMark:
     return "," if separator == ";" and "," in numbers else None
 
 
-def _fitted(row: list[str], width: int, where: str) -> list[str]:
-    if _filled_width(row) > width:
-        raise InputError(
-            f"{where}: {_filled_width(row)} cells, but the header names {width}. Quote cells that hold the separator."
-        )
-    return row[:width] + [""] * (width - len(row))
+def _too_wide(row: list[str], width: int, where: str) -> InputError:
+    return InputError(
+        f"{where}: {_filled_width(row)} cells, but the header names {width} columns. "
+        "Quote cells that hold the separator."
+    )
 
 
 def _ends_mid_cell(cell: str, above: str) -> bool:
@@ -142,5 +144,5 @@ def _ends_mid_cell(cell: str, above: str) -> bool:
 
 def _block(name: str, places: list[int], names: list[str], rows: list[list[str]], mark: DecimalMark) -> Block:
     # A column without a name is an index that pandas or a spreadsheet added.
-    columns = {column: cells for column, cells in zip(names, zip(*rows, strict=True), strict=True) if column}
-    return Block(name, "line", places, columns, mark)
+    columns = {canonical(column): cells for column, cells in zip(names, zip(*rows, strict=True), strict=True) if column}
+    return Block(name, "line", places, columns, mark, {canonical(column): column for column in names})

@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from offbeat.data.blocks import Block, canonical
+from offbeat.data.blocks import BadRowHook, Block, canonical
 from offbeat.data.text import decoded, skip_cut_off
 from offbeat.errors import InputError
 
@@ -16,7 +16,9 @@ _canonical = functools.lru_cache(4096)(canonical)
 _ROWS_A_BLOCK = 4096
 
 
-def read_json(batches: Iterator[list[bytes]], name: str, wanted: Callable[[str], bool]) -> Iterator[Block]:
+def read_json(
+    batches: Iterator[list[bytes]], name: str, wanted: Callable[[str], bool], on_bad_row: BadRowHook
+) -> Iterator[Block]:
     seen: list[list[bytes]] = []
     opening: list[bytes] = []
     while len(opening) < 2 and (batch := next(batches, None)):
@@ -24,12 +26,14 @@ def read_json(batches: Iterator[list[bytes]], name: str, wanted: Callable[[str],
         opening += [line.strip() for line in batch if line.strip()][:2]
     # A document that is spread over lines does not have an object both close and open at a line's end.
     is_lines = len(opening) > 1 and opening[0][:1] == b"{" and (opening[0][-1:] == b"}" or opening[1][:1] == b"{")
-    read = _read_lines if is_lines else _read_document
-    for unit, places, rows in read(itertools.chain(seen, batches), name):
+    batches = itertools.chain(seen, batches)
+    for unit, places, rows in _read_lines(batches, name, on_bad_row) if is_lines else _read_document(batches, name):
         yield _block(name, unit, places, rows, wanted)
 
 
-def _read_lines(batches: Iterator[list[bytes]], name: str) -> Iterator[tuple[str, Sequence[int], list[Any]]]:
+def _read_lines(
+    batches: Iterator[list[bytes]], name: str, on_bad_row: BadRowHook
+) -> Iterator[tuple[str, Sequence[int], list[Any]]]:
     first, broken = 1, None
     for batch in batches:
         places: Sequence[int] = range(first, first + len(batch))
@@ -44,7 +48,8 @@ def _read_lines(batches: Iterator[list[bytes]], name: str) -> Iterator[tuple[str
                 if not line.strip(b" \t\n\x1a"):
                     continue
                 if broken:  # it was not the last line after all
-                    raise InputError(f"{name}, line {broken[0]}: not valid JSON ({broken[1]}).")
+                    on_bad_row(InputError(f"{name}, line {broken[0]}: not valid JSON ({broken[1]})."))
+                    broken = None
                 try:
                     rows.append(_parse(line))
                     places.append(place)
@@ -91,10 +96,14 @@ def _block(name: str, unit: str, places: Sequence[int], rows: list[Any], wanted:
         stray = next(index for index, row in enumerate(rows) if not isinstance(row, dict))
         raise InputError(f"{name}, {unit} {places[stray]}: expected an object with named fields.")
     columns: dict[str, Any] = {}
-    for key in dict.fromkeys(itertools.chain.from_iterable(rows)):
+    keys = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
+    for key in keys:
         column = _canonical(key)
         cells = [row.get(key) for row in rows] if wanted(column) else None
         if cells is not None and column in columns:  # rows that spell one name differently
-            cells = [old if new is None else new for old, new in zip(columns[column], cells, strict=True)]
+            pairs = list(zip(columns[column], cells, strict=True))
+            if both := [place for place, (old, new) in zip(places, pairs, strict=True) if None not in (old, new)]:
+                raise InputError(f"{name}, {unit} {both[0]}: two fields are called {column!r}. Rename or remove one.")
+            cells = [old if new is None else new for old, new in pairs]
         columns[column] = cells
-    return Block(name, unit, places, columns)
+    return Block(name, unit, places, columns, spellings={_canonical(key): key for key in reversed(keys)})

@@ -13,6 +13,14 @@ def is_text(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Text) or (space.dtype is not None and space.dtype.kind in "US")
 
 
+def without_text(space: spaces.Space) -> spaces.Space:
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, without_text(field)) for key, field in space.spaces.items() if not is_text(field)])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(without_text(field) for field in space.spaces if not is_text(field))
+    return space
+
+
 def space_to_json(space: spaces.Space) -> dict[str, Any]:
     if isinstance(space, spaces.Dict):
         return {

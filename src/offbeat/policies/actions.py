@@ -41,6 +41,18 @@ def centre_and_radius(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
     return (high + low) / 2, (high - low) / 2
 
 
+def change_of_bounds(old: Layout, new: Layout) -> tuple[np.ndarray, np.ndarray]:
+    """The scale and shift that turn raw actions for `old` into those that mean the same for `new`."""
+
+    def of_columns(layout: Layout) -> np.ndarray:
+        boxes = [centre_and_radius(leaf) for leaf in layout.leaves if leaf.is_continuous]
+        centre, radius = np.concatenate([np.empty((2, 0)), *boxes], axis=1)
+        return np.array([centre, np.where(radius, radius, 1)])
+
+    (old_centre, old_radius), (centre, radius) = of_columns(old), of_columns(new)
+    return old_radius / radius, (old_centre - centre) / radius
+
+
 def _bounds(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
     return leaf.space.low.astype(np.float64).ravel(), leaf.space.high.astype(np.float64).ravel()
 

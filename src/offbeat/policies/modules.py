@@ -1,6 +1,8 @@
 """The policy's networks and action distribution in torch."""
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +12,9 @@ from offbeat.errors import InputError
 from offbeat.policies.heads import HALF_LOG_TWO_PI, ILLEGAL_LOGIT
 from offbeat.policies.spec import Network, PolicySpec
 from offbeat.storage import Tensors
+
+# Multiply-adds in a forward pass. Below this, waking more threads costs more than they save.
+_WORK_FOR_THREADS = 20_000_000
 
 
 class MLP(nn.Module):
@@ -31,7 +36,7 @@ class Distribution:
     """A diagonal Gaussian times independent categoricals. Every method returns one value a row."""
 
     def __init__(self, layout: Layout, outputs: Tensor, log_std: Tensor, mask: Tensor | None = None) -> None:
-        self.mean, logits = outputs[:, : layout.n_continuous], outputs[:, layout.n_continuous :]
+        self.mean, logits = outputs.split([layout.n_continuous, layout.width - layout.n_continuous], dim=1)
         self.log_std = log_std
         if mask is not None:
             logits = logits.masked_fill(~mask, ILLEGAL_LOGIT)
@@ -40,11 +45,11 @@ class Distribution:
 
     def log_prob(self, raw: Tensor) -> Tensor:
         gaussians = self.mean.shape[1]
-        z = (raw[:, :gaussians] - self.mean) / self.log_std.exp()
-        total = -(0.5 * z.square() + self.log_std + HALF_LOG_TWO_PI).sum(dim=1)
-        for column, logp in enumerate(self.choices, start=gaussians):
-            total = total + logp.gather(1, raw[:, column, None].long())[:, 0]
-        return total
+        terms = [logp.gather(1, raw[:, at, None].long())[:, 0] for at, logp in enumerate(self.choices, gaussians)]
+        if gaussians:
+            z = (raw[:, :gaussians] - self.mean) / self.log_std.exp()
+            terms.append(-(0.5 * z.square() + self.log_std + HALF_LOG_TWO_PI).sum(dim=1))
+        return sum(terms[1:], terms[0])
 
     def entropy(self) -> Tensor:
         total = (self.log_std + 0.5 + HALF_LOG_TWO_PI).sum().expand(len(self.mean))
@@ -78,6 +83,16 @@ class ActorCritic(nn.Module):
 
     def weights(self) -> Tensors:
         return {name: tensor.cpu().numpy().copy() for name, tensor in self.state_dict().items()}
+
+
+@contextlib.contextmanager
+def threads_for(work: int) -> Iterator[None]:
+    usual = torch.get_num_threads()
+    torch.set_num_threads(usual if work >= _WORK_FOR_THREADS else 1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)
 
 
 def usable_device(name: str) -> torch.device:

@@ -1,7 +1,8 @@
 """A trained MLP policy and its file. It needs NumPy alone."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,22 @@ from offbeat import storage
 from offbeat.envs.layout import Layout, Leaves
 from offbeat.errors import InputError
 from offbeat.policies import heads
-from offbeat.policies.actions import ActionMap
+from offbeat.policies.actions import ActionMap, change_of_bounds
 from offbeat.policies.normaliser import Normaliser, features
-from offbeat.policies.spec import LOG_STD, NETWORKS, Network, PolicySpec
+from offbeat.policies.spec import LOG_STD, NETWORKS, Network, PolicySpec, with_actions_mapped
 from offbeat.storage import Tensors
 
 KIND = "actor_critic"
 
+Play = Callable[[Leaves, np.ndarray], Leaves]
+"""From a batch of observations, and a flag for each that begins an episode, to actions."""
+
 
 class Policy:
-    """Acts on observations as the environment gives them. Its normaliser is frozen."""
+    """Acts on observations as the environment gives them. Its normaliser is frozen.
+
+    `value_scale` is None for a clone, whose critic was never trained.
+    """
 
     def __init__(
         self,
@@ -29,9 +36,9 @@ class Policy:
         weights: Tensors,
         normaliser: Normaliser | None,
         *,
-        value_scale: float = 1.0,
+        value_scale: float | None = 1.0,
         metadata: Mapping[str, Any] | None = None,
-        seed: int | None = None,
+        seed: int | np.random.Generator | None = None,
     ) -> None:
         self.spec, self.weights, self.normaliser, self.value_scale = spec, weights, normaliser, value_scale
         self.metadata = dict(metadata or {})
@@ -45,6 +52,11 @@ class Policy:
     @property
     def action_space(self) -> Space:
         return self.spec.action.space
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """For a clone, the columns that make up an observation, in order."""
+        return self.spec.obs_columns
 
     def reset(self) -> None:
         """Clear the memory between episodes. An MLP has none."""
@@ -65,6 +77,8 @@ class Policy:
 
     def value(self, obs: Any) -> Any:
         """The expected discounted return, in the environment's units: a float, or an array for a batch."""
+        if self.value_scale is None:
+            raise InputError("A clone has no critic, and so no values. `offbeat train --init` trains one.")
         batched = self._is_batch(obs)
         values = self._outputs("critic", _checked(self.spec.obs, obs, batched=batched))[:, 0] * self.value_scale
         return values if batched else float(values[0])
@@ -82,19 +96,27 @@ class Policy:
         logp = heads.log_prob(self.spec.action, outputs, self.weights[LOG_STD], raw, self._mask(mask, len(raw)))
         return logp if batched else float(logp[0])
 
+    def fitted_to(self, obs: Layout, action: Layout, env_name: str) -> "Policy":
+        """The same policy for these spaces, which may differ from its own only in bounds that it had to guess."""
+        self.spec.check_fits(obs, action, env_name)
+        if not self.spec.is_inferred:
+            return self
+        weights = with_actions_mapped(self.spec, self.weights, *change_of_bounds(self.spec.action, action))
+        spec = replace(self.spec, obs=obs, action=action)
+        return Policy(spec, weights, self.normaliser, value_scale=self.value_scale, seed=self._rng)
+
+    def playing(self, obs: Layout, action: Layout, env_name: str, deterministic: bool) -> Play:
+        own = self.fitted_to(obs, action, env_name)
+        return lambda leaves, _first: own.act_on_leaves(leaves, deterministic)
+
     def act_on_leaves(self, obs: Leaves, deterministic: bool, mask: np.ndarray | None = None) -> Leaves:
         rng = None if deterministic else self._rng
         raw = heads.choose(self.spec.action, self._outputs("actor", obs), self.weights[LOG_STD], mask, rng)
         return self._action_map.to_env(raw)
 
     def _outputs(self, network: Network, obs: Leaves) -> np.ndarray:
-        x = features(self.spec.obs, self.normaliser, *self.spec.obs.flatten(obs))
-        for layer in range(len(self.spec.hidden) + 1):
-            if layer:
-                x = np.tanh(x) if self.spec.activation == "tanh" else np.maximum(x, 0)
-            name = f"{network}.layers.{layer}"
-            x = x @ self.weights[f"{name}.weight"].T + self.weights[f"{name}.bias"]
-        return x
+        inputs = features(self.spec.obs, self.normaliser, *self.spec.obs.flatten(obs))
+        return mlp_outputs(self.spec, self.weights, network, inputs)
 
     def _is_batch(self, obs: Any) -> bool:
         try:
@@ -117,6 +139,15 @@ class Policy:
             if not (any_legal := legal[:, first:last].any(axis=1)).all():
                 raise InputError(f"The mask leaves no legal action in row {any_legal.argmin()}.")
         return legal
+
+
+def mlp_outputs(spec: PolicySpec, weights: Tensors, network: Network, inputs: np.ndarray) -> np.ndarray:
+    x = inputs
+    for layer in range(len(spec.hidden) + 1):
+        if layer:
+            x = np.tanh(x) if spec.activation == "tanh" else np.maximum(x, 0)
+        x = x @ weights[f"{network}.layers.{layer}.weight"].T + weights[f"{network}.layers.{layer}.bias"]
+    return x
 
 
 def save_policy(path: Path, policy: Policy, provenance: Mapping[str, Any]) -> None:

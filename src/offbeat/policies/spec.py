@@ -30,10 +30,11 @@ class PolicySpec:
     action: Layout
     hidden: tuple[int, ...]
     activation: Activation
-
-    @property
-    def action_columns(self) -> int:
-        return self.action.n_continuous + len(self.action.choice_sizes)
+    obs_columns: tuple[str, ...] = ()
+    action_columns: tuple[str, ...] = ()
+    """For a clone, the names of the columns that it learned from, in order."""
+    is_inferred: bool = False
+    """The spaces were guessed from data, so a Box action's bounds are only the range that was seen."""
 
     def sizes(self, network: Network) -> tuple[int, ...]:
         return (self.obs.width, *self.hidden, self.action.width if network == "actor" else 1)
@@ -51,10 +52,15 @@ class PolicySpec:
     def check_fits(self, obs: Layout, action: Layout, env_name: str) -> None:
         for own, other in ((self.obs, obs), (self.action, action)):
             # An observation's bounds are never used, but an action's decide what the outputs mean.
-            if own.signature != other.signature or (own is self.action and not _same_bounds(own, other)):
+            has_bounds = own is self.action and not self.is_inferred
+            if own.signature != other.signature or (has_bounds and not _same_bounds(own, other)):
                 raise InputError(
                     f"The policy's {own.role} space is {own.space}, but {env_name} has {other.space}. "
-                    "Give an environment with the spaces that it was trained on."
+                    + (
+                        "Clone it again with --env."
+                        if self.is_inferred
+                        else "Give an environment with the same spaces."
+                    )
                 )
 
     def to_json(self) -> dict[str, Any]:
@@ -62,6 +68,8 @@ class PolicySpec:
             "observation_space": space_to_json(self.obs.space),
             "action_space": space_to_json(self.action.space),
             "network": {"hidden": list(self.hidden), "activation": self.activation},
+            "columns": {"observation": list(self.obs_columns), "action": list(self.action_columns)},
+            "inferred_spaces": self.is_inferred,
         }
 
     @staticmethod
@@ -71,6 +79,9 @@ class PolicySpec:
             layout_of(space_from_json(described["action_space"]), "action"),
             tuple(described["network"]["hidden"]),
             described["network"]["activation"],
+            tuple(described["columns"]["observation"]),
+            tuple(described["columns"]["action"]),
+            described["inferred_spaces"],
         )
 
 
@@ -88,6 +99,24 @@ def initial_weights(
                 value = np.full(shape, log_std if name == LOG_STD else 0.0)
             weights[name] = value.astype(np.float32)
     return weights
+
+
+def with_actions_mapped(spec: PolicySpec, weights: Tensors, scale: np.ndarray, shift: np.ndarray) -> Tensors:
+    """The weights of an actor whose Gaussian samples are `scale * sample + shift`."""
+    rest = spec.action.width - spec.action.n_continuous
+    mapped = _with_outputs_mapped(spec, weights, np.append(scale, np.ones(rest)), np.append(shift, np.zeros(rest)))
+    return mapped | {LOG_STD: (weights[LOG_STD] + np.log(scale)).astype(np.float32)}
+
+
+def with_logits_scaled(spec: PolicySpec, weights: Tensors, factor: float) -> Tensors:
+    scale = np.where(np.arange(spec.action.width) < spec.action.n_continuous, 1.0, factor)
+    return _with_outputs_mapped(spec, weights, scale, np.zeros_like(scale))
+
+
+def _with_outputs_mapped(spec: PolicySpec, weights: Tensors, scale: np.ndarray, shift: np.ndarray) -> Tensors:
+    weight, bias = (f"actor.layers.{len(spec.hidden)}.{name}" for name in ("weight", "bias"))
+    mapped = {weight: weights[weight] * scale[:, None], bias: weights[bias] * scale + shift}
+    return weights | {name: values.astype(np.float32) for name, values in mapped.items()}
 
 
 def _same_bounds(first: Layout, second: Layout) -> bool:

@@ -51,6 +51,22 @@ class PPOConfig:
     max_grad_norm: float = setting(0.5, "the actor's gradient is clipped to this norm", above=0)
     critic_max_grad_norm: float | None = setting(None, "the critic's (default: the actor's)", above=0)
 
+    init: str | None = setting(None, "a cloned or PPO policy to start from", placeholder="RUN")
+    warmup_steps: int | None = setting(
+        None, "with init: steps in which only the critic learns (default: by the budget)", at_least=0
+    )
+    min_noise: float = setting(
+        0.3, "with init: least first deviation of a Box action, and share of a choice's largest entropy", at_least=0
+    )
+    kl_coef: float = setting(0.1, "with init: first weight of the KL from the starting policy", at_least=0)
+    hold_steps: int | None = setting(
+        None, "with init: steps over which that KL and the demos fade (default: by the budget)", at_least=0
+    )
+    demos: tuple[str, ...] = setting(
+        (), "with init: data to keep imitating, or a cloning run for its own", placeholder="DATA"
+    )
+    demo_coef: float = setting(0.1, "with demos: first weight of their log-likelihood", at_least=0)
+
     eval_every: int | None = setting(None, "evaluate at this interval of steps, keeping the best", at_least=1)
     eval_episodes: int = setting(10, "episodes in each such evaluation", at_least=1)
     info_keys: tuple[str, ...] = setting((), "numbers in the environment's info to log")

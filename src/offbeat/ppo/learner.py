@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from offbeat import storage
+from offbeat.data.demos.reading import Demos
 from offbeat.errors import RunError
 from offbeat.policies import heads
 from offbeat.policies.normaliser import Normaliser, features
 from offbeat.policies.policy import Policy
-from offbeat.policies.spec import LOG_STD, PolicySpec, initial_weights
+from offbeat.policies.spec import LOG_STD, PolicySpec, initial_weights, with_logits_scaled
+from offbeat.ppo import handover
 from offbeat.ppo.advantages import gae
 from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.contract import ACTOR_STATS, CRITIC_STATS, Batch, Descent, Engine, Plan, Stats
@@ -24,11 +27,22 @@ KL_STOP_FACTOR = 1.5
 
 
 class Learner:
-    """`config` has been through `defaults.resolve`. `saved` is an earlier learner's `state()`."""
+    """`config` has been through `defaults.resolve`. `saved` is an earlier learner's `state()`.
 
-    def __init__(self, config: PPOConfig, spec: PolicySpec, saved: Tensors | None = None) -> None:
+    Without one, it begins from `start` and is held to it and to `demos`, or else from fresh weights.
+    """
+
+    def __init__(
+        self,
+        config: PPOConfig,
+        spec: PolicySpec,
+        saved: Tensors | None = None,
+        start: Policy | None = None,
+        demos: Demos | None = None,
+    ) -> None:
         assert config.gamma is not None
         self.config, self.spec, self.gamma = config, spec, config.gamma
+        self._anchor: handover.Anchor | None = None
         if saved is None:
             gains = {"actor_gain": config.actor_gain, "critic_gain": config.critic_gain}
             self.weights = initial_weights(
@@ -36,11 +50,17 @@ class Learner:
             )
             self.updates = 0
             self._obs_moments, self._reward_scale = Normaliser.identity(spec.obs.n_continuous), RewardScale()
+            if start is not None:
+                self._anchor = handover.anchor_at(start, demos, config)
+                self.weights |= ({} if start.value_scale is None else start.weights) | self._anchor.actor
+                self._obs_moments = start.normaliser or self._obs_moments
         else:
             self.weights = storage.under("weights.", saved)
             self.updates = int(saved["updates"])
             self._obs_moments = Normaliser.from_tensors(storage.under("obs_moments.", saved))
             self._reward_scale = RewardScale.from_tensors(storage.under("reward_scale.", saved))
+            if anchor := storage.under("anchor.", saved):
+                self._anchor = handover.Anchor.from_tensors(anchor)
         self._engine = _engine(config, spec, self.weights, storage.under("optimiser.", saved or {}))
 
     @property
@@ -57,6 +77,7 @@ class Learner:
             **storage.prefixed("optimiser.", self._engine.optimiser_state()),
             **storage.prefixed("obs_moments.", self._obs_moments.tensors()),
             **storage.prefixed("reward_scale.", self._reward_scale.tensors()),
+            **storage.prefixed("anchor.", self._anchor.tensors() if self._anchor else {}),
         }
 
     def close(self) -> None:
@@ -68,10 +89,17 @@ class Learner:
             self._reward_scale = self._reward_scale.updated(rollout, self.gamma)
         batch, seen, explained_variance = self.prepare(rollout)
         plan = self._plan(len(batch.features), rate_factor)
+        if self._anchor is not None:
+            ramp, hold = handover.schedule(self.config, self._anchor.steps, len(batch.features))
+            plan = replace(plan, actor=plan.actor._replace(rate=ramp * plan.actor.rate))
+            batch = handover.held(batch, self._anchor, self.spec, self.config, hold, self.weights)
         stats = self._engine.update(batch, plan)
         self.weights = _finite(self._engine.weights(), self.updates + 1)
-        # Only now, so that the sampler and this update saw the same features and the first ratio was 1.
-        self._obs_moments = self._obs_moments.updated(seen)
+        if self._anchor is None:
+            # Only now, so that the sampler and this update saw the same features and the first ratio was 1.
+            self._obs_moments = self._obs_moments.updated(seen)
+        else:  # moving the normaliser would change the starting policy's actions behind its back
+            self._advance(self._anchor, batch, has_actor_moved=plan.actor.rate > 0)
         self.updates += 1
         metrics = {"updates": self.updates, **_summary(stats, plan), "learning_rate": plan.actor.rate}
         if explained_variance is not None:
@@ -125,6 +153,15 @@ class Learner:
             continuous[kept],
             float(1 - advantage_variance / target_variance) if target_variance else None,
         )
+
+    def _advance(self, anchor: handover.Anchor, batch: Batch, *, has_actor_moved: bool) -> None:
+        self._anchor = replace(anchor, steps=anchor.steps + len(batch.features))
+        if has_actor_moved and not anchor.is_softened:
+            factor = handover.softening(self.spec, self.weights, batch.features, self.config.min_noise)
+            self._anchor = handover.softened(self._anchor, self.spec, factor)
+            self.weights = with_logits_scaled(self.spec, self.weights, factor)
+            self._engine.close()
+            self._engine = _engine(self.config, self.spec, self.weights, self._engine.optimiser_state())
 
     def _plan(self, rows: int, rate_factor: float) -> Plan:
         config: Any = self.config  # resolved, so none of these is None

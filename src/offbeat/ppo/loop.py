@@ -5,6 +5,7 @@ import math
 import time
 from typing import Any
 
+from offbeat.data.demos.reading import Demos
 from offbeat.envs.sources import EnvSource
 from offbeat.errors import notify
 from offbeat.policies.policy import Policy, save_policy
@@ -24,15 +25,23 @@ from offbeat.seeds import Stream, env_seed, generator
 from offbeat.storage import load_tensors
 
 
-def run_ppo(folder: RunFolder, config: PPOConfig, source: EnvSource, spec: PolicySpec, watch: Watch) -> Result:
-    """Train from the folder's checkpoint, or from the start if it has none, up to `config.steps`."""
+def run_ppo(
+    folder: RunFolder,
+    config: PPOConfig,
+    source: EnvSource,
+    spec: PolicySpec,
+    watch: Watch,
+    start: Policy | None = None,
+    demos: Demos | None = None,
+) -> Result:
+    """Train up to `config.steps`: from the folder's checkpoint, or from `start` or fresh weights if it has none."""
     assert config.envs is not None and config.rollout_steps is not None
     tensors, saved = folder.read_checkpoint() or (None, {})
     metadata = folder.read_config()["metadata"]
 
     with contextlib.ExitStack() as stack:
         sampler = stack.enter_context(contextlib.closing(_sampler(config, source, spec, saved)))
-        learner = stack.enter_context(contextlib.closing(Learner(config, spec, tensors)))
+        learner = stack.enter_context(contextlib.closing(Learner(config, spec, tensors, start, demos)))
         journal = stack.enter_context(Journal(folder, config.steps, saved, watch, config.tensorboard))
         interrupts = stack.enter_context(held_interrupts())
         episodes = EpisodeLog(config.envs, config.info_keys, saved.get("episodes"))

@@ -3,14 +3,18 @@
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
+from pathlib import Path
 from typing import Any
 
 from offbeat import settings as setting_tools
+from offbeat.data.demos.config import DemoConfig
+from offbeat.data.demos.reading import Demos, read_demonstrations
 from offbeat.envs.sources import EnvLike, EnvSource, open_envs, source_of
 from offbeat.envs.stepping import SingleEnvs
 from offbeat.errors import InputError, notify
 from offbeat.policies.heads import largest_entropy
+from offbeat.policies.policy import Policy
 from offbeat.policies.spec import PolicySpec
 from offbeat.ppo import defaults
 from offbeat.ppo.config import PPOConfig
@@ -18,10 +22,12 @@ from offbeat.ppo.loop import run_ppo
 from offbeat.runs.folder import RunFolder, create_runs, discard_if_unbegun
 from offbeat.runs.journal import Callback, Watch
 from offbeat.runs.result import Result
+from offbeat.runs.starting import asked_settings, check_runnable, new_record, starting_policy
 from offbeat.runs.supervision import see_through
 from offbeat.seeds import seeded_globals
 
 KIND = "ppo"
+_NEED_INIT = ("warmup_steps", "min_noise", "kl_coef", "hold_steps", "demos", "demo_coef")
 
 
 def train(
@@ -47,21 +53,19 @@ def train(
         progress: whether to show progress on stderr.
         settings: any flag of `offbeat train --help`, with underscores for dashes.
     """
-    if seeds is not None and "seed" in settings:
-        raise InputError("Both seed and seeds are given. Keep one.")
-    values = {} if config is None else setting_tools.read_file(config, overridden=settings.keys())
-    seeds_in_file = values.pop("seeds", None)
-    seeds = seeds_in_file if seeds is None and "seed" not in settings else seeds
-    asked = setting_tools.build(PPOConfig, values | settings)
+    values, seeds = asked_settings(config, seeds, settings)
+    start, values = starting_policy(values)
+    asked = setting_tools.build(PPOConfig, values)
+    if start is None and (unused := [name for name in _NEED_INIT if getattr(asked, name) != getattr(PPOConfig, name)]):
+        raise InputError(f"{unused[0]} applies only to a run that starts from a policy. Add --init, or leave it out.")
+    asked = replace(
+        asked, demos=tuple(str(Path(name).resolve()) if Path(name).exists() else name for name in asked.demos)
+    )
     source = source_of(env, asked.env_kwargs, asked.max_episode_steps)
     spec, resolved = _prepare(asked, source)
-    record = {
-        "kind": KIND,
-        "env": source.text,
-        "env_name": source.name,
-        "settings": asdict(resolved),
-        "automatic": [name for name, value in asdict(asked).items() if value != getattr(resolved, name)],
-        "metadata": setting_tools.convert("metadata", metadata or {}, dict[str, Any]),
+    check_runnable(resolved)
+    spec, start, demos = _handed_over(resolved, spec, start, source.name)
+    record = new_record(KIND, source, asked, resolved, metadata) | {
         "policy": spec.to_json(),
         "largest_entropy": None if spec.action.n_continuous else largest_entropy(spec.action),
     }
@@ -69,7 +73,8 @@ def train(
     watch = Watch(callback, progress)
 
     def run(folder: RunFolder) -> Result:
-        return run_ppo(folder, replace(resolved, seed=folder.read_config()["settings"]["seed"]), source, spec, watch)
+        own = replace(resolved, seed=folder.read_config()["settings"]["seed"])
+        return run_ppo(folder, own, source, spec, watch, start, demos)
 
     try:
         return see_through(top, folders, run)
@@ -89,16 +94,18 @@ def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, A
     asked = setting_tools.build(PPOConfig, values)
     source = folder.env_source(env)
     spec, config = _prepare(asked, source)
-    PolicySpec.from_json(record["policy"]).check_fits(spec.obs, spec.action, source.name)
-    done = folder.steps_done()
-    if config.steps < min(done, record["settings"]["steps"]):
-        raise InputError(f"steps is {config.steps}, but {folder.path} has done {done}. Give the new total.")
+    own = PolicySpec.from_json(record["policy"])
+    own.check_fits(spec.obs, spec.action, source.name)
+    folder.check_new_total(config.steps)
+    check_runnable(config)
+    start = None if folder.read_checkpoint() else starting_policy(values)[0]
+    spec, start, demos = _handed_over(config, replace(own, obs=spec.obs, action=spec.action), start, source.name)
     if source.text is not None:
         if source.name != record["env_name"]:
             notify(f"{folder.path} began on {record['env_name']}, and goes on with {source.name}.")
         record |= {"env": source.text, "env_name": source.name}
     folder.write_config(record | {"settings": asdict(config)})
-    return run_ppo(folder, config, source, spec, watch)
+    return run_ppo(folder, config, source, spec, watch, start, demos)
 
 
 def _prepare(config: PPOConfig, source: EnvSource) -> tuple[PolicySpec, PPOConfig]:
@@ -110,13 +117,20 @@ def _prepare(config: PPOConfig, source: EnvSource) -> tuple[PolicySpec, PPOConfi
         notify(f"Skipping the text in {', '.join(spec.obs.skipped)}: the policy reads only numbers.")
     if config.eval_every and source.is_ready:
         raise InputError("eval_every needs an environment of its own. Pass an id or a factory, not a ready one.")
-    resolved = defaults.resolve(config, source, spec, None if can_be_copied else probe.count)
-    if resolved.device != "cpu":
-        from offbeat.policies.modules import usable_device
+    return spec, defaults.resolve(config, source, spec, None if can_be_copied else probe.count)
 
-        usable_device(resolved.device)
-    if resolved.tensorboard:
-        from offbeat.runs.board import require_tensorboard
 
-        require_tensorboard()
-    return spec, resolved
+def _handed_over(
+    config: PPOConfig, spec: PolicySpec, start: Policy | None, env_name: str
+) -> tuple[PolicySpec, Policy | None, Demos | None]:
+    if start is None:
+        return spec, None, None
+    start = start.fitted_to(spec.obs, spec.action, env_name)
+    spec = replace(spec, obs_columns=start.spec.obs_columns, action_columns=start.spec.action_columns)
+    if not config.demos:
+        return spec, start, None
+    data, reading = list(config.demos), DemoConfig(validation=0)
+    if (folder := RunFolder(Path(data[0]))).config.is_file():  # a cloning run: the same rows, with the same weights
+        data, saved = folder.data_paths() + data[1:], folder.read_config()["settings"]
+        reading = setting_tools.build(DemoConfig, {field.name: saved[field.name] for field in fields(DemoConfig)})
+    return spec, start, read_demonstrations(data, reading, (spec.obs, spec.action), spec)

@@ -51,6 +51,10 @@ class RunFolder:
         return self.path / "checkpoint.safetensors"
 
     @property
+    def fit(self) -> Path:
+        return self.path / "fit.json"
+
+    @property
     def report(self) -> Path:
         return self.path / "report.html"
 
@@ -81,9 +85,23 @@ class RunFolder:
         checkpoint = self.read_checkpoint()
         return checkpoint[1]["steps"] if checkpoint else 0
 
+    def check_new_total(self, steps: int | None) -> None:
+        done = self.steps_done()
+        if steps is None or steps < min(done, self.read_config()["settings"]["steps"]):
+            raise InputError(f"steps is {steps}, but {self.path} has done {done}. Give the new total.")
+
+    def data_paths(self) -> list[str]:
+        """The demonstrations that the run learned from."""
+        paths = self.read_config().get("data")
+        if not paths:
+            raise InputError(f"{self.path} did not learn from files, so it has no data to read again.")
+        return paths
+
     def env_source(self, env: EnvLike | None = None) -> EnvSource:
         """The environment that the run trained on. `env` stands in for it, and gets the same arguments."""
         record = self.read_config()
+        if env is None and record.get("has_env") is False:
+            raise InputError(f"{self.path} was cloned without an environment. Give --env.")
         if env is None and record["env"] is None:
             raise InputError(
                 f"{self.path} began from the Python object {record['env_name']}, which a run cannot keep. "
@@ -123,6 +141,22 @@ def find_runs(name: str | os.PathLike) -> list[RunFolder]:
     return [RunFolder(config.parent) for config in sorted(configs, key=_natural_order)]
 
 
+def policy_path(run: str | os.PathLike) -> Path:
+    path = Path(run).expanduser()
+    if path.is_file():
+        return path
+    if (path / "policy.safetensors").is_file():
+        return path / "policy.safetensors"
+    if path.suffix == ".safetensors":
+        raise InputError(f"There is no file {path}. A run keeps best.safetensors only with --eval-every.")
+    folders = find_runs(path)
+    if len(folders) > 1:
+        raise InputError(f"{path} holds {len(folders)} runs. Choose one, such as {folders[0].path}.")
+    if not folders[0].policy.is_file():
+        raise InputError(f"{folders[0].path} has no policy yet. Continue it with `offbeat resume {folders[0].path}`.")
+    return folders[0].policy
+
+
 def create_runs(
     out: str | os.PathLike | None, record: Mapping[str, Any], seeds: Sequence[int] | str | None
 ) -> tuple[Path, list[RunFolder]]:
@@ -157,7 +191,7 @@ def discard_if_unbegun(top: Path, folders: Sequence[RunFolder]) -> None:
             return
         for folder in dict.fromkeys([*folders, RunFolder(top)]):
             shutil.rmtree(folder.path / "tensorboard", ignore_errors=True)
-            for file in (folder.policy, folder.checkpoint, folder.metrics, folder.report, folder.config):
+            for file in (folder.policy, folder.checkpoint, folder.metrics, folder.fit, folder.report, folder.config):
                 file.unlink(missing_ok=True)
             (folder.path / _LOCK).unlink(missing_ok=True)
             if folder.path != top:

@@ -84,7 +84,7 @@ def group_runs(folders: Sequence[RunFolder]) -> list[Group]:
 
 def _is_another_seed(run: Run, other: Run) -> bool:
     """Two runs with one seed are no independent samples: they differ in their code, or not at all."""
-    is_same_task = all(run.record.get(key) == other.record.get(key) for key in ("env", "policy"))
+    is_same_task = all(run.record.get(key) == other.record.get(key) for key in ("env", "policy", "data"))
     has_own_seed = run.record["settings"].get("seed") != other.record["settings"].get("seed")
     return is_same_task and has_own_seed and _identity(run) == _identity(other)
 

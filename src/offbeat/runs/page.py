@@ -12,6 +12,7 @@ from offbeat import storage
 from offbeat.intervals import margin95
 from offbeat.pages.charts import Line, key, line_chart
 from offbeat.pages.markup import Finding, document, finding_list, grid, readable, section, table, tag
+from offbeat.runs import cloning_page
 from offbeat.runs.findings import comparison, findings_of
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.groups import Group, group_runs
@@ -29,7 +30,12 @@ _CHARTS = {
     "epochs": ("Epochs", "Fewer when the KL limit stops the actor."),
     "policy_loss": ("Policy loss", "The clipped surrogate, negated."),
     "value_loss": ("Value loss", "Squared error, in scaled rewards."),
+    "reference_kl": ("KL from the starting policy", "While the actor is held to it."),
+    "clone_loss": ("Demonstration loss", "Their negative log-likelihood, times its fading weight."),
+    "gradient_norm": ("Gradient norm", "Before clipping."),
+    "learning_rate": ("Learning rate", "Of the actor."),
 }
+_KINDS = {"ppo": "PPO", "clone": "Cloning"}
 _PHASES = {"collect_seconds": "Collecting", "update_seconds": "Learning", "eval_seconds": "Evaluating"}
 
 
@@ -38,20 +44,33 @@ def write_report(folders: Sequence[RunFolder], out: Path) -> None:
     runs = [run for group in groups for run in group.runs]
     title = ", ".join(dict.fromkeys(run.record["env_name"] for run in runs))
     if len(runs) == 1:
-        subtitle = f"{runs[0].record['kind'].upper()} run in {runs[0].folder.path}"
+        subtitle = f"{_KINDS.get(runs[0].record['kind'], 'A')} run in {runs[0].folder.path}"
     else:
         subtitle = f"{len(runs)} runs, grouped by their settings. Bands and ± are 95% intervals over seeds."
-    headline = line_chart("Return", "Recent training episodes.", _lines(groups, "mean_return", 200), "steps", wide=True)
     page = document(
         title,
         subtitle,
         _summary(groups),
         section("Findings", finding_list([*comparison(groups), *_findings(groups)])),
-        section("Learning", headline, grid(_charts(groups))),
+        section("Learning", *_headlines(groups), grid(_charts(groups))),
+        *cloning_page.sections(groups),
         section("Where the time went", _times(groups)),
         section("Settings", *map(_settings, groups)),
     )
     storage.write_atomically(out, page)
+
+
+def _headlines(groups: list[Group]) -> Iterator[Markup]:
+    if any(group.runs[0].record["kind"] != "clone" for group in groups):
+        yield line_chart("Return", "Recent training episodes.", _lines(groups, "mean_return", 200), "steps", wide=True)
+    losses = [
+        replace(line, label=f"{name} loss" + f", {line.label}" * (len(groups) > 1), colour=None)
+        for name, metric in (("Training", "train_loss"), ("Validation", "validation_loss"))
+        for line in _lines(groups, metric, 200)
+    ]
+    if losses:
+        note = "Negative log-likelihood of the demonstrated action, averaged by weight."
+        yield line_chart("Loss", note, losses, "optimiser steps", wide=True, keyed=True)
 
 
 def _summary(groups: list[Group]) -> Markup:
@@ -59,6 +78,7 @@ def _summary(groups: list[Group]) -> Markup:
         "mean_return": "Final return",
         "eval_return": "Final evaluation",
         "success_rate": "Success rate",
+        "validation_loss": "Final validation loss",
     }
     columns = {metric: title for metric, title in columns.items() if any(g.finals(metric) for g in groups)}
     rows = (
@@ -79,7 +99,7 @@ def _findings(groups: list[Group]) -> Iterator[Finding]:
     for group in groups:
         shared: dict[str, tuple[Finding, list[str]]] = {}
         for run in group.runs:
-            for finding in findings_of(run):
+            for finding in (cloning_page.findings_of if run.record["kind"] == "clone" else findings_of)(run):
                 shared.setdefault(finding.title, (finding, []))[1].append(str(run.record["settings"].get("seed")))
         for finding, seeds in sorted(shared.values(), key=lambda entry: entry[0].level != "problem"):
             where = f"[{group.label}] " if len(groups) > 1 else ""

@@ -11,7 +11,12 @@ from offbeat.pages.markup import readable
 Listener = Callable[[Mapping[str, Any]], None]
 
 _SECONDS_BETWEEN_LINES = 5.0
-_SHOWN = {"mean_return": "return", "eval_return": "eval", "success_rate": "success"}
+_SHOWN = {
+    "mean_return": "return",
+    "eval_return": "eval",
+    "success_rate": "success",
+    "validation_loss": "validation loss",
+}
 
 
 def progress_display(name: str, first: int, total: int) -> contextlib.AbstractContextManager[Listener]:

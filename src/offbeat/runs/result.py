@@ -1,7 +1,8 @@
 """What a training command returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -11,9 +12,11 @@ class Result:
     run: Path
     steps: int
     mean_return: float | None
-    """Of the latest training episodes, or None if none ended. With several seeds, the mean over them."""
+    """Of the latest episodes, or None if none ended. With several seeds, the mean over them."""
     runs: tuple["Result", ...] = ()
     """With several seeds, each one's result."""
+    details: dict[str, Any] = field(default_factory=dict)
+    """What only this kind of run has to tell."""
 
     def __fspath__(self) -> str:
         return str(self.run)

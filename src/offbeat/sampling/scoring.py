@@ -1,21 +1,35 @@
-"""Playing whole episodes with a frozen policy, to score it."""
+"""Playing whole episodes with a frozen policy, to score it or to record it."""
 
 import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
+from offbeat.envs.layout import Layout, Leaves
 from offbeat.envs.sources import EnvSource, open_envs
 from offbeat.envs.stepping import Envs, Step
 from offbeat.errors import RunError, notify
 from offbeat.intervals import margin95
-from offbeat.policies.policy import Policy
+from offbeat.policies.policy import Play
 from offbeat.seeds import seeded_globals
 
 # An episode this long, with no limit given, is taken for one that never ends.
 LONGEST_UNBOUNDED_EPISODE = 200_000
+
+
+class Player(Protocol):
+    def playing(self, obs: Layout, action: Layout, env_name: str, deterministic: bool) -> Play:
+        """Raises InputError if it cannot act in these spaces."""
+
+
+class Observer(Protocol):
+    def acting(self, envs: Envs, obs: Leaves, actions: Leaves, counts: np.ndarray) -> None:
+        """Before each step. `counts` flags the environments whose current episode is one of those asked for."""
+
+    def stepped(self, step: Step) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -31,17 +45,18 @@ class Evaluation:
 
 
 def score(
-    policy: Policy,
+    player: Player,
     source: EnvSource,
     episodes: int,
     seed: int,
     *,
     deterministic: bool = True,
     watch: Callable[[Envs, int], None] | None = None,
+    observer: Observer | None = None,
 ) -> Evaluation:
     """`watch` is called before each step, with the number of episodes that environment 0 has finished."""
     with seeded_globals(seed), contextlib.closing(open_envs(source, 1, seed)) as envs:
-        policy.spec.check_fits(envs.obs_layout, envs.action_layout, source.name)
+        play = player.playing(envs.obs_layout, envs.action_layout, source.name, deterministic)
         # Each environment plays a fixed share. Taking whichever episodes end first would favour short ones.
         shares = np.array([len(range(env, episodes, envs.count)) for env in range(envs.count)])
         played, returns, lengths = np.zeros_like(shares), np.zeros(envs.count), np.zeros_like(shares)
@@ -52,9 +67,14 @@ def score(
                 raise _unusable(source, fault[1], lengths[fault[0]])
             if watch is not None:
                 watch(envs, played[0])
-            step = envs.step(policy.act_on_leaves(obs, deterministic))
+            actions = play(obs, lengths == 0)
+            if observer is not None:
+                observer.acting(envs, obs, actions, played < shares)
+            step = envs.step(actions)
             obs = step.obs
             _add_step(step, returns, lengths, source)
+            if observer is not None:
+                observer.stepped(step)
             if source.max_episode_steps is None and lengths.max() >= LONGEST_UNBOUNDED_EPISODE:
                 notify(
                     f"An episode of {source.name} had not ended after {LONGEST_UNBOUNDED_EPISODE:,} steps, so the "

@@ -1,0 +1,99 @@
+"""Demonstrations as the network reads them, and how well a policy fits them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from offbeat.data.demos.episodes import TRAIN, VALIDATION
+from offbeat.data.demos.reading import Demos
+from offbeat.policies import heads
+from offbeat.policies.actions import ActionMap, centre_and_radius
+from offbeat.policies.normaliser import Normaliser, features
+from offbeat.policies.policy import Policy, mlp_outputs
+from offbeat.policies.spec import LOG_STD
+
+_NUMBERS_A_CHUNK = 1 << 20
+_MOST_OPTIONS_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Rows:
+    features: np.ndarray
+    actions: np.ndarray
+    """Raw, with the continuous columns standardised, so that one rate suits actions in any unit."""
+    weights: np.ndarray
+    train: np.ndarray
+    validation: np.ndarray
+    normaliser: Normaliser | None
+    action_scale: np.ndarray
+    action_centre: np.ndarray
+
+
+def fit_normaliser(demos: Demos) -> Normaliser:
+    """On the training rows that count. A column that never changes in them is centred, but not scaled."""
+    moments, rows = Normaliser.identity(demos.obs_layout.n_continuous), demos.rows(TRAIN)
+    for part in _chunks(rows[demos.weights[rows] > 0], demos.obs_layout.width):
+        moments = moments.updated(demos.obs_layout.flatten([leaf[part] for leaf in demos.obs])[0])
+    is_constant = np.sqrt(moments.var) <= 1e-12 * np.abs(moments.mean)
+    return Normaliser(moments.mean, np.where(is_constant, 1.0, moments.var), moments.count)
+
+
+def prepare(demos: Demos, normaliser: Normaliser | None) -> Rows:
+    layout, train = demos.obs_layout, demos.rows(TRAIN)
+    inputs = np.empty((len(demos.weights), layout.width), np.float32)
+    for part in _chunks(np.arange(len(inputs)), layout.width):
+        inputs[part] = features(layout, normaliser, *layout.flatten([leaf[part] for leaf in demos.obs]))
+    actions = ActionMap(demos.action_layout).to_raw(demos.actions)
+    continuous = actions[:, : demos.action_layout.n_continuous]
+    counted = continuous[train[demos.weights[train] > 0]]
+    centre, scale = counted.mean(axis=0, dtype=np.float64), counted.std(axis=0, dtype=np.float64)
+    scale = np.where(scale > 1e-6 * np.abs(centre), scale, 1.0)
+    continuous -= centre
+    continuous /= scale
+    return Rows(inputs, actions, demos.weights, train, demos.rows(VALIDATION), normaliser, scale, centre)
+
+
+def fit_of(policy: Policy, rows: Rows, names: tuple[str, ...]) -> dict[str, Any]:
+    """On the validation rows, by weight: each continuous column's error, and each choice's confusion matrix."""
+    layout, judged = policy.spec.action, rows.validation if len(rows.validation) else rows.train
+    parts = _chunks(judged, max(policy.spec.sizes("actor")))
+    outputs = np.concatenate([mlp_outputs(policy.spec, policy.weights, "actor", rows.features[part]) for part in parts])
+    chosen = heads.choose(layout, outputs, policy.weights[LOG_STD], None, None)
+    shown, weights, remaining = rows.actions[judged], rows.weights[judged].astype(np.float64), iter(names)
+    errors, confusions = [], []
+    for leaf in layout.leaves:
+        for index, column in enumerate(range(leaf.columns.start, leaf.columns.stop)):
+            name = next(remaining)
+            if leaf.is_continuous:
+                centre, radius = (values[index] for values in centre_and_radius(leaf))
+                truth = (shown[:, column] * rows.action_scale[column] + rows.action_centre[column]) * radius + centre
+                guess = np.clip(
+                    chosen[:, column] * radius + centre, leaf.space.low.flat[index], leaf.space.high.flat[index]
+                )
+                deviations = guess - truth, truth - np.average(truth, weights=weights)
+                error, spread = (float(np.sqrt(np.average(values**2, weights=weights))) for values in deviations)
+                errors.append({"name": name, "error": error, "spread": spread})
+            else:
+                truth, guess = (own[:, layout.n_continuous + column] + leaf.starts[index] for own in (shown, chosen))
+                confusions.append({"name": name, **_confusion(truth.astype(int), guess.astype(int), weights)})
+    return {"split": "validation" if len(rows.validation) else "training", "errors": errors, "confusions": confusions}
+
+
+def _confusion(truth: np.ndarray, guess: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
+    """Counts of rows, by the option shown and the one chosen, for the commonest options."""
+    options, uses = np.unique([truth, guess], return_counts=True)
+    options = np.sort(options[np.argsort(-uses, kind="stable")[:_MOST_OPTIONS_SHOWN]])
+    chosen_for = [guess[truth == option] for option in options]
+    return {
+        "options": options.tolist(),
+        "counts": [[int((guesses == option).sum()) for option in options] for guesses in chosen_for],
+        "accuracy": float(np.average(truth == guess, weights=weights)),
+        "commonest": float(np.bincount(truth - truth.min(), weights).max() / weights.sum()),
+    }
+
+
+def _chunks(rows: np.ndarray, width: int) -> Iterator[np.ndarray]:
+    size = max(1, _NUMBERS_A_CHUNK // width)
+    return (rows[first : first + size] for first in range(0, len(rows), size))

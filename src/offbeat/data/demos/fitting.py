@@ -1,0 +1,125 @@
+"""A sheet's columns, fitted to a space: one that was declared, or one inferred from them."""
+
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from offbeat.data.blocks import canonical
+from offbeat.data.demos.roles import stem
+from offbeat.data.demos.sheet import Sheet
+from offbeat.envs.layout import Layout, Leaf, Leaves
+from offbeat.errors import InputError
+
+MOST_INFERRED_OPTIONS = 256
+_ROUNDING = 1e-4  # of a bound's size: how far outside it a number saved with few digits may fall
+
+
+def infer_observation_space(sheet: Sheet) -> Space:
+    if sheet.source.observation_space is not None:
+        return sheet.source.observation_space
+    boxes = {sheet.spelled(name): _unbounded(sheet.columns[name].shape[1:]) for name in sheet.roles.obs}
+    keys = [re.sub(r"(?i)^(obs|observations?)[./]", "", name) for name in boxes]
+    if not set(keys) & set(boxes):  # the fields of an object, or a group of arrays
+        return spaces.Dict(list(zip(keys, boxes.values(), strict=True)))
+    shapes = [box.shape for box in boxes.values()]
+    return _unbounded(shapes[0] if len(shapes) == 1 and shapes[0] else (sum(map(math.prod, shapes)),))
+
+
+def infer_action_space(sheets: Sequence[Sheet], known: Space | None = None) -> Space:
+    """Whole numbers in a small range are choices. Others get the range seen, widened to a `known` Box's."""
+    declared = known or sheets[0].source.action_space
+    if declared is not None and not (known and isinstance(known, spaces.Box)):
+        return declared
+    parts = [_flat(sheet, sheet.roles.action)[~sheet.is_bad] for sheet in sheets]
+    width = math.prod(known.shape or ()) if known else parts[0].shape[1]
+    values = np.concatenate([np.empty((0, width)), *(part for part in parts if part.shape[1] == width)])
+    if not len(values):
+        return known or _unbounded((width,))  # what is wrong is told when the rows are fitted to it
+    low, high = values.min(axis=0), values.max(axis=0)
+    if isinstance(known, spaces.Box):
+        return _box(np.minimum(low.reshape(known.shape), known.low), np.maximum(high.reshape(known.shape), known.high))
+    start = np.minimum(low, 0)
+    if (values == np.rint(values)).all() and (high - start < MOST_INFERRED_OPTIONS).all():
+        sizes, start = (high - start + 1).astype(np.int64), start.astype(np.int64)
+        return spaces.Discrete(sizes[0], start=start[0]) if width == 1 else spaces.MultiDiscrete(sizes, start=start)
+    return _box(low - (low == high), high + (low == high))
+
+
+def ordered(sheet: Sheet, names: list[str], layout: Layout) -> list[str]:
+    """If the columns are named after a tree's keys, they are matched by name, since Gymnasium sorts a Dict."""
+    keys = [stem(canonical("_".join(map(str, leaf.path)))) for leaf in layout.leaves]
+    if not isinstance(layout.space, spaces.Dict) or len(set(keys)) < len(keys):
+        return names
+    owners = {name: stem(name) if stem(name) in keys else re.sub(r"_?\d+$", "", stem(name)) for name in names}
+    groups = [[name for name in names if owners[name] == key] for key in keys]
+    widths = [sum(math.prod(sheet.columns[name].shape[1:]) for name in group) for group in groups]
+    fits = widths == [math.prod(leaf.shape) for leaf in layout.leaves]
+    return [name for group in groups for name in group] if fits else names
+
+
+def cell_names(sheet: Sheet, names: list[str]) -> list[str]:
+    """A name for each number in a row of these columns."""
+    sizes = {sheet.spelled(name): math.prod(sheet.columns[name].shape[1:]) for name in names}
+    return [name if size == 1 else f"{name}[{index}]" for name, size in sizes.items() for index in range(size)]
+
+
+def fitted(sheet: Sheet, names: list[str], layout: Layout, *, clips: bool = False) -> tuple[Leaves, np.ndarray]:
+    """The layout's leaves, and which rows were clipped. Rows outside the space are rejected."""
+    flat, sizes = _flat(sheet, names), [math.prod(leaf.shape) for leaf in layout.leaves]
+    shapes = {sheet.columns[names[0]].shape[1:], layout.leaves[0].shape}
+    is_transposed = len(names) == len(sizes) == 1 and len(shapes) > 1 and min(map(len, shapes)) > 1
+    if flat.shape[1] != sum(sizes) or is_transposed:
+        found = f"shape {sheet.columns[names[0]].shape[1:]}" if is_transposed else f"{flat.shape[1]} numbers"
+        raise InputError(
+            f"{sheet.where(0)}: the {layout.role} has the wrong width. It has {found}, in the columns "
+            f"{list(map(sheet.spelled, names))!r:.400}, but {layout.space} takes {sum(sizes)}. Pick the columns with "
+            f"{'--action' if layout.role == 'action' else '--obs'}, or check the environment."
+        )
+    leaves, clipped, first = [], np.zeros(len(sheet), bool), 0
+    for leaf, size in zip(layout.leaves, sizes, strict=True):
+        values = flat[:, first : first + size]
+        if layout.role == "action" or not leaf.is_continuous:  # simulators overstep their observations' bounds
+            values, moved = _within(sheet, values, leaf, cell_names(sheet, names)[first:], clips, layout.role)
+            clipped |= moved
+        with np.errstate(over="ignore"):  # in rejected rows
+            values = values.astype(leaf.dtype, copy=False) if leaf.dtype.kind == "f" else values
+        leaves.append(values.reshape(len(values), *leaf.shape))
+        first += size
+    return leaves, clipped
+
+
+def _within(
+    sheet: Sheet, values: np.ndarray, leaf: Leaf, names: list[str], clips: bool, role: str
+) -> tuple[np.ndarray, np.ndarray]:
+    if leaf.is_continuous:
+        low, high = leaf.space.low.ravel().astype(np.float64), leaf.space.high.ravel().astype(np.float64)
+        beyond = (values < low - _ROUNDING * np.abs(low)) | (values > high + _ROUNDING * np.abs(high))
+        wrong = beyond & (not clips)
+    else:
+        low, high = leaf.starts, leaf.starts + leaf.sizes - 1
+        beyond = (values < low) | (values > high)
+        wrong = (beyond & (not clips)) | (values != np.rint(values))
+
+    def problem(row: int) -> str:
+        column = int(wrong[row].argmax())
+        hint = " --clip-actions would clip it." * bool(role == "action" and beyond[row, column] and not clips)
+        return f"column {names[column]!r} holds {values[row, column]:g}, outside the {role} space {leaf.space}.{hint}"
+
+    sheet.reject(wrong.any(axis=1), problem)
+    return values.clip(low, high), beyond.any(axis=1)
+
+
+def _flat(sheet: Sheet, names: list[str]) -> np.ndarray:
+    parts = [sheet.columns[name].reshape(len(sheet), -1) for name in names]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+
+
+def _unbounded(shape: tuple[int, ...]) -> spaces.Box:
+    return spaces.Box(-np.inf, np.inf, shape, np.float64)
+
+
+def _box(low: np.ndarray, high: np.ndarray) -> spaces.Box:
+    return spaces.Box(low.astype(np.float32), high.astype(np.float32))

@@ -1,0 +1,222 @@
+"""Every layout of demonstrations, as blocks of a table with a row for each action."""
+
+import contextlib
+import json
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from offbeat import settings
+from offbeat.data.blocks import BadRowHook, Block, canonical
+from offbeat.data.demos import roles
+from offbeat.data.demos.limit import check_size
+from offbeat.data.tables import is_table, npz_columns, read_blocks, rows_of_arrays
+from offbeat.envs.layout import Layout, layout_of
+from offbeat.errors import InputError, did_you_mean, import_extra, notify
+
+_HDF5_SUFFIXES = (".hdf5", ".h5")
+_NPZ_LAYOUTS = {"indices": "imitation NPZ", "episode_starts": "stable-baselines NPZ"}
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    format: str
+    blocks: Iterable[Block]
+    observation_space: Space | None = None
+    action_space: Space | None = None
+    """Where the format declares them."""
+
+
+def locate(data: Any) -> list[Any]:
+    """The files, Minari folders and mappings of arrays that a DATA argument stands for."""
+    if isinstance(data, list | tuple):
+        return [found for entry in data for found in locate(entry)]
+    if hasattr(data, "items"):
+        return [data]
+    if not isinstance(data, str | os.PathLike):
+        raise InputError(f"{data!r:.80} is no demonstration data. Give a path, or a mapping of arrays.")
+    path = Path(data).expanduser()
+    installed = minari_root() / path
+    if not path.exists() and not _is_minari(installed / "data"):
+        nearby = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+        raise InputError(f"There is no file or local Minari dataset {path}.{did_you_mean(path.name, nearby)}")
+    path = path if path.exists() else installed
+    for folder in (path / "data", path, path.parent if path.name in ("main_data.hdf5", "metadata.json") else path):
+        if _is_minari(folder):
+            return [folder]
+    if not path.is_dir():
+        return [path]
+    files = [file for file in sorted(path.iterdir()) if is_table(file) or file.suffix.lower() in _HDF5_SUFFIXES]
+    if not files:
+        raise InputError(f"{path} is no Minari dataset, and holds no table, NPZ or HDF5 file.")
+    return files
+
+
+@contextlib.contextmanager
+def opened(found: Any, picked: Collection[str], on_bad_row: BadRowHook) -> Iterator[Source]:
+    """`picked` are the columns that the user asked for by name."""
+    if not isinstance(found, Path):
+        arrays = {name: np.asarray(value) for name, value in _flattened(found, "")}
+        yield _from_arrays("the arrays", "arrays", arrays, lambda _: dict(arrays), picked)
+        return
+    name = str(found)
+    try:
+        if found.is_dir():
+            yield _minari(found)
+        elif zipfile.is_zipfile(found):
+            yield _npz(found, picked)
+        elif _signature(found) == b"\x89HDF":
+            with import_extra("h5py", "data").File(found, "r") as file:
+                yield _robomimic(name, file, picked) if "data" in file else _flat_hdf5(name, file, picked)
+        else:
+            check_size(found.stat().st_size, name)
+            yield Source(name, "table", read_blocks(found, on_bad_row=on_bad_row))
+    except (OSError, EOFError, zlib.error, zipfile.BadZipFile) as error:
+        raise InputError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def _signature(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(4)
+
+
+def _flattened(tree: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _npz(path: Path, picked: Collection[str]) -> Source:
+    with zipfile.ZipFile(path) as archive:
+        sizes = {member.filename.removesuffix(".npy"): member.file_size for member in archive.infolist()}
+
+    def load(names: list[str]) -> dict[str, Any]:
+        check_size(sum(sizes[name] for name in names), str(path))
+        with path.open("rb") as file:
+            return npz_columns(file, str(path), names.__contains__)
+
+    layout = next((title for telling, title in _NPZ_LAYOUTS.items() if telling in sizes), "NPZ arrays")
+    return _from_arrays(str(path), layout, sizes, load, picked)
+
+
+def _flat_hdf5(name: str, file: Any, picked: Collection[str]) -> Source:
+    datasets = {key: value for key, value in _flattened(file, "") if hasattr(value, "nbytes")}
+
+    def load(names: list[str]) -> dict[str, Any]:
+        check_size(sum(datasets[key].nbytes for key in names), name)
+        return {key: datasets[key][()] for key in names}
+
+    return _from_arrays(name, "HDF5 arrays", datasets, load, picked)
+
+
+def _from_arrays(
+    name: str, layout: str, names: Collection[str], load: Callable[[list[str]], dict[str, Any]], picked: Collection[str]
+) -> Source:
+    """Beside an array that is called the observation, others such as `infos` or `qpos` are left unread."""
+    has_observation = any(roles.OBSERVATION_ARRAY.fullmatch(canonical(key)) for key in names)
+    is_imitation = {"obs", "acts", "indices"} <= set(names)
+
+    def is_needed(key: str) -> bool:
+        if roles.has_role(key) or roles.OBSERVATION_ARRAY.fullmatch(key) or {key, roles.stem(key)} & set(picked):
+            return True
+        return key == "indices" if is_imitation else not (has_observation or roles.is_never_observed(key, ()))
+
+    needed = [key for key in names if is_needed(canonical(key))]
+    loaded = load(needed)
+    arrays = {key: loaded[key] for key in needed}
+    return Source(name, layout, rows_of_arrays(_imitation_rows(name, arrays) if is_imitation else arrays, name))
+
+
+def _imitation_rows(name: str, arrays: dict[str, Any]) -> dict[str, Any]:
+    """`indices` are the cuts between episodes of `acts`, and each episode has one observation more."""
+    obs, actions, cuts = (np.atleast_1d(arrays[key]) for key in ("obs", "acts", "indices"))
+    rows = np.arange(len(actions))
+    if len(obs) != len(actions) + len(cuts) + 1 or not np.isin(cuts, rows).all() or (np.diff(cuts) < 0).any():
+        raise InputError(
+            f"{name} has {len(obs)} observations, {len(actions)} actions and {len(cuts)} indices. In imitation's "
+            "layout the indices rise, and each episode has one observation more than it has actions."
+        )
+    episode = np.searchsorted(cuts, rows, side="right")
+    rewards = {"rews": arrays["rews"]} if "rews" in arrays else {}
+    return {"obs": obs[rows + episode], "acts": actions, "episode": episode, **rewards}
+
+
+def _robomimic(name: str, file: Any, picked: Collection[str]) -> Source:
+    try:
+        demos = sorted(file["data"], key=lambda demo: re.sub(r"\d+", lambda digits: digits[0].zfill(20), demo))
+        first = file["data"][demos[0]]
+        keys = [key for key, array in first["obs"].items() if array.ndim < 4 or canonical(key) in picked]
+        if images := sorted(first["obs"].keys() - keys):
+            notify(f"{name}: skipping the images in {', '.join(images)}. --obs can pick them.")
+        fields = [*(f"obs/{key}" for key in keys), "actions", *({"rewards"} & first.keys())]
+        check_size(sum(file["data"][demo][field].nbytes for demo in demos for field in fields), name)
+        masks = {part: file["mask"][part].asstr()[()] for part in ("train", "valid") if f"mask/{part}" in file}
+    except (LookupError, AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"{name} lacks robomimic's data/demo_N/obs and actions ({error}).") from error
+
+    def blocks() -> Iterator[Block]:
+        for demo in demos:
+            arrays = {field: file["data"][demo][field][()] for field in fields}
+            listed = [part for part, members in masks.items() if demo in members]
+            if len(listed) > 1:
+                raise InputError(f"{name}: {demo} is in both mask/train and mask/valid. Keep it in one.")
+            split = {"split": listed[0] if listed else "test" if "train" in masks else "train"} if masks else {}
+            yield from rows_of_arrays(arrays | {"episode": demo} | split, f"{name}, {demo}")
+
+    return Source(name, "robomimic HDF5", blocks(), None, spaces.Box(-1.0, 1.0, first["actions"].shape[1:]))
+
+
+def minari_root() -> Path:
+    return Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser()
+
+
+def _is_minari(folder: Path) -> bool:
+    return (folder / "metadata.json").is_file() and any((folder / own).exists() for own in ("main_data.hdf5", "0"))
+
+
+def _minari(folder: Path) -> Source:
+    minari, name = import_extra("minari", "data"), str(folder.parent)
+
+    @contextlib.contextmanager
+    def explained() -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except (LookupError, ValueError, TypeError, AssertionError, ImportError) as error:
+            raise InputError(f"minari cannot read {name}: {error!r}.") from error
+
+    with explained():
+        # Without them, minari would import and run whatever environment the file names.
+        if not {"observation_space", "action_space"} <= json.loads(settings.read_text(folder / "metadata.json")).keys():
+            raise InputError(f"{name} does not declare its spaces. Save it again with a current minari.")
+        dataset = minari.MinariDataset(folder)
+        obs, action = layout_of(dataset.observation_space, "observation"), layout_of(dataset.action_space, "action")
+        check_size(dataset.total_steps * sum(leaf.nbytes for leaf in obs.zeros(1) + action.zeros(1)), name)
+
+    def blocks() -> Iterator[Block]:
+        with explained():
+            for episode in dataset.iterate_episodes():
+                steps = len(episode.rewards)
+                arrays = _named(obs, episode.observations, steps) | _named(action, episode.actions, steps)
+                ends = np.logical_or(episode.terminations, episode.truncations)
+                arrays |= {"reward": episode.rewards, "done": ends, "episode": episode.id}
+                yield from rows_of_arrays(arrays, f"{name}, episode {episode.id}")
+
+    return Source(name, "Minari dataset", blocks(), obs.space, action.space)
+
+
+def _named(layout: Layout, tree: Any, steps: int) -> dict[str, np.ndarray]:
+    leaves = zip(layout.leaves, layout.split(tree), strict=True)
+    return {"/".join(map(str, (layout.role, *leaf.path))): np.asarray(values)[:steps] for leaf, values in leaves}

@@ -1,0 +1,13 @@
+"""Demonstrations are held in memory, so their size is bounded."""
+
+from offbeat.errors import InputError
+
+LARGEST_BYTES = 4 << 30
+
+
+def check_size(size: float, what: str) -> None:
+    if size > LARGEST_BYTES:
+        raise InputError(
+            f"{what} would take {size / 2**30:,.1f} GiB, and the limit for demonstrations is "
+            f"{LARGEST_BYTES / 2**30:g} GiB. Use part of the data, or clone it in stages with --init."
+        )

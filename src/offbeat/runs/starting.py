@@ -1,0 +1,69 @@
+"""What every training command does before its run exists: gather the settings, and open a policy to start from."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from offbeat import settings, storage
+from offbeat.envs.sources import EnvSource
+from offbeat.errors import InputError
+from offbeat.policies import policy as policy_files
+from offbeat.runs.folder import policy_path
+
+Seeds = Sequence[int] | str | None
+
+
+def asked_settings(
+    file: str | os.PathLike | None, seeds: Seeds, keywords: Mapping[str, Any]
+) -> tuple[dict[str, Any], Seeds]:
+    """The file's settings with the keywords on top, and the seeds to run."""
+    if seeds is not None and "seed" in keywords:
+        raise InputError("Both seed and seeds are given. Keep one.")
+    values = {} if file is None else settings.read_file(file, overridden=keywords.keys())
+    seeds_in_file = values.pop("seeds", None)
+    return {**values, **keywords}, seeds_in_file if seeds is None and "seed" not in keywords else seeds
+
+
+def starting_policy(values: Mapping[str, Any]) -> tuple[policy_files.Policy | None, dict[str, Any]]:
+    """The policy that `init` names, and the settings with those that the policy decides."""
+    name = settings.convert("init", values.get("init"), str | None)
+    if name is None:
+        return None, dict(values)
+    path = policy_path(name)
+    tensors, header = storage.load_tensors(path)
+    if header.get("kind") != policy_files.KIND:
+        raise InputError(f"{path} is of the kind {header.get('kind')!r}, but --init takes a cloned or a PPO policy.")
+    with storage.expected_whole(path):
+        policy = policy_files.restore_policy(tensors, header, None)
+    own = {"hidden": policy.spec.hidden, "activation": policy.spec.activation, "normalise_obs": bool(policy.normaliser)}
+    for setting, kind in (("hidden", tuple[int, ...]), ("activation", str), ("normalise_obs", bool)):
+        if (given := settings.convert(setting, values.get(setting, own[setting]), kind)) != own[setting]:
+            raise InputError(f"{setting} is {given}, but {path} has {own[setting]}. With --init, leave {setting} out.")
+    return policy, {**values, **own, "init": str(path.resolve())}
+
+
+def new_record(
+    kind: str, source: EnvSource | None, asked: Any, resolved: Any, metadata: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """What every kind of run keeps in its config.json."""
+    return {
+        "kind": kind,
+        "env": source and source.text,
+        "env_name": source and source.name,
+        "settings": asdict(resolved),
+        "automatic": [name for name, value in asdict(asked).items() if value != getattr(resolved, name)],
+        "metadata": settings.convert("metadata", metadata or {}, dict[str, Any]),
+    }
+
+
+def check_runnable(config: Any) -> None:
+    """Raise now for a device or an extra that this machine lacks."""
+    if config.device != "cpu":
+        from offbeat.policies.modules import usable_device
+
+        usable_device(config.device)
+    if config.tensorboard:
+        from offbeat.runs.board import require_tensorboard
+
+        require_tensorboard()
