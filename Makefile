@@ -19,7 +19,7 @@ lint: .venv/has-test .venv/has-lint
 	$(BIN)/lint-imports
 
 benchmarks: .venv/has-benchmarks
-	for script in speed time_to_return engines learning audit_speed audit_accuracy; do \
+	for script in speed time_to_return engines learning audit_speed audit_accuracy cloning cloning_speed handover; do \
 		$(BIN)/python benchmarks/$$script.py || exit; \
 	done
 
