@@ -166,3 +166,28 @@ def test_it_learns_the_weighted_frequencies():
     for _ in range(60):
         train_epoch(actor, [row(0, 3.0), row(1, 0.5), row(1, 0.5)], optimiser, rng, effective_batch=3)
     assert actor.logits.softmax(dim=1)[0].tolist() == pytest.approx([0.75, 0.25], abs=1e-4)
+
+
+def test_sparse_gradients_and_lazy_layers():
+    class Actor(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.head = torch.nn.Embedding(5, 3, sparse=True), torch.nn.LazyLinear(2)
+
+        def forward(self, ids, facing):
+            return self.head(self.words(torch.tensor(ids)).sum(dim=1)).log_softmax(dim=1)
+
+    actor = Actor()
+    epoch(actor, [row(ids=(1, 1))], rate=0)
+    before = torch.nn.utils.parameters_to_vector(actor.parameters()).detach()
+    epoch(actor, [row(weight=1e3, ids=(1, 1)), row(1, ids=(1, 2))], max_grad_norm=0.01)
+    assert (torch.nn.utils.parameters_to_vector(actor.parameters()) - before).norm().item() == pytest.approx(
+        0.01, rel=1e-3
+    )
+
+
+def test_a_target_past_the_actions_is_found_before_any_update():
+    actor = Table()
+    with pytest.raises(ValueError, match="Row 9 has the target 2, but there are 2 actions"):
+        epoch(actor, [row()] * 9 + [row(2)], effective_batch=1)
+    assert not actor.logits.any()

@@ -39,6 +39,10 @@ def test_minari_itself_opens_the_dataset(monkeypatch):
     assert (dataset.total_episodes, dataset.total_steps, dataset.id) == (2, 10, "toys/counter-v0")
     assert dataset[1].observations.ravel().tolist() == [0, 1, 2, 3, 4, 5]
     assert dataset[1].terminations.tolist() == [0, 0, 0, 0, 1] and dataset.action_space == Counter.action_space
+    offbeat.record(lambda _: 0, env="CartPole-v1", max_episode_steps=5, out="cartpole-v0")
+    assert minari.load_dataset("cartpole-v0").recover_environment().spec.max_episode_steps == 5
+    with pytest.raises(InputError, match="such as expert-v0"):
+        offbeat.record(parity, env=Counter, out="plain")
 
 
 @pytest.mark.parametrize("out", ["demos.npz", "demos.csv", "demos-v0"])
@@ -74,7 +78,8 @@ def test_a_controller_in_a_file_is_teacher_and_baseline():
 
 def test_a_class_starts_each_episode_afresh():
     class FirstOnly:
-        has_acted = False
+        def reset(self):
+            self.has_acted = False
 
         def act(self, _obs):
             action, self.has_acted = int(not self.has_acted), True

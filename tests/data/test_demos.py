@@ -235,7 +235,7 @@ GOOD = "episode,split,weight,x,speed,action\n0,train,1,1,2,0\n{}\n1,train,1,5,6,
         ("0,train,1,3,inf,1", "column 'speed' is empty, or is not a finite"),
         ("0,train,1,3,fast,1", "speed holds 'fast'"),
         (",train,1,3,4,1", "column 'episode' is empty"),
-        ("0,train,1,3,4,2", r"column 'action' holds 2, outside the action space Discrete\(2\). --clip-actions"),
+        ("0,train,1,3,4,2", r"column 'action' holds 2, outside the action space Discrete\(2\)"),
         ("0,train,1,3,4,0.5", "column 'action' holds 0.5"),
         ("0,train,1,3,4", "column 'action' is empty"),
         ("0,train,1,3,4,1,9", "7 cells, but the header names 6"),
@@ -268,7 +268,7 @@ def test_a_wrong_width_shows_the_columns_and_the_space():
 
 def test_actions_are_clipped_on_request_and_rounding_is_forgiven():
     data, circle = table("x,y,action\n0,0,3.1416\n0,0,-4\n0,0,1\n"), spaces.Box(-np.pi, np.pi, (1,))
-    with pytest.raises(InputError, match="line 3: column 'action' holds -4"):
+    with pytest.raises(InputError, match=r"line 3: column 'action' holds -4.*--clip-actions"):
         read(data, PLANE, circle)
     with pytest.warns(UserWarning, match="Clipped the actions of 1 row "):
         demos = read(data, PLANE, circle, clip_actions=True)
@@ -341,3 +341,66 @@ def test_both_splits_get_episodes_that_count(seed):
     weights = np.array([1e-4] * 18 + [1.0] * 2)
     held = weighting.held_out(np.arange(20), np.zeros(20, int), weights, 0.1, np.random.default_rng(seed))
     assert held[18:].sum() == 1
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("lengths", [[458, 3], [5] * 9 + [1000], [200, 300]])
+def test_validation_is_neither_most_of_the_rows_nor_a_scrap(lengths, seed):
+    episode = np.repeat(range(len(lengths)), lengths)
+    demos = read(
+        {"obs": np.zeros((len(episode), 2)), "action": episode * 0, "episode": episode}, validation=0.1, seed=seed
+    )
+    assert 0.025 <= (demos.split == VALIDATION).mean() <= 0.4
+
+
+@pytest.mark.parametrize(
+    ("marks", "episodes"),
+    [
+        ({"episode": [0, 0, 0, 1, 1, 1], "level": [1, 1, 2, 1, 2, 2]}, 2),  # a run through levels
+        ({"episode": [0, 0, 1, 0, 0, 1], "level": [1, 1, 1, 2, 2, 2]}, 4),  # each level counts anew
+        ({"episode": [0, 0, 1, 1, 0, 0], "done": [0, 1, 0, 1, 0, 1]}, 3),  # two logs, joined
+        ({"episode": [0, 0, 1, 1, 0, 0], "step": [0, 1, 0, 1, 0, 1]}, 3),
+        ({"episode": [0, 1, 0, 1, 0, 1], "step": [2, 1, 0, 2, 1, 0]}, 2),  # shuffled
+        ({"episode": [0, 1, 0, 1, 0, 1], "done": [1, 0, 0, 1, 0, 0]}, 2),
+    ],
+)
+def test_what_counts_as_an_episode(marks, episodes):
+    assert read({"obs": OBS, "action": ACTIONS, **marks}).counts["episodes"] == episodes
+
+
+def test_a_file_without_episodes_does_not_break_up_anothers():
+    marked = {"obs": np.zeros((500, 2)), "action": [0] * 500, "episode": np.arange(500) // 50}
+    split = read([marked, {"obs": np.zeros((30, 2)), "action": [0] * 30}], validation=0.1).split
+    assert not np.ptp(split[:500].reshape(10, 50), axis=1).any()
+
+
+def test_names_are_never_swapped_silently():
+    tree = spaces.Dict(pos=PLANE, vel=PLANE)
+    demos = read(table("vel_x,vel_y,pos_x,pos_y,action\n1,2,3,4,0\n"), tree)
+    assert [leaf.tolist() for leaf in demos.obs] == [[[3, 4]], [[1, 2]]]
+    assert "observation['pos']: pos_x, pos_y. observation['vel']: vel_x, vel_y." in demos.account
+    for first, second in [
+        ("angle,speed (m/s),action", "speed,angle,action"),
+        ("x,action.steer,action.gas", "x,action.throttle,action.steer"),
+    ]:
+        with pytest.raises(InputError, match=r"b\.csv has no column"):
+            read([table(f"{first}\n1,1,1\n", "a.csv"), table(f"{second}\n1,1,1\n", "b.csv")], None)
+    with pytest.raises(InputError, match=r"wrong width\. It has 'action_1'"):
+        read([table("x,action_0\n1,1\n", "a.csv"), table("x,action_0,action_1\n1,1,1\n", "b.csv")], None)
+
+
+def test_what_follows_the_action_is_not_observed():
+    assert read(table("x,y,x_next,next.reward,obs_next,action\n1,2,3,4,5,0\n")).obs_columns == ("x", "y")
+
+
+def test_other_ordinary_forms():
+    Path("logs").mkdir()
+    table(CSV, "logs/a.csv"), table('{"robot": "arm"}', "logs/metadata.json")
+    rows = [{"obs": obs, "action": action} for obs, action in zip(OBS, ACTIONS, strict=True)]
+    for data in ("logs", ["logs", "logs/a.csv"], rows, COLUMNS | {"split": np.array([b"train"] * 6)}):
+        np.testing.assert_array_equal(read(data).obs[0], OBS)
+    inferred = read(table("obs.a_0,obs.a_1,obs.b,action\n1,2,3,0\n"), None).obs_layout.space
+    assert {key: box.shape for key, box in inferred.items()} == {"a": (2,), "b": ()}
+    for obs in (np.float16([[1, 2], [np.inf, 0], [1, 2]]), [[1, 2], [3], [1, 2]]):
+        with pytest.raises(InputError, match="row 2: column 'obs'"):
+            read({"obs": obs, "action": [0, 0, 0]})

@@ -73,7 +73,7 @@ COMMANDS = {
     "clone": Command(
         "clone",
         "Learn a policy from demonstrations.",
-        ("DATA...", "Minari datasets, NPZ or HDF5 arrays, or CSV, TSV, JSON Lines or Parquet tables"),
+        ("DATA...", "Minari datasets, NPZ or HDF5 arrays, or CSV, TSV, JSON Lines or Parquet tables; up to 4 GiB"),
         {
             "env": Flag("ENV", f"{_ENV_FORMS} (default: none, and the spaces are inferred)"),
             **_training_flags(CloneConfig),

@@ -64,13 +64,12 @@ def descend(
 ) -> Iterator[StepRecord]:
     """An optimiser step for each batch. `losses_of(rows)` is each of those rows' negative log-likelihood."""
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    # Buffers too, since a forward pass that meets a NaN writes it into running statistics.
-    state = [tensor.detach() for tensor in (*trainable, *module.buffers())]
-    state = [tensor for tensor in state if tensor.is_floating_point() and tensor.numel() and tensor.isfinite().all()]
-    last_finite = [tensor.clone() for tensor in state]
+    is_lazy = any(map(nn.parameter.is_lazy, (*trainable, *module.buffers())))
+    state, last_finite = _snapshot(module, trainable)
 
     def fail(what: str) -> NotFinite:
-        torch._foreach_copy_(state, last_finite)
+        for tensor, kept in zip(state, last_finite, strict=True):
+            tensor.copy_(kept)
         module.zero_grad()
         return NotFinite(f"{what} is not finite, so the step was undone. Check the rows, or lower the learning rate.")
 
@@ -89,7 +88,9 @@ def descend(
                 if not math.isfinite(loss):
                     raise fail(f"The loss, {loss},")
                 share.backward()
-        norm = nn.utils.clip_grad_norm_(trainable, batching.max_grad_norm, foreach=None).item()
+        if is_lazy:  # its first forward pass has now made its parameters
+            is_lazy, (state, last_finite) = False, _snapshot(module, trainable)
+        norm = _clip(trainable, batching.max_grad_norm)
         if not math.isfinite(norm):
             raise fail(f"The gradient's norm, {norm},")
         optimiser.step()
@@ -104,6 +105,28 @@ def weighted_sum(losses: Tensor, weights: np.ndarray) -> Tensor:
     losses = losses.to(torch.promote_types(losses.dtype, torch.float32))
     factors = torch.as_tensor(weights, dtype=losses.dtype, device=losses.device)
     return (losses if weights.all() else losses.masked_fill(factors == 0, 0)) @ factors
+
+
+def _snapshot(module: nn.Module, trainable: list[nn.Parameter]) -> tuple[list[Tensor], list[Tensor]]:
+    """What a step can change, and a copy. Buffers too: a pass that meets a NaN writes it into running statistics."""
+    made = [tensor.detach() for tensor in (*trainable, *module.buffers()) if not nn.parameter.is_lazy(tensor)]
+    state = [tensor for tensor in made if tensor.is_floating_point() and tensor.numel() and tensor.isfinite().all()]
+    return state, [tensor.clone() for tensor in state]
+
+
+def _clip(parameters: list[nn.Parameter], max_norm: float) -> float:
+    """Returns the norm before clipping. Unlike torch's own, it takes the sparse gradients of an embedding."""
+    gradients = []
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.coalesce()
+            gradients.append(parameter.grad.values())
+        elif parameter.grad is not None:
+            gradients.append(parameter.grad)
+    norm = math.hypot(*torch.stack(torch._foreach_norm(gradients)).tolist()) if gradients else 0.0
+    if max_norm < norm < math.inf:
+        torch._foreach_mul_(gradients, max_norm / norm)
+    return norm
 
 
 def _are_finite(tensors: list[Tensor]) -> bool:

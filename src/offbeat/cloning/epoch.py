@@ -59,13 +59,14 @@ def train_epoch(
     lengths, targets, weights = map(np.array, zip(*(_checked(*entry) for entry in enumerate(listed)), strict=True))
     if not any(parameter.requires_grad for parameter in actor.parameters()):
         raise InputError("The actor has no trainable parameter. Unfreeze some with requires_grad_().")
+    highest = targets.argmax()
 
     def losses_of(part: np.ndarray) -> Tensor:
         logp = actor([listed[row]["ids"] for row in part], [listed[row]["facing"] for row in part])
         if logp.ndim != 2 or len(logp) != len(part):
             raise InputError(f"The actor returned shape {tuple(logp.shape)} for {len(part)} rows, not (rows, actions).")
-        if targets.max() >= logp.shape[1] and (beyond := part[targets[part] >= logp.shape[1]]).size:
-            raise InputError(f"Row {beyond[0]} has target {targets[beyond[0]]}, but there are {logp.shape[1]} actions.")
+        if targets[highest] >= logp.shape[1]:
+            raise InputError(f"Row {highest} has the target {targets[highest]}, but there are {logp.shape[1]} actions.")
         return -logp.gather(1, torch.as_tensor(targets[part, None], device=logp.device))[:, 0]
 
     batches = plan_batches(len(listed), size, np.random.default_rng(rng.getrandbits(128)), lengths)

@@ -4,18 +4,19 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from offbeat import settings, storage
 from offbeat.commands.players import player_and_source
 from offbeat.data.demos.limit import check_size
-from offbeat.data.demos.writing import Format, Trajectory, write_demonstrations
+from offbeat.data.demos.writing import Format, Trajectory, minari_id, write_demonstrations
 from offbeat.envs.layout import Leaves
-from offbeat.envs.sources import EnvLike
+from offbeat.envs.sources import EnvLike, EnvSource
 from offbeat.envs.stepping import Envs, Step
 from offbeat.errors import InputError, import_extra
 from offbeat.sampling.scoring import score
@@ -71,7 +72,7 @@ def record(
         player, source, episodes, env_seed(seed, Stream.RECORDING_ENVS), deterministic=deterministic, observer=tape
     )
     played = tape.finished()
-    write_demonstrations(path, format, played, tape.envs.obs_layout, tape.envs.action_layout)
+    write_demonstrations(path, format, played, tape.envs.obs_layout, tape.envs.action_layout, _registration(source))
     return Recording(path, len(played), sum(len(own.rewards) for own in played), result.mean_return)
 
 
@@ -88,10 +89,20 @@ def _destination(out: str | os.PathLike | None, format: Format | None) -> tuple[
         )
     if chosen == "minari":
         import_extra("minari", "data")
+        minari_id(path)
     is_empty_folder = chosen == "minari" and path.is_dir() and not any(path.iterdir())
     if path.exists() and not is_empty_folder:
         raise InputError(f"{path} exists, and recordings are never overwritten. Choose another --out.")
     return path if is_empty_folder else storage.output_path(path, "out"), chosen
+
+
+def _registration(source: EnvSource) -> EnvSpec | None:
+    """What minari needs to make the environment again, where there is such a thing."""
+    spec = source.registration
+    if spec is None or not isinstance(spec.entry_point, str):
+        return None
+    limit = source.max_episode_steps or spec.max_episode_steps
+    return replace(spec, kwargs={**spec.kwargs, **source.kwargs}, max_episode_steps=limit)
 
 
 class _Tape:

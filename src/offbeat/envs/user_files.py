@@ -9,7 +9,6 @@ import hashlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -34,13 +33,14 @@ def is_file_reference(text: str) -> bool:
     return text.rpartition(":")[0].endswith(".py")
 
 
-def load_callable(text: str) -> Callable[..., Any]:
-    """The class or function that `path/file.py:name` names, as the file stands now."""
+def load_callable(text: str) -> Any:
+    """The class, function or controller that `path/file.py:name` names, as the file stands now."""
     file, _, name = text.rpartition(":")
     module = _import_file(Path(file).expanduser().resolve())
-    if not callable(getattr(module, name, None)):
+    found = getattr(module, name, None)
+    if not (callable(found) or hasattr(found, "act")):
         raise InputError(f"{file} has no class or function {name!r}.{did_you_mean(name, vars(module))}")
-    return getattr(module, name)
+    return found
 
 
 def _import_file(path: Path) -> ModuleType:

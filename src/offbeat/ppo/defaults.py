@@ -34,7 +34,7 @@ def resolve(config: PPOConfig, source: EnvSource, spec: PolicySpec, fixed_envs: 
     learning_rate = _given(config.learning_rate, round(3e-4 * (1 if is_discrete else math.sqrt(brevity)), 5))
     critic_learning_rate = _given(config.learning_rate, round(3e-4 * brevity, 5))
     if config.init is not None:
-        warmup_steps = _given(config.warmup_steps, min(20_000, max(4 * rows, config.steps // 20)))
+        warmup_steps = _given(config.warmup_steps, min(20_000, config.steps // 2, max(4 * rows, config.steps // 20)))
         config = replace(config, warmup_steps=warmup_steps, hold_steps=_given(config.hold_steps, config.steps // 4))
     return replace(
         config,

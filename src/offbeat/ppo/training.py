@@ -64,6 +64,8 @@ def train(
     source = source_of(env, asked.env_kwargs, asked.max_episode_steps)
     spec, resolved = _prepare(asked, source)
     check_runnable(resolved)
+    if (resolved.warmup_steps or 0) >= resolved.steps:
+        notify(f"All {resolved.steps:,} steps go to the warm-up, so the actor will not change in this run.")
     spec, start, demos = _handed_over(resolved, spec, start, source.name)
     record = new_record(KIND, source, asked, resolved, metadata) | {
         "policy": spec.to_json(),
@@ -129,8 +131,12 @@ def _handed_over(
     spec = replace(spec, obs_columns=start.spec.obs_columns, action_columns=start.spec.action_columns)
     if not config.demos:
         return spec, start, None
-    data, reading = list(config.demos), DemoConfig(validation=0)
-    if (folder := RunFolder(Path(data[0]))).config.is_file():  # a cloning run: the same rows, with the same weights
-        data, saved = folder.data_paths() + data[1:], folder.read_config()["settings"]
-        reading = setting_tools.build(DemoConfig, {field.name: saved[field.name] for field in fields(DemoConfig)})
+    data, reading = [], DemoConfig(validation=0)
+    for name in config.demos:
+        if (folder := RunFolder(Path(name))).config.is_file():  # a cloning run: its rows, with its weights
+            data += folder.data_paths()
+            saved = folder.read_config()["settings"]
+            reading = setting_tools.build(DemoConfig, {field.name: saved[field.name] for field in fields(DemoConfig)})
+        else:
+            data.append(name)
     return spec, start, read_demonstrations(data, reading, (spec.obs, spec.action), spec)

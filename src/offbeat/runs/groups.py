@@ -34,7 +34,10 @@ class Run:
         return self.curves[metric][1] if metric in self.curves else np.empty(0)
 
     def last(self, metric: str) -> float | None:
-        return float(self.values(metric)[-1]) if metric in self.curves else None
+        if metric not in self.curves:
+            return None
+        # A clone keeps its best weights, so its lowest loss is the one that it ends with.
+        return float(self.values(metric).min() if metric == "validation_loss" else self.values(metric)[-1])
 
 
 @dataclass(frozen=True)
@@ -112,8 +115,8 @@ def _label(run: Run, differing: list[str]) -> str:
     own = _identity(run)
     # A critic's setting that merely follows the actor's says nothing new.
     shown = [name for name in differing if name in own and not _echoes(name, own, differing)]
-    if not shown or ("env" in shown and len(shown) > 4):
-        return ", ".join(str(own[name]) for name in ("env", "steps") if name == "env" or name in shown)
+    if not shown or ({"env", "kind"} & set(shown) and len(shown) > 4):
+        return ", ".join(str(own[name]) for name in ("env", "kind", "steps") if name == "env" or name in shown)
     return ", ".join(own[name] if name == "env" else f"{name}={json.dumps(own[name])}" for name in shown)
 
 

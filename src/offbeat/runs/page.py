@@ -78,7 +78,7 @@ def _summary(groups: list[Group]) -> Markup:
         "mean_return": "Final return",
         "eval_return": "Final evaluation",
         "success_rate": "Success rate",
-        "validation_loss": "Final validation loss",
+        "validation_loss": "Best validation loss",
     }
     columns = {metric: title for metric, title in columns.items() if any(g.finals(metric) for g in groups)}
     rows = (

@@ -39,7 +39,10 @@ class Controller:
             if not has_clipped and not all(map(np.allclose, asked, legal)):
                 has_clipped = True
                 notify(f"{self.name} left the bounds of {action.space}, so its actions are clipped to them.")
-            return [values.astype(leaf.dtype) for leaf, values in zip(action.leaves, legal, strict=True)]
+            return [
+                (values if leaf.dtype.kind == "f" else np.rint(values)).astype(leaf.dtype)
+                for leaf, values in zip(action.leaves, legal, strict=True)
+            ]
 
         return play
 
@@ -48,8 +51,8 @@ class Controller:
         if inspect.isclass(own):
             self._check_call(own, "be made with no arguments")
             own = own()
-        elif callable(getattr(own, "reset", None)):
-            if envs > 1:
+        if callable(getattr(own, "reset", None)):
+            if envs > 1 and own is self.target:
                 raise InputError(f"{self.name} has one memory, but there are {envs} environments. Give its class.")
             own.reset()
         decide = getattr(own, "act", own)

@@ -48,6 +48,13 @@ def levels_of(sheet: Sheet, numbering: dict[str, int]) -> np.ndarray:
     return numbers[np.zeros(len(sheet), np.int32) if own is None else own]
 
 
+def has_measured_level(sheet: Sheet) -> bool:
+    """Whether `level` holds fractions, as a tank's would."""
+    return any(
+        re.fullmatch(r"-?\d*[.,]\d{2,}", label) for name in sheet.notes("level") for label in sheet.labels[name][:50]
+    )
+
+
 def clocks(sheet: Sheet, episode: np.ndarray) -> list[str]:
     """Observed columns that are named like a clock, or that rise by about the same amount in every row."""
     is_inside, found = (np.diff(episode) == 0)[:10_000], []
@@ -62,9 +69,12 @@ def clocks(sheet: Sheet, episode: np.ndarray) -> list[str]:
 
 def _episodes(sheet: Sheet) -> np.ndarray:
     label, level, split, step = (sheet.note(role) for role in ("episode", "level", "split", "step"))
-    if label is not None:  # each level may count its episodes from the start
-        keys = label if level is None else label.astype(np.int64) * (level.max() + 1) + level
-        return np.unique(keys, return_inverse=True)[1]
+    if label is not None:
+        keys = label.astype(np.int64)
+        if level is not None and _restarts_with_levels(label, level):
+            keys = keys * (level.max() + 1) + level
+        uses = _earlier_uses(sheet, keys)
+        return np.unique(keys * (uses.max() + 1) + uses, return_inverse=True)[1]
     starts = _flagged(sheet, "start")
     starts[1:] |= _flagged(sheet, "end")[:-1]
     if step is not None:
@@ -75,6 +85,31 @@ def _episodes(sheet: Sheet) -> np.ndarray:
             starts[1:] |= part[1:] != part[:-1]
     starts[0] = False
     return starts.cumsum()
+
+
+def _restarts_with_levels(label: np.ndarray, level: np.ndarray) -> bool:
+    """Whether each level counts its episodes anew. If not, an episode that changes level is still one."""
+    first_level = level[np.unique(label, return_index=True)[1]]
+    both_change = np.flatnonzero((np.diff(label) != 0) & (np.diff(level) != 0)) + 1
+    return bool((level[both_change] != first_level[label[both_change]]).any())
+
+
+def _earlier_uses(sheet: Sheet, keys: np.ndarray) -> np.ndarray:
+    """How many episodes had each row's label before, as when logs are joined. It is 0 for shuffled rows too."""
+    order = keys.argsort(kind="stable")
+    is_new_key = np.diff(keys[order], prepend=-1) != 0
+    firsts, key = np.flatnonzero(is_new_key), is_new_key.cumsum() - 1
+    if (step := sheet.note("step")) is not None:
+        steps = np.nan_to_num(step[order].astype(np.float64))
+        lowest = np.minimum.reduceat(steps, firsts)[key]
+        starts = (steps == lowest) & (steps[firsts][key] == lowest) & (np.diff(steps, prepend=0) < 0)
+    else:
+        ends = _flagged(sheet, "end")[order]
+        starts = np.roll(ends, 1) & ~ends & (np.add.reduceat(ends, firsts, dtype=np.int64) > 1)[key]
+    counts = (starts & ~is_new_key).cumsum()
+    uses = np.empty_like(counts)
+    uses[order] = counts - counts[firsts][key]
+    return uses
 
 
 def _flagged(sheet: Sheet, role: str) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,7 +24,12 @@ def infer_observation_space(sheet: Sheet) -> Space:
     boxes = {sheet.spelled(name): _unbounded(sheet.columns[name].shape[1:]) for name in sheet.roles.obs}
     keys = [re.sub(r"(?i)^(obs|observations?)[./]", "", name) for name in boxes]
     if not set(keys) & set(boxes):  # the fields of an object, or a group of arrays
-        return spaces.Dict(list(zip(keys, boxes.values(), strict=True)))
+        fields = defaultdict(list)
+        for key, box in zip(keys, boxes.values(), strict=True):  # a table spreads a field over numbered columns
+            fields[key if box.shape else re.sub(r"_\d+$", "", key)].append((key, box))
+        return spaces.Dict(
+            [(key, own[0][1] if own[0][0] == key else _unbounded((len(own),))) for key, own in fields.items()]
+        )
     shapes = [box.shape for box in boxes.values()]
     return _unbounded(shapes[0] if len(shapes) == 1 and shapes[0] else (sum(map(math.prod, shapes)),))
 
@@ -53,7 +59,13 @@ def ordered(sheet: Sheet, names: list[str], layout: Layout) -> list[str]:
     keys = [stem(canonical("_".join(map(str, leaf.path)))) for leaf in layout.leaves]
     if not isinstance(layout.space, spaces.Dict) or len(set(keys)) < len(keys):
         return names
-    owners = {name: stem(name) if stem(name) in keys else re.sub(r"_?\d+$", "", stem(name)) for name in names}
+
+    def owner(name: str) -> str | None:
+        return max(
+            (key for key in keys if re.match(rf"{re.escape(key)}($|[\d_\[])", stem(name))), key=len, default=None
+        )
+
+    owners = {name: owner(name) for name in names}
     groups = [[name for name in names if owners[name] == key] for key in keys]
     widths = [sum(math.prod(sheet.columns[name].shape[1:]) for name in group) for group in groups]
     fits = widths == [math.prod(leaf.shape) for leaf in layout.leaves]
@@ -105,7 +117,7 @@ def _within(
 
     def problem(row: int) -> str:
         column = int(wrong[row].argmax())
-        hint = " --clip-actions would clip it." * bool(role == "action" and beyond[row, column] and not clips)
+        hint = " --clip-actions would clip it." * (role == "action" and leaf.is_continuous)
         return f"column {names[column]!r} holds {values[row, column]:g}, outside the {role} space {leaf.space}.{hint}"
 
     sheet.reject(wrong.any(axis=1), problem)

@@ -39,7 +39,11 @@ class Source:
 def locate(data: Any) -> list[Any]:
     """The files, Minari folders and mappings of arrays that a DATA argument stands for."""
     if isinstance(data, list | tuple):
-        return [found for entry in data for found in locate(entry)]
+        if data and all(map(_is_row, data)):
+            return [{key: [row.get(key) for row in data] for key in data[0]}]
+        every = [found for entry in data for found in locate(entry)]
+        # A file that is read twice would put copies of its episodes in both splits.
+        return list({found.resolve() if isinstance(found, Path) else id(found): found for found in every}.values())
     if hasattr(data, "items"):
         return [data]
     if not isinstance(data, str | os.PathLike):
@@ -56,6 +60,7 @@ def locate(data: Any) -> list[Any]:
     if not path.is_dir():
         return [path]
     files = [file for file in sorted(path.iterdir()) if is_table(file) or file.suffix.lower() in _HDF5_SUFFIXES]
+    files = [file for file in files if file.suffix.lower() != ".json"] or files  # beside other data, it is metadata
     if not files:
         raise InputError(f"{path} is no Minari dataset, and holds no table, NPZ or HDF5 file.")
     return files
@@ -65,7 +70,7 @@ def locate(data: Any) -> list[Any]:
 def opened(found: Any, picked: Collection[str], on_bad_row: BadRowHook) -> Iterator[Source]:
     """`picked` are the columns that the user asked for by name."""
     if not isinstance(found, Path):
-        arrays = {name: np.asarray(value) for name, value in _flattened(found, "")}
+        arrays = {name: _as_array(value) for name, value in _flattened(found, "")}
         yield _from_arrays("the arrays", "arrays", arrays, lambda _: dict(arrays), picked)
         return
     name = str(found)
@@ -82,6 +87,21 @@ def opened(found: Any, picked: Collection[str], on_bad_row: BadRowHook) -> Itera
             yield Source(name, "table", read_blocks(found, on_bad_row=on_bad_row))
     except (OSError, EOFError, zlib.error, zipfile.BadZipFile) as error:
         raise InputError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def _is_row(entry: Any) -> bool:
+    """Rather than a mapping of whole arrays."""
+    depths = (
+        {canonical(key): _as_array(value).ndim for key, value in entry.items()} if isinstance(entry, Mapping) else {}
+    )
+    return depths.get("action") == 0 or 1 in (depths.get("obs"), depths.get("observation"))
+
+
+def _as_array(value: Any) -> np.ndarray:
+    try:
+        return np.asarray(value)
+    except ValueError:  # ragged: the row at fault is named later
+        return np.fromiter(value, object)
 
 
 def _signature(path: Path) -> bytes:

@@ -54,14 +54,10 @@ def read_demonstrations(
     sheets = _read_sheets(data, config, start, faults)
     marks = [episodes.marks_of(sheet) for sheet in sheets]
     for sheet, own in zip(sheets, marks, strict=True):
-        for clock in episodes.clocks(sheet, own.episode):
-            notify(
-                f"{sheet.source.name}: the column {clock!r} looks like a clock, and is part of the observation. "
-                "A policy may learn the time instead of the task; --obs can leave it out."
-            )
+        _warn(sheet, own)
     obs_layout, action_layout = layouts or _inferred(sheets, start)
     check_size(4 * obs_layout.width * sum(map(len, sheets)), "The observations, as the network reads them,")
-    sheets = [_ordered(sheet, config, obs_layout, action_layout) for sheet in sheets]
+    sheets = [_ordered(sheet, obs_layout, action_layout) for sheet in sheets]
     obs = [fitting.fitted(sheet, sheet.roles.obs, obs_layout)[0] for sheet in sheets]
     acted = [fitting.fitted(sheet, sheet.roles.action, action_layout, clips=config.clip_actions) for sheet in sheets]
 
@@ -80,7 +76,7 @@ def read_demonstrations(
         raise InputError(f"No row is left to train on. {faults.first or 'Mark some as `train` in the split column.'}")
     if config.weights == "return":
         _require_returns(sheets)
-    split, how = _split(joined, level, config, all(map(episodes.has_episodes, sheets)))
+    split, how = _split(joined, level, config, sound([np.full(len(own), episodes.has_episodes(own)) for own in sheets]))
     counts = {"rows": len(split), "episodes": len(np.unique(joined.episode))}
     counts |= {f"{name}_rows": int((split == code).sum()) for code, name in enumerate(("train", "validation", "test"))}
     counts |= {"dropped_rows": faults.dropped, "clipped_rows": int(sound([clipped for _, clipped in acted]).sum())}
@@ -93,6 +89,8 @@ def read_demonstrations(
     account = (
         *(line for sheet, own in zip(sheets, marks, strict=True) for line in _described(sheet, own)),
         f"Observation space{origin}: {obs_layout.space}. Action space{origin}: {action_layout.space}.",
+        *_keys(sheets[0], sheets[0].roles.obs, obs_layout),
+        *_keys(sheets[0], sheets[0].roles.action, action_layout),
         f"{counts['train_rows']:,} rows to train on and {counts['validation_rows']:,} to validate on ({how}). "
         f"Weights: {config.weights}.",
     )
@@ -113,9 +111,8 @@ def read_demonstrations(
 
 def _read_sheets(data: Any, config: DemoConfig, start: PolicySpec | None, faults: Faults) -> list[Sheet]:
     def assign(block: Block, obs: Sequence[str], action: Sequence[str], whose: str) -> roles.Roles:
-        if not config.action and any(canonical(name) not in block.columns for name in action):
-            action = ()
-        return roles.assign(block, config.obs or roles.to_follow(block, obs, whose), config.action or action)
+        action = config.action or roles.to_follow(block, action, whose, is_action=True)
+        return roles.assign(block, config.obs or roles.to_follow(block, obs, whose, is_action=False), action)
 
     earlier = (start.obs_columns, start.action_columns, "the starting policy") if start else ((), (), "")
     sheets: list[Sheet] = []
@@ -125,6 +122,8 @@ def _read_sheets(data: Any, config: DemoConfig, start: PolicySpec | None, faults
             sheet = read_sheet(source, partial(assign, obs=earlier[0], action=earlier[1], whose=earlier[2]), faults)
         if not sheets:
             earlier = tuple(sheet.roles.obs), tuple(sheet.roles.action), source.name
+        elif not (config.obs or config.action) and (more := roles.surplus(sheet.roles, sheets[0].roles)):
+            raise InputError(f"{sheet.where(0)}: wrong width. It has {more[0]!r}, which {sheets[0].source.name} lacks.")
         sheets.append(sheet)
         check_size(sum(array.nbytes for own in sheets for array in own.columns.values()), "Together, the files")
     if not sheets:
@@ -140,10 +139,19 @@ def _inferred(sheets: list[Sheet], start: PolicySpec | None) -> tuple[Layout, La
     return obs, layout_of(action, "action")
 
 
-def _ordered(sheet: Sheet, config: DemoConfig, obs_layout: Layout, action_layout: Layout) -> Sheet:
+def _warn(sheet: Sheet, marks: episodes.Marks) -> None:
+    for clock in episodes.clocks(sheet, marks.episode):
+        notify(
+            f"{sheet.source.name}: the column {clock!r} looks like a clock, and is part of the observation. "
+            "A policy may learn the time instead of the task; --obs can leave it out."
+        )
+    if episodes.has_measured_level(sheet):
+        notify(f"{sheet.source.name}: `level` is taken as a label, but looks like a measurement. --obs can pick it.")
+
+
+def _ordered(sheet: Sheet, obs_layout: Layout, action_layout: Layout) -> Sheet:
     own = sheet.roles
-    obs = own.obs if config.obs else fitting.ordered(sheet, own.obs, obs_layout)
-    action = own.action if config.action else fitting.ordered(sheet, own.action, action_layout)
+    obs, action = fitting.ordered(sheet, own.obs, obs_layout), fitting.ordered(sheet, own.action, action_layout)
     ignored = [*own.ignored, *(name for name in own.obs + own.action if name not in obs + action)]
     return replace(sheet, roles=replace(own, obs=obs, action=action, ignored=ignored))
 
@@ -155,13 +163,19 @@ def _require_returns(sheets: list[Sheet]) -> None:
             raise InputError(f"--weights return compares episodes' returns, but {sheet.source.name} lacks {lacking}.")
 
 
-def _split(marks: episodes.Marks, level: np.ndarray, config: DemoConfig, is_episodic: bool) -> tuple[np.ndarray, str]:
+def _split(
+    marks: episodes.Marks, level: np.ndarray, config: DemoConfig, is_marked: np.ndarray
+) -> tuple[np.ndarray, str]:
+    """`is_marked` flags the rows whose files mark their episodes."""
     if (marks.split == VALIDATION).any():
         return marks.split, "as given"
     split, rows = marks.split.copy(), np.flatnonzero(marks.split == TRAIN)
     weights, rng = _weights(marks, level, config)[rows], generator(config.seed, Stream.SPLIT)
-    choices = [("whole episodes", marks.episode[rows], level[rows])] * is_episodic
-    choices.append(("contiguous blocks", weighting.blocks(len(rows)), np.zeros(len(rows), np.int64)))
+    blocks, is_marked = weighting.blocks(len(rows)), is_marked[rows]
+    choices = [("contiguous blocks", blocks, np.zeros_like(blocks))]
+    if is_marked.any():
+        how = "whole episodes" + ", and blocks where there are none" * (not is_marked.all())
+        choices.insert(0, (how, np.where(is_marked, marks.episode[rows], -1 - blocks), level[rows]))
     for how, groups, levels in choices if config.validation else ():
         if (chosen := weighting.held_out(groups, levels, weights, config.validation, rng)) is not None:
             split[rows[chosen]] = VALIDATION
@@ -196,6 +210,13 @@ def _described(sheet: Sheet, marks: episodes.Marks) -> list[str]:
     columns = {"Observation": own.obs, "Action": own.action, "Recognised": list(own.notes), "Ignored": own.ignored}
     told = [f"{role}: {_some([sheet.spelled(name) for name in names])}." for role, names in columns.items() if names]
     return [f"{sheet.source.name}: {sheet.source.format}, {size}.", " ".join(told)]
+
+
+def _keys(sheet: Sheet, columns: list[str], layout: Layout) -> list[str]:
+    """For a tree of spaces, which columns went where."""
+    cells = iter(fitting.cell_names(sheet, columns))
+    told = [f"{leaf.name}: {_some([next(cells) for _ in np.ndindex(leaf.shape)])}." for leaf in layout.leaves]
+    return [" ".join(told)] if len(told) > 1 else []
 
 
 def _some(names: list[str]) -> str:

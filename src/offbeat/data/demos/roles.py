@@ -41,8 +41,8 @@ def has_role(name: str) -> bool:
 
 def is_never_observed(name: str, others: Collection[str]) -> bool:
     """What came after the action would give it away in training, and be missing when the policy acts."""
-    earlier = name.removeprefix("next_")
-    is_later = earlier != name and (earlier in others or earlier.startswith(("obs", "state")))
+    earlier = re.sub(r"^next[._/]|[._]next$", "", name)
+    is_later = earlier != name and (earlier in others or has_role(earlier) or earlier.startswith(("obs", "state")))
     return is_later or bool(re.fullmatch(r"episode_returns|infos?([./].*)?", name))
 
 
@@ -74,20 +74,33 @@ def assign(block: Block, obs: Sequence[str], action: Sequence[str]) -> Roles:
     return Roles(observed, acted, notes, [name for name in rest if name not in notes and name not in observed])
 
 
-def to_follow(block: Block, earlier: Sequence[str], whose: str) -> Sequence[str]:
-    """The columns that were read `earlier`, if this table has them, so that their order in it cannot matter."""
+def to_follow(block: Block, earlier: Sequence[str], whose: str, *, is_action: bool) -> Sequence[str]:
+    """The columns that were read `earlier`, if this table has them, so that their order in it cannot matter.
+
+    Nothing, for the usual rule, where one of the two has no real names, or both are the same tree.
+    """
     missing = [name for name in earlier if canonical(name) not in block.columns]
     if not missing:
         return earlier
-    is_positional = any(_UNNAMED.fullmatch(name) or re.search("[./]", name) for name in map(canonical, earlier))
-    if is_positional or any(_UNNAMED.fullmatch(name) and not has_role(name) for name in block.columns):
+    own = [name for name in block.columns if bool(_ACTION.fullmatch(name)) == is_action]
+    theirs = list(map(canonical, earlier))
+    if all(map(_UNNAMED.fullmatch, theirs)) or any(map(_UNNAMED.fullmatch, own)):
         return ()
-    if any(map(OBSERVATION_ARRAY.fullmatch, block.columns)):
+    if _keys([name for name in own if is_action or OBSERVATION_ARRAY.fullmatch(name)]) == _keys(theirs):
         return ()
     raise InputError(
         f"{block.file} has no column {missing[0]!r}, which {whose} has. It has {_listed(block)}. "
         "Give the columns the same names, or pick them with --obs and --action."
     )
+
+
+def surplus(own: Roles, first: Roles) -> list[str]:
+    """Numbered columns that go beyond the first file's."""
+    return [name for name in own.ignored if _UNNAMED.fullmatch(name) and name not in first.ignored]
+
+
+def _keys(names: list[str]) -> list[str]:
+    return list(dict.fromkeys(re.sub(r"_\d+$", "", stem(name)) for name in names))
 
 
 def _picked(block: Block, names: Sequence[str], flag: str) -> list[str]:

@@ -12,11 +12,11 @@ import numpy as np
 from offbeat.data.blocks import Block, canonical
 from offbeat.data.demos.formats import Source
 from offbeat.data.demos.limit import check_size
-from offbeat.data.demos.roles import Roles
+from offbeat.data.demos.roles import Roles, has_role
 from offbeat.errors import InputError
 
 _LABELS = ("episode", "level", "split")
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+_LARGEST_FLOAT32 = np.float64(np.finfo(np.float32).max)
 
 
 @dataclass
@@ -79,6 +79,8 @@ def read_sheet(source: Source, assign: Callable[[Block], Roles], faults: Faults)
     shapes = {name: _usual_shape(first, name) for name in (*roles.obs, *roles.action, *roles.notes)}
     pieces, origins, size = defaultdict(list), [], 0
     for block in itertools.chain([first], blocks):
+        if late := [name for name in block.columns if name not in first.columns and has_role(name)]:
+            raise first.refuse(0, f"the field {late[0]!r} is missing, though later rows have it. Give it in every row.")
         block = replace(block, columns={name: block.columns.get(name, [None] * len(block)) for name in shapes})
         for name, shape in shapes.items():
             if name in numberings:
@@ -92,8 +94,8 @@ def read_sheet(source: Source, assign: Callable[[Block], Roles], faults: Faults)
 
     columns = {name: _joined(pieces.pop(name)) for name in shapes}
     for name in roles.notes:
-        if columns[name].size != len(columns[name]):
-            raise InputError(f"{source.name}: {name} has shape {columns[name].shape}, but should be one number a row.")
+        if columns[name].size != sum(map(len, origins)):
+            raise InputError(f"{source.name}: {name} should be a single value in each row.")
         columns[name] = columns[name].ravel()
     labels = {name: list(numbering) for name, numbering in numberings.items()}
     sheet = Sheet(source, roles, columns, labels, origins, faults, np.zeros(sum(map(len, origins)), bool))
@@ -140,7 +142,7 @@ def _unnested(block: Block) -> Block:
 def _numbered(cells: Any, numbering: dict[str, int]) -> np.ndarray:
     """Labels are numbered as they first appear, so that how they are spelled cannot change the result."""
     cells = cells.ravel().tolist() if isinstance(cells, np.ndarray) else cells
-    texts = list(map(str, cells))
+    texts = [cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell) for cell in cells]
     numbers = {text: numbering.setdefault(_label(text), len(numbering)) for text in dict.fromkeys(texts)}
     return np.fromiter(map(numbers.__getitem__, texts), np.int32, len(texts))
 

@@ -10,7 +10,8 @@ BLOCKS = 20
 
 def balanced(episode: np.ndarray, level: np.ndarray) -> np.ndarray:
     """A level's share goes by the root of its episodes, which split it evenly, as their rows do. The mean is 1."""
-    _, firsts, episode, rows = np.unique(episode, return_index=True, return_inverse=True, return_counts=True)
+    runs = episode.astype(np.int64) * (level.max() + 1) + level  # an episode may pass through several levels
+    _, firsts, episode, rows = np.unique(runs, return_index=True, return_inverse=True, return_counts=True)
     episodes = np.bincount(level[firsts])
     shares = np.sqrt(episodes) / np.sqrt(episodes).sum()
     return len(level) * shares[level] / (episodes[level] * rows[episode])
@@ -35,20 +36,18 @@ def held_out(
     _, firsts, episode, rows = np.unique(episode, return_index=True, return_inverse=True, return_counts=True)
     mass, level = np.bincount(episode, weights), level[firsts]
     is_spare = np.bincount(level)[level] > 1  # a level's only episode is needed for training
-    is_spare[rng.choice(np.flatnonzero(mass / rows == (mass / rows).max()))] = False  # and so is the best
+    is_spare[mass.argmax()] = False  # and so is the one that counts most
     order = np.lexsort((rng.random(len(rows)), (mass / rows).round(9), level))
     order = order[is_spare[order]]
-    if not len(order):
+    least = share * mass.sum() / 4
+    if not len(order) or mass[order].sum() < least:
         return None
     count = min(len(order), max(1, round(share * len(rows))))
     chosen = np.zeros(len(rows), bool)
     chosen[order[((np.arange(count) + rng.random()) * len(order) / count).astype(int)]] = True
     # Episodes that hardly count would stop the training before it had learned from those that do.
-    counts = mass / rows >= 0.25 * weights.mean()
-    if not (chosen & counts).any():
-        if not (is_spare & counts).any():
-            return None
-        chosen[rng.choice(np.flatnonzero(is_spare & counts))] = True
+    while mass[chosen].sum() < least and (is_spare & ~chosen).any():
+        chosen[np.where(is_spare & ~chosen, mass, -1).argmax()] = True
     return chosen[episode]
 
 

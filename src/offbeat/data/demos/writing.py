@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from offbeat import storage
 from offbeat.data.demos.formats import minari_root
 from offbeat.envs.layout import Layout, Leaves, layout_of
 from offbeat.envs.spaces import without_text
-from offbeat.errors import import_extra
+from offbeat.errors import InputError, import_extra
 
 Format = Literal["npz", "csv", "minari"]
 
@@ -34,9 +35,11 @@ class Trajectory:
         return is_last & self.terminated, is_last & self.truncated
 
 
-def write_demonstrations(path: Path, form: Format, played: Sequence[Trajectory], obs: Layout, action: Layout) -> None:
+def write_demonstrations(
+    path: Path, form: Format, played: Sequence[Trajectory], obs: Layout, action: Layout, env: EnvSpec | None
+) -> None:
     if form == "minari":
-        _write_minari(path, played, obs, action)
+        _write_minari(path, played, obs, action, env)
         return
     with storage.replacing(path) as scratch, storage.writing(path):
         (_write_npz if form == "npz" else _write_csv)(scratch, played, obs, action)
@@ -71,7 +74,7 @@ def _write_csv(path: Path, played: Sequence[Trajectory], obs: Layout, action: La
             writer.writerows(np.hstack([array.reshape(steps, -1).astype(str) for array in arrays]).tolist())
 
 
-def _write_minari(path: Path, played: Sequence[Trajectory], obs: Layout, action: Layout) -> None:
+def _write_minari(path: Path, played: Sequence[Trajectory], obs: Layout, action: Layout, env: EnvSpec | None) -> None:
     minari = import_extra("minari", "data")
     from minari.data_collector import EpisodeBuffer
     from minari.dataset.minari_storage import MinariStorage
@@ -93,20 +96,22 @@ def _write_minari(path: Path, played: Sequence[Trajectory], obs: Layout, action:
     try:
         with storage.writing(path):
             scratch.mkdir()
-            data = MinariStorage.new(scratch / "data", numeric.space, action.space, jpeg_encoding=False)
+            data = MinariStorage.new(scratch / "data", numeric.space, action.space, env, jpeg_encoding=False)
             data.update_episodes(buffers)
-            data.update_metadata({"dataset_id": _minari_id(path), "minari_version": minari.__version__})
+            data.update_metadata({"dataset_id": minari_id(path), "minari_version": minari.__version__})
             scratch.rename(path)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _minari_id(path: Path) -> str:
+def minari_id(path: Path) -> str:
     """minari finds a dataset by its id, which is its path under the folder of datasets."""
-    root = minari_root().resolve()
-    name = path.resolve().relative_to(root).as_posix() if path.resolve().is_relative_to(root) else path.name
-    name = re.sub(r"[^\w/-]", "_", name)
-    return name if re.search(r"-v\d+$", name) else f"{name}-v0"
+    root, form = minari_root().resolve(), r"[\w/-]+-v\d+"
+    if not path.resolve().is_relative_to(root):
+        return path.name if re.fullmatch(form, path.name) else re.sub(r"[^\w-]", "_", path.name) + "-v0"
+    if not re.fullmatch(form, name := path.resolve().relative_to(root).as_posix()):
+        raise InputError(f"{path} is among minari's datasets, so it needs a name like theirs, such as expert-v0.")
+    return name
 
 
 def _names(layout: Layout, prefix: str, separator: str) -> list[str]:
