@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from scipy.special import log_softmax, softmax
 
 from offbeat.mismatch import MODES, bias, importance_weights, pg_estimate
@@ -98,3 +99,11 @@ def test_the_command_prints_a_table_and_plots_three_sweeps(cli, visit):
     page = visit(Path("bias.html"))
     assert page.locator("h2").all_inner_texts() == ["By mismatch", "By length", "By C"]
     assert page.locator("polyline").count() == 9 * len(MODES)
+
+
+def test_logits_may_be_a_live_tensor_but_not_ragged():
+    logits, problem = np.arange(6.0).reshape(2, 3), {"policy": "position", "length": 2}
+    live = bias(logits_train=torch.tensor(logits, requires_grad=True), **problem)
+    np.testing.assert_array_equal(live.gradient, bias(logits_train=logits, **problem).gradient)
+    with pytest.raises(ValueError, match="logits_train is not a rectangular array"):
+        bias(logits_train=[[0.0], [0.0, 1.0]], **problem)

@@ -66,6 +66,14 @@ def test_either_side_can_truncate():
     assert (result.cause, result.details["side"]) == ("truncation", "trainer")
 
 
+def test_truncation_that_leaves_most_positions_one_token():
+    logits = BANK.logits / 0.5
+    kept = np.where(logits >= logits.max(axis=1, keepdims=True) + np.log(0.1), logits, -np.inf)
+    train, sampler = scored(logits, kept)
+    assert np.median(sampler) == 0
+    assert offbeat.audit(train, sampler).cause == "truncation"
+
+
 @pytest.mark.parametrize("noise", ["float32", "noise", "large noise"])
 def test_the_direction_of_a_shift(noise):
     train, sampler = honest(noise)

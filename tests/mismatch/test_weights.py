@@ -150,3 +150,28 @@ def test_it_imports_neither_torch_nor_numba():
     code = "import sys, offbeat; offbeat.mismatch.importance_weights([[0]], [[0]], 'seq'); offbeat.mismatch.bias()"
     code += "; offbeat.audit([[-1]], [[-1]]); print({'torch', 'numba', 'jax'} & sys.modules.keys())"
     assert python(code) == "set()\n"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("first", [np.asarray, torch.tensor, jnp.asarray])
+@pytest.mark.parametrize(
+    "second",
+    [
+        lambda x: x[::-1].copy()[::-1],
+        lambda x: torch.tensor(x, dtype=torch.bfloat16, requires_grad=True),
+        lambda x: jnp.asarray(x, dtype=jnp.bfloat16),
+        jnp.asarray,
+    ],
+)
+def test_the_sides_may_come_from_different_libraries(first, second):
+    train, sampler = np.array([[-1.0, -2.0], [-0.5, -3.0]]), np.array([[-1.5, -2.0], [-0.25, -4.0]])
+    mask = np.array([[1.0, 0.0], [1.0, 1.0]])
+    weights = importance_weights(first(train), second(sampler), "token", mask=second(mask))
+    assert type(weights) is type(first(train))
+    np.testing.assert_allclose(np.asarray(weights), np.exp(train - sampler) * mask, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("C", "message"), [(None, "math.inf"), (0.5, "band from 1 / C to C is empty")])
+def test_a_useless_bound_is_named(C, message):
+    with pytest.raises(ValueError, match=message):
+        importance_weights([[-1.0]], [[-1.0]], "token_mask", C)

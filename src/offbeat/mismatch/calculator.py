@@ -1,7 +1,7 @@
 """`offbeat bias`: what each correction costs on one problem, and as the problem changes."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from offbeat import storage
 from offbeat.errors import InputError
 from offbeat.mismatch.config import BiasConfig
 from offbeat.mismatch.enumeration import Cost, check_size, exact_costs, row_count
-from offbeat.mismatch.weights import MODES
+from offbeat.mismatch.weights import MODES, to_numpy
 from offbeat.pages.charts import Line, key, line_chart
 from offbeat.pages.markup import document, grid, readable, section, table, tag
 
@@ -92,9 +92,14 @@ def bias(
 
 
 def _checked(name: str, logits: ArrayLike, shape: tuple[int, int]) -> np.ndarray:
-    array = np.array(logits, dtype=np.float64)
-    if array.shape != shape or not np.isfinite(array).all():
-        raise InputError(f"{name} has shape {array.shape}, but these settings need {shape} finite numbers.")
+    try:
+        array = to_numpy(logits).astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} is not a rectangular array of numbers.") from error
+    if array.shape != shape:
+        raise InputError(f"{name} has shape {array.shape}, but the vocabulary, length and policy given need {shape}.")
+    if not np.isfinite(array).all():
+        raise InputError(f"{name} holds NaN or infinity. To rule a token out, give it a very low logit, such as -50.")
     return array
 
 
@@ -118,16 +123,18 @@ def _sweeps(costs: Costs) -> Iterator[Markup]:
 
 
 def _sweep(title: str, x_label: str, points: dict[Any, Costs]) -> Markup:
-    def chart(name: str, note: str, value: Any) -> Markup:
-        lines = [
-            Line(mode, list(points), [value(at, mode) / max(at.gradient_norm**2, 1e-300) for at in points.values()])
-            for mode in MODES
-        ]
-        return line_chart(name, note, lines, x_label, log_y=True)
+    norms = np.array([max(at.gradient_norm, 1e-150) for at in points.values()])
+
+    def chart(name: str, power: int, value: Callable[[Costs, str], float]) -> Markup:
+        values = np.array([[value(at, mode) for at in points.values()] for mode in MODES]) / norms**power
+        lines = [Line(mode, list(points), own) for mode, own in zip(MODES, values, strict=True)]
+        # A log axis would hide a bias of 0, and squeeze a narrow range into one line.
+        is_wide = power == 2 and values.max() > 30 * values[values > 0].min(initial=np.inf)
+        return line_chart(name, f"Over |gradient|{'²' * (power == 2)}.", lines, x_label, log_y=bool(is_wide))
 
     charts = [
-        chart("Squared bias", "Over |gradient|². No line means none.", lambda at, m: at.significant_bias(m) ** 2),
-        chart("Variance", "Over |gradient|².", lambda at, mode: at.corrections[mode].variance),
-        chart("Mean squared error", "Their sum.", lambda at, mode: at.corrections[mode].mse),
+        chart("Bias", 1, Costs.significant_bias),
+        chart("Variance", 2, lambda at, mode: at.corrections[mode].variance),
+        chart("Mean squared error", 2, lambda at, mode: at.corrections[mode].mse),
     ]
     return section(title, tag("div", *(key(mode, colour) for colour, mode in enumerate(MODES))), grid(charts))

@@ -119,7 +119,7 @@ def tempering(paired: Paired) -> Tempering | None:
 
 def truncation(paired: Paired) -> Truncation | None:
     """Renormalising over a kept set of mass S makes w = S <= 1, whereas an honest sampler's w averages 1."""
-    log_ratio, is_likely = paired.log_ratio, paired.logp_sampler > np.median(paired.logp_sampler)
+    log_ratio, is_likely = paired.log_ratio, paired.logp_sampler >= np.median(paired.logp_sampler)
     for side, own, other in sides(paired):
         sign = 1 if side == "sampler" else -1
         shortfall = -sign * np.expm1(log_ratio.clip(None, 3))

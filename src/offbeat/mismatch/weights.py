@@ -101,8 +101,10 @@ def pg_estimate(rewards: Array, score: Array, weights: Array, baseline: Any = 0.
 def _checked_lower(mode: str, C: float, lower: float | None, veto: float | None) -> float | None:
     if mode not in MODES:
         raise InputError(f"There is no mode {mode!r}.{did_you_mean(str(mode), MODES)} Use one of {', '.join(MODES)}.")
-    if not C > 0:
-        raise InputError(f"C is {C}, but must be above 0.")
+    if C is None or not C > 0:
+        raise InputError(f"C is {C}, but must be above 0. For no bound, use math.inf.")
+    if C < 1 and lower is None and mode.endswith("_mask"):
+        raise InputError(f"C is {C:g}, so the band from 1 / C to C is empty. Raise C to 1 or more, or give lower.")
     if veto is not None and not veto >= 0:
         raise InputError(f"veto is {veto}, but must be a weight of 0 or more, such as 1e-4.")
     lower = 1 / C if lower is None and mode.endswith("_mask") else lower
@@ -143,9 +145,21 @@ def _as_floats(first: Array, *others: Array) -> tuple[Any, list[Array]]:
 
 def _beside(xp: Any, array: Array, like: Array) -> Array:
     array = _detached(array if array_api_compat.is_array_api_obj(array) else _from_lists(array))
+    if array_api_compat.array_namespace(array) is not xp:
+        # Directly, torch would read a JAX array's bytes as float32, and neither takes the other's bfloat16.
+        array = to_numpy(array)
     if array_api_compat.is_torch_array(like):
         return xp.asarray(array, device=like.device)
     return xp.asarray(array)
+
+
+def to_numpy(array: Array) -> np.ndarray:
+    """A copy, from any library and device. Floats narrower than 32 bits are widened, as NumPy lacks bfloat16."""
+    if array_api_compat.is_torch_array(array):
+        array = array.detach().cpu()
+        array = (array.float() if array.element_size() < 4 else array).numpy()
+    copy = np.array(array, order="C")
+    return copy.astype(np.float32) if copy.dtype.kind == "V" else copy
 
 
 def _from_lists(values: Any) -> np.ndarray:
