@@ -70,6 +70,8 @@ TEXTS = {
     "a line a batch": jsonl(
         {name: cells[i : i + 4] for name, cells in COLUMNS.items()} | {"step": i // 4} for i in (0, 4, 8)
     ),
+    "a comment above": "// saved today\n# by rank 0\n" + jsonl(ROWS),
+    "commas after lines": jsonl(ROWS).replace("\n", ",\n"),
     "list": json.dumps(ROWS, indent=1),
     "wrapped list": json.dumps({"model": "m", "samples": ROWS}),
     "columns": json.dumps(COLUMNS),
@@ -88,6 +90,7 @@ SAVINGS = {
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n")).encode(),
     "upper case": lambda text: text.upper().encode(),
     "no last newline": lambda text: text.rstrip().encode(),
+    "code fence": lambda text: f"```text\n{text}\n```\n".encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
 }
 
@@ -137,6 +140,12 @@ def test_other_trainers_names(names):
     assert numbers(audit_of(jsonl(rows))) == EXPECTED
 
 
+def test_shared_padding_without_a_mask_gets_a_warning():
+    arrays = padded(filler=0.0)
+    with pytest.warns(UserWarning, match="If that is padding, give a mask"):
+        offbeat.audit(arrays["logp_train"], arrays["logp_sampler"])
+
+
 def test_masks_apply_together():
     row = {"logp_train": [-1, -2, -3], "logp_sampler": [-1, 0, 1], "completion_mask": [1, 1, 0], "tool_mask": [1, 0, 1]}
     assert audit_of(jsonl([row, row])).tokens == 2
@@ -183,6 +192,9 @@ def changed(rows, index, **cells):
         (jsonl(without(ROWS, "logp_sampler")), "line 1: the field for the sampler's log-probabilities is missing"),
         (jsonl(row | {"logp_train": np.exp(row["logp_train"]).tolist()} for row in ROWS), "like probabilities"),
         (jsonl(row | {"logp_train": np.negative(row["logp_train"]).tolist()} for row in ROWS), "line 1: the trainer's"),
+        (jsonl(changed(ROWS, 4, logp_sampler=np.exp(ROWS[4]["logp_sampler"]).tolist())), "line 5: the sampler's val"),
+        (table(changed(TOKENS, 5, step="")), "line 7: its step is empty"),
+        (table(changed(TOKENS, 5, sequence="")), "line 7: its sequence is empty"),
         (jsonl(changed(ROWS, 1, logp_train=["high"])), "line 2: logp_train holds 'high', which is not a number"),
         (jsonl(ROWS[:3]) + "{oops\n" + jsonl(ROWS[3:]), "line 4: not valid JSON"),
         (jsonl([{"logp_train": [-1], "logp_sampler": [-1], "mask": [0]}]), "every sequence is empty or masked"),

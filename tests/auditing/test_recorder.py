@@ -68,3 +68,11 @@ def test_unequal_shapes_are_refused_and_write_nothing(shape):
     with pytest.raises(ValueError, match="Unequal"):
         offbeat.Recorder("dumps").add(torch.zeros(2, 4), torch.zeros(shape))
     assert recorded() == []
+
+
+@pytest.mark.parametrize(
+    ("first", "step", "message"), [(None, 1, "logp_train is None"), ([[-1.0]], np.arange(3), "one whole number")]
+)
+def test_a_missing_side_or_a_bad_step_is_named(first, step, message):
+    with pytest.raises(offbeat.InputError, match=message):
+        offbeat.Recorder("logprobs").add(first, [[-1.0]], step=step)

@@ -98,19 +98,45 @@ def _joined(name: str, all_parts: Iterable[Part]) -> Dump:
     dump = Dump(name, paired, firsts, origins)
     _check_logs(dump, "trainer", paired.logp_train)
     _check_logs(dump, "sampler", paired.logp_sampler)
+    _mention_padding(dump)
     return dump
 
 
 def _check_logs(dump: Dump, side: str, values: np.ndarray) -> None:
-    """Tell a wrong unit, which is bad input, from filler, which is a finding."""
-    if np.fmin.reduce(values) < 0 or not np.fmax.reduce(values) > ROUNDING_ABOVE_ZERO:
+    """Tell a wrong unit, which is bad input, from filler, which is a finding and repeats one value."""
+    if not np.fmax.reduce(values) > ROUNDING_ABOVE_ZERO:
         return
-    positive = values[values > 0]
-    if positive.min() == positive.max() and positive[0] >= 1:
+    paired = dump.paired
+    never_negative = ~(np.fmin.reduceat(values, paired.starts) < 0)
+    # Sequence by sequence, since a dump may join the output of workers that differ.
+    positive = np.where(np.repeat(never_negative, paired.lengths) & (values > 0) & (values < np.inf), values, np.nan)
+    low, high = (extreme.reduceat(positive, paired.starts) for extreme in (np.fmin, np.fmax))
+    is_wrong = (high > ROUNDING_ABOVE_ZERO) & (low < high)
+    if never_negative.all() and not np.fmin.reduce(low) == np.fmax.reduce(high) >= 1:
+        is_wrong = high > 0
+    if not is_wrong.any():
         return
-    where, _ = dump.origin(int(np.searchsorted(dump.paired.starts, np.argmax(values > 0), side="right")) - 1)
-    kind, fix = ("probabilities", "Take their logs") if positive.max() <= 1.001 else ("losses", "Negate them")
+    first = int(is_wrong.argmax())
+    is_probability = high[is_wrong].max() <= 1.001
+    kind, fix = ("probabilities", "Take their logs") if is_probability else ("losses", "Negate them")
     raise InputError(
-        f"{where}: the {side}'s values, such as {positive[0]:g}, are never negative, so they look like {kind} "
-        f"rather than log-probabilities. {fix}."
+        f"{dump.origin(first)[0]}: the {side}'s values, such as {high[first]:g}, are never negative, so they look "
+        f"like {kind} rather than log-probabilities. {fix}."
     )
+
+
+def _mention_padding(dump: Dump) -> None:
+    """Padding that both sides share has no gap, so no test sees it, but it dilutes every estimate."""
+    paired = dump.paired
+    if np.ptp(paired.lengths) or paired.lengths[0] < 8:
+        return
+    train, sampler = (side.reshape(len(paired.lengths), -1) for side in (paired.logp_train, paired.logp_sampler))
+    for edge in (slice(4), slice(-4, None)):
+        values = np.hstack([train[:, edge], sampler[:, edge]])
+        is_flat = (values == values[:, :1]).all(axis=1)
+        if is_flat.mean() >= 0.25 and train.min() != train.max():
+            notify(
+                f"{is_flat.sum():,} sequences in {dump.name} begin or end with a run of {values[is_flat][0, 0]:g} on "
+                "both sides. If that is padding, give a mask, or the gap will look smaller than it is."
+            )
+            return

@@ -12,6 +12,7 @@ from offbeat.data.blocks import Block
 from offbeat.errors import notify
 
 _TEXT_KEPT = 80
+_WORDS_KEPT = 1_000_000  # enough to show; a token's text is costly to keep
 
 
 @dataclass(frozen=True)
@@ -97,14 +98,16 @@ def _from_token_rows(blocks: Iterator[Block], first: Block, default_step: float)
         positions = _filled(block, position, np.ones(len(block), bool)) if position else np.zeros(len(block))
         sides = _filled(block, trainer, kept), _filled(block, sampler, kept)
         pieces.append((*sides, kept, labels, positions.astype(np.float32), np.asarray(block.places, np.int32)))
-        if (
-            text and text in block.columns and len(words) < 1_000_000
-        ):  # enough to show; a token's text is costly to keep
+        if text and text in block.columns and len(words) < _WORDS_KEPT:
             words.extend(block.columns[text])
     train, sampled, kept, labels, positions, places = map(np.concatenate, zip(*pieces, strict=True))
     pieces.clear()
 
     steps = numbering.steps()
+    if hole := numbering.hole():
+        raise replace(first, places=places.tolist()).refuse(
+            int(np.argmax(labels == hole[0])), f"its {hole[1]} is empty, so it belongs to no sequence. Fill it in."
+        )
     if position and not label:  # then a sequence ends where the positions start again
         is_first = np.concatenate([[True], (np.diff(positions) <= 0) | (np.diff(labels) != 0)])
         labels, steps = is_first.cumsum() - 1, steps[labels[is_first]]
@@ -139,6 +142,14 @@ class _Numbering:
         steps = np.array([step for _, step in self._numbers])
         return np.where(np.isinf(steps), np.nan, steps)
 
+    def hole(self) -> tuple[int, str] | None:
+        """The first sequence that lacks a step or a label which others have, and which of the two it lacks."""
+        lacking = {
+            "step": np.isnan(self.steps()),
+            "sequence": np.array([label in ("", "None") for label, _ in self._numbers]),
+        }
+        return next(((int(own.argmax()), name) for name, own in lacking.items() if own.any() and not own.all()), None)
+
 
 def _part(
     train: np.ndarray,
@@ -171,7 +182,9 @@ def _filled(block: Block, name: str, needed: np.ndarray) -> np.ndarray:
 def _as_mask(values: np.ndarray, name: str, block: Block, row_ends: np.ndarray) -> np.ndarray:
     if not (sound := values >= 0).all():
         row = int(np.searchsorted(row_ends, sound.argmin(), side="right"))
-        raise block.refuse(row, f"{name} holds {values[sound.argmin()]:g}, but a mask is 1 or 0 for each token.")
+        value = values[sound.argmin()]
+        held = "has an empty entry" if np.isnan(value) else f"holds {value:g}"
+        raise block.refuse(row, f"{name} {held}, but a mask is 1 or 0 for each token.")
     return values > 0
 
 
@@ -186,6 +199,6 @@ def _is_list(cell: Any) -> bool:
 
 
 def _opening(cell: Any) -> str:
-    if isinstance(cell, str):
-        return cell[:_TEXT_KEPT]
-    return " ".join(str(word).strip() for word in cell[:20])[:_TEXT_KEPT] if _is_list(cell) else ""
+    if not isinstance(cell, str):
+        cell = " ".join(str(word).strip() for word in cell[:20]) if _is_list(cell) else ""
+    return cell if len(cell) <= _TEXT_KEPT else cell[: _TEXT_KEPT - 3] + "..."

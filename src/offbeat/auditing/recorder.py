@@ -34,6 +34,9 @@ class Recorder:
     def add(self, logp_train: Any, logp_sampler: Any, mask: Any = None, step: int | None = None) -> None:
         """Record a batch: (N, T) tensors of any library, device and dtype, or lists of rows. `mask` is 0 at padding."""
         given = {"logp_train": logp_train, "logp_sampler": logp_sampler} | ({} if mask is None else {"mask": mask})
+        if absent := [name for name, x in given.items() if x is None]:
+            raise InputError(f"{absent[0]} is None. Have the trainer compute both sides' log-probabilities.")
+        stamp = {} if step is None else {"step": _whole(step)}
         given = {
             name: x if is_ragged(x) or getattr(x, "ndim", 0) == 2 else rows_of(name, x) for name, x in given.items()
         }
@@ -55,11 +58,17 @@ class Recorder:
                 raise InputError(f"Unequal lengths in sequence {index}: {told}.")
             kept = slice(None) if mask is None else rows[2] != 0
             record = {"logp_train": rows[0][kept].astype(np.float32), "logp_sampler": rows[1][kept].astype(np.float32)}
-            record |= {} if step is None else {"step": int(step)}
-            lines.append(orjson.dumps(record, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE))
+            lines.append(orjson.dumps(record | stamp, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE))
         path = self._folder / f"logprobs-{os.getpid()}-{_PROCESS}.jsonl"
         with storage.writing(path), path.open("ab") as file:
             file.write(b"".join(lines))
+
+
+def _whole(step: Any) -> int:
+    try:
+        return int(step)
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+        raise InputError(f"step is {step!r:.60}, but must be one whole number for the batch.") from error
 
 
 # Process ids alone repeat, across machines and restarts.

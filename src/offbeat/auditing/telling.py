@@ -53,17 +53,25 @@ def as_page(audit: Audit) -> bytes:
         Finding("note", "Remedy:", audit.remedy),
     ]
     settings = [tag("pre", "\n".join(lines))] if (lines := _trainer_settings(audit)) else []
-    numbers = (tag("details", tag("summary", title), table(header, rows)) for title, header, rows in _breakdowns(audit))
+    numbers = (
+        tag("details", tag("summary", f"The numbers {title.lower()}"), table(header, rows), style="margin-top: 0.6rem")
+        for title, header, rows in _breakdowns(audit)
+    )
     return document(
         "Sampler and trainer",
         _caption(audit),
         section("Verdict", finding_list(findings), *settings),
         section("Where the gap is", grid(_charts(audit)), *numbers),
         *(
-            section(title, table(header, rows))
+            section(title, table(_unbroken(header), map(_unbroken, rows)))
             for title, header, rows in (_estimates(audit), _corrections(audit), _worst(audit))
         ),
     )
+
+
+def _unbroken(cells: list[str]) -> list[Markup]:
+    """Only long cells wrap, or a column of text would squeeze the numbers."""
+    return [tag("span", cell, style=f"white-space: {'nowrap' if len(cell) < 20 else 'normal'}") for cell in cells]
 
 
 def _caption(audit: Audit) -> str:
@@ -131,7 +139,7 @@ def _worst(audit: Audit) -> Table:
         for own in audit.worst
     ]
     shown = len(header) - (not any(own.text for own in audit.worst))
-    return "The worst sequences", header[:shown], [row[:shown] for row in rows]
+    return "The worst sequences, by summed squared gap", header[:shown], [row[:shown] for row in rows]
 
 
 def _span(low: float, high: float) -> str:

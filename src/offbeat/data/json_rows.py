@@ -51,7 +51,7 @@ def _read_lines(
                     on_bad_row(InputError(f"{name}, line {broken[0]}: not valid JSON ({broken[1]})."))
                     broken = None
                 try:
-                    rows.append(_parse(line))
+                    rows.append(_parse(line.rstrip().removesuffix(b",")))  # as when cut out of a list
                     places.append(place)
                 except json.JSONDecodeError as error:
                     broken = place, f"{error.msg}, at character {error.pos + 1}"

@@ -11,11 +11,12 @@ from offbeat.errors import InputError, notify
 
 _BYTES_A_BATCH = 1 << 18
 LONGEST_LINE = 1 << 30
+_FENCE = b"```"
 
 
 def lines_of(file: Any, name: str) -> tuple[bytes, Iterator[list[bytes]]]:
     """The first character that is not white space, and the lines. Only a last one can lack its newline."""
-    batches = _batches(_pieces(file, name), name)
+    batches = _unwrapped(_batches(_pieces(file, name), name))
     seen = []
     for batch in batches:
         seen.append(batch)
@@ -35,6 +36,29 @@ def decoded(line: bytes) -> str:
 
 def skip_cut_off(name: str, line: int) -> None:
     notify(f"{name}, line {line}: the last line is cut off, so it was skipped.")
+
+
+def _unwrapped(batches: Iterator[list[bytes]]) -> Iterator[list[bytes]]:
+    """Blanks a code fence around the file, and comments above JSON. Line numbers stay as they were."""
+    batch = next(batches, None)
+    if batch is None:
+        return
+    top = next((index for index, line in enumerate(batch) if line.strip()), 0)
+    if is_fenced := batch[top].startswith(_FENCE):
+        batch[top] = b"\n"
+    body = next((index for index, line in enumerate(batch) if line.strip() and not line.startswith((b"#", b"//"))), 0)
+    # Above a CSV's rows, such a line may be the header.
+    if batch[body].lstrip().startswith((b"{", b"[{", b"[\n")):
+        batch[:body] = [b"\n"] * body
+    if is_fenced:
+        for following in batches:
+            yield batch
+            batch = following
+        bottom = next((index for index in reversed(range(len(batch))) if batch[index].strip()), 0)
+        if batch[bottom].strip() == _FENCE:
+            batch[bottom] = b"\n"
+    yield batch
+    yield from batches
 
 
 def _pieces(file: Any, name: str) -> Iterator[bytes]:
