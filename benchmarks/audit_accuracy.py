@@ -18,12 +18,13 @@ if __name__ == "__main__":
     parser.add_argument("--cases", type=int, default=50, help="for each cause and model")
     parser.add_argument("--sequences", type=int, default=48, help="in each case")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--models", nargs="+", default=MODELS, help="Hugging Face names")
     arguments = parser.parse_args()
 
     rng = np.random.default_rng(arguments.seed)
     confusion: Counter[tuple[str, str]] = Counter()
     mistakes: Counter[tuple[str, ...]] = Counter()
-    for model in MODELS:
+    for model in arguments.models:
         bank = real_bank(model)
         for cause in CAUSES:
             for _ in range(arguments.cases):
@@ -33,7 +34,7 @@ if __name__ == "__main__":
                 if found != cause:
                     mistakes[model, cause, case.how, found] += 1
 
-    each = arguments.cases * len(MODELS)
+    each = arguments.cases * len(arguments.models)
     print_table(
         ["Planted", *VERDICTS, "Recall"],
         (

@@ -9,6 +9,7 @@ import torch
 from harness import HERE
 from planted import Bank
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
 
 PROMPTS = (
     "The best way to learn a new language is",
@@ -28,7 +29,9 @@ def real_bank(name: str) -> Bank:
     path = HERE / ".peers" / f"{name.replace('/', '-')}.npz"
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
-        np.savez(path, **_measure(name))
+        partial = path.with_suffix(".partial.npz")  # an interrupted build must not leave half a bank
+        np.savez(partial, **_measure(name))
+        partial.replace(path)
     arrays = dict(np.load(path))
     return Bank(arrays.pop("logits"), arrays.pop("counts"), arrays)
 
@@ -77,7 +80,7 @@ def _samplers(model: Any, texts: list[torch.Tensor]) -> Iterator[tuple[str, Any]
     other_kernel = copy.deepcopy(model)
     other_kernel.set_attn_implementation("eager")
     yield "float32", other_kernel
-    yield "bfloat16 model", copy.deepcopy(model).bfloat16()
+    yield "bfloat16 model", _in_bfloat16(model)
     yield "int8 weights", _changed(model, lambda weight: _rounded(weight, 127))
     yield "int5 weights", _changed(model, lambda weight: _rounded(weight, 15))
     yield "perturbed weights", _changed(model, lambda weight: weight + 0.03 * weight.std() * torch.randn_like(weight))
@@ -93,6 +96,14 @@ def _samplers(model: Any, texts: list[torch.Tensor]) -> Iterator[tuple[str, Any]
         optimiser.step()
         if step in (1, 6):
             yield f"{step} updates apart", moved
+
+
+def _in_bfloat16(model: Any) -> Any:
+    halved = copy.deepcopy(model).bfloat16()
+    for module in halved.modules():
+        if isinstance(module, Conv1D):  # GPT-2's layout misses the fast bfloat16 product on most CPUs
+            module.weight.data = module.weight.data.T.contiguous().T
+    return halved
 
 
 def _changed(model: Any, change: Any) -> Any:
