@@ -19,7 +19,8 @@ lint: .venv/has-test .venv/has-lint
 	$(BIN)/lint-imports
 
 benchmarks: .venv/has-benchmarks
-	for script in speed time_to_return engines learning audit_speed audit_accuracy cloning cloning_speed handover; do \
+	for script in speed time_to_return engines learning audit_speed audit_accuracy cloning cloning_speed handover \
+			dreaming_speed dreaming; do \
 		$(BIN)/python benchmarks/$$script.py || exit; \
 	done
 

@@ -3,7 +3,7 @@
 For each seed, PPO runs for 1M steps, and its last policy's mean over 20 episodes is the goal. The teacher is
 the first policy of that same run, among those scored every 25k steps, that has half of it. The clone then
 goes to PPO for 700k steps, with a score of 20 episodes every 25k. The control is plain fine-tuning: no
-warm-up, no added noise and no hold.
+warm-up, no added noise, no hold and no averaging.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from harness import metrics, print_machine, print_table
 import offbeat
 
 SEEDS, EPISODES, INTERVAL = (0, 1, 2), 20, 25_000
-METHODS = {"hand-over": {}, "plain": {"warmup_steps": 0, "min_noise": 0, "kl_coef": 0}}
+METHODS = {"hand-over": {}, "plain": {"warmup_steps": 0, "min_noise": 0, "kl_coef": 0, "averaged_updates": 1}}
 
 
 def clone_of_half(env: str, seed: int, folder: Path) -> tuple[float, float, Path]:

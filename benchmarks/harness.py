@@ -25,6 +25,7 @@ PEERS = {
     ],
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9"],
     "d3rlpy": ["torch==2.13.0", "d3rlpy==2.8.1"],
+    "sheeprl": ["torch==2.13.0", "sheeprl==0.8.4"],
 }
 
 
@@ -47,7 +48,9 @@ def peer_python(name: str) -> Path:
     return python
 
 
-def measure(command: Sequence[Any], env: Mapping[str, str] | None = None, cores: int | None = None) -> Finished:
+def measure(
+    command: Sequence[Any], env: Mapping[str, str] | None = None, cores: int | None = None, *, prints_json: bool = True
+) -> Finished:
     """Run a whole process, optionally held to some of the cores."""
 
     def pin() -> None:
@@ -68,7 +71,9 @@ def measure(command: Sequence[Any], env: Mapping[str, str] | None = None, cores:
         stderr.seek(0)
         if process.returncode:
             raise RuntimeError(f"{command} exited with {process.returncode}:\n{stderr.read()[-3000:]}")
-        return Finished(json.loads(stdout.read().splitlines()[-1]), seconds, usage.ru_maxrss / 1024)
+        return Finished(
+            json.loads(stdout.read().splitlines()[-1]) if prints_json else None, seconds, usage.ru_maxrss / 1024
+        )
 
 
 def offbeat(*arguments: Any, env: Mapping[str, str] | None = None, **settings: Any) -> Finished:

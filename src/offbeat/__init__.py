@@ -7,7 +7,7 @@ from offbeat.lazy import lazy_names
 from offbeat.version import __version__
 
 if TYPE_CHECKING:
-    from offbeat import cloning, mismatch, ppo
+    from offbeat import cloning, dreamer, mismatch, ppo
     from offbeat.auditing.inspection import audit
     from offbeat.auditing.recorder import Recorder
     from offbeat.cloning.training import clone
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from offbeat.commands.recording import record
     from offbeat.commands.reporting import report
     from offbeat.commands.resuming import resume
+    from offbeat.dreamer.training import dream
     from offbeat.ppo.training import train
 
 __all__ = [
@@ -26,6 +27,8 @@ __all__ = [
     "audit",
     "clone",
     "cloning",
+    "dream",
+    "dreamer",
     "evaluate",
     "load",
     "mismatch",
@@ -43,6 +46,8 @@ if not TYPE_CHECKING:
         audit="auditing.inspection",
         clone="cloning.training",
         cloning=None,
+        dream="dreamer.training",
+        dreamer=None,
         evaluate="commands.evaluation",
         load="commands.loading",
         mismatch=None,

@@ -22,6 +22,7 @@ class Stream(enum.IntEnum):
     RECORDING_ENVS = 6
     SPLIT = 7
     DEMONSTRATIONS = 8
+    IMAGINATION = 9
 
 
 def generator(seed: int, stream: Stream, counter: int = 0) -> np.random.Generator:

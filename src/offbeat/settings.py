@@ -60,7 +60,7 @@ def convert(name: str, value: Any, kind: Any, bounds: Mapping[str, float] | None
     except (ValueError, TypeError, OverflowError):
         limits = " and ".join(f"{words} {limit:g}" for words, limit in bounds.items())
         wanted = describe(kind) + (f", {limits}" if limits else "")
-        raise InputError(f"{name} (--{name.replace('_', '-')}) is {value!r}, but must be {wanted}.") from None
+        raise InputError(f"{name} (--{name.replace('_', '-')}) is {value!r:.200}, but must be {wanted}.") from None
 
 
 def describe(kind: Any) -> str:

@@ -84,6 +84,7 @@ def test_fewer_rows_than_a_batch():
     assert offbeat.load(offbeat.clone({"obs": [[0.0]], "action": [1]}, **QUICK)).act([0]) == 1
 
 
+@pytest.mark.filterwarnings("ignore:Skipping the text")
 def test_a_tree_of_every_kind_of_space():
     teacher = offbeat.record(lambda obs: obs[0]["wanted"], env=Mimic, episodes=200)
     assert offbeat.clone(teacher, env=Mimic, steps=600, progress=False).mean_return > 0.97 * 5

@@ -30,6 +30,7 @@ def columns(content):
         "a\tb c\n1,5\t\u22122\u00a0000\n0\t1\n",
         "Log of trial 3, morning\n\n a | B-C \n 1.5 | -2e3 \n|\n 0 | 1 \n",
         ",a,b_c\n0,1.5,-2000\n1,0,1\n",
+        "Demos, rig 4, March\n,,a,b_c\n0,0,1.5,-2000\n0,1,0,1\n",
         "a,b c,,\r1.5,-2000,,\r,,,\r0,1,,\r",
         "# a,b c\n1.5,-2000\n# a,b c\n0,1\n\x1a",
         '{"A": 1.5, "b c": "-2000"}\n{"a": false, "B_C": 1}',

@@ -41,7 +41,8 @@ def stubborn(tmp_path_factory):
 
 @pytest.mark.parametrize("engine", ["fused", "torch"])
 def test_the_warm_up_trains_only_the_critic(swinger, engine):
-    run = offbeat.train("Pendulum-v1", init=swinger, steps=2560, warmup_steps=2560, engine=engine, **SMALL)
+    with pytest.warns(UserWarning, match="the actor will not change"):
+        run = offbeat.train("Pendulum-v1", init=swinger, steps=2560, warmup_steps=2560, engine=engine, **SMALL)
     assert_same_weights(actor_of(swinger, ["actor.log_std"]), actor_of(run, ["actor.log_std"]))
     assert_same_weights(*(offbeat.load(own).normaliser.tensors() for own in (swinger, run)))
     assert np.exp(actor_of(swinger)["actor.log_std"]) < 0.1
@@ -56,6 +57,14 @@ def test_the_rate_ramps_and_the_hold_fades(swinger):
     rates = np.array([row["learning_rate"] for row in metrics(run)])
     assert (rates / rates[-1]).tolist() == [0, 0, 0.5] + [1] * 7
     assert ["reference_kl" in row for row in metrics(run)[2:]] == [True] * 4 + [False] * 4
+
+
+def test_the_saved_actor_is_a_running_mean(swinger):
+    settings = {"init": swinger, "steps": 128, "warmup_steps": 0, **SMALL}
+    last, mean = (actor_of(offbeat.train("Pendulum-v1", averaged_updates=n, **settings)) for n in (1, 4))
+    start, name = actor_of(swinger), "actor.layers.0.weight"
+    assert np.abs(last[name] - start[name]).max() > 1e-4
+    np.testing.assert_allclose(mean[name], 0.75 * start[name] + 0.25 * last[name], atol=1e-6)
 
 
 def test_the_kl_holds_the_actor(swinger):

@@ -6,6 +6,7 @@ from typing import Any
 
 from offbeat.cli import results
 from offbeat.cloning.config import CloneConfig
+from offbeat.dreamer.config import DreamConfig
 from offbeat.mismatch.config import BiasConfig
 from offbeat.ppo.config import PPOConfig
 
@@ -78,6 +79,13 @@ COMMANDS = {
             "env": Flag("ENV", f"{_ENV_FORMS} (default: none, and the spaces are inferred)"),
             **_training_flags(CloneConfig),
         },
+        results.training,
+    ),
+    "dream": Command(
+        "dream",
+        "Train a DreamerV3 agent, which learns in a world model's imagination.",
+        ("ENV", _ENV_FORMS),
+        _training_flags(DreamConfig),
         results.training,
     ),
     "resume": Command(

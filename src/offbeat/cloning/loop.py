@@ -14,7 +14,7 @@ from offbeat.data.demos.reading import Demos
 from offbeat.envs.sources import EnvSource
 from offbeat.policies.modules import threads_for
 from offbeat.policies.normaliser import Normaliser
-from offbeat.policies.policy import Policy, save_policy
+from offbeat.policies.policy import Policy
 from offbeat.policies.spec import PolicySpec
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.interrupts import held_interrupts
@@ -57,7 +57,7 @@ def run_cloning(
             header = {"data": fingerprint, "total": total, "mean_return": mean_return}
             journal.checkpoint(learner.state(), header)
             policy, best_step = learner.policy(metadata), learner.plateau.best_step if len(rows.validation) else None
-            save_policy(folder.policy, policy, {"steps": best_step or learner.steps})
+            policy.save(folder.policy, {"steps": best_step or learner.steps})
             fit = {"account": demos.account, "best_step": best_step, **fit_of(policy, rows, demos.action_names)}
             storage.write_atomically(folder.fit, json.dumps(fit).encode())
 

@@ -1,6 +1,5 @@
 """Starting and continuing cloning runs."""
 
-import contextlib
 import math
 import os
 import sys
@@ -13,7 +12,7 @@ from offbeat import settings as setting_tools
 from offbeat.cloning.config import CloneConfig
 from offbeat.data.demos.formats import locate
 from offbeat.data.demos.reading import Demos, read_demonstrations
-from offbeat.envs.sources import EnvLike, EnvSource, open_envs, source_of
+from offbeat.envs.sources import EnvLike, EnvSource, probe, source_of
 from offbeat.errors import InputError
 from offbeat.pages.plain import printable
 from offbeat.policies.policy import Policy
@@ -23,7 +22,6 @@ from offbeat.runs.journal import Callback, Watch
 from offbeat.runs.result import Result
 from offbeat.runs.starting import asked_settings, check_runnable, new_record, starting_policy
 from offbeat.runs.supervision import see_through
-from offbeat.seeds import seeded_globals
 
 KIND = "clone"
 
@@ -113,8 +111,7 @@ def _read(
 ) -> tuple[Demos, PolicySpec, Policy | None]:
     layouts = None
     if source is not None:
-        with seeded_globals(0), contextlib.closing(open_envs(source, 1, 0)) as probe:
-            layouts = probe.obs_layout, probe.action_layout
+        layouts = probe(source)[:2]
         start = start and start.fitted_to(*layouts, source.name)
     demos = read_demonstrations(data, config, layouts, start.spec if start else None)
     if progress:

@@ -8,8 +8,15 @@ from typing import Any
 from offbeat.errors import InputError
 
 # Named rather than imported, so that opening one kind does not load the libraries of the others.
-POLICY_READERS = {"actor_critic": "offbeat.policies.policy:restore_policy"}
-RUN_CONTINUERS = {"ppo": "offbeat.ppo.training:continue_run", "clone": "offbeat.cloning.training:continue_run"}
+POLICY_READERS = {
+    "actor_critic": "offbeat.policies.policy:restore_policy",
+    "dreamer": "offbeat.dreamer.policy:restore_policy",
+}
+RUN_CONTINUERS = {
+    "ppo": "offbeat.ppo.training:continue_run",
+    "clone": "offbeat.cloning.training:continue_run",
+    "dream": "offbeat.dreamer.training:continue_run",
+}
 
 
 def handler(table: Mapping[str, str], kind: object, path: Path) -> Callable[..., Any]:

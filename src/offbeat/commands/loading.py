@@ -6,11 +6,10 @@ from typing import Any
 from offbeat import settings, storage
 from offbeat.commands.kinds import POLICY_READERS, handler
 from offbeat.errors import InputError
-from offbeat.policies.policy import Policy
 from offbeat.runs.folder import policy_path
 
 
-def load(run: str | os.PathLike, *, device: str = "cpu", encoder: Any = None, seed: int | None = None) -> Policy:
+def load(run: str | os.PathLike, *, device: str = "cpu", encoder: Any = None, seed: int | None = None) -> Any:
     """The policy of a run's folder, or in a policy file such as `RUN/best.safetensors`.
 
     Args:
@@ -26,4 +25,4 @@ def load(run: str | os.PathLike, *, device: str = "cpu", encoder: Any = None, se
         raise InputError(f"{path} was not trained with an encoder of your own. Leave encoder out.")
     seed = settings.convert("seed", seed, int | None, {"at least": 0})
     with storage.expected_whole(path):
-        return restore(tensors, header, seed)
+        return restore(tensors, header, seed, device)

@@ -102,9 +102,9 @@ def _header_index(rows: list[list[str]], name: str) -> int:
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
     counts = Counter(count for count in filled if count)
     usual = max(counts, key=lambda count: (counts[count], count), default=0)
-    # One name may be missing: pandas gives its index none.
-    fewest = [max(usual - 1, 3 if row and row[0].strip() else 2) for row in rows]
-    index = next(index for index, count in enumerate(filled) if count >= min(usual, fewest[index]))
+    # The first names may be missing: pandas gives its index none.
+    reaches = [count >= 2 and _filled_width(row) >= usual for count, row in zip(filled, rows, strict=True)]
+    index = next(index for index, count in enumerate(filled) if count >= usual or reaches[index])
     if usual and all(_NUMBER.fullmatch(cell.strip()) for cell in rows[index] if cell.strip()):
         raise InputError(f"{name}, line {index + 1}: expected a header that names the columns, but found numbers.")
     return index

@@ -16,9 +16,11 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
+from offbeat.envs.layout import Layout
 from offbeat.envs.stepping import Envs, SingleEnvs, VectorEnvs
 from offbeat.envs.user_files import is_file_reference, load_callable
-from offbeat.errors import InputError, did_you_mean, import_extra, install_hint, missing_extra
+from offbeat.errors import InputError, did_you_mean, import_extra, install_hint, missing_extra, notify
+from offbeat.seeds import seeded_globals
 
 EnvLike = str | os.PathLike | Callable[..., Any] | gym.Env | VectorEnv
 
@@ -100,6 +102,17 @@ def open_envs(source: EnvSource, count: int, seed: int, info_keys: tuple[str, ..
             envs = SingleEnvs(copies, info_keys, owned=not source.is_ready, seed=seed)
         on_failure.pop_all()
     return envs
+
+
+def probe(source: EnvSource, *, is_evaluated: bool = False) -> tuple[Layout, Layout, int | None]:
+    """Look at one copy: the layouts of its observations and actions, and its count if that cannot be chosen."""
+    if is_evaluated and source.is_ready:
+        raise InputError("eval_every needs an environment of its own. Pass an id or a factory, not a ready one.")
+    with seeded_globals(0), contextlib.closing(open_envs(source, 1, 0)) as envs:
+        can_be_copied = source.is_envpool or (isinstance(envs, SingleEnvs) and not source.is_ready)
+    if envs.obs_layout.skipped:
+        notify(f"Skipping the text in {', '.join(envs.obs_layout.skipped)}: the policy reads only numbers.")
+    return envs.obs_layout, envs.action_layout, None if can_be_copied else envs.count
 
 
 def with_rendering(source: EnvSource) -> EnvSource:

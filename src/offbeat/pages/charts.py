@@ -1,7 +1,7 @@
 """Line charts as inline SVG.
 
-They are drawn by hand because every run ends with a dozen of them, and importing matplotlib and
-drawing those takes about as long as learning CartPole.
+They are drawn by hand because every run ends with a dozen of them, and importing matplotlib alone
+would add a third to the time that CartPole takes.
 """
 
 import math

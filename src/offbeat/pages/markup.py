@@ -46,7 +46,8 @@ def document(title: str, subtitle: str, *sections: Markup) -> bytes:
     style = Markup(resources.files(__package__).joinpath("style.css").read_text())
     head = Markup(
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        '<meta http-equiv="Content-Security-Policy" '
+        "content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">"
     )
     body = tag("body", tag("h1", title), tag("p", subtitle, class_="quiet"), *sections)
     page = tag("html", tag("head", head, tag("title", title), tag("style", style)), body, lang="en")

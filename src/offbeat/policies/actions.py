@@ -23,7 +23,8 @@ class ActionMap:
 
     def to_env(self, raw: np.ndarray) -> Leaves:
         """(n, action columns) to new arrays that the environment accepts."""
-        return [convert(raw) for convert in self._converters]
+        converters = self._converters
+        return [converters[0](raw)] if len(converters) == 1 else [convert(raw) for convert in converters]
 
     def to_raw(self, actions: Leaves) -> np.ndarray:
         continuous, choices = self._layout.flatten(actions)

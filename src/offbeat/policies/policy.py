@@ -1,6 +1,5 @@
 """A trained MLP policy and its file. It needs NumPy alone."""
 
-import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from offbeat.envs.layout import Layout, Leaves
 from offbeat.errors import InputError
 from offbeat.policies import heads
 from offbeat.policies.actions import ActionMap, change_of_bounds
+from offbeat.policies.checks import checked, checked_mask
 from offbeat.policies.normaliser import Normaliser, features
 from offbeat.policies.spec import LOG_STD, NETWORKS, Network, PolicySpec, with_actions_mapped
 from offbeat.storage import Tensors
@@ -63,16 +63,16 @@ class Policy:
 
     def act(self, obs: Any, deterministic: bool = True, *, mask: Any = None) -> Any:
         """An action that the environment accepts. `mask` flags the legal options of each choice."""
-        leaves = _checked(self.spec.obs, obs, batched=False)
-        actions = self.act_on_leaves(leaves, deterministic, self._mask(mask, 1))
+        leaves = checked(self.spec.obs, obs, batched=False)
+        actions = self.act_on_leaves(leaves, deterministic, checked_mask(self.spec.action, mask, 1))
         return self.spec.action.unbatch(actions)[0]
 
     def act_batch(
         self, obs: Any, state: Any = None, *, first: Any = None, mask: Any = None, deterministic: bool = True
     ) -> tuple[Any, None]:
         """`(actions, state)` for a vector environment. An MLP has no state, and so no use for `first`."""
-        leaves = _checked(self.spec.obs, obs, batched=True)
-        actions = self.act_on_leaves(leaves, deterministic, self._mask(mask, len(leaves[0])))
+        leaves = checked(self.spec.obs, obs, batched=True)
+        actions = self.act_on_leaves(leaves, deterministic, checked_mask(self.spec.action, mask, len(leaves[0])))
         return self.spec.action.join(actions), None
 
     def value(self, obs: Any) -> Any:
@@ -80,7 +80,7 @@ class Policy:
         if self.value_scale is None:
             raise InputError("A clone has no critic, and so no values. `offbeat train --init` trains one.")
         batched = self._is_batch(obs)
-        values = self._outputs("critic", _checked(self.spec.obs, obs, batched=batched))[:, 0] * self.value_scale
+        values = self._outputs("critic", checked(self.spec.obs, obs, batched=batched))[:, 0] * self.value_scale
         return values if batched else float(values[0])
 
     def log_prob(self, obs: Any, action: Any, *, mask: Any = None) -> Any:
@@ -89,11 +89,13 @@ class Policy:
         For a Box it is the density of the Gaussian before clipping, on the scale where the bounds are -1 and 1.
         """
         batched = self._is_batch(obs)
-        outputs = self._outputs("actor", _checked(self.spec.obs, obs, batched=batched))
-        raw = self._action_map.to_raw(_checked(self.spec.action, action, batched=batched))
+        outputs = self._outputs("actor", checked(self.spec.obs, obs, batched=batched))
+        raw = self._action_map.to_raw(checked(self.spec.action, action, batched=batched))
         if len(raw) != len(outputs):
             raise InputError(f"There are {len(outputs)} observations but {len(raw)} actions.")
-        logp = heads.log_prob(self.spec.action, outputs, self.weights[LOG_STD], raw, self._mask(mask, len(raw)))
+        logp = heads.log_prob(
+            self.spec.action, outputs, self.weights[LOG_STD], raw, checked_mask(self.spec.action, mask, len(raw))
+        )
         return logp if batched else float(logp[0])
 
     def fitted_to(self, obs: Layout, action: Layout, env_name: str) -> "Policy":
@@ -109,6 +111,22 @@ class Policy:
         own = self.fitted_to(obs, action, env_name)
         return lambda leaves, _first: own.act_on_leaves(leaves, deterministic)
 
+    def save(self, path: Path, provenance: Mapping[str, Any]) -> None:
+        """`provenance` says where in its run the policy comes from."""
+        tensors = dict(self.weights)
+        if self.normaliser is not None:
+            tensors |= storage.prefixed("normaliser.", self.normaliser.tensors())
+        header = {
+            "kind": KIND,
+            **self.spec.to_json(),
+            "action_mapping": "scale_and_clip",
+            "preprocessing": {},
+            "value_scale": self.value_scale,
+            "provenance": provenance,
+            "metadata": self.metadata,
+        }
+        storage.save_tensors(path, tensors, header)
+
     def act_on_leaves(self, obs: Leaves, deterministic: bool, mask: np.ndarray | None = None) -> Leaves:
         rng = None if deterministic else self._rng
         raw = heads.choose(self.spec.action, self._outputs("actor", obs), self.weights[LOG_STD], mask, rng)
@@ -122,23 +140,7 @@ class Policy:
         try:
             return np.ndim(self.spec.obs.split(obs)[0]) > len(self.spec.obs.leaves[0].shape)
         except (LookupError, TypeError, ValueError):
-            return False  # `_checked` explains
-
-    def _mask(self, mask: Any, rows: int) -> np.ndarray | None:
-        if mask is None:
-            return None
-        layout = self.spec.action
-        options = layout.width - layout.n_continuous
-        if isinstance(mask, tuple) and np.ndim(mask[0]):  # Gymnasium's form: an array for each choice
-            mask = np.concatenate(mask, axis=-1)
-        legal = np.asarray(mask, dtype=bool)
-        if not options or legal.shape not in ((options,), (rows, options)):
-            raise InputError(f"The mask has shape {legal.shape}, but {layout.space} has {options} options.")
-        legal = np.broadcast_to(legal, (rows, options))
-        for first, last in itertools.pairwise(layout.choice_offsets - layout.n_continuous):
-            if not (any_legal := legal[:, first:last].any(axis=1)).all():
-                raise InputError(f"The mask leaves no legal action in row {any_legal.argmin()}.")
-        return legal
+            return False  # `checked` explains
 
 
 def mlp_outputs(spec: PolicySpec, weights: Tensors, network: Network, inputs: np.ndarray) -> np.ndarray:
@@ -150,33 +152,10 @@ def mlp_outputs(spec: PolicySpec, weights: Tensors, network: Network, inputs: np
     return x
 
 
-def save_policy(path: Path, policy: Policy, provenance: Mapping[str, Any]) -> None:
-    """`provenance` says where in its run the policy comes from."""
-    tensors = dict(policy.weights)
-    if policy.normaliser is not None:
-        tensors |= storage.prefixed("normaliser.", policy.normaliser.tensors())
-    header = {
-        "kind": KIND,
-        **policy.spec.to_json(),
-        "action_mapping": "scale_and_clip",
-        "preprocessing": {},
-        "value_scale": policy.value_scale,
-        "provenance": provenance,
-        "metadata": policy.metadata,
-    }
-    storage.save_tensors(path, tensors, header)
-
-
-def restore_policy(tensors: Tensors, header: dict[str, Any], seed: int | None) -> Policy:
+def restore_policy(tensors: Tensors, header: dict[str, Any], seed: int | None, device: str = "cpu") -> Policy:
+    """It acts in NumPy, whatever the device."""
     spec = PolicySpec.from_json(header)
     weights = {name: tensors[name].reshape(shape) for net in NETWORKS for name, shape in spec.shapes(net).items()}
     moments = storage.under("normaliser.", tensors)
     normaliser = Normaliser.from_tensors(moments) if moments else None
     return Policy(spec, weights, normaliser, value_scale=header["value_scale"], metadata=header["metadata"], seed=seed)
-
-
-def _checked(layout: Layout, tree: Any, *, batched: bool) -> Leaves:
-    leaves = layout.split_checked(tree, batched=batched)
-    if fault := layout.first_fault(leaves):
-        raise InputError(f"{fault[1]}, in row {fault[0]}." if batched else f"{fault[1]}.")
-    return leaves

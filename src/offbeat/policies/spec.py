@@ -13,7 +13,7 @@ import numpy as np
 
 from offbeat.envs.layout import Layout, layout_of
 from offbeat.envs.spaces import space_from_json, space_to_json
-from offbeat.errors import InputError
+from offbeat.policies.checks import check_spaces
 from offbeat.storage import Tensors
 
 Activation = Literal["tanh", "relu"]
@@ -50,18 +50,7 @@ class PolicySpec:
         return shapes
 
     def check_fits(self, obs: Layout, action: Layout, env_name: str) -> None:
-        for own, other in ((self.obs, obs), (self.action, action)):
-            # An observation's bounds are never used, but an action's decide what the outputs mean.
-            has_bounds = own is self.action and not self.is_inferred
-            if own.signature != other.signature or (has_bounds and not _same_bounds(own, other)):
-                raise InputError(
-                    f"The policy's {own.role} space is {own.space}, but {env_name} has {other.space}. "
-                    + (
-                        "Clone it again with --env."
-                        if self.is_inferred
-                        else "Give an environment with the same spaces."
-                    )
-                )
+        check_spaces((self.obs, self.action), (obs, action), env_name, self.is_inferred)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -74,14 +63,15 @@ class PolicySpec:
 
     @staticmethod
     def from_json(described: dict[str, Any]) -> "PolicySpec":
+        columns = described.get("columns", {})
         return PolicySpec(
             layout_of(space_from_json(described["observation_space"]), "observation"),
             layout_of(space_from_json(described["action_space"]), "action"),
             tuple(described["network"]["hidden"]),
             described["network"]["activation"],
-            tuple(described["columns"]["observation"]),
-            tuple(described["columns"]["action"]),
-            described["inferred_spaces"],
+            tuple(columns.get("observation", ())),
+            tuple(columns.get("action", ())),
+            described.get("inferred_spaces", False),
         )
 
 
@@ -117,11 +107,6 @@ def _with_outputs_mapped(spec: PolicySpec, weights: Tensors, scale: np.ndarray, 
     weight, bias = (f"actor.layers.{len(spec.hidden)}.{name}" for name in ("weight", "bias"))
     mapped = {weight: weights[weight] * scale[:, None], bias: weights[bias] * scale + shift}
     return weights | {name: values.astype(np.float32) for name, values in mapped.items()}
-
-
-def _same_bounds(first: Layout, second: Layout) -> bool:
-    boxes = [(a.space, b.space) for a, b in zip(first.leaves, second.leaves, strict=True) if a.is_continuous]
-    return all(np.allclose([a.low, a.high], [b.low, b.high], rtol=1e-6, atol=0) for a, b in boxes)
 
 
 def _orthogonal(rng: np.random.Generator, rows: int, columns: int) -> np.ndarray:

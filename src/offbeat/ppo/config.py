@@ -62,6 +62,9 @@ class PPOConfig:
     hold_steps: int | None = setting(
         None, "with init: steps over which that KL and the demos fade (default: by the budget)", at_least=0
     )
+    averaged_updates: int | None = setting(
+        None, "with init: the saved actor is a running mean over this many updates (default: by the budget)", at_least=1
+    )
     demos: tuple[str, ...] = setting(
         (), "with init: data to keep imitating, or a cloning run for its own", placeholder="DATA"
     )

@@ -18,6 +18,9 @@ LARGEST_FUSED_ACTOR = 500_000
 # Steps in a run, and rows in a rollout. Workers take a second to start and a millisecond an update.
 # Gymnasium's own tasks earn that back late; other simulators are presumed ten times slower.
 WORKERS_PAY_FROM = {"gymnasium": (200_000, 1024), "other": (20_000, 128)}
+# For Box actions, a policy that already works affords longer steps, and a warm critic shorter traces. The longer
+# horizon keeps it from trading its balance for speed.
+FROM_A_POLICY = {"learning_rate": 6e-4, "target_kl": 0.04, "gamma": 0.995, "gae_lambda": 0.9}
 
 
 def resolve(config: PPOConfig, source: EnvSource, spec: PolicySpec, fixed_envs: int | None) -> PPOConfig:
@@ -35,7 +38,9 @@ def resolve(config: PPOConfig, source: EnvSource, spec: PolicySpec, fixed_envs: 
     critic_learning_rate = _given(config.learning_rate, round(3e-4 * brevity, 5))
     if config.init is not None:
         warmup_steps = _given(config.warmup_steps, min(20_000, config.steps // 2, max(4 * rows, config.steps // 20)))
-        config = replace(config, warmup_steps=warmup_steps, hold_steps=_given(config.hold_steps, config.steps // 4))
+        averaged = _given(config.averaged_updates, min(20, max(1, config.steps // rows // 16)))
+        hold_steps = _given(config.hold_steps, config.steps // 4)
+        config = replace(config, warmup_steps=warmup_steps, hold_steps=hold_steps, averaged_updates=averaged)
     return replace(
         config,
         envs=envs,

@@ -2,6 +2,7 @@
 
 A fresh critic's advantages are noise, so the critic first learns alone. The actor's rate then ramps up while
 a KL penalty, and optionally the demonstrations, hold it to where it began. Both fade to nothing.
+Single updates can still tip a fragile policy over, so the one that is saved is a running mean of the actor.
 """
 
 from dataclasses import dataclass, replace
@@ -31,6 +32,7 @@ class Anchor:
     """What a run that began from a policy is held to."""
 
     actor: Tensors
+    mean_actor: Tensors
     demos: Tensors
     """`features` and raw `actions`, or nothing."""
     steps: int = 0
@@ -38,12 +40,13 @@ class Anchor:
 
     def tensors(self) -> Tensors:
         counters = {"steps": np.array(self.steps), "is_softened": np.array(self.is_softened)}
-        return counters | storage.prefixed("held.", self.actor) | storage.prefixed("demos.", self.demos)
+        parts = {"held.": self.actor, "mean.": self.mean_actor, "demos.": self.demos}
+        return counters | {prefix + name: values for prefix, part in parts.items() for name, values in part.items()}
 
     @staticmethod
     def from_tensors(saved: Tensors) -> "Anchor":
-        actor, demos = storage.under("held.", saved), storage.under("demos.", saved)
-        return Anchor(actor, demos, int(saved["steps"]), bool(saved["is_softened"]))
+        actor, mean_actor, demos = (storage.under(prefix, saved) for prefix in ("held.", "mean.", "demos."))
+        return Anchor(actor, mean_actor, demos, int(saved["steps"]), bool(saved["is_softened"]))
 
 
 def anchor_at(start: Policy, demos: Demos | None, config: PPOConfig) -> Anchor:
@@ -52,14 +55,14 @@ def anchor_at(start: Policy, demos: Demos | None, config: PPOConfig) -> Anchor:
     if config.min_noise:
         actor[LOG_STD] = np.maximum(actor[LOG_STD], np.float32(np.log(config.min_noise)))
     if demos is None:
-        return Anchor(actor, {})
+        return Anchor(actor, actor, {})
     rows, layout = demos.rows(TRAIN), start.spec.obs
     chances = demos.weights[rows].astype(np.float64)
     rng = generator(config.seed, Stream.DEMONSTRATIONS)
     rows = rng.choice(rows, min(MOST_DEMONSTRATIONS, 4 * len(rows)), p=chances / chances.sum())
     inputs = features(layout, start.normaliser, *layout.flatten([leaf[rows] for leaf in demos.obs]))
     actions = ActionMap(start.spec.action).to_raw([leaf[rows] for leaf in demos.actions])
-    return Anchor(actor, {"features": inputs, "actions": actions})
+    return Anchor(actor, actor, {"features": inputs, "actions": actions})
 
 
 def schedule(config: PPOConfig, steps: int, rows: int) -> tuple[float, float]:
@@ -103,4 +106,14 @@ def softening(spec: PolicySpec, weights: Tensors, inputs: np.ndarray, min_noise:
 
 
 def softened(anchor: Anchor, spec: PolicySpec, factor: float) -> Anchor:
-    return replace(anchor, actor=with_logits_scaled(spec, anchor.actor, factor), is_softened=True)
+    actor, mean_actor = (with_logits_scaled(spec, own, factor) for own in (anchor.actor, anchor.mean_actor))
+    return replace(anchor, actor=actor, mean_actor=mean_actor, is_softened=True)
+
+
+def advanced(anchor: Anchor, weights: Tensors, rows: int, config: PPOConfig) -> Anchor:
+    """After an update on `rows` steps that led to `weights`."""
+    share = 1 / (config.averaged_updates or 1)
+    mean_actor = {
+        name: weights[name] + (1 - share) * (mean - weights[name]) for name, mean in anchor.mean_actor.items()
+    }
+    return replace(anchor, mean_actor=mean_actor, steps=anchor.steps + rows)

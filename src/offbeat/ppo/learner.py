@@ -68,7 +68,8 @@ class Learner:
         return self._obs_moments if self.config.normalise_obs else None
 
     def policy(self, metadata: Mapping[str, Any] | None = None) -> Policy:
-        return Policy(self.spec, self.weights, self.normaliser, value_scale=self._reward_scale.unit, metadata=metadata)
+        weights = self.weights | (self._anchor.mean_actor if self._anchor else {})
+        return Policy(self.spec, weights, self.normaliser, value_scale=self._reward_scale.unit, metadata=metadata)
 
     def state(self) -> Tensors:
         return {
@@ -155,7 +156,7 @@ class Learner:
         )
 
     def _advance(self, anchor: handover.Anchor, batch: Batch, *, has_actor_moved: bool) -> None:
-        self._anchor = replace(anchor, steps=anchor.steps + len(batch.features))
+        self._anchor = handover.advanced(anchor, self.weights, len(batch.features), self.config)
         if has_actor_moved and not anchor.is_softened:
             factor = handover.softening(self.spec, self.weights, batch.features, self.config.min_noise)
             self._anchor = handover.softened(self._anchor, self.spec, factor)

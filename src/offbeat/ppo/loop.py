@@ -8,7 +8,7 @@ from typing import Any
 from offbeat.data.demos.reading import Demos
 from offbeat.envs.sources import EnvSource
 from offbeat.errors import notify
-from offbeat.policies.policy import Policy, save_policy
+from offbeat.policies.policy import Policy
 from offbeat.policies.spec import PolicySpec
 from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.learner import Learner
@@ -16,13 +16,12 @@ from offbeat.runs.folder import RunFolder
 from offbeat.runs.interrupts import held_interrupts
 from offbeat.runs.journal import Journal, Watch
 from offbeat.runs.result import Result
-from offbeat.sampling.episodes import EpisodeLog
+from offbeat.sampling.episodes import OpenEpisodes, RecentEpisodes, info_metrics
 from offbeat.sampling.local import Assignment, LocalSampler
 from offbeat.sampling.rollout import Request, Sampler, draw_noise
-from offbeat.sampling.scoring import score
+from offbeat.sampling.selection import evaluate_and_keep_best
 from offbeat.sampling.workers import WorkerSampler
 from offbeat.seeds import Stream, env_seed, generator
-from offbeat.storage import load_tensors
 
 
 def run_ppo(
@@ -44,11 +43,11 @@ def run_ppo(
         learner = stack.enter_context(contextlib.closing(Learner(config, spec, tensors, start, demos)))
         journal = stack.enter_context(Journal(folder, config.steps, saved, watch, config.tensorboard))
         interrupts = stack.enter_context(held_interrupts())
-        episodes = EpisodeLog(config.envs, config.info_keys, saved.get("episodes"))
+        episodes, unfinished = RecentEpisodes(saved.get("episodes")), OpenEpisodes(config.envs)
 
         def save() -> None:
             journal.checkpoint(learner.state(), {"episodes": episodes.state()})
-            save_policy(folder.policy, learner.policy(metadata), {"steps": journal.steps})
+            learner.policy(metadata).save(folder.policy, {"steps": journal.steps})
 
         try:
             while journal.steps < config.steps and not episodes.has_reached(config.stop_at_return):
@@ -64,14 +63,21 @@ def run_ppo(
                 with journal.timing("update_seconds"):
                     # The short rollout that ends a run takes a step to match.
                     learned = learner.learn(rollout, annealing * length / config.rollout_steps)
-                episodes.add(rollout)
-                row |= episodes.metrics(rollout) | learned
+                episodes.add(unfinished.ended_in(rollout))
+                row |= episodes.metrics() | info_metrics(rollout, config.info_keys) | learned
 
                 is_last = row["steps"] >= config.steps or episodes.has_reached(config.stop_at_return)
                 try:
                     if config.eval_every and (is_last or journal.passes_multiple(config.eval_every, row)):
                         with interrupts.allowed(), journal.timing("eval_seconds"):
-                            row |= _evaluate(learner.policy(metadata), folder, config, source, row["steps"])
+                            row |= evaluate_and_keep_best(
+                                learner.policy(metadata),
+                                folder,
+                                source,
+                                config.eval_episodes,
+                                config.seed,
+                                row["steps"],
+                            )
                 finally:
                     journal.end_row(row)
 
@@ -101,14 +107,3 @@ def _request(learner: Learner, envs: int, length: int, steps: int) -> Request:
     rng = generator(learner.config.seed, Stream.ACTIONS, learner.updates)
     noise = draw_noise(learner.spec.action, length, envs, rng)
     return Request(learner.weights, learner.normaliser, learner.updates, noise, steps)
-
-
-def _evaluate(policy: Policy, folder: RunFolder, config: PPOConfig, source: EnvSource, steps: int) -> dict[str, float]:
-    """Score the policy on seeds that neither training nor `offbeat eval` uses, and keep it if it is the best."""
-    result = score(policy, source, config.eval_episodes, env_seed(config.seed, Stream.SELECTION_ENVS))
-    # The file holds its own score, so no crash can leave the two at odds.
-    best = load_tensors(folder.best)[1]["provenance"]["eval_return"] if folder.best.exists() else -math.inf
-    if result.mean_return >= best:
-        save_policy(folder.best, policy, {"steps": steps, "eval_return": result.mean_return})
-    success = {} if result.success_rate is None else {"eval_success_rate": result.success_rate}
-    return {"eval_return": result.mean_return, **success}

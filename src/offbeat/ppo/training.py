@@ -1,6 +1,5 @@
 """Starting and continuing PPO runs."""
 
-import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, replace
@@ -10,8 +9,7 @@ from typing import Any
 from offbeat import settings as setting_tools
 from offbeat.data.demos.config import DemoConfig
 from offbeat.data.demos.reading import Demos, read_demonstrations
-from offbeat.envs.sources import EnvLike, EnvSource, open_envs, source_of
-from offbeat.envs.stepping import SingleEnvs
+from offbeat.envs.sources import EnvLike, EnvSource, probe, source_of
 from offbeat.errors import InputError, notify
 from offbeat.policies.heads import largest_entropy
 from offbeat.policies.policy import Policy
@@ -24,10 +22,9 @@ from offbeat.runs.journal import Callback, Watch
 from offbeat.runs.result import Result
 from offbeat.runs.starting import asked_settings, check_runnable, new_record, starting_policy
 from offbeat.runs.supervision import see_through
-from offbeat.seeds import seeded_globals
 
 KIND = "ppo"
-_NEED_INIT = ("warmup_steps", "min_noise", "kl_coef", "hold_steps", "demos", "demo_coef")
+_NEED_INIT = ("warmup_steps", "min_noise", "kl_coef", "hold_steps", "averaged_updates", "demos", "demo_coef")
 
 
 def train(
@@ -55,6 +52,8 @@ def train(
     """
     values, seeds = asked_settings(config, seeds, settings)
     start, values = starting_policy(values)
+    if start is not None and start.spec.action.n_continuous:
+        values = defaults.FROM_A_POLICY | values
     asked = setting_tools.build(PPOConfig, values)
     if start is None and (unused := [name for name in _NEED_INIT if getattr(asked, name) != getattr(PPOConfig, name)]):
         raise InputError(f"{unused[0]} applies only to a run that starts from a policy. Add --init, or leave it out.")
@@ -111,15 +110,9 @@ def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, A
 
 
 def _prepare(config: PPOConfig, source: EnvSource) -> tuple[PolicySpec, PPOConfig]:
-    """Look at one copy of the environment, and settle everything that can be wrong before a run is made."""
-    with seeded_globals(0), contextlib.closing(open_envs(source, 1, 0)) as probe:
-        spec = PolicySpec(probe.obs_layout, probe.action_layout, config.hidden, config.activation)
-        can_be_copied = source.is_envpool or (isinstance(probe, SingleEnvs) and not source.is_ready)
-    if spec.obs.skipped:
-        notify(f"Skipping the text in {', '.join(spec.obs.skipped)}: the policy reads only numbers.")
-    if config.eval_every and source.is_ready:
-        raise InputError("eval_every needs an environment of its own. Pass an id or a factory, not a ready one.")
-    return spec, defaults.resolve(config, source, spec, None if can_be_copied else probe.count)
+    obs, action, fixed_envs = probe(source, is_evaluated=bool(config.eval_every))
+    spec = PolicySpec(obs, action, config.hidden, config.activation)
+    return spec, defaults.resolve(config, source, spec, fixed_envs)
 
 
 def _handed_over(

@@ -19,7 +19,13 @@ def findings_of(run: Run) -> list[Finding]:
         return [Finding("problem", "No episode ended.", detail)]
     if updates < _FEWEST_UPDATES:
         return [Finding("note", "Too short to judge.", f"The run has {updates} updates so far.")]
-    return [*_return(run), *_exploration(run), *_critic(run), *_step_size(run), *_time(run)]
+    return [
+        *return_findings(run, "--learning-rate or --target-kl", "a larger --entropy-coef"),
+        *_exploration(run),
+        *_critic(run),
+        *_step_size(run),
+        *_time(run),
+    ]
 
 
 def comparison(groups: Sequence[Group]) -> list[Finding]:
@@ -60,7 +66,8 @@ def _has_improved(run: Run) -> bool:
     return last - first > jitter
 
 
-def _return(run: Run) -> Iterator[Finding]:
+def return_findings(run: Run, to_lower: str, to_explore: str) -> Iterator[Finding]:
+    """The two texts name the method's own remedies."""
     first, best, last, jitter = _trend(run)
     stretches = _stretches(run, "mean_return")
     path = f"It went from {readable(first)} to {readable(last)}."
@@ -68,11 +75,11 @@ def _return(run: Run) -> Iterator[Finding]:
         yield Finding(
             "problem",
             "The policy collapsed.",
-            f"The return reached {readable(best)} and then fell to {readable(last)}. Lower --learning-rate "
-            "or --target-kl; --eval-every keeps the best policy beside the last.",
+            f"The return reached {readable(best)} and then fell to {readable(last)}. Lower {to_lower}; "
+            "--eval-every keeps the best policy beside the last.",
         )
     elif not _has_improved(run):
-        advice = "Check that random play ever meets a reward, then try more --steps or a larger --entropy-coef."
+        advice = f"Check that random play ever meets a reward, then try more --steps or {to_explore}."
         yield Finding("problem", "The return did not improve.", f"{path} {advice}")
     elif last - stretches[len(stretches) * 7 // 10] > max(jitter, 0.1 * (last - first)):
         advice = "`offbeat resume` with a larger --steps should do better."

@@ -55,6 +55,10 @@ class RunFolder:
         return self.path / "fit.json"
 
     @property
+    def foresight(self) -> Path:
+        return self.path / "foresight.safetensors"
+
+    @property
     def report(self) -> Path:
         return self.path / "report.html"
 
@@ -84,6 +88,11 @@ class RunFolder:
     def steps_done(self) -> int:
         checkpoint = self.read_checkpoint()
         return checkpoint[1]["steps"] if checkpoint else 0
+
+    def has_begun(self) -> bool:
+        """Whether it has saved any progress. Dreamer can make updates before its first step."""
+        checkpoint = self.read_checkpoint()
+        return checkpoint is not None and bool(checkpoint[1]["steps"] or checkpoint[1].get("updates"))
 
     def check_new_total(self, steps: int | None) -> None:
         done = self.steps_done()
@@ -187,11 +196,19 @@ def create_runs(
 def discard_if_unbegun(top: Path, folders: Sequence[RunFolder]) -> None:
     """Undo `create_runs` if nothing was learned, so that the same command works once its fault is mended."""
     with contextlib.suppress(OSError, InputError):
-        if any(folder.steps_done() for folder in folders):
+        if any(folder.has_begun() for folder in folders):
             return
         for folder in dict.fromkeys([*folders, RunFolder(top)]):
             shutil.rmtree(folder.path / "tensorboard", ignore_errors=True)
-            for file in (folder.policy, folder.checkpoint, folder.metrics, folder.fit, folder.report, folder.config):
+            for file in (
+                folder.policy,
+                folder.checkpoint,
+                folder.metrics,
+                folder.fit,
+                folder.foresight,
+                folder.report,
+                folder.config,
+            ):
                 file.unlink(missing_ok=True)
             (folder.path / _LOCK).unlink(missing_ok=True)
             if folder.path != top:

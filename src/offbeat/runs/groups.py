@@ -20,6 +20,8 @@ _INCIDENTAL = {
     "info_keys",
     "eval_every",
     "eval_episodes",
+    "log_every",
+    "compile",
 }
 
 

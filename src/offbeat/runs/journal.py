@@ -48,7 +48,8 @@ class Journal:
         self._folder = folder
         self._started = self.checkpointed_at - saved.get("seconds", 0.0)
         self._timings: dict[str, float] = {}
-        keep_rows_up_to(folder.metrics, self.steps)
+        self._has_rows: bool = saved.get("has_rows", self.steps > 0)
+        keep_rows_up_to(folder.metrics, self.steps if self._has_rows else None)
         with contextlib.ExitStack() as stack, storage.writing(folder.metrics):
             self._file = stack.enter_context(folder.metrics.open("ab", buffering=0))
             self._listeners = []
@@ -85,7 +86,7 @@ class Journal:
         with storage.writing(self._folder.metrics):
             os.fsync(self._file.fileno())
         own = {"kind": "checkpoint", "steps": self.steps, "seconds": time.monotonic() - self._started}
-        storage.save_tensors(self._folder.checkpoint, tensors, {**own, **header})
+        storage.save_tensors(self._folder.checkpoint, tensors, {**own, "has_rows": self._has_rows, **header})
         self.checkpointed_at = time.monotonic()
 
     def end_row(self, row: Row) -> None:
@@ -95,6 +96,7 @@ class Journal:
             while line:
                 line = line[self._file.write(line) :]
         self.steps, self._timings, self.is_whole = row["steps"], {}, True
+        self._has_rows = True
         self.columns.update(row)
         for listener in self._listeners:
             listener(row)

@@ -28,9 +28,10 @@ def read_curves(path: Path) -> dict[str, Curve]:
     return {name: (np.asarray(pairs)[0::2], np.asarray(pairs)[1::2]) for name, pairs in columns.items()}
 
 
-def keep_rows_up_to(path: Path, steps: int) -> None:
+def keep_rows_up_to(path: Path, steps: int | None) -> None:
+    """None keeps no row."""
     size = 0
-    for row, end in _rows(path) if steps else ():
+    for row, end in () if steps is None else _rows(path):
         if row["steps"] <= steps:
             size = end
         if row["steps"] >= steps:

@@ -12,7 +12,7 @@ from offbeat import storage
 from offbeat.intervals import margin95
 from offbeat.pages.charts import Line, key, line_chart
 from offbeat.pages.markup import Finding, document, finding_list, grid, readable, section, table, tag
-from offbeat.runs import cloning_page
+from offbeat.runs import cloning_page, dreaming_page
 from offbeat.runs.findings import comparison, findings_of
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.groups import Group, group_runs
@@ -35,7 +35,8 @@ _CHARTS = {
     "gradient_norm": ("Gradient norm", "Before clipping."),
     "learning_rate": ("Learning rate", "Of the actor."),
 }
-_KINDS = {"ppo": "PPO", "clone": "Cloning"}
+_KINDS = {"ppo": "PPO", "clone": "Cloning", "dream": "Dreamer"}
+_FINDINGS = {"clone": cloning_page.findings_of, "dream": dreaming_page.findings_of}
 _PHASES = {"collect_seconds": "Collecting", "update_seconds": "Learning", "eval_seconds": "Evaluating"}
 
 
@@ -54,6 +55,7 @@ def write_report(folders: Sequence[RunFolder], out: Path) -> None:
         section("Findings", finding_list([*comparison(groups), *_findings(groups)])),
         section("Learning", *_headlines(groups), grid(_charts(groups))),
         *cloning_page.sections(groups),
+        *dreaming_page.sections(groups),
         section("Where the time went", _times(groups)),
         section("Settings", *map(_settings, groups)),
     )
@@ -62,7 +64,11 @@ def write_report(folders: Sequence[RunFolder], out: Path) -> None:
 
 def _headlines(groups: list[Group]) -> Iterator[Markup]:
     if any(group.runs[0].record["kind"] != "clone" for group in groups):
-        yield line_chart("Return", "Recent training episodes.", _lines(groups, "mean_return", 200), "steps", wide=True)
+        is_pure = any(group.runs[0].record["settings"].get("explore") == "pure" for group in groups)
+        note = (
+            "Of the task policy, in evaluation where an explorer collects." if is_pure else "Recent training episodes."
+        )
+        yield line_chart("Return", note, _lines(groups, "mean_return", 200), "steps", wide=True)
     losses = [
         replace(line, label=f"{name} loss" + f", {line.label}" * (len(groups) > 1), colour=None)
         for name, metric in (("Training", "train_loss"), ("Validation", "validation_loss"))
@@ -99,7 +105,7 @@ def _findings(groups: list[Group]) -> Iterator[Finding]:
     for group in groups:
         shared: dict[str, tuple[Finding, list[str]]] = {}
         for run in group.runs:
-            for finding in (cloning_page.findings_of if run.record["kind"] == "clone" else findings_of)(run):
+            for finding in _FINDINGS.get(run.record["kind"], findings_of)(run):
                 shared.setdefault(finding.title, (finding, []))[1].append(str(run.record["settings"].get("seed")))
         for finding, seeds in sorted(shared.values(), key=lambda entry: entry[0].level != "problem"):
             where = f"[{group.label}] " if len(groups) > 1 else ""
@@ -122,7 +128,7 @@ def _charts(groups: list[Group]) -> Iterator[Markup]:
     logged = dict.fromkeys(metric for group in groups for run in group.runs for metric in run.curves)
     notes = {"info": "The mean over steps.", "final_info": "The mean at the ends of episodes."}
     from_info = {name: (name, notes[kind]) for name in logged if (kind := name.partition("/")[0]) in notes}
-    for metric, (title, note) in (_CHARTS | from_info).items():
+    for metric, (title, note) in (dreaming_page.CHARTS | _CHARTS | from_info).items():
         lines = _lines(groups, metric, 50)
         if metric == "explained_variance":  # unbounded below, and one bad update would flatten the rest
             lines = [replace(line, y=np.maximum(line.y, -1)) for line in lines]

@@ -13,6 +13,7 @@ Listener = Callable[[Mapping[str, Any]], None]
 _SECONDS_BETWEEN_LINES = 5.0
 _SHOWN = {
     "mean_return": "return",
+    "explorer_return": "explorer's return",
     "eval_return": "eval",
     "success_rate": "success",
     "validation_loss": "validation loss",

@@ -22,7 +22,7 @@ def see_through(top: Path, folders: Sequence[RunFolder], run: Callable[[RunFolde
                 raise
             except BaseException as error:
                 with contextlib.suppress(InputError, RunError):  # the first error is the one to tell
-                    if isinstance(error, KeyboardInterrupt | SystemExit) or folder.steps_done():
+                    if isinstance(error, KeyboardInterrupt | SystemExit) or folder.has_begun():
                         error.add_note(f"The last good checkpoint is kept. Continue with `offbeat resume {top}`.")
                     _write_reports(folder, top, folders)
                 raise

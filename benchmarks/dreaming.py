@@ -1,0 +1,100 @@
+"""What `offbeat dream` learns with its CPU defaults. Every seed is shown, with its minutes."""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from harness import HERE, metrics, print_machine, print_table
+
+import offbeat
+from offbeat.storage import load_tensors
+
+EXAMPLES = HERE.parent / "examples"
+EPISODES = 20
+
+Rows = Iterator[list[str]]
+
+
+def trained(folder: Path, env: str, **settings: Any) -> Path:
+    """A run that is already in `folder` is finished, or used as it is."""
+    if folder.exists():
+        return offbeat.resume(folder, progress=False).run
+    return offbeat.dream(env, out=folder, progress=False, **settings).run
+
+
+def minutes(*runs: Path) -> str:
+    return f"{sum(metrics(run)[-1]['seconds'] for run in runs) / 60:.0f}"
+
+
+def control(env: str, steps: int, folder: Path, seed: int, **settings: Any) -> Rows:
+    run = trained(folder / f"seed-{seed}", env, steps=steps, seed=seed, eval_every=steps // 10, **settings)
+    scores = [row for row in metrics(run) if "eval_return" in row]
+    curve = ", ".join(f"{row['eval_return']:.4g}" for row in scores)
+    timely = [row for row in scores if row["seconds"] <= 20 * 60]
+    late = f"; {timely[-1]['eval_return']:.4g} within 20 minutes" if 0 < len(timely) < len(scores) else ""
+    final = offbeat.evaluate(run, episodes=EPISODES).mean_return
+    yield [f"{final:.4g} at {steps:,} steps{late}. At each tenth: {curve}", minutes(run)]
+
+
+def sparse(folder: Path, seed: int) -> Rows:
+    for explore in ("bonus", "none"):
+        for result, time in control(
+            "MountainCarContinuous-v0", 60_000, folder / explore, seed, explore=explore, action_repeat=4
+        ):
+            yield [f"`{explore}`: {result}", time]
+
+
+def maze(folder: Path, seed: int) -> Rows:
+    env, steps = f"{EXAMPLES}/maze.py:Maze", 15_000
+    world = trained(folder / f"world-{seed}", env, steps=steps, seed=seed, explore="pure")
+    task = trained(
+        folder / f"task-{seed}", env, init=world, relabel=f"{EXAMPLES}/maze.py:at_goal", updates=2000, seed=seed
+    )
+    rng = np.random.default_rng(seed)
+    with tempfile.TemporaryDirectory() as scratch:
+        walk = offbeat.record(lambda _: rng.integers(4), env=env, episodes=steps // 100, out=f"{scratch}/walk.npz")
+        places = [
+            load_tensors(world / "checkpoint.safetensors")[0]["replay.obs.0"],
+            np.load(walk)["observations/place"],
+        ]
+    sys.path.insert(0, str(EXAMPLES))
+    from maze import PLAN
+
+    cells = [len(np.unique(own, axis=0)) for own in places]
+    noisy = [np.mean([PLAN[y][x] == "~" for y, x in own]) for own in places]
+    success = offbeat.evaluate(task, episodes=EPISODES).success_rate
+    result = f"{cells[0]} cells against a random policy's {cells[1]}; {noisy[0]:.0%} of steps on the noise against "
+    yield [f"{result}{noisy[1]:.0%}; zero-shot success {success:.0%}", minutes(world, task)]
+
+
+TASKS: dict[str, tuple[int, Callable[[Path, int], Rows]]] = {
+    "cartpole": (3, partial(control, "CartPole-v1", 30_000)),
+    "pendulum": (3, partial(control, "Pendulum-v1", 20_000)),
+    "swingup": (2, partial(control, "envpool:CartpoleSwingup-v1", 100_000, action_repeat=2)),
+    "pixels": (1, partial(control, f"{EXAMPLES}/catch.py:Catch", 10_000)),
+    "maze": (3, maze),
+    "sparse": (3, sparse),
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", default=list(TASKS), metavar="|".join(TASKS))
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the runs there, and go on with any that are")
+    arguments = parser.parse_args()
+    print_machine()
+    with tempfile.TemporaryDirectory() as temporary:
+        home = arguments.keep or Path(temporary)
+        print_table(
+            ["Task", "Seed", "Result", "Minutes"],
+            (
+                [name, seed, *row]
+                for name in arguments.tasks
+                for seed in range(TASKS[name][0])
+                for row in TASKS[name][1](home / name, seed)
+            ),
+        )

@@ -1,0 +1,64 @@
+"""Dreamer's settings. None means that `offbeat.dreamer.defaults` chooses, or that the feature is off."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from offbeat.settings import setting
+
+SizeName = Literal["nano", "micro", "mini", "1m", "12m", "25m", "50m", "100m", "200m", "400m"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DreamConfig:
+    steps: int | None = setting(
+        None, "transitions to collect, counting every repeat (default: 30k, or none after --updates)", at_least=0
+    )
+    seed: int = setting(0, "drives every random stream", at_least=0, at_most=2**63 - 1)
+    preset: Literal["cpu", "paper"] | None = setting(None, "the defaults of what follows (default: by the device)")
+
+    env_kwargs: dict[str, Any] | None = setting(None, "keyword arguments for the environment")
+    max_episode_steps: int | None = setting(None, "cut episodes off at this length", at_least=1)
+    envs: int | None = setting(None, "copies of the environment", at_least=1)
+    action_repeat: int = setting(1, "hold each action for this many transitions", at_least=1)
+    device: str = setting("cpu", "where the networks learn and act")
+    precision: Literal["float32", "bfloat16"] | None = setting(None, "of the matrix products (default: by the device)")
+    compile: bool | None = setting(None, "use torch.compile (default: where the run is long enough to repay it)")
+
+    size: SizeName | None = setting(None, "of the networks")
+    categoricals: int | None = setting(None, "variables in the latent (default: by the size)", at_least=1)
+    classes: int | None = setting(None, "values of each (default: by the size)", at_least=2, at_most=256)
+    image_size: int | None = setting(None, "larger images are scaled down to this: 16, 32 or 64")
+
+    batch_size: int | None = setting(None, "sequences in an update", at_least=1)
+    batch_length: int | None = setting(None, "rows in each", at_least=2)
+    horizon: int = setting(15, "steps to imagine from each row", at_least=1)
+    train_ratio: float | None = setting(None, "rows replayed for each action chosen", at_least=0)
+    learning_starts: int | None = setting(None, "rows to collect before the first update", at_least=0)
+    replay_size: int | None = setting(None, "most rows to keep (default: all, up to the preset's limit)", at_least=1)
+    learning_rate: float | None = setting(None, "LaProp's rate", at_least=0)
+    warmup_updates: int | None = setting(None, "the rate rises from 0 over this many updates", at_least=0)
+    gamma: float = setting(1 - 1 / 333, "discount", above=0, at_most=1)
+    return_lambda: float = setting(0.95, "trace decay of the returns", at_least=0, at_most=1)
+    entropy_coef: float = setting(3e-4, "entropy bonus", at_least=0)
+    free_nats: float = setting(1.0, "a step's KL under this is not reduced further", at_least=0)
+
+    explore: Literal["none", "bonus", "pure"] = setting(
+        "none", "add the ensemble's disagreement to the reward, or collect with an explorer that seeks only that"
+    )
+    ensemble_size: int = setting(8, "networks whose disagreement is the intrinsic reward", at_least=2)
+    intrinsic_scale: float = setting(1.0, "factor on that disagreement", at_least=0)
+    centre_intrinsic: bool | None = setting(None, "subtract its mean over the batch (default: for bonus)")
+
+    init: str | None = setting(None, "a dream run whose world model and replay to start from", placeholder="RUN")
+    relabel: str | None = setting(
+        None, "with init: a new task's rewards, from batches of (obs, action, next_obs)", placeholder="FILE.py:FN"
+    )
+    updates: int = setting(0, "with init: updates on the replay, before any new step", at_least=0)
+
+    log_every: int | None = setting(None, "steps between rows of metrics (default: by the budget)", at_least=1)
+    eval_every: int | None = setting(
+        None, "evaluate at this interval, keeping the best (default: for pure, a tenth of the run)", at_least=1
+    )
+    eval_episodes: int = setting(10, "episodes in each such evaluation", at_least=1)
+    checkpoint_seconds: float = setting(30.0, "least time between checkpoints", at_least=0)
+    tensorboard: bool = setting(False, "also write TensorBoard events")

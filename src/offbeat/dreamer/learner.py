@@ -1,0 +1,232 @@
+"""The Dreamer learner: replayed rows in, metrics and fresh states out. It touches no environment and no file.
+
+`step` has fixed shapes, takes its random numbers as inputs and reads nothing on the host, so a CUDA graph
+can capture it.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from offbeat import storage
+from offbeat.dreamer import machine
+from offbeat.dreamer.actor import Actor
+from offbeat.dreamer.behaviour import Behaviour, Dream, Judgement
+from offbeat.dreamer.codecs import Observed
+from offbeat.dreamer.config import DreamConfig
+from offbeat.dreamer.disagreement import Disagreement
+from offbeat.dreamer.maths import lambda_returns, one_hot
+from offbeat.dreamer.optimiser import LaProp
+from offbeat.dreamer.replay import obs_of
+from offbeat.dreamer.spec import UNIMIX, AgentSpec
+from offbeat.dreamer.world import LOSS_WEIGHTS, WorldModel
+from offbeat.errors import RunError
+from offbeat.policies.modules import usable_device
+from offbeat.seeds import Stream, generator
+from offbeat.storage import Tensors
+
+REPLAY_CRITIC_WEIGHT = 0.3
+# Disagreement has no natural unit, and under the usual floor of 1 it would lose to the entropy bonus.
+EXPLORER_LEAST_RANGE = 1e-3
+
+
+class Batch(NamedTuple):
+    """T rows of B sequences, as (T, B, ...)."""
+
+    obs: Observed
+    """With its two leading axes flattened."""
+    rewards: Tensor
+    first: Tensor
+    last: Tensor
+    terminal: Tensor
+    actions: Tensor
+    """(T + 1, B, columns), raw: entry t led to row t, and entry t + 1 was taken from it."""
+    h: Tensor
+    z: Tensor
+    """(B, ...): the stored state before row 0, with z as indices."""
+    posterior_noise: Tensor
+    dream_noise: Tensor
+    """(behaviours, H, T * B, categoricals + action columns), uniform."""
+
+
+class Networks(nn.Module):
+    def __init__(self, config: DreamConfig, spec: AgentSpec) -> None:
+        super().__init__()
+        size = spec.size
+        self.world, self.task = WorldModel(spec), Behaviour(spec)
+        shape = (size.recurrent, spec.action.width, size.categoricals, size.classes)
+        options: dict[str, Any] = {"members": config.ensemble_size, "hidden": size.hidden, "unimix": UNIMIX}
+        self.ensemble = (
+            None if config.explore == "none" else Disagreement(*shape, scale=config.intrinsic_scale, **options)
+        )
+        self.explorer = Behaviour(spec, EXPLORER_LEAST_RANGE) if config.explore == "pure" else None
+
+
+class Learner:
+    """`config` has been through `defaults.resolve`."""
+
+    def __init__(self, config: DreamConfig, spec: AgentSpec) -> None:
+        assert config.learning_rate is not None and config.warmup_updates is not None
+        self.config, self.spec, self.device = config, spec, usable_device(config.device)
+        with machine.seeded_torch(int(generator(config.seed, Stream.WEIGHTS).integers(2**63))):
+            self.networks = Networks(config, spec).to(self.device)
+        self.optimiser = LaProp(self.networks.parameters(), config.learning_rate, config.warmup_updates)
+        self.updates = 0
+        self._compiler = machine.Compiler(bool(config.compile))
+
+    def state(self) -> Tensors:
+        parts = {"weights.": self.networks, "optimiser.": self.optimiser}
+        tensors = {prefix + name: own for prefix, part in parts.items() for name, own in part.state_dict().items()}
+        return {name: tensor.cpu().numpy() for name, tensor in tensors.items()} | {"updates": np.array(self.updates)}
+
+    def restore(self, saved: Tensors) -> None:
+        self.adopt(storage.under("weights.", saved))
+        self.optimiser.load_state_dict(
+            {name: torch.tensor(own) for name, own in storage.under("optimiser.", saved).items()}
+        )
+        self.updates = int(saved["updates"])
+
+    def adopt(self, weights: Tensors) -> None:
+        """Take those of another learner's weights that have a place here."""
+        own = self.networks.state_dict()
+        fitting = {name: values for name, values in weights.items() if name in own and own[name].shape == values.shape}
+        self.networks.load_state_dict({name: torch.tensor(values) for name, values in fitting.items()}, strict=False)
+
+    def learn(self, rows: Tensors) -> tuple[dict[str, float], np.ndarray, np.ndarray]:
+        """One update on a sample of the replay. Returns metrics, and the h and z that its rows now lead to."""
+        with machine.flushed_denormals():
+            metrics, h, z = self._compiler.run(self.step, self.batch_of(rows))
+        self.updates += 1
+        told = dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True))
+        if broken := [name for name, value in told.items() if not np.isfinite(value)]:
+            raise RunError(
+                f"Update {self.updates} made {broken[0]} non-finite, although the environment's numbers were finite. "
+                "Lower the learning rate."
+            )
+        return told, h.cpu().numpy(), z.cpu().numpy()
+
+    def batch_of(self, rows: Tensors) -> Batch:
+        size, (length, count) = self.spec.size, rows["reward"][1:].shape
+        rng = generator(self.config.seed, Stream.IMAGINATION, self.updates)
+        dreams = (1 + (self.networks.explorer is not None), self.config.horizon, length * count)
+        obs = self.spec.senses.sense(
+            [leaf[1:].reshape(-1, *leaf.shape[2:]) for leaf in obs_of(rows)], (length * count,)
+        )
+        arrays = (
+            *(rows[name][1:] for name in ("reward", "first", "last", "terminal")),
+            *(rows["action"], rows["h"][0], rows["z"][0]),
+            rng.random((length, count, size.categoricals), np.float32),
+            rng.random((*dreams, size.categoricals + self.spec.raw_action_width), np.float32),
+        )
+        return Batch(Observed(*map(self._tensor, obs)), *map(self._tensor, arrays))
+
+    @torch.enable_grad()
+    def step(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.precision == "bfloat16"):
+            loss, metrics, states, judged = self.losses(batch)
+        metrics["gradient_norm"] = self.optimiser.step(self.optimiser.gradients_of(loss))
+        for behaviour, judgement in judged:
+            behaviour.settle(judgement.return_range)
+        h, z = self._split(states.detach())
+        indices = z.unflatten(-1, (-1, self.spec.size.classes)).argmax(dim=-1)
+        return {name: value.detach() for name, value in metrics.items()}, h, indices
+
+    def losses(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor], Tensor, list[tuple[Behaviour, Judgement]]]:
+        """The one loss of all networks, its parts, the (T, B) states, and what each behaviour made of its dreams."""
+        config, nets, fast = self.config, self.networks, self._compiler
+        actions, is_pure = nets.task.actor.encode(batch.actions), nets.explorer is not None
+        states, posterior = self._observe(batch, actions[:-1])
+        discounts = config.gamma * (~batch.terminal).float()
+        by_row = fast(WorldModel.losses)(
+            nets.world,
+            states.flatten(0, 1),
+            posterior.flatten(0, 1),
+            batch.obs,
+            batch.rewards.flatten(),
+            discounts.flatten(),
+            config.free_nats,
+            is_pure,
+        )
+        metrics = {name: rows.mean() for name, rows in by_row.items()}
+        loss = torch.stack([weight * metrics[name] for name, weight in LOSS_WEIGHTS.items()]).sum()
+
+        real_rewards = batch.rewards[1:]
+        if nets.ensemble is not None:
+            real_bonus, probs = nets.ensemble(*self._split(states[:-1]), actions[1:-1])
+            metrics["ensemble_loss"] = (nets.ensemble.loss(probs, posterior[1:]) * ~batch.first[1:]).mean()
+            loss = loss + metrics["ensemble_loss"]
+
+        judged = []
+        for prefix, behaviour, noise in zip(
+            ("", "explorer_"), (nets.task, nets.explorer), batch.dream_noise, strict=False
+        ):
+            assert behaviour is not None
+            dream = self._dream(behaviour.actor, states.detach().flatten(0, 1), noise, behaviour is nets.task)
+            if nets.ensemble is not None and (behaviour is nets.explorer or not is_pure):
+                bonus = fast(_bonus)(
+                    nets.ensemble, behaviour.actor, dream.states, dream.actions, self.spec.size.recurrent
+                )
+                metrics["intrinsic_reward"] = bonus.mean()
+                # One offset for real and imagined rows, since one critic learns from both.
+                offset = metrics["intrinsic_reward"] * bool(config.centre_intrinsic)
+                dream = dream._replace(rewards=dream.rewards + bonus - offset)
+                real_rewards = real_rewards if is_pure else real_rewards + real_bonus - offset
+            judgement = fast(Behaviour.judge)(behaviour, dream, config.return_lambda, config.entropy_coef)
+            metrics |= {prefix + name: value for name, value in judgement.losses.items()}
+            loss = loss + judgement.losses["actor_loss"] + judgement.losses["critic_loss"]
+            judged.append((behaviour, judgement))
+
+        # The replay critic also shapes the states, except where rewards must not reach them.
+        imagined = judged[0][1].first_returns.view_as(batch.rewards)
+        returns = lambda_returns(real_rewards, discounts[1:], imagined[1:], config.return_lambda * ~batch.last[1:])
+        by_state = nets.task.critic_loss((states.detach() if is_pure else states)[:-1], returns)
+        metrics["replay_critic_loss"] = (by_state * ~batch.last[:-1]).mean()
+        return loss + REPLAY_CRITIC_WEIGHT * metrics["replay_critic_loss"], metrics, states, judged
+
+    def _observe(self, batch: Batch, actions: Tensor) -> tuple[Tensor, Tensor]:
+        world = self.networks.world
+        observe = self._compiler(type(world.rssm).observe)
+        embeddings = world.encoder(batch.obs).unflatten(0, batch.rewards.shape)
+        # As every later state does, so that one compiled step serves them all.
+        h, z = batch.h.requires_grad_(), one_hot(batch.z, self.spec.size.classes).flatten(1).requires_grad_()
+        steps = []
+        for inputs in zip(actions, embeddings, batch.first, batch.posterior_noise, strict=True):
+            h, z, probs = observe(world.rssm, h, z, *inputs)
+            steps.append((h, z, probs))
+        all_h, all_z, posterior = map(torch.stack, zip(*steps, strict=True))
+        return torch.cat([all_h, all_z], dim=-1), posterior
+
+    @torch.no_grad()
+    def _dream(self, actor: Actor, starts: Tensor, noise: Tensor, is_rewarded: bool) -> Dream:
+        world, imagine = self.networks.world, self._compiler(_imagine)
+        steps = [(starts, starts, starts, world.discounts(starts))]
+        for own in noise:
+            steps.append(imagine(world, actor, steps[-1][0], own, self.spec.size.recurrent, is_rewarded))
+        states, actions, rewards, discounts = zip(*steps, strict=True)
+        return Dream(torch.stack(states), torch.stack(actions[1:]), torch.stack(rewards[1:]), torch.stack(discounts))
+
+    def _split(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        return states[..., : self.spec.size.recurrent], states[..., self.spec.size.recurrent :]
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+
+def _imagine(
+    world: WorldModel, actor: Actor, states: Tensor, noise: Tensor, recurrent: int, is_rewarded: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """One step: the next states, the raw actions that led there, and the task's rewards and the discounts there."""
+    categoricals = world.rssm.prior_latent.categoricals
+    actions = actor(states).sample(noise[:, categoricals:])
+    h = world.rssm.advance(states[:, :recurrent], states[:, recurrent:], actor.encode(actions))
+    states = torch.cat([h, world.rssm.prior(h, noise[:, :categoricals])[0]], dim=1)
+    discounts = world.discounts(states)
+    return states, actions, world.rewards(states) if is_rewarded else torch.zeros_like(discounts), discounts
+
+
+@torch.no_grad()
+def _bonus(ensemble: Disagreement, actor: Actor, states: Tensor, actions: Tensor, recurrent: int) -> Tensor:
+    """Credited to the action whose outcome is in doubt, so that the actor's score function sees it."""
+    return ensemble(states[:-1, :, :recurrent], states[:-1, :, recurrent:], actor.encode(actions))[0]

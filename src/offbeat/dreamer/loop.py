@@ -1,0 +1,224 @@
+"""The Dreamer loop: a real step, the updates that it has earned, and now and then a row and a checkpoint."""
+
+import contextlib
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from offbeat import storage
+from offbeat.dreamer import defaults, machine
+from offbeat.dreamer.collector import Collector
+from offbeat.dreamer.config import DreamConfig
+from offbeat.dreamer.foresight import foresight
+from offbeat.dreamer.learner import Learner
+from offbeat.dreamer.policy import Agent, DreamerPolicy
+from offbeat.dreamer.replay import Replay, Rewarder
+from offbeat.dreamer.spec import AgentSpec
+from offbeat.envs.sources import EnvSource, open_envs
+from offbeat.errors import InputError
+from offbeat.runs.folder import RunFolder
+from offbeat.runs.interrupts import Interrupts, held_interrupts
+from offbeat.runs.journal import Journal, Row, Watch
+from offbeat.runs.progress import progress_display
+from offbeat.runs.result import Result
+from offbeat.sampling.episodes import RecentEpisodes
+from offbeat.sampling.selection import evaluate_and_keep_best
+from offbeat.seeds import Stream, env_seed, generator, seeded_globals
+from offbeat.storage import Tensors
+
+# A checkpoint holds the whole replay, so a large one is saved less often than asked, to keep to this share of the time.
+LARGEST_SHARE_FOR_SAVING = 0.05
+_TASK_ONLY = ("task.", "world.reward.")
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a run learns from, beyond its settings."""
+
+    source: EnvSource
+    spec: AgentSpec
+    start: Tensors | None = None
+    """The checkpoint of the run that `init` names."""
+    rewarder: Rewarder | None = None
+
+
+def run_dreamer(folder: RunFolder, config: DreamConfig, task: Task, watch: Watch) -> Result:
+    """Train from the folder's checkpoint, or from the task's start or fresh weights if it has none."""
+    assert config.steps is not None
+    machine.keep_freed_memory()
+    tensors, saved = folder.read_checkpoint() or (None, {})
+    learner, replay = _restored(config, task, tensors)
+    del tensors  # a second copy of the replay
+    with contextlib.ExitStack() as stack:
+        quiet = Watch(watch.callback, watch.progress and config.steps > 0)
+        journal = stack.enter_context(Journal(folder, config.steps, saved, quiet, config.tensorboard))
+        run = _Run(folder, task, learner, replay, journal, stack.enter_context(held_interrupts()), watch, saved)
+        try:
+            if run.rehearse() and run.steps < config.steps:
+                run.collect_and_learn()
+        finally:
+            if run.is_whole:
+                run.finish()
+    return Result(folder.path, run.steps, run.mean_return, details={"updates": learner.updates})
+
+
+def _restored(config: DreamConfig, task: Task, checkpoint: Tensors | None) -> tuple[Learner, Replay]:
+    assert config.envs is not None and config.batch_length is not None
+    learner, rows = Learner(config, task.spec), storage.under("replay.", checkpoint or task.start or {})
+    kept = max(int(rows["lengths"].sum()), config.envs * int(rows["lengths"].max())) if rows else 0
+    replay = Replay(task.spec, config.envs, defaults.replay_capacity(config, task.spec, kept), config.batch_length)
+    if rows:
+        replay.restore(rows)
+    if checkpoint is not None:
+        learner.restore(checkpoint)
+    elif task.start is not None:
+        weights = storage.under("weights.", task.start)
+        learner.adopt(
+            {name: own for name, own in weights.items() if not (task.rewarder and name.startswith(_TASK_ONLY))}
+        )
+        if task.rewarder is not None:
+            replay.relabel(task.rewarder)
+    if learner.updates < config.updates and not replay.can_sample:
+        raise InputError(f"The replay of {config.init} has no sequence of {replay.window} rows. Lower --batch-length.")
+    return learner, replay
+
+
+class _Run:
+    def __init__(
+        self,
+        folder: RunFolder,
+        task: Task,
+        learner: Learner,
+        replay: Replay,
+        journal: Journal,
+        interrupts: Interrupts,
+        watch: Watch,
+        saved: dict[str, Any],
+    ) -> None:
+        self._folder, self._task, self._learner, self._replay = folder, task, learner, replay
+        self._journal, self._interrupts, self._watch = journal, interrupts, watch
+        self._config: Any = learner.config  # resolved, so the presets' settings are not None
+        self._policy = DreamerPolicy(self._agent(learner.networks.task), folder.read_config()["metadata"])
+        self._episodes = RecentEpisodes(saved.get("episodes"))
+        self._sums: dict[str, list[float]] = defaultdict(list)
+        self._owed: float = saved.get("owed", 0.0)
+        """Updates that the steps so far have earned, and that are still to be made."""
+        self._seconds_to_save = 0.0
+        self.steps, self.is_whole = journal.steps, True
+        self.mean_return: float | None = saved.get("mean_return")
+
+    def rehearse(self) -> bool:
+        """The updates before any new step. They make one row of metrics, at step 0. False if asked to stop."""
+        done, total = self._learner.updates, self._config.updates
+        if done >= total:
+            return True
+        name = f"{self._folder.path} (updates)"
+        with progress_display(name, done, total) if self._watch.progress else contextlib.nullcontext() as show:
+            while self._learner.updates < total:
+                self._sums = defaultdict(list, {key: values[-100:] for key, values in self._sums.items()})
+                self._update()
+                if show is not None:
+                    show({"steps": self._learner.updates})
+                if self._learner.updates < total:
+                    self._save_if_due()
+                    self._interrupts.raise_pending()
+        return self._log(evaluates=bool(self._config.eval_every) and not self._config.steps)
+
+    def collect_and_learn(self) -> None:
+        config, journal, replay, nets = self._config, self._journal, self._replay, self._learner.networks
+        seed = env_seed(config.seed, Stream.TRAINING_ENVS, self.steps)
+        with seeded_globals(seed), contextlib.closing(open_envs(self._task.source, config.envs, seed)) as envs:
+            rng = generator(config.seed, Stream.ACTIONS, self.steps)
+            collector = Collector(envs, self._task.source.name, self._agent(nets.explorer or nets.task), replay, rng)
+            while self.steps < config.steps:
+                before = replay.added.copy()
+                with journal.timing("collect_seconds"):
+                    collected = collector.step(self._interrupts.allowed())
+                self.steps += collected.transitions
+                self._episodes.add(collected.episodes)
+                if self._task.rewarder is not None:
+                    self.is_whole = False
+                    replay.relabel(self._task.rewarder, before)
+                    self.is_whole = True
+                if len(replay) >= config.learning_starts and replay.can_sample:
+                    self._owed += collected.decisions * config.train_ratio / (config.batch_size * config.batch_length)
+                while self._owed >= 1:
+                    self._update()
+                    self._owed -= 1
+                    self._interrupts.raise_pending()
+
+                is_last, row = self.steps >= config.steps, {"steps": self.steps}
+                evaluates = bool(config.eval_every) and (is_last or journal.passes_multiple(config.eval_every, row))
+                if is_last or evaluates or journal.passes_multiple(config.log_every, row):
+                    if not self._log(evaluates=evaluates):
+                        return
+                    self._save_if_due()
+
+    def finish(self) -> None:
+        if self.steps > self._journal.steps:
+            self._journal.end_row(self._row())
+        self._save()
+
+    def _agent(self, behaviour: Any) -> Agent:
+        world = self._learner.networks.world
+        return Agent(self._task.spec, world.encoder, world.rssm, behaviour.actor)
+
+    def _update(self) -> None:
+        self.is_whole = False
+        with self._journal.timing("update_seconds"):
+            rng = generator(self._config.seed, Stream.MINIBATCHES, self._learner.updates)
+            place, rows = self._replay.sample(self._config.batch_size, rng)
+            metrics, h, z = self._learner.learn(rows)
+            self._replay.store_states(place, h, z)
+        for name, value in metrics.items():
+            self._sums[name].append(value)
+        self.is_whole = True
+
+    def _row(self) -> Row:
+        """Means over the updates since the last row. An explorer's returns keep a name of their own."""
+        played, is_explorer = self._episodes.metrics(), self._learner.networks.explorer is not None
+        if is_explorer:
+            played = {
+                f"explorer_{name.removeprefix('mean_')}" if name != "episodes" else name: own
+                for name, own in played.items()
+            }
+        else:
+            self.mean_return = self._episodes.mean_return
+        learned, self._sums = {name: float(np.mean(values)) for name, values in self._sums.items()}, defaultdict(list)
+        return {"steps": self.steps, "updates": self._learner.updates, **played, **learned}
+
+    def _log(self, *, evaluates: bool) -> bool:
+        """False if the caller asks to stop."""
+        config, row = self._config, self._row()
+        try:
+            if evaluates:
+                with self._interrupts.allowed(), self._journal.timing("eval_seconds"):
+                    row |= evaluate_and_keep_best(
+                        self._policy, self._folder, self._task.source, config.eval_episodes, config.seed, self.steps
+                    )
+                if "mean_return" not in row:
+                    row["mean_return"] = self.mean_return = row["eval_return"]
+        finally:
+            self._journal.end_row(row)
+        with self._interrupts.allowed():
+            return not self._watch.asks_to_stop(row)
+
+    def _save_if_due(self) -> None:
+        asked = self._config.checkpoint_seconds
+        interval = max(asked, self._seconds_to_save / LARGEST_SHARE_FOR_SAVING) if asked else 0
+        if time.monotonic() - self._journal.checkpointed_at >= interval:
+            self._save()
+
+    def _save(self) -> None:
+        """The weights, the optimiser, the replay and the counters are one file, and so one moment."""
+        start = time.monotonic()
+        tensors = self._learner.state() | storage.prefixed("replay.", self._replay.tensors())
+        header = {"episodes": self._episodes.state(), "owed": self._owed, "mean_return": self.mean_return}
+        self._journal.checkpoint(tensors, header | {"updates": self._learner.updates})
+        self._policy.save(self._folder.policy, {"steps": self.steps})
+        if self._replay.added[0]:
+            storage.save_tensors(self._folder.foresight, *foresight(self._learner, self._replay))
+        self._seconds_to_save = time.monotonic() - start

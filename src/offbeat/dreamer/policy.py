@@ -1,0 +1,156 @@
+"""A Dreamer that acts: the encoder, the RSSM and an actor, and their file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from offbeat import storage
+from offbeat.dreamer import machine
+from offbeat.dreamer.actor import Actor
+from offbeat.dreamer.codecs import Encoder, Observed
+from offbeat.dreamer.rssm import RSSM
+from offbeat.dreamer.spec import AgentSpec
+from offbeat.envs.layout import Layout, Leaves
+from offbeat.errors import InputError
+from offbeat.policies.actions import ActionMap
+from offbeat.policies.checks import check_spaces, checked, checked_mask
+from offbeat.policies.modules import usable_device
+from offbeat.policies.policy import Play
+from offbeat.storage import Tensors
+
+KIND = "dreamer"
+
+
+class Memory(NamedTuple):
+    """What n copies of an agent carry from one call to the next."""
+
+    h: Tensor
+    z: Tensor
+    action: Tensor
+    """Raw."""
+    age: np.ndarray
+    """How many times the action has been repeated: 0 if it was just chosen."""
+
+
+class Agent(nn.Module):
+    """It shares its networks with whoever gave them, so a learner's agent always acts with the newest weights."""
+
+    def __init__(self, spec: AgentSpec, encoder: Encoder, rssm: RSSM, actor: Actor) -> None:
+        super().__init__()
+        self.spec, self.encoder, self.rssm, self.actor = spec, encoder, rssm, actor
+
+    @torch.no_grad()
+    def forward(
+        self,
+        kept: Leaves,
+        memory: Memory | None,
+        first: np.ndarray,
+        rng: np.random.Generator | None,
+        mask: np.ndarray | None = None,
+    ) -> Memory:
+        """The memory after observations that have been through `Senses.shrink`. Without `rng` it takes the modes."""
+        size, count, device = self.spec.size, len(first), self.rssm.activation.gain.device
+        if memory is None:
+            widths = (size.recurrent, size.latent, self.spec.raw_action_width)
+            h, z, action = (torch.zeros(count, width, device=device) for width in widths)
+            memory, first = Memory(h, z, action, np.zeros(count, np.int64)), np.ones(count, bool)
+        age = np.where(first, 0, (memory.age + 1) % self.spec.action_repeat)
+        if age.all():
+            return memory._replace(age=age)
+
+        def tensor(array: np.ndarray) -> Tensor:
+            return torch.from_numpy(np.array(array)).to(device)
+
+        def noise(width: int) -> Tensor | None:
+            return None if rng is None else tensor(rng.random((count, width), np.float32))
+
+        embedding = self.encoder(Observed(*map(tensor, self.spec.senses.sense(kept, (count,)))))
+        action = self.actor.encode(memory.action)
+        h, z, _ = self.rssm.observe(memory.h, memory.z, action, embedding, tensor(first), noise(size.categoricals))
+        law = self.actor(torch.cat([h, z], dim=1), None if mask is None else tensor(mask))
+        new = h, z, law.sample(noise(self.spec.raw_action_width))
+        h, z, action = (torch.where(tensor(age == 0)[:, None], *pair) for pair in zip(new, memory[:3], strict=True))
+        return Memory(h, z, action, age)
+
+
+class DreamerPolicy:
+    """Acts on observations as the environment gives them, at every step: it repeats its actions itself."""
+
+    def __init__(self, agent: Agent, metadata: Mapping[str, Any] | None = None, seed: int | None = None) -> None:
+        self.spec, self.metadata, self._agent = agent.spec, dict(metadata or {}), agent
+        self._action_map, self._rng = ActionMap(agent.spec.action), np.random.default_rng(seed)
+        self._memory: Memory | None = None
+
+    @property
+    def observation_space(self) -> Space:
+        return self.spec.obs.space
+
+    @property
+    def action_space(self) -> Space:
+        return self.spec.action.space
+
+    def reset(self) -> None:
+        """Clear the memory. Call it before each episode."""
+        self._memory = None
+
+    def act(self, obs: Any, deterministic: bool = True, *, mask: Any = None) -> Any:
+        """An action that the environment accepts. Deterministic means the modes of the latent and of the action."""
+        leaves, legal = checked(self.spec.obs, obs, batched=False), checked_mask(self.spec.action, mask, 1)
+        actions, self._memory = self._step(leaves, self._memory, np.zeros(1, bool), deterministic, legal)
+        return self.spec.action.unbatch(actions)[0]
+
+    def act_batch(
+        self, obs: Any, state: Memory | None = None, *, first: Any = None, mask: Any = None, deterministic: bool = True
+    ) -> tuple[Any, Memory]:
+        """`(actions, state)` for a vector environment. `first` flags the rows that begin an episode."""
+        leaves = checked(self.spec.obs, obs, batched=True)
+        rows = len(leaves[0])
+        starts = np.zeros(rows, bool) if first is None else np.asarray(first, bool)
+        if starts.shape != (rows,):
+            raise InputError(f"There are {rows} observations, but first has shape {starts.shape}.")
+        if not (state is None or (isinstance(state, Memory) and len(state.age) == rows)):
+            raise InputError(f"state must be None, or what act_batch returned for {rows} observations.")
+        actions, state = self._step(leaves, state, starts, deterministic, checked_mask(self.spec.action, mask, rows))
+        return self.spec.action.join(actions), state
+
+    def playing(self, obs: Layout, action: Layout, env_name: str, deterministic: bool) -> Play:
+        check_spaces((self.spec.obs, self.spec.action), (obs, action), env_name)
+        memory = None
+
+        def play(leaves: Leaves, first: np.ndarray) -> Leaves:
+            nonlocal memory
+            actions, memory = self._step(leaves, memory, first, deterministic, None)
+            return actions
+
+        return play
+
+    def save(self, path: Path, provenance: Mapping[str, Any]) -> None:
+        tensors = {name: tensor.cpu().numpy() for name, tensor in self._agent.state_dict().items()}
+        header = {"kind": KIND, **self.spec.to_json(), "action_mapping": "scale_and_clip"}
+        storage.save_tensors(path, tensors, header | {"provenance": provenance, "metadata": self.metadata})
+
+    def _step(
+        self, obs: Leaves, memory: Memory | None, first: np.ndarray, deterministic: bool, mask: np.ndarray | None
+    ) -> tuple[Leaves, Memory]:
+        if mask is not None and memory is not None:  # an action that has become illegal is not repeated
+            chosen = memory.action[:, self.spec.action.n_continuous :].long().cpu().numpy()
+            options = chosen + self.spec.action.choice_offsets[:-1] - self.spec.action.n_continuous
+            memory = memory._replace(age=np.where(np.take_along_axis(mask, options, 1).all(axis=1), memory.age, -1))
+        memory = self._agent(self.spec.senses.shrink(obs), memory, first, None if deterministic else self._rng, mask)
+        return self._action_map.to_env(memory.action.cpu().numpy()), memory
+
+
+def restore_policy(tensors: Tensors, header: dict[str, Any], seed: int | None, device: str) -> DreamerPolicy:
+    spec = AgentSpec.from_json(header)
+    with machine.seeded_torch(0):
+        encoder = Encoder(spec.senses, spec.size)
+        agent = Agent(spec, encoder, RSSM(spec.size, spec.action.width, encoder.width), Actor(spec))
+    agent.load_state_dict(
+        {name: torch.tensor(tensors[name].reshape(own.shape)) for name, own in agent.state_dict().items()}
+    )
+    return DreamerPolicy(agent.to(usable_device(device)), header["metadata"], seed)

@@ -1,0 +1,85 @@
+"""What an agent looks like: its spaces and the sizes of its networks."""
+
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+from offbeat.dreamer.senses import Senses
+from offbeat.envs.layout import Layout, layout_of
+from offbeat.envs.spaces import space_from_json, space_to_json
+
+BLOCKS = 8
+UNIMIX = 0.01
+
+
+@dataclass(frozen=True)
+class Size:
+    recurrent: int
+    hidden: int
+    categoricals: int
+    classes: int
+    channels: int
+    """The unit of the convolutions' depths."""
+
+    @property
+    def latent(self) -> int:
+        return self.categoricals * self.classes
+
+    @property
+    def state(self) -> int:
+        """The width of [h, z], which every head reads."""
+        return self.recurrent + self.latent
+
+
+SIZES = {
+    "nano": Size(32, 16, 4, 4, 2),
+    "micro": Size(64, 32, 8, 8, 4),
+    "mini": Size(128, 64, 8, 8, 4),
+    **{
+        name: Size(8 * hidden, hidden, 32, hidden // 16, hidden // 16)
+        for name, hidden in {
+            "1m": 64,
+            "12m": 256,
+            "25m": 384,
+            "50m": 512,
+            "100m": 768,
+            "200m": 1024,
+            "400m": 1536,
+        }.items()
+    },
+}
+
+
+@dataclass(frozen=True)
+class AgentSpec:
+    obs: Layout
+    action: Layout
+    size: Size
+    image_size: int = 64
+    action_repeat: int = 1
+
+    @cached_property
+    def senses(self) -> Senses:
+        return Senses(self.obs, self.image_size)
+
+    @property
+    def raw_action_width(self) -> int:
+        """A sample for each Gaussian, then an index for each choice."""
+        return self.action.n_continuous + len(self.action.choice_sizes)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "observation_space": space_to_json(self.obs.space),
+            "action_space": space_to_json(self.action.space),
+            "network": asdict(self.size),
+            "preprocessing": {"image_size": self.image_size, "action_repeat": self.action_repeat},
+        }
+
+    @staticmethod
+    def from_json(described: dict[str, Any]) -> "AgentSpec":
+        return AgentSpec(
+            layout_of(space_from_json(described["observation_space"]), "observation"),
+            layout_of(space_from_json(described["action_space"]), "action"),
+            Size(**described["network"]),
+            **described["preprocessing"],
+        )

@@ -1,0 +1,143 @@
+"""Starting and continuing Dreamer runs."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from offbeat import settings as setting_tools
+from offbeat.dreamer import defaults
+from offbeat.dreamer.config import DreamConfig
+from offbeat.dreamer.loop import Task, run_dreamer
+from offbeat.dreamer.relabelling import rewarder_of
+from offbeat.dreamer.spec import AgentSpec
+from offbeat.envs.sources import EnvLike, EnvSource, probe, source_of
+from offbeat.envs.user_files import is_file_reference, load_callable
+from offbeat.errors import InputError
+from offbeat.policies.checks import check_spaces
+from offbeat.runs.folder import RunFolder, create_runs, discard_if_unbegun, find_runs
+from offbeat.runs.journal import Callback, Watch
+from offbeat.runs.result import Result
+from offbeat.runs.starting import asked_settings, check_runnable, new_record
+from offbeat.runs.supervision import see_through
+
+KIND = "dream"
+_SET_BY_THE_WORLD = ("size", "categoricals", "classes", "image_size", "action_repeat")
+
+
+def dream(
+    env: EnvLike,
+    *,
+    relabel: str | Callable[[Any, Any, Any], Any] | None = None,
+    out: str | os.PathLike | None = None,
+    config: str | os.PathLike | None = None,
+    seeds: Sequence[int] | str | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    callback: Callback | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Result:
+    """Train a DreamerV3 agent, and return where the run is and how it did.
+
+    Args:
+        env: a Gymnasium id, `module:Id`, `envpool:Id`, `path/file.py:name`, a factory or a ready environment.
+        relabel: with `init`, a new task: a function, or `path/file.py:name`, from batches of
+            `(obs, action, next_obs)` to rewards.
+        out: the run's folder, which must be new or empty. By default, a new one under `runs/`.
+        config: a TOML file of settings, or a run's `config.json`. Keywords override it.
+        seeds: makes one run for each seed, in `out/seed-N`, and a report that pools them.
+        metadata: JSON values to keep in the policy file.
+        callback: gets each row of metrics. Returning False saves and stops.
+        progress: whether to show progress on stderr.
+        settings: any flag of `offbeat dream --help`, with underscores for dashes.
+    """
+    function = relabel if callable(relabel) else None
+    if relabel is not None:
+        settings["relabel"] = getattr(function, "__name__", type(function).__name__) if function else relabel
+    values, seeds = asked_settings(config, seeds, settings)
+    asked = setting_tools.build(DreamConfig, _with_the_world(values))
+    if asked.init is None and (asked.relabel or asked.updates):
+        raise InputError("relabel and updates work on an earlier run's replay. Name that run with --init.")
+    if asked.relabel and is_file_reference(asked.relabel):
+        file, _, name = asked.relabel.rpartition(":")
+        asked = replace(asked, relabel=f"{Path(file).expanduser().resolve()}:{name}")
+    source = source_of(env, asked.env_kwargs, asked.max_episode_steps)
+    resolved, spec = _prepare(asked, source)
+    task = _task(resolved, source, spec, function, is_begun=False)
+    top, folders = create_runs(
+        out, new_record(KIND, source, asked, resolved, metadata) | {"policy": spec.to_json()}, seeds
+    )
+
+    def run(folder: RunFolder) -> Result:
+        own = replace(resolved, seed=folder.read_config()["settings"]["seed"])
+        return run_dreamer(folder, own, task, Watch(callback, progress))
+
+    try:
+        return see_through(top, folders, run)
+    except Exception:
+        discard_if_unbegun(top, folders)
+        raise
+
+
+def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, Any], watch: Watch) -> Result:
+    """Go on from the checkpoint, with `changes` to the settings."""
+    record = folder.read_config()
+    if "workers" in changes:
+        raise InputError(f"{folder.path} is a Dreamer run, which has no workers. Leave --workers out.")
+    source = folder.env_source(env)
+    config, spec = _prepare(setting_tools.build(DreamConfig, {**record["settings"], **changes}), source)
+    own = AgentSpec.from_json(record["policy"])
+    check_spaces((own.obs, own.action), (spec.obs, spec.action), source.name)
+    folder.check_new_total(config.steps)
+    task = _task(config, source, spec, None, is_begun=folder.checkpoint.exists())
+    where = {} if source.text is None else {"env": source.text, "env_name": source.name}
+    folder.write_config(record | where | {"settings": asdict(config)})
+    return run_dreamer(folder, config, task, watch)
+
+
+def _with_the_world(values: dict[str, Any]) -> dict[str, Any]:
+    """The settings, with those that the run in `init` has already fixed."""
+    name = setting_tools.convert("init", values.get("init"), str | None)
+    if name is None:
+        return values
+    folder, *others = find_runs(name)
+    record = folder.read_config()
+    if others or record["kind"] != KIND:
+        raise InputError(f"{name} is not a single run of `offbeat dream`, which --init needs for its world model.")
+    fixed, given = {key: record["settings"][key] for key in _SET_BY_THE_WORLD}, setting_tools.build(DreamConfig, values)
+    for key in fixed.keys() & values.keys():
+        if getattr(given, key) not in (None, fixed[key]):
+            raise InputError(f"{key} is {values[key]}, but {name} has {fixed[key]}. With --init, leave {key} out.")
+    return {**values, **fixed, "init": str(folder.path.resolve())}
+
+
+def _prepare(config: DreamConfig, source: EnvSource) -> tuple[DreamConfig, AgentSpec]:
+    """Look at one copy of the environment, and settle everything that can be wrong before a run is made."""
+    check_runnable(config)
+    obs, action, fixed_envs = probe(source, is_evaluated=bool(config.eval_every))
+    resolved = defaults.resolve(config, obs, fixed_envs, can_evaluate=not source.is_ready)
+    spec = defaults.spec_of(resolved, obs, action)
+    defaults.replay_capacity(resolved, spec)
+    return resolved, spec
+
+
+def _task(config: DreamConfig, source: EnvSource, spec: AgentSpec, function: Any, *, is_begun: bool) -> Task:
+    task = Task(source, spec)
+    if config.init is not None and not is_begun:
+        folder = RunFolder(Path(config.init))
+        earlier, checkpoint = AgentSpec.from_json(folder.read_config()["policy"]), folder.read_checkpoint()
+        check_spaces((earlier.obs, earlier.action), (spec.obs, spec.action), source.name)
+        if checkpoint is None:
+            raise InputError(f"{folder.path} has saved nothing yet. Continue it with `offbeat resume {folder.path}`.")
+        task = replace(task, start=checkpoint[0])
+    if config.relabel is None or (is_begun and not config.steps):
+        return task
+    if function is None and not is_file_reference(config.relabel):
+        raise InputError(
+            f"relabel (--relabel) is {config.relabel!r}, but must be path/file.py:name. A run that was given the "
+            "function itself cannot keep it: start from that run with init, and give it again."
+        )
+    return replace(
+        task, rewarder=rewarder_of(function or load_callable(config.relabel), Path(config.relabel).name, spec)
+    )

@@ -1,0 +1,52 @@
+"""What every kind of policy checks: its spaces against an environment's, and its caller's arguments."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from offbeat.envs.layout import Layout, Leaves
+from offbeat.errors import InputError
+
+
+def check_spaces(
+    own: tuple[Layout, Layout], given: tuple[Layout, Layout], env_name: str, is_inferred: bool = False
+) -> None:
+    """Each pair is an observation's layout and an action's. `is_inferred` says that `own` was guessed from data."""
+    for ours, theirs in zip(own, given, strict=True):
+        # An observation's bounds are never used, but an action's decide what the outputs mean.
+        has_bounds = ours.role == "action" and not is_inferred
+        if ours.signature != theirs.signature or (has_bounds and not _same_bounds(ours, theirs)):
+            fix = "Clone it again with --env." if is_inferred else "Give an environment with the same spaces."
+            raise InputError(
+                f"The policy's {ours.role} space is {ours.space}, but {env_name} has {theirs.space}. {fix}"
+            )
+
+
+def checked(layout: Layout, tree: Any, *, batched: bool) -> Leaves:
+    leaves = layout.split_checked(tree, batched=batched)
+    if fault := layout.first_fault(leaves):
+        raise InputError(f"{fault[1]}, in row {fault[0]}." if batched else f"{fault[1]}.")
+    return leaves
+
+
+def checked_mask(layout: Layout, mask: Any, rows: int) -> np.ndarray | None:
+    """(rows, options), true where legal."""
+    if mask is None:
+        return None
+    options = layout.width - layout.n_continuous
+    if isinstance(mask, tuple) and np.ndim(mask[0]):  # Gymnasium's form: an array for each choice
+        mask = np.concatenate(mask, axis=-1)
+    legal = np.asarray(mask, dtype=bool)
+    if not options or legal.shape not in ((options,), (rows, options)):
+        raise InputError(f"The mask has shape {legal.shape}, but {layout.space} has {options} options.")
+    legal = np.broadcast_to(legal, (rows, options))
+    for first, last in itertools.pairwise(layout.choice_offsets - layout.n_continuous):
+        if not (any_legal := legal[:, first:last].any(axis=1)).all():
+            raise InputError(f"The mask leaves no legal action in row {any_legal.argmin()}.")
+    return legal
+
+
+def _same_bounds(first: Layout, second: Layout) -> bool:
+    boxes = [(a.space, b.space) for a, b in zip(first.leaves, second.leaves, strict=True) if a.is_continuous]
+    return all(np.allclose([a.low, a.high], [b.low, b.high], rtol=1e-6, atol=0) for a, b in boxes)

@@ -1,0 +1,204 @@
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from helpers import OFFBEAT, assert_same_weights, metrics, python, settings_of
+from toys import Counter, Mimic, Spaces, Toy, toy
+
+import offbeat
+from offbeat import InputError, RunError
+from offbeat.storage import load_tensors
+
+TINY = {"size": "nano", "batch_size": 4, "batch_length": 4, "horizon": 3, "learning_starts": 20, "train_ratio": 1}
+TINY |= {"envs": 2, "progress": False}
+LEARNING = TINY | {"batch_size": 16, "batch_length": 6, "train_ratio": 24, "learning_rate": 5e-3, "warmup_updates": 10}
+
+
+class Recall(Toy):
+    """Shows a cue at the start, and pays for repeating it a step later."""
+
+    observation_space = spaces.Dict(cue=spaces.Discrete(3), time=spaces.Discrete(3))
+
+    def __init__(self):
+        super().__init__(length=2, terminates=True)
+
+    def observe(self):
+        self.cue = int(self.np_random.integers(2)) if self.t == 0 else self.cue
+        return {"cue": self.cue if self.t == 0 else 2, "time": self.t}
+
+    def reward(self, action):
+        return float(self.t == 2 and action == self.cue)
+
+
+class Slider(Toy):
+    """Moves along a line, and pays for being far to the right."""
+
+    action_space = spaces.Box(-1, 1, (1,))
+    steps_taken = 0
+
+    def reset(self, **options):
+        self.x = 0.0
+        return super().reset(**options)
+
+    def step(self, action):
+        Slider.steps_taken += 1
+        self.x += float(action[0])
+        return super().step(action)
+
+    def observe(self):
+        return np.float32([self.x])
+
+    def reward(self, action):
+        return self.x
+
+
+def checkpoint(run):
+    return load_tensors(Path(run, "checkpoint.safetensors"))[0]
+
+
+def test_it_learns_a_task_that_needs_memory_and_acts_the_same_in_every_form():
+    run = offbeat.dream(Recall, steps=2000, **LEARNING | {"size": "micro"})
+    assert offbeat.evaluate(run, env=Recall, episodes=40).mean_return == 1
+    policy, state = offbeat.load(run), None
+    for time, cues in [(0, [0, 1]), (1, [2, 2]), (0, [1, 0]), (1, [2, 2])]:
+        actions, state = policy.act_batch({"cue": cues, "time": [time] * 2}, state, first=[time == 0] * 2)
+        if time == 0:
+            policy.reset()
+            shown = cues
+        assert policy.act({"cue": cues[0], "time": time}) == actions[0]
+        assert time == 0 or actions.tolist() == shown
+
+
+def test_a_new_task_is_learned_from_an_explored_world_with_no_new_step():
+    world = offbeat.dream(Slider, steps=600, explore="pure", **LEARNING | {"train_ratio": 12})
+    assert {"explorer_return", "mean_return", "intrinsic_reward"} <= metrics(world)[-1].keys()
+    Path("task.py").write_text("def left(obs, action, next_obs):\n    return -next_obs[:, 0]\n")
+    before = Slider.steps_taken
+    run = offbeat.dream(Slider, init=world, relabel="task.py:left", updates=200, **LEARNING)
+    assert (Slider.steps_taken, run.steps, metrics(run)[-1]["updates"]) == (before, 0, 200)
+    assert offbeat.evaluate(run, env=Slider).mean_return < -12  # the best is -15
+
+    offbeat.resume(run, env=Slider, steps=20, progress=False)
+    rows = checkpoint(run)
+    assert [row["steps"] for row in metrics(run)] == [0, 20]
+    np.testing.assert_array_equal(rows["replay.reward"], -rows["replay.obs.0"][:, 0])
+
+    student = offbeat.clone(offbeat.record(run, env=Slider, episodes=5), env=Slider, steps=200, progress=False)
+    assert student.mean_return < -12
+
+
+@pytest.mark.parametrize(
+    "observation_space",
+    [
+        Mimic.observation_space,
+        spaces.Box(0, 255, (7, 7, 3), np.uint8),
+        spaces.Box(0, 255, (3, 40, 24), np.uint8),
+        spaces.Dict(
+            depth=spaces.Box(0, 1, (16, 16)), eye=spaces.Box(0, 255, (20, 20, 2), np.uint8), v=spaces.Box(-1, 1, ())
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Skipping the text")
+def test_every_kind_of_space(observation_space):
+    run = offbeat.dream(lambda: Spaces(observation_space, Mimic.action_space), steps=60, explore="bonus", **TINY)
+    policy = offbeat.load(run, seed=0)
+    assert metrics(run)[-1]["updates"] > 0
+    for deterministic in (True, False):
+        assert Mimic.action_space.contains(policy.act(observation_space.sample(), deterministic))
+
+
+def test_steps_count_every_repeat_and_the_policy_repeats_its_own_actions():
+    run = offbeat.dream("Pendulum-v1", steps=120, action_repeat=3, **TINY)
+    assert run.steps == 120 and len(checkpoint(run)["replay.reward"]) == 40
+    policy = offbeat.load(run, seed=0)
+    actions = [policy.act(np.zeros(3), deterministic=False).item() for _ in range(6)]
+    assert actions == [actions[0]] * 3 + [actions[3]] * 3 and actions[0] != actions[3]
+
+
+def test_masks_hold_even_against_a_repeat():
+    policy = offbeat.load(offbeat.dream(Counter, steps=10, action_repeat=4, **TINY))
+    assert [policy.act([0], mask=mask) for mask in ([1, 0], [0, 1], [1, 1], [1, 0])] == [0, 1, 1, 0]
+
+
+def test_the_same_seed_gives_the_same_run_and_resuming_keeps_the_snapshot():
+    first, second = (offbeat.dream("CartPole-v1", steps=100, log_every=20, **TINY) for _ in range(2))
+    saved = checkpoint(first)
+    assert_same_weights(saved, checkpoint(second))
+    offbeat.resume(first, progress=False)
+    assert_same_weights(saved, checkpoint(first))
+    offbeat.resume(first, steps=164, progress=False)
+    assert checkpoint(first)["updates"] == checkpoint(first)["optimiser.steps"] == saved["updates"] + 4
+    rows = saved["replay.lengths"][0]
+    np.testing.assert_array_equal(checkpoint(first)["replay.obs.0"][:rows], saved["replay.obs.0"][:rows])
+    assert [row["steps"] for row in metrics(first)] == [*range(20, 161, 20), 164]
+
+
+def test_the_command_and_a_fresh_process(cli):
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in TINY.items() if name != "progress"]
+    result = json.loads(
+        cli("dream", "CartPole-v1", "--steps=80", "--eval-every=40", "--classes=3", *flags, "--json").out
+    )
+    assert result["steps"] == 80 and settings_of(result["run"])["categoricals"] == 4
+    env = gym.make("CartPole-v1")
+    obs, best = env.reset(seed=0)[0], f"{result['run']}/best.safetensors"
+    assert int(python(f"import offbeat; print(offbeat.load({best!r}).act({obs.tolist()}))")) == offbeat.load(best).act(
+        obs
+    )
+
+
+def test_without_a_compiler_it_says_so_and_goes_on():
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in TINY.items() if name != "progress"]
+    env = os.environ | {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(Path("cache").resolve())}
+    done = subprocess.run(
+        [*OFFBEAT, "dream", "CartPole-v1", "--steps=60", "--compile", "--out=run", *flags],
+        env=env,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0 and "the updates run eagerly" in done.stderr and metrics("run")[-1]["updates"] > 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "told"), [("nan", r"observation\['gauge'\]\[2\] is nan"), ("reward", "reward is inf")]
+)
+def test_an_unusable_value_stops_the_run_and_never_enters_the_replay(fault, told):
+    with pytest.raises(RunError, match=f"{told}, in environment 0 at its step 30"):
+        offbeat.dream(toy("Faulty"), env_kwargs={"fault": fault, "when": 30}, steps=200, out="run", **TINY)
+    assert metrics("run")[-1]["steps"] == 58 and all(np.isfinite(own).all() for own in checkpoint("run").values())
+
+
+def test_bad_settings_make_no_run(run):
+    world = offbeat.dream(Counter, steps=40, out="world", **TINY)
+    for settings, told in [
+        ({"replay_size": 10**11}, r"100,000,000,000 rows would take 13,690\.\d GiB"),
+        ({"updates": 5}, "--init"),
+        ({"init": run}, "not a single run of `offbeat dream`"),
+        ({"init": world, "size": "1m"}, "has nano"),
+        (
+            {"init": world, "updates": 1, "relabel": lambda obs, *_: obs.T},
+            r"returned shape \(1, 40\) for 40 transitions",
+        ),
+        ({"init": world, "updates": 1, "relabel": lambda obs, *_: obs * np.nan}, "returned nan"),
+    ]:
+        with pytest.raises(InputError, match=told):
+            offbeat.dream(Counter, out="refused", **TINY | settings)
+    assert not list(Path("refused").glob("*"))
+
+
+def test_the_report(visit):
+    space = spaces.Dict(eye=spaces.Box(0, 255, (16, 16, 3), np.uint8), gauge=spaces.Box(-1, 1, (2,)))
+    page = visit(offbeat.dream(lambda: Spaces(space), steps=60, explore="pure", **TINY).run / "report.html")
+    for title in (
+        "Imagined against real",
+        "observation['gauge'][1]",
+        "Explorer's return",
+        "Intrinsic reward",
+        "Reconstruction loss",
+    ):
+        assert title in page.inner_text("body")
+    assert page.evaluate("[document.images[0].naturalWidth, document.images[0].naturalHeight]") == [6 * 17, 2 * 17]

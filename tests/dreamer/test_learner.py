@@ -1,0 +1,116 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch._subclasses import FakeTensorMode
+
+from offbeat.dreamer import defaults
+from offbeat.dreamer.behaviour import Dream
+from offbeat.dreamer.config import DreamConfig
+from offbeat.dreamer.learner import Learner
+from offbeat.dreamer.replay import blank_rows
+from offbeat.envs.layout import layout_of
+
+OBS, ACTION = layout_of(spaces.Box(-1, 1, (3,)), "observation"), layout_of(spaces.Discrete(3), "action")
+
+
+def learner_of(**settings):
+    usual = {"size": "nano", "horizon": 3, "compile": False, "warmup_updates": 0, "learning_rate": 3e-3}
+    config = defaults.resolve(DreamConfig(**usual | settings), OBS, None, can_evaluate=True)
+    return Learner(config, defaults.spec_of(config, OBS, ACTION))
+
+
+def rows_of(learner, seed=0, **given):
+    rng, rows = np.random.default_rng(seed), blank_rows(learner.spec, 6, 4)
+    for name, values in (
+        {"obs.0": rng.normal(size=(6, 4, 3)), "action": rng.integers(3, size=(6, 4, 1))} | given
+    ).items():
+        rows[name][...] = values
+    return rows
+
+
+def changed_by_rewards(explore):
+    states = []
+    for scale in (1, -30):
+        learner = learner_of(explore=explore)
+        for seed in range(4):
+            learner.learn(rows_of(learner, seed, reward=scale * np.random.default_rng(seed).random((6, 4))))
+        states.append(learner.networks.state_dict())
+    names = [name for name in states[0] if not torch.equal(states[0][name], states[1][name])]
+    return {".".join(name.split(".")[: 1 + name.startswith("world")]) for name in names}
+
+
+def test_in_pure_exploration_rewards_reach_only_their_head_and_the_task_policy():
+    assert changed_by_rewards("pure") == {"world.reward", "task"}
+    assert changed_by_rewards("none") >= {"world.reward", "task", "world.rssm", "world.encoder"}
+
+
+def test_the_ensemble_learns_from_the_action_taken_and_never_across_an_end():
+    learner, calls = learner_of(explore="bonus"), []
+    learner.networks.ensemble.register_forward_hook(lambda _, inputs, outputs: calls.append((*inputs, outputs[1])))
+    rows = rows_of(learner, first=np.arange(6)[:, None] == 3)
+    loss, _, states, _ = learner.losses(learner.batch_of(rows))
+    (h, _, real, probs), (_, _, imagined, _) = calls
+    assert torch.equal(h, states[:-1, :, :32]) and real.argmax(dim=-1).tolist() == rows["action"][1:-1, :, 0].tolist()
+    assert all(own.shape[-1] == 3 and (own.sum(dim=-1) == 1).all() for own in (real, imagined))
+    # Its pairs start at the sample's rows 1 to 4, and row 2 is followed by another episode.
+    assert torch.autograd.grad(loss, probs)[0].transpose(0, 1).flatten(1).any(dim=1).tolist() == [1, 0, 1, 1]
+
+
+def test_free_nats_floor_each_step_and_each_kl_trains_its_own_side():
+    def gradients(name, free_nats):
+        learner = learner_of(free_nats=free_nats)
+        metrics, rssm = learner.losses(learner.batch_of(rows_of(learner, first=True)))[1], learner.networks.world.rssm
+        sides = [rssm.prior_latent.linear.weight, rssm.posterior_latent.linear.weight]
+        return [bool(own.any()) for own in torch.autograd.grad(metrics[name], sides, materialize_grads=True)]
+
+    assert gradients("representation_loss", 0) == [False, True]
+    assert gradients("dynamics_loss", 100) == gradients("representation_loss", 100) == [False, False]
+
+
+def test_a_worked_dream():
+    # A fresh critic says 0, so the returns are 1 + 0.5 * 0.8 * 4 = 2.6 and 4; the steps are reached with 0.9 and 0.45.
+    task, states = learner_of().networks.task, torch.zeros(3, 1, 48)
+    dream = Dream(states, torch.zeros(2, 1, 1), torch.tensor([[1.0], [4.0]]), torch.tensor([[0.9], [0.5], [0.7]]))
+    judgement = task.judge(dream, trace=0.8, entropy_coef=0.1)
+    assert judgement.first_returns.item() == pytest.approx(2.6)
+    assert judgement.return_range.tolist() == pytest.approx([0.026, 0.04])
+    expected = np.log(3) * (0.9 * (2.6 - 0.1) + 0.45 * (4 - 0.1)) / 2
+    assert judgement.losses["actor_loss"].item() == pytest.approx(expected)
+    assert judgement.losses["critic_loss"].item() == pytest.approx(2 * np.log(255) * (0.9 + 0.45) / 2)
+
+
+@pytest.mark.parametrize(("terminal", "expected"), [(True, 1.0), (False, 2.0)])
+def test_only_a_true_end_stops_the_value(terminal, expected):
+    """Every step pays 1, at a discount of a half. After a time limit, more would have followed."""
+    learner, length = learner_of(gamma=0.5, learning_rate=1e-2), 1 if terminal else 2
+    age = np.arange(-1, 5)[:, None] % (length + 1)
+    rows = rows_of(learner, first=age == 0, last=age == length, terminal=(age == length) & terminal, reward=age > 0)
+    rows["obs.0"][...] = rows["terminal"][..., None]
+    for _ in range(150):
+        learner.learn(rows)
+    [(_, judgement)] = learner.losses(learner.batch_of(rows))[3]
+    assert judgement.first_returns.view(5, 4)[0].mean().item() == pytest.approx(expected, abs=0.25)
+
+
+@pytest.mark.parametrize("explore", ["none", "bonus", "pure"])
+def test_an_update_reads_nothing_on_the_host(explore):
+    """Fake tensors have no values, so any read, or any shape that depends on one, raises."""
+    learner = learner_of(explore=explore)
+    batch = learner.batch_of(rows_of(learner))
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        fakes = torch.utils._pytree.tree_map(mode.from_tensor, batch)
+        assert learner.step(fakes)[1].shape == (5, 4, 32)
+
+
+def test_bfloat16_gives_about_the_same_losses():
+    half, full = (learner_of(precision=own, explore="pure") for own in ("bfloat16", "float32"))
+    half, full = (own.learn(rows_of(own))[0] for own in (half, full))
+    assert half != full and half["reconstruction_loss"] == pytest.approx(full["reconstruction_loss"], rel=0.1)
+
+
+def test_a_compiled_update_equals_an_eager_one():
+    found = []
+    for own in (learner_of(compile=True, explore="bonus"), learner_of(explore="bonus")):
+        found.append([own.learn(rows_of(own, seed, reward=seed))[0] for seed in range(2)][-1])
+    assert found[0] == pytest.approx(found[1], rel=2e-3, abs=1e-4)

@@ -1,0 +1,130 @@
+"""Rows line up with what really happened. A shift by one would leave every loss looking healthy."""
+
+import contextlib
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from toys import Toy
+
+from offbeat.dreamer.actor import Actor
+from offbeat.dreamer.collector import Collector
+from offbeat.dreamer.policy import Agent
+from offbeat.dreamer.replay import Replay
+from offbeat.dreamer.senses import Senses
+from offbeat.dreamer.spec import SIZES, AgentSpec
+from offbeat.dreamer.world import WorldModel
+from offbeat.envs.layout import layout_of
+from offbeat.envs.sources import open_envs, source_of
+
+
+class Echo(Toy):
+    """Shows its step and the action that led there, and pays the number of the step."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
+    action_space = spaces.Discrete(5)
+
+    def step(self, action):
+        self.action = action
+        return super().step(action)
+
+    def observe(self):
+        return np.float32([self.t, self.action if self.t else -1])
+
+    def reward(self, action):
+        return float(self.t)
+
+
+def spec_of(repeat=1):
+    layouts = layout_of(Echo.observation_space, "observation"), layout_of(Echo.action_space, "action")
+    return AgentSpec(*layouts, SIZES["nano"], action_repeat=repeat)
+
+
+def collected(env, ticks, repeat=1, capacity=200):
+    spec = spec_of(repeat)
+    world, replay = WorldModel(spec), Replay(spec, 2, capacity, length=3)
+    with contextlib.closing(open_envs(source_of(env), 2, 0)) as envs:
+        collector = Collector(
+            envs, "Echo", Agent(spec, world.encoder, world.rssm, Actor(spec)), replay, np.random.default_rng(0)
+        )
+        return replay, [collector.step(contextlib.nullcontext()) for _ in range(ticks)]
+
+
+def numbered(rows, capacity):
+    """Each row's reward is its number, plus 1000 in the second stream."""
+    replay = Replay(spec_of(), 2, capacity, length=3)
+    for row in range(rows):
+        replay.add(np.arange(2), [np.zeros((2, 2))], reward=np.array([row, 1000 + row]), first=row == 0)
+    return replay
+
+
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+@pytest.mark.parametrize("terminates", [False, True])
+@pytest.mark.parametrize(
+    ("repeat", "steps", "rewards"), [(1, [0, 1, 2, 3, 4, 5], [0, 1, 2, 3, 4, 5]), (2, [0, 2, 4, 5], [0, 3, 7, 5])]
+)
+def test_an_episode_is_its_decisions_and_a_final_row(mode, terminates, repeat, steps, rewards):
+    makers = [lambda length=length: Echo(length, terminates) for length in (5, 3)]
+    replay, ticks = collected(SyncVectorEnv(makers, autoreset_mode=mode) if mode else makers[0], 12, repeat)
+    rows = {name: values[: 2 * len(steps)] for name, values in replay.tensors().items()}
+    ends = [0] * (len(steps) - 1) + [1]
+    assert rows["obs.0"][:, 0].tolist() == 2 * steps and rows["reward"].tolist() == 2 * rewards
+    assert rows["first"].tolist() == 2 * ends[::-1] and rows["last"].tolist() == 2 * ends
+    assert rows["terminal"].tolist() == [end * terminates for end in 2 * ends]
+    goes_on = ~rows["last"][:-1]
+    assert rows["action"][:-1, 0][goes_on].tolist() == rows["obs.0"][1:, 1][goes_on].tolist()
+    assert not rows["action"][rows["last"]].any()
+    assert (15, 5) in [episode[:2] for tick in ticks for episode in tick.episodes]
+
+
+def test_unseen_rows_come_first_and_the_rest_are_uniform_over_what_is_kept():
+    replay, rng = numbered(25, capacity=20), np.random.default_rng(0)
+    assert sorted(replay.sample(6, rng)[1]["reward"][0]) == [15, 18, 21, 1015, 1018, 1021]
+    rewards = replay.sample(14_000, rng)[1]["reward"]
+    starts, counts = np.unique(rewards[0], return_counts=True)
+    assert (np.diff(rewards, axis=0) == 1).all() and len(replay) == 20
+    assert starts.tolist() == [*range(15, 22), *range(1015, 1022)] and counts == pytest.approx(1000, rel=0.12)
+
+
+def test_a_sample_is_a_copy_and_only_fresh_states_go_back():
+    replay = numbered(4, capacity=8)
+    place, rows = replay.sample(2, np.random.default_rng(0))
+    for values in rows.values():
+        values[...] = 1
+    replay.store_states(place, np.full((3, 2, 32), 0.5), np.full((3, 2, 4), 3))
+    kept = replay.tensors()
+    assert kept["reward"][:4].tolist() == [0, 1, 2, 3] and not kept["last"].any()
+    assert kept["h"][:4, 0].tolist() == [0, 0.5, 0.5, 0.5] and kept["z"][:4, 0].tolist() == [0, 3, 3, 3]
+
+
+def test_a_restored_replay_samples_alike_and_ends_the_episode_that_was_cut():
+    replay, again = numbered(25, capacity=20), Replay(spec_of(), 2, 100, length=3)
+    replay.sample(1, np.random.default_rng(0))
+    again.restore(replay.tensors())
+    np.testing.assert_array_equal(*(own.sample(9, np.random.default_rng(1))[1]["reward"] for own in (replay, again)))
+    again.add(np.arange(2), [np.zeros((2, 2))], first=True)
+    rows = again.sample(500, np.random.default_rng(0))[1]
+    assert set(rows["reward"][:-1][rows["last"][:-1]]) == {24, 1024}
+
+
+def test_relabelling_sees_each_transition_and_no_other_pair():
+    replay, _ = collected(lambda: Echo(3), 20, capacity=30)
+
+    def rewarder(before, actions, after):
+        assert (after[0][:, 0] == before[0][:, 0] + 1).all() and (after[0][:, 1] == actions[:, 0]).all()
+        return 100 + after[0][:, 0]
+
+    replay.relabel(rewarder)
+    rows = {name: values[1:15] for name, values in replay.tensors().items()}
+    assert rows["reward"].tolist() == np.where(rows["first"], 0, 100 + rows["obs.0"][:, 0]).tolist()
+
+
+@pytest.mark.parametrize("shape", [(64, 32, 3), (3, 64, 32), (64, 32)])
+def test_images_are_averaged_down_whichever_axis_has_the_channels(shape):
+    senses = Senses(layout_of(spaces.Box(0, 255, shape, np.uint8), "observation"), 16)
+    stripes = np.tile(np.uint8([[0, 200]]), (64, 16)) + np.uint8(np.arange(64) // 4)[:, None]
+    image = stripes[..., None] if shape[-1] == 3 else stripes
+    [kept] = senses.shrink([np.broadcast_to(image, shape)[None]])
+    assert kept.shape == (1, 16, 16, 3 if len(shape) == 3 else 1) and kept[0, :, 5, 0].tolist() == list(range(100, 116))
+    assert senses.unshrink([kept])[0].shape[1:] == tuple(3 if side == 3 else 16 for side in shape)
