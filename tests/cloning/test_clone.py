@@ -62,6 +62,14 @@ def test_the_noise_and_the_loss_are_those_of_the_teacher():
     assert run.steps < 20_000
 
 
+def test_an_action_at_a_bound_stands_for_any_sample_beyond_it():
+    # The teacher draws from N(1.5, 1), and its actions are clipped at 2, which makes their mean 1.3.
+    data = {"obs": np.zeros((6000, 3)), "action": np.random.default_rng(0).normal(1.5, 1, (6000, 1)).clip(-2, 2)}
+    policy = offbeat.load(offbeat.clone(data, env="Pendulum-v1", eval_episodes=0, progress=False))
+    assert policy.act([0, 0, 0]) == pytest.approx(1.5, abs=0.07)
+    assert 2 * np.exp(policy.weights["actor.log_std"]) == pytest.approx(1, abs=0.07)
+
+
 def test_weights_decide_between_teachers_who_disagree():
     data = {"obs": np.ones((400, 1)), "action": [0, 0, 0, 1] * 100, "weight": [1, 1, 1, 9] * 100}
     for weights, chance in (("given", 0.75), ("uniform", 0.25)):

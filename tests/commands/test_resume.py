@@ -88,3 +88,11 @@ def test_a_refusal_changes_nothing(cli, run, damage, flags, message):
     assert result.status == 2
     assert message in result.err
     assert {path: path.read_bytes() for path in run.iterdir()} == before
+
+
+@pytest.mark.parametrize("line_end", [b"\r", b"\r\n"])
+def test_metrics_survive_other_line_ends(run, line_end):
+    path = run / "metrics.jsonl"
+    path.write_bytes(path.read_bytes().replace(b"\n", line_end))
+    offbeat.resume(run, steps=672, progress=False)
+    assert [row["steps"] for row in metrics(run)] == list(range(32, 673, 32))

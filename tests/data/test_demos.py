@@ -399,6 +399,9 @@ def test_other_ordinary_forms():
     rows = [{"obs": obs, "action": action} for obs, action in zip(OBS, ACTIONS, strict=True)]
     for data in ("logs", ["logs", "logs/a.csv"], rows, COLUMNS | {"split": np.array([b"train"] * 6)}):
         np.testing.assert_array_equal(read(data).obs[0], OBS)
+    states = {"obs": [3, 1, 2], "action": [0, 1, 1]}
+    assert read([states], spaces.Discrete(4)).obs[0].tolist() == [3, 1, 2]
+    assert read([states, dict(states)], spaces.Discrete(4)).counts["rows"] == 6
     inferred = read(table("obs.a_0,obs.a_1,obs.b,action\n1,2,3,0\n"), None).obs_layout.space
     assert {key: box.shape for key, box in inferred.items()} == {"a": (2,), "b": ()}
     for obs in (np.float16([[1, 2], [np.inf, 0], [1, 2]]), [[1, 2], [3], [1, 2]]):

@@ -125,7 +125,8 @@ class Learner:
     def _losses(self, rows: np.ndarray) -> Tensor:
         index = torch.from_numpy(rows).to(self._device)
         features, actions = self._features.index_select(0, index), self._actions.index_select(0, index)
-        return -self._model.actor.distribution(features).log_prob(actions)
+        clipped = None if self.rows.clipped is None else torch.from_numpy(self.rows.clipped[rows]).to(self._device)
+        return -self._model.actor.distribution(features).log_prob(actions, clipped)
 
     @torch.no_grad()
     def _loss_of(self, rows: np.ndarray) -> float:

@@ -39,7 +39,7 @@ def run_cloning(
     assert total is not None and interval is not None
     tensors, saved = folder.read_checkpoint() or (None, {})
     metadata, mean_return = folder.read_config()["metadata"], saved.get("mean_return")
-    rows = prepare(demos, _normaliser(config, demos, start, tensors))
+    rows = prepare(demos, _normaliser(config, demos, start, tensors), has_true_bounds=not spec.is_inferred)
     parameters = sum(map(math.prod, spec.shapes("actor").values()))
 
     with contextlib.ExitStack() as stack:

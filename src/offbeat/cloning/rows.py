@@ -23,6 +23,8 @@ class Rows:
     features: np.ndarray
     actions: np.ndarray
     """Raw, with the continuous columns standardised, so that one rate suits actions in any unit."""
+    clipped: np.ndarray | None
+    """For each continuous column: 1 at its upper bound, -1 at its lower one, else 0. None if none is at a bound."""
     weights: np.ndarray
     train: np.ndarray
     validation: np.ndarray
@@ -40,7 +42,7 @@ def fit_normaliser(demos: Demos) -> Normaliser:
     return Normaliser(moments.mean, np.where(is_constant, 1.0, moments.var), moments.count)
 
 
-def prepare(demos: Demos, normaliser: Normaliser | None) -> Rows:
+def prepare(demos: Demos, normaliser: Normaliser | None, *, has_true_bounds: bool) -> Rows:
     layout, train = demos.obs_layout, demos.rows(TRAIN)
     inputs = np.empty((len(demos.weights), layout.width), np.float32)
     for part in _chunks(np.arange(len(inputs)), layout.width):
@@ -52,7 +54,18 @@ def prepare(demos: Demos, normaliser: Normaliser | None) -> Rows:
     scale = np.where(scale > 1e-6 * np.abs(centre), scale, 1.0)
     continuous -= centre
     continuous /= scale
-    return Rows(inputs, actions, demos.weights, train, demos.rows(VALIDATION), normaliser, scale, centre)
+    clipped = _at_bounds(demos) if has_true_bounds else None
+    return Rows(inputs, actions, clipped, demos.weights, train, demos.rows(VALIDATION), normaliser, scale, centre)
+
+
+def _at_bounds(demos: Demos) -> np.ndarray | None:
+    """The teacher wanted at least that much. Taking it for exactly that much would make a timid clone."""
+    sides = np.zeros((len(demos.weights), demos.action_layout.n_continuous), np.int8)
+    for leaf, values in zip(demos.action_layout.leaves, demos.actions, strict=True):
+        if leaf.is_continuous:
+            side = (values >= leaf.space.high).astype(np.int8) - (values <= leaf.space.low)
+            sides[:, leaf.columns] = side.reshape(len(sides), -1)
+    return sides if sides.any() else None
 
 
 def fit_of(policy: Policy, rows: Rows, names: tuple[str, ...]) -> dict[str, Any]:

@@ -43,12 +43,16 @@ class Distribution:
         sizes = layout.choice_sizes.tolist()
         self.choices = [part.log_softmax(dim=1) for part in logits.split(sizes, dim=1)] if sizes else []
 
-    def log_prob(self, raw: Tensor) -> Tensor:
+    def log_prob(self, raw: Tensor, clipped: Tensor | None = None) -> Tensor:
+        """Where `clipped` is 1 or -1, a Gaussian's sample is only known to be above or below the value in `raw`."""
         gaussians = self.mean.shape[1]
         terms = [logp.gather(1, raw[:, at, None].long())[:, 0] for at, logp in enumerate(self.choices, gaussians)]
         if gaussians:
             z = (raw[:, :gaussians] - self.mean) / self.log_std.exp()
-            terms.append(-(0.5 * z.square() + self.log_std + HALF_LOG_TWO_PI).sum(dim=1))
+            logp = -(0.5 * z.square() + self.log_std + HALF_LOG_TWO_PI)
+            if clipped is not None:
+                logp = torch.where(clipped == 0, logp, torch.special.log_ndtr(-clipped * z))
+            terms.append(logp.sum(dim=1))
         return sum(terms[1:], terms[0])
 
     def entropy(self) -> Tensor:

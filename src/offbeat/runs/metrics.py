@@ -50,13 +50,15 @@ def _rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
     if not path.exists():
         return
     with path.open("rb") as file:
-        for number, line in enumerate(iter(file.readline, b""), start=1):
+        end, lines = 0, (line for piece in file for line in piece.splitlines(keepends=True))
+        for number, line in enumerate(lines, start=1):
+            end += len(line)
             text = line.removeprefix(b"\xef\xbb\xbf").strip()
             try:
                 row = orjson.loads(text)
             except orjson.JSONDecodeError:
                 row = None
             if isinstance(row, dict) and isinstance(row.get("steps"), int | float):
-                yield row, file.tell()
-            elif text and line.endswith(b"\n"):
+                yield row, end
+            elif text and line.endswith((b"\n", b"\r")):
                 raise InputError(f"Line {number} of {path} is not a row of metrics. Mend or delete that line.")

@@ -39,7 +39,7 @@ class Source:
 def locate(data: Any) -> list[Any]:
     """The files, Minari folders and mappings of arrays that a DATA argument stands for."""
     if isinstance(data, list | tuple):
-        if data and all(map(_is_row, data)):
+        if len(data) > 1 and all(map(_is_row, data)):
             return [{key: [row.get(key) for row in data] for key in data[0]}]
         every = [found for entry in data for found in locate(entry)]
         # A file that is read twice would put copies of its episodes in both splits.
@@ -90,11 +90,12 @@ def opened(found: Any, picked: Collection[str], on_bad_row: BadRowHook) -> Itera
 
 
 def _is_row(entry: Any) -> bool:
-    """Rather than a mapping of whole arrays."""
-    depths = (
-        {canonical(key): _as_array(value).ndim for key, value in entry.items()} if isinstance(entry, Mapping) else {}
-    )
-    return depths.get("action") == 0 or 1 in (depths.get("obs"), depths.get("observation"))
+    """Rather than a mapping of whole arrays, whose first axes would all be the rows."""
+    arrays = {canonical(key): _as_array(value) for key, value in entry.items()} if isinstance(entry, Mapping) else {}
+    obs, action = arrays.get("obs", arrays.get("observation")), arrays.get("action")
+    if action is None or action.ndim == 0:
+        return action is not None
+    return obs is not None and obs.ndim == action.ndim == 1 and obs.dtype.kind == "f"
 
 
 def _as_array(value: Any) -> np.ndarray:
