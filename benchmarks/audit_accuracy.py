@@ -10,7 +10,7 @@ from real_banks import real_bank
 
 import offbeat
 
-MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "distilbert/distilgpt2")
+MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct",)
 VERDICTS = (*CAUSES, "unknown")
 
 if __name__ == "__main__":

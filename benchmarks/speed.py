@@ -80,8 +80,8 @@ def environment_rate(work: Work, seed: int) -> float:
         return len(actions) / (time.perf_counter() - start)
 
 
-def rows(repeats: int) -> Iterator[list[str]]:
-    for work in WORKS:
+def rows(works: list[Work], repeats: int) -> Iterator[list[str]]:
+    for work in works:
         runners: dict[tuple[str, int], Callable[[Work, int], float]] = {("offbeat", 0): offbeat_rate}
         for library in ("stable_baselines3", "sbx"):
             runners |= {(library, threads): partial(baselines_rate, library, threads) for threads in (1, 2)}
@@ -103,6 +103,8 @@ def rows(repeats: int) -> Iterator[list[str]]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--rows", type=int, nargs="+", choices=(1, 2, 3), default=(1, 2, 3))
+    arguments = parser.parse_args()
     print_machine()
     header = [
         "Work",
@@ -113,4 +115,4 @@ if __name__ == "__main__":
         "rejax",
         "Environment alone",
     ]
-    print_table(header, rows(parser.parse_args().repeats))
+    print_table(header, rows([WORKS[row - 1] for row in arguments.rows], arguments.repeats))

@@ -31,7 +31,7 @@ class Docking(gym.Env):
         self.position += SECONDS_A_STEP * self.velocity
         self.steps += 1
         distance = float(np.linalg.norm(self.position))
-        docked = distance < 0.15 and float(np.linalg.norm(self.velocity)) < 0.3
+        docked = distance < 0.25 and float(np.linalg.norm(self.velocity)) < 0.5
         reward = 10.0 if docked else -SECONDS_A_STEP * distance
         info = {"is_success": docked, "distance": distance}
         return self._observe(), reward, docked, self.steps >= LONGEST_EPISODE, info

@@ -1,6 +1,7 @@
 import contextlib
 import inspect
 import json
+import operator
 import os
 import pty
 import subprocess
@@ -13,6 +14,8 @@ from toys import toy
 
 import offbeat
 from offbeat.cli.table import COMMANDS
+
+PYTHON_ONLY = {"callback", "logp_train", "step", "logits_train", "logits_sampler"}  # functions and arrays
 
 
 def test_json_is_alone_on_stdout_whatever_the_simulator_prints():
@@ -54,8 +57,8 @@ def test_help_loads_no_heavy_library():
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_keyword_is_a_flag(name):
-    parameters = inspect.signature(getattr(offbeat, COMMANDS[name].function)).parameters.values()
-    keywords = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} - {"callback"}
+    parameters = inspect.signature(operator.attrgetter(COMMANDS[name].function)(offbeat)).parameters.values()
+    keywords = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} - PYTHON_ONLY
     takes_settings = any(p.kind is p.VAR_KEYWORD for p in parameters)
     assert keywords <= COMMANDS[name].flags.keys() if takes_settings else keywords == COMMANDS[name].flags.keys()
 

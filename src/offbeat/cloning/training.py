@@ -17,11 +17,11 @@ from offbeat.errors import InputError
 from offbeat.pages.plain import printable
 from offbeat.policies.policy import Policy
 from offbeat.policies.spec import PolicySpec
-from offbeat.runs.folder import RunFolder, create_runs, discard_if_unbegun
+from offbeat.runs.folder import RunFolder
 from offbeat.runs.journal import Callback, Watch
 from offbeat.runs.result import Result
 from offbeat.runs.starting import asked_settings, check_runnable, new_record, starting_policy
-from offbeat.runs.supervision import see_through
+from offbeat.runs.supervision import start_runs
 
 KIND = "clone"
 
@@ -65,21 +65,16 @@ def clone(
     if source is None:
         first = Path(paths[0] if paths else "arrays")
         record |= {"env_name": first.parent.name if first.is_dir() else first.name, "has_env": False}
-    top, folders = create_runs(out, record, seeds)
 
-    def run(folder: RunFolder) -> Result:
+    def run(folder: RunFolder, seed: int) -> Result:
         from offbeat.cloning.loop import run_cloning  # only now, so that bad input does not wait for torch
 
-        own = replace(resolved, seed=folder.read_config()["settings"]["seed"])
+        own = replace(resolved, seed=seed)
         # The seed also picks the rows to validate on.
-        rows = demos if own.seed == resolved.seed else _read(found, own, source, start, progress=False)[0]
+        rows = demos if seed == resolved.seed else _read(found, own, source, start, progress=False)[0]
         return run_cloning(folder, own, rows, spec, start, source, Watch(callback, progress))
 
-    try:
-        return see_through(top, folders, run)
-    except Exception:
-        discard_if_unbegun(top, folders)
-        raise
+    return start_runs(out, record, seeds, run)
 
 
 def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, Any], watch: Watch) -> Result:

@@ -16,11 +16,11 @@ from offbeat.envs.sources import EnvLike, EnvSource, probe, source_of
 from offbeat.envs.user_files import is_file_reference, load_callable
 from offbeat.errors import InputError
 from offbeat.policies.checks import check_spaces
-from offbeat.runs.folder import RunFolder, create_runs, discard_if_unbegun, find_runs
+from offbeat.runs.folder import RunFolder, find_runs
 from offbeat.runs.journal import Callback, Watch
 from offbeat.runs.result import Result
 from offbeat.runs.starting import asked_settings, check_runnable, new_record
-from offbeat.runs.supervision import see_through
+from offbeat.runs.supervision import start_runs
 
 KIND = "dream"
 _SET_BY_THE_WORLD = ("size", "categoricals", "classes", "image_size", "action_repeat")
@@ -65,19 +65,12 @@ def dream(
     source = source_of(env, asked.env_kwargs, asked.max_episode_steps)
     resolved, spec = _prepare(asked, source)
     task = _task(resolved, source, spec, function, is_begun=False)
-    top, folders = create_runs(
-        out, new_record(KIND, source, asked, resolved, metadata) | {"policy": spec.to_json()}, seeds
-    )
+    record = new_record(KIND, source, asked, resolved, metadata) | {"policy": spec.to_json()}
 
-    def run(folder: RunFolder) -> Result:
-        own = replace(resolved, seed=folder.read_config()["settings"]["seed"])
-        return run_dreamer(folder, own, task, Watch(callback, progress))
+    def run(folder: RunFolder, seed: int) -> Result:
+        return run_dreamer(folder, replace(resolved, seed=seed), task, Watch(callback, progress))
 
-    try:
-        return see_through(top, folders, run)
-    except Exception:
-        discard_if_unbegun(top, folders)
-        raise
+    return start_runs(out, record, seeds, run)
 
 
 def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, Any], watch: Watch) -> Result:

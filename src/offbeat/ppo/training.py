@@ -17,11 +17,11 @@ from offbeat.policies.spec import PolicySpec
 from offbeat.ppo import defaults
 from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.loop import run_ppo
-from offbeat.runs.folder import RunFolder, create_runs, discard_if_unbegun
+from offbeat.runs.folder import RunFolder
 from offbeat.runs.journal import Callback, Watch
 from offbeat.runs.result import Result
 from offbeat.runs.starting import asked_settings, check_runnable, new_record, starting_policy
-from offbeat.runs.supervision import see_through
+from offbeat.runs.supervision import start_runs
 
 KIND = "ppo"
 _NEED_INIT = ("warmup_steps", "min_noise", "kl_coef", "hold_steps", "averaged_updates", "demos", "demo_coef")
@@ -70,18 +70,11 @@ def train(
         "policy": spec.to_json(),
         "largest_entropy": None if spec.action.n_continuous else largest_entropy(spec.action),
     }
-    top, folders = create_runs(out, record, seeds)
-    watch = Watch(callback, progress)
 
-    def run(folder: RunFolder) -> Result:
-        own = replace(resolved, seed=folder.read_config()["settings"]["seed"])
-        return run_ppo(folder, own, source, spec, watch, start, demos)
+    def run(folder: RunFolder, seed: int) -> Result:
+        return run_ppo(folder, replace(resolved, seed=seed), source, spec, Watch(callback, progress), start, demos)
 
-    try:
-        return see_through(top, folders, run)
-    except Exception:
-        discard_if_unbegun(top, folders)
-        raise
+    return start_runs(out, record, seeds, run)
 
 
 def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, Any], watch: Watch) -> Result:

@@ -1,14 +1,31 @@
 """Seeing runs through: each under its lock, and each with a report however it ends."""
 
 import contextlib
+import os
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from offbeat.errors import InputError, RunError
-from offbeat.runs.folder import RunFolder
+from offbeat.runs.folder import RunFolder, create_runs, discard_if_unbegun
 from offbeat.runs.page import write_report
 from offbeat.runs.result import Result
+
+
+def start_runs(
+    out: str | os.PathLike | None,
+    record: Mapping[str, Any],
+    seeds: Sequence[int] | str | None,
+    run: Callable[[RunFolder, int], Result],
+) -> Result:
+    """Make a run's folder, or one for each seed, and call `run` with each and its seed."""
+    top, folders = create_runs(out, record, seeds)
+    try:
+        return see_through(top, folders, lambda folder: run(folder, folder.read_config()["settings"]["seed"]))
+    except Exception:
+        discard_if_unbegun(top, folders)
+        raise
 
 
 def see_through(top: Path, folders: Sequence[RunFolder], run: Callable[[RunFolder], Result]) -> Result:
