@@ -120,7 +120,7 @@ def test_every_layout_gives_the_same_rows(layout):
     np.testing.assert_array_equal(demos.obs[0], OBS)
     np.testing.assert_array_equal(demos.actions[0], ACTIONS)
     # The returns are 3, 10 and 2, whose deviation is 3.559.
-    np.testing.assert_allclose(demos.weights / demos.weights[3], np.exp([-5.9] * 3 + [0] * 2 + [-6.743]), rtol=1e-2)
+    np.testing.assert_allclose(demos.weights / demos.weights[3], np.exp([-11.8] * 3 + [0] * 2 + [-13.487]), rtol=1e-2)
     assert "6 rows in 3 episodes, mean return 5" in demos.account[0]
     assert not Path("unpickled").exists()
 

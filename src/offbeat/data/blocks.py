@@ -1,6 +1,6 @@
 """Some consecutive rows of a table, whatever file they came from, and their cells as numbers."""
 
-import itertools
+import functools
 import math
 import re
 import struct
@@ -67,10 +67,11 @@ class Block:
         lengths = np.fromiter(map(len, cells), np.int64, len(cells))
         if isinstance(cells[0], np.ndarray):
             return self._floats(np.concatenate(cells), name, lengths.cumsum()), lengths
-        try:  # several times faster than NumPy's own conversion
-            packed = b"".join([struct.pack(f"{len(cell)}d", *cell) for cell in cells])
+        flat: list[Any] = functools.reduce(list.__iadd__, cells, [])
+        try:  # twice as fast as NumPy's own conversion
+            packed = struct.Struct(f"{len(flat)}d").pack(*flat)
         except (struct.error, OverflowError):
-            return self._floats(list(itertools.chain.from_iterable(cells)), name, lengths.cumsum()), lengths
+            return self._floats(flat, name, lengths.cumsum()), lengths
         return np.frombuffer(packed), lengths
 
     def holds_lists(self, name: str) -> bool:

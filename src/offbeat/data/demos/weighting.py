@@ -2,9 +2,9 @@
 
 import numpy as np
 
-# A return one standard deviation higher counts e^3 = 20 times as much, up to the best tenth of the episodes,
-# which count alike so that no single lucky one takes over.
-RETURN_SHARPNESS, RETURN_CEILING = 3.0, 0.9
+# Half a standard deviation of return counts e^3 = 20 times, so that many poor episodes cannot outvote a few good
+# ones. The best fifth count alike, since among them a lower return mostly means a harder start.
+RETURN_SHARPNESS, RETURN_CEILING = 6.0, 0.8
 BLOCKS = 20
 
 
