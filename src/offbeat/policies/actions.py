@@ -23,8 +23,7 @@ class ActionMap:
 
     def to_env(self, raw: np.ndarray) -> Leaves:
         """(n, action columns) to new arrays that the environment accepts."""
-        converters = self._converters
-        return [converters[0](raw)] if len(converters) == 1 else [convert(raw) for convert in converters]
+        return [convert(raw) for convert in self._converters]
 
     def to_raw(self, actions: Leaves) -> np.ndarray:
         continuous, choices = self._layout.flatten(actions)

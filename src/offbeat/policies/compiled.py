@@ -45,8 +45,6 @@ class CompiledActor:
         self._views = named_views(params, shapes)
         self._standardise = np.tile([[0.0], [1.0], [np.inf]], spec.obs.n_continuous)
         self._flatten = spec.obs.flatten
-        self._is_a_vector = len(spec.obs.leaves) == 1 and spec.obs.leaves[0].shape == (spec.obs.n_continuous,)
-        self._flat = self._flatten(spec.obs.zeros(0))
         self._network = (
             params,
             np.array(sizes),
@@ -66,8 +64,4 @@ class CompiledActor:
 
     def sample(self, obs: Leaves, noise: np.ndarray, actions: np.ndarray, logp: np.ndarray, t: int) -> bool:
         """Write `actions[t]` and `logp[t]` from `noise[t]`. False if an observation is unusable."""
-        if self._is_a_vector and len(obs[0]) == len(self._flat[0]):
-            self._flat[0][...] = obs[0]  # the usual case, at a fifth of the cost
-        else:
-            self._flat = self._flatten(obs)
-        return kernels.sample(*self._network, *self._flat, noise, actions, logp, t)
+        return kernels.sample(*self._network, *self._flatten(obs), noise, actions, logp, t)
