@@ -32,7 +32,9 @@ def minutes(*runs: Path) -> str:
 
 
 def control(env: str, steps: int, folder: Path, seed: int, **settings: Any) -> Rows:
-    run = trained(folder / f"seed-{seed}", env, steps=steps, seed=seed, eval_every=steps // 10, **settings)
+    run = trained(
+        folder / f"seed-{seed}", env, steps=steps, seed=seed, eval_every=steps // 10, eval_episodes=3, **settings
+    )
     scores = [row for row in metrics(run) if "eval_return" in row]
     curve = ", ".join(f"{row['eval_return']:.4g}" for row in scores)
     timely = [row for row in scores if row["seconds"] <= 20 * 60]

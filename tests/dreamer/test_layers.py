@@ -104,12 +104,12 @@ def test_the_first_row_of_an_episode_forgets_the_state_and_the_action():
 
 
 def test_two_hot_predicts_exactly_zero_at_first():
-    assert maths.two_hot_mean(torch.zeros(255), maths.two_hot_bins()) == 0
+    assert maths.two_hot_mean(torch.zeros(255), maths.two_hot_bins(255)) == 0
 
 
 @given(st.floats(-1e9, 1e9, width=32))
 def test_two_hot_weights_are_two_neighbours_that_average_to_the_target(target):
-    bins, logits = maths.two_hot_bins(), torch.zeros(255, requires_grad=True)
+    bins, logits = maths.two_hot_bins(255), torch.zeros(255, requires_grad=True)
     maths.two_hot_loss(logits, torch.tensor([target]), bins).backward()
     weights = (1 / 255 - logits.grad.double()).round(decimals=6)
     used = weights.nonzero().ravel()

@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from scipy import stats
 from torch._subclasses import FakeTensorMode
 
 from offbeat.dreamer import defaults
+from offbeat.dreamer.actor import Law
 from offbeat.dreamer.behaviour import Dream
 from offbeat.dreamer.config import DreamConfig
 from offbeat.dreamer.learner import Learner
@@ -16,7 +18,8 @@ OBS, ACTION = layout_of(spaces.Box(-1, 1, (3,)), "observation"), layout_of(space
 
 def learner_of(**settings):
     usual = {"size": "nano", "horizon": 3, "compile": False, "warmup_updates": 0, "learning_rate": 3e-3}
-    config = defaults.resolve(DreamConfig(**usual | settings), OBS, None, can_evaluate=True)
+    usual |= {"batch_length": 5, "imagine_every": 1, "paired_dreams": False}
+    config = defaults.resolve(DreamConfig(**usual | settings), OBS, ACTION, None, can_evaluate=True)
     return Learner(config, defaults.spec_of(config, OBS, ACTION))
 
 
@@ -49,12 +52,31 @@ def test_the_ensemble_learns_from_the_action_taken_and_never_across_an_end():
     learner, calls = learner_of(explore="bonus"), []
     learner.networks.ensemble.register_forward_hook(lambda _, inputs, outputs: calls.append((*inputs, outputs[1])))
     rows = rows_of(learner, first=np.arange(6)[:, None] == 3)
-    loss, _, states, _ = learner.losses(learner.batch_of(rows))
+    loss, _, fresh, _ = learner.losses(learner.batch_of(rows))
     (h, _, real, probs), (_, _, imagined, _) = calls
-    assert torch.equal(h, states[:-1, :, :32]) and real.argmax(dim=-1).tolist() == rows["action"][1:-1, :, 0].tolist()
+    assert torch.equal(h, fresh["h"]) and real.argmax(dim=-1).tolist() == rows["action"][1:, :, 0].tolist()
     assert all(own.shape[-1] == 3 and (own.sum(dim=-1) == 1).all() for own in (real, imagined))
-    # Its pairs start at the sample's rows 1 to 4, and row 2 is followed by another episode.
-    assert torch.autograd.grad(loss, probs)[0].transpose(0, 1).flatten(1).any(dim=1).tolist() == [1, 0, 1, 1]
+    # Its pairs start at the sample's rows 1 to 5. Row 2 is followed by another episode, and row 5 by nothing.
+    assert torch.autograd.grad(loss, probs)[0].transpose(0, 1).flatten(1).any(dim=1).tolist() == [1, 0, 1, 1, 0]
+
+
+def test_paired_dreams_are_fair_samples_with_the_same_latents_and_opposite_actions():
+    learner = learner_of(imagine_every=3, paired_dreams=True, horizon=500)
+    noise = learner.batch_of(rows_of(learner)).dream_noise[0]
+    first, second = noise.chunk(2, dim=1)
+    assert first.shape == (500, 8, 5) and torch.equal(first[..., :4], second[..., :4])
+    law = Law(torch.zeros(500, 8, 1), torch.ones(500, 8, 1), [])
+    actions = [law.sample(own[..., 4:]) for own in (first, second)]
+    torch.testing.assert_close(actions[0], -actions[1], atol=1e-2, rtol=0)
+    assert stats.kstest(actions[1].flatten(), "norm").pvalue > 0.01
+
+
+def test_the_replays_returns_lean_on_dreams_where_there_are_any():
+    # Dreams begin at rows 1 and 3, and a fresh critic says 0 at row 2: the returns are 1 + 8, 1 + 0 and 1 + 5.
+    task, ones, targets = learner_of().networks.task, torch.ones(3, 1), []
+    task._critic_loss = lambda logits, states, returns: targets.extend(returns.flatten().tolist())
+    task.replay_loss(torch.zeros(4, 1, 48), ones, ones, 0 * ones, torch.tensor([8.0, 5.0]), every=2)
+    assert targets == [9, 1, 6]
 
 
 def test_free_nats_floor_each_step_and_each_kl_trains_its_own_side():
@@ -77,7 +99,7 @@ def test_a_worked_dream():
     assert judgement.return_range.tolist() == pytest.approx([0.026, 0.04])
     expected = np.log(3) * (0.9 * (2.6 - 0.1) + 0.45 * (4 - 0.1)) / 2
     assert judgement.losses["actor_loss"].item() == pytest.approx(expected)
-    assert judgement.losses["critic_loss"].item() == pytest.approx(2 * np.log(255) * (0.9 + 0.45) / 2)
+    assert judgement.losses["critic_loss"].item() == pytest.approx(2 * np.log(63) * (0.9 + 0.45) / 2)
 
 
 @pytest.mark.parametrize(("terminal", "expected"), [(True, 1.0), (False, 2.0)])
@@ -96,11 +118,11 @@ def test_only_a_true_end_stops_the_value(terminal, expected):
 @pytest.mark.parametrize("explore", ["none", "bonus", "pure"])
 def test_an_update_reads_nothing_on_the_host(explore):
     """Fake tensors have no values, so any read, or any shape that depends on one, raises."""
-    learner = learner_of(explore=explore)
+    learner = learner_of(explore=explore, imagine_every=2, paired_dreams=True)
     batch = learner.batch_of(rows_of(learner))
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
         fakes = torch.utils._pytree.tree_map(mode.from_tensor, batch)
-        assert learner.step(fakes)[1].shape == (5, 4, 32)
+        assert learner.step(fakes)[1]["h"].shape == (5, 4, 32)
 
 
 def test_bfloat16_gives_about_the_same_losses():

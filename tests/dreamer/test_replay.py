@@ -87,12 +87,20 @@ def test_unseen_rows_come_first_and_the_rest_are_uniform_over_what_is_kept():
     assert starts.tolist() == [*range(15, 22), *range(1015, 1022)] and counts == pytest.approx(1000, rel=0.12)
 
 
+def test_frontier_windows_end_at_the_novel_row():
+    replay, rng = numbered(200, capacity=400), np.random.default_rng(0)
+    place, rows = replay.sample(2000, rng)
+    replay.store(place, {"novelty": np.where(rows["reward"][1:] == 1077, 0.05, 0.001)})
+    ends = replay.sample(40, rng, at_frontier=10)[1]["reward"][-1]
+    assert (ends[30:] == 1077).all() and len(set(ends[:30])) > 20
+
+
 def test_a_sample_is_a_copy_and_only_fresh_states_go_back():
     replay = numbered(4, capacity=8)
     place, rows = replay.sample(2, np.random.default_rng(0))
     for values in rows.values():
         values[...] = 1
-    replay.store_states(place, np.full((3, 2, 32), 0.5), np.full((3, 2, 4), 3))
+    replay.store(place, {"h": np.full((3, 2, 32), 0.5), "z": np.full((3, 2, 4), 3)})
     kept = replay.tensors()
     assert kept["reward"][:4].tolist() == [0, 1, 2, 3] and not kept["last"].any()
     assert kept["h"][:4, 0].tolist() == [0, 0.5, 0.5, 0.5] and kept["z"][:4, 0].tolist() == [0, 3, 3, 3]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from offbeat.dreamer.actor import Actor
 from offbeat.dreamer.layers import head
-from offbeat.dreamer.maths import BINS, lambda_returns, two_hot_bins, two_hot_loss, two_hot_mean
+from offbeat.dreamer.maths import lambda_returns, two_hot_bins, two_hot_loss, two_hot_mean
 from offbeat.dreamer.spec import AgentSpec
 
 SLOW_CRITIC_RATE = 0.02
@@ -38,6 +38,11 @@ class Judgement(NamedTuple):
     """The running percentiles, with these returns taken in."""
 
 
+def dream_starts(length: int, every: int) -> slice:
+    """The rows of a sequence to imagine from. The last is among them, since the replay's returns all lean on it."""
+    return slice((length - 1) % every, None, every)
+
+
 class Behaviour(nn.Module):
     """Advantages are divided by the range of the returns, but never by less than `least_range`."""
 
@@ -48,10 +53,10 @@ class Behaviour(nn.Module):
         super().__init__()
         self._least_range = least_range
         self.actor = Actor(spec)
-        self.critic = head(spec.size.state, spec.size.hidden, 3, BINS, scale=0.0)
+        self.critic = head(spec.size.state, spec.size.hidden, 3, spec.size.bins, scale=0.0)
         self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)
         self.register_buffer("return_range", torch.zeros(2))
-        self.register_buffer("bins", two_hot_bins(), persistent=False)
+        self.register_buffer("bins", two_hot_bins(spec.size.bins), persistent=False)
 
     def judge(self, dream: Dream, trace: float, entropy_coef: float) -> Judgement:
         states, logits = dream.states[:-1], self.critic(dream.states)
@@ -73,8 +78,19 @@ class Behaviour(nn.Module):
         }
         return Judgement({name: rows.mean() for name, rows in losses.items()}, returns[0], return_range)
 
-    def critic_loss(self, states: Tensor, returns: Tensor) -> Tensor:
-        return self._critic_loss(self.critic(states), states, returns)
+    def replay_loss(
+        self, states: Tensor, rewards: Tensor, discounts: Tensor, traces: Tensor, dreamt: Tensor, every: int
+    ) -> Tensor:
+        """The critic's loss on all but the last of (T, B) real states. The next three are for `lambda_returns`.
+
+        Returns bootstrap from `dreamt` at the rows that dreams began at, and from the critic at the others.
+        """
+        logits = self.critic(states)
+        with torch.no_grad():
+            values = two_hot_mean(logits, self.bins)
+            values[dream_starts(len(states), every)] = dreamt.view(-1, states.shape[1])
+            returns = lambda_returns(rewards, discounts, values[1:], traces)
+        return self._critic_loss(logits[:-1], states[:-1], returns)
 
     @torch.no_grad()
     def settle(self, return_range: Tensor) -> None:

@@ -31,7 +31,9 @@ class DreamConfig:
 
     batch_size: int | None = setting(None, "sequences in an update", at_least=1)
     batch_length: int | None = setting(None, "rows in each", at_least=2)
-    horizon: int = setting(15, "steps to imagine from each row", at_least=1)
+    imagine_every: int | None = setting(None, "imagine from one row in this many", at_least=1)
+    paired_dreams: bool | None = setting(None, "imagine twice from each, with mirrored noise on the actions")
+    horizon: int = setting(15, "steps to imagine", at_least=1)
     train_ratio: float | None = setting(None, "rows replayed for each action chosen", at_least=0)
     learning_starts: int | None = setting(None, "rows to collect before the first update", at_least=0)
     replay_size: int | None = setting(None, "most rows to keep (default: all, up to the preset's limit)", at_least=1)
@@ -47,6 +49,13 @@ class DreamConfig:
     )
     ensemble_size: int = setting(8, "networks whose disagreement is the intrinsic reward", at_least=2)
     intrinsic_scale: float = setting(1.0, "factor on that disagreement", at_least=0)
+    explorer_gamma: float = setting(0.99, "for pure: the explorer's own discount", above=0, at_most=1)
+    explorer_entropy_coef: float | None = setting(
+        None, "and its entropy bonus (default: 0.05 for discrete actions, else 0.003)", at_least=0
+    )
+    frontier_share: float = setting(
+        0.5, "and the share of replayed sequences that end where the ensemble disagrees", at_least=0, at_most=1
+    )
     centre_intrinsic: bool | None = setting(None, "subtract its mean over the batch (default: for bonus)")
 
     init: str | None = setting(None, "a dream run whose world model and replay to start from", placeholder="RUN")

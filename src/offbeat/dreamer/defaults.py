@@ -14,16 +14,35 @@ from offbeat.errors import InputError
 
 PRESETS: dict[str, dict[str, Any]] = {
     "cpu": {
-        **{"size": "mini", "image_size": 32, "envs": 4, "batch_size": 16, "batch_length": 16},
-        **{"train_ratio": 96, "learning_rate": 6e-4, "warmup_updates": 100, "learning_starts": 512},
+        **{
+            "size": "mini",
+            "image_size": 32,
+            "envs": 4,
+            "batch_size": 16,
+            "batch_length": 16,
+            "imagine_every": 8,
+            "paired_dreams": True,
+        },
+        **{"train_ratio": 64, "learning_rate": 1e-3, "warmup_updates": 100, "learning_starts": 512},
     },
     # The official settings for DeepMind Control from states.
     "paper": {
-        **{"size": "1m", "image_size": 64, "envs": 16, "batch_size": 16, "batch_length": 64},
+        **{
+            "size": "1m",
+            "image_size": 64,
+            "envs": 16,
+            "batch_size": 16,
+            "batch_length": 64,
+            "imagine_every": 1,
+            "paired_dreams": False,
+        },
         **{"train_ratio": 1024, "learning_rate": 4e-5, "warmup_updates": 1000, "learning_starts": 2048},
     },
 }
-WITH_IMAGES: dict[str, dict[str, Any]] = {"cpu": {"train_ratio": 48}, "paper": {"size": "200m", "train_ratio": 256}}
+WITH_IMAGES: dict[str, dict[str, Any]] = {
+    "cpu": {"batch_size": 8, "batch_length": 8, "imagine_every": 2, "train_ratio": 24},
+    "paper": {"size": "200m", "train_ratio": 256},
+}
 LARGEST_REPLAY = {"cpu": 1_000_000, "paper": 5_000_000}
 USUAL_STEPS = 30_000
 # Compiling takes about as long as it saves on this many updates.
@@ -32,7 +51,9 @@ UPDATES_THAT_REPAY_COMPILING = 2000
 COPIES_WHILE_SAVING = 3
 
 
-def resolve(config: DreamConfig, obs: Layout, fixed_envs: int | None, *, can_evaluate: bool) -> DreamConfig:
+def resolve(
+    config: DreamConfig, obs: Layout, action: Layout, fixed_envs: int | None, *, can_evaluate: bool
+) -> DreamConfig:
     """Fill in what the user left open. `fixed_envs` is the size of a vector or ready environment."""
     if fixed_envs is not None and config.envs not in (None, fixed_envs):
         raise InputError(f"envs is {config.envs}, but the environment comes as {fixed_envs}. Leave envs out.")
@@ -44,6 +65,8 @@ def resolve(config: DreamConfig, obs: Layout, fixed_envs: int | None, *, can_eva
         "preset": preset,
         "steps": 0 if config.updates else USUAL_STEPS,
         "centre_intrinsic": config.explore == "bonus",
+        # An explorer that is sure of its way never tries the one action that leads somewhere new.
+        "explorer_entropy_coef": 3e-3 if action.n_continuous else 0.05,
     }
     usual |= {"precision": "bfloat16" if config.device.startswith("cuda") else "float32"}
     own: Any = _filled(replace(config, envs=fixed_envs or config.envs), usual)

@@ -13,23 +13,25 @@ from torch import Tensor, nn
 from offbeat import storage
 from offbeat.dreamer import machine
 from offbeat.dreamer.actor import Actor
-from offbeat.dreamer.behaviour import Behaviour, Dream, Judgement
+from offbeat.dreamer.behaviour import Behaviour, Dream, Judgement, dream_starts
 from offbeat.dreamer.codecs import Observed
 from offbeat.dreamer.config import DreamConfig
 from offbeat.dreamer.disagreement import Disagreement
-from offbeat.dreamer.maths import lambda_returns, one_hot
+from offbeat.dreamer.maths import one_hot
 from offbeat.dreamer.optimiser import LaProp
 from offbeat.dreamer.replay import obs_of
 from offbeat.dreamer.spec import UNIMIX, AgentSpec
 from offbeat.dreamer.world import LOSS_WEIGHTS, WorldModel
 from offbeat.errors import RunError
-from offbeat.policies.modules import usable_device
+from offbeat.policies.modules import seeded_torch, usable_device
+from offbeat.policies.tensors import arrays_of
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
 
 REPLAY_CRITIC_WEIGHT = 0.3
 # Disagreement has no natural unit, and under the usual floor of 1 it would lose to the entropy bonus.
 EXPLORER_LEAST_RANGE = 1e-3
+_LARGEST_UNIFORM = np.float32(1 - 2**-24)
 
 
 class Batch(NamedTuple):
@@ -48,7 +50,7 @@ class Batch(NamedTuple):
     """(B, ...): the stored state before row 0, with z as indices."""
     posterior_noise: Tensor
     dream_noise: Tensor
-    """(behaviours, H, T * B, categoricals + action columns), uniform."""
+    """(behaviours, H, dreams, categoricals + action columns), uniform."""
 
 
 class Networks(nn.Module):
@@ -68,11 +70,12 @@ class Learner:
     """`config` has been through `defaults.resolve`."""
 
     def __init__(self, config: DreamConfig, spec: AgentSpec) -> None:
-        assert config.learning_rate is not None and config.warmup_updates is not None
+        own: Any = config
+        self._starts = dream_starts(own.batch_length, own.imagine_every)
         self.config, self.spec, self.device = config, spec, usable_device(config.device)
-        with machine.seeded_torch(int(generator(config.seed, Stream.WEIGHTS).integers(2**63))):
+        with seeded_torch(int(generator(config.seed, Stream.WEIGHTS).integers(2**63))):
             self.networks = Networks(config, spec).to(self.device)
-        self.optimiser = LaProp(self.networks.parameters(), config.learning_rate, config.warmup_updates)
+        self.optimiser = LaProp(self.networks.parameters(), own.learning_rate, own.warmup_updates)
         self.updates = 0
         self._compiler = machine.Compiler(bool(config.compile))
 
@@ -94,10 +97,10 @@ class Learner:
         fitting = {name: values for name, values in weights.items() if name in own and own[name].shape == values.shape}
         self.networks.load_state_dict({name: torch.tensor(values) for name, values in fitting.items()}, strict=False)
 
-    def learn(self, rows: Tensors) -> tuple[dict[str, float], np.ndarray, np.ndarray]:
-        """One update on a sample of the replay. Returns metrics, and the h and z that its rows now lead to."""
+    def learn(self, rows: Tensors) -> tuple[dict[str, float], Tensors]:
+        """One update on a sample of the replay. Returns metrics, and its rows' new h, z and novelty."""
         with machine.flushed_denormals():
-            metrics, h, z = self._compiler.run(self.step, self.batch_of(rows))
+            metrics, fresh = self._compiler.run(self.step, self.batch_of(rows))
         self.updates += 1
         told = dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True))
         if broken := [name for name, value in told.items() if not np.isfinite(value)]:
@@ -105,12 +108,19 @@ class Learner:
                 f"Update {self.updates} made {broken[0]} non-finite, although the environment's numbers were finite. "
                 "Lower the learning rate."
             )
-        return told, h.cpu().numpy(), z.cpu().numpy()
+        return told, arrays_of(fresh)
 
     def batch_of(self, rows: Tensors) -> Batch:
         size, (length, count) = self.spec.size, rows["reward"][1:].shape
         rng = generator(self.config.seed, Stream.IMAGINATION, self.updates)
-        dreams = (1 + (self.networks.explorer is not None), self.config.horizon, length * count)
+        dreams = (
+            1 + (self.networks.explorer is not None),
+            self.config.horizon,
+            len(range(length)[self._starts]) * count,
+        )
+        dream_noise = rng.random((*dreams, size.categoricals + self.spec.raw_action_width), np.float32)
+        if self.config.paired_dreams:
+            dream_noise = with_mirror_images(dream_noise, size.categoricals)
         obs = self.spec.senses.sense(
             [leaf[1:].reshape(-1, *leaf.shape[2:]) for leaf in obs_of(rows)], (length * count,)
         )
@@ -118,24 +128,25 @@ class Learner:
             *(rows[name][1:] for name in ("reward", "first", "last", "terminal")),
             *(rows["action"], rows["h"][0], rows["z"][0]),
             rng.random((length, count, size.categoricals), np.float32),
-            rng.random((*dreams, size.categoricals + self.spec.raw_action_width), np.float32),
+            dream_noise,
         )
         return Batch(Observed(*map(self._tensor, obs)), *map(self._tensor, arrays))
 
     @torch.enable_grad()
-    def step(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+    def step(self, batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.precision == "bfloat16"):
-            loss, metrics, states, judged = self.losses(batch)
+            loss, metrics, fresh, judged = self.losses(batch)
         metrics["gradient_norm"] = self.optimiser.step(self.optimiser.gradients_of(loss))
         for behaviour, judgement in judged:
             behaviour.settle(judgement.return_range)
-        h, z = self._split(states.detach())
-        indices = z.unflatten(-1, (-1, self.spec.size.classes)).argmax(dim=-1)
-        return {name: value.detach() for name, value in metrics.items()}, h, indices
+        return {name: value.detach() for name, value in metrics.items()}, fresh
 
-    def losses(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor], Tensor, list[tuple[Behaviour, Judgement]]]:
-        """The one loss of all networks, its parts, the (T, B) states, and what each behaviour made of its dreams."""
-        config, nets, fast = self.config, self.networks, self._compiler
+    def losses(
+        self, batch: Batch
+    ) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor], list[tuple[Behaviour, Judgement]]]:
+        """The one loss of all networks, its parts, what to store in the replay, and each behaviour's judgement."""
+        config: Any = self.config
+        nets, fast = self.networks, self._compiler
         actions, is_pure = nets.task.actor.encode(batch.actions), nets.explorer is not None
         states, posterior = self._observe(batch, actions[:-1])
         discounts = config.gamma * (~batch.terminal).float()
@@ -152,18 +163,22 @@ class Learner:
         metrics = {name: rows.mean() for name, rows in by_row.items()}
         loss = torch.stack([weight * metrics[name] for name, weight in LOSS_WEIGHTS.items()]).sum()
 
+        h, z = self._split(states.detach())
+        fresh = {"h": h, "z": z.unflatten(-1, (-1, self.spec.size.classes)).argmax(dim=-1)}
         real_rewards = batch.rewards[1:]
         if nets.ensemble is not None:
-            real_bonus, probs = nets.ensemble(*self._split(states[:-1]), actions[1:-1])
-            metrics["ensemble_loss"] = (nets.ensemble.loss(probs, posterior[1:]) * ~batch.first[1:]).mean()
+            novelty, probs = fast(Disagreement.forward)(nets.ensemble, h, z, actions[1:])
+            fresh["novelty"], real_bonus = novelty * ~batch.last, novelty[:-1]
+            metrics["ensemble_loss"] = (nets.ensemble.loss(probs[:, :-1], posterior[1:]) * ~batch.first[1:]).mean()
             loss = loss + metrics["ensemble_loss"]
 
-        judged = []
+        copies, judged = 1 + bool(config.paired_dreams), []
+        starts = states.detach()[self._starts].flatten(0, 1).repeat(copies, 1)
         for prefix, behaviour, noise in zip(
             ("", "explorer_"), (nets.task, nets.explorer), batch.dream_noise, strict=False
         ):
             assert behaviour is not None
-            dream = self._dream(behaviour.actor, states.detach().flatten(0, 1), noise, behaviour is nets.task)
+            dream = self._dream(behaviour.actor, starts, noise, behaviour is nets.task)
             if nets.ensemble is not None and (behaviour is nets.explorer or not is_pure):
                 bonus = fast(_bonus)(
                     nets.ensemble, behaviour.actor, dream.states, dream.actions, self.spec.size.recurrent
@@ -173,17 +188,26 @@ class Learner:
                 offset = metrics["intrinsic_reward"] * bool(config.centre_intrinsic)
                 dream = dream._replace(rewards=dream.rewards + bonus - offset)
                 real_rewards = real_rewards if is_pure else real_rewards + real_bonus - offset
-            judgement = fast(Behaviour.judge)(behaviour, dream, config.return_lambda, config.entropy_coef)
+            entropy_coef = config.explorer_entropy_coef if behaviour is nets.explorer else config.entropy_coef
+            if behaviour is nets.explorer:  # the continue head has the task's discount inside
+                dream = dream._replace(discounts=dream.discounts * (config.explorer_gamma / config.gamma))
+            judgement = fast(Behaviour.judge)(behaviour, dream, config.return_lambda, entropy_coef)
             metrics |= {prefix + name: value for name, value in judgement.losses.items()}
             loss = loss + judgement.losses["actor_loss"] + judgement.losses["critic_loss"]
             judged.append((behaviour, judgement))
 
         # The replay critic also shapes the states, except where rewards must not reach them.
-        imagined = judged[0][1].first_returns.view_as(batch.rewards)
-        returns = lambda_returns(real_rewards, discounts[1:], imagined[1:], config.return_lambda * ~batch.last[1:])
-        by_state = nets.task.critic_loss((states.detach() if is_pure else states)[:-1], returns)
+        by_state = fast(Behaviour.replay_loss)(
+            nets.task,
+            states.detach() if is_pure else states,
+            real_rewards,
+            discounts[1:],
+            config.return_lambda * ~batch.last[1:],
+            judged[0][1].first_returns.view(copies, -1).mean(dim=0),
+            config.imagine_every,
+        )
         metrics["replay_critic_loss"] = (by_state * ~batch.last[:-1]).mean()
-        return loss + REPLAY_CRITIC_WEIGHT * metrics["replay_critic_loss"], metrics, states, judged
+        return loss + REPLAY_CRITIC_WEIGHT * metrics["replay_critic_loss"], metrics, fresh, judged
 
     def _observe(self, batch: Batch, actions: Tensor) -> tuple[Tensor, Tensor]:
         world = self.networks.world
@@ -212,6 +236,17 @@ class Learner:
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
+
+
+def with_mirror_images(noise: np.ndarray, categoricals: int) -> np.ndarray:
+    """(..., n, columns) to (..., 2n, columns): a second dream with the same luck in its latents, and opposite actions.
+
+    Each is still a fair sample. But in the actor's gradient, what the two returns share cancels: the latents'
+    noise and the critic's error, which otherwise drown the effect of one small action.
+    """
+    mirrored = noise.copy()
+    mirrored[..., categoricals:] = _LARGEST_UNIFORM - noise[..., categoricals:]
+    return np.concatenate([noise, mirrored], axis=-2)
 
 
 def _imagine(

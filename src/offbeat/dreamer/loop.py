@@ -1,7 +1,6 @@
 """The Dreamer loop: a real step, the updates that it has earned, and now and then a row and a checkpoint."""
 
 import contextlib
-import time
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -29,8 +28,6 @@ from offbeat.sampling.selection import evaluate_and_keep_best
 from offbeat.seeds import Stream, env_seed, generator, seeded_globals
 from offbeat.storage import Tensors
 
-# A checkpoint holds the whole replay, so a large one is saved less often than asked, to keep to this share of the time.
-LARGEST_SHARE_FOR_SAVING = 0.05
 _TASK_ONLY = ("task.", "world.reward.")
 
 
@@ -106,7 +103,6 @@ class _Run:
         self._sums: dict[str, list[float]] = defaultdict(list)
         self._owed: float = saved.get("owed", 0.0)
         """Updates that the steps so far have earned, and that are still to be made."""
-        self._seconds_to_save = 0.0
         self.steps, self.is_whole = journal.steps, True
         self.mean_return: float | None = saved.get("mean_return")
 
@@ -123,7 +119,7 @@ class _Run:
                 if show is not None:
                     show({"steps": self._learner.updates})
                 if self._learner.updates < total:
-                    self._save_if_due()
+                    self._journal.save_if_due(self._config.checkpoint_seconds, self._save)
                     self._interrupts.raise_pending()
         return self._log(evaluates=bool(self._config.eval_every) and not self._config.steps)
 
@@ -155,7 +151,7 @@ class _Run:
                 if is_last or evaluates or journal.passes_multiple(config.log_every, row):
                     if not self._log(evaluates=evaluates):
                         return
-                    self._save_if_due()
+                    self._journal.save_if_due(self._config.checkpoint_seconds, self._save)
 
     def finish(self) -> None:
         if self.steps > self._journal.steps:
@@ -170,9 +166,10 @@ class _Run:
         self.is_whole = False
         with self._journal.timing("update_seconds"):
             rng = generator(self._config.seed, Stream.MINIBATCHES, self._learner.updates)
-            place, rows = self._replay.sample(self._config.batch_size, rng)
-            metrics, h, z = self._learner.learn(rows)
-            self._replay.store_states(place, h, z)
+            share = self._config.frontier_share * (self._config.explore == "pure")
+            place, rows = self._replay.sample(self._config.batch_size, rng, round(share * self._config.batch_size))
+            metrics, fresh = self._learner.learn(rows)
+            self._replay.store(place, fresh)
         for name, value in metrics.items():
             self._sums[name].append(value)
         self.is_whole = True
@@ -206,19 +203,11 @@ class _Run:
         with self._interrupts.allowed():
             return not self._watch.asks_to_stop(row)
 
-    def _save_if_due(self) -> None:
-        asked = self._config.checkpoint_seconds
-        interval = max(asked, self._seconds_to_save / LARGEST_SHARE_FOR_SAVING) if asked else 0
-        if time.monotonic() - self._journal.checkpointed_at >= interval:
-            self._save()
-
     def _save(self) -> None:
         """The weights, the optimiser, the replay and the counters are one file, and so one moment."""
-        start = time.monotonic()
         tensors = self._learner.state() | storage.prefixed("replay.", self._replay.tensors())
         header = {"episodes": self._episodes.state(), "owed": self._owed, "mean_return": self.mean_return}
         self._journal.checkpoint(tensors, header | {"updates": self._learner.updates})
         self._policy.save(self._folder.policy, {"steps": self.steps})
         if self._replay.added[0]:
             storage.save_tensors(self._folder.foresight, *foresight(self._learner, self._replay))
-        self._seconds_to_save = time.monotonic() - start

@@ -45,14 +45,6 @@ class Compiler:
 
 
 @contextlib.contextmanager
-def seeded_torch(seed: int) -> Iterator[None]:
-    """For making networks, on the CPU, without disturbing the caller's generator."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
-
-
-@contextlib.contextmanager
 def flushed_denormals() -> Iterator[None]:
     """The far bins of a two-hot softmax are denormal, which slows some processors a hundredfold."""
     was_flushing = (torch.tensor(1e-30) * 1e-10).item() == 0

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-BINS = 255
-
 
 def symlog(x: Tensor) -> Tensor:
     return x.sign() * x.abs().log1p()
@@ -14,22 +12,22 @@ def symexp(x: Tensor) -> Tensor:
     return x.sign() * x.abs().expm1()
 
 
-def two_hot_bins() -> Tensor:
-    """(BINS,): evenly spaced in symlog units from -20 to 20, and exactly mirrored."""
-    half = symexp(torch.linspace(0, 20, BINS // 2 + 1, dtype=torch.float64)).float()
+def two_hot_bins(count: int) -> Tensor:
+    """An odd number of them, evenly spaced in symlog units from -20 to 20, and exactly mirrored."""
+    half = symexp(torch.linspace(0, 20, count // 2 + 1, dtype=torch.float64)).float()
     return torch.cat([-half[1:].flip(0), half])
 
 
 def two_hot_mean(logits: Tensor, bins: Tensor) -> Tensor:
-    """(..., BINS) to (...). Mirrored bins cancel first, or the end ones, at 5e8, would drown the sum in rounding."""
-    probs, middle = logits.float().softmax(dim=-1), BINS // 2
+    """(..., bins) to (...). Mirrored bins cancel first, or the end ones, at 5e8, would drown the sum in rounding."""
+    probs, middle = logits.float().softmax(dim=-1), len(bins) // 2
     return ((probs[..., middle + 1 :] - probs[..., :middle].flip(-1)) * bins[middle + 1 :]).sum(dim=-1)
 
 
 def two_hot_loss(logits: Tensor, targets: Tensor, bins: Tensor) -> Tensor:
-    """(..., BINS) and (..., k) to (...): the cross-entropy to each target's two nearest bins, summed over the k."""
+    """(..., bins) and (..., k) to (...): the cross-entropy to each target's two nearest bins, summed over the k."""
     targets = torch.clamp(targets.detach(), bins[0], bins[-1]).contiguous()
-    above = torch.bucketize(targets, bins).clamp(1, BINS - 1)
+    above = torch.bucketize(targets, bins).clamp(1, len(bins) - 1)
     share_above = (targets - bins[above - 1]) / (bins[above] - bins[above - 1])
     logp = logits.float().log_softmax(dim=-1).gather(-1, torch.cat([above - 1, above], dim=-1))
     return -(logp * torch.cat([1 - share_above, share_above], dim=-1)).sum(dim=-1)

@@ -10,7 +10,6 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from offbeat import storage
-from offbeat.dreamer import machine
 from offbeat.dreamer.actor import Actor
 from offbeat.dreamer.codecs import Encoder, Observed
 from offbeat.dreamer.rssm import RSSM
@@ -19,7 +18,7 @@ from offbeat.envs.layout import Layout, Leaves
 from offbeat.errors import InputError
 from offbeat.policies.actions import ActionMap
 from offbeat.policies.checks import check_spaces, checked, checked_mask
-from offbeat.policies.modules import usable_device
+from offbeat.policies.modules import seeded_torch, usable_device
 from offbeat.policies.policy import Play
 from offbeat.storage import Tensors
 
@@ -147,7 +146,7 @@ class DreamerPolicy:
 
 def restore_policy(tensors: Tensors, header: dict[str, Any], seed: int | None, device: str) -> DreamerPolicy:
     spec = AgentSpec.from_json(header)
-    with machine.seeded_torch(0):
+    with seeded_torch(0):
         encoder = Encoder(spec.senses, spec.size)
         agent = Agent(spec, encoder, RSSM(spec.size, spec.action.width, encoder.width), Actor(spec))
     agent.load_state_dict(

@@ -18,6 +18,8 @@ Rewarder = Callable[[Leaves, np.ndarray, Leaves], np.ndarray]
 """From stored observations, raw actions and next observations to rewards."""
 
 _ROWS_A_CALL = 4096
+# The frontier is sought among this many rows, so that an update costs the same in a replay of any size.
+_CANDIDATES, _NOVELTY_POWER = 4096, 4
 
 
 class Place(NamedTuple):
@@ -34,6 +36,7 @@ def blank_rows(spec: AgentSpec, *leading: int) -> Tensors:
         "reward": np.zeros(leading, np.float32),
         **{flag: np.zeros(leading, bool) for flag in ("first", "last", "terminal")},
         "action": np.zeros((*leading, spec.raw_action_width), np.float32),
+        "novelty": np.zeros(leading, np.float32),
         "h": np.zeros((*leading, spec.size.recurrent), np.float32),
         "z": np.zeros((*leading, spec.size.categoricals), np.uint8),
     }
@@ -75,12 +78,21 @@ class Replay:
             ring[streams, self.added[streams] % self._ring] = given.get(name, 0)
         self.added[streams] += 1
 
-    def sample(self, windows: int, rng: np.random.Generator) -> tuple[Place, Tensors]:
-        """Copies, (window, windows, ...). Rows that no update has seen come first, and the rest are uniform."""
+    def sample(self, windows: int, rng: np.random.Generator, at_frontier: int = 0) -> tuple[Place, Tensors]:
+        """Copies, (window, windows, ...). Rows that no update has seen come first, and the rest are uniform.
+
+        But the last `at_frontier` end at novel rows. Those are a handful among thousands, and otherwise neither
+        the model nor the explorer would meet them often enough to go on from there.
+        """
         counts = np.maximum(0, self.added - self._oldest - self.window + 1)
-        draws = rng.integers(counts.sum(), size=windows)
+        draws = rng.integers(counts.sum(), size=windows + _CANDIDATES * bool(at_frontier))
         streams = np.searchsorted(counts.cumsum(), draws, side="right")
         starts = self._oldest[streams] + draws - (counts.cumsum() - counts)[streams]
+        if at_frontier:
+            ends = (starts[windows:] + self.window - 1) % self._ring
+            odds = self._rows["novelty"][streams[windows:], ends].astype(np.float64) ** _NOVELTY_POWER + 1e-300
+            chosen = windows + rng.choice(_CANDIDATES, at_frontier, p=odds / odds.sum())
+            streams, starts = (np.concatenate([own[: windows - at_frontier], own[chosen]]) for own in (streams, starts))
         self._fresh = np.maximum(self._fresh, self._oldest)
         for index in range(windows):
             stream = (self.added - self._fresh).argmax()
@@ -99,9 +111,10 @@ class Replay:
         best = len(lengths) - 1 - lengths[::-1].argmax()
         return self._read(np.array([0]), np.array([first + cuts[best]]), lengths[best])[1]
 
-    def store_states(self, place: Place, h: np.ndarray, z: np.ndarray) -> None:
+    def store(self, place: Place, fresh: Tensors) -> None:
         """The newest beliefs about a sample's rows, less the first."""
-        self._rows["h"][place.stream[1:], place.slot[1:]], self._rows["z"][place.stream[1:], place.slot[1:]] = h, z
+        for name, values in fresh.items():
+            self._rows[name][place.stream[1:], place.slot[1:]] = values
 
     def relabel(self, rewarder: Rewarder, since: np.ndarray | int = 0) -> None:
         """New rewards for the rows from `since` on, in each stream. A row that no transition led to gets 0."""

@@ -20,6 +20,8 @@ class Size:
     classes: int
     channels: int
     """The unit of the convolutions' depths."""
+    bins: int = 255
+    """Of the two-hot heads. At the small sizes, 255 would be a third of an update."""
 
     @property
     def latent(self) -> int:
@@ -32,9 +34,9 @@ class Size:
 
 
 SIZES = {
-    "nano": Size(32, 16, 4, 4, 2),
-    "micro": Size(64, 32, 8, 8, 4),
-    "mini": Size(128, 64, 8, 8, 4),
+    "nano": Size(32, 16, 4, 4, 2, 63),
+    "micro": Size(64, 32, 8, 8, 4, 63),
+    "mini": Size(128, 64, 8, 8, 4, 63),
     **{
         name: Size(8 * hidden, hidden, 32, hidden // 16, hidden // 16)
         for name, hidden in {

@@ -13,7 +13,7 @@ from offbeat.dreamer.loop import Task, run_dreamer
 from offbeat.dreamer.relabelling import rewarder_of
 from offbeat.dreamer.spec import AgentSpec
 from offbeat.envs.sources import EnvLike, EnvSource, probe, source_of
-from offbeat.envs.user_files import is_file_reference, load_callable
+from offbeat.envs.user_files import absolute_reference, is_file_reference, load_callable
 from offbeat.errors import InputError
 from offbeat.policies.checks import check_spaces
 from offbeat.runs.folder import RunFolder, find_runs
@@ -59,9 +59,7 @@ def dream(
     asked = setting_tools.build(DreamConfig, _with_the_world(values))
     if asked.init is None and (asked.relabel or asked.updates):
         raise InputError("relabel and updates work on an earlier run's replay. Name that run with --init.")
-    if asked.relabel and is_file_reference(asked.relabel):
-        file, _, name = asked.relabel.rpartition(":")
-        asked = replace(asked, relabel=f"{Path(file).expanduser().resolve()}:{name}")
+    asked = replace(asked, relabel=asked.relabel and absolute_reference(asked.relabel))
     source = source_of(env, asked.env_kwargs, asked.max_episode_steps)
     resolved, spec = _prepare(asked, source)
     task = _task(resolved, source, spec, function, is_begun=False)
@@ -109,7 +107,7 @@ def _prepare(config: DreamConfig, source: EnvSource) -> tuple[DreamConfig, Agent
     """Look at one copy of the environment, and settle everything that can be wrong before a run is made."""
     check_runnable(config)
     obs, action, fixed_envs = probe(source, is_evaluated=bool(config.eval_every))
-    resolved = defaults.resolve(config, obs, fixed_envs, can_evaluate=not source.is_ready)
+    resolved = defaults.resolve(config, obs, action, fixed_envs, can_evaluate=not source.is_ready)
     spec = defaults.spec_of(resolved, obs, action)
     defaults.replay_capacity(resolved, spec)
     return resolved, spec

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from offbeat.dreamer.codecs import Decoder, Encoder, Observed
 from offbeat.dreamer.layers import head
-from offbeat.dreamer.maths import BINS, categorical_kl, two_hot_bins, two_hot_loss, two_hot_mean
+from offbeat.dreamer.maths import categorical_kl, two_hot_bins, two_hot_loss, two_hot_mean
 from offbeat.dreamer.rssm import RSSM
 from offbeat.dreamer.spec import AgentSpec
 
@@ -23,9 +23,9 @@ class WorldModel(nn.Module):
         self.encoder = Encoder(spec.senses, size)
         self.rssm = RSSM(size, spec.action.width, self.encoder.width)
         self.decoder = Decoder(spec.senses, size)
-        self.reward = head(size.state, size.hidden, 1, BINS, scale=0.0)
+        self.reward = head(size.state, size.hidden, 1, size.bins, scale=0.0)
         self.continues = head(size.state, size.hidden, 1, 1)
-        self.register_buffer("bins", two_hot_bins(), persistent=False)
+        self.register_buffer("bins", two_hot_bins(size.bins), persistent=False)
 
     def rewards(self, states: Tensor) -> Tensor:
         """The reward expected on arriving at each state."""

@@ -33,6 +33,12 @@ def is_file_reference(text: str) -> bool:
     return text.rpartition(":")[0].endswith(".py")
 
 
+def absolute_reference(text: str) -> str:
+    """So that a run finds the file from any folder. Text that names no file is left as it is."""
+    file, _, name = text.rpartition(":")
+    return f"{Path(file).expanduser().resolve()}:{name}" if is_file_reference(text) else text
+
+
 def load_callable(text: str) -> Any:
     """The class, function or controller that `path/file.py:name` names, as the file stands now."""
     file, _, name = text.rpartition(":")

@@ -107,3 +107,11 @@ def usable_device(name: str) -> torch.device:
         reason = str(error).strip().splitlines()[0].rstrip(".")
         raise InputError(f"The device {name!r} cannot be used ({reason:.200}). Try --device cpu.") from error
     return device
+
+
+@contextlib.contextmanager
+def seeded_torch(seed: int) -> Iterator[None]:
+    """For making networks, on the CPU, without disturbing the caller's generator."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield

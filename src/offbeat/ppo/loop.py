@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import time
 from typing import Any
 
 from offbeat.data.demos.reading import Demos
@@ -81,8 +80,7 @@ def run_ppo(
                 finally:
                     journal.end_row(row)
 
-                if time.monotonic() - journal.checkpointed_at >= config.checkpoint_seconds:
-                    save()
+                journal.save_if_due(config.checkpoint_seconds, save)
                 with interrupts.allowed():
                     if watch.asks_to_stop(row):
                         break

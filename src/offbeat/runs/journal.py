@@ -23,6 +23,8 @@ from offbeat.storage import Tensors
 Row = dict[str, Any]
 Callback = Callable[[Row], object]
 
+LARGEST_SHARE_FOR_SAVING = 0.05
+
 
 @dataclass(frozen=True)
 class Watch:
@@ -44,9 +46,9 @@ class Journal:
         self.columns: set[str] = set()
         self.is_whole = True
         """False while the learner is ahead of the metrics: a checkpoint then would not be a state of the run."""
-        self.checkpointed_at = time.monotonic()
+        self._saved_at, self._seconds_to_save = time.monotonic(), 0.0
         self._folder = folder
-        self._started = self.checkpointed_at - saved.get("seconds", 0.0)
+        self._started = self._saved_at - saved.get("seconds", 0.0)
         self._timings: dict[str, float] = {}
         self._has_rows: bool = saved.get("has_rows", self.steps > 0)
         keep_rows_up_to(folder.metrics, self.steps if self._has_rows else None)
@@ -87,7 +89,14 @@ class Journal:
             os.fsync(self._file.fileno())
         own = {"kind": "checkpoint", "steps": self.steps, "seconds": time.monotonic() - self._started}
         storage.save_tensors(self._folder.checkpoint, tensors, {**own, "has_rows": self._has_rows, **header})
-        self.checkpointed_at = time.monotonic()
+
+    def save_if_due(self, seconds: float, save: Callable[[], None]) -> None:
+        """A large checkpoint is saved less often than asked, to keep to its share of the time, unless 0 is asked."""
+        start = time.monotonic()
+        if not seconds or start - self._saved_at >= max(seconds, self._seconds_to_save / LARGEST_SHARE_FOR_SAVING):
+            save()
+            self._saved_at = time.monotonic()
+            self._seconds_to_save = self._saved_at - start
 
     def end_row(self, row: Row) -> None:
         row |= self._timings | {"seconds": time.monotonic() - self._started}
