@@ -18,9 +18,9 @@ lint: .venv/has-test .venv/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmarks: .venv/has-benchmarks
+benchmarks: .venv/has-all
 	for script in speed time_to_return engines learning audit_speed audit_accuracy cloning cloning_speed handover \
-			dreaming_speed dreaming; do \
+			dreaming_speed dreaming tuning_speed tuning; do \
 		$(BIN)/python benchmarks/$$script.py || exit; \
 	done
 

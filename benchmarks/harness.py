@@ -26,6 +26,7 @@ PEERS = {
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9"],
     "d3rlpy": ["torch==2.13.0", "d3rlpy==2.8.1"],
     "sheeprl": ["torch==2.13.0", "sheeprl==0.8.4"],
+    "trl": ["torch==2.13.0", "trl==1.20.0", "peft==0.22.0", "transformers==5.27.1"],
 }
 
 

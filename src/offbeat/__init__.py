@@ -8,15 +8,16 @@ from offbeat.version import __version__
 
 if TYPE_CHECKING:
     from offbeat import cloning, dreamer, mismatch, ppo
-    from offbeat.auditing.inspection import audit
     from offbeat.auditing.recorder import Recorder
-    from offbeat.cloning.training import clone
+    from offbeat.commands.auditing import audit
+    from offbeat.commands.cloning import clone
     from offbeat.commands.evaluation import evaluate
     from offbeat.commands.loading import load
     from offbeat.commands.recording import record
     from offbeat.commands.reporting import report
     from offbeat.commands.resuming import resume
     from offbeat.dreamer.training import dream
+    from offbeat.language.tuning import tune
     from offbeat.ppo.training import train
 
 __all__ = [
@@ -37,14 +38,15 @@ __all__ = [
     "report",
     "resume",
     "train",
+    "tune",
 ]
 
 if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy_names(
         __name__,
         Recorder="auditing.recorder",
-        audit="auditing.inspection",
-        clone="cloning.training",
+        audit="commands.auditing",
+        clone="commands.cloning",
         cloning=None,
         dream="dreamer.training",
         dreamer=None,
@@ -56,4 +58,5 @@ if not TYPE_CHECKING:
         report="commands.reporting",
         resume="commands.resuming",
         train="ppo.training",
+        tune="language.tuning",
     )

@@ -11,6 +11,10 @@ class InputError(ValueError):
     """A bad argument, setting or file. The message names the value and the fix; the command exits 2."""
 
 
+class RewardError(InputError):
+    """A reward function's answer is unusable. Unlike other bad input, that can come to light in mid-run."""
+
+
 class RunError(RuntimeError):
     """A run that could not go on. What it saved before is intact; the command exits 1."""
 

@@ -107,6 +107,16 @@ def load_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
     return tensors, header
 
 
+def kind_of(path: Path) -> object:
+    """From the header alone. None if that cannot be read, which `load_tensors` would explain."""
+    with (
+        contextlib.suppress(OSError, safetensors.SafetensorError, ValueError, TypeError, LookupError),
+        safetensors.safe_open(path, framework="numpy") as file,
+    ):
+        return json.loads(file.metadata()["offbeat"])["kind"]
+    return None
+
+
 @contextlib.contextmanager
 def expected_whole(path: Path) -> Iterator[None]:
     """For reading a file's tensors and header: if one is missing or misshapen, the file is to blame."""

@@ -19,6 +19,7 @@ from offbeat.data.tables import EmptyTable, is_table, read_blocks
 from offbeat.errors import InputError, notify
 from offbeat.mismatch.fingerprints import ROUNDING_ABOVE_ZERO
 from offbeat.mismatch.paired import Paired
+from offbeat.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Dump:
 
 def read_dump(name: str | os.PathLike) -> Dump:
     path = Path(name).expanduser()
+    if RunFolder(path).config.is_file() and RunFolder(path).logprobs.is_dir():
+        return _joined(str(path), _parts_of_folder(RunFolder(path).logprobs))
     return _joined(str(path), _parts_of_folder(path) if path.is_dir() else _parts_of_file(path))
 
 

@@ -1,54 +1,31 @@
-"""`offbeat audit`: read, measure, diagnose, tell."""
+"""An audit: read, measure, diagnose, tell."""
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from offbeat import settings, storage
+from offbeat import storage
 from offbeat.auditing.dumps import Dump, dump_of_arrays, read_dump
 from offbeat.auditing.result import Audit, Suspect
 from offbeat.auditing.telling import as_page
 from offbeat.errors import InputError, RunError
 from offbeat.mismatch import diagnostics
-from offbeat.mismatch.causes import BUGS, diagnose
+from offbeat.mismatch.causes import BUGS, Verdict, diagnose
 
 _WORST_SHOWN = 5
 
 
-def audit(
-    source: Any = None,
-    logp_sampler: Any = None,
-    mask: Any = None,
-    *,
-    logp_train: Any = None,
-    step: Any = None,
-    C: float = 2.0,
-    out: str | os.PathLike | None = None,
-    strict: bool = False,
+def inspect(
+    dump: Dump, C: float, path: Path | None, strict: bool, amend: Callable[[Verdict], Verdict] = lambda own: own
 ) -> Audit:
-    """Measure the gap between a sampler's and a trainer's log-probabilities, and name its cause.
-
-    Args:
-        source: a file, a folder of files, a mapping with a dump's field names, or the trainer's array.
-        logp_sampler: with the trainer's array, the sampler's: (N, T) in any library, or a list of rows.
-        mask: (N, T), 0 where a position does not count.
-        logp_train: the trainer's array, by name.
-        step: the training step of all the arrays' sequences, or of each.
-        C: the bound at which to show what each correction would clip or drop.
-        out: an HTML file for the report.
-        strict: raise RunError if the cause is a bug. The error's `result` is the audit.
-    """
-    C = settings.convert("C", C, float, {"at least": 1})
-    arrays = {"logp_train": logp_train, "logp_sampler": logp_sampler, "mask": mask, "step": step}
-    path = None if out is None else storage.page_path(out)
-    dump = _read(source, {name: array for name, array in arrays.items() if array is not None})
-
+    """`amend` adds what is known beyond the log-probabilities. `path` is for the report."""
     totals = diagnostics.totals_of(dump.paired, C)
     estimates = diagnostics.estimates(totals)
-    verdict = diagnose(dump.paired, totals, estimates)
+    verdict = amend(diagnose(dump.paired, totals, estimates))
     is_bug = verdict.cause in BUGS
     result = Audit(
         cause=verdict.cause,
@@ -76,7 +53,7 @@ def audit(
     return result
 
 
-def _read(source: Any, arrays: dict[str, Any]) -> Dump:
+def dump_of(source: Any, arrays: dict[str, Any]) -> Dump:
     if isinstance(source, str | os.PathLike):
         if arrays:
             raise InputError(f"Both a file and {next(iter(arrays))} are given. Audit a file, or arrays.")
@@ -84,7 +61,9 @@ def _read(source: Any, arrays: dict[str, Any]) -> Dump:
     if isinstance(source, Mapping):
         return dump_of_arrays({**source, **arrays})
     if (source is None) == ("logp_train" not in arrays) or "logp_sampler" not in arrays:
-        raise InputError("Give a file, or both sides' arrays, as in audit(logp_train, logp_sampler, mask).")
+        raise InputError(
+            "Give a file, --server URL, or both sides' arrays, as in audit(logp_train, logp_sampler, mask)."
+        )
     return dump_of_arrays({"logp_train": source, **arrays})
 
 

@@ -29,7 +29,8 @@ def parse(words: Sequence[str]) -> tuple[Command, list[str], dict[str, Any], boo
     if unknown:
         hint = did_you_mean(unknown[0].partition("=")[0], map(_dashed, COMMANDS[name].flags))
         raise InputError(f"`offbeat {name}` does not take {unknown[0]!r}.{hint} See `offbeat {name} --help`.")
-    return COMMANDS[name], keywords.pop("positional", []), keywords, keywords.pop("json", False)
+    given = keywords.pop("positional", [])
+    return COMMANDS[name], [given] if isinstance(given, str) else given, keywords, keywords.pop("json", False)
 
 
 def _parser() -> _Parser:
@@ -50,8 +51,8 @@ def _parser() -> _Parser:
         )
         if command.argument:
             placeholder, text = command.argument
-            count: Any = "+" if placeholder.endswith("...") else 1
-            own.add_argument("positional", metavar=placeholder.rstrip("."), nargs=count, help=text)
+            count: Any = "+" if placeholder.endswith("...") else "?" if placeholder.startswith("[") else 1
+            own.add_argument("positional", metavar=placeholder.strip(".[]"), nargs=count, help=text)
         for keyword, flag in command.flags.items():
             own.add_argument(_dashed(keyword), dest=keyword, help=_help(flag), **_form(flag))
         own.add_argument("--json", action="store_true", help="print the result as one JSON object")

@@ -35,6 +35,8 @@ def training(result: "Result") -> Told:
         if "validation_loss" in run.details:
             loss = f"validation loss {readable(run.details['validation_loss'])}"
             outcome = loss if run.mean_return is None else f"{loss}, {outcome}"
+        if run.details.get("eval_return") is not None:
+            outcome += f", {readable(run.details['eval_return'])} on held-out prompts"
         lines.append(f"{run.run}: {run.steps:,} steps, {outcome}")
     return fields, "\n".join([*lines, f"Report: {report}"])
 

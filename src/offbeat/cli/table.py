@@ -7,6 +7,7 @@ from typing import Any
 from offbeat.cli import results
 from offbeat.cloning.config import CloneConfig
 from offbeat.dreamer.config import DreamConfig
+from offbeat.language.config import MODEL_FORMS, ImitationConfig, ProbeConfig, TuneConfig
 from offbeat.mismatch.config import BiasConfig
 from offbeat.ppo.config import PPOConfig
 
@@ -26,7 +27,7 @@ class Command:
     """Its name in the `offbeat` package."""
     summary: str
     argument: tuple[str, str] | None
-    """The positional argument's name and help. A name that ends in ... takes several."""
+    """The positional argument's name and help. NAME... takes several, and [NAME] may be left out."""
     flags: Mapping[str, Flag]
     describe: Callable[[Any], tuple[dict[str, Any], str]]
     """The result as JSON fields and as text."""
@@ -78,6 +79,7 @@ COMMANDS = {
         {
             "env": Flag("ENV", f"{_ENV_FORMS} (default: none, and the spaces are inferred)"),
             **_training_flags(CloneConfig),
+            **_flags_of(ImitationConfig),
         },
         results.training,
     ),
@@ -88,6 +90,13 @@ COMMANDS = {
         _training_flags(DreamConfig),
         results.training,
     ),
+    "tune": Command(
+        "tune",
+        "Reinforce a language model with reward functions.",
+        ("MODEL", MODEL_FORMS),
+        {name: flag for name, flag in _training_flags(TuneConfig).items() if name != "model"},
+        results.training,
+    ),
     "resume": Command(
         "resume",
         "Continue a run from its last checkpoint.",
@@ -95,6 +104,7 @@ COMMANDS = {
         {
             "steps": Flag(int, "a new total, which the rates anneal against"),
             "env": Flag("ENV", "the environment, if the run cannot find its own"),
+            "reward": Flag("FILE.py:FN,...", "likewise, a tuning run's reward functions"),
             "workers": Flag(int, "a new number of worker processes"),
             "device": Flag(str, "a new device"),
             "progress": _PROGRESS,
@@ -129,11 +139,12 @@ COMMANDS = {
     "audit": Command(
         "audit",
         "Measure the gap between a sampler and a trainer, and name its cause.",
-        ("FILE", "paired log-probabilities: JSON Lines, JSON, NPZ, CSV, TSV or Parquet, or a folder of them"),
+        ("[FILE]", "paired log-probabilities: JSON Lines, JSON, NPZ, CSV, TSV or Parquet, a folder of them, or a run"),
         {
             "out": Flag("FILE", "also write an HTML report, with plots"),
             "strict": Flag(bool, "exit 1 if the cause is a bug", False),
             "C": Flag(float, "the bound at which to show what each correction clips or drops", 2.0),
+            **_flags_of(ProbeConfig),
         },
         results.audit,
     ),

@@ -3,50 +3,55 @@
 import contextlib
 import json
 import math
-import time
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from offbeat import storage
-from offbeat.cloning.config import CloneConfig
-from offbeat.cloning.learner import Learner
-from offbeat.cloning.rows import fit_normaliser, fit_of, prepare
-from offbeat.data.demos.reading import Demos
-from offbeat.envs.sources import EnvSource
-from offbeat.policies.modules import threads_for
-from offbeat.policies.normaliser import Normaliser
-from offbeat.policies.policy import Policy
-from offbeat.policies.spec import PolicySpec
+from offbeat.cloning.config import EpochConfig
+from offbeat.cloning.learner import Learner, Lesson
+from offbeat.errors import InputError
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.interrupts import held_interrupts
 from offbeat.runs.journal import Journal, Watch
 from offbeat.runs.result import Result
-from offbeat.sampling.scoring import score
 from offbeat.seeds import Stream, env_seed
 from offbeat.storage import Tensors
 
 
-def run_cloning(
-    folder: RunFolder,
-    config: CloneConfig,
-    demos: Demos,
-    spec: PolicySpec,
-    start: Policy | None,
-    source: EnvSource | None,
-    watch: Watch,
+@dataclass(frozen=True)
+class Course:
+    """A lesson, and what its kind of policy does with the learner's best weights."""
+
+    lesson: Lesson
+    write: Callable[[Learner, dict[str, Any]], dict[str, Any]]
+    """Saves the policy with this provenance, and returns its fit, for the report."""
+    play: Callable[[Learner, int], float] | None
+    """Its mean return, on the episodes of this seed."""
+    fingerprint: str
+    counts: Mapping[str, int]
+    constants: Tensors
+    """More to keep in each checkpoint."""
+
+
+def run_rounds(
+    folder: RunFolder, config: EpochConfig, course: Course, checkpoint: tuple[Tensors, dict] | None, watch: Watch
 ) -> Result:
-    """Train from the folder's checkpoint, or from `start` or fresh weights if it has none."""
     total, interval = config.steps, config.validate_every
     assert total is not None and interval is not None
-    tensors, saved = folder.read_checkpoint() or (None, {})
-    metadata, mean_return = folder.read_config()["metadata"], saved.get("mean_return")
-    rows = prepare(demos, _normaliser(config, demos, start, tensors), has_true_bounds=not spec.is_inferred)
-    parameters = sum(map(math.prod, spec.shapes("actor").values()))
+    tensors, saved = checkpoint or (None, {})
+    if saved and saved["data"] != course.fingerprint:
+        raise InputError(
+            f"The data has changed since {folder.path} began. Restore it, or go on with the new data as a second "
+            f"stage: offbeat clone DATA --init {folder.path}"
+        )
+    folder.write_config(folder.read_config() | {"settings": asdict(config)})
+    learner, mean_return = Learner(config, course.lesson, tensors), saved.get("mean_return")
+    is_validated = len(course.lesson.validation) > 0
+    if total > saved.get("total", total):  # whoever asks for more steps wants another try at the plateau
+        learner.plateau = replace(learner.plateau, stale_rounds=0)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(threads_for(parameters * (config.microbatch or config.effective_batch)))
-        learner = Learner(config, spec, rows, start, tensors)
-        if total > saved.get("total", total):  # whoever asks for more steps wants another try at the plateau
-            learner.plateau = replace(learner.plateau, stale_rounds=0)
         journal = stack.enter_context(Journal(folder, total, saved, watch, config.tensorboard))
         interrupts = stack.enter_context(held_interrupts())
 
@@ -54,14 +59,12 @@ def run_cloning(
             return learner.steps >= total or learner.plateau.stale_rounds >= (config.patience or math.inf)
 
         def save() -> None:
-            header = {"data": fingerprint, "total": total, "mean_return": mean_return}
-            journal.checkpoint(learner.state(), header)
-            policy, best_step = learner.policy(metadata), learner.plateau.best_step if len(rows.validation) else None
-            policy.save(folder.policy, {"steps": best_step or learner.steps})
-            fit = {"account": demos.account, "best_step": best_step, **fit_of(policy, rows, demos.action_names)}
-            storage.write_atomically(folder.fit, json.dumps(fit).encode())
+            header = {"data": course.fingerprint, "total": total, "mean_return": mean_return}
+            journal.checkpoint(learner.state() | course.constants, header)
+            best_step = learner.plateau.best_step if is_validated else None
+            fit = course.write(learner, {"steps": best_step or learner.steps})
+            storage.write_atomically(folder.fit, json.dumps({"best_step": best_step, **fit}).encode())
 
-        fingerprint = demos.fingerprint()
         try:
             while not is_over():
                 row = journal.begin_row(steps=min(interval, total - learner.steps))
@@ -69,30 +72,18 @@ def run_cloning(
                     row |= learner.learn(row["steps"] - learner.steps)
                 mean_return = None
                 try:
-                    if is_over() and source is not None and config.eval_episodes:
+                    if is_over() and course.play is not None and config.eval_episodes:
                         with interrupts.allowed(), journal.timing("eval_seconds"):
-                            seed = env_seed(config.seed, Stream.SELECTION_ENVS)
-                            mean_return = score(learner.policy(), source, config.eval_episodes, seed).mean_return
+                            mean_return = course.play(learner, env_seed(config.seed, Stream.SELECTION_ENVS))
                         row["mean_return"] = mean_return
                 finally:
                     journal.end_row(row)
-
-                if time.monotonic() - journal.checkpointed_at >= config.checkpoint_seconds:
-                    save()
+                journal.save_if_due(config.checkpoint_seconds, save)
                 with interrupts.allowed():
                     if watch.asks_to_stop(row):
                         break
         finally:
             if journal.is_whole:
                 save()
-    validation_loss = learner.plateau.best if len(rows.validation) else None
-    return Result(folder.path, journal.steps, mean_return, details={"validation_loss": validation_loss, **demos.counts})
-
-
-def _normaliser(config: CloneConfig, demos: Demos, start: Policy | None, saved: Tensors | None) -> Normaliser | None:
-    if saved is not None:
-        moments = storage.under("normaliser.", saved)
-        return Normaliser.from_tensors(moments) if moments else None
-    if start is not None:
-        return start.normaliser
-    return fit_normaliser(demos) if config.normalise_obs else None
+    details = {"validation_loss": learner.plateau.best if is_validated else None, **course.counts}
+    return Result(folder.path, journal.steps, mean_return, details=details)

@@ -90,11 +90,11 @@ def fit_of(policy: Policy, rows: Rows, names: tuple[str, ...]) -> dict[str, Any]
                 errors.append({"name": name, "error": error, "spread": spread})
             else:
                 truth, guess = (own[:, layout.n_continuous + column] + leaf.starts[index] for own in (shown, chosen))
-                confusions.append({"name": name, **_confusion(truth.astype(int), guess.astype(int), weights)})
+                confusions.append({"name": name, **confusion(truth.astype(int), guess.astype(int), weights)})
     return {"split": "validation" if len(rows.validation) else "training", "errors": errors, "confusions": confusions}
 
 
-def _confusion(truth: np.ndarray, guess: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
+def confusion(truth: np.ndarray, guess: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
     """Counts of rows, by the option shown and the one chosen, for the commonest options."""
     options, uses = np.unique([truth, guess], return_counts=True)
     options = np.sort(options[np.argsort(-uses, kind="stable")[:_MOST_OPTIONS_SHOWN]])

@@ -3,12 +3,15 @@
 import contextlib
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from offbeat import settings
-from offbeat.commands.players import player_and_source
+from offbeat.commands.players import is_language_policy, player_and_source, source_for
 from offbeat.commands.video import filming
 from offbeat.envs.sources import EnvLike, with_rendering
+from offbeat.errors import InputError, import_extra
+from offbeat.runs.folder import policy_path
 from offbeat.sampling.scoring import Evaluation, score
 from offbeat.seeds import Stream, env_seed
 
@@ -28,7 +31,7 @@ def evaluate(
 
     Args:
         run: a run's folder, a policy file, or a controller: `path/file.py:name`, a function or a class.
-        episodes: how many to play.
+        episodes: how many to play. For a tuned language model, the most held-out prompts to answer.
         env: an environment with the same spaces. By default, the run's own; a controller needs one.
         env_kwargs: keyword arguments for the environment, on top of the run's if it is the run's own.
         max_episode_steps: cut episodes off at this length.
@@ -38,6 +41,13 @@ def evaluate(
     """
     episodes = settings.convert("episodes", episodes, int, {"at least": 1})
     seed = settings.convert("seed", seed, int, {"at least": 0})
+    if is_language_policy(run):
+        if video is not None:
+            raise InputError(f"{run} is a language policy, which cannot be filmed. Leave --video out.")
+        evaluate_file = import_extra("offbeat.language.evaluation", "language").evaluate_file
+        path = policy_path(run)
+        source_of = partial(source_for, path, env, env_kwargs, max_episode_steps)
+        return evaluate_file(path, source_of, episodes, seed, deterministic, has_env=env is not None)
     player, source = player_and_source(run, env, env_kwargs, max_episode_steps, seed)
     with contextlib.nullcontext() if video is None else filming(video, source.name) as camera:
         source = source if video is None else with_rendering(source)

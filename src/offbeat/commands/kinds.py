@@ -1,21 +1,25 @@
 """The fixed tables of what each kind of run and policy is. A file picks an entry; it never names code."""
 
-import pkgutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from offbeat.errors import InputError
+from offbeat.errors import InputError, import_extra
+
+LANGUAGE_POLICY = "language"
 
 # Named rather than imported, so that opening one kind does not load the libraries of the others.
 POLICY_READERS = {
     "actor_critic": "offbeat.policies.policy:restore_policy",
     "dreamer": "offbeat.dreamer.policy:restore_policy",
+    LANGUAGE_POLICY: "offbeat.language.policy:restore_policy",
 }
 RUN_CONTINUERS = {
     "ppo": "offbeat.ppo.training:continue_run",
     "clone": "offbeat.cloning.training:continue_run",
     "dream": "offbeat.dreamer.training:continue_run",
+    "clone_language": "offbeat.language.imitation:continue_run",
+    "tune": "offbeat.language.tasks:continue_run",
 }
 
 
@@ -25,4 +29,5 @@ def handler(table: Mapping[str, str], kind: object, path: Path) -> Callable[...,
             f"{path} is of the kind {kind!r}, but this needs one of: {', '.join(table)}. "
             "Check the path; if a newer offbeat wrote it, upgrade."
         )
-    return pkgutil.resolve_name(table[kind])
+    module, _, name = table[kind].partition(":")
+    return getattr(import_extra(module, "language"), name)  # the only kind that needs one

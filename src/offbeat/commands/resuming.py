@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from offbeat.commands.kinds import RUN_CONTINUERS, handler
 from offbeat.envs.sources import EnvLike
@@ -16,6 +17,7 @@ def resume(
     *,
     steps: int | None = None,
     env: EnvLike | None = None,
+    reward: Any = None,
     workers: int | None = None,
     device: str | None = None,
     callback: Callback | None = None,
@@ -27,13 +29,14 @@ def resume(
         run: a run's folder, or a folder of runs such as `seeds` makes.
         steps: a new total, which the rates then anneal against.
         env: the environment, where the run began from a factory or a ready one, or its file has moved.
+        reward: likewise, a tuning run's reward functions.
         workers: a new number of worker processes.
         device: a new device.
         callback: gets each update's row of metrics. Returning False saves and stops.
         progress: whether to show progress on stderr.
     """
     folders = find_runs(run)
-    given = {"steps": steps, "workers": workers, "device": device}
+    given = {"steps": steps, "workers": workers, "device": device, "reward": reward}
     changes = {name: value for name, value in given.items() if value is not None}
 
     def go_on(folder: RunFolder) -> Result:

@@ -39,6 +39,8 @@ class Block:
     """None if the file does not show whether 1,234 is one or a thousand."""
     spellings: Mapping[str, str] = field(default_factory=dict)
     """The columns' names as the file has them."""
+    is_all_text: bool = False
+    """Whether the format has no types, so that numbers come as text too."""
 
     def __len__(self) -> int:
         return len(self.places)

@@ -145,4 +145,4 @@ def _ends_mid_cell(cell: str, above: str) -> bool:
 def _block(name: str, places: list[int], names: list[str], rows: list[list[str]], mark: DecimalMark) -> Block:
     # A column without a name is an index that pandas or a spreadsheet added.
     columns = {canonical(column): cells for column, cells in zip(names, zip(*rows, strict=True), strict=True) if column}
-    return Block(name, "line", places, columns, mark, {canonical(column): column for column in names})
+    return Block(name, "line", places, columns, mark, {canonical(column): column for column in names}, True)

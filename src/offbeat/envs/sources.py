@@ -7,7 +7,7 @@ import inspect
 import os
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from gymnasium.vector import VectorEnv
 
 from offbeat.envs.layout import Layout
 from offbeat.envs.stepping import Envs, SingleEnvs, VectorEnvs
-from offbeat.envs.user_files import is_file_reference, load_callable
+from offbeat.envs.user_files import absolute_reference, is_file_reference, load_callable
 from offbeat.errors import InputError, did_you_mean, import_extra, install_hint, missing_extra, notify
 from offbeat.seeds import seeded_globals
 
@@ -74,8 +74,7 @@ def source_of(env: EnvLike, kwargs: Mapping[str, Any] | None = None, limit: int 
             raise InputError(f"{target!r} is no environment. Give an id, a factory or a vector environment.")
         return source
     if is_file_reference(target):
-        file, _, name = target.rpartition(":")
-        return replace(source, target=f"{Path(file).expanduser().resolve()}:{name}")
+        return replace(source, target=absolute_reference(target))
     if target.endswith(".py"):
         raise InputError(f"Name the class or factory in {target}, as in {target}:MyEnv.")
     return source if source.is_envpool else replace(source, registration=_registration(target))
@@ -102,6 +101,16 @@ def open_envs(source: EnvSource, count: int, seed: int, info_keys: tuple[str, ..
             envs = SingleEnvs(copies, info_keys, owned=not source.is_ready, seed=seed)
         on_failure.pop_all()
     return envs
+
+
+@contextlib.contextmanager
+def bare_env(source: EnvSource) -> Iterator[gym.Env]:
+    """One copy, as it comes, for a policy that reads what layouts leave out, such as text."""
+    env = None if source.is_envpool else _make(source)
+    if not isinstance(env, gym.Env):
+        raise InputError(f"{source.name} is a vector environment, but a language policy plays a single one.")
+    with contextlib.nullcontext(env) if source.is_ready else env:
+        yield env
 
 
 def probe(source: EnvSource, *, is_evaluated: bool = False) -> tuple[Layout, Layout, int | None]:

@@ -12,8 +12,10 @@ from offbeat.mismatch.advice import advice_for
 from offbeat.mismatch.diagnostics import Estimate, Totals
 from offbeat.mismatch.paired import Paired
 
-Cause = Literal["match", "drift", "temperature", "truncation", "shift", "placeholder", "misaligned", "unknown"]
-BUGS = ("temperature", "truncation", "shift", "placeholder", "misaligned")
+Cause = Literal[
+    "match", "drift", "temperature", "truncation", "shift", "placeholder", "misaligned", "misreported", "unknown"
+]
+BUGS = ("temperature", "truncation", "shift", "placeholder", "misaligned", "misreported")
 
 FEWEST_TOKENS = 100
 # float32 logits of size 100 are 8e-6 apart, and a forward pass adds up many such errors. fp16's are 1e-3.

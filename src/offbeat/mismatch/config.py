@@ -5,6 +5,8 @@ from typing import Literal
 
 from offbeat.settings import setting
 
+Correction = Literal["none", "token", "token_tis", "seq", "seq_tis", "token_mask", "seq_mask", "geometric", "prefix"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class BiasConfig:

@@ -1,16 +1,17 @@
 """Importance weights, written once for NumPy, PyTorch and JAX through the array API."""
 
 import math
-from typing import Any
+from typing import Any, get_args
 
 import array_api_compat
 import numpy as np
 
 from offbeat.errors import InputError, did_you_mean
+from offbeat.mismatch.config import Correction
 
 Array = Any
 
-MODES = ("none", "token", "token_tis", "seq", "seq_tis", "token_mask", "seq_mask", "geometric", "prefix")
+MODES: tuple[str, ...] = get_args(Correction)
 _PER_SEQUENCE = ("seq", "seq_tis", "seq_mask", "geometric")
 
 

@@ -12,6 +12,7 @@ from offbeat.errors import InputError
 from offbeat.pages.markup import Finding, readable, section, table, tag
 from offbeat.runs.groups import Group, Run
 
+KINDS = ("clone", "clone_language")
 _LEAST_EXPLAINED = 0.5
 
 
@@ -42,11 +43,12 @@ def findings_of(run: Run) -> Iterator[Finding]:
 def sections(groups: list[Group]) -> Iterator[Markup]:
     for group in groups:
         run = group.runs[0]
-        if run.record["kind"] != "clone" or (fit := _fit(run)) is None:
+        if run.record["kind"] not in KINDS or (fit := _fit(run)) is None:
             continue
         whose = f", for {run.folder.path}" if len(groups) > 1 or len(group.runs) > 1 else ""
         parts = [*filter(None, [_errors(fit["errors"])]), *map(_confusion, fit["confusions"])]
-        yield section(f"The fit on {fit['split']} rows{whose}", *parts)
+        if parts:
+            yield section(f"The fit on {fit['split']} rows{whose}", *parts)
         yield section(f"What was read{whose}", *(tag("p", line) for line in fit["account"]))
 
 

@@ -22,6 +22,7 @@ from offbeat.storage import Tensors
 from offbeat.version import __version__
 
 _RECORDED_PACKAGES = ("numpy", "numba", "scipy", "torch", "gymnasium")
+_LANGUAGE_PACKAGES = ("transformers", "peft", "onnxruntime")
 _LOCK = ".lock"
 _RECORD_TYPES = {"kind": str, "env": str | None, "env_name": str, "settings": dict, "metadata": dict}
 
@@ -57,6 +58,20 @@ class RunFolder:
     @property
     def foresight(self) -> Path:
         return self.path / "foresight.safetensors"
+
+    @property
+    def model(self) -> Path:
+        """A language model's weights again, as transformers or peft load them."""
+        return self.path / "model"
+
+    @property
+    def logprobs(self) -> Path:
+        return self.path / "logprobs"
+
+    @property
+    def inputs(self) -> Path:
+        """Copies of what the run was given in Python, and needs in order to resume."""
+        return self.path / "inputs"
 
     @property
     def report(self) -> Path:
@@ -170,8 +185,9 @@ def create_runs(
     out: str | os.PathLike | None, record: Mapping[str, Any], seeds: Sequence[int] | str | None
 ) -> tuple[Path, list[RunFolder]]:
     """Make a new run, or one for each seed, all at once so that `resume` finds those that never began."""
+    packages = _LANGUAGE_PACKAGES if "model" in record["settings"] else ()
     versions = {"offbeat": __version__, "python": platform.python_version()}
-    versions |= {package: _installed_version(package) for package in _RECORDED_PACKAGES}
+    versions |= {package: _installed_version(package) for package in (*_RECORDED_PACKAGES, *packages)}
     record = {"format": storage.FORMAT_VERSION, **record, "versions": versions}
     contents = {"": _as_json(record)}
     if seeds is not None:
@@ -199,9 +215,11 @@ def discard_if_unbegun(top: Path, folders: Sequence[RunFolder]) -> None:
         if any(folder.has_begun() for folder in folders):
             return
         for folder in dict.fromkeys([*folders, RunFolder(top)]):
-            shutil.rmtree(folder.path / "tensorboard", ignore_errors=True)
+            for inner in (folder.path / "tensorboard", folder.model, folder.logprobs, folder.inputs):
+                shutil.rmtree(inner, ignore_errors=True)
             for file in (
                 folder.policy,
+                folder.best,
                 folder.checkpoint,
                 folder.metrics,
                 folder.fit,

@@ -12,7 +12,7 @@ from offbeat import storage
 from offbeat.intervals import margin95
 from offbeat.pages.charts import Line, key, line_chart
 from offbeat.pages.markup import Finding, document, finding_list, grid, readable, section, table, tag
-from offbeat.runs import cloning_page, dreaming_page
+from offbeat.runs import cloning_page, dreaming_page, tuning_page
 from offbeat.runs.findings import comparison, findings_of
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.groups import Group, group_runs
@@ -32,11 +32,15 @@ _CHARTS = {
     "value_loss": ("Value loss", "Squared error, in scaled rewards."),
     "reference_kl": ("KL from the starting policy", "While the actor is held to it."),
     "clone_loss": ("Demonstration loss", "Their negative log-likelihood, times its fading weight."),
+    "mismatch_k3": ("Mismatch", "k3, an estimate of the KL from the sampler to the trainer."),
+    "mismatch_mean_weight": ("Mean importance weight", "Before any bound. An honest sampler's is 1."),
+    "mismatch_sequence_ess": ("Effective sample", "The share that whole-sequence weights would leave."),
     "gradient_norm": ("Gradient norm", "Before clipping."),
     "learning_rate": ("Learning rate", "Of the actor."),
 }
-_KINDS = {"ppo": "PPO", "clone": "Cloning", "dream": "Dreamer"}
+_KINDS = {"ppo": "PPO", "clone": "Cloning", "clone_language": "Cloning", "dream": "Dreamer", "tune": "Tuning"}
 _FINDINGS = {"clone": cloning_page.findings_of, "dream": dreaming_page.findings_of}
+_FINDINGS |= {"clone_language": cloning_page.findings_of, "tune": tuning_page.findings_of}
 _PHASES = {"collect_seconds": "Collecting", "update_seconds": "Learning", "eval_seconds": "Evaluating"}
 
 
@@ -63,12 +67,13 @@ def write_report(folders: Sequence[RunFolder], out: Path) -> None:
 
 
 def _headlines(groups: list[Group]) -> Iterator[Markup]:
-    if any(group.runs[0].record["kind"] != "clone" for group in groups):
+    if any(group.runs[0].record["kind"] not in cloning_page.KINDS for group in groups):
         is_pure = any(group.runs[0].record["settings"].get("explore") == "pure" for group in groups)
         note = (
             "Of the task policy, in evaluation where an explorer collects." if is_pure else "Recent training episodes."
         )
-        yield line_chart("Return", note, _lines(groups, "mean_return", 200), "steps", wide=True)
+        title, note = ("Reward", "The mean over a batch's completions.") if _are_tuning(groups) else ("Return", note)
+        yield line_chart(title, note, _lines(groups, "mean_return", 200), "steps", wide=True)
     losses = [
         replace(line, label=f"{name} loss" + f", {line.label}" * (len(groups) > 1), colour=None)
         for name, metric in (("Training", "train_loss"), ("Validation", "validation_loss"))
@@ -77,6 +82,10 @@ def _headlines(groups: list[Group]) -> Iterator[Markup]:
     if losses:
         note = "Negative log-likelihood of the demonstrated action, averaged by weight."
         yield line_chart("Loss", note, losses, "optimiser steps", wide=True, keyed=True)
+
+
+def _are_tuning(groups: list[Group]) -> bool:
+    return all(group.runs[0].record["kind"] == "tune" for group in groups)
 
 
 def _summary(groups: list[Group]) -> Markup:
@@ -126,9 +135,14 @@ def _lines(groups: list[Group], metric: str, points: int) -> list[Line]:
 
 def _charts(groups: list[Group]) -> Iterator[Markup]:
     logged = dict.fromkeys(metric for group in groups for run in group.runs for metric in run.curves)
-    notes = {"info": "The mean over steps.", "final_info": "The mean at the ends of episodes."}
+    notes = {
+        "info": "The mean over steps.",
+        "final_info": "The mean at the ends of episodes.",
+        "reward": "Before its weight.",
+    }
     from_info = {name: (name, notes[kind]) for name in logged if (kind := name.partition("/")[0]) in notes}
-    for metric, (title, note) in (dreaming_page.CHARTS | _CHARTS | from_info).items():
+    charts = dreaming_page.CHARTS | _CHARTS | (tuning_page.CHARTS if _are_tuning(groups) else {}) | from_info
+    for metric, (title, note) in charts.items():
         lines = _lines(groups, metric, 50)
         if metric == "explained_variance":  # unbounded below, and one bad update would flatten the rest
             lines = [replace(line, y=np.maximum(line.y, -1)) for line in lines]

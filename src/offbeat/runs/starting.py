@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from offbeat import settings, storage
@@ -10,8 +10,19 @@ from offbeat.envs.sources import EnvSource
 from offbeat.errors import InputError
 from offbeat.policies import policy as policy_files
 from offbeat.runs.folder import policy_path
+from offbeat.runs.journal import Watch
 
 Seeds = Sequence[int] | str | None
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a training command is given besides its settings."""
+
+    out: str | os.PathLike | None
+    seeds: Seeds
+    metadata: Mapping[str, Any] | None
+    watch: Watch
 
 
 def asked_settings(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from offbeat.errors import InputError, RunError
+from offbeat.errors import InputError, RewardError, RunError
 from offbeat.runs.folder import RunFolder, create_runs, discard_if_unbegun
 from offbeat.runs.page import write_report
 from offbeat.runs.result import Result
@@ -35,9 +35,9 @@ def see_through(top: Path, folders: Sequence[RunFolder], run: Callable[[RunFolde
         with folder.locked():
             try:
                 results.append(run(folder))
-            except InputError:
-                raise
             except BaseException as error:
+                if isinstance(error, InputError) and not isinstance(error, RewardError):
+                    raise
                 with contextlib.suppress(InputError, RunError):  # the first error is the one to tell
                     if isinstance(error, KeyboardInterrupt | SystemExit) or folder.has_begun():
                         error.add_note(f"The last good checkpoint is kept. Continue with `offbeat resume {top}`.")

@@ -87,7 +87,7 @@ def score(
                     results.append((float(returns[env]), float(lengths[env]), success))
                     played[env] += 1
                 returns[env], lengths[env] = 0, 0
-    return _summary(*zip(*results, strict=True))
+    return summary(*zip(*results, strict=True))
 
 
 def _add_step(step: Step, returns: np.ndarray, lengths: np.ndarray, source: EnvSource) -> None:
@@ -104,7 +104,7 @@ def _unusable(source: EnvSource, what: str, step: int) -> RunError:
     return RunError(f"{source.name} returned an unusable value: {what}, at step {step} of an evaluation episode.")
 
 
-def _summary(returns: tuple[float, ...], lengths: tuple[float, ...], successes: tuple[float, ...]) -> Evaluation:
+def summary(returns: tuple[float, ...], lengths: tuple[float, ...], successes: tuple[float, ...]) -> Evaluation:
     mean, margin = float(np.mean(returns)), float(margin95(returns))
     reported = [success for success in successes if not math.isnan(success)]
     return Evaluation(

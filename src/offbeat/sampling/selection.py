@@ -7,20 +7,27 @@ from typing import Any, Protocol
 
 from offbeat.envs.sources import EnvSource
 from offbeat.runs.folder import RunFolder
-from offbeat.sampling.scoring import Player, score
+from offbeat.sampling.scoring import Evaluation, Player, score
 from offbeat.seeds import Stream, env_seed
 from offbeat.storage import load_tensors
 
 
-class Candidate(Player, Protocol):
+class Saveable(Protocol):
     def save(self, path: Path, provenance: Mapping[str, Any]) -> None: ...
+
+
+class Candidate(Player, Saveable, Protocol): ...
 
 
 def evaluate_and_keep_best(
     policy: Candidate, folder: RunFolder, source: EnvSource, episodes: int, seed: int, steps: int
 ) -> dict[str, float]:
     """On seeds that neither training nor `offbeat eval` uses."""
-    result = score(policy, source, episodes, env_seed(seed, Stream.SELECTION_ENVS))
+    return keep_if_best(policy, folder, score(policy, source, episodes, env_seed(seed, Stream.SELECTION_ENVS)), steps)
+
+
+def keep_if_best(policy: Saveable, folder: RunFolder, result: Evaluation, steps: int) -> dict[str, float]:
+    """Returns the evaluation's metrics."""
     # The file holds its own score, so no crash can leave the two at odds.
     best = load_tensors(folder.best)[1]["provenance"]["eval_return"] if folder.best.exists() else -math.inf
     if result.mean_return >= best:

@@ -9,11 +9,15 @@ Weighting = Literal["given", "uniform", "balanced", "return"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class DemoConfig:
+class RowConfig:
     seed: int = setting(0, "drives every random stream", at_least=0, at_most=2**63 - 1)
-    obs: tuple[str, ...] = setting((), "the observation's columns, in order (default: all that have no other role)")
     action: tuple[str, ...] = setting((), "the action's columns (default: action, or action_0, action_1, ...)")
-    clip_actions: bool = setting(False, "move actions that are outside the space to its edge")
     drop_bad_rows: bool = setting(False, "leave out rows that would be refused")
     weights: Weighting = setting("given", "a weight column, all alike, by level and episode, or by episode return")
     validation: float = setting(0.1, "share to hold out, unless the data has a split", at_least=0, at_most=0.5)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoConfig(RowConfig):
+    obs: tuple[str, ...] = setting((), "the observation's columns, in order (default: all that have no other role)")
+    clip_actions: bool = setting(False, "move actions that are outside the space to its edge")

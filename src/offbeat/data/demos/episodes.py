@@ -8,8 +8,8 @@ import numpy as np
 from offbeat.data.demos.sheet import Sheet
 
 TRAIN, VALIDATION, UNUSED = range(3)
-_SPLITS = dict.fromkeys(("train", "training"), TRAIN) | dict.fromkeys(("test", "testing"), UNUSED)
-_SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev", "eval"), VALIDATION)
+SPLITS = dict.fromkeys(("train", "training"), TRAIN) | dict.fromkeys(("test", "testing"), UNUSED)
+SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev", "eval"), VALIDATION)
 _CLOCK = re.compile(
     r"(.*_)?(time|timestamp|timestep|clock|elapsed|frame|ticks?|date|datetime)(_\(?(s|ms|sec|id|index)\)?)?|t|index|unnamed:_0"
 )
@@ -121,7 +121,7 @@ def _split(sheet: Sheet, episode: np.ndarray) -> np.ndarray:
     if codes is None:
         return np.full(len(sheet), TRAIN, np.int8)
     names = sheet.labels[sheet.notes("split")[0]]
-    split = np.array([_SPLITS.get(name, -1) for name in names], np.int8)[codes]
+    split = np.array([SPLITS.get(name, -1) for name in names], np.int8)[codes]
     sheet.reject(split < 0, lambda row: f"column 'split' holds {names[codes[row]]!r}, not train, validation or test.")
     sound = np.flatnonzero(~sheet.is_bad)
     first_rows = np.zeros(episode.max() + 1, np.int64)

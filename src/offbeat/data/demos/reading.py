@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 
 from offbeat.data.blocks import Block, canonical
-from offbeat.data.demos import episodes, fitting, formats, roles, weighting
+from offbeat.data.demos import episodes, fitting, formats, roles
 from offbeat.data.demos.config import DemoConfig
-from offbeat.data.demos.episodes import TRAIN, UNUSED, VALIDATION
 from offbeat.data.demos.limit import check_size
+from offbeat.data.demos.partition import partition_of, sound_rows
 from offbeat.data.demos.sheet import Faults, Sheet, read_sheet
 from offbeat.envs.layout import Layout, Leaves, layout_of
 from offbeat.errors import InputError, notify
 from offbeat.policies.spec import PolicySpec
-from offbeat.seeds import Stream, generator
 
 
 @dataclass(frozen=True)
@@ -61,38 +60,18 @@ def read_demonstrations(
     obs = [fitting.fitted(sheet, sheet.roles.obs, obs_layout)[0] for sheet in sheets]
     acted = [fitting.fitted(sheet, sheet.roles.action, action_layout, clips=config.clip_actions) for sheet in sheets]
 
-    def sound(parts: Sequence[np.ndarray]) -> np.ndarray:
-        kept = [part[~sheet.is_bad] if sheet.is_bad.any() else part for sheet, part in zip(sheets, parts, strict=True)]
-        return kept[0] if len(kept) == 1 else np.concatenate(kept)
-
-    numbering: dict[str, int] = {}
-    level = sound([episodes.levels_of(sheet, numbering) for sheet in sheets])
-    firsts = np.cumsum([0, *(own.episode.max() + 1 for own in marks[:-1])])
-    joined = episodes.Marks(
-        sound([own.episode + first for own, first in zip(marks, firsts, strict=True)]),
-        *(sound([getattr(own, name) for own in marks]) for name in ("split", "weight", "episode_return")),
-    )
-    if not (joined.split == TRAIN).any():
-        raise InputError(f"No row is left to train on. {faults.first or 'Mark some as `train` in the split column.'}")
-    if config.weights == "return":
-        _require_returns(sheets)
-    split, how = _split(joined, level, config, sound([np.full(len(own), episodes.has_episodes(own)) for own in sheets]))
-    counts = {"rows": len(split), "episodes": len(np.unique(joined.episode))}
-    counts |= {f"{name}_rows": int((split == code).sum()) for code, name in enumerate(("train", "validation", "test"))}
-    counts |= {"dropped_rows": faults.dropped, "clipped_rows": int(sound([clipped for _, clipped in acted]).sum())}
-    if faults.dropped:
-        notify(f"Dropped {faults.dropped:,} bad row{'s' * (faults.dropped > 1)}. The first: {faults.first}")
+    sound, parts = partial(sound_rows, sheets), partition_of(sheets, marks, config, faults)
+    counts = parts.counts | {"clipped_rows": int(sound([clipped for _, clipped in acted]).sum())}
     if clipped := counts["clipped_rows"]:
         notify(f"Clipped the actions of {clipped:,} row{'s' * (clipped > 1)} to {action_layout.space}.")
 
     origin = "" if layouts else " (inferred)"
     account = (
-        *(line for sheet, own in zip(sheets, marks, strict=True) for line in _described(sheet, own)),
+        *(line for sheet, own in zip(sheets, marks, strict=True) for line in described(sheet, own)),
         f"Observation space{origin}: {obs_layout.space}. Action space{origin}: {action_layout.space}.",
         *_keys(sheets[0], sheets[0].roles.obs, obs_layout),
         *_keys(sheets[0], sheets[0].roles.action, action_layout),
-        f"{counts['train_rows']:,} rows to train on and {counts['validation_rows']:,} to validate on ({how}). "
-        f"Weights: {config.weights}.",
+        parts.account,
     )
     return Demos(
         obs_layout,
@@ -100,10 +79,10 @@ def read_demonstrations(
         tuple(map(sheets[0].spelled, sheets[0].roles.obs)),
         tuple(map(sheets[0].spelled, sheets[0].roles.action)),
         tuple(fitting.cell_names(sheets[0], sheets[0].roles.action)),
-        [sound(parts) for parts in zip(*obs, strict=True)],
-        [sound(parts) for parts in zip(*(leaves for leaves, _ in acted), strict=True)],
-        _weights(replace(joined, split=split), level, config),
-        split,
+        [sound(own) for own in zip(*obs, strict=True)],
+        [sound(own) for own in zip(*(leaves for leaves, _ in acted), strict=True)],
+        parts.weights,
+        parts.split,
         account,
         counts,
     )
@@ -156,52 +135,7 @@ def _ordered(sheet: Sheet, obs_layout: Layout, action_layout: Layout) -> Sheet:
     return replace(sheet, roles=replace(own, obs=obs, action=action, ignored=ignored))
 
 
-def _require_returns(sheets: list[Sheet]) -> None:
-    for sheet in sheets:
-        if not sheet.notes("reward") or not (episodes.has_episodes(sheet) or len(sheets) > 1):
-            lacking = "an `episode` column or end flags" if sheet.notes("reward") else "a `reward` column"
-            raise InputError(f"--weights return compares episodes' returns, but {sheet.source.name} lacks {lacking}.")
-
-
-def _split(
-    marks: episodes.Marks, level: np.ndarray, config: DemoConfig, is_marked: np.ndarray
-) -> tuple[np.ndarray, str]:
-    """`is_marked` flags the rows whose files mark their episodes."""
-    if (marks.split == VALIDATION).any():
-        return marks.split, "as given"
-    split, rows = marks.split.copy(), np.flatnonzero(marks.split == TRAIN)
-    weights, rng = _weights(marks, level, config)[rows], generator(config.seed, Stream.SPLIT)
-    blocks, is_marked = weighting.blocks(len(rows)), is_marked[rows]
-    choices = [("contiguous blocks", blocks, np.zeros_like(blocks))]
-    if is_marked.any():
-        how = "whole episodes" + ", and blocks where there are none" * (not is_marked.all())
-        choices.insert(0, (how, np.where(is_marked, marks.episode[rows], -1 - blocks), level[rows]))
-    for how, groups, levels in choices if config.validation else ():
-        if (chosen := weighting.held_out(groups, levels, weights, config.validation, rng)) is not None:
-            split[rows[chosen]] = VALIDATION
-            return split, how
-    return split, "none held out"
-
-
-def _weights(marks: episodes.Marks, level: np.ndarray, config: DemoConfig) -> np.ndarray:
-    weights, is_train = np.ones(len(level)), marks.split == TRAIN
-    if config.weights == "given":
-        weights = marks.weight
-    elif config.weights == "balanced":
-        for rows in filter(np.any, (is_train, marks.split == VALIDATION)):
-            weights[rows] = weighting.balanced(marks.episode[rows], level[rows])
-    elif config.weights == "return":
-        rows = marks.split != UNUSED
-        weights[rows] = weighting.by_return(marks.episode[rows], level[rows], marks.episode_return[rows])
-        weights /= weights[is_train].mean()
-    weights = weights.astype(np.float32)
-    for name, code in (("training", TRAIN), ("validation", VALIDATION)):
-        if (marks.split == code).any() and not weights[marks.split == code].any():
-            raise InputError(f"Every {name} row has the weight 0. Mend the weight column, or use --weights uniform.")
-    return weights
-
-
-def _described(sheet: Sheet, marks: episodes.Marks) -> list[str]:
+def described(sheet: Sheet, marks: episodes.Marks) -> list[str]:
     size = f"{len(sheet):,} rows"
     if episodes.has_episodes(sheet):
         returns = marks.episode_return[np.unique(marks.episode, return_index=True)[1]]

@@ -39,6 +39,10 @@ def has_role(name: str) -> bool:
     return name in _NOTE_OF or bool(_ACTION.fullmatch(name))
 
 
+def notes_of(names: Collection[str]) -> dict[str, str]:
+    return {name: _NOTE_OF[name] for name in names if name in _NOTE_OF}
+
+
 def is_never_observed(name: str, others: Collection[str]) -> bool:
     """What came after the action would give it away in training, and be missing when the policy acts."""
     earlier = re.sub(r"^next[._/]|[._]next$", "", name)
@@ -64,7 +68,7 @@ def assign(block: Block, obs: Sequence[str], action: Sequence[str]) -> Roles:
     if twice := next((name for name in observed + acted if (observed + acted).count(name) > 1), None):
         raise InputError(f"The column {block.spelled(twice)!r} is used twice. Check --obs and --action.")
     rest = [name for name in names if name not in observed and name not in acted]
-    notes = {name: _NOTE_OF[name] for name in rest if name in _NOTE_OF}
+    notes = notes_of(rest)
     if not observed:
         observed = [name for name in rest if not has_role(name) and not is_never_observed(name, names)]
         if observed == sorted(observed) and all(map(_UNNAMED.fullmatch, observed)):

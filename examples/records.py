@@ -1,0 +1,44 @@
+"""A task with a verifiable reward: answer a question about a short record, with the value and nothing else.
+
+python examples/records.py questions.jsonl
+offbeat tune HuggingFaceTB/SmolLM2-135M-Instruct --prompts questions.jsonl \\
+    --reward examples/records.py:is_exact,examples/records.py:overlap --reward-weights 0.5,0.5 \\
+    --max-new-tokens 10 --sampler int8 --steps 50
+"""
+
+import json
+import random
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+FIELDS = {
+    "colour": ["red", "green", "blue", "yellow", "black", "white", "orange", "purple", "grey", "pink"],
+    "city": ["Paris", "Lima", "Oslo", "Cairo", "Tokyo", "Rome", "Delhi", "Dublin", "Madrid", "Sydney"],
+    "day": ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"],
+    "count": [str(number) for number in range(10, 100)],
+}
+
+
+def question(rng: random.Random) -> dict[str, Any]:
+    record = {field: rng.choice(FIELDS[field]) for field in rng.sample(list(FIELDS), 3)}
+    asked = rng.choice(list(record))
+    text = ", ".join(f"{field}: {value}" for field, value in record.items())
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"{text}\nWhich {asked}?"}]
+    return {"prompt": messages, "answer": record[asked]}
+
+
+def is_exact(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
+    return [float(own[0]["content"].strip(" .\n") == right) for own, right in zip(completions, answer, strict=True)]
+
+
+def overlap(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
+    """Partial credit: 1 for the answer alone, and less the more words come with it."""
+    words = [re.findall(r"\w+", own[0]["content"]) for own in completions]
+    return [1 / len(own) if right in own else 0.0 for own, right in zip(words, answer, strict=True)]
+
+
+if __name__ == "__main__":
+    rng = random.Random(0)
+    Path(sys.argv[1]).write_text("".join(json.dumps(question(rng)) + "\n" for _ in range(2000)))

@@ -1,0 +1,49 @@
+"""`audit`, of a dump or of a running server."""
+
+import os
+from typing import Any
+
+from offbeat import settings, storage
+from offbeat.auditing.inspection import dump_of, inspect
+from offbeat.auditing.result import Audit
+from offbeat.errors import InputError, import_extra
+from offbeat.language.config import ProbeConfig
+
+
+def audit(
+    source: Any = None,
+    logp_sampler: Any = None,
+    mask: Any = None,
+    *,
+    logp_train: Any = None,
+    step: Any = None,
+    C: float = 2.0,
+    out: str | os.PathLike | None = None,
+    strict: bool = False,
+    **probe: Any,
+) -> Audit:
+    """Measure the gap between a sampler's and a trainer's log-probabilities, and name its cause.
+
+    Args:
+        source: a file, a folder of files, a run, a mapping with a dump's field names, or the trainer's array.
+        logp_sampler: with the trainer's array, the sampler's: (N, T) in any library, or a list of rows.
+        mask: (N, T), 0 where a position does not count.
+        logp_train: the trainer's array, by name.
+        step: the training step of all the arrays' sequences, or of each.
+        C: the bound at which to show what each correction would clip or drop.
+        out: an HTML file for the report.
+        strict: raise RunError if the cause is a bug. The error's `result` is the audit.
+        probe: instead of a source, `server` and `model`, and the flags of `offbeat audit --help` that go with them.
+    """
+    C = settings.convert("C", C, float, {"at least": 1})
+    arrays = {"logp_train": logp_train, "logp_sampler": logp_sampler, "mask": mask, "step": step}
+    arrays = {name: array for name, array in arrays.items() if array is not None}
+    path, config = None if out is None else storage.page_path(out), settings.build(ProbeConfig, probe)
+    if config.server is None and probe:
+        raise InputError(f"{min(probe)} is for auditing a server. Give --server URL too, or leave it out.")
+    if config.server is None:
+        return inspect(dump_of(source, arrays), C, path, strict)
+    if source is not None or arrays:
+        raise InputError("Both a server and log-probabilities are given. Audit one or the other.")
+    dump, amend = import_extra("offbeat.language.probing", "language").probe_server(config)
+    return inspect(dump, C, path, strict, amend)

@@ -1,0 +1,56 @@
+"""`clone`, into an MLP or into a language model."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
+from offbeat import storage
+from offbeat.cloning import training
+from offbeat.cloning.config import CloneConfig
+from offbeat.commands.kinds import LANGUAGE_POLICY
+from offbeat.envs.sources import EnvLike
+from offbeat.errors import InputError, import_extra
+from offbeat.language.config import ImitationConfig
+from offbeat.runs.folder import policy_path
+from offbeat.runs.journal import Callback, Watch
+from offbeat.runs.result import Result
+from offbeat.runs.starting import Launch, asked_settings
+
+
+def clone(
+    *data: Any,
+    env: EnvLike | None = None,
+    model: str | os.PathLike | None = None,
+    out: str | os.PathLike | None = None,
+    config: str | os.PathLike | None = None,
+    seeds: Sequence[int] | str | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    callback: Callback | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Result:
+    """Learn a policy from demonstrations, and return where the run is and how it did.
+
+    Args:
+        data: files, folders of them, Minari datasets, or mappings of arrays.
+        env: gives the spaces, and a score at the end. Without it the spaces are inferred from the data.
+        model: a causal language model to clone into, instead of an MLP: its name on the Hub, or a folder.
+        out: the run's folder, which must be new or empty. By default, a new one under `runs/`.
+        config: a TOML file of settings, or a run's `config.json`. Keywords override it.
+        seeds: makes one run for each seed, in `out/seed-N`, and a report that pools them.
+        metadata: JSON values to keep in the policy file.
+        callback: gets each round's row of metrics. Returning False saves and stops.
+        progress: whether to show progress, and what was understood of the data, on stderr.
+        settings: any flag of `offbeat clone --help`, with underscores for dashes.
+    """
+    values, seeds = asked_settings(config, seeds, settings | ({} if model is None else {"model": model}))
+    launch, init = Launch(out, seeds, metadata, Watch(callback, progress)), values.get("init")
+    is_language = values.get("model") is not None or (
+        isinstance(init, str | os.PathLike) and storage.kind_of(policy_path(init)) == LANGUAGE_POLICY
+    )
+    for_mlps, for_language = ({own.name for own in fields(kind)} for kind in (CloneConfig, ImitationConfig))
+    if misplaced := values.keys() & (for_mlps - for_language if is_language else for_language - for_mlps):
+        raise InputError(f"{min(misplaced)} is a setting for cloning with{'out' * is_language} --model. Leave it out.")
+    start_run = (import_extra("offbeat.language.imitation", "language") if is_language else training).start_run
+    return start_run(data, env, values, launch)

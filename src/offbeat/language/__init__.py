@@ -1,0 +1,1 @@
+"""Token policies: sampling, scoring, tuning, cloning, and probing inference servers."""

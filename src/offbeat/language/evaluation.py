@@ -1,0 +1,77 @@
+"""Scoring language policies: a tuned one on its held-out prompts, and one that picks actions in an environment."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from gymnasium import spaces
+
+from offbeat import settings, storage
+from offbeat.envs.sources import EnvSource, bare_env
+from offbeat.errors import InputError, RunError
+from offbeat.language import tasks
+from offbeat.language.config import TuneConfig
+from offbeat.language.law import Law
+from offbeat.language.playing import complete, evaluation, rewarded
+from offbeat.language.policy import DecisionPolicy, TextPolicy, restore_policy
+from offbeat.runs.folder import RunFolder
+from offbeat.sampling.scoring import Evaluation, summary
+from offbeat.seeds import Stream, env_seed, seeded_globals
+
+# Each step is a pass through the model, so an episode that never ends must be noticed soon.
+LONGEST_UNBOUNDED_EPISODE = 2000
+
+
+def evaluate_file(
+    path: Path, source_of: Callable[[], EnvSource], episodes: int, seed: int, deterministic: bool, *, has_env: bool
+) -> Evaluation:
+    tensors, header = storage.load_tensors(path)
+    with storage.expected_whole(path):
+        policy = restore_policy(tensors, header, seed, "cpu")
+    if isinstance(policy, DecisionPolicy):
+        return play_episodes(policy, source_of(), episodes, env_seed(seed, Stream.EVALUATION_ENVS), deterministic)
+    folder = RunFolder(path.parent)
+    if has_env or not folder.config.is_file() or folder.read_config()["kind"] != tasks.KIND:
+        raise InputError(f"{path} completes text, so it is scored only on the held-out prompts of a `tune` run.")
+    return _answer(policy, folder, episodes, None if deterministic else np.random.default_rng(seed))
+
+
+def check_env(policy: DecisionPolicy, source: EnvSource) -> None:
+    with seeded_globals(0), bare_env(source) as env:
+        space, actions = env.action_space, policy.decisions.actions
+        if isinstance(space, spaces.Discrete) and not all(isinstance(own, int) and own in space for own in actions):
+            raise InputError(f"The policy's actions are {actions!r:.200}, but {source.name} takes {space}.")
+        policy.act(env.reset(seed=0)[0])
+
+
+def play_episodes(
+    policy: DecisionPolicy, source: EnvSource, episodes: int, seed: int, deterministic: bool
+) -> Evaluation:
+    results = []
+    with seeded_globals(seed), bare_env(source) as env:
+        for episode in range(episodes):
+            obs, info = env.reset(seed=None if episode else seed)
+            total, length, is_over = 0.0, 0, False
+            while not is_over:
+                obs, reward, terminated, truncated, info = env.step(policy.act(obs, deterministic))
+                total, length, is_over = total + float(reward), length + 1, terminated or truncated
+                if not math.isfinite(total):
+                    raise RunError(f"{source.name} returned the reward {reward}, at step {length} of an episode.")
+                if not is_over and source.max_episode_steps is None and length >= LONGEST_UNBOUNDED_EPISODE:
+                    raise RunError(f"An episode of {source.name} has run {length:,} steps. Give --max-episode-steps.")
+            results.append((total, length, float(info.get("is_success", math.nan))))
+    return summary(*zip(*results, strict=True))
+
+
+def _answer(policy: TextPolicy, folder: RunFolder, most: int, rng: np.random.Generator | None) -> Evaluation:
+    config, tables = settings.build(TuneConfig, folder.read_config()["settings"]), tasks.tables_of(folder)
+    # Where the run drew its own held-out prompts, that number decided which they are.
+    config = replace(config, eval_episodes=most) if "eval_prompts" in tables else config
+    task = tasks.task_of(replace(config, sampler="fp32"), policy.model, tables, config.reward)
+    if not (prompts := task.held_out[:most]):
+        raise InputError(f"{folder.path} held no prompts out, so there are none to score it on.")
+    law = Law(config.temperature, config.top_k, config.top_p)
+    done = complete(policy.model, [own.ids for own in prompts], config.max_new_tokens, law, rng)
+    return evaluation(rewarded(policy.model, task.rewards, prompts, done, config.steps)[0], done, prompts)

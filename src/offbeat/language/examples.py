@@ -1,0 +1,196 @@
+"""Rows for a language model to imitate: decisions, or prompts with their completions."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offbeat.data.blocks import Block, canonical
+from offbeat.data.demos import episodes, roles
+from offbeat.data.demos.formats import Source, locate
+from offbeat.data.demos.limit import check_size
+from offbeat.data.demos.partition import Partition, partition_of
+from offbeat.data.demos.reading import described
+from offbeat.data.demos.sheet import Faults, Sheet, read_sheet
+from offbeat.data.tables import read_blocks
+from offbeat.errors import InputError
+from offbeat.language import records
+from offbeat.language.config import ImitationConfig
+from offbeat.language.decisions import Decisions, Side, label_of
+from offbeat.language.models import LanguageModel
+from offbeat.language.policy import observed_ids
+
+MOST_ACTIONS = 10_000
+
+
+@dataclass(frozen=True)
+class Example:
+    ids: list[int]
+    target: Any
+    """An action, or a completion's ids."""
+    sides: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Examples:
+    rows: list[Example]
+    decisions: Decisions | None
+    """None for completions."""
+    parts: Partition
+    account: tuple[str, ...]
+
+    def fingerprint(self) -> str:
+        rows = json.dumps([(own.ids, own.target, own.sides) for own in self.rows]).encode()
+        return hashlib.sha256(rows + self.parts.weights.tobytes() + self.parts.split.tobytes()).hexdigest()
+
+
+def found_in(data: Sequence[Any]) -> list[Any]:
+    """Files, and lists of rows."""
+    is_rows = [isinstance(own, list) and bool(own) and isinstance(own[0], Mapping) for own in data]
+    files = locate([own for own, flag in zip(data, is_rows, strict=True) if not flag])
+    if not all(isinstance(own, Path) for own in files) or not (files or any(is_rows)):
+        raise InputError("A language model clones from files, or from a list of rows that are each a mapping.")
+    return files + [own for own, flag in zip(data, is_rows, strict=True) if flag]
+
+
+def read_examples(
+    found: Sequence[Any], config: ImitationConfig, model: LanguageModel, decisions: Decisions | None = None
+) -> Examples:
+    """`decisions` are those of a policy that will go on learning."""
+    faults, sheets, by_sheet = Faults(config.drop_bad_rows), list[Sheet](), []
+    side = config.side if decisions is None else tuple(own.name for own in decisions.sides)
+    for own in found:
+        sheet, rows = _read(own, replace(config, side=side), model, faults)
+        if sheets and (sheet.roles.obs[1:], _completes(sheet)) != (sheets[0].roles.obs[1:], _completes(sheets[0])):
+            raise InputError(f"{sheet.source.name} has other columns than {sheets[0].source.name}. Give like files.")
+        sheets.append(sheet)
+        by_sheet.append(rows)
+    marks = [episodes.marks_of(sheet) for sheet in sheets]
+
+    def sound() -> list[Example]:
+        return [
+            rows[row] for sheet, rows in zip(sheets, by_sheet, strict=True) for row in np.flatnonzero(~sheet.is_bad)
+        ]
+
+    if _completes(sheets[0]):
+        decisions = None
+    elif sound():
+        decisions = decisions or _decisions(sound())
+        for sheet, rows in zip(sheets, by_sheet, strict=True):
+            _reject_strangers(sheet, rows, decisions)
+    parts = partition_of(sheets, marks, config, faults)
+    account = [line for pair in zip(sheets, marks, strict=True) for line in described(*pair)]
+    actions = [f"Actions: {decisions.actions!r:.300}."] if decisions else []
+    return Examples(sound(), decisions, parts, (*account, *actions, parts.account))
+
+
+def _completes(sheet: Sheet) -> bool:
+    return sheet.roles.obs[0] in ("prompt", "messages")
+
+
+def _read(found: Any, config: ImitationConfig, model: LanguageModel, faults: Faults) -> tuple[Sheet, list[Any]]:
+    is_file = isinstance(found, Path)
+    if is_file:
+        check_size(found.stat().st_size, str(found))
+    blocks = list(read_blocks(found, on_bad_row=faults.add) if is_file else records.blocks_of(found, "the rows"))
+    own = _roles(blocks[0], config)
+    source = Source(blocks[0].file, "table", blocks)
+    sheet = replace(read_sheet(source, lambda _: replace(own, obs=[], action=[]), faults), roles=own)
+    rows: list[Any] = []
+    for cells in _cells(blocks, [*own.obs, *own.action]):
+        try:
+            rows.append(
+                _completion(model, cells, config) if _completes(sheet) else _decision(model, cells, sheet, config)
+            )
+        except InputError as error:
+            rows.append(error)
+    sheet.reject(np.array([isinstance(row, InputError) for row in rows]), lambda row: str(rows[row]))
+    return sheet, rows
+
+
+def _cells(blocks: list[Block], names: list[str]) -> Iterator[dict[str, Any]]:
+    for block in blocks:
+        columns = {name: block.columns.get(name, [None] * len(block)) for name in names}
+        yield from ({name: records.plain(own[row]) for name, own in columns.items()} for row in range(len(block)))
+
+
+def _roles(block: Block, config: ImitationConfig) -> roles.Roles:
+    """The first of `obs` is what the model reads, and the rest are side inputs."""
+    if len(config.action) > 1:
+        raise InputError(f"--action names {len(config.action)} columns, but a language model picks a single action.")
+    if block.columns.keys() & {"target", "action", "ids"} or config.action:
+        sides = ["facing"] * ("facing" in block.columns) if config.side is None else config.side
+        obs = [records.column_of(block, "ids", "text"), *(records.column_of(block, canonical(own)) for own in sides)]
+        action = [records.column_of(block, *(map(canonical, config.action) if config.action else ("target", "action")))]
+    elif block.columns.keys() & {"prompt", "messages"}:
+        obs = [records.column_of(block, "prompt", "messages")]
+        action = [records.column_of(block, "completion")] if obs == ["prompt"] else []
+    else:
+        raise block.refuse(
+            0,
+            "a row needs `target` with `text` or `ids`, or `prompt` with `completion`, or `messages`, but the "
+            f"columns are {list(map(block.spelled, block.columns))!r:.300}.",
+        )
+    notes = roles.notes_of([name for name in block.columns if name not in obs + action])
+    return roles.Roles(obs, action, notes, [name for name in block.columns if name not in (*obs, *action, *notes)])
+
+
+def _decision(model: LanguageModel, cells: dict[str, Any], sheet: Sheet, config: ImitationConfig) -> Example:
+    target, sides = label_of(cells[sheet.roles.action[0]]), sheet.roles.obs[1:]
+    is_index = isinstance(target, int) and 0 <= target < MOST_ACTIONS
+    if not (is_index or (isinstance(target, str) and target)):
+        raise InputError(f"the target is {target!r:.60}, but must be a name, or an index under {MOST_ACTIONS:,}.")
+    if empty := [name for name in sides if cells[name] in (None, "")]:
+        raise InputError(f"column {sheet.spelled(empty[0])!r} is empty.")
+    ids = observed_ids(model, cells, config.max_prompt_tokens)
+    return Example(ids, target, {name: label_of(cells[name]) for name in sides})
+
+
+def _completion(model: LanguageModel, cells: dict[str, Any], config: ImitationConfig) -> Example:
+    """The two are tokenised apart, as they are when the model is given the one and writes the other."""
+    if "messages" in cells:
+        messages = records.text_of(cells["messages"], "list of messages")
+        if isinstance(messages, str) or len(messages) < 2 or messages[-1]["role"] != "assistant":
+            raise InputError("the messages must end with the assistant's answer to an earlier one.")
+        cells = {"prompt": messages[:-1], "completion": messages[-1:]}
+    prompt, completion = (records.text_of(cells[name], name) for name in ("prompt", "completion"))
+    if not isinstance(completion, str):
+        if len(completion) > 1 or not isinstance(completion[0]["content"], str):
+            raise InputError("the completion must be text, or a single message of text.")
+        completion = completion[0]["content"]
+    target = [*records.bare_ids(model, completion), *_closing(model, is_chat=not isinstance(prompt, str))]
+    if not target:
+        raise InputError("the completion has no tokens.")
+    return Example(records.prompt_ids(model, prompt, len(target), config.max_prompt_tokens), target, {})
+
+
+def _closing(model: LanguageModel, *, is_chat: bool) -> list[int]:
+    """The stop token to teach: the one that the chat template ends a turn with, or the tokenizer's."""
+    if is_chat and len(model.stop_ids) > 1:
+        turns = [{"role": "user", "content": "Ready?"}, {"role": "assistant", "content": "Go."}]
+        after = records.bare_ids(model, records.chat_text(model, turns).rpartition("Go.")[2])
+        return [own for own in after if own in model.stop_ids][:1] or model.stop_ids[:1]
+    return model.stop_ids[:1]
+
+
+def _decisions(rows: list[Example]) -> Decisions:
+    targets = {row.target for row in rows}
+    are_indices = all(isinstance(own, int) for own in targets)
+    sides = [Side.fitted(name, [row.sides[name] for row in rows]) for name in rows[0].sides]
+    return Decisions(list(range(max(targets) + 1)) if are_indices else sorted(targets, key=str), sides)
+
+
+def _reject_strangers(sheet: Sheet, rows: list[Any], decisions: Decisions) -> None:
+    problems = {}
+    for index in np.flatnonzero(~sheet.is_bad).tolist():
+        try:
+            decisions.features(rows[index].sides)
+        except InputError as error:
+            problems[index] = str(error)
+        if rows[index].target not in decisions.actions:
+            problems[index] = f"the target {rows[index].target!r} is none of {decisions.actions!r:.200}."
+    sheet.reject(np.isin(np.arange(len(rows)), list(problems)), problems.__getitem__)

@@ -1,0 +1,171 @@
+"""Cloning into a language model: the weighted epoch, on decisions or on completions."""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from offbeat import settings
+from offbeat.cloning.config import Usual, with_defaults
+from offbeat.cloning.learner import Learner, Lesson
+from offbeat.cloning.loop import Course, run_rounds
+from offbeat.cloning.rows import confusion
+from offbeat.cloning.training import data_record, env_of
+from offbeat.data.demos.episodes import TRAIN, VALIDATION
+from offbeat.envs.sources import EnvLike, EnvSource
+from offbeat.errors import InputError
+from offbeat.language.config import ImitationConfig
+from offbeat.language.decisions import Decisions
+from offbeat.language.evaluation import check_env, play_episodes
+from offbeat.language.examples import Examples, found_in, read_examples
+from offbeat.language.forward import Halves
+from offbeat.language.law import Law
+from offbeat.language.policy import DecisionPolicy, TextPolicy
+from offbeat.language.scoring import score
+from offbeat.language.starting import pinned, starting_model
+from offbeat.pages.plain import printable
+from offbeat.policies.tensors import standing_in
+from offbeat.runs.folder import RunFolder
+from offbeat.runs.journal import Watch
+from offbeat.runs.result import Result
+from offbeat.runs.starting import Launch, check_runnable, new_record
+from offbeat.runs.supervision import start_runs
+
+KIND = "clone_language"
+USUAL = Usual(effective_batch=16, learning_rate=5e-4, epochs=3, least_steps=1, least_round=10)
+FULL_RATE = 2e-5
+MOST_ROWS_FOR_THE_FIT = 256
+
+
+@dataclass(frozen=True)
+class _Pupil:
+    policy: TextPolicy | DecisionPolicy
+    examples: Examples
+
+
+class _Networks(nn.Module):
+    """Its parameters have the names of the policy's own, and it never turns dropout on."""
+
+    def __init__(self, policy: TextPolicy | DecisionPolicy) -> None:
+        super().__init__()
+        self.network, self.head = policy.model.network, getattr(policy, "head", None)
+
+    def train(self, mode: bool = True) -> "_Networks":
+        return self
+
+
+def start_run(data: Any, env: EnvLike | None, values: dict[str, Any], launch: Launch) -> Result:
+    asked = settings.build(ImitationConfig, values)
+    check_runnable(asked)
+    found, source = found_in(data), env_of(env, asked)
+    pupils = [_pupil(found, asked, source)]
+    policy, examples = pupils[0].policy, pupils[0].examples
+    if launch.watch.progress:
+        print(*map(printable, examples.account), sep="\n", file=sys.stderr, flush=True)
+    config = pinned(asked, policy.model, values)
+    usual = replace(USUAL, learning_rate=FULL_RATE) if config.full_weights else USUAL
+    config = with_defaults(config, usual, examples.parts.counts["train_rows"])
+    record = new_record(KIND, source, asked, config, launch.metadata) | data_record(found, source)
+    record["policy"] = examples.decisions and examples.decisions.to_json()
+    del policy, examples
+
+    def run(folder: RunFolder, seed: int) -> Result:
+        own = replace(config, seed=seed)
+        if seed != config.seed:
+            pupils.clear()
+        return _run(folder, own, pupils.pop() if pupils else _pupil(found, own, source), source, launch.watch)
+
+    return start_runs(launch.out, record, launch.seeds, run)
+
+
+def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, Any], watch: Watch) -> Result:
+    """Read the same data again, and go on from the checkpoint with `changes` to the settings."""
+    record = folder.read_config()
+    config = settings.build(ImitationConfig, {**record["settings"], **changes})
+    folder.check_new_total(config.steps)
+    check_runnable(config)
+    source = None if env is None and record["env"] is None else folder.env_source(env)
+    start = replace(config, init=None) if folder.checkpoint.exists() else config
+    decisions = record["policy"] and Decisions.from_json(record["policy"])
+    return _run(folder, config, _pupil(found_in(folder.data_paths()), start, source, decisions), source, watch)
+
+
+def _pupil(
+    found: list[Any], config: ImitationConfig, source: EnvSource | None, known: Decisions | None = None
+) -> _Pupil:
+    model, earlier = starting_model(config)
+    examples = read_examples(found, config, model, getattr(earlier, "decisions", known))
+    if examples.decisions is None:
+        if source is not None:
+            raise InputError("These rows are prompts and completions, which play no environment. Leave --env out.")
+        longest = max(len(row.target) for row in examples.rows)
+        return _Pupil(TextPolicy(model, longest + longest // 2, {}), examples)
+    policy = (
+        earlier if isinstance(earlier, DecisionPolicy) else DecisionPolicy(model, examples.decisions, {}, config.seed)
+    )
+    if source is not None:
+        check_env(policy, source)
+    return _Pupil(policy, examples)
+
+
+def _run(folder: RunFolder, config: ImitationConfig, pupil: _Pupil, source: EnvSource | None, watch: Watch) -> Result:
+    policy, examples = pupil.policy, pupil.examples
+    policy.metadata = folder.read_config()["metadata"]
+    train, validation = (np.flatnonzero(examples.parts.split == own) for own in (TRAIN, VALIDATION))
+    lengths = np.array([len(row.ids) + (0 if examples.decisions else len(row.target)) for row in examples.rows])
+    size = config.microbatch or config.effective_batch or 1
+    lesson = Lesson(_Networks(policy), _losses(pupil), examples.parts.weights, train, validation, size, lengths)
+    fits: dict[int, dict[str, Any]] = {}
+
+    def at_its_best(learner: Learner) -> Any:
+        return standing_in(learner.trained, {name: torch.from_numpy(own) for name, own in learner.best.items()})
+
+    def write(learner: Learner, provenance: dict[str, Any]) -> dict[str, Any]:
+        with at_its_best(learner):
+            policy.save(folder.policy, provenance)
+            policy.model.export(folder.model)
+            if provenance["steps"] not in fits:
+                fits[provenance["steps"]] = _fit(pupil, validation if len(validation) else train)
+        split = "validation" if len(validation) else "training"
+        return {"account": examples.account, "split": split, **fits[provenance["steps"]]}
+
+    def play(learner: Learner, seed: int) -> float:
+        assert source is not None and isinstance(policy, DecisionPolicy)
+        with at_its_best(learner):
+            return play_episodes(policy, source, config.eval_episodes, seed, deterministic=True).mean_return
+
+    course = Course(lesson, write, play if source else None, examples.fingerprint(), examples.parts.counts, {})
+    return run_rounds(folder, config, course, folder.read_checkpoint(), watch)
+
+
+def _losses(pupil: _Pupil) -> Callable[[np.ndarray], Tensor]:
+    policy, rows, halves = pupil.policy, pupil.examples.rows, Halves(pupil.policy.model.network)
+
+    def losses_of(part: np.ndarray) -> Tensor:
+        ids, targets = [rows[row].ids for row in part], [rows[row].target for row in part]
+        if isinstance(policy, TextPolicy):
+            return -score(halves, ids, targets, Law()).logp.sum(dim=1)
+        logp = policy.head(ids, np.stack([policy.decisions.features(rows[row].sides) for row in part]))
+        return -logp[range(len(part)), list(map(policy.decisions.actions.index, targets))]
+
+    return losses_of
+
+
+def _fit(pupil: _Pupil, judged: np.ndarray) -> dict[str, Any]:
+    policy, examples = pupil.policy, pupil.examples
+    if isinstance(policy, TextPolicy):
+        return {"errors": [], "confusions": []}
+    judged = judged[examples.parts.weights[judged] > 0]
+    judged = judged[:: -(-len(judged) // MOST_ROWS_FOR_THE_FIT)]
+    rows, actions = [examples.rows[row] for row in judged], policy.decisions.actions
+    chosen, _ = policy.act_batch([{"ids": row.ids, **row.sides} for row in rows])
+    truth, guess = (np.array(list(map(actions.index, own))) for own in ([row.target for row in rows], chosen))
+    table = confusion(truth, guess, examples.parts.weights[judged].astype(np.float64))
+    return {
+        "errors": [],
+        "confusions": [{"name": "target", **table, "options": [actions[n] for n in table["options"]]}],
+    }

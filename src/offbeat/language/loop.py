@@ -1,0 +1,134 @@
+"""The tuning loop: sample groups, reward them, learn, measure the mismatch, and hand the sampler its new weights."""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from offbeat.auditing.watchdog import Watchdog
+from offbeat.language.config import TuneConfig
+from offbeat.language.law import Law
+from offbeat.language.learner import Batch, Learner
+from offbeat.language.models import LanguageModel
+from offbeat.language.playing import complete, evaluation, rewarded
+from offbeat.language.policy import TextPolicy
+from offbeat.language.prompts import Prompt, fingerprint
+from offbeat.language.rewards import Reward
+from offbeat.language.sampler import sample
+from offbeat.language.twin import Twin
+from offbeat.runs.folder import RunFolder
+from offbeat.runs.interrupts import held_interrupts
+from offbeat.runs.journal import Journal, Row, Watch
+from offbeat.runs.result import Result
+from offbeat.sampling.selection import keep_if_best
+from offbeat.seeds import Stream, generator
+
+CALIBRATION_PROMPTS, CALIBRATION_TOKENS = 8, 16
+
+
+@dataclass(frozen=True)
+class Task:
+    model: LanguageModel
+    prompts: Sequence[Prompt]
+    held_out: Sequence[Prompt]
+    rewards: Sequence[Reward]
+
+
+def run_tuning(folder: RunFolder, config: TuneConfig, task: Task, watch: Watch) -> Result:
+    """Train from the folder's checkpoint, or from the model's weights as they are if it has none."""
+    assert config.eval_every is not None
+    model, (tensors, saved) = task.model, folder.read_checkpoint() or (None, {})
+    # Before any weights are restored, so that a resumed run has the same sampler.
+    calibration = saved.get("calibration") or _calibration(config, task)
+    twin = Twin(model.network, config.sampler, config.sampler_bits, calibration)
+    learner = Learner(config, model, tensors)
+    policy = TextPolicy(model, config.max_new_tokens, folder.read_config()["metadata"])
+    watchdog = Watchdog(folder.logprobs, saved.get("watchdog"), saved.get("steps", 0))
+    latest: Row = saved.get("latest", {"mean_return": None})
+
+    with contextlib.ExitStack() as stack:
+        journal = stack.enter_context(Journal(folder, config.steps, saved, watch, config.tensorboard))
+        interrupts = stack.enter_context(held_interrupts())
+
+        def save() -> None:
+            header = {"prompts": fingerprint(task.prompts), "calibration": calibration, "latest": latest}
+            journal.checkpoint(learner.state(), header | {"watchdog": watchdog.flush()})
+            policy.save(folder.policy, {"steps": journal.steps})
+            model.export(folder.model)
+
+        def end_row(row: Row, evaluates: bool) -> None:
+            try:
+                if evaluates and task.held_out:
+                    with interrupts.allowed(), journal.timing("eval_seconds"):
+                        done = complete(
+                            model, [own.ids for own in task.held_out], config.max_new_tokens, learner.law, None
+                        )
+                        rewards, _ = rewarded(model, task.rewards, task.held_out, done, row["steps"])
+                        row |= keep_if_best(policy, folder, evaluation(rewards, done, task.held_out), row["steps"])
+            finally:
+                latest.update({key: row[key] for key in ("mean_return", "eval_return") if key in row})
+                journal.end_row(row)
+
+        try:
+            if task.held_out and not saved:
+                end_row({"steps": 0}, evaluates=True)
+            while journal.steps < config.steps:
+                number = -(-journal.steps // config.updates_per_batch)
+                with interrupts.allowed(), journal.timing("collect_seconds"):
+                    batch, seen = _collect(config, task, twin, learner, number, journal.steps)
+                row = journal.begin_row(steps=min(config.updates_per_batch, config.steps - journal.steps))
+                with journal.timing("update_seconds"):
+                    learned, logp_train = learner.learn(batch, row["steps"] - journal.steps)
+                row |= seen | learned
+                row |= watchdog.add(logp_train, [own.logp_sampler for own in batch.completions], row["steps"])
+                end_row(row, row["steps"] >= config.steps or journal.passes_multiple(config.eval_every, row))
+                watchdog.sound_alarm(stops=config.stop_on_bug)
+                journal.save_if_due(config.checkpoint_seconds, save)
+                with interrupts.allowed():
+                    if watch.asks_to_stop(row):
+                        break
+        finally:
+            if journal.is_whole:
+                save()
+    details = {"eval_return": latest.get("eval_return"), "model": str(folder.model)}
+    return Result(folder.path, journal.steps, latest["mean_return"], details=details)
+
+
+def _collect(
+    config: TuneConfig, task: Task, twin: Twin, learner: Learner, number: int, steps: int
+) -> tuple[Batch, Row]:
+    """Batch `number`, which follows from the seed and the weights alone, and what there is to log about it."""
+    chosen = _prompts_of_batch(config, task.prompts, number)
+    twin.take_weights()
+    with twin.running() as halves:
+        ids, rng = [own.ids for own in chosen], generator(config.seed, Stream.ACTIONS, number)
+        done = sample(halves, ids, config.group_size, config.max_new_tokens, task.model.stop_ids, learner.law, rng)
+    owners = [prompt for prompt in chosen for _ in range(config.group_size)]
+    rewards, seen = rewarded(task.model, task.rewards, owners, done, steps)
+    if not np.isnan(rewards).all():
+        seen["mean_return"] = float(np.nanmean(rewards))
+    seen["mean_length"] = float(np.mean([len(own.ids) for own in done]))
+    seen["cut_off_share"] = float(np.mean([own.is_cut_off for own in done]))
+    return Batch([own.ids for own in owners], done, rewards), seen
+
+
+def _prompts_of_batch(config: TuneConfig, prompts: Sequence[Prompt], number: int) -> list[Prompt]:
+    """Each pass over the prompts has an order of its own."""
+    first_pass, skipped = divmod(number * config.batch_prompts, len(prompts))
+    orders = (
+        generator(config.seed, Stream.MINIBATCHES, n).permutation(len(prompts)) for n in itertools.count(first_pass)
+    )
+    indices = itertools.islice(itertools.chain.from_iterable(orders), skipped, skipped + config.batch_prompts)
+    return [prompts[index] for index in indices]
+
+
+def _calibration(config: TuneConfig, task: Task) -> list[list[int]]:
+    """Texts like those that the sampler will meet: some prompts, and how the starting model goes on."""
+    if config.sampler != "int8":
+        return []
+    prompts = [own.ids for own in task.prompts[:: max(1, len(task.prompts) // CALIBRATION_PROMPTS)]]
+    length, rng = min(CALIBRATION_TOKENS, config.max_new_tokens), generator(config.seed, Stream.DEMONSTRATIONS)
+    done = complete(task.model, prompts[:CALIBRATION_PROMPTS], length, Law(config.temperature), rng)
+    return [[*prompt, *own.ids] for prompt, own in zip(prompts, done, strict=False)]

@@ -1,0 +1,88 @@
+"""The prompts of a tuning run, and which of them are held out."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from offbeat.data.demos.episodes import SPLITS, TRAIN, VALIDATION
+from offbeat.errors import InputError
+from offbeat.language import records
+from offbeat.language.config import TuneConfig
+from offbeat.language.models import LanguageModel
+from offbeat.language.records import Text
+from offbeat.seeds import Stream, generator
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: Text
+    columns: dict[str, Any]
+    """The rest of its row, by the names that the file has."""
+    where: str
+    ids: tuple[int, ...] = ()
+
+
+def read_prompts(source: Any, name: str = "prompts") -> list[Prompt]:
+    prompts = []
+    for block in records.blocks_of(source, name):
+        column = records.column_of(block, "prompt", "messages")
+        others = {block.spelled(key): cells for key, cells in block.columns.items() if key != column}
+        for row in range(len(block)):
+            with records.at(block.where(row)):
+                text = records.text_of(block.columns[column][row], "prompt")
+            own = {key: records.plain(cells[row]) for key, cells in others.items()}
+            prompts.append((Prompt(text, own, block.where(row)), block.is_all_text))
+    names = dict.fromkeys(key for prompt, _ in prompts for key in prompt.columns)
+    for key in names:
+        cells = [prompt.columns.get(key) for prompt, _ in prompts]
+        for (prompt, _), cell in zip(prompts, _typed(cells) if prompts[0][1] else cells, strict=True):
+            prompt.columns[key] = cell
+    return [prompt for prompt, _ in prompts]
+
+
+def tokenised(model: LanguageModel, prompts: Sequence[Prompt], room: int, limit: int | None = None) -> list[Prompt]:
+    def one(prompt: Prompt) -> Prompt:
+        with records.at(prompt.where):
+            return replace(prompt, ids=tuple(records.prompt_ids(model, prompt.text, room, limit)))
+
+    return list(map(one, prompts))
+
+
+def split(
+    prompts: list[Prompt], held_out: list[Prompt] | None, config: TuneConfig
+) -> tuple[list[Prompt], list[Prompt]]:
+    """Those to train on, and those to evaluate on. Copies of one prompt stay on one side."""
+    parts = [_part(prompt) for prompt in prompts]
+    train, given = ([own for own, part in zip(prompts, parts, strict=True) if part == n] for n in (TRAIN, VALIDATION))
+    if not train:
+        raise InputError(f"{prompts[0].where}: no prompt has the split 'train'.")
+    if held_out or given or not config.eval_episodes:
+        return train, (held_out or given)[: config.eval_episodes]
+    distinct = list(dict.fromkeys(prompt.ids for prompt in train))
+    count = min(config.eval_episodes, int(config.validation * len(distinct)))
+    chosen = {distinct[index] for index in generator(config.seed, Stream.SPLIT).permutation(len(distinct))[:count]}
+    return [own for own in train if own.ids not in chosen], list(
+        {own.ids: own for own in train if own.ids in chosen}.values()
+    )
+
+
+def fingerprint(prompts: Sequence[Prompt]) -> str:
+    return hashlib.sha256(json.dumps([prompt.ids for prompt in prompts]).encode()).hexdigest()
+
+
+def _part(prompt: Prompt) -> int:
+    label = next((cell for key, cell in prompt.columns.items() if key.strip().lower() == "split"), None)
+    part = SPLITS.get(str(label or "train").strip().lower())
+    if part is None:
+        raise InputError(f"{prompt.where}: column 'split' holds {label!r}, not train, validation or test.")
+    return part
+
+
+def _typed(cells: list[Any]) -> list[Any]:
+    """A column of a CSV is numbers, lists or objects if all its cells are that in JSON. So 007 stays text."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return [json.loads(cell) if cell else None for cell in cells]
+    return cells

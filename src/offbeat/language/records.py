@@ -1,0 +1,123 @@
+"""Tables whose cells are text, chat messages or token ids."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from offbeat.data.blocks import Block
+from offbeat.data.tables import read_blocks
+from offbeat.errors import InputError, did_you_mean
+from offbeat.language.models import LanguageModel
+
+Text = str | list[dict[str, Any]]
+"""Plain text, or chat messages."""
+
+
+def blocks_of(source: Any, name: str) -> Iterator[Block]:
+    """A file's rows, or those of a list of texts or mappings."""
+    if isinstance(source, str | os.PathLike):
+        yield from read_blocks(source)
+        return
+    try:
+        rows = [row if isinstance(row, Mapping) else {"prompt": row} for row in source]
+    except TypeError:
+        rows = []
+    if not rows:
+        raise InputError(f"{name} is {source!r:.80}, but must be a file, or a list of rows.")
+    keys = dict.fromkeys(key for row in rows for key in row)
+    yield Block(name, "row", range(1, len(rows) + 1), {key: [row.get(key) for row in rows] for key in keys})
+
+
+def column_of(block: Block, *names: str) -> str:
+    """The first of these that the table has."""
+    if found := next((name for name in names if name in block.columns), None):
+        return found
+    spelled = list(map(block.spelled, block.columns))
+    raise block.refuse(0, f"there is no column {names[0]!r}, only {spelled!r:.300}.{did_you_mean(names[0], spelled)}")
+
+
+def plain(cell: Any) -> Any:
+    """As JSON would have given it."""
+    if isinstance(cell, np.ndarray | np.generic):
+        cell = cell.tolist()
+    if isinstance(cell, dict):
+        return {key: plain(value) for key, value in cell.items()}
+    if isinstance(cell, list | tuple):
+        return list(map(plain, cell))
+    return cell.decode(errors="replace") if isinstance(cell, bytes) else cell
+
+
+def text_of(cell: Any, what: str) -> Text:
+    """A spreadsheet holds chat messages as JSON inside a cell."""
+    cell = plain(cell)
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        with contextlib.suppress(ValueError, RecursionError):
+            cell = parsed if _is_chat(parsed := json.loads(cell)) else cell
+    if isinstance(cell, int | float) and not isinstance(cell, bool) and cell == cell:
+        return str(cell)
+    if cell is None or cell == "" or cell == []:
+        raise InputError(f"the {what} is missing or empty.")
+    if not (isinstance(cell, str) or _is_chat(cell)):
+        raise InputError(
+            f"the {what} is {cell!r:.80}, but must be text, or messages that each have a role and content."
+        )
+    return cell
+
+
+def prompt_ids(model: LanguageModel, prompt: Text, room: int, limit: int | None = None) -> list[int]:
+    """Text is read as it stands, and messages through the chat template. `room` more tokens must fit after it."""
+    if isinstance(prompt, str):
+        return fitting(model, model.tokenizer(prompt, verbose=False)["input_ids"], room, limit)
+    is_begun = prompt[-1]["role"] == "assistant"
+    text = chat_text(model, prompt, add_generation_prompt=not is_begun, continue_final_message=is_begun)
+    return fitting(model, bare_ids(model, text), room, limit)
+
+
+def bare_ids(model: LanguageModel, text: str) -> list[int]:
+    return model.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def chat_text(model: LanguageModel, messages: list[dict[str, Any]], **options: bool) -> str:
+    from jinja2 import TemplateError
+
+    if not model.tokenizer.chat_template:
+        raise InputError(f"these are chat messages, but {model.recipe.name} has no chat template. Give plain text.")
+    try:
+        return model.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+    except (TemplateError, TypeError, ValueError) as error:
+        raise InputError(f"the chat template refuses these messages: {error}") from error
+
+
+def fitting(model: LanguageModel, ids: list[int], room: int, limit: int | None = None) -> list[int]:
+    if not ids:
+        raise InputError("the prompt has no tokens.")
+    if not 0 <= min(ids) <= max(ids) < model.vocabulary:
+        raise InputError(f"the ids run from {min(ids)} to {max(ids)}, but the model has {model.vocabulary} tokens.")
+    if limit is not None and len(ids) > limit:
+        raise InputError(f"the prompt is too long: {len(ids):,} tokens, where --max-prompt-tokens is {limit:,}.")
+    if model.positions is not None and len(ids) + room > model.positions:
+        raise InputError(
+            f"the prompt is too long: its {len(ids):,} tokens and {room:,} more do not fit in the model's "
+            f"{model.positions:,} positions. Shorten it, or what follows it."
+        )
+    return ids
+
+
+@contextlib.contextmanager
+def at(where: str) -> Iterator[None]:
+    """Say where a row that is refused came from."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from error
+
+
+def _is_chat(cell: Any) -> bool:
+    def is_message(own: Any) -> bool:
+        return isinstance(own, dict) and isinstance(own.get("role"), str) and own.get("content") is not None
+
+    return isinstance(cell, list) and bool(cell) and all(map(is_message, cell))

@@ -1,0 +1,121 @@
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from offbeat.language import objective
+from offbeat.language.config import TuneConfig
+from offbeat.language.learner import Batch, Learner
+from offbeat.language.sampler import Completion
+
+CONFIG = TuneConfig(group_size=3, learning_rate=0.0, max_grad_norm=1e9, max_new_tokens=4)
+PROMPTS = [[5, 6, 7]] * 3 + [[8]] * 3 + [[9, 9]] * 3
+COMPLETIONS = [[3, 4, 2], [2], [7, 7, 7, 7], [4, 2], [5, 6, 7, 8], [9, 2], [2], [3, 2], [4, 4, 2]]
+REWARDS = np.array([1, 0, 0.5, 0, 2, 2, 0.1, 0.1, 0.1])
+
+
+def log_probs(model, prompt, ids):
+    logits = model.network(input_ids=torch.tensor([[*prompt, *ids]])).logits[0, len(prompt) - 1 : -1]
+    return logits.log_softmax(dim=1)[range(len(ids)), ids]
+
+
+def batch_of(model, rewards=REWARDS):
+    rng, done = np.random.default_rng(0), []
+    for prompt, ids in zip(PROMPTS, COMPLETIONS, strict=True):
+        off = log_probs(model, prompt, ids).detach().numpy() + rng.normal(0, 0.6, len(ids))
+        done.append(Completion(ids, off.astype(np.float32), None, ids[-1] != 2))
+    return Batch(PROMPTS, done, rewards)
+
+
+def flat(gradients):
+    return torch.cat([own.flatten() for own in gradients])
+
+
+def gradient(model, batch, **changes):
+    Learner(replace(CONFIG, **changes), model).learn(batch)
+    return flat(own.grad for own in model.trained().values())
+
+
+def test_advantages_match_worked_values():
+    rewards = np.array([[1.0, 2, 6], [0.1, 0.1, 0.1], [np.nan, 1, 3], [np.nan] * 3, [np.nan, np.nan, 5]])
+    assert objective.advantages_of(rewards, "none").tolist() == [[-2, -1, 3], [0, 0, 0], [0, -1, 1], [0] * 3, [0] * 3]
+    scaled = objective.advantages_of(rewards, "group")
+    np.testing.assert_allclose(scaled[[0, 2]], [np.array([-2, -1, 3]) / 7**0.5, np.array([0, -1, 1]) / 2**0.5], 1e-3)
+    assert not scaled[[1, 3, 4]].any()
+    whole = objective.advantages_of(np.array([[0.0, 2], [4, 6]]), "batch")
+    np.testing.assert_allclose(whole, np.array([[-1, 1], [-1, 1]]) / (20 / 3) ** 0.5, 1e-3)
+
+
+def test_asymmetric_bounds_are_on_the_ratio_and_not_its_inverse():
+    logp = torch.tensor([[0.85, 0.95, 1.3, 1.6]] * 2).log().requires_grad_()
+    losses, is_clipped = objective.surrogate(logp, torch.zeros(2, 4), torch.tensor([1.0, -1.0]), low=0.1, high=0.5)
+    torch.testing.assert_close(losses, torch.tensor([[-0.85, -0.95, -1.3, -1.5], [0.9, 0.95, 1.3, 1.6]]))
+    assert torch.equal(torch.autograd.grad(losses.sum(), logp)[0] == 0, is_clipped)
+
+
+@pytest.mark.parametrize(
+    ("correction", "how", "masks"),
+    [("none", "token", False), ("token_tis", "sequence", True), ("seq_tis", "constant", False), ("seq", "token", True)],
+)
+def test_the_gradient_is_weighted_reinforce(model_of, correction, how, masks):
+    model = model_of("llama")
+    batch, loss = batch_of(model), 0
+    counted = [row for row, ids in enumerate(COMPLETIONS) if ids[-1] == 2 or not masks]
+    for row in counted:
+        logp = log_probs(model, PROMPTS[row], COMPLETIONS[row])
+        ratio = (logp.detach() - torch.tensor(batch.completions[row].logp_sampler)).exp()
+        weight = {"none": 1, "token_tis": ratio.clamp(max=2), "seq_tis": min(ratio.prod(), 2), "seq": ratio.prod()}
+        tokens = sum(len(COMPLETIONS[own]) for own in counted)
+        divisor = {"token": tokens, "sequence": len(counted) * len(logp), "constant": len(counted) * 4}[how]
+        advantage = REWARDS[row] - REWARDS[row // 3 * 3 :][:3].mean()
+        loss = loss - (weight[correction] * logp).sum() * advantage / divisor
+    expected = flat(torch.autograd.grad(loss, list(model.trained().values())))
+    changes = {"correction": correction, "loss_normalisation": how, "mask_cut_off": masks, "advantage_scaling": "none"}
+    torch.testing.assert_close(gradient(model, batch, **changes), expected, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("shape", "how"), list(itertools.product(["llama", "gpt2"], ["token", "sequence"])))
+def test_updates_do_not_depend_on_the_microbatch(model_of, shape, how):
+    def after(microbatch):
+        model = model_of(shape)
+        changes = {"learning_rate": 3e-3, "kl_coef": 0.3, "correction": "seq_tis", "loss_normalisation": how}
+        metrics, _ = Learner(replace(CONFIG, microbatch=microbatch, **changes), model).learn(batch_of(model), 2)
+        return metrics, flat(own.grad for own in model.trained().values())
+
+    (whole, expected), *others = map(after, (9, 1, 4))
+    assert whole["clip_fraction"] > 0
+    assert whole["reference_kl"] > 0
+    for metrics, own in others:
+        assert metrics == pytest.approx(whole, rel=1e-2)
+        torch.testing.assert_close(own, expected, atol=2e-3, rtol=1e-2)
+
+
+def test_the_kl_is_to_the_starting_weights(model_of):
+    model, start = model_of("llama"), model_of("llama")
+    learner = Learner(replace(CONFIG, kl_coef=1.0), model)
+    for own in model.trained().values():
+        own.data *= 0.5
+    metrics, _ = learner.learn(batch_of(model, np.zeros(9)))
+    gaps = torch.cat(
+        [log_probs(start, *own) - log_probs(model, *own) for own in zip(PROMPTS, COMPLETIONS, strict=True)]
+    )
+    kl = (gaps.exp() - gaps - 1).mean()
+    assert metrics["reference_kl"] == pytest.approx(kl.item(), rel=1e-3)
+    expected = flat(torch.autograd.grad(kl, list(model.trained().values())))
+    torch.testing.assert_close(flat(own.grad for own in model.trained().values()), expected, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("fault", ["equal rewards", "no rewards", "all masked"])
+def test_a_batch_with_nothing_to_teach_changes_nothing(model_of, fault):
+    model = model_of("gpt2")
+    learner = Learner(replace(CONFIG, learning_rate=0.01, mask_cut_off=True), model)
+    learner.learn(batch_of(model))  # so that Adam has momentum
+    before = flat(model.trained().values()).detach()
+    batch = batch_of(model, {"equal rewards": np.full(9, 0.1), "no rewards": np.full(9, np.nan)}.get(fault, REWARDS))
+    if fault == "all masked":
+        batch = replace(batch, completions=[own._replace(is_cut_off=True) for own in batch.completions])
+    metrics, logp_train = learner.learn(batch)
+    assert np.isfinite([*metrics.values(), *np.concatenate(logp_train)]).all()
+    assert torch.equal(flat(model.trained().values()), before)

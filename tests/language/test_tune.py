@@ -1,0 +1,200 @@
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from helpers import metrics
+
+import offbeat
+from offbeat.language import loop
+from offbeat.storage import load_tensors
+
+REWARDS = """
+def echoes(completions, letter, **kwargs):
+    return [own.count(wanted) / 3 for own, wanted in zip(completions, letter)]
+"""
+ROWS = [
+    {"prompt": f"{n:03b}".replace("0", "c").replace("1", "d") + own, "letter": own} for n in range(20) for own in "ab"
+]
+QUICK = {"max_new_tokens": 3, "batch_prompts": 4, "lora_rank": 4, "learning_rate": 0.01, "progress": False}
+
+
+@pytest.fixture
+def tune(folder_of):
+    Path("rewards.py").write_text(REWARDS)
+    Path("prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+
+    def run(shape="llama", **changes):
+        usual = {"prompts": "prompts.jsonl", "reward": "rewards.py:echoes", "steps": 3, **QUICK}
+        return offbeat.tune(folder_of(shape, "abcdu:"), **usual | changes)
+
+    return run
+
+
+def weights(run):
+    return np.concatenate([own.ravel() for _, own in sorted(load_tensors(Path(run, "policy.safetensors"))[0].items())])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"shape": "gpt2", "sampler": "int8", "top_k": 6},
+        {"full_weights": True, "learning_rate": 2e-3, "sampler": "bf16"},
+    ],
+    ids=["llama", "gpt2-int8", "full-bf16"],
+)
+def test_it_learns_and_other_libraries_load_the_result(tune, changes):
+    result = tune(**{"steps": 60, "batch_prompts": 8, "temperature": 2, "learning_rate": 3e-3} | changes)
+    assert metrics(result.run)[0]["eval_return"] < 0.5
+    assert result.details["eval_return"] > 0.9
+    assert offbeat.evaluate(result).mean_return == result.details["eval_return"]
+    assert offbeat.audit(result).cause == ("drift" if changes else "match")
+    assert offbeat.load(result).act_batch(["ccda", "dcdcb"]) == ["aaa", "bbb"]
+
+    loader = transformers.AutoModelForCausalLM if "full_weights" in changes else peft.AutoPeftModelForCausalLM
+    network, tokenizer = (own.from_pretrained(result.run / "model") for own in (loader, transformers.AutoTokenizer))
+    ids = network.generate(**tokenizer("dcdcb", return_tensors="pt"), max_new_tokens=3, do_sample=False)
+    assert tokenizer.decode(ids[0]) == "dcdcbbbb"
+
+
+def test_the_command_line_and_its_report(tune, folder_of, cli, visit):
+    words = ["--prompts", "prompts.jsonl", "--reward", "rewards.py:echoes,rewards.py:echoes", "--reward-weights", "1,2"]
+    done = cli("tune", folder_of("llama"), *words, "--steps", 12, "--max-new-tokens", 4, "--out", "run", "--json")
+    assert json.loads(done.out)["steps"] == 12
+    last = metrics("run")[-1]
+    assert last["mean_return"] == pytest.approx(3 * last["reward/echoes"])
+    assert {"entropy", "mean_length", "equal_reward_share", "mismatch_k3"} <= last.keys()
+    text = visit(Path("run/report.html")).inner_text("body")
+    assert all(title in text for title in ("Held-out reward", "Mismatch", "Groups with equal rewards"))
+    assert "Recordings hold only numbers" in cli("record", "run").err
+
+
+def test_a_resumed_run_equals_an_unbroken_one(tune):
+    changes = {"steps": 8, "sampler": "int8", "kl_coef": 0.1, "updates_per_batch": 2, "prompts": ROWS}
+    whole = tune(**changes)
+    part = tune(**changes, callback=lambda row: row["steps"] < 4)
+    assert part.steps == 4
+    offbeat.resume(part, progress=False)
+    np.testing.assert_array_equal(weights(part), weights(whole))
+    assert [row["steps"] for row in metrics(part.run)] == [0, 2, 4, 6, 8]
+    assert offbeat.audit(part).estimates == offbeat.audit(whole).estimates
+
+
+def test_resuming_needs_the_same_prompts_and_a_function_again(tune):
+    def constant(completions):
+        return [1] * len(completions)
+
+    result = tune(reward=constant)
+    with pytest.raises(offbeat.InputError, match="give it again"):
+        offbeat.resume(result, steps=4)
+    assert offbeat.resume(result, steps=4, reward=constant, progress=False).steps == 4
+    Path("prompts.jsonl").write_text('{"prompt": "a"}')
+    with pytest.raises(offbeat.InputError, match="prompts have changed"):
+        offbeat.resume(result, steps=5, reward=constant)
+
+
+def test_rewards_get_trls_keywords_and_held_out_prompts_are_never_trained_on(tune):
+    calls = []
+
+    async def spy(**given):
+        calls.append(given)
+        return [None if index % 2 else len(ids) for index, ids in enumerate(given["completion_ids"])]
+
+    with Path("chat.csv").open("w", newline="") as file:
+        rows = [[json.dumps([{"role": "user", "content": row["prompt"]}]), n, f"00{n}"] for n, row in enumerate(ROWS)]
+        csv.writer(file).writerows([["Prompt", "Row number", "code"], *rows, *rows])
+    tune(prompts="chat.csv", reward=spy, steps=18, eval_every=100)
+    first, *training, _ = calls
+    assert first.keys() == {"prompts", "completions", "completion_ids", "trainer_state", "Row number", "code"}
+    number = first["Row number"][0]
+    assert (first["prompts"][0], first["code"][0]) == (
+        [{"role": "user", "content": ROWS[number]["prompt"]}],
+        f"00{number}",
+    )
+    assert first["completions"][0][0]["role"] == "assistant"
+    trained = {number for call in training for number in call["Row number"]}
+    assert sorted([*trained, *first["Row number"]]) == list(range(40))
+
+
+@pytest.mark.parametrize(
+    ("answer", "error", "message"),
+    [
+        (
+            lambda prompts: [float("nan") if own == "cdda" else 1 for own in prompts],
+            offbeat.InputError,
+            "line 7: .* nan",
+        ),
+        (lambda prompts: ["high" if own == "cdda" else 1 for own in prompts], offbeat.InputError, "line 7: .* 'high'"),
+        (lambda prompts: [1.0], offbeat.InputError, r"length 1 for the 32 .* line \d"),
+        (lambda prompts: [1 / (own != "cdda") for own in prompts], ZeroDivisionError, "raised this for .* line 7,"),
+    ],
+)
+def test_a_bad_reward_names_its_row_and_leaves_the_checkpoint(tune, answer, error, message):
+    def reward(prompts, trainer_state, **_):
+        return answer(prompts) if trainer_state.global_step >= 2 else [0] * len(prompts)
+
+    with pytest.raises(error, match=message):
+        tune(reward=reward, steps=30, validation=0, out="run")
+    assert 2 <= metrics("run")[-1]["steps"] < 30
+    assert offbeat.resume("run", reward="rewards.py:echoes", progress=False).steps == 30
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"prompts": [{"prompt": "a", "letter": "a"}, {"prompt": "a" * 95}]}, "row 2: the prompt is too long"),
+        ({"max_prompt_tokens": 4}, "line 17: the prompt is too long"),
+        ({"prompts": [{"question": "a"}]}, "no column 'prompt'"),
+        ({"prompts": [{"prompt": "a", "leter": "a"}]}, "'letter' is missing.*Did you mean 'leter'"),
+        ({"prompts": [{"prompt": [{"text": "a"}]}]}, "row 1: .* role and content"),
+        ({"prompts": [{"prompt": ""}]}, "missing or empty"),
+        ({"reward": "rewards.py:echos"}, "Did you mean 'echoes'"),
+        ({"reward": None}, "no reward"),
+        ({"reward_weights": "1,2"}, "but 2 in --reward-weights"),
+        ({"correction": "tis"}, "token_tis"),
+    ],
+)
+def test_bad_input_is_named_and_makes_no_run(tune, changes, message):
+    with pytest.raises(offbeat.InputError, match=message):
+        tune(out="run", **changes)
+    assert not Path("run").exists()
+
+
+def test_unknown_models_pickles_and_remote_code_are_refused(tune, folder_of):
+    def refusal(model):
+        with pytest.raises(offbeat.InputError) as caught:
+            offbeat.tune(model, prompts=ROWS, reward="rewards.py:echoes")
+        return str(caught.value)
+
+    assert "Cannot open the model './no/such/model'" in refusal("./no/such/model")
+    config = json.loads(Path(folder_of("llama"), "config.json").read_text())
+    Path("own").mkdir()
+    Path("own/config.json").write_text(json.dumps(config))
+    torch.save({}, "own/pytorch_model.bin")
+    assert "safetensors" in refusal("own")
+    Path("own/code.py").write_text("open('ran', 'w')")
+    own = {"model_type": "own", "auto_map": {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"}}
+    Path("own/config.json").write_text(json.dumps(config | own))
+    assert "--trust-remote-code" in refusal("own")
+    assert not Path("ran").exists()
+
+
+def test_the_third_window_with_a_bug_stops_the_run(tune, monkeypatch):
+    honest = loop.sample
+
+    def forgets_the_temperature(*arguments):
+        return honest(*arguments[:5], loop.Law(), arguments[6])
+
+    monkeypatch.setattr(loop, "sample", forgets_the_temperature)
+    changes = {"temperature": 0.6, "batch_prompts": 32, "max_new_tokens": 20, "learning_rate": 0, "steps": 5}
+    with pytest.raises(offbeat.RunError, match=r"3 separate windows .*temperature.* --no-stop-on-bug"):
+        tune(out="run", **changes)
+    assert metrics("run")[-1]["steps"] == 3
+    assert offbeat.audit("run").cause == "temperature"
+    with pytest.warns(UserWarning, match="temperature"):
+        assert tune(stop_on_bug=False, **changes).steps == 5
