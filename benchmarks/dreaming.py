@@ -46,16 +46,16 @@ def control(env: str, steps: int, folder: Path, seed: int, **settings: Any) -> R
 def sparse(folder: Path, seed: int) -> Rows:
     for explore in ("bonus", "none"):
         for result, time in control(
-            "MountainCarContinuous-v0", 60_000, folder / explore, seed, explore=explore, action_repeat=4
+            "MountainCarContinuous-v0", 30_000, folder / explore, seed, explore=explore, action_repeat=2
         ):
             yield [f"`{explore}`: {result}", time]
 
 
 def maze(folder: Path, seed: int) -> Rows:
-    env, steps = f"{EXAMPLES}/maze.py:Maze", 15_000
+    env, steps = f"{EXAMPLES}/maze.py:Maze", 20_000
     world = trained(folder / f"world-{seed}", env, steps=steps, seed=seed, explore="pure")
     task = trained(
-        folder / f"task-{seed}", env, init=world, relabel=f"{EXAMPLES}/maze.py:at_goal", updates=2000, seed=seed
+        folder / f"task-{seed}", env, init=world, relabel=f"{EXAMPLES}/maze.py:at_goal", updates=3000, seed=seed
     )
     rng = np.random.default_rng(seed)
     with tempfile.TemporaryDirectory() as scratch:
@@ -78,7 +78,7 @@ TASKS: dict[str, tuple[int, Callable[[Path, int], Rows]]] = {
     "cartpole": (3, partial(control, "CartPole-v1", 30_000)),
     "pendulum": (3, partial(control, "Pendulum-v1", 20_000)),
     "swingup": (2, partial(control, "envpool:CartpoleSwingup-v1", 100_000, action_repeat=2)),
-    "pixels": (1, partial(control, f"{EXAMPLES}/catch.py:Catch", 10_000)),
+    "pixels": (1, partial(control, f"{EXAMPLES}/catch.py:Catch", 12_000)),
     "maze": (3, maze),
     "sparse": (3, sparse),
 }

@@ -20,6 +20,8 @@ SHAPES: dict[str, dict[str, Any]] = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 96},
     # A sliding window, and logits that are capped after the head.
     "gemma2": _LLAMA_LIKE | {"head_dim": 8, "sliding_window": 4, "final_logit_softcapping": 3.0},
+    # Experts, whose weights are in no linear layer.
+    "mixtral": _LLAMA_LIKE | {"num_local_experts": 4},
     # Convolutions, whose cache is not keys and values.
     "lfm2": _LLAMA_LIKE | {"layer_types": ["conv", "full_attention"]},
 }

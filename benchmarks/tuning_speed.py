@@ -39,7 +39,7 @@ def sampling(precisions: list[str]) -> Iterator[list[str]]:
     from offbeat.language.records import prompt_ids
     from offbeat.language.sampler import sample
     from offbeat.language.scoring import score
-    from offbeat.language.twin import Twin
+    from offbeat.language.twin import Twin, calibrated
 
     model, plain = (open_model(Recipe(MODEL, lora_rank=rank), "cpu") for rank in (16, None))
     prompts, others = ([prompt_ids(model, chat(own), NEW_TOKENS) for own in part] for part in (TOPICS[:4], TOPICS[4:]))
@@ -56,7 +56,9 @@ def sampling(precisions: list[str]) -> Iterator[list[str]]:
     engines: dict[str, Callable[[], Any]] = {
         "generate": partial(plain.network.generate, ids, attention_mask=mask, **options)
     }
-    engines |= {name: partial(own, Twin(model.network, name, 7, texts)) for name in precisions}
+    engines |= {
+        name: partial(own, Twin(model.network, name, 7, calibrated(model.network, texts))) for name in precisions
+    }
     rates, last = {name: [] for name in engines}, {}
     for _ in range(3):
         for name, engine in engines.items():

@@ -1,6 +1,6 @@
 """A game seen only as pixels: move a paddle under a falling ball. A catch pays 1, and a miss costs 1.
 
-offbeat dream examples/catch.py:Catch --steps 10k
+offbeat dream examples/catch.py:Catch --steps 12k
 """
 
 from typing import Any

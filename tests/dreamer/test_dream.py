@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -88,6 +89,9 @@ def test_a_new_task_is_learned_from_an_explored_world_with_no_new_step():
     assert [row["steps"] for row in metrics(run)] == [0, 20]
     np.testing.assert_array_equal(rows["replay.reward"], -rows["replay.obs.0"][:, 0])
 
+    with pytest.raises(InputError, match=r"has the rewards of .*task\.py:left"):
+        offbeat.dream(Slider, init=run, steps=20, **LEARNING)
+
     student = offbeat.clone(offbeat.record(run, env=Slider, episodes=5), env=Slider, steps=200, progress=False)
     assert student.mean_return < -12
 
@@ -138,6 +142,24 @@ def test_the_same_seed_gives_the_same_run_and_resuming_keeps_the_snapshot():
     assert [row["steps"] for row in metrics(first)] == [*range(20, 161, 20), 164]
 
 
+def test_a_run_that_was_stopped_in_its_last_evaluation_makes_it_on_resuming(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("offbeat.dreamer.loop.score", lambda *_: signal.raise_signal(signal.SIGINT))
+        offbeat.dream("CartPole-v1", steps=60, explore="pure", out="run", **TINY)
+    assert offbeat.resume("run", progress=False).mean_return > 0
+
+
+def test_an_unbounded_action_is_what_the_world_model_is_told():
+    run = offbeat.dream(lambda: Spaces(spaces.Discrete(2), spaces.Box(-np.inf, np.inf, (50,))), steps=10, **TINY)
+    assert np.abs(offbeat.load(run, seed=0).act(0, deterministic=False)).max() == 1
+
+
+def test_images_of_another_range_are_refused():
+    run = offbeat.dream(lambda: Spaces(spaces.Box(0, 255, (16, 16), np.float32)), steps=10, **TINY)
+    with pytest.raises(InputError, match="other bounds"):
+        offbeat.evaluate(run, env=lambda: Spaces(spaces.Box(0, 1, (16, 16), np.float32)))
+
+
 def test_the_command_and_a_fresh_process(cli):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in TINY.items() if name != "progress"]
     result = json.loads(
@@ -175,7 +197,7 @@ def test_an_unusable_value_stops_the_run_and_never_enters_the_replay(fault, told
 def test_bad_settings_make_no_run(run):
     world = offbeat.dream(Counter, steps=40, out="world", **TINY)
     for settings, told in [
-        ({"replay_size": 10**11}, r"100,000,000,000 rows would take 13,690\.\d GiB"),
+        ({"replay_size": 10**11}, r"100,000,000,000 rows would take 14,06\d\.\d GiB"),
         ({"updates": 5}, "--init"),
         ({"init": run}, "not a single run of `offbeat dream`"),
         ({"init": world, "size": "1m"}, "has nano"),

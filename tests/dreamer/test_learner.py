@@ -9,7 +9,9 @@ from offbeat.dreamer import defaults
 from offbeat.dreamer.actor import Law
 from offbeat.dreamer.behaviour import Dream
 from offbeat.dreamer.config import DreamConfig
+from offbeat.dreamer.disagreement import Disagreement
 from offbeat.dreamer.learner import Learner
+from offbeat.dreamer.maths import mixed_softmax
 from offbeat.dreamer.replay import blank_rows
 from offbeat.envs.layout import layout_of
 
@@ -19,7 +21,7 @@ OBS, ACTION = layout_of(spaces.Box(-1, 1, (3,)), "observation"), layout_of(space
 def learner_of(**settings):
     usual = {"size": "nano", "horizon": 3, "compile": False, "warmup_updates": 0, "learning_rate": 3e-3}
     usual |= {"batch_length": 5, "imagine_every": 1, "paired_dreams": False}
-    config = defaults.resolve(DreamConfig(**usual | settings), OBS, ACTION, None, can_evaluate=True)
+    config = defaults.resolve(DreamConfig(**usual | settings), OBS, None, can_evaluate=True)
     return Learner(config, defaults.spec_of(config, OBS, ACTION))
 
 
@@ -48,9 +50,15 @@ def test_in_pure_exploration_rewards_reach_only_their_head_and_the_task_policy()
     assert changed_by_rewards("none") >= {"world.reward", "task", "world.rssm", "world.encoder"}
 
 
-def test_the_ensemble_learns_from_the_action_taken_and_never_across_an_end():
-    learner, calls = learner_of(explore="bonus"), []
-    learner.networks.ensemble.register_forward_hook(lambda _, inputs, outputs: calls.append((*inputs, outputs[1])))
+def test_the_ensemble_learns_from_the_action_taken_and_never_across_an_end(monkeypatch):
+    learner, calls, forward = learner_of(explore="bonus"), [], Disagreement.forward
+
+    def spy(ensemble, *inputs):
+        reward, probs = forward(ensemble, *inputs)
+        calls.append((*inputs, probs))
+        return reward, probs
+
+    monkeypatch.setattr(Disagreement, "forward", spy)
     rows = rows_of(learner, first=np.arange(6)[:, None] == 3)
     loss, _, fresh, _ = learner.losses(learner.batch_of(rows))
     (h, _, real, probs), (_, _, imagined, _) = calls
@@ -77,6 +85,14 @@ def test_the_replays_returns_lean_on_dreams_where_there_are_any():
     task._critic_loss = lambda logits, states, returns: targets.extend(returns.flatten().tolist())
     task.replay_loss(torch.zeros(4, 1, 48), ones, ones, 0 * ones, torch.tensor([8.0, 5.0]), every=2)
     assert targets == [9, 1, 6]
+
+
+def test_the_barrier_revives_an_action_that_the_entropy_has_lost():
+    logits = torch.tensor([[0.0, -30.0]], requires_grad=True)
+    law = Law(torch.zeros(1, 0), torch.ones(1, 0), [mixed_softmax(logits, 0.01)], [logits])
+    assert law.barrier().item() == pytest.approx(15)
+    pulls = (torch.autograd.grad(own.sum(), logits)[0][0, 1].item() for own in (law.entropy(), -law.barrier()))
+    assert list(pulls) == pytest.approx([0, 0.5], abs=1e-6)
 
 
 def test_free_nats_floor_each_step_and_each_kl_trains_its_own_side():

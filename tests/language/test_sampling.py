@@ -11,7 +11,7 @@ from offbeat.language.forward import Halves
 from offbeat.language.law import Law
 from offbeat.language.sampler import sample
 from offbeat.language.scoring import score
-from offbeat.language.twin import Twin
+from offbeat.language.twin import Twin, calibrated
 
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [12], [20, 21, 22]]
 STOPS = list(range(30, 40))
@@ -40,7 +40,7 @@ def gaps(model, twin, temperature=1.0):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_sampler_reports_the_tempered_law_whatever_the_padding_and_who_has_finished(model_of, shape):
     model = model_of(shape)
-    twin = Twin(model.network, "fp32", 7, [])
+    twin = Twin(model.network, "fp32", 7)
     assert np.abs(gaps(model, twin, 0.7)).max() < 1e-4
     _, done = sampled(twin, Law())
     assert len({len(own.ids) for own in done}) > 3
@@ -97,7 +97,7 @@ def test_pairs_of_tokens_come_as_often_as_is_reported(model_of, law):
 
 def test_the_trainer_renormalises_over_the_samplers_set_and_not_its_own(model_of):
     model, law = model_of("llama"), Law(top_k=5)
-    prompts, done = sampled(Twin(model.network, "int8", 3, PROMPTS), law)
+    prompts, done = sampled(Twin(model.network, "int8", 3, calibrated(model.network, PROMPTS)), law)
     with torch.no_grad():
         ours = score(Halves(model.network), prompts, [own.ids for own in done], law, [own.kept for own in done]).logp
         differing = 0
@@ -113,7 +113,7 @@ def test_the_trainer_renormalises_over_the_samplers_set_and_not_its_own(model_of
 @pytest.mark.parametrize(("precision", "least", "most"), [("fp32", 0, 1e-5), ("bf16", 1e-3, 0.06), ("int8", 1e-3, 0.1)])
 def test_every_sampler_stays_near_the_trainer_as_its_weights_move(model_of, shape, rank, precision, least, most):
     model = model_of(shape, rank=rank)
-    twin = Twin(model.network, precision, 7, PROMPTS)
+    twin = Twin(model.network, precision, 7, calibrated(model.network, PROMPTS))
     assert least <= np.abs(gaps(model, twin)).mean() < most
     for own in model.trained().values():
         own.data = own.data + 0.05 * torch.randn(own.shape, generator=torch.Generator().manual_seed(own.numel()))

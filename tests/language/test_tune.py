@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -94,6 +95,7 @@ def test_resuming_needs_the_same_prompts_and_a_function_again(tune):
         offbeat.resume(result, steps=4)
     assert offbeat.resume(result, steps=4, reward=constant, progress=False).steps == 4
     Path("prompts.jsonl").write_text('{"prompt": "a"}')
+    assert offbeat.evaluate(result, reward=constant).returns == (1, 1, 1, 1)
     with pytest.raises(offbeat.InputError, match="prompts have changed"):
         offbeat.resume(result, steps=5, reward=constant)
 
@@ -184,6 +186,24 @@ def test_unknown_models_pickles_and_remote_code_are_refused(tune, folder_of):
     assert not Path("ran").exists()
 
 
+def test_the_answer_in_a_whole_conversation_is_not_shown(tune):
+    seen, turns = [], [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    tune(prompts=[{"messages": turns}], reward=lambda prompts: seen.extend(prompts), steps=1, validation=0)
+    assert seen[0] == turns[:1]
+
+
+def test_a_hub_models_commit_is_kept(folder_of, tmp_path, monkeypatch):
+    commit, repository = "ab" * 20, tmp_path / "cache" / "models--some--tiny"
+    shutil.copytree(folder_of("llama"), repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+    result = offbeat.tune("some/tiny", prompts=["a"], reward=lambda prompts: None, steps=1, validation=0, **QUICK)
+    (repository / "refs" / "main").write_text("cd" * 20)
+    assert offbeat.load(result).model.recipe.revision == commit
+
+
 def test_the_third_window_with_a_bug_stops_the_run(tune, monkeypatch):
     honest = loop.sample
 
@@ -197,4 +217,4 @@ def test_the_third_window_with_a_bug_stops_the_run(tune, monkeypatch):
     assert metrics("run")[-1]["steps"] == 3
     assert offbeat.audit("run").cause == "temperature"
     with pytest.warns(UserWarning, match="temperature"):
-        assert tune(stop_on_bug=False, **changes).steps == 5
+        assert offbeat.resume("run", steps=7, stop_on_bug=False, progress=False).steps == 7

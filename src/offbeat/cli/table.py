@@ -105,6 +105,7 @@ COMMANDS = {
             "steps": Flag(int, "a new total, which the rates anneal against"),
             "env": Flag("ENV", "the environment, if the run cannot find its own"),
             "reward": Flag("FILE.py:FN,...", "likewise, a tuning run's reward functions"),
+            "stop_on_bug": Flag(bool, "whether a bug in a tuning run's log-probabilities stops it"),
             "workers": Flag(int, "a new number of worker processes"),
             "device": Flag(str, "a new device"),
             "progress": _PROGRESS,
@@ -115,7 +116,11 @@ COMMANDS = {
         "evaluate",
         "Score a policy on fresh episodes.",
         _PLAYER,
-        {**_PLAYING, "video": Flag("FILE", "film the first episode, as .mp4, .webm or .gif")},
+        {
+            **_PLAYING,
+            "video": Flag("FILE", "film the first episode, as .mp4, .webm or .gif"),
+            "reward": Flag("FILE.py:FN,...", "for a tuned language model (default: the run's own)"),
+        },
         results.evaluation,
     ),
     "record": Command(

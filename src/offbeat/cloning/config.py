@@ -1,6 +1,7 @@
 """Cloning's settings. None means that the size of the data decides, or that the feature is off."""
 
 import math
+import sys
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
@@ -31,7 +32,7 @@ class EpochConfig(RowConfig):
     )
     max_grad_norm: float = setting(1.0, "the gradient is clipped to this norm", above=0)
     validate_every: int | None = setting(
-        None, "steps in a round (default: a quarter epoch, but 100 or more; with model, 10)", at_least=1
+        None, "steps in a round (default: a quarter epoch, but 100 or more; with model, 10 to 100)", at_least=1
     )
     patience: int | None = setting(10, "stop after this many rounds without progress, or none", at_least=1)
 
@@ -56,6 +57,7 @@ class Usual:
     epochs: int
     least_steps: int
     least_round: int
+    most_round: int = sys.maxsize
 
 
 def with_defaults(config: Config, usual: Usual, train_rows: int) -> Config:
@@ -68,5 +70,5 @@ def with_defaults(config: Config, usual: Usual, train_rows: int) -> Config:
         effective_batch=batch,
         learning_rate=usual.learning_rate if config.learning_rate is None else config.learning_rate,
         steps=config.steps or max(usual.least_steps, usual.epochs * epoch),
-        validate_every=config.validate_every or max(usual.least_round, epoch // 4),
+        validate_every=config.validate_every or min(usual.most_round, max(usual.least_round, epoch // 4)),
     )

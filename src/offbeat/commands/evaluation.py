@@ -26,6 +26,7 @@ def evaluate(
     seed: int = 0,
     deterministic: bool = True,
     video: str | os.PathLike | None = None,
+    reward: Any = None,
 ) -> Evaluation:
     """Play whole episodes, on seeds that training never used, and return their mean with a 95% interval.
 
@@ -38,6 +39,7 @@ def evaluate(
         seed: picks the episodes, and the actions if they are sampled.
         deterministic: take each action's mode instead of sampling it.
         video: an .mp4, .webm or .gif file for the first episode.
+        reward: for a tuned language model, reward functions to sum instead of the run's own.
     """
     episodes = settings.convert("episodes", episodes, int, {"at least": 1})
     seed = settings.convert("seed", seed, int, {"at least": 0})
@@ -47,7 +49,9 @@ def evaluate(
         evaluate_file = import_extra("offbeat.language.evaluation", "language").evaluate_file
         path = policy_path(run)
         source_of = partial(source_for, path, env, env_kwargs, max_episode_steps)
-        return evaluate_file(path, source_of, episodes, seed, deterministic, has_env=env is not None)
+        return evaluate_file(path, source_of, episodes, seed, deterministic, env, reward)
+    if reward is not None:
+        raise InputError("reward is only for a tuned language model. Leave it out.")
     player, source = player_and_source(run, env, env_kwargs, max_episode_steps, seed)
     with contextlib.nullcontext() if video is None else filming(video, source.name) as camera:
         source = source if video is None else with_rendering(source)

@@ -18,6 +18,7 @@ def resume(
     steps: int | None = None,
     env: EnvLike | None = None,
     reward: Any = None,
+    stop_on_bug: bool | None = None,
     workers: int | None = None,
     device: str | None = None,
     callback: Callback | None = None,
@@ -29,14 +30,15 @@ def resume(
         run: a run's folder, or a folder of runs such as `seeds` makes.
         steps: a new total, which the rates then anneal against.
         env: the environment, where the run began from a factory or a ready one, or its file has moved.
-        reward: likewise, a tuning run's reward functions.
+        reward: likewise, a tuning run's reward functions, or the function that relabels a Dreamer's replay.
+        stop_on_bug: whether a bug in a tuning run's log-probabilities stops it.
         workers: a new number of worker processes.
         device: a new device.
         callback: gets each update's row of metrics. Returning False saves and stops.
         progress: whether to show progress on stderr.
     """
     folders = find_runs(run)
-    given = {"steps": steps, "workers": workers, "device": device, "reward": reward}
+    given = {"steps": steps, "workers": workers, "device": device, "reward": reward, "stop_on_bug": stop_on_bug}
     changes = {name: value for name, value in given.items() if value is not None}
 
     def go_on(folder: RunFolder) -> Result:

@@ -5,6 +5,7 @@ world model and the ensemble read, holds those samples clipped to [-1, 1], then 
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ class Law(NamedTuple):
     std: Tensor
     choices: list[Tensor]
     """Each one's probabilities."""
+    logits: Sequence[Tensor] = ()
 
     def sample(self, noise: Tensor | None) -> Tensor:
         """A raw action, from as many uniform numbers as it has columns. Without them, the mode."""
@@ -47,6 +49,10 @@ class Law(NamedTuple):
         total = (self.std.log() + 0.5 + HALF_LOG_TWO_PI).sum(dim=-1)
         return total - sum((probs * probs.log()).sum(dim=-1) for probs in self.choices)
 
+    def barrier(self) -> Tensor:
+        """The mean of -log p over each choice's options. Unlike the entropy, it still pulls when a p is near 0."""
+        return sum((-own.log_softmax(dim=-1).mean(dim=-1) for own in self.logits), self.mean.new_zeros(()))
+
 
 class Actor(nn.Module):
     def __init__(self, spec: AgentSpec) -> None:
@@ -62,7 +68,7 @@ class Actor(nn.Module):
         if mask is not None:
             legal = [probs * own for probs, own in zip(choices, mask.split(self._choice_sizes, dim=-1), strict=True)]
             choices = [probs / probs.sum(dim=-1, keepdim=True) for probs in legal]
-        return Law(mean.tanh(), LOWEST_STD + (1 - LOWEST_STD) * (spread + 2).sigmoid(), choices)
+        return Law(mean.tanh(), LOWEST_STD + (1 - LOWEST_STD) * (spread + 2).sigmoid(), choices, logits)
 
     def encode(self, raw: Tensor) -> Tensor:
         choices = [one_hot(raw[..., at], size) for at, size in enumerate(self._choice_sizes, self._gaussians)]

@@ -58,7 +58,7 @@ class Behaviour(nn.Module):
         self.register_buffer("return_range", torch.zeros(2))
         self.register_buffer("bins", two_hot_bins(spec.size.bins), persistent=False)
 
-    def judge(self, dream: Dream, trace: float, entropy_coef: float) -> Judgement:
+    def judge(self, dream: Dream, trace: float, entropy_coef: float, barrier_coef: float = 0.0) -> Judgement:
         states, logits = dream.states[:-1], self.critic(dream.states)
         with torch.no_grad():
             values = two_hot_mean(logits, self.bins)
@@ -70,8 +70,9 @@ class Behaviour(nn.Module):
             reach = dream.discounts[:-1].cumprod(dim=0)
         law = self.actor(states)
         entropy = law.entropy()
+        spread = entropy_coef * entropy - barrier_coef * law.barrier()
         losses = {
-            "actor_loss": -reach * (advantages * law.log_prob(dream.actions) + entropy_coef * entropy),
+            "actor_loss": -reach * (advantages * law.log_prob(dream.actions) + spread),
             "critic_loss": reach * self._critic_loss(logits[:-1], states, returns),
             "entropy": entropy.detach(),
             "imagined_return": returns[0],

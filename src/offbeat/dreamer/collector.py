@@ -10,7 +10,6 @@ from offbeat.dreamer.replay import Replay
 from offbeat.envs.layout import Leaves
 from offbeat.envs.stepping import Envs
 from offbeat.errors import RunError
-from offbeat.policies.actions import ActionMap
 from offbeat.sampling.episodes import Episode
 
 
@@ -25,7 +24,6 @@ class Collector:
 
     def __init__(self, envs: Envs, env_name: str, agent: Agent, replay: Replay, rng: np.random.Generator) -> None:
         self._envs, self._env_name, self._agent, self._replay, self._rng = envs, env_name, agent, replay, rng
-        self._action_map = ActionMap(agent.spec.action)
         self._memory: Memory | None = None
         self._first, self._ticks = np.ones(envs.count, bool), 0
         self._unwritten, self._returns, self._lengths = np.zeros((3, envs.count))
@@ -36,7 +34,7 @@ class Collector:
         memory = self._agent(self._obs, self._memory, self._first, self._rng)
         actions = memory.action.cpu().numpy()
         with waiting:
-            step = self._envs.step(self._action_map.to_env(actions))
+            step = self._envs.step(self._agent.spec.to_env(actions))
         self._ticks += 1
         is_real = ~np.isin(np.arange(self._envs.count), step.idle)
         rewards = np.where(is_real, step.rewards, 0)

@@ -42,19 +42,24 @@ class DreamConfig:
     gamma: float = setting(1 - 1 / 333, "discount", above=0, at_most=1)
     return_lambda: float = setting(0.95, "trace decay of the returns", at_least=0, at_most=1)
     entropy_coef: float = setting(3e-4, "entropy bonus", at_least=0)
+    barrier_coef: float | None = setting(
+        None, "weight of a log barrier against ruling out a discrete action", at_least=0
+    )
     free_nats: float = setting(1.0, "a step's KL under this is not reduced further", at_least=0)
 
     explore: Literal["none", "bonus", "pure"] = setting(
         "none", "add the ensemble's disagreement to the reward, or collect with an explorer that seeks only that"
     )
     ensemble_size: int = setting(8, "networks whose disagreement is the intrinsic reward", at_least=2)
-    intrinsic_scale: float = setting(1.0, "factor on that disagreement", at_least=0)
-    explorer_gamma: float = setting(0.99, "for pure: the explorer's own discount", above=0, at_most=1)
-    explorer_entropy_coef: float | None = setting(
-        None, "and its entropy bonus (default: 0.05 for discrete actions, else 0.003)", at_least=0
+    intrinsic_scale: float | None = setting(
+        None, "factor on that disagreement (default: 100 for bonus, else 1)", at_least=0
     )
-    frontier_share: float = setting(
-        0.5, "and the share of replayed sequences that end where the ensemble disagrees", at_least=0, at_most=1
+    explorer_gamma: float | None = setting(None, "for pure: the explorer's own discount", above=0, at_most=1)
+    explorer_barrier: float | None = setting(
+        None, "and the weight of its barrier against ruling an action out", at_least=0
+    )
+    frontier_share: float | None = setting(
+        None, "and the share of replayed sequences that end where the ensemble disagrees", at_least=0, at_most=1
     )
     centre_intrinsic: bool | None = setting(None, "subtract its mean over the batch (default: for bonus)")
 
@@ -66,8 +71,10 @@ class DreamConfig:
 
     log_every: int | None = setting(None, "steps between rows of metrics (default: by the budget)", at_least=1)
     eval_every: int | None = setting(
-        None, "evaluate at this interval, keeping the best (default: for pure, a tenth of the run)", at_least=1
+        None,
+        "evaluate at this interval, keeping the best (default: for pure, a tenth of the run; 0 for never)",
+        at_least=0,
     )
-    eval_episodes: int = setting(10, "episodes in each such evaluation", at_least=1)
+    eval_episodes: int | None = setting(None, "episodes in each (default: 10, or 2 if it is automatic)", at_least=1)
     checkpoint_seconds: float = setting(30.0, "least time between checkpoints", at_least=0)
     tensorboard: bool = setting(False, "also write TensorBoard events")

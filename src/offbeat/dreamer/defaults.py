@@ -12,61 +12,54 @@ from offbeat.dreamer.spec import SIZES, AgentSpec
 from offbeat.envs.layout import Layout
 from offbeat.errors import InputError
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "cpu": {
-        **{
-            "size": "mini",
-            "image_size": 32,
-            "envs": 4,
-            "batch_size": 16,
-            "batch_length": 16,
-            "imagine_every": 8,
-            "paired_dreams": True,
-        },
-        **{"train_ratio": 64, "learning_rate": 1e-3, "warmup_updates": 100, "learning_starts": 512},
-    },
-    # The official settings for DeepMind Control from states.
-    "paper": {
-        **{
-            "size": "1m",
-            "image_size": 64,
-            "envs": 16,
-            "batch_size": 16,
-            "batch_length": 64,
-            "imagine_every": 1,
-            "paired_dreams": False,
-        },
-        **{"train_ratio": 1024, "learning_rate": 4e-5, "warmup_updates": 1000, "learning_starts": 2048},
-    },
+# For each setting: `cpu`, and `paper`, which is the official one for DeepMind Control from states.
+PRESETS: dict[str, tuple[Any, Any]] = {
+    "size": ("mini", "1m"),
+    "image_size": (32, 64),
+    "envs": (4, 16),
+    "batch_size": (16, 16),
+    "batch_length": (16, 64),
+    "imagine_every": (8, 1),
+    "paired_dreams": (True, False),
+    "train_ratio": (64, 1024),
+    "learning_rate": (1e-3, 4e-5),
+    "warmup_updates": (100, 1000),
+    "learning_starts": (512, 2048),
+    "barrier_coef": (0.001, 0.0),
+    "explorer_barrier": (0.004, 0.0),
+    "frontier_share": (0.5, 0.0),
 }
 WITH_IMAGES: dict[str, dict[str, Any]] = {
     "cpu": {"batch_size": 8, "batch_length": 8, "imagine_every": 2, "train_ratio": 24},
     "paper": {"size": "200m", "train_ratio": 256},
 }
+# Novelty fades once it is met, so the explorer looks less far ahead than the task does.
+CPU_EXPLORER_GAMMA = 0.97
+# Disagreement is a few thousandths in a known place and hundredths in a new one. It must compete with rewards near 1.
+BONUS_SCALE = 100.0
 LARGEST_REPLAY = {"cpu": 1_000_000, "paper": 5_000_000}
 USUAL_STEPS = 30_000
 # Compiling takes about as long as it saves on this many updates.
 UPDATES_THAT_REPAY_COMPILING = 2000
-# The replay, its rows in order, and those as the checkpoint's bytes.
-COPIES_WHILE_SAVING = 3
+# The replay, its rows in order, their bytes, and the checkpoint's.
+COPIES_WHILE_SAVING = 4
 
 
-def resolve(
-    config: DreamConfig, obs: Layout, action: Layout, fixed_envs: int | None, *, can_evaluate: bool
-) -> DreamConfig:
+def resolve(config: DreamConfig, obs: Layout, fixed_envs: int | None, *, can_evaluate: bool) -> DreamConfig:
     """Fill in what the user left open. `fixed_envs` is the size of a vector or ready environment."""
     if fixed_envs is not None and config.envs not in (None, fixed_envs):
         raise InputError(f"envs is {config.envs}, but the environment comes as {fixed_envs}. Leave envs out.")
     if config.image_size not in (None, *IMAGE_SIZES):
         raise InputError(f"image_size (--image-size) is {config.image_size}, but must be 16, 32 or 64.")
     preset = config.preset or ("cpu" if config.device == "cpu" else "paper")
-    usual = PRESETS[preset] | (WITH_IMAGES[preset] if any(map(is_image, obs.leaves)) else {})
+    usual = {name: values[preset == "paper"] for name, values in PRESETS.items()}
+    usual |= WITH_IMAGES[preset] if any(map(is_image, obs.leaves)) else {}
+    usual["explorer_gamma"] = CPU_EXPLORER_GAMMA if preset == "cpu" else config.gamma
     usual |= {
         "preset": preset,
         "steps": 0 if config.updates else USUAL_STEPS,
         "centre_intrinsic": config.explore == "bonus",
-        # An explorer that is sure of its way never tries the one action that leads somewhere new.
-        "explorer_entropy_coef": 3e-3 if action.n_continuous else 0.05,
+        "intrinsic_scale": BONUS_SCALE if config.explore == "bonus" else 1.0,
     }
     usual |= {"precision": "bfloat16" if config.device.startswith("cuda") else "float32"}
     own: Any = _filled(replace(config, envs=fixed_envs or config.envs), usual)
@@ -75,8 +68,10 @@ def resolve(
     updates = own.updates + own.steps / own.action_repeat * own.train_ratio / (own.batch_size * own.batch_length)
     rest = {"categoricals": SIZES[own.size].categoricals, "classes": SIZES[own.size].classes}
     rest |= {"compile": updates >= UPDATES_THAT_REPAY_COMPILING, "log_every": min(5000, max(100, own.steps // 100))}
-    if own.explore == "pure" and can_evaluate:  # the task policy never collects, so only this shows its return
-        rest["eval_every"] = max(1000, own.steps // 10)
+    rest["eval_episodes"] = 10
+    if own.explore == "pure" and can_evaluate and own.eval_every is None:
+        # The task policy never collects, so only this shows its return. Few episodes, since the simulator may be slow.
+        rest |= {"eval_every": max(1000, own.steps // 10), "eval_episodes": 2}
     return _filled(own, rest)
 
 
@@ -86,10 +81,10 @@ def spec_of(config: DreamConfig, obs: Layout, action: Layout) -> AgentSpec:
     return AgentSpec(obs, action, size, own.image_size, own.action_repeat)
 
 
-def replay_capacity(config: DreamConfig, spec: AgentSpec, kept_rows: int = 0) -> int:
-    """Rows for the whole run, on top of `kept_rows`, up to the limit. It is refused if that cannot fit."""
+def replay_capacity(config: DreamConfig, spec: AgentSpec, kept_rows: int = 0, steps_done: int = 0) -> int:
+    """Rows for the rest of the run, on top of `kept_rows`, up to the limit. It is refused if that cannot fit."""
     own: Any = config
-    least, rows = own.envs * 2 * (own.batch_length + 1), kept_rows + own.steps // own.action_repeat
+    least, rows = own.envs * 2 * (own.batch_length + 1), kept_rows + max(0, own.steps - steps_done) // own.action_repeat
     if (own.replay_size or math.inf) < (needed := max(least, own.learning_starts)):
         raise InputError(f"replay_size is {own.replay_size}, but these settings need at least {needed} rows.")
     limit = own.replay_size or LARGEST_REPLAY[own.preset]

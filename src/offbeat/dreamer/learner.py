@@ -60,9 +60,8 @@ class Networks(nn.Module):
         self.world, self.task = WorldModel(spec), Behaviour(spec)
         shape = (size.recurrent, spec.action.width, size.categoricals, size.classes)
         options: dict[str, Any] = {"members": config.ensemble_size, "hidden": size.hidden, "unimix": UNIMIX}
-        self.ensemble = (
-            None if config.explore == "none" else Disagreement(*shape, scale=config.intrinsic_scale, **options)
-        )
+        options["scale"] = config.intrinsic_scale
+        self.ensemble = None if config.explore == "none" else Disagreement(*shape, **options)
         self.explorer = Behaviour(spec, EXPLORER_LEAST_RANGE) if config.explore == "pure" else None
 
 
@@ -188,10 +187,10 @@ class Learner:
                 offset = metrics["intrinsic_reward"] * bool(config.centre_intrinsic)
                 dream = dream._replace(rewards=dream.rewards + bonus - offset)
                 real_rewards = real_rewards if is_pure else real_rewards + real_bonus - offset
-            entropy_coef = config.explorer_entropy_coef if behaviour is nets.explorer else config.entropy_coef
+            barrier_coef = config.explorer_barrier if behaviour is nets.explorer else config.barrier_coef
             if behaviour is nets.explorer:  # the continue head has the task's discount inside
                 dream = dream._replace(discounts=dream.discounts * (config.explorer_gamma / config.gamma))
-            judgement = fast(Behaviour.judge)(behaviour, dream, config.return_lambda, entropy_coef)
+            judgement = fast(Behaviour.judge)(behaviour, dream, config.return_lambda, config.entropy_coef, barrier_coef)
             metrics |= {prefix + name: value for name, value in judgement.losses.items()}
             loss = loss + judgement.losses["actor_loss"] + judgement.losses["critic_loss"]
             judged.append((behaviour, judgement))

@@ -24,7 +24,8 @@ from offbeat.runs.journal import Journal, Row, Watch
 from offbeat.runs.progress import progress_display
 from offbeat.runs.result import Result
 from offbeat.sampling.episodes import RecentEpisodes
-from offbeat.sampling.selection import evaluate_and_keep_best
+from offbeat.sampling.scoring import score
+from offbeat.sampling.selection import keep_if_best, metrics_of
 from offbeat.seeds import Stream, env_seed, generator, seeded_globals
 from offbeat.storage import Tensors
 
@@ -47,7 +48,7 @@ def run_dreamer(folder: RunFolder, config: DreamConfig, task: Task, watch: Watch
     assert config.steps is not None
     machine.keep_freed_memory()
     tensors, saved = folder.read_checkpoint() or (None, {})
-    learner, replay = _restored(config, task, tensors)
+    learner, replay = _restored(config, task, tensors, saved.get("steps", 0))
     del tensors  # a second copy of the replay
     with contextlib.ExitStack() as stack:
         quiet = Watch(watch.callback, watch.progress and config.steps > 0)
@@ -56,17 +57,21 @@ def run_dreamer(folder: RunFolder, config: DreamConfig, task: Task, watch: Watch
         try:
             if run.rehearse() and run.steps < config.steps:
                 run.collect_and_learn()
+            elif saved and run.steps >= config.steps:
+                run.settle_debts()
         finally:
             if run.is_whole:
                 run.finish()
     return Result(folder.path, run.steps, run.mean_return, details={"updates": learner.updates})
 
 
-def _restored(config: DreamConfig, task: Task, checkpoint: Tensors | None) -> tuple[Learner, Replay]:
+def _restored(config: DreamConfig, task: Task, checkpoint: Tensors | None, steps: int) -> tuple[Learner, Replay]:
     assert config.envs is not None and config.batch_length is not None
     learner, rows = Learner(config, task.spec), storage.under("replay.", checkpoint or task.start or {})
     kept = max(int(rows["lengths"].sum()), config.envs * int(rows["lengths"].max())) if rows else 0
-    replay = Replay(task.spec, config.envs, defaults.replay_capacity(config, task.spec, kept), config.batch_length)
+    replay = Replay(
+        task.spec, config.envs, defaults.replay_capacity(config, task.spec, kept, steps), config.batch_length
+    )
     if rows:
         replay.restore(rows)
     if checkpoint is not None:
@@ -105,6 +110,7 @@ class _Run:
         """Updates that the steps so far have earned, and that are still to be made."""
         self.steps, self.is_whole = journal.steps, True
         self.mean_return: float | None = saved.get("mean_return")
+        self._evaluated_at: int | None = saved.get("evaluated_at")
 
     def rehearse(self) -> bool:
         """The updates before any new step. They make one row of metrics, at step 0. False if asked to stop."""
@@ -141,10 +147,7 @@ class _Run:
                     self.is_whole = True
                 if len(replay) >= config.learning_starts and replay.can_sample:
                     self._owed += collected.decisions * config.train_ratio / (config.batch_size * config.batch_length)
-                while self._owed >= 1:
-                    self._update()
-                    self._owed -= 1
-                    self._interrupts.raise_pending()
+                self._make_owed_updates()
 
                 is_last, row = self.steps >= config.steps, {"steps": self.steps}
                 evaluates = bool(config.eval_every) and (is_last or journal.passes_multiple(config.eval_every, row))
@@ -152,6 +155,12 @@ class _Run:
                     if not self._log(evaluates=evaluates):
                         return
                     self._journal.save_if_due(self._config.checkpoint_seconds, self._save)
+
+    def settle_debts(self) -> None:
+        """For a run that was stopped after its last step, but before that step's updates or its evaluation."""
+        self._make_owed_updates()
+        if self._config.eval_every and self._evaluated_at != self._learner.updates:
+            self._evaluate()
 
     def finish(self) -> None:
         if self.steps > self._journal.steps:
@@ -161,6 +170,25 @@ class _Run:
     def _agent(self, behaviour: Any) -> Agent:
         world = self._learner.networks.world
         return Agent(self._task.spec, world.encoder, world.rssm, behaviour.actor)
+
+    def _make_owed_updates(self) -> None:
+        while self._owed >= 1:
+            self._update()
+            self._owed -= 1
+            self._interrupts.raise_pending()
+
+    def _evaluate(self) -> Row:
+        """By the environment's own reward, which is no way to choose the best policy for a relabelled task."""
+        config = self._config
+        with self._interrupts.allowed(), self._journal.timing("eval_seconds"):
+            result = score(
+                self._policy, self._task.source, config.eval_episodes, env_seed(config.seed, Stream.SELECTION_ENVS)
+            )
+            row = metrics_of(result) if config.relabel else keep_if_best(self._policy, self._folder, result, self.steps)
+        self._evaluated_at = self._learner.updates
+        if config.explore == "pure" or self._episodes.mean_return is None:
+            row["mean_return"] = self.mean_return = result.mean_return
+        return row
 
     def _update(self) -> None:
         self.is_whole = False
@@ -189,15 +217,9 @@ class _Run:
 
     def _log(self, *, evaluates: bool) -> bool:
         """False if the caller asks to stop."""
-        config, row = self._config, self._row()
+        row = self._row()
         try:
-            if evaluates:
-                with self._interrupts.allowed(), self._journal.timing("eval_seconds"):
-                    row |= evaluate_and_keep_best(
-                        self._policy, self._folder, self._task.source, config.eval_episodes, config.seed, self.steps
-                    )
-                if "mean_return" not in row:
-                    row["mean_return"] = self.mean_return = row["eval_return"]
+            row |= self._evaluate() if evaluates else {}
         finally:
             self._journal.end_row(row)
         with self._interrupts.allowed():
@@ -207,7 +229,9 @@ class _Run:
         """The weights, the optimiser, the replay and the counters are one file, and so one moment."""
         tensors = self._learner.state() | storage.prefixed("replay.", self._replay.tensors())
         header = {"episodes": self._episodes.state(), "owed": self._owed, "mean_return": self.mean_return}
-        self._journal.checkpoint(tensors, header | {"updates": self._learner.updates})
+        self._journal.checkpoint(
+            tensors, header | {"updates": self._learner.updates, "evaluated_at": self._evaluated_at}
+        )
         self._policy.save(self._folder.policy, {"steps": self.steps})
         if self._replay.added[0]:
             storage.save_tensors(self._folder.foresight, *foresight(self._learner, self._replay))

@@ -36,7 +36,9 @@ class Compiler:
             from torch._dynamo.exc import TorchDynamoException
 
             try:
-                return update(*arguments)
+                # torch's limit is for the whole process, in which every run of another shape needs a version more.
+                with torch._dynamo.config.patch(cache_size_limit=256):
+                    return update(*arguments)
             except TorchDynamoException as error:
                 reason = str(error).strip().splitlines()[0].rstrip(".")
                 notify(f"torch.compile does not work here ({reason:.200}), so the updates run eagerly, and slower.")

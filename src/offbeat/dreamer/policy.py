@@ -16,8 +16,7 @@ from offbeat.dreamer.rssm import RSSM
 from offbeat.dreamer.spec import AgentSpec
 from offbeat.envs.layout import Layout, Leaves
 from offbeat.errors import InputError
-from offbeat.policies.actions import ActionMap
-from offbeat.policies.checks import check_spaces, checked, checked_mask
+from offbeat.policies.checks import checked, checked_mask
 from offbeat.policies.modules import seeded_torch, usable_device
 from offbeat.policies.policy import Play
 from offbeat.storage import Tensors
@@ -82,7 +81,7 @@ class DreamerPolicy:
 
     def __init__(self, agent: Agent, metadata: Mapping[str, Any] | None = None, seed: int | None = None) -> None:
         self.spec, self.metadata, self._agent = agent.spec, dict(metadata or {}), agent
-        self._action_map, self._rng = ActionMap(agent.spec.action), np.random.default_rng(seed)
+        self._rng = np.random.default_rng(seed)
         self._memory: Memory | None = None
 
     @property
@@ -118,7 +117,7 @@ class DreamerPolicy:
         return self.spec.action.join(actions), state
 
     def playing(self, obs: Layout, action: Layout, env_name: str, deterministic: bool) -> Play:
-        check_spaces((self.spec.obs, self.spec.action), (obs, action), env_name)
+        self.spec.check_fits(obs, action, env_name)
         memory = None
 
         def play(leaves: Leaves, first: np.ndarray) -> Leaves:
@@ -141,7 +140,7 @@ class DreamerPolicy:
             options = chosen + self.spec.action.choice_offsets[:-1] - self.spec.action.n_continuous
             memory = memory._replace(age=np.where(np.take_along_axis(mask, options, 1).all(axis=1), memory.age, -1))
         memory = self._agent(self.spec.senses.shrink(obs), memory, first, None if deterministic else self._rng, mask)
-        return self._action_map.to_env(memory.action.cpu().numpy()), memory
+        return self.spec.to_env(memory.action.cpu().numpy()), memory
 
 
 def restore_policy(tensors: Tensors, header: dict[str, Any], seed: int | None, device: str) -> DreamerPolicy:

@@ -8,17 +8,17 @@ import numpy as np
 from offbeat.dreamer.replay import Rewarder
 from offbeat.dreamer.spec import AgentSpec
 from offbeat.envs.layout import Leaves
-from offbeat.errors import InputError
-from offbeat.policies.actions import ActionMap
+from offbeat.errors import InputError, notify
 
 
 def rewarder_of(function: Callable[[Any, Any, Any], Any], name: str, spec: AgentSpec) -> Rewarder:
     """`function` gets batches of `(obs, action, next_obs)` in a vector environment's form."""
-    action_map = ActionMap(spec.action)
+    if spec.action_repeat > 1:
+        notify(f"{name} is called once for each action chosen, so its next_obs is {spec.action_repeat} transitions on.")
 
     def rewards_of(before: Leaves, actions: np.ndarray, after: Leaves) -> np.ndarray:
         obs, next_obs = (spec.obs.join(spec.senses.unshrink(kept)) for kept in (before, after))
-        answer = function(obs, spec.action.join(action_map.to_env(actions)), next_obs)
+        answer = function(obs, spec.action.join(spec.to_env(actions)), next_obs)
         try:
             rewards = np.asarray(answer, np.float64)
         except (TypeError, ValueError):

@@ -82,7 +82,8 @@ class Replay:
         """Copies, (window, windows, ...). Rows that no update has seen come first, and the rest are uniform.
 
         But the last `at_frontier` end at novel rows. Those are a handful among thousands, and otherwise neither
-        the model nor the explorer would meet them often enough to go on from there.
+        the model nor the explorer would meet them often enough to go on from there. A window's last row is one
+        that dreams begin at.
         """
         counts = np.maximum(0, self.added - self._oldest - self.window + 1)
         draws = rng.integers(counts.sum(), size=windows + _CANDIDATES * bool(at_frontier))

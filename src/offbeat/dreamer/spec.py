@@ -4,9 +4,14 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
-from offbeat.dreamer.senses import Senses
-from offbeat.envs.layout import Layout, layout_of
+import numpy as np
+
+from offbeat.dreamer.senses import Senses, is_image
+from offbeat.envs.layout import Layout, Leaves, layout_of
 from offbeat.envs.spaces import space_from_json, space_to_json
+from offbeat.errors import InputError
+from offbeat.policies.actions import ActionMap
+from offbeat.policies.checks import check_spaces
 
 BLOCKS = 8
 UNIMIX = 0.01
@@ -68,6 +73,25 @@ class AgentSpec:
     def raw_action_width(self) -> int:
         """A sample for each Gaussian, then an index for each choice."""
         return self.action.n_continuous + len(self.action.choice_sizes)
+
+    @cached_property
+    def _action_map(self) -> ActionMap:
+        return ActionMap(self.action)
+
+    def to_env(self, raw: np.ndarray) -> Leaves:
+        """Gaussians are clipped even where the space has no bounds, since that is what the world model is told."""
+        gaussians = self.action.n_continuous
+        return self._action_map.to_env(np.concatenate([raw[:, :gaussians].clip(-1, 1), raw[:, gaussians:]], axis=1))
+
+    def check_fits(self, obs: Layout, action: Layout, env_name: str) -> None:
+        check_spaces((self.obs, self.action), (obs, action), env_name)
+        ours, theirs = (
+            [leaf.space.high.max() if is_image(leaf) else None for leaf in own.leaves] for own in (self.obs, obs)
+        )
+        if ours != theirs:
+            raise InputError(
+                f"The agent sees {self.obs.space}, but the images of {env_name} have other bounds: {obs.space}."
+            )
 
     def to_json(self) -> dict[str, Any]:
         return {

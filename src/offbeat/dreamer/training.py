@@ -15,7 +15,6 @@ from offbeat.dreamer.spec import AgentSpec
 from offbeat.envs.sources import EnvLike, EnvSource, probe, source_of
 from offbeat.envs.user_files import absolute_reference, is_file_reference, load_callable
 from offbeat.errors import InputError
-from offbeat.policies.checks import check_spaces
 from offbeat.runs.folder import RunFolder, find_runs
 from offbeat.runs.journal import Callback, Watch
 from offbeat.runs.result import Result
@@ -76,12 +75,19 @@ def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, A
     record = folder.read_config()
     if "workers" in changes:
         raise InputError(f"{folder.path} is a Dreamer run, which has no workers. Leave --workers out.")
-    source = folder.env_source(env)
-    config, spec = _prepare(setting_tools.build(DreamConfig, {**record["settings"], **changes}), source)
+    source, values = folder.env_source(env), {**record["settings"], **changes}
+    function = values.pop("reward", None) if values["relabel"] else None
+    config, spec = _prepare(setting_tools.build(DreamConfig, values), source)
     own = AgentSpec.from_json(record["policy"])
-    check_spaces((own.obs, own.action), (spec.obs, spec.action), source.name)
+    own.check_fits(spec.obs, spec.action, source.name)
     folder.check_new_total(config.steps)
-    task = _task(config, source, spec, None, is_begun=folder.checkpoint.exists())
+    task = _task(
+        config,
+        source,
+        spec,
+        load_callable(function) if isinstance(function, str) else function,
+        is_begun=folder.checkpoint.exists(),
+    )
     where = {} if source.text is None else {"env": source.text, "env_name": source.name}
     folder.write_config(record | where | {"settings": asdict(config)})
     return run_dreamer(folder, config, task, watch)
@@ -100,6 +106,11 @@ def _with_the_world(values: dict[str, Any]) -> dict[str, Any]:
     for key in fixed.keys() & values.keys():
         if getattr(given, key) not in (None, fixed[key]):
             raise InputError(f"{key} is {values[key]}, but {name} has {fixed[key]}. With --init, leave {key} out.")
+    if values.get("relabel") is None and record["settings"]["relabel"] and (given.steps or not given.updates):
+        raise InputError(
+            f"The replay of {name} has the rewards of {record['settings']['relabel']}, and new steps would have the "
+            f"environment's. Give --relabel too, or go on with `offbeat resume {name} --steps N`."
+        )
     return {**values, **fixed, "init": str(folder.path.resolve())}
 
 
@@ -107,7 +118,7 @@ def _prepare(config: DreamConfig, source: EnvSource) -> tuple[DreamConfig, Agent
     """Look at one copy of the environment, and settle everything that can be wrong before a run is made."""
     check_runnable(config)
     obs, action, fixed_envs = probe(source, is_evaluated=bool(config.eval_every))
-    resolved = defaults.resolve(config, obs, action, fixed_envs, can_evaluate=not source.is_ready)
+    resolved = defaults.resolve(config, obs, fixed_envs, can_evaluate=not source.is_ready)
     spec = defaults.spec_of(resolved, obs, action)
     defaults.replay_capacity(resolved, spec)
     return resolved, spec
@@ -118,7 +129,7 @@ def _task(config: DreamConfig, source: EnvSource, spec: AgentSpec, function: Any
     if config.init is not None and not is_begun:
         folder = RunFolder(Path(config.init))
         earlier, checkpoint = AgentSpec.from_json(folder.read_config()["policy"]), folder.read_checkpoint()
-        check_spaces((earlier.obs, earlier.action), (spec.obs, spec.action), source.name)
+        earlier.check_fits(spec.obs, spec.action, source.name)
         if checkpoint is None:
             raise InputError(f"{folder.path} has saved nothing yet. Continue it with `offbeat resume {folder.path}`.")
         task = replace(task, start=checkpoint[0])
@@ -127,7 +138,7 @@ def _task(config: DreamConfig, source: EnvSource, spec: AgentSpec, function: Any
     if function is None and not is_file_reference(config.relabel):
         raise InputError(
             f"relabel (--relabel) is {config.relabel!r}, but must be path/file.py:name. A run that was given the "
-            "function itself cannot keep it: start from that run with init, and give it again."
+            "function itself cannot keep it: give it again, to `dream` as relabel or to `resume` as reward."
         )
     return replace(
         task, rewarder=rewarder_of(function or load_callable(config.relabel), Path(config.relabel).name, spec)

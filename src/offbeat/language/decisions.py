@@ -100,7 +100,8 @@ class Head(nn.Module):
     def __init__(self, model: LanguageModel, decisions: Decisions) -> None:
         super().__init__()
         self._halves, embeddings = Halves(model.network), model.network.get_input_embeddings()
-        self._unit = embeddings.weight[:1000].std().item()
+        usual = embeddings(torch.arange(min(1000, model.vocabulary), device=model.device)).detach()
+        self.log_size = nn.Parameter(usual.std().log())
         self.question = nn.Parameter(torch.randn(1 + decisions.width, embeddings.embedding_dim))
         self.answer = nn.Linear(model.network.get_output_embeddings().in_features, len(decisions.actions))
         nn.init.zeros_(self.answer.weight)
@@ -111,7 +112,8 @@ class Head(nn.Module):
         device = self.question.device
         tokens, _ = padded([[*own, 0] for own in ids], device)
         place = torch.arange(len(ids), device=device), torch.tensor([len(own) for own in ids], device=device)
-        question = self._unit * (self.question[0] + torch.from_numpy(features).to(device) @ self.question[1:])
-        embedded = self._halves.network.get_input_embeddings()(tokens).index_put(place, question)
-        state = self._halves.hidden(inputs_embeds=embedded)[place]
+        question = self.log_size.exp() * (self.question[0] + torch.from_numpy(features).to(device) @ self.question[1:])
+        embeddings = self._halves.network.get_input_embeddings()
+        with embeddings.register_forward_hook(lambda _, __, embedded: embedded.index_put(place, question)):
+            state = self._halves.hidden(input_ids=tokens)[place]
         return self.answer(nn.functional.layer_norm(state, state.shape[1:])).log_softmax(dim=1)

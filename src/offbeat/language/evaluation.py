@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -16,6 +16,8 @@ from offbeat.language.config import TuneConfig
 from offbeat.language.law import Law
 from offbeat.language.playing import complete, evaluation, rewarded
 from offbeat.language.policy import DecisionPolicy, TextPolicy, restore_policy
+from offbeat.language.prompts import read_prompts, tokenised
+from offbeat.language.rewards import rewards_of
 from offbeat.runs.folder import RunFolder
 from offbeat.sampling.scoring import Evaluation, summary
 from offbeat.seeds import Stream, env_seed, seeded_globals
@@ -25,7 +27,7 @@ LONGEST_UNBOUNDED_EPISODE = 2000
 
 
 def evaluate_file(
-    path: Path, source_of: Callable[[], EnvSource], episodes: int, seed: int, deterministic: bool, *, has_env: bool
+    path: Path, source_of: Callable[[], EnvSource], episodes: int, seed: int, deterministic: bool, env: Any, reward: Any
 ) -> Evaluation:
     tensors, header = storage.load_tensors(path)
     with storage.expected_whole(path):
@@ -33,9 +35,9 @@ def evaluate_file(
     if isinstance(policy, DecisionPolicy):
         return play_episodes(policy, source_of(), episodes, env_seed(seed, Stream.EVALUATION_ENVS), deterministic)
     folder = RunFolder(path.parent)
-    if has_env or not folder.config.is_file() or folder.read_config()["kind"] != tasks.KIND:
+    if env is not None or not folder.config.is_file() or folder.read_config()["kind"] != tasks.KIND:
         raise InputError(f"{path} completes text, so it is scored only on the held-out prompts of a `tune` run.")
-    return _answer(policy, folder, episodes, None if deterministic else np.random.default_rng(seed))
+    return _answer(policy, folder, episodes, reward, None if deterministic else np.random.default_rng(seed))
 
 
 def check_env(policy: DecisionPolicy, source: EnvSource) -> None:
@@ -65,13 +67,15 @@ def play_episodes(
     return summary(*zip(*results, strict=True))
 
 
-def _answer(policy: TextPolicy, folder: RunFolder, most: int, rng: np.random.Generator | None) -> Evaluation:
-    config, tables = settings.build(TuneConfig, folder.read_config()["settings"]), tasks.tables_of(folder)
-    # Where the run drew its own held-out prompts, that number decided which they are.
-    config = replace(config, eval_episodes=most) if "eval_prompts" in tables else config
-    task = tasks.task_of(replace(config, sampler="fp32"), policy.model, tables, config.reward)
-    if not (prompts := task.held_out[:most]):
+def _answer(
+    policy: TextPolicy, folder: RunFolder, most: int, reward: Any, rng: np.random.Generator | None
+) -> Evaluation:
+    config, file = settings.build(TuneConfig, folder.read_config()["settings"]), folder.inputs / tasks.HELD_OUT
+    if not (file.exists() and file.stat().st_size):
         raise InputError(f"{folder.path} held no prompts out, so there are none to score it on.")
+    prompts = tokenised(policy.model, read_prompts(file)[:most], config.max_new_tokens)
+    functions, weights = (config.reward, config.reward_weights) if reward is None else (reward, ())
+    rewards = rewards_of(tasks.listed_rewards(functions), weights, prompts[0])
     law = Law(config.temperature, config.top_k, config.top_p)
     done = complete(policy.model, [own.ids for own in prompts], config.max_new_tokens, law, rng)
-    return evaluation(rewarded(policy.model, task.rewards, prompts, done, config.steps)[0], done, prompts)
+    return evaluation(rewarded(policy.model, rewards, prompts, done, config.steps)[0], done, prompts)

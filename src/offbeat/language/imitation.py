@@ -36,9 +36,10 @@ from offbeat.runs.starting import Launch, check_runnable, new_record
 from offbeat.runs.supervision import start_runs
 
 KIND = "clone_language"
-USUAL = Usual(effective_batch=16, learning_rate=5e-4, epochs=3, least_steps=1, least_round=10)
+USUAL = Usual(effective_batch=16, learning_rate=5e-4, epochs=3, least_steps=1, least_round=10, most_round=100)
 FULL_RATE = 2e-5
-MOST_ROWS_FOR_THE_FIT = 256
+# Nothing is saved within a round, so rounds are short, and validation must be too.
+MOST_ROWS_TO_JUDGE = 256
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,7 @@ def _run(folder: RunFolder, config: ImitationConfig, pupil: _Pupil, source: EnvS
     policy, examples = pupil.policy, pupil.examples
     policy.metadata = folder.read_config()["metadata"]
     train, validation = (np.flatnonzero(examples.parts.split == own) for own in (TRAIN, VALIDATION))
+    validation = _some(validation, examples)
     lengths = np.array([len(row.ids) + (0 if examples.decisions else len(row.target)) for row in examples.rows])
     size = config.microbatch or config.effective_batch or 1
     lesson = Lesson(_Networks(policy), _losses(pupil), examples.parts.weights, train, validation, size, lengths)
@@ -129,7 +131,7 @@ def _run(folder: RunFolder, config: ImitationConfig, pupil: _Pupil, source: EnvS
             policy.save(folder.policy, provenance)
             policy.model.export(folder.model)
             if provenance["steps"] not in fits:
-                fits[provenance["steps"]] = _fit(pupil, validation if len(validation) else train)
+                fits[provenance["steps"]] = _fit(pupil, validation if len(validation) else _some(train, examples))
         split = "validation" if len(validation) else "training"
         return {"account": examples.account, "split": split, **fits[provenance["steps"]]}
 
@@ -140,6 +142,11 @@ def _run(folder: RunFolder, config: ImitationConfig, pupil: _Pupil, source: EnvS
 
     course = Course(lesson, write, play if source else None, examples.fingerprint(), examples.parts.counts, {})
     return run_rounds(folder, config, course, folder.read_checkpoint(), watch)
+
+
+def _some(rows: np.ndarray, examples: Examples) -> np.ndarray:
+    counted = rows[examples.parts.weights[rows] > 0]
+    return counted[:: max(1, -(-len(counted) // MOST_ROWS_TO_JUDGE))]
 
 
 def _losses(pupil: _Pupil) -> Callable[[np.ndarray], Tensor]:
@@ -159,8 +166,6 @@ def _fit(pupil: _Pupil, judged: np.ndarray) -> dict[str, Any]:
     policy, examples = pupil.policy, pupil.examples
     if isinstance(policy, TextPolicy):
         return {"errors": [], "confusions": []}
-    judged = judged[examples.parts.weights[judged] > 0]
-    judged = judged[:: -(-len(judged) // MOST_ROWS_FOR_THE_FIT)]
     rows, actions = [examples.rows[row] for row in judged], policy.decisions.actions
     chosen, _ = policy.act_batch([{"ids": row.ids, **row.sides} for row in rows])
     truth, guess = (np.array(list(map(actions.index, own))) for own in ([row.target for row in rows], chosen))

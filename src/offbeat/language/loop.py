@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
+from offbeat import storage
 from offbeat.auditing.watchdog import Watchdog
 from offbeat.language.config import TuneConfig
 from offbeat.language.law import Law
@@ -17,13 +19,14 @@ from offbeat.language.policy import TextPolicy
 from offbeat.language.prompts import Prompt, fingerprint
 from offbeat.language.rewards import Reward
 from offbeat.language.sampler import sample
-from offbeat.language.twin import Twin
+from offbeat.language.twin import Twin, calibrated
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.interrupts import held_interrupts
 from offbeat.runs.journal import Journal, Row, Watch
 from offbeat.runs.result import Result
 from offbeat.sampling.selection import keep_if_best
 from offbeat.seeds import Stream, generator
+from offbeat.storage import Tensors
 
 CALIBRATION_PROMPTS, CALIBRATION_TOKENS = 8, 16
 
@@ -40,9 +43,9 @@ def run_tuning(folder: RunFolder, config: TuneConfig, task: Task, watch: Watch) 
     """Train from the folder's checkpoint, or from the model's weights as they are if it has none."""
     assert config.eval_every is not None
     model, (tensors, saved) = task.model, folder.read_checkpoint() or (None, {})
-    # Before any weights are restored, so that a resumed run has the same sampler.
-    calibration = saved.get("calibration") or _calibration(config, task)
-    twin = Twin(model.network, config.sampler, config.sampler_bits, calibration)
+    calibration = storage.under("calibration.", tensors) if tensors else _calibration(config, task)
+    sizes = [torch.tensor(calibration[str(index)]) for index in range(len(calibration))]
+    twin = Twin(model.network, config.sampler, config.sampler_bits, sizes)
     learner = Learner(config, model, tensors)
     policy = TextPolicy(model, config.max_new_tokens, folder.read_config()["metadata"])
     watchdog = Watchdog(folder.logprobs, saved.get("watchdog"), saved.get("steps", 0))
@@ -53,27 +56,31 @@ def run_tuning(folder: RunFolder, config: TuneConfig, task: Task, watch: Watch) 
         interrupts = stack.enter_context(held_interrupts())
 
         def save() -> None:
-            header = {"prompts": fingerprint(task.prompts), "calibration": calibration, "latest": latest}
-            journal.checkpoint(learner.state(), header | {"watchdog": watchdog.flush()})
+            header = {"prompts": fingerprint(task.prompts), "latest": latest, "watchdog": watchdog.flush()}
+            journal.checkpoint(learner.state() | storage.prefixed("calibration.", calibration), header)
             policy.save(folder.policy, {"steps": journal.steps})
             model.export(folder.model)
 
+        def evaluate(steps: int) -> Row:
+            with interrupts.allowed(), journal.timing("eval_seconds"):
+                done = complete(model, [own.ids for own in task.held_out], config.max_new_tokens, learner.law, None)
+                rewards, _ = rewarded(model, task.rewards, task.held_out, done, steps)
+                scores = keep_if_best(policy, folder, evaluation(rewards, done, task.held_out), steps)
+            latest.update(scores, evaluated_at=steps)
+            return scores
+
         def end_row(row: Row, evaluates: bool) -> None:
+            latest["mean_return"] = row.get("mean_return", latest["mean_return"])
             try:
-                if evaluates and task.held_out:
-                    with interrupts.allowed(), journal.timing("eval_seconds"):
-                        done = complete(
-                            model, [own.ids for own in task.held_out], config.max_new_tokens, learner.law, None
-                        )
-                        rewards, _ = rewarded(model, task.rewards, task.held_out, done, row["steps"])
-                        row |= keep_if_best(policy, folder, evaluation(rewards, done, task.held_out), row["steps"])
+                row |= evaluate(row["steps"]) if evaluates and task.held_out else {}
             finally:
-                latest.update({key: row[key] for key in ("mean_return", "eval_return") if key in row})
                 journal.end_row(row)
 
         try:
             if task.held_out and not saved:
                 end_row({"steps": 0}, evaluates=True)
+            elif task.held_out and latest.get("evaluated_at") != journal.steps >= config.steps:
+                evaluate(journal.steps)  # the run was stopped in its last one
             while journal.steps < config.steps:
                 number = -(-journal.steps // config.updates_per_batch)
                 with interrupts.allowed(), journal.timing("collect_seconds"):
@@ -124,11 +131,12 @@ def _prompts_of_batch(config: TuneConfig, prompts: Sequence[Prompt], number: int
     return [prompts[index] for index in indices]
 
 
-def _calibration(config: TuneConfig, task: Task) -> list[list[int]]:
-    """Texts like those that the sampler will meet: some prompts, and how the starting model goes on."""
+def _calibration(config: TuneConfig, task: Task) -> Tensors:
+    """On texts like those that the sampler will meet: some prompts, and how the starting model goes on."""
     if config.sampler != "int8":
-        return []
+        return {}
     prompts = [own.ids for own in task.prompts[:: max(1, len(task.prompts) // CALIBRATION_PROMPTS)]]
     length, rng = min(CALIBRATION_TOKENS, config.max_new_tokens), generator(config.seed, Stream.DEMONSTRATIONS)
     done = complete(task.model, prompts[:CALIBRATION_PROMPTS], length, Law(config.temperature), rng)
-    return [[*prompt, *own.ids] for prompt, own in zip(prompts, done, strict=False)]
+    texts = [[*prompt, *own.ids] for prompt, own in zip(prompts, done, strict=False)]
+    return {str(index): own.numpy() for index, own in enumerate(calibrated(task.model.network, texts))}

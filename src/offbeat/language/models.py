@@ -1,6 +1,7 @@
 """A causal language model and its tokenizer: opening one, choosing what trains, and saving it for other libraries."""
 
 import contextlib
+import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -69,8 +70,8 @@ class LanguageModel:
         """An adapter that peft loads, or a model that transformers does. Each file is replaced whole."""
         with storage.writing(folder), _quiet_transformers():
             folder.mkdir(exist_ok=True)
-            for stale in folder.glob(f"{storage.PARTIAL_SUFFIX}*/*"):
-                stale.unlink()
+            for stale in folder.glob(f"{storage.PARTIAL_SUFFIX}*"):
+                shutil.rmtree(stale)
             with tempfile.TemporaryDirectory(prefix=storage.PARTIAL_SUFFIX, dir=folder) as scratch:
                 options = {} if self.recipe.lora_rank is None else {"save_embedding_layers": False}
                 try:
@@ -78,9 +79,11 @@ class LanguageModel:
                 except SafetensorError as error:
                     raise RunError(f"Cannot write {folder}: {error}.") from error
                 self.tokenizer.save_pretrained(scratch)
-                for file in Path(scratch).iterdir():
-                    if file.name != "README.md":  # peft's is an empty form
-                        file.replace(folder / file.name)
+                for file in list(Path(scratch).rglob("*")):
+                    if file.is_file() and file.name != "README.md":  # peft's is an empty form
+                        target = folder / file.relative_to(scratch)
+                        target.parent.mkdir(exist_ok=True)
+                        file.replace(target)
 
 
 def located(name: str) -> str:
@@ -97,8 +100,9 @@ def open_model(recipe: Recipe, device: str, *, seed: int = 0, trust_remote_code:
     """In float32. Weights come only from safetensors files, since the other format is a pickle."""
     transformers, peft = import_extra("transformers", "language"), import_extra("peft", "language")
     name, place = located(recipe.name), usable_device(device)
-    options = {"revision": recipe.revision, "trust_remote_code": trust_remote_code}
     try:
+        revision = _commit_of(name, recipe.revision)
+        options = {"revision": revision, "trust_remote_code": trust_remote_code}
         with _quiet_transformers():
             network, found = transformers.AutoModelForCausalLM.from_pretrained(
                 name, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **options
@@ -110,7 +114,7 @@ def open_model(recipe: Recipe, device: str, *, seed: int = 0, trust_remote_code:
         raise InputError(f"{name} lacks weights that a causal language model needs: {min(found['missing_keys'])}.")
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:
         raise InputError(f"{name} has no usable tokenizer. Save one beside the model, with save_pretrained.")
-    revision, saveable = getattr(network.config, "_commit_hash", None) or recipe.revision, network
+    saveable = network
     if recipe.lora_rank is not None:
         lora = peft.LoraConfig(
             task_type="CAUSAL_LM",
@@ -119,9 +123,19 @@ def open_model(recipe: Recipe, device: str, *, seed: int = 0, trust_remote_code:
             target_modules="all-linear",
             fan_in_fan_out=any(isinstance(own, transformers.pytorch_utils.Conv1D) for own in network.modules()),
         )
-        with seeded_torch(seed):
-            saveable = peft.get_peft_model(network, lora, revision=revision)
+        try:
+            with seeded_torch(seed):
+                saveable = peft.get_peft_model(network, lora, revision=revision)
+        except ValueError as error:
+            raise InputError(f"peft cannot put an adapter on {name} ({error!s:.300}). Use --full-weights.") from error
     return LanguageModel(Recipe(name, revision, recipe.lora_rank), network.to(place).eval(), tokenizer, saveable)
+
+
+def _commit_of(name: str, revision: str | None) -> str | None:
+    """A branch moves, and an adapter on other weights would be wrong in silence. The cache names folders by commit."""
+    from transformers.utils import cached_file
+
+    return None if Path(name).is_dir() else Path(cached_file(name, "config.json", revision=revision)).parent.name
 
 
 def _unopened(name: str, error: Exception) -> InputError:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from offbeat import settings, storage
+from offbeat.data.blocks import canonical
 from offbeat.errors import InputError
 from offbeat.language import records
 from offbeat.language.decisions import Decisions, Head, label_of
@@ -111,7 +112,8 @@ class DecisionPolicy:
     def _read(self, index: int, obs: Any) -> tuple[list[int], np.ndarray]:
         obs = records.plain(obs)
         is_ids = isinstance(obs, list) and all(isinstance(own, int) for own in obs)
-        row = obs if isinstance(obs, Mapping) else {"ids" if is_ids else "text": obs}
+        named = obs if isinstance(obs, Mapping) else {"ids" if is_ids else "text": obs}
+        row = {canonical(name): value for name, value in named.items()}
         with records.at(f"Observation {index}"):
             return observed_ids(self.model, row), self.decisions.features(row)
 

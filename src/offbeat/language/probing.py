@@ -29,6 +29,8 @@ def probe_server(config: ProbeConfig) -> tuple[Dump, Callable[[Verdict], Verdict
     """Both sides' log-probabilities, and what the test of the server's draws adds to the verdict on them."""
     if config.model is None:
         raise InputError("A server is audited against a local model. Give --model too.")
+    if "temperature" in (config.request or {}):
+        raise InputError("request (--request) has a temperature. Give it as --temperature, so that both sides use it.")
     server, read = Server(config), read_prompts(config.prompts or OPENINGS)[: config.sequences]
     model = open_model(Recipe(config.model, config.revision), config.device, trust_remote_code=config.trust_remote_code)
     prompts, halves = tokenised(model, read, config.max_new_tokens), Halves(model.network)

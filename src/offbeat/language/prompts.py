@@ -33,6 +33,8 @@ def read_prompts(source: Any, name: str = "prompts") -> list[Prompt]:
         for row in range(len(block)):
             with records.at(block.where(row)):
                 text = records.text_of(block.columns[column][row], "prompt")
+            if column == "messages" and isinstance(text, list) and text[1:] and text[-1]["role"] == "assistant":
+                text = text[:-1]  # in a whole conversation, that is the answer
             own = {key: records.plain(cells[row]) for key, cells in others.items()}
             prompts.append((Prompt(text, own, block.where(row)), block.is_all_text))
     names = dict.fromkeys(key for prompt, _ in prompts for key in prompt.columns)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from offbeat.data.blocks import Block
+from offbeat.data.blocks import Block, canonical
 from offbeat.data.tables import read_blocks
 from offbeat.errors import InputError, did_you_mean
 from offbeat.language.models import LanguageModel
@@ -29,7 +29,13 @@ def blocks_of(source: Any, name: str) -> Iterator[Block]:
     if not rows:
         raise InputError(f"{name} is {source!r:.80}, but must be a file, or a list of rows.")
     keys = dict.fromkeys(key for row in rows for key in row)
-    yield Block(name, "row", range(1, len(rows) + 1), {key: [row.get(key) for row in rows] for key in keys})
+    yield Block(
+        name,
+        "row",
+        range(1, len(rows) + 1),
+        {canonical(key): [row.get(key) for row in rows] for key in keys},
+        spellings={canonical(key): key for key in keys},
+    )
 
 
 def column_of(block: Block, *names: str) -> str:

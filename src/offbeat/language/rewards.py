@@ -2,10 +2,11 @@
 
 import asyncio
 import copy
+import functools
 import inspect
 import math
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -44,7 +45,7 @@ def rewards_of(given: Sequence[RewardLike], weights: Sequence[float], example: P
         if not (callable(own) or is_file_reference(own)):
             raise InputError(
                 f"reward (--reward) is {own!r}, but must be path/file.py:name. A run that was given the function "
-                "itself cannot keep it: give it again, as in offbeat.resume(run, reward=function)."
+                "itself cannot keep it: give it again, with reward=."
             )
         function, name = own if callable(own) else load_callable(own), name_of(own).rpartition(":")[2]
         name += f"_{len(rewards) + 1}" * any(name == other.name for other in rewards)
@@ -99,10 +100,15 @@ def _keywords(name: str, function: Callable[..., Any], example: Prompt) -> tuple
 
 def _called(reward: Reward, given: dict[str, Any]) -> Any:
     answer = reward.function(**{k: own for k, own in given.items() if reward.keywords is None or k in reward.keywords})
-    if not inspect.iscoroutine(answer):
-        return answer
-    with ThreadPoolExecutor(1) as thread:  # in a notebook, this one already runs an event loop
-        return thread.submit(asyncio.run, answer).result()
+    return asyncio.run_coroutine_threadsafe(answer, _event_loop()).result() if inspect.iscoroutine(answer) else answer
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for good, since clients and semaphores bind to it, and on its own thread, since a notebook's has one."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="offbeat-rewards", daemon=True).start()
+    return loop
 
 
 def _culprit(reward: Reward, call: Callable[..., Any], prompts: Sequence[Prompt], texts: Sequence[str]) -> str:

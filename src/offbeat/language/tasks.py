@@ -24,6 +24,7 @@ from offbeat.runs.starting import Launch, check_runnable, new_record
 from offbeat.runs.supervision import start_runs
 
 KIND = "tune"
+HELD_OUT = "held_out.jsonl"
 LORA_RATE, FULL_RATE = 1e-4, 3e-6
 
 Tables = Mapping[str, list[Prompt]]
@@ -33,10 +34,10 @@ Tables = Mapping[str, list[Prompt]]
 def start_run(asked: TuneConfig, given: Mapping[str, Any], launch: Launch, reward: Any, **sources: Any) -> Result:
     tables = {name: read_prompts(own, name) for name, own in sources.items() if own is not None}
     paths: Any = {name: str(Path(own).expanduser().resolve()) for name, own in sources.items() if _is_path(own)}
-    functions = _listed(reward)
+    functions = listed_rewards(reward)
     asked = replace(asked, reward=tuple(map(name_of, functions)), **paths)
     rewards_of(functions, asked.reward_weights, tables["prompts"][0])  # to refuse them before a model is fetched
-    tasks = [task_of(asked, _model(asked), tables, functions)]
+    tasks = [_task_of(asked, _model(asked), tables, functions)]
     config = pinned(asked, tasks[0].model, given)
     rate = FULL_RATE if config.full_weights else LORA_RATE
     config = replace(config, learning_rate=rate if asked.learning_rate is None else asked.learning_rate)
@@ -50,11 +51,11 @@ def start_run(asked: TuneConfig, given: Mapping[str, Any], launch: Launch, rewar
         own = replace(config, seed=seed)
         if seed != config.seed:
             tasks.clear()
+        task = tasks.pop() if tasks else _task_of(own, _model(own), tables, functions)
         for name in tables.keys() - paths.keys():
             _keep(tables[name], folder.inputs / f"{name}.jsonl")
-        return run_tuning(
-            folder, own, tasks.pop() if tasks else task_of(own, _model(own), tables, functions), launch.watch
-        )
+        _keep(task.held_out, folder.inputs / HELD_OUT)  # drawn again from an edited file, they would be trained ones
+        return run_tuning(folder, own, task, launch.watch)
 
     return start_runs(launch.out, record, launch.seeds, run)
 
@@ -64,11 +65,11 @@ def continue_run(folder: RunFolder, env: Any, changes: Mapping[str, Any], watch:
     if env is not None or "workers" in changes:
         raise InputError(f"{folder.path} tunes a language model, which has no environment and no workers.")
     record, checkpoint = folder.read_config(), folder.read_checkpoint()
-    functions = _listed(changes.get("reward", record["settings"]["reward"]))
+    functions = listed_rewards(changes.get("reward", record["settings"]["reward"]))
     config = settings.build(TuneConfig, {**record["settings"], **changes, "reward": list(map(name_of, functions))})
     folder.check_new_total(config.steps)
     check_runnable(config)
-    task = task_of(config, _model(replace(config, init=None) if checkpoint else config), tables_of(folder), functions)
+    task = _task_of(config, _model(replace(config, init=None) if checkpoint else config), _tables_of(folder), functions)
     if checkpoint and checkpoint[1]["prompts"] != fingerprint(task.prompts):
         raise InputError(
             f"The prompts have changed since {folder.path} began. Restore them, or go on with the new ones as a "
@@ -79,7 +80,7 @@ def continue_run(folder: RunFolder, env: Any, changes: Mapping[str, Any], watch:
     return run_tuning(folder, config, task, watch)
 
 
-def tables_of(folder: RunFolder) -> Tables:
+def _tables_of(folder: RunFolder) -> Tables:
     saved, tables = folder.read_config()["settings"], {}
     for name in ("prompts", "eval_prompts"):
         copy = folder.inputs / f"{name}.jsonl"
@@ -88,7 +89,7 @@ def tables_of(folder: RunFolder) -> Tables:
     return tables
 
 
-def task_of(config: TuneConfig, model: LanguageModel, tables: Tables, functions: Sequence[RewardLike]) -> Task:
+def _task_of(config: TuneConfig, model: LanguageModel, tables: Tables, functions: Sequence[RewardLike]) -> Task:
     if config.sampler == "int8" and model.device.type != "cpu":
         raise InputError(f"The int8 sampler runs on the CPU, but the device is {config.device}. Use --sampler bf16.")
     for prompts in tables.values():  # each table must have the columns that the functions take
@@ -112,13 +113,13 @@ def _is_path(source: Any) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
-def _listed(reward: Any) -> list[RewardLike]:
+def listed_rewards(reward: Any) -> list[RewardLike]:
     given = [] if reward is None else list(reward) if isinstance(reward, list | tuple) else [reward]
     split_up = ([own] if callable(own) else settings.convert("reward", own, tuple[str, ...]) for own in given)
     return [own if callable(own) else absolute_reference(own) for part in split_up for own in part]
 
 
-def _keep(prompts: list[Prompt], path: Path) -> None:
+def _keep(prompts: Sequence[Prompt], path: Path) -> None:
     with storage.writing(path):
         path.parent.mkdir(exist_ok=True)
     lines = (json.dumps({"prompt": own.text, **own.columns}, default=str) + "\n" for own in prompts)

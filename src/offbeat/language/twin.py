@@ -12,9 +12,11 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from offbeat.errors import notify
 from offbeat.language.config import Precision
 from offbeat.language.forward import Halves, Ids
 from offbeat.language.products import Product, as_float32, as_int8, products_of
@@ -50,21 +52,23 @@ class Linear(nn.Module):
 
 
 class Twin:
-    """`calibration` has the texts from which int8 learns each channel's size."""
+    """int8 needs `input_sizes`, from `calibrated`."""
 
-    def __init__(self, network: Any, precision: Precision, bits: int, calibration: Sequence[Ids]) -> None:
-        self._trainer, self._precision, self._bits = network, precision, bits
+    def __init__(self, network: Any, precision: Precision, bits: int, input_sizes: Sequence[Tensor] = ()) -> None:
+        self._trainer, self._precision, self._bits, self._input_sizes = network, precision, bits, input_sizes
         self._layers = list(_linear_layers(network))
         self._is_frozen = not any(_base(own).weight.requires_grad for own in self._layers)
         is_worth_packing = self._is_frozen and network.num_parameters() <= MOST_WEIGHTS_TO_PACK
         self._has_products = precision == "int8" or (
             precision == "fp32" and network.device.type == "cpu" and is_worth_packing
         )
-        self._input_sizes = _input_sizes(network, self._layers, calibration) if precision == "int8" else []
+        share = sum(_base(own).weight.numel() for own in self._layers) / network.num_parameters()
+        if precision == "int8" and share < 0.5:
+            notify(f"Only {share:.0%} of this model's weights are in plain linear layers. The rest stay in float32.")
         self._build()
 
     def take_weights(self) -> None:
-        if not self._is_frozen:
+        if not self._is_frozen or self._has_stale_copies:
             self._build()
         for own in self._stand_ins:
             own.take_adapter()
@@ -93,9 +97,11 @@ class Twin:
         # What the memo holds is taken as already copied. Buffers keep their dtype, as rotary angles must.
         memo: dict[int, Any] = dict(zip(map(id, self._layers), self._stand_ins, strict=True))
         replaced = {id(own) for layer in self._layers for own in layer.modules()}
+        self._has_stale_copies = False
         for module in self._trainer.modules():
             for own in module.parameters(recurse=False) if id(module) not in replaced else ():
                 memo[id(own)] = nn.Parameter(own.detach().to(dtype), requires_grad=False)
+                self._has_stale_copies |= own.requires_grad and own.dtype != dtype
         self._halves = Halves(copy.deepcopy(self._trainer, memo))
 
 
@@ -107,13 +113,14 @@ def _linear_layers(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         if type(_base(child)) in (nn.Linear, Conv1D):
             yield child
-        else:
+        elif not isinstance(child, BaseTunerLayer):  # an adapter on some other kind of layer is left whole
             yield from _linear_layers(child)
 
 
 @torch.no_grad()
-def _input_sizes(network: Any, layers: list[nn.Module], texts: Sequence[Ids]) -> list[Tensor]:
+def calibrated(network: Any, texts: Sequence[Ids]) -> list[Tensor]:
     """The largest value that each layer meets in each input channel, relative to its token's largest."""
+    layers = list(_linear_layers(network))
     sizes = [torch.zeros(own.weight.shape[not isinstance(own, Conv1D)]) for own in map(_base, layers)]
 
     def note(largest: Tensor, _: Any, arguments: tuple[Tensor, ...]) -> None:

@@ -32,5 +32,9 @@ def keep_if_best(policy: Saveable, folder: RunFolder, result: Evaluation, steps:
     best = load_tensors(folder.best)[1]["provenance"]["eval_return"] if folder.best.exists() else -math.inf
     if result.mean_return >= best:
         policy.save(folder.best, {"steps": steps, "eval_return": result.mean_return})
+    return metrics_of(result)
+
+
+def metrics_of(result: Evaluation) -> dict[str, float]:
     success = {} if result.success_rate is None else {"eval_success_rate": result.success_rate}
     return {"eval_return": result.mean_return, **success}
