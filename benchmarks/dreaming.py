@@ -45,9 +45,8 @@ def control(env: str, steps: int, folder: Path, seed: int, **settings: Any) -> R
 
 def sparse(folder: Path, seed: int) -> Rows:
     for explore in ("bonus", "none"):
-        for result, time in control(
-            "MountainCarContinuous-v0", 30_000, folder / explore, seed, explore=explore, action_repeat=2
-        ):
+        settings = {"env_kwargs": {"is_slippery": False}, "explore": explore}
+        for result, time in control("FrozenLake8x8-v1", 15_000, folder / explore, seed, **settings):
             yield [f"`{explore}`: {result}", time]
 
 

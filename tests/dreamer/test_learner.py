@@ -68,6 +68,13 @@ def test_the_ensemble_learns_from_the_action_taken_and_never_across_an_end(monke
     assert torch.autograd.grad(loss, probs)[0].transpose(0, 1).flatten(1).any(dim=1).tolist() == [1, 0, 1, 1, 0]
 
 
+def test_the_bonus_is_centred_on_the_steps_that_a_dream_really_reaches(monkeypatch):
+    learner = learner_of(explore="bonus")
+    learner.networks.world.continues[-1].weight.data.zero_()  # every step goes on with a chance of a half
+    monkeypatch.setattr("offbeat.dreamer.learner._bonus", lambda *_: torch.tensor([[0.0], [0.0], [7.0]]).repeat(1, 20))
+    assert learner.learn(rows_of(learner))[0]["intrinsic_reward"] == pytest.approx(7 * 0.125 / (0.5 + 0.25 + 0.125))
+
+
 def test_paired_dreams_are_fair_samples_with_the_same_latents_and_opposite_actions():
     learner = learner_of(imagine_every=3, paired_dreams=True, horizon=500)
     noise = learner.batch_of(rows_of(learner)).dream_noise[0]

@@ -186,6 +186,12 @@ def test_unknown_models_pickles_and_remote_code_are_refused(tune, folder_of):
     assert not Path("ran").exists()
 
 
+def test_a_cell_that_turns_a_column_of_numbers_into_text_is_named(tune):
+    Path("sums.csv").write_text("prompt,answer\na,1\nb,#DIV/0!\nc,3\n")
+    with pytest.warns(UserWarning, match="line 3: answer holds '#DIV/0!'"):
+        tune(prompts="sums.csv", reward=lambda answer: list(map(len, answer)), steps=1, validation=0)
+
+
 def test_the_answer_in_a_whole_conversation_is_not_shown(tune):
     seen, turns = [], [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     tune(prompts=[{"messages": turns}], reward=lambda prompts: seen.extend(prompts), steps=1, validation=0)

@@ -51,15 +51,16 @@ class DreamConfig:
         "none", "add the ensemble's disagreement to the reward, or collect with an explorer that seeks only that"
     )
     ensemble_size: int = setting(8, "networks whose disagreement is the intrinsic reward", at_least=2)
-    intrinsic_scale: float | None = setting(
-        None, "factor on that disagreement (default: 100 for bonus, else 1)", at_least=0
-    )
+    intrinsic_scale: float = setting(1.0, "factor on that disagreement", at_least=0)
     explorer_gamma: float | None = setting(None, "for pure: the explorer's own discount", above=0, at_most=1)
     explorer_barrier: float | None = setting(
         None, "and the weight of its barrier against ruling an action out", at_least=0
     )
     frontier_share: float | None = setting(
-        None, "and the share of replayed sequences that end where the ensemble disagrees", at_least=0, at_most=1
+        None,
+        "when exploring: the share of replayed sequences that end where the ensemble disagrees",
+        at_least=0,
+        at_most=1,
     )
     centre_intrinsic: bool | None = setting(None, "subtract its mean over the batch (default: for bonus)")
 

@@ -35,8 +35,6 @@ WITH_IMAGES: dict[str, dict[str, Any]] = {
 }
 # Novelty fades once it is met, so the explorer looks less far ahead than the task does.
 CPU_EXPLORER_GAMMA = 0.97
-# Disagreement is a few thousandths in a known place and hundredths in a new one. It must compete with rewards near 1.
-BONUS_SCALE = 100.0
 LARGEST_REPLAY = {"cpu": 1_000_000, "paper": 5_000_000}
 USUAL_STEPS = 30_000
 # Compiling takes about as long as it saves on this many updates.
@@ -59,7 +57,6 @@ def resolve(config: DreamConfig, obs: Layout, fixed_envs: int | None, *, can_eva
         "preset": preset,
         "steps": 0 if config.updates else USUAL_STEPS,
         "centre_intrinsic": config.explore == "bonus",
-        "intrinsic_scale": BONUS_SCALE if config.explore == "bonus" else 1.0,
     }
     usual |= {"precision": "bfloat16" if config.device.startswith("cuda") else "float32"}
     own: Any = _filled(replace(config, envs=fixed_envs or config.envs), usual)

@@ -182,7 +182,9 @@ class Learner:
                 bonus = fast(_bonus)(
                     nets.ensemble, behaviour.actor, dream.states, dream.actions, self.spec.size.recurrent
                 )
-                metrics["intrinsic_reward"] = bonus.mean()
+                # Dreams run on past an end, where all is novel. Counted in the mean, that would pay the agent to die.
+                reach = dream.discounts[:-1].cumprod(dim=0)
+                metrics["intrinsic_reward"] = (reach * bonus).sum() / reach.sum().clamp(min=1e-8)
                 # One offset for real and imagined rows, since one critic learns from both.
                 offset = metrics["intrinsic_reward"] * bool(config.centre_intrinsic)
                 dream = dream._replace(rewards=dream.rewards + bonus - offset)

@@ -194,7 +194,7 @@ class _Run:
         self.is_whole = False
         with self._journal.timing("update_seconds"):
             rng = generator(self._config.seed, Stream.MINIBATCHES, self._learner.updates)
-            share = self._config.frontier_share * (self._config.explore == "pure")
+            share = self._config.frontier_share * (self._config.explore != "none")
             place, rows = self._replay.sample(self._config.batch_size, rng, round(share * self._config.batch_size))
             metrics, fresh = self._learner.learn(rows)
             self._replay.store(place, fresh)

@@ -5,15 +5,17 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from offbeat.data.demos.episodes import SPLITS, TRAIN, VALIDATION
-from offbeat.errors import InputError
+from offbeat.errors import InputError, notify
 from offbeat.language import records
 from offbeat.language.config import TuneConfig
-from offbeat.language.models import LanguageModel
 from offbeat.language.records import Text
 from offbeat.seeds import Stream, generator
+
+if TYPE_CHECKING:
+    from offbeat.language.models import LanguageModel
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Prompt:
 
 
 def read_prompts(source: Any, name: str = "prompts") -> list[Prompt]:
-    prompts = []
+    prompts, is_all_text = [], False
     for block in records.blocks_of(source, name):
         column = records.column_of(block, "prompt", "messages")
         others = {block.spelled(key): cells for key, cells in block.columns.items() if key != column}
@@ -36,16 +38,16 @@ def read_prompts(source: Any, name: str = "prompts") -> list[Prompt]:
             if column == "messages" and isinstance(text, list) and text[1:] and text[-1]["role"] == "assistant":
                 text = text[:-1]  # in a whole conversation, that is the answer
             own = {key: records.plain(cells[row]) for key, cells in others.items()}
-            prompts.append((Prompt(text, own, block.where(row)), block.is_all_text))
-    names = dict.fromkeys(key for prompt, _ in prompts for key in prompt.columns)
-    for key in names:
-        cells = [prompt.columns.get(key) for prompt, _ in prompts]
-        for (prompt, _), cell in zip(prompts, _typed(cells) if prompts[0][1] else cells, strict=True):
+            prompts.append(Prompt(text, own, block.where(row)))
+        is_all_text = block.is_all_text
+    for key in dict.fromkeys(key for prompt in prompts for key in prompt.columns):
+        cells = [prompt.columns.get(key) for prompt in prompts]
+        for prompt, cell in zip(prompts, _typed(key, cells, prompts) if is_all_text else cells, strict=True):
             prompt.columns[key] = cell
-    return [prompt for prompt, _ in prompts]
+    return prompts
 
 
-def tokenised(model: LanguageModel, prompts: Sequence[Prompt], room: int, limit: int | None = None) -> list[Prompt]:
+def tokenised(model: "LanguageModel", prompts: Sequence[Prompt], room: int, limit: int | None = None) -> list[Prompt]:
     def one(prompt: Prompt) -> Prompt:
         with records.at(prompt.where):
             return replace(prompt, ids=tuple(records.prompt_ids(model, prompt.text, room, limit)))
@@ -83,8 +85,15 @@ def _part(prompt: Prompt) -> int:
     return part
 
 
-def _typed(cells: list[Any]) -> list[Any]:
+def _typed(name: str, cells: list[Any], prompts: list[Prompt]) -> list[Any]:
     """A column of a CSV is numbers, lists or objects if all its cells are that in JSON. So 007 stays text."""
-    with contextlib.suppress(ValueError, RecursionError):
-        return [json.loads(cell) if cell else None for cell in cells]
+    values = {}
+    for row, cell in enumerate(cells):
+        with contextlib.suppress(ValueError, RecursionError):
+            values[row] = json.loads(cell) if cell else None
+    if len(values) == len(cells):
+        return list(values.values())
+    if sum(value is not None for value in values.values()) > len(cells) / 2:
+        stray = next(row for row in range(len(cells)) if row not in values)
+        notify(f"{prompts[stray].where}: {name} holds {cells[stray]!r:.60}, so all of that column is read as text.")
     return cells

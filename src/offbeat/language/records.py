@@ -4,14 +4,16 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from offbeat.data.blocks import Block, canonical
 from offbeat.data.tables import read_blocks
 from offbeat.errors import InputError, did_you_mean
-from offbeat.language.models import LanguageModel
+
+if TYPE_CHECKING:
+    from offbeat.language.models import LanguageModel
 
 Text = str | list[dict[str, Any]]
 """Plain text, or chat messages."""
@@ -74,7 +76,7 @@ def text_of(cell: Any, what: str) -> Text:
     return cell
 
 
-def prompt_ids(model: LanguageModel, prompt: Text, room: int, limit: int | None = None) -> list[int]:
+def prompt_ids(model: "LanguageModel", prompt: Text, room: int, limit: int | None = None) -> list[int]:
     """Text is read as it stands, and messages through the chat template. `room` more tokens must fit after it."""
     if isinstance(prompt, str):
         return fitting(model, model.tokenizer(prompt, verbose=False)["input_ids"], room, limit)
@@ -83,11 +85,11 @@ def prompt_ids(model: LanguageModel, prompt: Text, room: int, limit: int | None 
     return fitting(model, bare_ids(model, text), room, limit)
 
 
-def bare_ids(model: LanguageModel, text: str) -> list[int]:
+def bare_ids(model: "LanguageModel", text: str) -> list[int]:
     return model.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
 
-def chat_text(model: LanguageModel, messages: list[dict[str, Any]], **options: bool) -> str:
+def chat_text(model: "LanguageModel", messages: list[dict[str, Any]], **options: bool) -> str:
     from jinja2 import TemplateError
 
     if not model.tokenizer.chat_template:
@@ -98,7 +100,7 @@ def chat_text(model: LanguageModel, messages: list[dict[str, Any]], **options: b
         raise InputError(f"the chat template refuses these messages: {error}") from error
 
 
-def fitting(model: LanguageModel, ids: list[int], room: int, limit: int | None = None) -> list[int]:
+def fitting(model: "LanguageModel", ids: list[int], room: int, limit: int | None = None) -> list[int]:
     if not ids:
         raise InputError("the prompt has no tokens.")
     if not 0 <= min(ids) <= max(ids) < model.vocabulary:
