@@ -20,7 +20,7 @@ lint: .venv/has-test .venv/has-lint
 
 benchmarks: .venv/has-all
 	for script in speed time_to_return engines learning audit_speed audit_accuracy cloning cloning_speed handover \
-			dreaming_speed dreaming tuning_speed tuning; do \
+			breadth lag sampling_speed dreaming_speed dreaming tuning_speed tuning; do \
 		$(BIN)/python benchmarks/$$script.py || exit; \
 	done
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.envs.toy_text.frozen_lake import generate_random_map
 from harness import HERE, metrics, print_machine, print_table
 
 import offbeat
@@ -45,13 +46,13 @@ def control(env: str, steps: int, folder: Path, seed: int, **settings: Any) -> R
 
 def sparse(folder: Path, seed: int) -> Rows:
     for explore in ("bonus", "none"):
-        settings = {"env_kwargs": {"is_slippery": False}, "explore": explore}
-        for result, time in control("FrozenLake8x8-v1", 15_000, folder / explore, seed, **settings):
+        settings = {"env_kwargs": {"is_slippery": False, "desc": generate_random_map(10, seed=0)}, "explore": explore}
+        for result, time in control("FrozenLake-v1", 20_000, folder / explore, seed, **settings):
             yield [f"`{explore}`: {result}", time]
 
 
 def maze(folder: Path, seed: int) -> Rows:
-    env, steps = f"{EXAMPLES}/maze.py:Maze", 20_000
+    env, steps = f"{EXAMPLES}/maze.py:Maze", 25_000
     world = trained(folder / f"world-{seed}", env, steps=steps, seed=seed, explore="pure")
     task = trained(
         folder / f"task-{seed}", env, init=world, relabel=f"{EXAMPLES}/maze.py:at_goal", updates=3000, seed=seed

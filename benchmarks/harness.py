@@ -23,6 +23,7 @@ PEERS = {
         "gymnasium[mujoco]==1.4.0",
         "mujoco==4.2.0",
     ],
+    "sb3_atari": ["torch==2.13.0", "stable-baselines3==2.9.2", "ale-py==0.12.1", "opencv-python-headless"],
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9"],
     "d3rlpy": ["torch==2.13.0", "d3rlpy==2.8.1"],
     "sheeprl": ["torch==2.13.0", "sheeprl==0.8.4"],

@@ -1,6 +1,6 @@
 """A maze that pays nothing, with a patch of pure noise near its start. Explore it, then ask for a goal.
 
-offbeat dream examples/maze.py:Maze --explore pure --steps 20k --out runs/maze
+offbeat dream examples/maze.py:Maze --explore pure --steps 25k --out runs/maze
 offbeat dream examples/maze.py:Maze --init runs/maze --relabel examples/maze.py:at_goal --updates 3000
 """
 

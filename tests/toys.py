@@ -157,3 +157,47 @@ class Spaces(Toy):
 
     def observe(self):
         return self.observation_space.sample()
+
+
+class Quiz(Toy):
+    """Shows one of three cues, and `delay` blank steps later pays 1 for naming it. It refuses an illegal action.
+
+    With `masks`, one wrong answer is ruled out at each step, and the environment says so in that place.
+    """
+
+    action_space = spaces.Discrete(4, start=1)
+
+    def __init__(self, shape=(3,), dtype="uint8", delay=0, masks=None, dead_end_at=None):
+        super().__init__(delay + 1, terminates=True)
+        self.masks, self.dead_end_at = masks, dead_end_at
+        self.screen = spaces.Box(0, 255 if dtype == "uint8" else 1, tuple(shape), np.dtype(dtype))
+        fields = {"phase": spaces.Discrete(delay + 2), "screen": self.screen}
+        self.observation_space = spaces.Dict(
+            fields | ({"action_mask": spaces.MultiBinary(4)} if masks == "obs" else {})
+        )
+        if masks == "method":
+            self.action_masks = lambda: self.legal.astype(bool)
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], self.info()
+
+    def observe(self):
+        screen = np.zeros(self.screen.shape, self.screen.dtype)
+        if self.t == 0:
+            self.cue = int(self.np_random.integers(3))
+            axis = np.argmax(screen.shape)
+            np.moveaxis(screen, axis, 0)[np.array_split(np.arange(screen.shape[axis]), 3)[self.cue]] = (
+                self.screen.high.max()
+            )
+        self.legal = np.ones(4, np.int8)
+        if self.masks:
+            self.legal[(self.cue + self.np_random.integers(1, 4)) % 4] = 0
+            self.legal *= self.t < self.length and self.lifetime != self.dead_end_at
+        return {"phase": self.t, "screen": screen} | ({"action_mask": self.legal} if self.masks == "obs" else {})
+
+    def reward(self, action):
+        assert self.legal[action - 1], "an illegal action"
+        return float(self.t == self.length and action - 1 == self.cue)
+
+    def info(self):
+        return {"action_mask": self.legal} if self.masks == "info" else {}

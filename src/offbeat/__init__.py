@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from offbeat.commands.auditing import audit
     from offbeat.commands.cloning import clone
     from offbeat.commands.evaluation import evaluate
+    from offbeat.commands.exporting import export
     from offbeat.commands.loading import load
     from offbeat.commands.recording import record
     from offbeat.commands.reporting import report
@@ -31,6 +32,7 @@ __all__ = [
     "dream",
     "dreamer",
     "evaluate",
+    "export",
     "load",
     "mismatch",
     "ppo",
@@ -51,6 +53,7 @@ if not TYPE_CHECKING:
         dream="dreamer.training",
         dreamer=None,
         evaluate="commands.evaluation",
+        export="commands.exporting",
         load="commands.loading",
         mismatch=None,
         ppo=None,

@@ -101,7 +101,8 @@ def read_file(name: str | os.PathLike, overridden: Collection[str] = ()) -> dict
         values = {key: value for key, value in values["settings"].items() if key not in stale}
     if misplaced := values.keys() & {"env", "out"}:
         raise InputError(f"{path} sets {misplaced.pop()}, which belongs in the command rather than in a file.")
-    return {key.strip().lower().replace("-", "_"): value for key, value in values.items()}
+    names = (key.strip().lower().replace("-", "_") for key in values)
+    return {"C" if name == "c" else name: value for name, value in zip(names, values.values(), strict=True)}
 
 
 def read_text(path: Path) -> str:
@@ -118,10 +119,10 @@ def read_text(path: Path) -> str:
 
 
 def _convert(value: Any, kind: Any, bounds: Mapping[str, float]) -> Any:
-    if without_none(kind) is not kind and (value is None or (isinstance(value, str) and value == "none")):
-        return None
-    kind = without_none(kind)
+    is_optional, kind = without_none(kind) is not kind, without_none(kind)
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if is_optional and (value is None or (isinstance(value, str) and value == "none" and value not in arguments)):
+        return None
     if origin is tuple:
         return tuple(_convert(item, arguments[0], bounds) for item in _items(value))
     if origin is dict:

@@ -122,6 +122,8 @@ def expected_whole(path: Path) -> Iterator[None]:
     """For reading a file's tensors and header: if one is missing or misshapen, the file is to blame."""
     try:
         yield
+    except InputError:
+        raise
     except (LookupError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a whole policy ({error!r}). Restore it from a copy.") from error
 

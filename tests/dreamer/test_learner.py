@@ -21,7 +21,7 @@ OBS, ACTION = layout_of(spaces.Box(-1, 1, (3,)), "observation"), layout_of(space
 def learner_of(**settings):
     usual = {"size": "nano", "horizon": 3, "compile": False, "warmup_updates": 0, "learning_rate": 3e-3}
     usual |= {"batch_length": 5, "imagine_every": 1, "paired_dreams": False}
-    config = defaults.resolve(DreamConfig(**usual | settings), OBS, None, can_evaluate=True)
+    config = defaults.resolve(DreamConfig(**usual | settings), OBS, ACTION, None, can_evaluate=True)
     return Learner(config, defaults.spec_of(config, OBS, ACTION))
 
 
@@ -73,6 +73,21 @@ def test_the_bonus_is_centred_on_the_steps_that_a_dream_really_reaches(monkeypat
     learner.networks.world.continues[-1].weight.data.zero_()  # every step goes on with a chance of a half
     monkeypatch.setattr("offbeat.dreamer.learner._bonus", lambda *_: torch.tensor([[0.0], [0.0], [7.0]]).repeat(1, 20))
     assert learner.learn(rows_of(learner))[0]["intrinsic_reward"] == pytest.approx(7 * 0.125 / (0.5 + 0.25 + 0.125))
+
+
+def test_the_frontiers_dreams_do_not_raise_the_mean_that_is_subtracted(monkeypatch):
+    learner = learner_of(explore="bonus", batch_size=4, frontier_share=0.5)
+    monkeypatch.setattr("offbeat.dreamer.learner._bonus", lambda *_: torch.tensor([1.0, 1.0, 9.0, 9.0]).repeat(3, 5))
+    assert learner.learn(rows_of(learner))[0]["intrinsic_reward"] == pytest.approx(1)
+
+
+def test_annealing_scales_the_step():
+    moves = []
+    for learner, factor in ((learner_of(), 1.0), (learner_of(), 0.25)):
+        before = learner.networks.world.continues[-1].bias.item()
+        learner.learn(rows_of(learner), factor)
+        moves.append(abs(learner.networks.world.continues[-1].bias.item() - before))
+    assert moves == pytest.approx([3e-3, 7.5e-4], rel=1e-3)  # LaProp's first step is its rate
 
 
 def test_paired_dreams_are_fair_samples_with_the_same_latents_and_opposite_actions():

@@ -52,11 +52,11 @@ def test_choices_are_drawn_with_their_stated_probabilities():
     assert probabilities.sum() == pytest.approx(1)
     assert tuple(policy.act(obs)) == options[probabilities.argmax()]
 
-    actor, batch = CompiledActor(policy.spec), np.tile(obs, (draws, 1))
+    actor, batch = CompiledActor(policy.spec, draws), np.tile(obs, (draws, 1))
     actor.load(policy.weights, None)
     noise = draw_noise(policy.spec.action, 1, draws, np.random.default_rng(0))
     compiled = np.zeros_like(noise)
-    assert actor.sample([batch], noise, compiled, np.zeros((1, draws), np.float32), 0)
+    assert actor.sample([batch], np.empty((0, 0), bool), noise, compiled, np.zeros((1, draws), np.float32), 0)
     for actions in (policy.act_batch(batch, deterministic=False)[0], compiled[0].astype(int)):
         counts = np.bincount(actions @ [3, 1], minlength=6)
         assert stats.chisquare(counts, draws * probabilities / probabilities.sum()).pvalue > 0.001

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 from offbeat.policies import heads
+from offbeat.policies.inputs import Inputs
 from offbeat.ppo.autograd import TorchEngine
 from offbeat.ppo.contract import ACTOR_STATS, Batch, Demonstrations, Descent, Plan, Reference
 from offbeat.ppo.fused import FusedEngine
@@ -53,7 +54,7 @@ def make_batch(spec, weights, rng, rows=12, masked=True, held=True, shown=5):
 
     features, actions, masks, logp = play(rows)
     batch = Batch(
-        features,
+        Inputs(features),
         actions,
         logp + floats(rows, scale=0.3),
         floats(rows),
@@ -66,7 +67,7 @@ def make_batch(spec, weights, rng, rows=12, masked=True, held=True, shown=5):
         batch = replace(batch, reference=reference)
     if shown:
         features, actions, masks, _ = play(shown)
-        batch = replace(batch, demonstrations=Demonstrations(features, actions, abs(floats(shown)), masks))
+        batch = replace(batch, demonstrations=Demonstrations(Inputs(features), actions, abs(floats(shown)), masks))
     return batch
 
 
@@ -77,7 +78,7 @@ def updated(engine, spec, weights, batch, plan, optimiser_state=None):
 
 def gradients(engine, spec, weights, batch):
     """After one step from rest, Adam's first moment is a tenth of the gradient."""
-    statistics, _, state = updated(engine, spec, weights, batch, make_plan(len(batch.features)))
+    statistics, _, state = updated(engine, spec, weights, batch, make_plan(len(batch.inputs)))
     return statistics, {name: 10 * state[f"first.{name}"] for name in weights}
 
 
@@ -91,7 +92,7 @@ def oracle_loss(spec, weights, batch, plan):
         return stats.norm(outputs[:, :gaussians], np.exp(log_std)), tables
 
     def live(rows):
-        normal, tables = law(mlp(spec, weights, "actor", rows.features), weights["actor.log_std"], rows.masks)
+        normal, tables = law(mlp(spec, weights, "actor", rows.inputs.features), weights["actor.log_std"], rows.masks)
         chosen = rows.actions[:, gaussians:].astype(int).T
         logp = sum(np.log(table[np.arange(len(table)), index]) for table, index in zip(tables, chosen, strict=True))
         return normal, tables, logp + normal.logpdf(rows.actions[:, :gaussians]).sum(axis=1)
@@ -112,7 +113,7 @@ def oracle_loss(spec, weights, batch, plan):
     return (
         actor
         + cloning
-        + plan.value_coef * np.mean((mlp(spec, weights, "critic", batch.features)[:, 0] - batch.targets) ** 2)
+        + plan.value_coef * np.mean((mlp(spec, weights, "critic", batch.inputs.features)[:, 0] - batch.targets) ** 2)
     )
 
 
@@ -179,7 +180,7 @@ def coin(logp_train, advantages):
     spec, rows = make_spec(0, [2], hidden=()), len(advantages)
     weights = random_weights(spec, np.random.default_rng(0), scale=0)
     arrays = np.zeros((rows, 3)), np.zeros((rows, 1)), logp_train, advantages, np.full(rows, 3), np.ones(rows)
-    return spec, weights, Batch(*map(np.float32, arrays))
+    return spec, weights, Batch(Inputs(np.float32(arrays[0])), *map(np.float32, arrays[1:]))
 
 
 @on_both_engines

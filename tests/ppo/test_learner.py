@@ -49,7 +49,7 @@ def test_a_time_limit_bootstraps_from_the_true_final_observation(mode, terminate
         tail = 0 if terminates else learner.policy().value([3.0])
         assert terminates or abs(tail - learner.policy().value([0.0])) > 0.1
         expected = {0: 1 + 2 / 2 + 3 / 4 + tail / 8, 1: 2 + 3 / 2 + tail / 4, 2: 3 + tail / 2}
-        for (t,), target in zip(batch.features[:-6], batch.targets, strict=False):  # whole episodes only
+        for (t,), target in zip(batch.inputs.features[:-6], batch.targets, strict=False):  # whole episodes only
             assert target == pytest.approx(expected[t], abs=1e-5)
 
 

@@ -97,6 +97,7 @@ def _joined(name: str, all_parts: Iterable[Part]) -> Dump:
         np.concatenate([part.logp_sampler for part in parts]),
         np.concatenate([part.lengths for part in parts]),
         None if np.isnan(steps).all() else steps,
+        any(part.is_control for part in parts),
     )
     dump = Dump(name, paired, firsts, origins)
     _check_logs(dump, "trainer", paired.logp_train)
@@ -107,7 +108,7 @@ def _joined(name: str, all_parts: Iterable[Part]) -> Dump:
 
 def _check_logs(dump: Dump, side: str, values: np.ndarray) -> None:
     """Tell a wrong unit, which is bad input, from filler, which is a finding and repeats one value."""
-    if not np.fmax.reduce(values) > ROUNDING_ABOVE_ZERO:
+    if dump.paired.is_control or not np.fmax.reduce(values) > ROUNDING_ABOVE_ZERO:
         return
     paired = dump.paired
     never_negative = ~(np.fmin.reduceat(values, paired.starts) < 0)
@@ -131,7 +132,7 @@ def _check_logs(dump: Dump, side: str, values: np.ndarray) -> None:
 def _mention_padding(dump: Dump) -> None:
     """Padding that both sides share has no gap, so no test sees it, but it dilutes every estimate."""
     paired = dump.paired
-    if np.ptp(paired.lengths) or paired.lengths[0] < 8:
+    if paired.is_control or np.ptp(paired.lengths) or paired.lengths[0] < 8:
         return
     train, sampler = (side.reshape(len(paired.lengths), -1) for side in (paired.logp_train, paired.logp_sampler))
     for edge in (slice(4), slice(-4, None)):

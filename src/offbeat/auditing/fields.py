@@ -5,8 +5,11 @@ from collections.abc import Iterable
 from offbeat.data.blocks import Block
 from offbeat.errors import InputError, did_you_mean
 
+DENSITIES = ("logdensity_train", "logdensity_sampler")
+"""Of a control policy's actions. These may be positive, and the faults of tokens do not apply."""
 SAMPLER = (
     "logp_sampler",
+    DENSITIES[1],
     "rollout_log_probs",  # verl, slime
     "sampling_per_token_logps",  # TRL
     "vllm_logprobs",  # open-instruct
@@ -14,6 +17,7 @@ SAMPLER = (
 )
 TRAINER = (
     "logp_train",
+    DENSITIES[0],
     "old_log_probs",  # verl
     "old_per_token_logps",  # TRL
     "local_logprobs",  # open-instruct, whose old_logprob may be a copy of the sampler's

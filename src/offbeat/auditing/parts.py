@@ -24,6 +24,7 @@ class Part:
     lengths: np.ndarray
     steps: np.ndarray
     origin: Block
+    is_control: bool = False
 
 
 def parts_of(blocks: Iterable[Block], default_step: float) -> Iterator[Part]:
@@ -31,9 +32,10 @@ def parts_of(blocks: Iterable[Block], default_step: float) -> Iterator[Part]:
     first = next(blocks)
     blocks = itertools.chain([first], blocks)
     if any(map(first.holds_lists, fields.sides_of(first))):
-        yield from (_from_sequence_rows(_unbatched(block), default_step) for block in blocks if len(block))
+        parts: Iterable[Part] = (_from_sequence_rows(_unbatched(own), default_step) for own in blocks if len(own))
     else:
-        yield _from_token_rows(blocks, first, default_step)
+        parts = [_from_token_rows(blocks, first, default_step)]
+    yield from (replace(part, is_control=fields.sides_of(first) == fields.DENSITIES) for part in parts)
 
 
 def _from_sequence_rows(block: Block, default_step: float) -> Part:

@@ -10,6 +10,7 @@ from offbeat.pages.plain import plain_table
 
 if TYPE_CHECKING:
     from offbeat.auditing.result import Audit
+    from offbeat.commands.exporting import Export
     from offbeat.commands.recording import Recording
     from offbeat.mismatch.calculator import Costs
     from offbeat.runs.result import Result
@@ -55,6 +56,12 @@ def evaluation(result: "Evaluation") -> Told:
 def recording(result: "Recording") -> Told:
     size = f"{result.episodes:,} episode{'s' * (result.episodes > 1)}, {result.steps:,} steps"
     return asdict(result), f"{result.path}: {size}, mean return {readable(result.mean_return)}"
+
+
+def export(result: "Export") -> Told:
+    sides = {"Input": result.inputs, "Output": result.outputs}
+    rows = [[side, name, form] for side, own in sides.items() for name, form in own.items()]
+    return asdict(result), f"{result.path}\n{plain_table(['', 'Name', 'Type and shape'], rows)}"
 
 
 def page(path: Path) -> Told:

@@ -1,5 +1,6 @@
 """Every command: its function, its flags, and how its result is told."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -34,9 +35,11 @@ class Command:
 
 
 def _flags_of(config_class: Any) -> dict[str, Flag]:
+    """A class's own settings come before those that it inherits."""
+    order = [name for own in config_class.__mro__ for name in inspect.get_annotations(own)]
     return {
         field.name: Flag(field.metadata["placeholder"] or field.type, field.metadata["help"], field.default)
-        for field in fields(config_class)
+        for field in sorted(fields(config_class), key=lambda field: order.index(field.name))
     }
 
 
@@ -53,6 +56,8 @@ def _training_flags(config_class: Any) -> dict[str, Flag]:
 
 _PPO = _flags_of(PPOConfig)
 _PROGRESS = Flag(bool, "show progress on stderr", True)
+_ENCODER = Flag("FILE.py:NAME", "your own torch module from observations to features: its class or factory")
+_SAME_ENCODER = Flag("FILE.py:NAME", "the one that the policy was trained with, if any")
 _ENV_FORMS = "a Gymnasium id, module:Id, envpool:Id or path/file.py:name"
 _PLAYER = ("RUN", "a run's folder, a policy file such as RUN/best.safetensors, or a controller as path/file.py:name")
 _PLAYING = {
@@ -62,6 +67,8 @@ _PLAYING = {
     "max_episode_steps": _PPO["max_episode_steps"],
     "seed": Flag(int, "picks the episodes", 0),
     "deterministic": Flag(bool, "take each action's mode instead of sampling it", True),
+    "encoder": _SAME_ENCODER,
+    "device": Flag(str, "where a torch network acts", "cpu"),
 }
 
 COMMANDS = {
@@ -69,7 +76,7 @@ COMMANDS = {
         "train",
         "Train a policy with PPO.",
         ("ENV", _ENV_FORMS),
-        _training_flags(PPOConfig),
+        {**_training_flags(PPOConfig), "encoder": _ENCODER},
         results.training,
     ),
     "clone": Command(
@@ -79,6 +86,7 @@ COMMANDS = {
         {
             "env": Flag("ENV", f"{_ENV_FORMS} (default: none, and the spaces are inferred)"),
             **_training_flags(CloneConfig),
+            "encoder": _ENCODER,
             **_flags_of(ImitationConfig),
         },
         results.training,
@@ -106,7 +114,9 @@ COMMANDS = {
             "env": Flag("ENV", "the environment, if the run cannot find its own"),
             "reward": Flag("FILE.py:FN,...", "likewise, a tuning run's reward functions"),
             "stop_on_bug": Flag(bool, "whether a bug in a tuning run's log-probabilities stops it"),
+            "encoder": _SAME_ENCODER,
             "workers": Flag(int, "a new number of worker processes"),
+            "ray": Flag("ADDRESS", "a new Ray cluster, or none"),
             "device": Flag(str, "a new device"),
             "progress": _PROGRESS,
         },
@@ -133,6 +143,13 @@ COMMANDS = {
             **_PLAYING,
         },
         results.recording,
+    ),
+    "export": Command(
+        "export",
+        "Write a policy as ONNX, from raw observations to legal actions.",
+        ("RUN", "a PPO or cloning run's folder, or a policy file"),
+        {"out": Flag("FILE", "the model (default: policy.onnx, beside the policy)"), "encoder": _SAME_ENCODER},
+        results.export,
     ),
     "report": Command(
         "report",

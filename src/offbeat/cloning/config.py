@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from offbeat.data.demos.config import DemoConfig, RowConfig
 from offbeat.errors import InputError
+from offbeat.policies.config import NetworkConfig
 from offbeat.settings import setting
 
 Denominator = Literal["effective_batch", "actual_batch"]
@@ -24,11 +25,13 @@ class EpochConfig(RowConfig):
     max_episode_steps: int | None = setting(None, "cut episodes off at this length", at_least=1)
     device: str = setting("cpu", "where the network learns")
 
-    effective_batch: int | None = setting(None, "rows in an optimiser step (default: 256; with model, 16)", at_least=1)
+    effective_batch: int | None = setting(
+        None, "rows in an optimiser step (default: 256; with images, 64; with model, 16)", at_least=1
+    )
     microbatch: int | None = setting(None, "rows in a forward pass (default: the whole batch)", at_least=1)
     loss_denominator: Denominator = setting("effective_batch", "what a step's weighted loss is divided by")
     learning_rate: float | None = setting(
-        None, "Adam's first rate, halved whenever progress stalls (default: 3e-3; with model, 5e-4 or 2e-5)", at_least=0
+        None, "Adam's first rate, halved whenever progress stalls (default: by the network)", at_least=0
     )
     max_grad_norm: float = setting(1.0, "the gradient is clipped to this norm", above=0)
     validate_every: int | None = setting(
@@ -42,10 +45,8 @@ class EpochConfig(RowConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CloneConfig(EpochConfig, DemoConfig):
-    hidden: tuple[int, ...] = setting((64, 64), "widths of the hidden layers", at_least=1)
-    activation: Literal["tanh", "relu"] = setting("tanh", "of the hidden layers")
-    normalise_obs: bool = setting(True, "standardise Box observations by the training rows' moments")
+class CloneConfig(EpochConfig, NetworkConfig, DemoConfig):
+    """For a control policy."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,9 @@
-"""Cloning into an MLP."""
+"""Cloning into a control policy."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +16,14 @@ from offbeat.cloning.learner import Learner, Lesson
 from offbeat.cloning.loop import Course, run_rounds
 from offbeat.cloning.rows import Rows, fit_normaliser, fit_of, prepare
 from offbeat.data.demos.reading import Demos
+from offbeat.data.demos.seeing import Sight
 from offbeat.envs.sources import EnvSource
+from offbeat.policies.inputs import Embed, Inputs
 from offbeat.policies.modules import ActorCritic, threads_for, usable_device
 from offbeat.policies.normaliser import Normaliser
 from offbeat.policies.policy import Policy
 from offbeat.policies.spec import LOG_STD, PolicySpec, initial_weights, with_actions_mapped
+from offbeat.policies.trunk import embedded
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.journal import Watch
 from offbeat.runs.result import Result
@@ -29,7 +35,8 @@ from offbeat.storage import Tensors
 LOWEST_LOG_STD = -5.0
 # Adam moves a parameter by about its rate, and the log deviation has several units to go.
 LOG_STD_RATE_FACTOR = 3.0
-_ROWS_A_PASS = 8192
+_WORK_A_PIXEL = 100
+_ROWS_A_PASS, _IMAGES_A_PASS = 8192, 256
 
 
 def run_cloning(
@@ -44,8 +51,11 @@ def run_cloning(
     """Train from the folder's checkpoint, or from `start` or fresh weights if it has none."""
     assert config.effective_batch is not None
     checkpoint, metadata = folder.read_checkpoint(), folder.read_config()["metadata"]
-    normaliser = _normaliser(config, demos, start, checkpoint[0] if checkpoint else None)
-    rows = prepare(demos, normaliser, has_true_bounds=not spec.is_inferred)
+    sight = Sight(demos, spec.senses)
+    normaliser = _normaliser(config, demos, sight, start, checkpoint[0] if checkpoint else None)
+    rows = prepare(
+        demos, sight, normaliser, config.sequence_length if spec.memory else None, has_true_bounds=not spec.is_inferred
+    )
     first = _first_weights(config, spec, rows, start)
 
     def policy_of(learner: Learner) -> Policy:
@@ -63,8 +73,9 @@ def run_cloning(
         return score(policy_of(learner), source, config.eval_episodes, seed).mean_return
 
     constants = storage.prefixed("normaliser.", normaliser.tensors() if normaliser else {})
-    parameters = sum(map(math.prod, spec.shapes("actor").values()))
-    with threads_for(parameters * (config.microbatch or config.effective_batch)):
+    parameters = sum(values.size for name, values in first.items() if name.startswith("actor."))
+    pixels = sum(math.prod(picture.shape) for picture in spec.senses.pictures)
+    with threads_for((parameters + _WORK_A_PIXEL * pixels) * (config.microbatch or config.effective_batch)):
         lesson = _lesson(config, spec, rows, first)
         course = Course(lesson, write, play if source else None, demos.fingerprint(), demos.counts, constants)
         return run_rounds(folder, config, course, checkpoint, watch)
@@ -73,15 +84,53 @@ def run_cloning(
 def _lesson(config: CloneConfig, spec: PolicySpec, rows: Rows, weights: Tensors) -> Lesson:
     device = usable_device(config.device)
     actor = ActorCritic(spec, weights).to(device).actor
-    features, actions = (torch.from_numpy(own).to(device) for own in (rows.features, rows.actions))
 
-    def losses_of(part: np.ndarray) -> Tensor:
-        index = torch.from_numpy(part).to(device)
-        clipped = None if rows.clipped is None else torch.from_numpy(rows.clipped[part]).to(device)
-        return -actor.distribution(features.index_select(0, index)).log_prob(actions.index_select(0, index), clipped)
+    def losses_at(inputs: Inputs, at: np.ndarray) -> Tensor:
+        actions, clipped, masks = (
+            None if own is None else torch.from_numpy(own.take(at, axis=0)).to(device)
+            for own in (rows.actions, rows.clipped, rows.masks)
+        )
+        assert actions is not None
+        return -actor.distribution(actor.embed(inputs), masks).log_prob(actions, clipped)
 
     special: dict[str, Any] = {"rate_factors": {"log_std": LOG_STD_RATE_FACTOR}, "floors": {"log_std": LOWEST_LOG_STD}}
-    return Lesson(actor, losses_of, rows.weights, rows.train, rows.validation, _ROWS_A_PASS, **special)
+    a_pass = _IMAGES_A_PASS if spec.senses.pictures else _ROWS_A_PASS
+    lesson = Lesson(
+        actor, lambda at: losses_at(rows.inputs(at), at), rows.weights, rows.train, rows.validation, a_pass, **special
+    )
+    return (
+        lesson
+        if actor.trunk is None or not spec.memory
+        else _in_pieces(lesson, rows, losses_at, partial(embedded, actor.trunk, device=device), spec.memory)
+    )
+
+
+def _in_pieces(
+    lesson: Lesson, rows: Rows, losses_at: Callable[[Inputs, np.ndarray], Tensor], embed: Embed, width: int
+) -> Lesson:
+    """The same loss, with pieces of episodes for rows. The memory before each is worked out anew for every round."""
+    pieces = rows.pieces
+    assert pieces is not None
+    memory, mean_length = np.zeros((len(pieces.lengths), width), np.float32), float(pieces.lengths.mean())
+    totals = np.add.reduceat(rows.weights[pieces.order], pieces.starts)
+
+    def losses_of(part: np.ndarray) -> Tensor:
+        at, owners = pieces.rows(part), np.repeat(np.arange(len(part)), pieces.lengths[part])
+        losses = losses_at(pieces.inputs(part, rows.inputs, memory), at)
+        shares = torch.from_numpy(rows.weights[at] / totals[part][owners].clip(1e-30)).to(losses.device)
+        return losses.new_zeros(len(part)).index_add(0, torch.from_numpy(owners).to(losses.device), shares * losses)
+
+    train, validation = (np.flatnonzero(np.isin(pieces.first_rows, own)) for own in (rows.train, rows.validation))
+    return replace(
+        lesson,
+        losses_of=losses_of,
+        weights=totals / mean_length,
+        train=train,
+        validation=validation,
+        rows_a_pass=max(1, int(lesson.rows_a_pass / mean_length)),
+        rows_a_unit=mean_length,
+        refresh=partial(pieces.recall, embed, rows.inputs, memory),
+    )
 
 
 def _first_weights(config: CloneConfig, spec: PolicySpec, rows: Rows, start: Policy | None) -> Tensors:
@@ -93,10 +142,12 @@ def _first_weights(config: CloneConfig, spec: PolicySpec, rows: Rows, start: Pol
     return fresh | {name: values for name, values in weights.items() if name.startswith("actor.")}
 
 
-def _normaliser(config: CloneConfig, demos: Demos, start: Policy | None, saved: Tensors | None) -> Normaliser | None:
+def _normaliser(
+    config: CloneConfig, demos: Demos, sight: Sight, start: Policy | None, saved: Tensors | None
+) -> Normaliser | None:
     if saved is not None:
         moments = storage.under("normaliser.", saved)
         return Normaliser.from_tensors(moments) if moments else None
     if start is not None:
         return start.normaliser
-    return fit_normaliser(demos) if config.normalise_obs else None
+    return fit_normaliser(demos, sight) if config.normalise_obs else None

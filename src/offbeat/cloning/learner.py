@@ -37,6 +37,10 @@ class Lesson:
     rate_factors: Mapping[str, float] = field(default_factory=dict)
     floors: Mapping[str, float] = field(default_factory=dict)
     """Both are by the parameter's name."""
+    rows_a_unit: float = 1.0
+    """Where the lesson's "rows" are pieces of episodes: their mean length."""
+    refresh: Callable[[], None] = lambda: None
+    """Called whenever a round is over, and before the first."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,11 @@ class Learner:
     def __init__(self, config: EpochConfig, lesson: Lesson, saved: Tensors | None) -> None:
         assert config.effective_batch is not None
         self._config: Any = config
-        self._lesson, size = lesson, config.effective_batch
+        size, microbatch = (
+            max(1, round(rows / lesson.rows_a_unit))
+            for rows in (config.effective_batch, config.microbatch or config.effective_batch)
+        )
+        self._lesson = lesson
         self.trained = {name: own for name, own in lesson.module.named_parameters() if own.requires_grad}
         factors = {name: lesson.rate_factors.get(name, 1.0) for name in self.trained}
         groups = [
@@ -80,9 +88,10 @@ class Learner:
             self.plateau = Plateau(**{name: value.item() for name, value in storage.under("plateau.", saved).items()})
             load_into(self.trained, storage.under("weights.", saved))
             restore_adam(self._optimiser, storage.under("adam.", saved))
-        self._batching = Batching(size, config.microbatch or size, config.max_grad_norm, config.loss_denominator)
+        self._batching = Batching(size, microbatch, config.max_grad_norm, config.loss_denominator)
         self._batches_an_epoch = math.ceil(len(lesson.train) / size)
         self._batches = self._endless_batches(self.steps)
+        lesson.refresh()
 
     def state(self) -> Tensors:
         return {
@@ -105,6 +114,7 @@ class Learner:
             for name, floor in lesson.floors.items():
                 self.trained[name].data.clamp_(min=floor)
         self.steps += steps
+        lesson.refresh()
         metrics = {"passes": self.steps / self._batches_an_epoch, "learning_rate": rate}
         metrics["gradient_norm"] = float(np.mean(norms))
         if weight := float(lesson.weights[np.concatenate(batches)].sum()):
@@ -124,7 +134,7 @@ class Learner:
         first_epoch, skipped = divmod(done, self._batches_an_epoch)
         for epoch in itertools.count(first_epoch):
             rng = generator(self._config.seed, Stream.MINIBATCHES, epoch)
-            size, own = self._config.effective_batch, None if lengths is None else lengths[train]
+            size, own = self._batching.effective_batch, None if lengths is None else lengths[train]
             for batch in plan_batches(len(train), size, rng, own)[skipped:]:
                 yield train[batch]
             skipped = 0

@@ -8,8 +8,10 @@ import numpy as np
 
 from offbeat.data.demos.episodes import TRAIN, VALIDATION
 from offbeat.data.demos.reading import Demos
+from offbeat.data.demos.seeing import Sight
 from offbeat.policies import heads
 from offbeat.policies.actions import ActionMap, centre_and_radius
+from offbeat.policies.inputs import Inputs, Pieces
 from offbeat.policies.normaliser import Normaliser, features
 from offbeat.policies.policy import Policy, mlp_outputs
 from offbeat.policies.spec import LOG_STD
@@ -21,6 +23,10 @@ _MOST_OPTIONS_SHOWN = 20
 @dataclass(frozen=True)
 class Rows:
     features: np.ndarray
+    sight: Sight
+    pieces: Pieces | None
+    """For a policy with memory."""
+    masks: np.ndarray | None
     actions: np.ndarray
     """Raw, with the continuous columns standardised, so that one rate suits actions in any unit."""
     clipped: np.ndarray | None
@@ -32,21 +38,27 @@ class Rows:
     action_scale: np.ndarray
     action_centre: np.ndarray
 
+    def inputs(self, rows: np.ndarray) -> Inputs:
+        return Inputs(self.features.take(rows, axis=0), self.sight.images(rows) if self.sight.senses.pictures else ())
 
-def fit_normaliser(demos: Demos) -> Normaliser:
+
+def fit_normaliser(demos: Demos, sight: Sight) -> Normaliser:
     """On the training rows that count. A column that never changes in them is centred, but not scaled."""
-    moments, rows = Normaliser.identity(demos.obs_layout.n_continuous), demos.rows(TRAIN)
-    for part in _chunks(rows[demos.weights[rows] > 0], demos.obs_layout.width):
-        moments = moments.updated(demos.obs_layout.flatten([leaf[part] for leaf in demos.obs])[0])
+    layout, rows = sight.senses.vectors, demos.rows(TRAIN)
+    moments = Normaliser.identity(layout.n_continuous)
+    for part in _chunks(rows[demos.weights[rows] > 0], layout.width):
+        moments = moments.updated(sight.vectors(part)[0])
     is_constant = np.sqrt(moments.var) <= 1e-12 * np.abs(moments.mean)
     return Normaliser(moments.mean, np.where(is_constant, 1.0, moments.var), moments.count)
 
 
-def prepare(demos: Demos, normaliser: Normaliser | None, *, has_true_bounds: bool) -> Rows:
-    layout, train = demos.obs_layout, demos.rows(TRAIN)
+def prepare(
+    demos: Demos, sight: Sight, normaliser: Normaliser | None, sequence_length: int | None, *, has_true_bounds: bool
+) -> Rows:
+    layout, train = sight.senses.vectors, demos.rows(TRAIN)
     inputs = np.empty((len(demos.weights), layout.width), np.float32)
     for part in _chunks(np.arange(len(inputs)), layout.width):
-        inputs[part] = features(layout, normaliser, *layout.flatten([leaf[part] for leaf in demos.obs]))
+        inputs[part] = features(layout, normaliser, *sight.vectors(part))
     actions = ActionMap(demos.action_layout).to_raw(demos.actions)
     continuous = actions[:, : demos.action_layout.n_continuous]
     counted = continuous[train[demos.weights[train] > 0]]
@@ -55,7 +67,8 @@ def prepare(demos: Demos, normaliser: Normaliser | None, *, has_true_bounds: boo
     continuous -= centre
     continuous /= scale
     clipped = _at_bounds(demos) if has_true_bounds else None
-    return Rows(inputs, actions, clipped, demos.weights, train, demos.rows(VALIDATION), normaliser, scale, centre)
+    seen = inputs, sight, sight.pieces(sequence_length) if sequence_length else None, demos.masks
+    return Rows(*seen, actions, clipped, demos.weights, train, demos.rows(VALIDATION), normaliser, scale, centre)
 
 
 def _at_bounds(demos: Demos) -> np.ndarray | None:
@@ -71,9 +84,12 @@ def _at_bounds(demos: Demos) -> np.ndarray | None:
 def fit_of(policy: Policy, rows: Rows, names: tuple[str, ...]) -> dict[str, Any]:
     """On the validation rows, by weight: each continuous column's error, and each choice's confusion matrix."""
     layout, judged = policy.spec.action, rows.validation if len(rows.validation) else rows.train
-    parts = _chunks(judged, max(policy.spec.sizes("actor")))
-    outputs = np.concatenate([mlp_outputs(policy.spec, policy.weights, "actor", rows.features[part]) for part in parts])
-    chosen = heads.choose(layout, outputs, policy.weights[LOG_STD], None, None)
+    outputs = np.concatenate(
+        [mlp_outputs(policy.spec, policy.weights, "actor", own) for own in _embeddings(policy, rows, judged)]
+    )
+    chosen = heads.choose(
+        layout, outputs, policy.weights[LOG_STD], None if rows.masks is None else rows.masks[judged], None
+    )
     shown, weights, remaining = rows.actions[judged], rows.weights[judged].astype(np.float64), iter(names)
     errors, confusions = [], []
     for leaf in layout.leaves:
@@ -94,6 +110,16 @@ def fit_of(policy: Policy, rows: Rows, names: tuple[str, ...]) -> dict[str, Any]
     return {"split": "validation" if len(rows.validation) else "training", "errors": errors, "confusions": confusions}
 
 
+def _embeddings(policy: Policy, rows: Rows, judged: np.ndarray) -> Iterator[np.ndarray]:
+    sizes = policy.spec.sizes("actor")
+    if rows.pieces is None:
+        return (policy.embed(rows.inputs(part)) for part in _chunks(judged, max(sizes)))
+    embedding = np.empty((len(rows.weights), sizes[0]), np.float32)
+    memory = np.zeros((len(rows.pieces.lengths), policy.spec.memory), np.float32)
+    rows.pieces.recall(policy.embed, rows.inputs, memory, embedding)
+    return (embedding[part] for part in _chunks(judged, max(sizes)))
+
+
 def confusion(truth: np.ndarray, guess: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
     """Counts of rows, by the option shown and the one chosen, for the commonest options."""
     options, uses = np.unique([truth, guess], return_counts=True)
@@ -108,5 +134,5 @@ def confusion(truth: np.ndarray, guess: np.ndarray, weights: np.ndarray) -> dict
 
 
 def _chunks(rows: np.ndarray, width: int) -> Iterator[np.ndarray]:
-    size = max(1, _NUMBERS_A_CHUNK // width)
+    size = max(1, _NUMBERS_A_CHUNK // max(1, width))
     return (rows[first : first + size] for first in range(0, len(rows), size))

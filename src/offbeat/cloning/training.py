@@ -14,25 +14,31 @@ from offbeat.envs.sources import EnvLike, EnvSource, probe, source_of
 from offbeat.errors import InputError
 from offbeat.pages.plain import printable
 from offbeat.policies.policy import Policy
+from offbeat.policies.shaping import new_spec, resolved_by, with_masks, with_own_encoder
 from offbeat.policies.spec import PolicySpec
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.journal import Watch
 from offbeat.runs.result import Result
-from offbeat.runs.starting import Launch, check_runnable, new_record, starting_policy
+from offbeat.runs.starting import Launch, check_runnable, new_record, saved_spec, starting_policy
 from offbeat.runs.supervision import start_runs
 
 KIND = "clone"
 USUAL = Usual(effective_batch=256, learning_rate=3e-3, epochs=5, least_steps=20_000, least_round=100)
+WITH_A_TRUNK, WITH_IMAGES = replace(USUAL, learning_rate=1e-3), replace(USUAL, learning_rate=5e-4, effective_batch=64)
+SEQUENCE_LENGTH = 32
 
 
 def start_run(data: Any, env: EnvLike | None, values: dict[str, Any], launch: Launch) -> Result:
-    start, values = starting_policy(values)
+    encoder = values.pop("encoder", None)
+    start, values = starting_policy(values, encoder)
     asked = setting_tools.build(CloneConfig, values)
     check_runnable(asked)
     found = locate(data)
     source = env_of(env, asked)
     demos, spec, start = _read(found, asked, source, start, launch.watch.progress)
-    resolved = with_defaults(asked, USUAL, demos.counts["train_rows"])
+    spec = spec if start else with_own_encoder(spec, encoder, asked.seed)
+    usual = WITH_IMAGES if spec.senses.pictures else WITH_A_TRUNK if spec.has_trunk else USUAL
+    resolved = with_defaults(resolved_by(asked, spec, SEQUENCE_LENGTH), usual, demos.counts["train_rows"])
     record = new_record(KIND, source, asked, resolved, launch.metadata) | data_record(found, source)
     record["policy"] = spec.to_json()
 
@@ -42,7 +48,8 @@ def start_run(data: Any, env: EnvLike | None, values: dict[str, Any], launch: La
         own = replace(resolved, seed=seed)
         # The seed also picks the rows to validate on.
         rows = demos if seed == resolved.seed else _read(found, own, source, start, progress=False)[0]
-        return run_cloning(folder, own, rows, spec, start, source, launch.watch)
+        own_spec = spec if start or seed == resolved.seed else with_own_encoder(spec, encoder, seed)
+        return run_cloning(folder, own, rows, own_spec, start, source, launch.watch)
 
     return start_runs(launch.out, record, launch.seeds, run)
 
@@ -52,14 +59,16 @@ def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, A
     from offbeat.cloning.control import run_cloning
 
     record, checkpoint = folder.read_config(), folder.read_checkpoint()
-    if "workers" in changes:
-        raise InputError(f"{folder.path} is a cloning run, which has no workers. Leave --workers out.")
-    config = setting_tools.build(CloneConfig, {**record["settings"], **changes})
+    if misplaced := changes.keys() & {"workers", "ray"}:
+        raise InputError(f"{folder.path} is a cloning run, which has no workers. Leave --{min(misplaced)} out.")
+    values = {**record["settings"], **changes}
+    encoder = values.pop("encoder", None)
+    config = setting_tools.build(CloneConfig, values)
     folder.check_new_total(config.steps)
     check_runnable(config)
-    start = None if checkpoint else starting_policy(record["settings"])[0]
-    spec = PolicySpec.from_json(record["policy"])
-    demos = read_demonstrations(folder.data_paths(), config, (spec.obs, spec.action), spec)
+    start = None if checkpoint else starting_policy(values, encoder)[0]
+    spec = saved_spec(folder, encoder)
+    demos = read_demonstrations(folder.data_paths(), config, (spec.obs, spec.action), spec, reads_masks=spec.uses_masks)
     source = None if env is None and record["env"] is None else folder.env_source(env)
     start = start and start.fitted_to(spec.obs, spec.action, "the data")
     return run_cloning(folder, config, demos, spec, start, source, watch)
@@ -82,14 +91,20 @@ def data_record(found: list[Any], source: EnvSource | None) -> dict[str, Any]:
 def _read(
     data: list[Any], config: CloneConfig, source: EnvSource | None, start: Policy | None, progress: bool
 ) -> tuple[Demos, PolicySpec, Policy | None]:
-    layouts = None
+    layouts, may_mask = None, config.masks is not False
     if source is not None:
-        layouts = probe(source)[:2]
+        found = probe(source, seeks_masks=may_mask)
+        layouts, may_mask = (found.obs, found.action), found.has_masks
         start = start and start.fitted_to(*layouts, source.name)
-    demos = read_demonstrations(data, config, layouts, start.spec if start else None)
+    demos = read_demonstrations(data, config, layouts, start.spec if start else None, reads_masks=may_mask)
     if progress:
         print(*map(printable, demos.account), sep="\n", file=sys.stderr, flush=True)
     is_inferred = source is None and (start is None or start.spec.is_inferred)
-    spec = PolicySpec(demos.obs_layout, demos.action_layout, config.hidden, config.activation)
+    if start is None:
+        spec = new_spec(config, demos.obs_layout, demos.action_layout, is_atari=source is not None and source.is_atari)
+    else:
+        spec = start.spec.in_spaces(demos.obs_layout, demos.action_layout)
+    has_masks = may_mask and (source is not None or demos.masks is not None)
+    spec = with_masks(spec, config, has_masks, source.name if source else "the data")
     spec = replace(spec, obs_columns=demos.obs_columns, action_columns=demos.action_columns, is_inferred=is_inferred)
     return demos, spec, start and start.fitted_to(spec.obs, spec.action, "the data")

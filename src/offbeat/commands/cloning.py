@@ -1,4 +1,4 @@
-"""`clone`, into an MLP or into a language model."""
+"""`clone`, into a control policy or into a language model."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -21,6 +21,7 @@ from offbeat.runs.starting import Launch, asked_settings
 def clone(
     *data: Any,
     env: EnvLike | None = None,
+    encoder: Any = None,
     model: str | os.PathLike | None = None,
     out: str | os.PathLike | None = None,
     config: str | os.PathLike | None = None,
@@ -35,6 +36,7 @@ def clone(
     Args:
         data: files, folders of them, Minari datasets, or mappings of arrays.
         env: gives the spaces, and a score at the end. Without it the spaces are inferred from the data.
+        encoder: your own `torch.nn.Module` from observations to features, whatever makes one, or `file.py:name`.
         model: a causal language model to clone into, instead of an MLP: its name on the Hub, or a folder.
         out: the run's folder, which must be new or empty. By default, a new one under `runs/`.
         config: a TOML file of settings, or a run's `config.json`. Keywords override it.
@@ -45,12 +47,13 @@ def clone(
         settings: any flag of `offbeat clone --help`, with underscores for dashes.
     """
     values, seeds = asked_settings(config, seeds, settings | ({} if model is None else {"model": model}))
+    values |= {} if encoder is None else {"encoder": encoder}
     launch, init = Launch(out, seeds, metadata, Watch(callback, progress)), values.get("init")
     is_language = values.get("model") is not None or (
         isinstance(init, str | os.PathLike) and storage.kind_of(policy_path(init)) == LANGUAGE_POLICY
     )
     for_mlps, for_language = ({own.name for own in fields(kind)} for kind in (CloneConfig, ImitationConfig))
-    if misplaced := values.keys() & (for_mlps - for_language if is_language else for_language - for_mlps):
+    if misplaced := values.keys() & ({"encoder", *for_mlps} - for_language if is_language else for_language - for_mlps):
         raise InputError(f"{min(misplaced)} is a setting for cloning with{'out' * is_language} --model. Leave it out.")
     start_run = (import_extra("offbeat.language.imitation", "language") if is_language else training).start_run
     return start_run(data, env, values, launch)

@@ -27,6 +27,8 @@ def evaluate(
     deterministic: bool = True,
     video: str | os.PathLike | None = None,
     reward: Any = None,
+    encoder: Any = None,
+    device: str = "cpu",
 ) -> Evaluation:
     """Play whole episodes, on seeds that training never used, and return their mean with a 95% interval.
 
@@ -40,6 +42,8 @@ def evaluate(
         deterministic: take each action's mode instead of sampling it.
         video: an .mp4, .webm or .gif file for the first episode.
         reward: for a tuned language model, reward functions to sum instead of the run's own.
+        encoder: for a policy that was trained with one.
+        device: where a torch network acts.
     """
     episodes = settings.convert("episodes", episodes, int, {"at least": 1})
     seed = settings.convert("seed", seed, int, {"at least": 0})
@@ -52,7 +56,7 @@ def evaluate(
         return evaluate_file(path, source_of, episodes, seed, deterministic, env, reward)
     if reward is not None:
         raise InputError("reward is only for a tuned language model. Leave it out.")
-    player, source = player_and_source(run, env, env_kwargs, max_episode_steps, seed)
+    player, source = player_and_source(run, env, env_kwargs, max_episode_steps, seed, encoder, device)
     with contextlib.nullcontext() if video is None else filming(video, source.name) as camera:
         source = source if video is None else with_rendering(source)
         first_seed = env_seed(seed, Stream.EVALUATION_ENVS)

@@ -14,15 +14,18 @@ def load(run: str | os.PathLike, *, device: str = "cpu", encoder: Any = None, se
 
     Args:
         run: the folder or the file.
-        device: where a torch network acts. An MLP policy acts in NumPy, on the CPU, whatever this says.
-        encoder: the caller's own network, for a policy that was trained with one.
+        device: where a torch network acts. A plain MLP acts in NumPy, on the CPU, whatever this says.
+        encoder: for a policy that was trained with one: the same kind of module, or whatever makes it.
         seed: for the actions that the policy samples.
     """
     path = policy_path(run)
     tensors, header = storage.load_tensors(path)
     restore = handler(POLICY_READERS, header.get("kind"), path)
-    if encoder is not None:
-        raise InputError(f"{path} was not trained with an encoder of your own. Leave encoder out.")
     seed = settings.convert("seed", seed, int | None, {"at least": 0})
     with storage.expected_whole(path):
-        return restore(tensors, header, seed, device)
+        policy = restore(tensors, header, seed, device)
+    if hasattr(policy, "take_encoder"):
+        policy.take_encoder(encoder, path)
+    elif encoder is not None:
+        raise InputError(f"{path} was trained without an encoder. Leave it out.")
+    return policy

@@ -23,7 +23,13 @@ def is_language_policy(run: Any) -> bool:
 
 
 def player_and_source(
-    run: Any, env: EnvLike | None, env_kwargs: Mapping[str, Any] | None, max_episode_steps: int | None, seed: int
+    run: Any,
+    env: EnvLike | None,
+    env_kwargs: Mapping[str, Any] | None,
+    max_episode_steps: int | None,
+    seed: int,
+    encoder: Any,
+    device: str,
 ) -> tuple[Player, EnvSource]:
     if is_language_policy(run):
         raise InputError(f"{run} is a language policy, whose observations are text. Recordings hold only numbers.")
@@ -31,7 +37,11 @@ def player_and_source(
     if text is not None and text.endswith(".py"):
         raise InputError(f"Name the controller in {text}, as in {text}:control.")
     if text is not None and not is_file_reference(text):
-        return load(text, seed=seed), source_for(policy_path(text), env, env_kwargs, max_episode_steps)
+        return load(text, device=device, encoder=encoder, seed=seed), source_for(
+            policy_path(text), env, env_kwargs, max_episode_steps
+        )
+    if encoder is not None:
+        raise InputError("encoder is only for a saved policy. Leave it out.")
     if text is None and not (callable(run) or hasattr(run, "act")):
         raise InputError(f"{run!r:.80} is no policy. Give a run, a policy file, file.py:name or a function.")
     name = getattr(run, "__name__", type(run).__name__) if text is None else Path(text).name

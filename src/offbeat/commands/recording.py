@@ -16,6 +16,7 @@ from offbeat.commands.players import player_and_source
 from offbeat.data.demos.limit import check_size
 from offbeat.data.demos.writing import Format, Trajectory, minari_id, write_demonstrations
 from offbeat.envs.layout import Leaves
+from offbeat.envs.masks import mask_leaves
 from offbeat.envs.sources import EnvLike, EnvSource
 from offbeat.envs.stepping import Envs, Step
 from offbeat.errors import InputError, import_extra
@@ -49,6 +50,8 @@ def record(
     max_episode_steps: int | None = None,
     seed: int = 0,
     deterministic: bool = True,
+    encoder: Any = None,
+    device: str = "cpu",
 ) -> Recording:
     """Play whole episodes, on seeds that neither training nor `evaluate` uses, and write them for `clone`.
 
@@ -62,10 +65,12 @@ def record(
         max_episode_steps: cut episodes off at this length.
         seed: picks the episodes, and the actions if they are sampled.
         deterministic: take each action's mode instead of sampling it.
+        encoder: for a policy that was trained with one.
+        device: where a torch network acts.
     """
     episodes = settings.convert("episodes", episodes, int, {"at least": 1})
     seed = settings.convert("seed", seed, int, {"at least": 0})
-    player, source = player_and_source(run, env, env_kwargs, max_episode_steps, seed)
+    player, source = player_and_source(run, env, env_kwargs, max_episode_steps, seed, encoder, device)
     path, format = _destination(out, settings.convert("format", format, Format | None))
     tape = _Tape()
     result = score(
@@ -112,11 +117,12 @@ class _Tape:
 
     def __init__(self) -> None:
         self._whole: list[Trajectory] = []
-        self._steps: dict[int, list[tuple[Leaves, Leaves, float]]] = defaultdict(list)
+        self._steps: dict[int, list[tuple[Leaves, Leaves, float, Any]]] = defaultdict(list)
         self._size = 0
 
-    def acting(self, envs: Envs, obs: Leaves, actions: Leaves, counts: np.ndarray) -> None:
+    def acting(self, envs: Envs, obs: Leaves, actions: Leaves, masks: np.ndarray | None, counts: np.ndarray) -> None:
         self.envs, self._counts = envs, counts
+        self._masks = [None] * envs.count if masks is None or mask_leaves(envs.obs_layout) else masks
         self._obs, self._actions = ([leaf.copy() for leaf in leaves] for leaves in (obs, actions))
         self._size += sum(leaf[counts].nbytes for leaf in (*obs, *actions))
         check_size(self._size, "These episodes")
@@ -126,7 +132,7 @@ class _Tape:
         for env in np.flatnonzero(self._counts).tolist():
             if env not in step.idle:
                 obs, action = ([leaf[env] for leaf in leaves] for leaves in (self._obs, self._actions))
-                self._steps[env].append((obs, action, float(step.rewards[env])))
+                self._steps[env].append((obs, action, float(step.rewards[env]), self._masks[env]))
         for ending in step.endings:
             if ending.env in self._steps:
                 self._close(ending.env, [leaf[0] for leaf in ending.final_obs], ending.terminated, ending.truncated)
@@ -137,6 +143,7 @@ class _Tape:
         return self._whole
 
     def _close(self, env: int, last: Leaves, terminated: bool, truncated: bool) -> None:
-        obs, actions, rewards = zip(*self._steps.pop(env), strict=True)
+        obs, actions, rewards, masks = zip(*self._steps.pop(env), strict=True)
         stacked = ([np.array(leaf) for leaf in zip(*rows, strict=True)] for rows in ((*obs, last), actions))
-        self._whole.append(Trajectory(next(stacked), next(stacked), np.array(rewards), terminated, truncated))
+        legal = None if masks[0] is None else np.array(masks)
+        self._whole.append(Trajectory(next(stacked), next(stacked), np.array(rewards), terminated, truncated, legal))

@@ -17,9 +17,11 @@ def resume(
     *,
     steps: int | None = None,
     env: EnvLike | None = None,
+    encoder: Any = None,
     reward: Any = None,
     stop_on_bug: bool | None = None,
     workers: int | None = None,
+    ray: str | None = None,
     device: str | None = None,
     callback: Callback | None = None,
     progress: bool = True,
@@ -30,15 +32,18 @@ def resume(
         run: a run's folder, or a folder of runs such as `seeds` makes.
         steps: a new total, which the rates then anneal against.
         env: the environment, where the run began from a factory or a ready one, or its file has moved.
-        reward: likewise, a tuning run's reward functions, or the function that relabels a Dreamer's replay.
+        encoder: the run's own, if it has one.
+        reward: like `env`, a tuning run's reward functions, or the function that relabels a Dreamer's replay.
         stop_on_bug: whether a bug in a tuning run's log-probabilities stops it.
         workers: a new number of worker processes.
+        ray: a new Ray cluster's address, or "none" to go on without one.
         device: a new device.
         callback: gets each update's row of metrics. Returning False saves and stops.
         progress: whether to show progress on stderr.
     """
     folders = find_runs(run)
     given = {"steps": steps, "workers": workers, "device": device, "reward": reward, "stop_on_bug": stop_on_bug}
+    given |= {"encoder": encoder, "ray": ray}
     changes = {name: value for name, value in given.items() if value is not None}
 
     def go_on(folder: RunFolder) -> Result:

@@ -7,8 +7,9 @@ from typing import Any
 from offbeat.dreamer import machine
 from offbeat.dreamer.config import DreamConfig
 from offbeat.dreamer.replay import bytes_a_row
-from offbeat.dreamer.senses import IMAGE_SIZES, is_image
+from offbeat.dreamer.senses import IMAGE_SIZES
 from offbeat.dreamer.spec import SIZES, AgentSpec
+from offbeat.envs.images import is_image
 from offbeat.envs.layout import Layout
 from offbeat.errors import InputError
 
@@ -34,7 +35,7 @@ WITH_IMAGES: dict[str, dict[str, Any]] = {
     "paper": {"size": "200m", "train_ratio": 256},
 }
 # Novelty fades once it is met, so the explorer looks less far ahead than the task does.
-CPU_EXPLORER_GAMMA = 0.97
+CPU_EXPLORER_GAMMA = 0.99
 LARGEST_REPLAY = {"cpu": 1_000_000, "paper": 5_000_000}
 USUAL_STEPS = 30_000
 # Compiling takes about as long as it saves on this many updates.
@@ -43,7 +44,9 @@ UPDATES_THAT_REPAY_COMPILING = 2000
 COPIES_WHILE_SAVING = 4
 
 
-def resolve(config: DreamConfig, obs: Layout, fixed_envs: int | None, *, can_evaluate: bool) -> DreamConfig:
+def resolve(
+    config: DreamConfig, obs: Layout, action: Layout, fixed_envs: int | None, *, can_evaluate: bool
+) -> DreamConfig:
     """Fill in what the user left open. `fixed_envs` is the size of a vector or ready environment."""
     if fixed_envs is not None and config.envs not in (None, fixed_envs):
         raise InputError(f"envs is {config.envs}, but the environment comes as {fixed_envs}. Leave envs out.")
@@ -56,6 +59,8 @@ def resolve(config: DreamConfig, obs: Layout, fixed_envs: int | None, *, can_eva
     usual |= {
         "preset": preset,
         "steps": 0 if config.updates else USUAL_STEPS,
+        # At this preset's rate, a choice that no longer matters drifts until it fails. An explorer must stay quick.
+        "anneal": preset == "cpu" and not action.n_continuous and config.explore != "pure",
         "centre_intrinsic": config.explore == "bonus",
     }
     usual |= {"precision": "bfloat16" if config.device.startswith("cuda") else "float32"}

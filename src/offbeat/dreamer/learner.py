@@ -23,7 +23,8 @@ from offbeat.dreamer.replay import obs_of
 from offbeat.dreamer.spec import UNIMIX, AgentSpec
 from offbeat.dreamer.world import LOSS_WEIGHTS, WorldModel
 from offbeat.errors import RunError
-from offbeat.policies.modules import seeded_torch, usable_device
+from offbeat.policies.modules import usable_device
+from offbeat.policies.seeding import seeded_torch
 from offbeat.policies.tensors import arrays_of
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
@@ -96,8 +97,9 @@ class Learner:
         fitting = {name: values for name, values in weights.items() if name in own and own[name].shape == values.shape}
         self.networks.load_state_dict({name: torch.tensor(values) for name, values in fitting.items()}, strict=False)
 
-    def learn(self, rows: Tensors) -> tuple[dict[str, float], Tensors]:
+    def learn(self, rows: Tensors, rate_factor: float = 1.0) -> tuple[dict[str, float], Tensors]:
         """One update on a sample of the replay. Returns metrics, and its rows' new h, z and novelty."""
+        self.optimiser.factor.fill_(rate_factor)
         with machine.flushed_denormals():
             metrics, fresh = self._compiler.run(self.step, self.batch_of(rows))
         self.updates += 1
@@ -182,9 +184,7 @@ class Learner:
                 bonus = fast(_bonus)(
                     nets.ensemble, behaviour.actor, dream.states, dream.actions, self.spec.size.recurrent
                 )
-                # Dreams run on past an end, where all is novel. Counted in the mean, that would pay the agent to die.
-                reach = dream.discounts[:-1].cumprod(dim=0)
-                metrics["intrinsic_reward"] = (reach * bonus).sum() / reach.sum().clamp(min=1e-8)
+                metrics["intrinsic_reward"] = self._usual_bonus(bonus, dream.discounts, batch.rewards.shape[1])
                 # One offset for real and imagined rows, since one critic learns from both.
                 offset = metrics["intrinsic_reward"] * bool(config.centre_intrinsic)
                 dream = dream._replace(rewards=dream.rewards + bonus - offset)
@@ -209,6 +209,17 @@ class Learner:
         )
         metrics["replay_critic_loss"] = (by_state * ~batch.last[:-1]).mean()
         return loss + REPLAY_CRITIC_WEIGHT * metrics["replay_critic_loss"], metrics, fresh, judged
+
+    def _usual_bonus(self, bonus: Tensor, discounts: Tensor, sequences: int) -> Tensor:
+        """The mean that life can expect. A higher one, once subtracted, would pay the agent to end its episodes.
+
+        So it leaves out the dreams from the frontier, and the steps past an end, where all is novel.
+        """
+        usual = max(1, sequences - frontier_sequences(self.config))
+        reach, bonus = (
+            own.unflatten(1, (-1, sequences))[..., :usual] for own in (discounts[:-1].cumprod(dim=0), bonus)
+        )
+        return (reach * bonus).sum() / reach.sum().clamp(min=1e-8)
 
     def _observe(self, batch: Batch, actions: Tensor) -> tuple[Tensor, Tensor]:
         world = self.networks.world
@@ -237,6 +248,12 @@ class Learner:
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
+
+
+def frontier_sequences(config: DreamConfig) -> int:
+    """How many of a batch's sequences, the last ones, end where the ensemble disagrees."""
+    assert config.frontier_share is not None and config.batch_size is not None
+    return 0 if config.explore == "none" else round(config.frontier_share * config.batch_size)
 
 
 def with_mirror_images(noise: np.ndarray, categoricals: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from offbeat.dreamer import defaults, machine
 from offbeat.dreamer.collector import Collector
 from offbeat.dreamer.config import DreamConfig
 from offbeat.dreamer.foresight import foresight
-from offbeat.dreamer.learner import Learner
+from offbeat.dreamer.learner import Learner, frontier_sequences
 from offbeat.dreamer.policy import Agent, DreamerPolicy
 from offbeat.dreamer.replay import Replay, Rewarder
 from offbeat.dreamer.spec import AgentSpec
@@ -194,10 +194,12 @@ class _Run:
         self.is_whole = False
         with self._journal.timing("update_seconds"):
             rng = generator(self._config.seed, Stream.MINIBATCHES, self._learner.updates)
-            share = self._config.frontier_share * (self._config.explore != "none")
-            place, rows = self._replay.sample(self._config.batch_size, rng, round(share * self._config.batch_size))
-            metrics, fresh = self._learner.learn(rows)
+            place, rows = self._replay.sample(self._config.batch_size, rng, frontier_sequences(self._config))
+            left = max(0.0, 1 - self.steps / max(1, self._config.steps))
+            factor = min(1.0, 2 * left) if self._config.anneal else 1.0
+            metrics, fresh = self._learner.learn(rows, factor)
             self._replay.store(place, fresh)
+        metrics["learning_rate"] = factor * self._config.learning_rate
         for name, value in metrics.items():
             self._sums[name].append(value)
         self.is_whole = True

@@ -15,6 +15,8 @@ class LaProp(nn.Module):
     steps: Tensor
     momentum: Tensor
     squares: Tensor
+    factor: Tensor
+    """On the rate, for the caller to set."""
 
     def __init__(self, parameters: Iterable[Tensor], rate: float, warmup: int) -> None:
         super().__init__()
@@ -24,6 +26,7 @@ class LaProp(nn.Module):
         self.register_buffer("steps", torch.zeros((), dtype=torch.float32, device=device))
         self.register_buffer("momentum", torch.zeros(sum(sizes), device=device))
         self.register_buffer("squares", torch.zeros(sum(sizes), device=device))
+        self.register_buffer("factor", torch.ones((), device=device), persistent=False)
         self._split = sizes
 
     def gradients_of(self, loss: Tensor) -> tuple[Tensor, ...]:
@@ -35,7 +38,7 @@ class LaProp(nn.Module):
         norms, sizes = (torch.stack(torch._foreach_norm(tensors)) for tensors in (gradients, self._trained))
         excess = (norms / (CLIP * sizes.clamp(min=LEAST_NORM))).clamp(min=1)
         flat = torch.cat([gradient.flatten() for gradient in torch._foreach_div(gradients, excess.unbind())])
-        rate = self._rate * (self.steps / self._warmup).clamp(max=1) if self._warmup else self._rate
+        rate = self._rate * self.factor * ((self.steps / self._warmup).clamp(max=1) if self._warmup else 1)
         self.steps += 1
         self.squares.lerp_(flat.square(), 1 - SQUARES_DECAY)
         flat /= (self.squares / (1 - SQUARES_DECAY**self.steps)).sqrt_().add_(EPSILON)

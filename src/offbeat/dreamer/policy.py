@@ -16,9 +16,10 @@ from offbeat.dreamer.rssm import RSSM
 from offbeat.dreamer.spec import AgentSpec
 from offbeat.envs.layout import Layout, Leaves
 from offbeat.errors import InputError
-from offbeat.policies.checks import checked, checked_mask
-from offbeat.policies.modules import seeded_torch, usable_device
+from offbeat.policies.checks import checked, checked_first, checked_mask
+from offbeat.policies.modules import usable_device
 from offbeat.policies.policy import Play
+from offbeat.policies.seeding import seeded_torch
 from offbeat.storage import Tensors
 
 KIND = "dreamer"
@@ -108,9 +109,7 @@ class DreamerPolicy:
         """`(actions, state)` for a vector environment. `first` flags the rows that begin an episode."""
         leaves = checked(self.spec.obs, obs, batched=True)
         rows = len(leaves[0])
-        starts = np.zeros(rows, bool) if first is None else np.asarray(first, bool)
-        if starts.shape != (rows,):
-            raise InputError(f"There are {rows} observations, but first has shape {starts.shape}.")
+        starts = checked_first(first, rows)
         if not (state is None or (isinstance(state, Memory) and len(state.age) == rows)):
             raise InputError(f"state must be None, or what act_batch returned for {rows} observations.")
         actions, state = self._step(leaves, state, starts, deterministic, checked_mask(self.spec.action, mask, rows))
@@ -120,9 +119,9 @@ class DreamerPolicy:
         self.spec.check_fits(obs, action, env_name)
         memory = None
 
-        def play(leaves: Leaves, first: np.ndarray) -> Leaves:
+        def play(leaves: Leaves, first: np.ndarray, mask: np.ndarray | None) -> Leaves:
             nonlocal memory
-            actions, memory = self._step(leaves, memory, first, deterministic, None)
+            actions, memory = self._step(leaves, memory, first, deterministic, mask)
             return actions
 
         return play

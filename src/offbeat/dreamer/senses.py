@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from offbeat.envs.images import channel_last, image_shape, is_channel_first, is_image
 from offbeat.envs.layout import Layout, Leaf, Leaves
 
 IMAGE_SIZES = (16, 32, 64)
-_MOST_CHANNELS = 12
 
 
 class Sensed(NamedTuple):
@@ -20,25 +20,16 @@ class Sensed(NamedTuple):
     """(..., side, side, channels) bytes."""
 
 
-def is_image(leaf: Leaf) -> bool:
-    """A grid of pixels, channel first or last. A smaller or unbounded grid is read as a vector."""
-    if not leaf.is_continuous or len(leaf.shape) not in (2, 3):
-        return False
-    height, width, channels = _channel_last(np.empty((0, *leaf.shape)), leaf).shape[1:]
-    is_pixels = (leaf.space.low == 0).all() and set(np.unique(leaf.space.high)) in ({1}, {255})
-    return bool(is_pixels) and min(height, width) >= IMAGE_SIZES[0] and channels <= _MOST_CHANNELS
-
-
 class Senses:
     def __init__(self, layout: Layout, largest_side: int) -> None:
         self.layout = layout
         self.images = [index for index, leaf in enumerate(layout.leaves) if is_image(leaf)]
         self._vectors = [i for i, leaf in enumerate(layout.leaves) if leaf.is_continuous and i not in self.images]
         self._choices = [index for index, leaf in enumerate(layout.leaves) if not leaf.is_continuous]
-        shapes = [_channel_last(np.empty((0, *layout.leaves[i].shape)), layout.leaves[i]).shape for i in self.images]
-        longest = max((max(shape[1:3]) for shape in shapes), default=0)
+        shapes = [image_shape(layout.leaves[index]) for index in self.images]
+        longest = max((max(shape[:2]) for shape in shapes), default=0)
         self.side = min([largest_side, *(side for side in IMAGE_SIZES if side >= longest)]) if shapes else 0
-        self.channels = sum(shape[3] for shape in shapes)
+        self.channels = sum(shape[2] for shape in shapes)
         self.vector_width = sum(math.prod(layout.leaves[index].shape) for index in self._vectors)
         self.choice_sizes: list[int] = layout.choice_sizes.tolist()
 
@@ -58,7 +49,9 @@ class Senses:
         obs = list(kept)
         for index in self.images:
             leaf, pixels = self.layout.leaves[index], kept[index]
-            pixels = pixels[..., 0] if len(leaf.shape) == 2 else np.moveaxis(pixels, 3, 1 if _leads(leaf) else 3)
+            pixels = (
+                pixels[..., 0] if len(leaf.shape) == 2 else np.moveaxis(pixels, 3, 1 if is_channel_first(leaf) else 3)
+            )
             obs[index] = (pixels * (leaf.space.high.max() / 255)).astype(leaf.dtype)
         return obs
 
@@ -77,18 +70,10 @@ class Senses:
 
     def _shrunk(self, values: np.ndarray, leaf: Leaf) -> np.ndarray:
         """Each new pixel is the mean of those that it covers."""
-        pixels = _channel_last(values, leaf).astype(np.float32) * np.float32(255 / leaf.space.high.max())
+        pixels = channel_last(values, leaf).astype(np.float32) * np.float32(255 / leaf.space.high.max())
         for axis in (1, 2):
             if (size := pixels.shape[axis]) != self.side:
                 starts = np.arange(self.side) * size // self.side
                 counts = np.maximum(1, np.diff(starts, append=size)).reshape(-1, *[1] * (3 - axis))
                 pixels = np.add.reduceat(pixels, starts, axis=axis) / counts
         return np.rint(pixels.clip(0, 255)).astype(np.uint8)
-
-
-def _leads(leaf: Leaf) -> bool:
-    return leaf.shape[0] < leaf.shape[2]
-
-
-def _channel_last(values: np.ndarray, leaf: Leaf) -> np.ndarray:
-    return values[..., None] if len(leaf.shape) == 2 else np.moveaxis(values, 1 if _leads(leaf) else 3, 3)

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from offbeat.dreamer.senses import Senses, is_image
+from offbeat.dreamer.senses import Senses
+from offbeat.envs.images import is_image
 from offbeat.envs.layout import Layout, Leaves, layout_of
 from offbeat.envs.spaces import space_from_json, space_to_json
 from offbeat.errors import InputError

@@ -117,8 +117,8 @@ def _with_the_world(values: dict[str, Any]) -> dict[str, Any]:
 def _prepare(config: DreamConfig, source: EnvSource) -> tuple[DreamConfig, AgentSpec]:
     """Look at one copy of the environment, and settle everything that can be wrong before a run is made."""
     check_runnable(config)
-    obs, action, fixed_envs = probe(source, is_evaluated=bool(config.eval_every))
-    resolved = defaults.resolve(config, obs, fixed_envs, can_evaluate=not source.is_ready)
+    obs, action, fixed_envs, _ = probe(source, is_evaluated=bool(config.eval_every))
+    resolved = defaults.resolve(config, obs, action, fixed_envs, can_evaluate=not source.is_ready)
     spec = defaults.spec_of(resolved, obs, action)
     defaults.replay_capacity(resolved, spec)
     return resolved, spec

@@ -52,7 +52,7 @@ class Layout:
 
     @cached_property
     def choice_sizes(self) -> np.ndarray:
-        return np.concatenate([leaf.sizes for leaf in self.leaves])
+        return np.concatenate([np.empty(0, np.int64), *(leaf.sizes for leaf in self.leaves)])
 
     @cached_property
     def choice_offsets(self) -> np.ndarray:
@@ -63,6 +63,11 @@ class Layout:
     def width(self) -> int:
         """The continuous columns, then one column for each option of each choice."""
         return int(self.choice_offsets[-1])
+
+    @cached_property
+    def options(self) -> int:
+        """Of all the choices together."""
+        return self.width - self.n_continuous
 
     @cached_property
     def signature(self) -> list[tuple[Any, ...]]:

@@ -10,13 +10,15 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
+from offbeat.envs.atari import AtariSteps
 from offbeat.envs.layout import Layout
+from offbeat.envs.masks import mask_reader
 from offbeat.envs.stepping import Envs, SingleEnvs, VectorEnvs
 from offbeat.envs.user_files import absolute_reference, is_file_reference, load_callable
 from offbeat.errors import InputError, did_you_mean, import_extra, install_hint, missing_extra, notify
@@ -37,6 +39,7 @@ class EnvSource:
     max_episode_steps: int | None = None
     registration: EnvSpec | None = None
     """Kept for workers, which never ran the caller's `gymnasium.register`."""
+    has_atari_steps: bool = False
 
     @property
     def text(self) -> str | None:
@@ -59,8 +62,21 @@ class EnvSource:
         return self.text is not None and self.text.startswith(_ENVPOOL)
 
     @property
+    def is_atari(self) -> bool:
+        """Whether it is a game of the Arcade Learning Environment that nobody has wrapped yet."""
+        return self.registration is not None and str(self.registration.entry_point).startswith("ale_py.")
+
+    @property
     def is_part_of_gymnasium(self) -> bool:
         return self.registration is not None and str(self.registration.entry_point).startswith("gymnasium.")
+
+
+class Probe(NamedTuple):
+    obs: Layout
+    action: Layout
+    fixed_envs: int | None
+    """The number of copies, if that cannot be chosen."""
+    has_masks: bool
 
 
 def source_of(env: EnvLike, kwargs: Mapping[str, Any] | None = None, limit: int | None = None) -> EnvSource:
@@ -113,15 +129,18 @@ def bare_env(source: EnvSource) -> Iterator[gym.Env]:
         yield env
 
 
-def probe(source: EnvSource, *, is_evaluated: bool = False) -> tuple[Layout, Layout, int | None]:
-    """Look at one copy: the layouts of its observations and actions, and its count if that cannot be chosen."""
+def probe(source: EnvSource, *, is_evaluated: bool = False, seeks_masks: bool = False) -> Probe:
+    """Look at one copy. Only to seek masks is it reset."""
     if is_evaluated and source.is_ready:
         raise InputError("eval_every needs an environment of its own. Pass an id or a factory, not a ready one.")
     with seeded_globals(0), contextlib.closing(open_envs(source, 1, 0)) as envs:
         can_be_copied = source.is_envpool or (isinstance(envs, SingleEnvs) and not source.is_ready)
+        if has_masks := seeks_masks and envs.action_layout.options > 0:
+            envs.reset()
+            has_masks = mask_reader(envs, source.name) is not None
     if envs.obs_layout.skipped:
         notify(f"Skipping the text in {', '.join(envs.obs_layout.skipped)}: the policy reads only numbers.")
-    return envs.obs_layout, envs.action_layout, None if can_be_copied else envs.count
+    return Probe(envs.obs_layout, envs.action_layout, None if can_be_copied else envs.count, has_masks)
 
 
 def with_rendering(source: EnvSource) -> EnvSource:
@@ -197,6 +216,8 @@ def _make(source: EnvSource) -> Any:
         raise InputError(f"{source.name} cannot be made: {rejection}. Check env_kwargs (--env-kwargs).")
     if source.registration is None:
         return _limited(creator(**source.kwargs), source)
+    if source.has_atari_steps and source.is_atari:
+        return _limited(AtariSteps(gym.make(source.registration, **{**source.kwargs, "frameskip": 1})), source)
     try:
         return gym.make(source.registration, max_episode_steps=source.max_episode_steps, **source.kwargs)
     except (TypeError, ValueError, LookupError, ImportError, gym.error.Error) as error:

@@ -17,6 +17,7 @@ from offbeat.errors import InputError, RunError, notify
 
 # NumPy would silently broadcast or round an observation of the wrong form, but looking costs time.
 _CLOSELY_CHECKED_STEPS = 8
+MASK_KEY, _MASK_METHOD = "action_mask", "action_masks"
 
 
 class Ending(NamedTuple):
@@ -49,6 +50,13 @@ class Envs(Protocol):
 
     def reset(self) -> Leaves: ...
     def step(self, actions: Leaves) -> Step: ...
+    def masks_in_info(self) -> Sequence[Any]:
+        """Each environment's action mask for its next step, as it gave it, or None."""
+
+    def masks_by_method(self) -> Sequence[Any]: ...
+    def resetting(self) -> Sequence[int]:
+        """The environments that will be idle in the next step."""
+
     def render(self) -> tuple[Any, float]:
         """The first environment's frame, and frames a second."""
 
@@ -67,6 +75,7 @@ class SingleEnvs:
         self._rewards = np.zeros(self.count)
         self._info = np.zeros((self.count, len(info_keys))) if info_keys else None
         self._steps = 0
+        self._latest_infos: list[Any] = [None] * self.count
         self._is_tree = bool(self.obs_layout.leaves[0].path)
 
     def reset(self) -> Leaves:
@@ -79,7 +88,7 @@ class SingleEnvs:
                     "The environment needs Gymnasium's reset(self, *, seed=None, options=None), which must "
                     "return (observation, info)."
                 )
-            self._store(index, answer[0])
+            self._store(index, *answer)
         return self._obs
 
     def step(self, actions: Leaves) -> Step:
@@ -92,15 +101,25 @@ class SingleEnvs:
                 obs, self._rewards[index], terminated, truncated, info = answer
             except (TypeError, ValueError):
                 terminated, truncated, obs, info = self._unusual_answer(index, answer)
-            self._store(index, obs)
+            self._store(index, obs, info)
             if self._info is not None:
                 self._info[index] = [_number(info, key) for key in self._info_keys]
             if terminated or truncated:
                 final_obs = [leaf[index : index + 1].copy() for leaf in self._obs]
                 success = _success(_number, info)
                 endings.append(Ending(index, bool(terminated), bool(truncated), final_obs, success))
-                self._store(index, env.reset()[0])
+                self._store(index, *env.reset())
         return Step(self._obs, self._rewards, endings, (), self._info)
+
+    def masks_in_info(self) -> Sequence[Any]:
+        return [info.get(MASK_KEY) if info else None for info in self._latest_infos]
+
+    def masks_by_method(self) -> Sequence[Any]:
+        has_method = self._envs[0].has_wrapper_attr(_MASK_METHOD)
+        return [_called(env.get_wrapper_attr(_MASK_METHOD)) if has_method else None for env in self._envs]
+
+    def resetting(self) -> Sequence[int]:
+        return ()
 
     def render(self) -> tuple[Any, float]:
         return _render(self._envs[0])
@@ -109,8 +128,9 @@ class SingleEnvs:
         for env in self._envs if self._owned else ():
             env.close()
 
-    def _store(self, index: int, obs: Any) -> None:
+    def _store(self, index: int, obs: Any, info: Any) -> None:
         """Copy at once, since an environment may reuse its buffer."""
+        self._latest_infos[index] = info
         if self._steps < _CLOSELY_CHECKED_STEPS:
             self.obs_layout.check_storable(obs)
         try:
@@ -148,6 +168,7 @@ class VectorEnvs:
         self._envs, self._info_keys, self._owned, self._seed = envs, info_keys, owned, seed
         self._mode = _reset_mode(envs)
         self._resetting: list[int] = []
+        self._latest_infos: list[Any] = []
         # In same-step mode Gymnasium resets before it copies the final observation, so a simulator that
         # reuses its buffer would overwrite it. Members in this process can be made to copy first.
         is_exposed = self._mode is AutoresetMode.SAME_STEP and isinstance(envs.unwrapped, SyncVectorEnv)
@@ -156,7 +177,8 @@ class VectorEnvs:
 
     def reset(self) -> Leaves:
         self._resetting = []
-        obs, _ = self._envs.reset(seed=self._seed)
+        obs, info = self._envs.reset(seed=self._seed)
+        self._latest_infos = [info] * self.count
         self.obs_layout.split_checked(obs, batched=True)
         return self._leaves(obs)
 
@@ -169,15 +191,33 @@ class VectorEnvs:
             Ending(index, bool(terminated[index]), bool(truncated[index]), *self._last_of(index, leaves, info))
             for index in ended
         ]
-        values = None
+        values, self._latest_infos = None, [info] * self.count
         if self._info_keys:
             values = np.array([[_entry(info, key, i) for key in self._info_keys] for i in range(self.count)])
         if self._mode is AutoresetMode.NEXT_STEP:
             self._resetting = ended
         elif self._mode is AutoresetMode.DISABLED and ended:
             rewards = np.array(rewards)
-            leaves = self._leaves(self._envs.reset(options={"reset_mask": done})[0])
+            obs, fresh = self._envs.reset(options={"reset_mask": done})
+            leaves, self._latest_infos = self._leaves(obs), [fresh if is_done else info for is_done in done]
         return Step(leaves, rewards, endings, idle, values)
+
+    def masks_in_info(self) -> Sequence[Any]:
+        return [
+            info[MASK_KEY][index] if _has_entry(info or {}, MASK_KEY, index) else None
+            for index, info in enumerate(self._latest_infos)
+        ]
+
+    def masks_by_method(self) -> Sequence[Any]:
+        base: Any = self._envs.unwrapped
+        if holder := next((own for own in (self._envs, base) if hasattr(own, _MASK_METHOD)), None):
+            return _called(getattr(holder, _MASK_METHOD))
+        # Asked first, since an error in `call` ends an asynchronous environment's process.
+        has_method = hasattr(base, "call") and all(base.call("has_wrapper_attr", _MASK_METHOD))
+        return base.call(_MASK_METHOD) if has_method else [None] * self.count
+
+    def resetting(self) -> Sequence[int]:
+        return self._resetting
 
     def render(self) -> tuple[Any, float]:
         frames, rate = _render(self._envs)
@@ -241,10 +281,19 @@ def _number(info: Mapping[str, Any], key: str) -> float:
         raise InputError(f"info[{key!r}] is {value!r:.80}, but only single numbers can be logged.") from None
 
 
+def _called(method: Any) -> Any:
+    return method() if callable(method) else method
+
+
+def _has_entry(info: Mapping[str, Any], key: str, index: int) -> bool:
+    """In a vector info, `_key` flags who has it."""
+    return key in info and (f"_{key}" not in info or bool(info[f"_{key}"][index]))
+
+
 def _entry(info: Mapping[str, Any], key: str, index: int) -> float:
-    """One environment's number in a vector info, where `_key` flags who has it."""
+    """One environment's number in a vector info."""
     if "final_info" in info and info["_final_info"][index]:
         info = info["final_info"]  # the outer entries describe the reset that followed
-    if key not in info or (f"_{key}" in info and not info[f"_{key}"][index]):
+    if not _has_entry(info, key, index):
         return math.nan
     return _number({key: info[key] if isinstance(info[key], Mapping) else info[key][index]}, key)

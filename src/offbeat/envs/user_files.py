@@ -5,6 +5,7 @@ after an edit, as a notebook does. Python would hand back the modules that it me
 came from a user's folder are forgotten whenever they could be the wrong ones.
 """
 
+import contextlib
 import hashlib
 import importlib
 import importlib.util
@@ -13,6 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+import cloudpickle
 
 from offbeat.errors import InputError, did_you_mean
 
@@ -27,6 +30,7 @@ class _Imported:
 
 
 _imported = _Imported()
+_lone_files: dict[str, ModuleType] = {}
 
 
 def is_file_reference(text: str) -> bool:
@@ -49,11 +53,26 @@ def load_callable(text: str) -> Any:
     return found
 
 
+def import_root(file: Path) -> Path:
+    """The file's folder, or the one above its package."""
+    return next(folder for folder in file.parents if not (folder / "__init__.py").exists())
+
+
+def pickled(value: Any) -> bytes:
+    """For another process. That could not import a lone file by the name it has here, so its classes go by value."""
+    modules = [module for name, module in _lone_files.items() if sys.modules.get(name) is module]
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        return cloudpickle.dumps(value)
+
+
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"There is no file {path}. If a run's simulator has moved, name it with --env.")
     _forget_if_stale(path.parent)
-    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+    root = import_root(path)
     for folder in dict.fromkeys(map(str, (root, path.parent))):
         sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
     before = set(sys.modules)
@@ -74,7 +93,7 @@ def _import_lone_file(path: Path) -> ModuleType:
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        module = sys.modules[name] = _lone_files[name] = importlib.util.module_from_spec(spec)
         try:
             # From the source, since cached bytecode misses an edit made within the same second.
             exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))

@@ -15,7 +15,8 @@ from torch import nn
 
 from offbeat import storage
 from offbeat.errors import InputError, RunError, import_extra
-from offbeat.policies.modules import seeded_torch, usable_device
+from offbeat.policies.modules import usable_device
+from offbeat.policies.seeding import seeded_torch
 
 # The adapter's product is multiplied by this at any rank, so that one learning rate suits them all.
 LORA_SCALE = 2

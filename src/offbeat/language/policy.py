@@ -16,7 +16,7 @@ from offbeat.language.decisions import Decisions, Head, label_of
 from offbeat.language.law import Law
 from offbeat.language.models import LanguageModel, Recipe, open_model
 from offbeat.language.playing import PROMPTS_AT_ONCE, complete, text_of
-from offbeat.policies.modules import seeded_torch
+from offbeat.policies.seeding import seeded_torch
 from offbeat.policies.tensors import arrays_of, load_into
 from offbeat.storage import Tensors
 

@@ -45,8 +45,10 @@ def diagnose(paired: Paired, totals: Totals, estimates: Mapping[str, Estimate]) 
         )
 
     rms, largest = math.sqrt(2 * estimates["k2"].value), float(totals.largest_gap.max())
-    if rms <= _ROUNDING_RMS and largest <= _ROUNDING_MAX and np.ptp(paired.logp_sampler) > 0:
+    if rms <= _ROUNDING_RMS and largest <= _ROUNDING_MAX and (paired.is_control or np.ptp(paired.logp_sampler) > 0):
         return _match(rms, largest)
+    if paired.is_control:  # a policy that sharpens as it learns would pass for a temperature bug
+        return _drift(totals, estimates, is_control=True)
 
     typical = paired.take(paired.first_tokens(np.random.default_rng(0).permutation(sequences), _TOKENS_TESTED))
     worst = paired.first_tokens(np.argsort(-totals.squared_gap), _TOKENS_TESTED)
@@ -175,7 +177,7 @@ def _match(rms: float, largest: float) -> Verdict:
     return Verdict("match", "The two sides differ only by float32 rounding.", tuple(evidence), "Nothing to correct.")
 
 
-def _drift(totals: Totals, estimates: Mapping[str, Estimate]) -> Verdict:
+def _drift(totals: Totals, estimates: Mapping[str, Estimate], *, is_control: bool = False) -> Verdict:
     value = {name: estimate.value for name, estimate in estimates.items()}
     advice = advice_for(totals, value)
     evidence = (
@@ -183,6 +185,11 @@ def _drift(totals: Totals, estimates: Mapping[str, Estimate]) -> Verdict:
         f"k3 is {value['k3']:.2g}. Weighting keeps {value['token_ess']:.0%} of the sample by token, and "
         f"{value['sequence_ess']:.0%} by sequence.",
     )
+    if is_control:
+        weight = f"The mean raw weight is {value['mean_weight']:.4f}. The bugs of token samplers were not looked for."
+        details = {name: own for name, own in advice.details.items() if name not in ("verl", "trl")}
+        summary = f"The sampler acted by another policy, such as a stale one: {advice.size}."
+        return Verdict("drift", summary, (weight, evidence[1]), advice.remedy, details)
     summary = (
         f"The sampler is honest but has a different law (precision, quantisation or stale weights): {advice.size}."
     )

@@ -88,6 +88,7 @@ def totals_of(paired: Paired, C: float) -> Totals:
     probabilities, cube = np.exp(-edges * _PROBABILITY_EDGE), grid.reshape(4, _BINS, _BINS)
     by_position = _bins(edges[:-1], np.minimum(edges[1:], paired.lengths.max()) - 1, cube.sum(axis=2))
     by_probability = _bins(probabilities[1:], probabilities[:-1], cube.sum(axis=1))[::-1]
+    by_probability = [] if paired.is_control else by_probability
     return Totals(*np.concatenate(rows, axis=1), by_position=by_position, by_probability=by_probability)  # type: ignore[misc]
 
 

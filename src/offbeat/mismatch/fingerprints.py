@@ -58,10 +58,11 @@ def sides(paired: Paired) -> list[tuple[Side, np.ndarray, np.ndarray]]:
 
 
 def impossible_values(paired: Paired) -> Filler | None:
-    """NaN, infinity or a positive number: no sampled token has such a log-probability."""
+    """NaN, infinity or, unless they are densities, a positive number: no sample has such a log-probability."""
+    largest = np.finfo(np.float32).max if paired.is_control else ROUNDING_ABOVE_ZERO
     for side, own, _ in sides(paired):
-        if not (np.isfinite(own.min()) and own.max() <= ROUNDING_ABOVE_ZERO):
-            impossible = own[~np.isfinite(own) | (own > ROUNDING_ABOVE_ZERO)]
+        if not (np.isfinite(own.min()) and own.max() <= largest):
+            impossible = own[~np.isfinite(own) | (own > largest)]
             return Filler(side, float(impossible[0]), len(impossible), math.nan)
     return None
 

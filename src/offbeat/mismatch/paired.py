@@ -20,6 +20,8 @@ class Paired:
     lengths: np.ndarray
     steps: np.ndarray | None = None
     """Each sequence's training step, NaN where that is unknown."""
+    is_control: bool = False
+    """They are the log-densities of a control policy's actions."""
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -46,7 +48,7 @@ class Paired:
         lengths = self.lengths[sequences]
         tokens = np.repeat(self.starts[sequences] - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
         steps = None if self.steps is None else self.steps[sequences]
-        return Paired(self.logp_train[tokens], self.logp_sampler[tokens], lengths, steps)
+        return Paired(self.logp_train[tokens], self.logp_sampler[tokens], lengths, steps, self.is_control)
 
     def first_tokens(self, order: np.ndarray, tokens: int) -> np.ndarray:
         """As many of the sequences in `order` as it takes to have `tokens` tokens."""

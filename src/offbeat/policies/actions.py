@@ -35,7 +35,7 @@ class ActionMap:
 
 
 def centre_and_radius(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
-    low, high = _bounds(leaf)
+    low, high = bounds(leaf)
     bounded = np.maximum(np.abs(low), np.abs(high)) <= LARGEST_REAL_BOUND
     low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
     return (high + low) / 2, (high - low) / 2
@@ -53,12 +53,12 @@ def change_of_bounds(old: Layout, new: Layout) -> tuple[np.ndarray, np.ndarray]:
     return old_radius / radius, (old_centre - centre) / radius
 
 
-def _bounds(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
+def bounds(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
     return leaf.space.low.astype(np.float64).ravel(), leaf.space.high.astype(np.float64).ravel()
 
 
 def _to_box(leaf: Leaf) -> Callable[[np.ndarray], np.ndarray]:
-    (centre, radius), (low, high) = centre_and_radius(leaf), _bounds(leaf)
+    (centre, radius), (low, high) = centre_and_radius(leaf), bounds(leaf)
     columns, shape, dtype = leaf.columns, (-1, *leaf.shape), leaf.dtype
 
     def convert(raw: np.ndarray) -> np.ndarray:

@@ -1,11 +1,11 @@
 """What every kind of policy checks: its spaces against an environment's, and its caller's arguments."""
 
-import itertools
 from typing import Any
 
 import numpy as np
 
 from offbeat.envs.layout import Layout, Leaves
+from offbeat.envs.masks import first_dead_end
 from offbeat.errors import InputError
 
 
@@ -34,17 +34,23 @@ def checked_mask(layout: Layout, mask: Any, rows: int) -> np.ndarray | None:
     """(rows, options), true where legal."""
     if mask is None:
         return None
-    options = layout.width - layout.n_continuous
+    options = layout.options
     if isinstance(mask, tuple) and np.ndim(mask[0]):  # Gymnasium's form: an array for each choice
         mask = np.concatenate(mask, axis=-1)
     legal = np.asarray(mask, dtype=bool)
     if not options or legal.shape not in ((options,), (rows, options)):
         raise InputError(f"The mask has shape {legal.shape}, but {layout.space} has {options} options.")
     legal = np.broadcast_to(legal, (rows, options))
-    for first, last in itertools.pairwise(layout.choice_offsets - layout.n_continuous):
-        if not (any_legal := legal[:, first:last].any(axis=1)).all():
-            raise InputError(f"The mask leaves no legal action in row {any_legal.argmin()}.")
+    if (row := first_dead_end(layout, legal)) is not None:
+        raise InputError(f"The mask leaves no legal action in row {row}.")
     return legal
+
+
+def checked_first(first: Any, rows: int) -> np.ndarray:
+    starts = np.zeros(rows, bool) if first is None else np.asarray(first, bool)
+    if starts.shape != (rows,):
+        raise InputError(f"There are {rows} observations, but first has shape {starts.shape}.")
+    return starts
 
 
 def _same_bounds(first: Layout, second: Layout) -> bool:

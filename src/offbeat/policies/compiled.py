@@ -6,8 +6,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from offbeat.envs.layout import Leaves
+from offbeat.errors import RunError
 from offbeat.policies import kernels
 from offbeat.policies.normaliser import FEATURE_CLIP, Normaliser
+from offbeat.policies.policy import embed_step
 from offbeat.policies.spec import PolicySpec
 from offbeat.storage import Tensors
 
@@ -37,20 +39,31 @@ def named_views(buffer: np.ndarray, shapes: Shapes) -> Tensors:
 
 
 class CompiledActor:
-    """Samples raw actions and their log-probabilities, in about a microsecond a row at 64x64."""
+    """Samples raw actions and their log-probabilities, in about a microsecond a row at 64x64.
 
-    def __init__(self, spec: PolicySpec) -> None:
+    Where there is a trunk, torch runs it, and `memory` is its state in each environment.
+    """
+
+    def __init__(self, spec: PolicySpec, envs: int, device: str = "cpu") -> None:
         shapes, sizes = spec.shapes("actor"), spec.sizes("actor")
         params = aligned_zeros(parameter_count(shapes))
         self._views = named_views(params, shapes)
-        self._standardise = np.tile([[0.0], [1.0], [np.inf]], spec.obs.n_continuous)
-        self._flatten = spec.obs.flatten
+        self._spec, self._trunk, vectors = spec, None, spec.senses.vectors
+        self._normaliser: Normaliser | None = None
+        self.memory = np.zeros((envs, spec.memory), np.float32)
+        if spec.has_trunk:
+            from offbeat.policies.trunk import Embedder
+
+            self._trunk = Embedder(spec, device=device)
+        obs_offsets = np.array(sizes[:1]) if spec.has_trunk else vectors.choice_offsets
+        self._standardise = np.tile([[0.0], [1.0], [np.inf]], obs_offsets[0])
+        self._flatten = vectors.flatten
         self._network = (
             params,
             np.array(sizes),
             spec.activation == "relu",
             self._standardise,
-            spec.obs.choice_offsets,
+            obs_offsets,
             spec.action.choice_offsets,
             aligned_zeros(2, 16 * math.ceil(max(sizes) / 16)),
         )
@@ -58,10 +71,25 @@ class CompiledActor:
     def load(self, weights: Tensors, normaliser: Normaliser | None) -> None:
         for name, view in self._views.items():
             view[...] = weights[name]
-        if normaliser is not None:
+        if self._trunk is not None:
+            self._trunk.load(weights)
+            self._normaliser = normaliser
+        elif normaliser is not None:
             self._standardise[0], self._standardise[1] = normaliser.mean, normaliser.scale
             self._standardise[2] = FEATURE_CLIP
 
-    def sample(self, obs: Leaves, noise: np.ndarray, actions: np.ndarray, logp: np.ndarray, t: int) -> bool:
+    def sample(
+        self, seen: Leaves, masks: np.ndarray, noise: np.ndarray, actions: np.ndarray, logp: np.ndarray, t: int
+    ) -> bool:
         """Write `actions[t]` and `logp[t]` from `noise[t]`. False if an observation is unusable."""
-        return kernels.sample(*self._network, *self._flatten(obs), noise, actions, logp, t)
+        if self._trunk is None:
+            return kernels.sample(*self._network, *self._flatten(seen), masks, noise, actions, logp, t)
+        vectors, rows = self._spec.senses.vectors, len(self.memory)
+        if vectors.first_fault(seen[: len(vectors.leaves)]):
+            return False
+        first = np.zeros(rows, bool)
+        embedding, self.memory = embed_step(self._spec, self._trunk, self._normaliser, seen, self.memory, first)
+        if not np.isfinite(embedding).all():
+            raise RunError("The encoder gave a value that is not finite, for an observation that was.")
+        no_choices = np.empty((rows, 0), np.int64)
+        return kernels.sample(*self._network, embedding.astype(np.float64), no_choices, masks, noise, actions, logp, t)

@@ -182,6 +182,7 @@ def sample(
     scratch: np.ndarray,
     continuous: np.ndarray,
     choices: np.ndarray,
+    masks: np.ndarray,
     noise: np.ndarray,
     actions: np.ndarray,
     logp: np.ndarray,
@@ -190,8 +191,8 @@ def sample(
     """Write `actions[t]` and `logp[t]` for flattened observations. False if one of those is unusable.
 
     `standardise` is (3, continuous columns): mean, scale and clip. `noise[t]` holds a standard normal for
-    each Gaussian and a uniform for each choice. Rows are computed one by one, without BLAS, so that a
-    row's result does not depend on how environments are shared among workers.
+    each Gaussian and a uniform for each choice. `masks` is (rows, options), or empty. Rows are computed
+    one by one, without BLAS, so that a row's result does not depend on how environments are shared.
     """
     gaussians = action_offsets[0]
     log_std = params[len(params) - gaussians :]
@@ -218,6 +219,9 @@ def sample(
             at += (n_in + 1) * n_out
             x, y = y, x
 
+        for k in range(masks.shape[1]):
+            if not masks[row, k]:
+                x[gaussians + k] = ILLEGAL_LOGIT
         total = 0.0
         for j in range(gaussians):
             z = noise[t, row, j]

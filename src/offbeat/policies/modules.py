@@ -10,7 +10,10 @@ from torch import Tensor, nn
 from offbeat.envs.layout import Layout
 from offbeat.errors import InputError
 from offbeat.policies.heads import HALF_LOG_TWO_PI, ILLEGAL_LOGIT
+from offbeat.policies.inputs import Inputs
 from offbeat.policies.spec import Network, PolicySpec
+from offbeat.policies.tensors import load_into
+from offbeat.policies.trunk import new_trunk
 from offbeat.storage import Tensors
 
 # Multiply-adds in a forward pass. Below this, waking more threads costs more than they save.
@@ -72,9 +75,15 @@ class Actor(MLP):
         super().__init__(spec, "actor")
         self.layout = spec.action
         self.log_std = nn.Parameter(torch.zeros(spec.action.n_continuous))
+        # The critic reads it too. It is the actor's so that a frozen actor keeps its actions.
+        self.trunk = new_trunk(spec) if spec.has_trunk else None
 
-    def distribution(self, features: Tensor, mask: Tensor | None = None) -> Distribution:
-        return Distribution(self.layout, self(features), self.log_std, mask)
+    def embed(self, inputs: Inputs) -> Tensor:
+        device = self.log_std.device
+        return torch.from_numpy(inputs.features).to(device) if self.trunk is None else self.trunk(inputs, device)
+
+    def distribution(self, embedding: Tensor, mask: Tensor | None = None) -> Distribution:
+        return Distribution(self.layout, self(embedding), self.log_std, mask)
 
 
 class ActorCritic(nn.Module):
@@ -83,7 +92,7 @@ class ActorCritic(nn.Module):
     def __init__(self, spec: PolicySpec, weights: Tensors) -> None:
         super().__init__()
         self.actor, self.critic = Actor(spec), MLP(spec, "critic")
-        self.load_state_dict({name: torch.tensor(weights[name]) for name in self.state_dict()})
+        load_into(self.state_dict(), weights)
 
     def weights(self) -> Tensors:
         return {name: tensor.cpu().numpy().copy() for name, tensor in self.state_dict().items()}
@@ -107,11 +116,3 @@ def usable_device(name: str) -> torch.device:
         reason = str(error).strip().splitlines()[0].rstrip(".")
         raise InputError(f"The device {name!r} cannot be used ({reason:.200}). Try --device cpu.") from error
     return device
-
-
-@contextlib.contextmanager
-def seeded_torch(seed: int) -> Iterator[None]:
-    """For making networks, on the CPU, without disturbing the caller's generator."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield

@@ -1,27 +1,36 @@
-"""A trained MLP policy and its file. It needs NumPy alone."""
+"""A PPO or cloned policy, and its file. Unless it has a trunk, it needs NumPy alone."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
 
 from offbeat import storage
 from offbeat.envs.layout import Layout, Leaves
-from offbeat.errors import InputError
+from offbeat.envs.masks import mask_in
+from offbeat.errors import InputError, notify
 from offbeat.policies import heads
 from offbeat.policies.actions import ActionMap, change_of_bounds
-from offbeat.policies.checks import checked, checked_mask
+from offbeat.policies.checks import checked, checked_first, checked_mask
+from offbeat.policies.inputs import Embed, Inputs
 from offbeat.policies.normaliser import Normaliser, features
-from offbeat.policies.spec import LOG_STD, NETWORKS, Network, PolicySpec, with_actions_mapped
+from offbeat.policies.spec import LOG_STD, NETWORKS, TRUNK, Network, PolicySpec, with_actions_mapped
 from offbeat.storage import Tensors
 
 KIND = "actor_critic"
 
-Play = Callable[[Leaves, np.ndarray], Leaves]
-"""From a batch of observations, and a flag for each that begins an episode, to actions."""
+Play = Callable[[Leaves, np.ndarray, np.ndarray | None], Leaves]
+"""From a batch of observations, a flag for each that begins an episode, and any masks, to actions."""
+
+
+class State(NamedTuple):
+    """What a batch of episodes has left behind."""
+
+    seen: Leaves
+    memory: np.ndarray
 
 
 class Policy:
@@ -39,11 +48,17 @@ class Policy:
         value_scale: float | None = 1.0,
         metadata: Mapping[str, Any] | None = None,
         seed: int | np.random.Generator | None = None,
+        device: str = "cpu",
     ) -> None:
         self.spec, self.weights, self.normaliser, self.value_scale = spec, weights, normaliser, value_scale
         self.metadata = dict(metadata or {})
         self._action_map = ActionMap(spec.action)
-        self._rng = np.random.default_rng(seed)
+        self._rng, self._device = np.random.default_rng(seed), device
+        self._state: State | None = None
+
+    @cached_property
+    def embed(self) -> Embed:
+        return embedder(self.spec, self.weights, self._device)
 
     @property
     def observation_space(self) -> Space:
@@ -59,21 +74,30 @@ class Policy:
         return self.spec.obs_columns
 
     def reset(self) -> None:
-        """Clear the memory between episodes. An MLP has none."""
+        """Clear the memory and the stacked frames. Call it before each episode."""
+        self._state = None
 
     def act(self, obs: Any, deterministic: bool = True, *, mask: Any = None) -> Any:
         """An action that the environment accepts. `mask` flags the legal options of each choice."""
         leaves = checked(self.spec.obs, obs, batched=False)
-        actions = self.act_on_leaves(leaves, deterministic, checked_mask(self.spec.action, mask, 1))
+        actions, self._state = self._step(
+            leaves, self._state, np.zeros(1, bool), self._mask(leaves, mask), deterministic
+        )
         return self.spec.action.unbatch(actions)[0]
 
     def act_batch(
         self, obs: Any, state: Any = None, *, first: Any = None, mask: Any = None, deterministic: bool = True
-    ) -> tuple[Any, None]:
-        """`(actions, state)` for a vector environment. An MLP has no state, and so no use for `first`."""
+    ) -> tuple[Any, State | None]:
+        """`(actions, state)` for a vector environment. `first` flags the rows that begin an episode.
+
+        A policy with no memory and one frame has no state.
+        """
         leaves = checked(self.spec.obs, obs, batched=True)
-        actions = self.act_on_leaves(leaves, deterministic, checked_mask(self.spec.action, mask, len(leaves[0])))
-        return self.spec.action.join(actions), None
+        rows = len(leaves[0])
+        if self.spec.is_stateful and not (state is None or (isinstance(state, State) and len(state.memory) == rows)):
+            raise InputError(f"state must be None, or what act_batch returned for {rows} observations.")
+        actions, state = self._step(leaves, state, checked_first(first, rows), self._mask(leaves, mask), deterministic)
+        return self.spec.action.join(actions), state
 
     def value(self, obs: Any) -> Any:
         """The expected discounted return, in the environment's units: a float, or an array for a batch."""
@@ -89,14 +113,16 @@ class Policy:
         For a Box it is the density of the Gaussian before clipping, on the scale where the bounds are -1 and 1.
         """
         batched = self._is_batch(obs)
-        outputs = self._outputs("actor", checked(self.spec.obs, obs, batched=batched))
+        leaves = checked(self.spec.obs, obs, batched=batched)
+        outputs = self._outputs("actor", leaves)
         raw = self._action_map.to_raw(checked(self.spec.action, action, batched=batched))
         if len(raw) != len(outputs):
             raise InputError(f"There are {len(outputs)} observations but {len(raw)} actions.")
-        logp = heads.log_prob(
-            self.spec.action, outputs, self.weights[LOG_STD], raw, checked_mask(self.spec.action, mask, len(raw))
-        )
+        logp = heads.log_prob(self.spec.action, outputs, self.weights[LOG_STD], raw, self._mask(leaves, mask))
         return logp if batched else float(logp[0])
+
+    def take_encoder(self, encoder: Any, whose: object) -> None:
+        self.spec = with_encoder_again(self.spec, encoder, self.weights, whose)
 
     def fitted_to(self, obs: Layout, action: Layout, env_name: str) -> "Policy":
         """The same policy for these spaces, which may differ from its own only in bounds that it had to guess."""
@@ -104,12 +130,18 @@ class Policy:
         if not self.spec.is_inferred:
             return self
         weights = with_actions_mapped(self.spec, self.weights, *change_of_bounds(self.spec.action, action))
-        spec = replace(self.spec, obs=obs, action=action)
-        return Policy(spec, weights, self.normaliser, value_scale=self.value_scale, seed=self._rng)
+        spec = self.spec.in_spaces(obs, action)
+        return Policy(spec, weights, self.normaliser, value_scale=self.value_scale, seed=self._rng, device=self._device)
 
     def playing(self, obs: Layout, action: Layout, env_name: str, deterministic: bool) -> Play:
-        own = self.fitted_to(obs, action, env_name)
-        return lambda leaves, _first: own.act_on_leaves(leaves, deterministic)
+        own, state = self.fitted_to(obs, action, env_name), None
+
+        def play(leaves: Leaves, first: np.ndarray, mask: np.ndarray | None) -> Leaves:
+            nonlocal state
+            actions, state = own._step(leaves, state, first, mask, deterministic)
+            return actions
+
+        return play
 
     def save(self, path: Path, provenance: Mapping[str, Any]) -> None:
         """`provenance` says where in its run the policy comes from."""
@@ -120,21 +152,36 @@ class Policy:
             "kind": KIND,
             **self.spec.to_json(),
             "action_mapping": "scale_and_clip",
-            "preprocessing": {},
             "value_scale": self.value_scale,
             "provenance": provenance,
             "metadata": self.metadata,
         }
         storage.save_tensors(path, tensors, header)
 
-    def act_on_leaves(self, obs: Leaves, deterministic: bool, mask: np.ndarray | None = None) -> Leaves:
-        rng = None if deterministic else self._rng
-        raw = heads.choose(self.spec.action, self._outputs("actor", obs), self.weights[LOG_STD], mask, rng)
-        return self._action_map.to_env(raw)
+    def _step(
+        self, obs: Leaves, state: State | None, first: np.ndarray, mask: np.ndarray | None, deterministic: bool
+    ) -> tuple[Leaves, State | None]:
+        embedding, state = self._advance(obs, state if self.spec.is_stateful else None, first)
+        outputs = mlp_outputs(self.spec, self.weights, "actor", embedding)
+        raw = heads.choose(self.spec.action, outputs, self.weights[LOG_STD], mask, None if deterministic else self._rng)
+        return self._action_map.to_env(raw), state if self.spec.is_stateful else None
+
+    def _advance(self, obs: Leaves, state: State | None, first: np.ndarray) -> tuple[np.ndarray, State]:
+        seen = self.spec.senses.see(obs, state and state.seen, first)
+        memory = np.zeros((len(first), self.spec.memory), np.float32) if state is None else state.memory
+        embedding, memory = embed_step(self.spec, self.embed, self.normaliser, seen, memory, first)
+        return embedding, State(seen, memory)
 
     def _outputs(self, network: Network, obs: Leaves) -> np.ndarray:
-        inputs = features(self.spec.obs, self.normaliser, *self.spec.obs.flatten(obs))
-        return mlp_outputs(self.spec, self.weights, network, inputs)
+        if self.spec.is_stateful:
+            raise InputError("This policy has memory or stacked frames, so it cannot judge an observation alone.")
+        embedding, _ = self._advance(obs, None, np.ones(len(obs[0]), bool))
+        return mlp_outputs(self.spec, self.weights, network, embedding)
+
+    def _mask(self, obs: Leaves, mask: Any) -> np.ndarray | None:
+        if mask is None and self.spec.uses_masks and (mask := mask_in(self.spec.obs, obs)) is None:
+            notify("This policy was trained with action masks. Without mask= it may choose an illegal action.")
+        return checked_mask(self.spec.action, mask, len(obs[0]))
 
     def _is_batch(self, obs: Any) -> bool:
         try:
@@ -152,10 +199,55 @@ def mlp_outputs(spec: PolicySpec, weights: Tensors, network: Network, inputs: np
     return x
 
 
+def embedder(spec: PolicySpec, weights: Tensors, device: str = "cpu") -> Embed:
+    if not spec.has_trunk:
+        return lambda inputs: inputs.features
+    from offbeat.policies.trunk import Embedder
+
+    return Embedder(spec, weights, device)
+
+
+def inputs_of(spec: PolicySpec, normaliser: Normaliser | None, seen: Leaves) -> Inputs:
+    return Inputs(features(spec.senses.vectors, normaliser, *spec.senses.flatten(seen)), spec.senses.images(seen))
+
+
+def embed_step(
+    spec: PolicySpec, embed: Embed, normaliser: Normaliser | None, seen: Leaves, memory: np.ndarray, first: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """One step of n episodes: their embedding, and the memory after it."""
+    inputs = inputs_of(spec, normaliser, seen)
+    if spec.memory:
+        inputs = Inputs(inputs.features, inputs.images, np.ones(len(first), int), memory * ~first[:, None])
+    embedding = embed(inputs)
+    return embedding, embedding[:, spec.encoded_width :]
+
+
+def with_encoder_again(spec: PolicySpec, encoder: Any, weights: Tensors, whose: object) -> PolicySpec:
+    """A saved spec, with the encoder that it needs. `weights` are the saved ones, or empty."""
+    if (encoder is None) != (spec.encoder_width == 0):
+        how = "with an encoder of your own. Give it again" if spec.encoder_width else "without an encoder. Leave it out"
+        raise InputError(f"{whose} was trained {how} (encoder=, or --encoder file.py:name).")
+    if encoder is None:
+        return spec
+    from offbeat.policies.encoders import with_encoder
+    from offbeat.policies.trunk import check_encoder_weights
+
+    spec = with_encoder(spec, encoder)
+    if weights:
+        check_encoder_weights(spec, weights)
+    return spec
+
+
 def restore_policy(tensors: Tensors, header: dict[str, Any], seed: int | None, device: str = "cpu") -> Policy:
-    """It acts in NumPy, whatever the device."""
+    """Only a trunk runs on `device`. If it has an encoder, `take_encoder` must follow."""
     spec = PolicySpec.from_json(header)
     weights = {name: tensors[name].reshape(shape) for net in NETWORKS for name, shape in spec.shapes(net).items()}
+    weights |= {name: values for name, values in tensors.items() if name.startswith(TRUNK)}
     moments = storage.under("normaliser.", tensors)
     normaliser = Normaliser.from_tensors(moments) if moments else None
-    return Policy(spec, weights, normaliser, value_scale=header["value_scale"], metadata=header["metadata"], seed=seed)
+    if spec.has_trunk and device != "cpu":
+        from offbeat.policies.modules import usable_device
+
+        usable_device(device)
+    kept = {"value_scale": header["value_scale"], "metadata": header["metadata"]}
+    return Policy(spec, weights, normaliser, seed=seed, device=device, **kept)

@@ -26,16 +26,39 @@ def gae(
 
     A truncated step bootstraps and a terminated one does not. Both cut the trace.
     """
+    return vtrace(rewards, values, next_values, terminated, truncated, None, gamma, lam)
+
+
+def vtrace(
+    rewards: ArrayLike,
+    values: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    log_ratios: ArrayLike | None,
+    gamma: float = 0.99,
+    lam: float = 0.95,
+) -> tuple[np.ndarray, np.ndarray]:
+    """`gae` for another policy's actions (Espeholt et al., 2018). `log_ratios` are logp_train - logp_sampler.
+
+        rho[t] = min(1, exp(log_ratios[t]))
+        advantages[t] = delta[t] + gamma * lam * (1 - ended[t]) * rho[t + 1] * advantages[t + 1]
+        targets = rho * advantages + values
+
+    The paper's advantage has a leading rho[t]. It is left out, so that the caller's weight is the only one.
+    """
     rewards, values, next_values = (np.asarray(x, np.float64) for x in (rewards, values, next_values))
     terminated, truncated = np.asarray(terminated, bool), np.asarray(truncated, bool)
     shapes = [x.shape for x in (rewards, values, next_values, terminated, truncated)]
+    shapes += [] if log_ratios is None else [np.shape(log_ratios)]
     if len(set(shapes)) > 1 or not shapes[0]:
-        raise InputError(f"gae takes five arrays of one shape, (T,) or (T, N), but got {shapes}.")
+        raise InputError(f"The arrays must share one shape, (T,) or (T, N), but got {shapes}.")
     if not (0 <= gamma <= 1 and 0 <= lam <= 1):
         raise InputError(f"gamma and lam must be from 0 to 1, but are {gamma} and {lam}.")
     deltas = rewards + gamma * np.where(terminated, 0.0, next_values) - values
-    advantages = backward_scan(deltas, np.where(terminated | truncated, 0.0, gamma * lam))
-    return advantages, advantages + values
+    rho = np.ones_like(values) if log_ratios is None else np.exp(np.minimum(log_ratios, 0, dtype=np.float64))
+    advantages = backward_scan(deltas, np.where(terminated | truncated, 0.0, gamma * lam * np.roll(rho, -1, axis=0)))
+    return advantages, rho * advantages + values
 
 
 def returns_so_far(rewards: np.ndarray, ended: np.ndarray, carried: np.ndarray, gamma: float) -> np.ndarray:

@@ -1,13 +1,16 @@
 """The torch engine: the same losses as the fused one, differentiated by autograd, on any device."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from offbeat.policies.inputs import Inputs
 from offbeat.policies.modules import ActorCritic, Distribution, usable_device
 from offbeat.policies.spec import ADAM_BETAS, ADAM_EPSILON, NETWORKS, Network, PolicySpec
+from offbeat.policies.trunk import embedded
 from offbeat.ppo.contract import (
     ACTOR_STATS,
     LOG_RATIO_LIMIT,
@@ -40,14 +43,36 @@ class TorchEngine:
         self._model = ActorCritic(spec, weights).to(self._device)
         self._optimisers = {network: self._adam(network, optimiser_state or {}) for network in NETWORKS}
 
+    def embed(self, inputs: Inputs) -> np.ndarray:
+        trunk = self._model.actor.trunk
+        return inputs.features if trunk is None else embedded(trunk, inputs, self._device)
+
     @torch.no_grad()
-    def outputs(self, network: Network, features: np.ndarray) -> np.ndarray:
-        return self._model.get_submodule(network)(self._tensor(features)).cpu().numpy()
+    def outputs(self, network: Network, embedding: np.ndarray) -> np.ndarray:
+        return self._model.get_submodule(network)(self._tensor(embedding)).cpu().numpy()
 
     @torch.enable_grad()
     def update(self, batch: Batch, plan: Plan) -> Stats:
-        actor, critic = self._fit_actor(batch, plan), self._fit_critic(batch, plan)
-        return Stats(*(torch.stack(list(rows)).cpu().double().numpy() for rows in (actor, critic)))
+        actor_rows, critic_rows, has_stopped = [], [], False
+        for shuffle, part in itertools.product(plan.order, range(plan.minibatches)):
+            inputs, rows = batch.inputs.take(shuffle[_share(part, len(shuffle), plan)])
+            with torch.set_grad_enabled(plan.actor.rate > 0):
+                embedding = self._model.actor.embed(inputs)
+                if not has_stopped:
+                    loss, stats = self._actor_loss(embedding, batch, rows, part, plan)
+                    has_stopped = bool(stats["kl"] > plan.max_kl)
+                    actor_rows.append(stats)
+            error = (self._model.critic(embedding)[:, 0] - self._tensor(batch.targets[rows])).square().mean()
+            total = plan.value_coef * error
+            (total if has_stopped else total + loss).backward()
+            if not has_stopped:
+                stats["actor_grad_norm"] = self._descend("actor", plan.actor)
+            critic_rows.append([error.detach(), self._descend("critic", plan.critic)])
+            self._model.zero_grad()
+            if has_stopped and self._model.actor.trunk is not None:
+                break
+        tables = [list(row.values()) for row in actor_rows], critic_rows
+        return Stats(*(torch.stack(list(map(torch.stack, rows))).cpu().double().numpy() for rows in tables))
 
     def weights(self) -> Tensors:
         return self._model.weights()
@@ -58,68 +83,50 @@ class TorchEngine:
             for name, parameter in self._parameters(network):
                 state = optimiser.state[parameter]
                 saved |= {f"{ours}.{name}": state[theirs].cpu().numpy().copy() for ours, theirs in _MOMENTS.items()}
-                saved[f"steps.{network}"] = np.array([int(state["step"])])
+            saved[f"steps.{network}"] = np.array([max(int(state["step"]) for state in optimiser.state.values())])
         return saved
 
     def close(self) -> None:
         """Nothing outlives this engine."""
 
-    def _fit_actor(self, batch: Batch, plan: Plan) -> Iterator[Tensor]:
+    def _actor_loss(
+        self, embedding: Tensor, batch: Batch, rows: np.ndarray, part: int, plan: Plan
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         actor, reference, demos = self._model.actor, batch.reference, batch.demonstrations
-        own = self._tensors(batch)
-        anchor, shown = (self._tensors(record) if record else {} for record in (reference, demos))
-        for part, rows in self._minibatches(plan):
-            mask = own["masks"][rows] if "masks" in own else None
-            live = actor.distribution(own["features"][rows], mask)
-            log_ratio = live.log_prob(own["actions"][rows]) - own["logp_train"][rows]
-            terms = clipped_surrogate(log_ratio, own["advantages"][rows], plan.clip)
-            terms["policy_loss"] = terms["policy_loss"] * own["weights"][rows]
-            terms["entropy"] = live.entropy()
-            if reference:
-                held_to = Distribution(actor.layout, anchor["outputs"][rows], anchor["log_std"], mask)
-                terms["reference_kl"] = held_to.kl_to(live)
-            if demos:
-                dealt = {name: rows[_share(part, len(rows), plan)] for name, rows in shown.items()}
-                logp = actor.distribution(dealt["features"], dealt.get("masks")).log_prob(dealt["actions"])
-                terms["clone_loss"] = -dealt["weights"] * logp
+        own = self._rows_of(batch, rows)
+        live = actor.distribution(embedding, own.get("masks"))
+        terms = clipped_surrogate(live.log_prob(own["actions"]) - own["logp_train"], own["advantages"], plan.clip)
+        terms["policy_loss"] = terms["policy_loss"] * own["weights"]
+        terms["entropy"] = live.entropy()
+        if reference:
+            outputs, log_std = self._tensor(reference.outputs[rows]), self._tensor(reference.log_std)
+            terms["reference_kl"] = Distribution(actor.layout, outputs, log_std, own.get("masks")).kl_to(live)
+        if demos and len(units := np.arange(demos.inputs.units)[_share(part, demos.inputs.units, plan)]):
+            inputs, rows = demos.inputs.take(units)
+            dealt = self._rows_of(demos, rows)
+            logp = actor.distribution(actor.embed(inputs), dealt.get("masks")).log_prob(dealt["actions"])
+            terms["clone_loss"] = -dealt["weights"] * logp
 
-            stats = dict.fromkeys(ACTOR_STATS, log_ratio.new_zeros(()))
-            stats |= {name: term.mean() for name, term in terms.items() if len(term)}
-            loss = stats["policy_loss"] - plan.entropy_coef * stats["entropy"] + stats["clone_loss"]
-            loss = loss + reference.coef * stats["reference_kl"] if reference else loss
-            has_gone_too_far = bool(stats["kl"] > plan.max_kl)
-            if not has_gone_too_far:
-                stats["actor_grad_norm"] = self._descend("actor", loss, plan.actor)
-            yield torch.stack(list(stats.values())).detach()
-            if has_gone_too_far:
-                return
+        stats = dict.fromkeys(ACTOR_STATS, embedding.new_zeros(())) | {name: own.mean() for name, own in terms.items()}
+        loss = stats["policy_loss"] - plan.entropy_coef * stats["entropy"] + stats["clone_loss"]
+        loss = loss + reference.coef * stats["reference_kl"] if reference else loss
+        return loss, {name: value.detach() for name, value in stats.items()}
 
-    def _fit_critic(self, batch: Batch, plan: Plan) -> Iterator[Tensor]:
-        features, targets = self._tensor(batch.features), self._tensor(batch.targets)
-        for _, rows in self._minibatches(plan):
-            error = (self._model.critic(features[rows])[:, 0] - targets[rows]).square().mean()
-            yield torch.stack([error.detach(), self._descend("critic", plan.value_coef * error, plan.critic)])
-
-    def _descend(self, network: Network, loss: Tensor, descent: Descent) -> Tensor:
+    def _descend(self, network: Network, descent: Descent) -> Tensor:
         if descent.rate == 0:
-            return loss.new_zeros(())
+            return torch.zeros((), device=self._device)
         optimiser = self._optimisers[network]
         group = optimiser.param_groups[0]
         group["lr"] = descent.rate
-        optimiser.zero_grad()
-        loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(group["params"], descent.max_grad_norm, foreach=True)
         optimiser.step()
         return norm
 
-    def _minibatches(self, plan: Plan) -> Iterator[tuple[int, Tensor]]:
-        for shuffle in self._tensor(plan.order):
-            for part in range(plan.minibatches):
-                yield part, shuffle[_share(part, len(shuffle), plan)]
-
     def _adam(self, network: Network, saved: Tensors) -> torch.optim.Adam:
         names, parameters = zip(*self._parameters(network), strict=True)
-        optimiser = torch.optim.Adam(parameters, betas=ADAM_BETAS, eps=ADAM_EPSILON, foreach=True)
+        optimiser = torch.optim.Adam(
+            parameters, betas=ADAM_BETAS, eps=ADAM_EPSILON, fused=self._device.type in ("cpu", "cuda")
+        )
         state = {}
         for index, (name, parameter) in enumerate(zip(names, parameters, strict=True)):
             state[index] = {"step": torch.tensor(float(saved[f"steps.{network}"][0]) if saved else 0.0)}
@@ -129,13 +136,16 @@ class TorchEngine:
         return optimiser
 
     def _parameters(self, network: Network) -> Iterator[tuple[str, Tensor]]:
-        return self._model.get_submodule(network).named_parameters(prefix=network)
+        named = self._model.get_submodule(network).named_parameters(prefix=network)
+        return ((name, parameter) for name, parameter in named if parameter.requires_grad)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device)
 
-    def _tensors(self, record: object) -> dict[str, Tensor]:
-        return {name: self._tensor(value) for name, value in vars(record).items() if isinstance(value, np.ndarray)}
+    def _rows_of(self, record: object, rows: np.ndarray) -> dict[str, Tensor]:
+        return {
+            name: self._tensor(value[rows]) for name, value in vars(record).items() if isinstance(value, np.ndarray)
+        }
 
 
 def _share(part: int, rows: int, plan: Plan) -> slice:

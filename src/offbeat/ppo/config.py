@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from offbeat.mismatch.config import Correction
+from offbeat.policies.config import NetworkConfig
 from offbeat.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOConfig:
+class PPOConfig(NetworkConfig):
     steps: int = setting(100_000, "transitions to collect, summed over environments", at_least=1)
     seed: int = setting(0, "drives every random stream", at_least=0, at_most=2**63 - 1)
     stop_at_return: float | None = setting(None, "stop once the last 20 episodes average this")
@@ -18,21 +20,24 @@ class PPOConfig:
     workers: int | None = setting(
         None, "processes that run them, or 0 for this one (default: the cores, where that pays)", at_least=0
     )
+    ray: str | None = setting(
+        None, "run the workers on the Ray cluster at HOST:PORT or auto, or on a local one", placeholder="ADDRESS"
+    )
+    lag: int = setting(0, "workers act on weights up to this many updates old, while the learner works", at_least=0)
+    correction: Correction | None = setting(None, "the importance weight for that (default: token_tis, with a lag)")
+    C: float = setting(2.0, "its upper bound", at_least=1)
     engine: Literal["auto", "fused", "torch"] = setting("auto", "compiled gradients, or autograd")
     device: str = setting("cpu", "where the torch engine learns")
 
-    hidden: tuple[int, ...] = setting((64, 64), "widths of the hidden layers", at_least=1)
-    activation: Literal["tanh", "relu"] = setting("tanh", "of the hidden layers")
     log_std: float = setting(-0.5, "first log standard deviation of a Box action", at_least=-20, at_most=20)
     actor_gain: float = setting(0.01, "scale of the actor's first output weights", at_least=0)
     critic_gain: float = setting(1.0, "scale of the critic's first output weights", at_least=0)
-    normalise_obs: bool = setting(True, "standardise Box observations by their running moments")
     scale_rewards: bool = setting(True, "divide rewards by the running deviation of the return")
 
     rollout_steps: int | None = setting(
         None, "steps of each environment between updates (default: by the budget)", at_least=1
     )
-    epochs: int = setting(10, "passes over each rollout", at_least=1)
+    epochs: int | None = setting(None, "passes over each rollout (default: 10, or 4 with images)", at_least=1)
     minibatch_size: int | None = setting(
         None, "most rows in a gradient step (default: by the rollout's size)", at_least=1
     )

@@ -6,6 +6,8 @@ With ratio = exp(clamp(logp - logp_train, -20, 20)), a minibatch's losses are
                   - entropy_coef * entropy + reference.coef * KL(reference || policy))
              + mean over its demonstrations(-weight * logp)
     critic = value_coef * mean((value - target)^2)
+
+A trunk descends their sum, as a part of the actor. When the actor stops, a critic that shares one stops too.
 """
 
 from dataclasses import dataclass
@@ -13,6 +15,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from offbeat.policies.inputs import Inputs
 from offbeat.policies.spec import Network
 from offbeat.storage import Tensors
 
@@ -44,7 +47,7 @@ class Reference:
 class Demonstrations:
     """Rows to imitate. Each epoch deals them out, in order, over its minibatches."""
 
-    features: np.ndarray
+    inputs: Inputs
     actions: np.ndarray
     weights: np.ndarray
     masks: np.ndarray | None = None
@@ -54,7 +57,7 @@ class Demonstrations:
 class Batch:
     """n transitions, as float32."""
 
-    features: np.ndarray
+    inputs: Inputs
     actions: np.ndarray
     logp_train: np.ndarray
     advantages: np.ndarray
@@ -75,7 +78,7 @@ class Descent(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     order: np.ndarray
-    """(epochs, n): each epoch's shuffle of the rows."""
+    """(epochs, n): each epoch's shuffle of the rows, or with memory, of the pieces."""
     minibatches: int
     """Minibatch i is order[epoch, i * n // minibatches : (i + 1) * n // minibatches]: an even split."""
     clip: float
@@ -95,7 +98,8 @@ class Stats(NamedTuple):
 
 
 class Engine(Protocol):
-    def outputs(self, network: Network, features: np.ndarray) -> np.ndarray: ...
+    def embed(self, inputs: Inputs) -> np.ndarray: ...
+    def outputs(self, network: Network, embedding: np.ndarray) -> np.ndarray: ...
     def update(self, batch: Batch, plan: Plan) -> Stats: ...
 
     def weights(self) -> Tensors:

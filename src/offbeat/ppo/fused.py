@@ -10,6 +10,7 @@ from threadpoolctl import threadpool_limits
 from offbeat import storage
 from offbeat.policies import heads
 from offbeat.policies.compiled import aligned_zeros, named_views, parameter_count
+from offbeat.policies.inputs import Inputs
 from offbeat.policies.kernels import predict
 from offbeat.policies.spec import NETWORKS, Network, PolicySpec
 from offbeat.ppo.contract import ACTOR_STATS, CRITIC_STATS, Batch, Plan, Stats
@@ -35,12 +36,15 @@ class FusedEngine:
         # Products this small lose by being split, and their sums would depend on the core count.
         self._blas_limit = threadpool_limits(1, user_api="blas")
 
-    def outputs(self, network: Network, features: np.ndarray) -> np.ndarray:
+    def embed(self, inputs: Inputs) -> np.ndarray:
+        return inputs.features
+
+    def outputs(self, network: Network, embedding: np.ndarray) -> np.ndarray:
         net = self._with_room(network, _PREDICTION_ROWS)
-        result = np.empty((len(features), net.sizes[-1]), np.float32)
-        for first in range(0, len(features), _PREDICTION_ROWS):
+        result = np.empty((len(embedding), net.sizes[-1]), np.float32)
+        for first in range(0, len(embedding), _PREDICTION_ROWS):
             inputs, outputs = (
-                features[first : first + _PREDICTION_ROWS],
+                embedding[first : first + _PREDICTION_ROWS],
                 result[first : first + _PREDICTION_ROWS],
             )
             net.acts[: inputs.size] = inputs.ravel()
@@ -61,7 +65,7 @@ class FusedEngine:
         critic_done = self._critic_thread.submit(
             fit_critic,
             critic,
-            batch.features,
+            batch.inputs.features,
             batch.targets,
             plan.value_coef,
             *shuffles,
@@ -95,18 +99,17 @@ class FusedEngine:
 
     def _actor_rows(self, batch: Batch) -> ActorRows:
         layout, demos = self._spec.action, batch.demonstrations
-        options = layout.width - layout.n_continuous
-        features, actions, weights, masks = batch.features, batch.actions, batch.weights, batch.masks
+        features, actions, weights, masks = batch.inputs.features, batch.actions, batch.weights, batch.masks
         if demos is not None:
-            features = np.concatenate([features, demos.features])
+            features = np.concatenate([features, demos.inputs.features])
             actions, weights = (
                 np.concatenate([actions, demos.actions]),
                 np.concatenate([weights, demos.weights]),
             )
             if masks is not None or demos.masks is not None:
-                masks = np.ones((len(features), options), bool)
-                masks[: len(batch.features)] = True if batch.masks is None else batch.masks
-                masks[len(batch.features) :] = True if demos.masks is None else demos.masks
+                masks = np.ones((len(features), layout.options), bool)
+                masks[: len(batch.inputs)] = True if batch.masks is None else batch.masks
+                masks[len(batch.inputs) :] = True if demos.masks is None else demos.masks
         if batch.reference is None:
             reference = np.empty((0, 0), np.float32), np.empty(0, np.float32)
         else:

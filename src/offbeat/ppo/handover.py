@@ -12,10 +12,11 @@ import numpy as np
 from offbeat import storage
 from offbeat.data.demos.episodes import TRAIN
 from offbeat.data.demos.reading import Demos
+from offbeat.data.demos.seeing import Sight
 from offbeat.policies import heads
 from offbeat.policies.actions import ActionMap
-from offbeat.policies.normaliser import features
-from offbeat.policies.policy import Policy, mlp_outputs
+from offbeat.policies.inputs import Inputs
+from offbeat.policies.policy import Policy, embedder, inputs_of, mlp_outputs
 from offbeat.policies.spec import LOG_STD, PolicySpec, with_logits_scaled
 from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.contract import Batch, Demonstrations, Reference
@@ -23,7 +24,7 @@ from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
 
 # They go into the checkpoint, so that resuming needs no other file.
-MOST_DEMONSTRATIONS = 50_000
+MOST_DEMONSTRATIONS, MOST_BYTES_OF_IMAGES = 50_000, 2**26
 DEMONSTRATIONS_A_ROW = 0.25
 
 
@@ -34,7 +35,7 @@ class Anchor:
     actor: Tensors
     mean_actor: Tensors
     demos: Tensors
-    """`features` and raw `actions`, or nothing."""
+    """Their `Inputs`, raw `actions` and any `masks`, or nothing."""
     steps: int = 0
     is_softened: bool = False
 
@@ -54,15 +55,34 @@ def anchor_at(start: Policy, demos: Demos | None, config: PPOConfig) -> Anchor:
     actor = {name: values for name, values in start.weights.items() if name.startswith("actor.")}
     if config.min_noise:
         actor[LOG_STD] = np.maximum(actor[LOG_STD], np.float32(np.log(config.min_noise)))
-    if demos is None:
-        return Anchor(actor, actor, {})
-    rows, layout = demos.rows(TRAIN), start.spec.obs
-    chances = demos.weights[rows].astype(np.float64)
-    rng = generator(config.seed, Stream.DEMONSTRATIONS)
-    rows = rng.choice(rows, min(MOST_DEMONSTRATIONS, 4 * len(rows)), p=chances / chances.sum())
-    inputs = features(layout, start.normaliser, *layout.flatten([leaf[rows] for leaf in demos.obs]))
-    actions = ActionMap(start.spec.action).to_raw([leaf[rows] for leaf in demos.actions])
-    return Anchor(actor, actor, {"features": inputs, "actions": actions})
+    return Anchor(actor, actor, {} if demos is None else _drawn(demos, start, config))
+
+
+def _drawn(demos: Demos, start: Policy, config: PPOConfig) -> Tensors:
+    """Training rows, drawn by their weights. With memory they are pieces, begun in the starting policy's states."""
+    spec, rng = start.spec, generator(config.seed, Stream.DEMONSTRATIONS)
+    sight, rows = Sight(demos, spec.senses), demos.rows(TRAIN)
+    row_bytes = sum(image.nbytes for image in sight.images(rows[:1]))
+    count = min(MOST_DEMONSTRATIONS, 4 * len(rows), MOST_BYTES_OF_IMAGES // max(1, row_bytes))
+
+    def inputs_at(rows: np.ndarray) -> Inputs:
+        return inputs_of(spec, start.normaliser, sight.seen(rows))
+
+    if spec.memory:
+        assert config.sequence_length is not None
+        pieces = sight.pieces(config.sequence_length)
+        memory = np.zeros((len(pieces.lengths), spec.memory), np.float32)
+        pieces.recall(start.embed, inputs_at, memory)
+        totals = np.add.reduceat((demos.weights * (demos.split == TRAIN))[pieces.order], pieces.starts, dtype=float)
+        chances = totals / pieces.lengths
+        chosen = rng.choice(len(chances), 1 + int(count / pieces.lengths.mean()), p=chances / chances.sum())
+        inputs, rows = pieces.inputs(chosen, inputs_at, memory), pieces.rows(chosen)
+    else:
+        chances = demos.weights[rows].astype(np.float64)
+        rows = rng.choice(rows, count, p=chances / chances.sum())
+        inputs = inputs_at(rows)
+    actions = ActionMap(spec.action).to_raw([leaf[rows] for leaf in demos.actions])
+    return inputs.tensors() | {"actions": actions} | ({} if demos.masks is None else {"masks": demos.masks[rows]})
 
 
 def schedule(config: PPOConfig, steps: int, rows: int) -> tuple[float, float]:
@@ -77,30 +97,37 @@ def schedule(config: PPOConfig, steps: int, rows: int) -> tuple[float, float]:
 def held(batch: Batch, anchor: Anchor, spec: PolicySpec, config: PPOConfig, hold: float, weights: Tensors) -> Batch:
     """The batch with its reference distribution and its share of demonstrations. `weights` are the live ones."""
     if hold * config.kl_coef:
-        outputs = mlp_outputs(spec, anchor.actor, "actor", batch.features)
+        outputs = mlp_outputs(spec, anchor.actor, "actor", embedder(spec, anchor.actor, config.device)(batch.inputs))
         batch = replace(batch, reference=Reference(outputs, anchor.actor[LOG_STD], hold * config.kl_coef))
     if hold * config.demo_coef and anchor.demos:
         rng, gaussians = generator(config.seed, Stream.DEMONSTRATIONS, 1 + anchor.steps), spec.action.n_continuous
-        rows = rng.integers(len(anchor.demos["actions"]), size=1 + int(DEMONSTRATIONS_A_ROW * len(batch.features)))
+        kept = Inputs.from_tensors(anchor.demos)
+        count = 1 + int(DEMONSTRATIONS_A_ROW * len(batch.inputs) * (kept.units / len(kept)))
+        inputs, rows = kept.take(rng.integers(kept.units, size=count))
         actions = anchor.demos["actions"][rows]
         # With the policy's own noise added, they pull on its mean without shrinking its exploration.
         actions[:, :gaussians] += np.exp(weights[LOG_STD]) * rng.standard_normal((len(rows), gaussians), np.float32)
         pull = np.full(len(rows), hold * config.demo_coef, np.float32)
-        batch = replace(batch, demonstrations=Demonstrations(anchor.demos["features"][rows], actions, pull))
+        masks = anchor.demos["masks"][rows] if "masks" in anchor.demos else None
+        batch = replace(batch, demonstrations=Demonstrations(inputs, actions, pull, masks))
     return batch
 
 
-def softening(spec: PolicySpec, weights: Tensors, inputs: np.ndarray, min_noise: float) -> float:
+def softening(
+    spec: PolicySpec, weights: Tensors, embedding: np.ndarray, masks: np.ndarray | None, min_noise: float
+) -> float:
     """The factor on the logits that gives the choices `min_noise` of their largest entropy, or 1 if they have it.
 
     A clone of a teacher that never wavers is too sure to explore. Scaling leaves its likeliest action as it is.
     """
     layout, factor = spec.action, 1.0
-    outputs = mlp_outputs(spec, weights, "actor", inputs)
-    while len(layout.choice_sizes) and factor > 1e-3:
-        logp = heads.log_softmax(layout, factor * outputs)[:, layout.n_continuous :]
-        if -(np.exp(logp) * logp).sum(axis=1).mean() >= min(min_noise, 0.99) * heads.largest_entropy(layout):
-            break
+    outputs = mlp_outputs(spec, weights, "actor", embedding)
+
+    def entropy(factor: float) -> float:
+        logp = heads.log_softmax(layout, factor * outputs, masks)[:, layout.n_continuous :]
+        return -(np.exp(logp) * logp).sum(axis=1).mean()
+
+    while layout.options and factor > 1e-3 and entropy(factor) < min(min_noise, 0.99) * entropy(0):
         factor *= 0.9
     return factor
 
@@ -114,6 +141,7 @@ def advanced(anchor: Anchor, weights: Tensors, rows: int, config: PPOConfig) -> 
     """After an update on `rows` steps that led to `weights`."""
     share = 1 / (config.averaged_updates or 1)
     mean_actor = {
-        name: weights[name] + (1 - share) * (mean - weights[name]) for name, mean in anchor.mean_actor.items()
+        name: np.asarray(weights[name] + (1 - share) * (mean - weights[name])) if mean.dtype.kind == "f" else mean
+        for name, mean in anchor.mean_actor.items()
     }
     return replace(anchor, mean_actor=mean_actor, steps=anchor.steps + rows)

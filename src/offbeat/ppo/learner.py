@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,19 +11,31 @@ from offbeat import storage
 from offbeat.data.demos.reading import Demos
 from offbeat.errors import RunError
 from offbeat.policies import heads
+from offbeat.policies.inputs import Inputs
 from offbeat.policies.normaliser import Normaliser, features
 from offbeat.policies.policy import Policy
 from offbeat.policies.spec import LOG_STD, PolicySpec, initial_weights, with_logits_scaled
 from offbeat.ppo import handover
-from offbeat.ppo.advantages import gae
+from offbeat.ppo.advantages import vtrace
 from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.contract import ACTOR_STATS, CRITIC_STATS, Batch, Descent, Engine, Plan, Stats
 from offbeat.ppo.rewards import RewardScale
+from offbeat.ppo.sequences import Sequences, corrections, recalled
 from offbeat.sampling.rollout import Rollout
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
 
 KL_STOP_FACTOR = 1.5
+
+
+class Prepared(NamedTuple):
+    batch: Batch
+    embedding: np.ndarray
+    continuous: np.ndarray
+    """The batch's Box observations, raw."""
+    explained_variance: float | None
+    sequences: Sequences | None
+    """Where the sampler may differ from the learner."""
 
 
 class Learner:
@@ -49,7 +61,7 @@ class Learner:
                 spec, generator(config.seed, Stream.WEIGHTS), log_std=config.log_std, **gains
             )
             self.updates = 0
-            self._obs_moments, self._reward_scale = Normaliser.identity(spec.obs.n_continuous), RewardScale()
+            self._obs_moments, self._reward_scale = Normaliser.identity(spec.senses.vectors.n_continuous), RewardScale()
             if start is not None:
                 self._anchor = handover.anchor_at(start, demos, config)
                 self.weights |= ({} if start.value_scale is None else start.weights) | self._anchor.actor
@@ -84,14 +96,17 @@ class Learner:
     def close(self) -> None:
         self._engine.close()
 
-    def learn(self, rollout: Rollout, rate_factor: float = 1.0) -> dict[str, float]:
+    def learn(self, rollout: Rollout, rate_factor: float = 1.0) -> tuple[dict[str, float], Sequences | None]:
         """One PPO update, with both rates multiplied by `rate_factor`."""
+        if self.spec.preprocessing.atari:  # scores differ by orders of magnitude, within a game too
+            rollout = replace(rollout, rewards=np.sign(rollout.rewards))
         if self.config.scale_rewards:
             self._reward_scale = self._reward_scale.updated(rollout, self.gamma)
-        batch, seen, explained_variance = self.prepare(rollout)
-        plan = self._plan(len(batch.features), rate_factor)
+        batch, embedding, seen, explained_variance, sequences = self.prepare(rollout)
+        staleness = {} if sequences is None else self._staleness(rollout)
+        plan = self._plan(batch.inputs, rate_factor)
         if self._anchor is not None:
-            ramp, hold = handover.schedule(self.config, self._anchor.steps, len(batch.features))
+            ramp, hold = handover.schedule(self.config, self._anchor.steps, len(batch.inputs))
             plan = replace(plan, actor=plan.actor._replace(rate=ramp * plan.actor.rate))
             batch = handover.held(batch, self._anchor, self.spec, self.config, hold, self.weights)
         stats = self._engine.update(batch, plan)
@@ -100,76 +115,83 @@ class Learner:
             # Only now, so that the sampler and this update saw the same features and the first ratio was 1.
             self._obs_moments = self._obs_moments.updated(seen)
         else:  # moving the normaliser would change the starting policy's actions behind its back
-            self._advance(self._anchor, batch, has_actor_moved=plan.actor.rate > 0)
+            self._advance(self._anchor, embedding, batch.masks, has_actor_moved=plan.actor.rate > 0)
         self.updates += 1
-        metrics = {"updates": self.updates, **_summary(stats, plan), "learning_rate": plan.actor.rate}
+        metrics = {"updates": self.updates, **_summary(stats, plan), "learning_rate": plan.actor.rate, **staleness}
         if explained_variance is not None:
             metrics["explained_variance"] = explained_variance
         if self.spec.action.n_continuous:
             metrics["action_std"] = float(np.exp(self.weights[LOG_STD]).mean())
-        return metrics
+        return metrics, sequences
 
-    def prepare(self, rollout: Rollout) -> tuple[Batch, np.ndarray, float | None]:
-        """The batch, its raw continuous observations, and how much of its targets' variance the critic explains."""
-        config, layout = self.config, self.spec.obs
-        length, envs = rollout.rewards.shape
-        leaves = zip(rollout.obs, rollout.final_obs, strict=True)
-        continuous, choices = layout.flatten([np.concatenate([_rows(obs), final]) for obs, final in leaves])
-        inputs = features(layout, self.normaliser, continuous, choices)
+    def prepare(self, rollout: Rollout) -> Prepared:
+        config: Any = self.config  # resolved, so none of these is None
+        spec, (length, envs) = self.spec, rollout.rewards.shape
+        seen = [np.concatenate([_rows(obs), final]) for obs, final in zip(rollout.obs, rollout.final_obs, strict=True)]
+        continuous, choices = spec.senses.flatten(seen)
+        rows = Inputs(features(spec.senses.vectors, self.normaliser, continuous, choices), spec.senses.images(seen))
+        kept: Any = slice(length * envs) if rollout.valid.all() else rollout.valid.ravel().nonzero()[0]
+        if spec.memory:
+            embedding, inputs, kept = recalled(rollout, rows, self._engine.embed, spec, config.sequence_length)
+        else:
+            embedding, inputs = self._engine.embed(rows), rows.rows(kept)
 
-        all_values = self._engine.outputs("critic", inputs)[:, 0]
-        values = all_values[: (length + 1) * envs].reshape(length + 1, envs)
-        next_values = values[1:].copy()
-        next_values[rollout.done] = all_values[(length + 1) * envs :]
-        rewards = rollout.rewards / self._reward_scale.unit
-        estimates = gae(
-            rewards,
-            values[:-1],
-            next_values,
-            rollout.terminated,
-            rollout.truncated,
-            self.gamma,
-            config.gae_lambda,
-        )
+        actions, masks = _rows(rollout.actions)[kept], None if rollout.masks is None else _rows(rollout.masks)[kept]
+        outputs = self._engine.outputs("actor", embedding[kept])
+        logp_train = heads.log_prob(spec.action, outputs, self.weights[LOG_STD], actions, masks)
+        weights, log_ratios, sequences = np.ones(len(inputs), np.float32), None, None
+        if config.lag or config.correction != "none":
+            by_step = rollout.logp_sampler.copy()
+            by_step.ravel()[kept] = logp_train
+            all_weights, sequences = corrections(rollout, by_step, config.correction, config.C)
+            weights = all_weights.ravel()[kept]
+            log_ratios = None if config.correction == "none" else by_step - rollout.logp_sampler
 
-        kept = slice(length * envs) if rollout.valid.all() else rollout.valid.ravel().nonzero()[0]
-        advantages, targets = (estimate.ravel()[kept] for estimate in estimates)
+        advantages, targets = (own.ravel()[kept] for own in self._estimates(rollout, embedding, log_ratios))
         advantage_variance, target_variance = advantages.var(), targets.var()
         if config.normalise_advantages and len(advantages) > 1:
             advantages = (advantages - advantages.mean()) / (math.sqrt(advantage_variance) + 1e-8)
-        inputs, actions = inputs[kept], _rows(rollout.actions)[kept]
-        masks = None if rollout.masks is None else _rows(rollout.masks)[kept]
-        outputs = self._engine.outputs("actor", inputs)
         batch = Batch(
-            features=inputs,
-            actions=actions,
-            logp_train=heads.log_prob(self.spec.action, outputs, self.weights[LOG_STD], actions, masks),
-            advantages=advantages.astype(np.float32),
-            targets=targets.astype(np.float32),
-            weights=np.ones(len(inputs), np.float32),
-            masks=masks,
+            inputs, actions, logp_train, advantages.astype(np.float32), targets.astype(np.float32), weights, masks
         )
-        return (
-            batch,
-            continuous[kept],
-            float(1 - advantage_variance / target_variance) if target_variance else None,
-        )
+        explained_variance = float(1 - advantage_variance / target_variance) if target_variance else None
+        return Prepared(batch, embedding[kept], continuous[kept], explained_variance, sequences)
 
-    def _advance(self, anchor: handover.Anchor, batch: Batch, *, has_actor_moved: bool) -> None:
-        self._anchor = handover.advanced(anchor, self.weights, len(batch.features), self.config)
+    def _estimates(
+        self, rollout: Rollout, embedding: np.ndarray, log_ratios: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        length, envs = rollout.rewards.shape
+        all_values = self._engine.outputs("critic", embedding)[:, 0]
+        values = all_values[: (length + 1) * envs].reshape(length + 1, envs)
+        next_values = values[1:].copy()
+        next_values[rollout.done] = all_values[(length + 1) * envs :]
+        rewards, ends = rollout.rewards / self._reward_scale.unit, (rollout.terminated, rollout.truncated)
+        return vtrace(rewards, values[:-1], next_values, *ends, log_ratios, self.gamma, self.config.gae_lambda)
+
+    def _staleness(self, rollout: Rollout) -> dict[str, float]:
+        """The two sources of the mismatch: the updates since the sampler's weights, and the normaliser's move."""
+        told: dict[str, float] = {"lag": self.updates - rollout.version}
+        if (ours := self.normaliser) and (theirs := rollout.normaliser) and len(ours.mean):
+            told["normaliser_shift"] = float(np.abs((ours.mean - theirs.mean) * ours.scale).mean())
+        return told
+
+    def _advance(
+        self, anchor: handover.Anchor, embedding: np.ndarray, masks: np.ndarray | None, *, has_actor_moved: bool
+    ) -> None:
+        self._anchor = handover.advanced(anchor, self.weights, len(embedding), self.config)
         if has_actor_moved and not anchor.is_softened:
-            factor = handover.softening(self.spec, self.weights, batch.features, self.config.min_noise)
+            factor = handover.softening(self.spec, self.weights, embedding, masks, self.config.min_noise)
             self._anchor = handover.softened(self._anchor, self.spec, factor)
             self.weights = with_logits_scaled(self.spec, self.weights, factor)
             self._engine.close()
             self._engine = _engine(self.config, self.spec, self.weights, self._engine.optimiser_state())
 
-    def _plan(self, rows: int, rate_factor: float) -> Plan:
+    def _plan(self, inputs: Inputs, rate_factor: float) -> Plan:
         config: Any = self.config  # resolved, so none of these is None
         rng = generator(config.seed, Stream.MINIBATCHES, self.updates)
         return Plan(
-            order=rng.permuted(np.tile(np.arange(rows), (config.epochs, 1)), axis=1),
-            minibatches=math.ceil(rows / config.minibatch_size),
+            order=rng.permuted(np.tile(np.arange(inputs.units), (config.epochs, 1)), axis=1),
+            minibatches=min(inputs.units, math.ceil(len(inputs) / config.minibatch_size)),
             clip=config.clip,
             entropy_coef=config.entropy_coef,
             value_coef=config.value_coef,

@@ -1,9 +1,8 @@
 """The PPO loop: collect, learn, log, and save whenever it stops."""
 
 import contextlib
-import math
-from typing import Any
 
+from offbeat.auditing.logbook import MismatchLog
 from offbeat.data.demos.reading import Demos
 from offbeat.envs.sources import EnvSource
 from offbeat.errors import notify
@@ -11,16 +10,13 @@ from offbeat.policies.policy import Policy
 from offbeat.policies.spec import PolicySpec
 from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.learner import Learner
+from offbeat.ppo.pipeline import Pipeline
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.interrupts import held_interrupts
 from offbeat.runs.journal import Journal, Watch
 from offbeat.runs.result import Result
 from offbeat.sampling.episodes import OpenEpisodes, RecentEpisodes, info_metrics
-from offbeat.sampling.local import Assignment, LocalSampler
-from offbeat.sampling.rollout import Request, Sampler, draw_noise
 from offbeat.sampling.selection import evaluate_and_keep_best
-from offbeat.sampling.workers import WorkerSampler
-from offbeat.seeds import Stream, env_seed, generator
 
 
 def run_ppo(
@@ -38,22 +34,22 @@ def run_ppo(
     metadata = folder.read_config()["metadata"]
 
     with contextlib.ExitStack() as stack:
-        sampler = stack.enter_context(contextlib.closing(_sampler(config, source, spec, saved)))
+        pipeline = stack.enter_context(contextlib.closing(Pipeline(config, source, spec, saved.get("steps", 0))))
         learner = stack.enter_context(contextlib.closing(Learner(config, spec, tensors, start, demos)))
         journal = stack.enter_context(Journal(folder, config.steps, saved, watch, config.tensorboard))
         interrupts = stack.enter_context(held_interrupts())
         episodes, unfinished = RecentEpisodes(saved.get("episodes")), OpenEpisodes(config.envs)
+        mismatch = MismatchLog(folder.logprobs, journal.steps, is_control=True)
 
         def save() -> None:
+            mismatch.flush()
             journal.checkpoint(learner.state(), {"episodes": episodes.state()})
             learner.policy(metadata).save(folder.policy, {"steps": journal.steps})
 
         try:
             while journal.steps < config.steps and not episodes.has_reached(config.stop_at_return):
-                length = min(config.rollout_steps, math.ceil((config.steps - journal.steps) / config.envs))
                 with interrupts.allowed(), journal.timing("collect_seconds"):
-                    sampler.submit(_request(learner, config.envs, length, journal.steps))
-                    rollout = sampler.collect()
+                    rollout = pipeline.next_rollout(learner, journal.steps)
                 if not rollout.valid.any():
                     continue
 
@@ -61,7 +57,8 @@ def run_ppo(
                 annealing = 1 - journal.steps / config.steps if config.anneal else 1.0
                 with journal.timing("update_seconds"):
                     # The short rollout that ends a run takes a step to match.
-                    learned = learner.learn(rollout, annealing * length / config.rollout_steps)
+                    learned, sequences = learner.learn(rollout, annealing * len(rollout.valid) / config.rollout_steps)
+                    learned |= mismatch.add(*sequences, row["steps"]) if sequences else {}
                 episodes.add(unfinished.ended_in(rollout))
                 row |= episodes.metrics() | info_metrics(rollout, config.info_keys) | learned
 
@@ -92,16 +89,3 @@ def run_ppo(
         if journal.columns and f"info/{key}" not in journal.columns:
             notify(f"{source.name} never put {key!r} in its info, so it was not logged.")
     return Result(folder.path, journal.steps, episodes.mean_return)
-
-
-def _sampler(config: PPOConfig, source: EnvSource, spec: PolicySpec, saved: dict[str, Any]) -> Sampler:
-    assert config.envs is not None
-    seed = env_seed(config.seed, Stream.TRAINING_ENVS, saved.get("steps", 0))
-    assignment = Assignment(source, spec, seed, range(config.envs), config.envs, config.info_keys)
-    return WorkerSampler(assignment, config.workers) if config.workers else LocalSampler(assignment)
-
-
-def _request(learner: Learner, envs: int, length: int, steps: int) -> Request:
-    rng = generator(learner.config.seed, Stream.ACTIONS, learner.updates)
-    noise = draw_noise(learner.spec.action, length, envs, rng)
-    return Request(learner.weights, learner.normaliser, learner.updates, noise, steps)

@@ -28,7 +28,12 @@ class RewardScale:
         return max(float(np.sqrt(self.returns.var[0])), self.largest_reward / LARGEST_SCALED_REWARD) or 1.0
 
     def updated(self, rollout: Rollout, gamma: float) -> "RewardScale":
-        returns = returns_so_far(rollout.rewards, rollout.done, self.running, gamma)
+        running = (
+            self.running * ~np.isin(np.arange(rollout.valid.shape[1]), rollout.restarted)
+            if rollout.restarted
+            else self.running
+        )
+        returns = returns_so_far(rollout.rewards, rollout.done, running, gamma)
         return RewardScale(
             self.returns.updated(returns[rollout.valid][:, None]),
             max(self.largest_reward, float(np.abs(rollout.rewards).max())),

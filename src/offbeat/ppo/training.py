@@ -9,10 +9,10 @@ from typing import Any
 from offbeat import settings as setting_tools
 from offbeat.data.demos.config import DemoConfig
 from offbeat.data.demos.reading import Demos, read_demonstrations
-from offbeat.envs.sources import EnvLike, EnvSource, probe, source_of
-from offbeat.errors import InputError, notify
+from offbeat.envs.sources import EnvLike, EnvSource, Probe, probe, source_of
+from offbeat.errors import InputError, import_extra, notify
 from offbeat.policies.heads import largest_entropy
-from offbeat.policies.policy import Policy
+from offbeat.policies.shaping import new_spec, with_masks, with_own_encoder
 from offbeat.policies.spec import PolicySpec
 from offbeat.ppo import defaults
 from offbeat.ppo.config import PPOConfig
@@ -20,7 +20,7 @@ from offbeat.ppo.loop import run_ppo
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.journal import Callback, Watch
 from offbeat.runs.result import Result
-from offbeat.runs.starting import asked_settings, check_runnable, new_record, starting_policy
+from offbeat.runs.starting import asked_settings, check_runnable, new_record, saved_spec, starting_policy
 from offbeat.runs.supervision import start_runs
 
 KIND = "ppo"
@@ -30,6 +30,7 @@ _NEED_INIT = ("warmup_steps", "min_noise", "kl_coef", "hold_steps", "averaged_up
 def train(
     env: EnvLike,
     *,
+    encoder: Any = None,
     out: str | os.PathLike | None = None,
     config: str | os.PathLike | None = None,
     seeds: Sequence[int] | str | None = None,
@@ -42,6 +43,7 @@ def train(
 
     Args:
         env: a Gymnasium id, `module:Id`, `envpool:Id`, `path/file.py:name`, a factory or a ready environment.
+        encoder: your own `torch.nn.Module` from observations to features, whatever makes one, or `file.py:name`.
         out: the run's folder, which must be new or empty. By default, a new one under `runs/`.
         config: a TOML file of settings, or a run's `config.json`. Keywords override it.
         seeds: makes one run for each seed, in `out/seed-N`, and a report that pools them.
@@ -51,7 +53,7 @@ def train(
         settings: any flag of `offbeat train --help`, with underscores for dashes.
     """
     values, seeds = asked_settings(config, seeds, settings)
-    start, values = starting_policy(values)
+    start, values = starting_policy(values, encoder)
     if start is not None and start.spec.action.n_continuous:
         values = defaults.FROM_A_POLICY | values
     asked = setting_tools.build(PPOConfig, values)
@@ -61,18 +63,24 @@ def train(
         asked, demos=tuple(str(Path(name).resolve()) if Path(name).exists() else name for name in asked.demos)
     )
     source = source_of(env, asked.env_kwargs, asked.max_episode_steps)
-    spec, resolved = _prepare(asked, source)
-    check_runnable(resolved)
+    found = _probe(asked, source)
+    if start is None:
+        spec = with_own_encoder(new_spec(asked, found.obs, found.action, is_atari=source.is_atari), encoder, asked.seed)
+    else:
+        start = start.fitted_to(found.obs, found.action, source.name)
+        spec = replace(start.spec, is_inferred=False)
+    spec = with_masks(spec, asked, found.has_masks, source.name)
+    resolved, demos = _resolved(asked, source, spec, found), _demonstrations(asked, spec)
     if (resolved.warmup_steps or 0) >= resolved.steps:
         notify(f"All {resolved.steps:,} steps go to the warm-up, so the actor will not change in this run.")
-    spec, start, demos = _handed_over(resolved, spec, start, source.name)
     record = new_record(KIND, source, asked, resolved, metadata) | {
         "policy": spec.to_json(),
         "largest_entropy": None if spec.action.n_continuous else largest_entropy(spec.action),
     }
 
     def run(folder: RunFolder, seed: int) -> Result:
-        return run_ppo(folder, replace(resolved, seed=seed), source, spec, Watch(callback, progress), start, demos)
+        own = spec if start or seed == asked.seed else with_own_encoder(spec, encoder, seed)
+        return run_ppo(folder, replace(resolved, seed=seed), source, own, Watch(callback, progress), start, demos)
 
     return start_runs(out, record, seeds, run)
 
@@ -81,19 +89,22 @@ def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, A
     """Go on from the checkpoint, with `changes` to the settings."""
     record = folder.read_config()
     values = {**record["settings"], **changes}
+    encoder = values.pop("encoder", None)
+    if "ray" in changes and "workers" not in changes:
+        values["workers"] = None
     if "steps" in changes:
         values["stop_at_return"] = None  # or a run that had reached it would never go on
     if changes.get("device", "cpu") != "cpu":
         values["engine"] = "torch"
     asked = setting_tools.build(PPOConfig, values)
     source = folder.env_source(env)
-    spec, config = _prepare(asked, source)
-    own = PolicySpec.from_json(record["policy"])
-    own.check_fits(spec.obs, spec.action, source.name)
+    found, spec = _probe(asked, source), saved_spec(folder, encoder)
+    spec.check_fits(found.obs, found.action, source.name)
+    config = _resolved(asked, source, spec, found)
     folder.check_new_total(config.steps)
-    check_runnable(config)
-    start = None if folder.read_checkpoint() else starting_policy(values)[0]
-    spec, start, demos = _handed_over(config, replace(own, obs=spec.obs, action=spec.action), start, source.name)
+    start = None if folder.read_checkpoint() else starting_policy(values, encoder)[0]
+    start = start and start.fitted_to(found.obs, found.action, source.name)
+    demos = None if start is None else _demonstrations(config, spec)
     if source.text is not None:
         if source.name != record["env_name"]:
             notify(f"{folder.path} began on {record['env_name']}, and goes on with {source.name}.")
@@ -102,21 +113,21 @@ def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, A
     return run_ppo(folder, config, source, spec, watch, start, demos)
 
 
-def _prepare(config: PPOConfig, source: EnvSource) -> tuple[PolicySpec, PPOConfig]:
-    obs, action, fixed_envs = probe(source, is_evaluated=bool(config.eval_every))
-    spec = PolicySpec(obs, action, config.hidden, config.activation)
-    return spec, defaults.resolve(config, source, spec, fixed_envs)
+def _probe(config: PPOConfig, source: EnvSource) -> Probe:
+    return probe(source, is_evaluated=bool(config.eval_every), seeks_masks=config.masks is not False)
 
 
-def _handed_over(
-    config: PPOConfig, spec: PolicySpec, start: Policy | None, env_name: str
-) -> tuple[PolicySpec, Policy | None, Demos | None]:
-    if start is None:
-        return spec, None, None
-    start = start.fitted_to(spec.obs, spec.action, env_name)
-    spec = replace(spec, obs_columns=start.spec.obs_columns, action_columns=start.spec.action_columns)
+def _resolved(asked: PPOConfig, source: EnvSource, spec: PolicySpec, found: Probe) -> PPOConfig:
+    config = defaults.resolve(asked, source, spec, found.fixed_envs)
+    check_runnable(config)
+    if config.ray is not None:
+        import_extra("offbeat.sampling.connecting", "ray").check_reachable(config.ray)
+    return config
+
+
+def _demonstrations(config: PPOConfig, spec: PolicySpec) -> Demos | None:
     if not config.demos:
-        return spec, start, None
+        return None
     data, reading = [], DemoConfig(validation=0)
     for name in config.demos:
         if (folder := RunFolder(Path(name))).config.is_file():  # a cloning run: its rows, with its weights
@@ -125,4 +136,4 @@ def _handed_over(
             reading = setting_tools.build(DemoConfig, {field.name: saved[field.name] for field in fields(DemoConfig)})
         else:
             data.append(name)
-    return spec, start, read_demonstrations(data, reading, (spec.obs, spec.action), spec)
+    return read_demonstrations(data, reading, (spec.obs, spec.action), spec, reads_masks=spec.uses_masks)

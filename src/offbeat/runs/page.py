@@ -35,6 +35,7 @@ _CHARTS = {
     "mismatch_k3": ("Mismatch", "k3, an estimate of the KL from the sampler to the trainer."),
     "mismatch_mean_weight": ("Mean importance weight", "Before any bound. An honest sampler's is 1."),
     "mismatch_sequence_ess": ("Effective sample", "The share that whole-sequence weights would leave."),
+    "normaliser_shift": ("Normaliser's lag", "How far its means moved since the sampler's, in deviations."),
     "gradient_norm": ("Gradient norm", "Before clipping."),
     "learning_rate": ("Learning rate", "Of the actor."),
 }

@@ -9,7 +9,10 @@ from offbeat import settings, storage
 from offbeat.envs.sources import EnvSource
 from offbeat.errors import InputError
 from offbeat.policies import policy as policy_files
-from offbeat.runs.folder import policy_path
+from offbeat.policies.config import NetworkConfig
+from offbeat.policies.shaping import settings_of
+from offbeat.policies.spec import PolicySpec
+from offbeat.runs.folder import RunFolder, policy_path
 from offbeat.runs.journal import Watch
 
 Seeds = Sequence[int] | str | None
@@ -36,7 +39,7 @@ def asked_settings(
     return {**values, **keywords}, seeds_in_file if seeds is None and "seed" not in keywords else seeds
 
 
-def starting_policy(values: Mapping[str, Any]) -> tuple[policy_files.Policy | None, dict[str, Any]]:
+def starting_policy(values: Mapping[str, Any], encoder: Any) -> tuple[policy_files.Policy | None, dict[str, Any]]:
     """The policy that `init` names, and the settings with those that the policy decides."""
     name = settings.convert("init", values.get("init"), str | None)
     if name is None:
@@ -47,11 +50,21 @@ def starting_policy(values: Mapping[str, Any]) -> tuple[policy_files.Policy | No
         raise InputError(f"{path} is of the kind {header.get('kind')!r}, but --init takes a cloned or a PPO policy.")
     with storage.expected_whole(path):
         policy = policy_files.restore_policy(tensors, header, None)
-    own = {"hidden": policy.spec.hidden, "activation": policy.spec.activation, "normalise_obs": bool(policy.normaliser)}
-    for setting, kind in (("hidden", tuple[int, ...]), ("activation", str), ("normalise_obs", bool)):
-        if (given := settings.convert(setting, values.get(setting, own[setting]), kind)) != own[setting]:
-            raise InputError(f"{setting} is {given}, but {path} has {own[setting]}. With --init, leave {setting} out.")
+    policy.take_encoder(encoder, path)
+    own = settings_of(policy.spec) | {"normalise_obs": bool(policy.normaliser)}
+    asked = settings.build(NetworkConfig, {name: values.get(name, value) for name, value in own.items()})
+    for name, value in own.items():
+        if (given := getattr(asked, name)) not in (None, value):
+            raise InputError(f"{name} is {given}, but {path} has {value}. With --init, leave {name} out.")
     return policy, {**values, **own, "init": str(path.resolve())}
+
+
+def saved_spec(folder: RunFolder, encoder: Any) -> PolicySpec:
+    """Of a PPO or cloning run that is to go on."""
+    weights = storage.load_tensors(folder.policy)[0] if encoder is not None and folder.policy.exists() else {}
+    return policy_files.with_encoder_again(
+        PolicySpec.from_json(folder.read_config()["policy"]), encoder, weights, folder.path
+    )
 
 
 def new_record(

@@ -26,7 +26,7 @@ class Controller:
         deciders: dict[int, Callable[[Any], Any]] = {}
         has_clipped = False
 
-        def play(leaves: Leaves, first: np.ndarray) -> Leaves:
+        def play(leaves: Leaves, first: np.ndarray, _mask: np.ndarray | None) -> Leaves:
             nonlocal has_clipped
             deciders.update({env: self._fresh(len(first)) for env in np.flatnonzero(first).tolist()})
             seen = obs.unbatch([leaf.copy() for leaf in leaves])  # the controller may keep or change it

@@ -52,6 +52,7 @@ class OpenEpisodes:
         self._returns, self._lengths = np.zeros(envs), np.zeros(envs)
 
     def ended_in(self, rollout: Rollout) -> list[Episode]:
+        self._returns[list(rollout.restarted)] = self._lengths[list(rollout.restarted)] = 0
         returns, lengths = rollout.rewards.cumsum(axis=0), rollout.valid.cumsum(axis=0)
         ended = []
         for t, env, success in zip(*rollout.done.nonzero(), rollout.success.tolist(), strict=True):

@@ -1,8 +1,9 @@
 """The sampler that steps environments in its own process. Workers run one each."""
 
 import contextlib
+import itertools
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from offbeat.errors import RunError
 from offbeat.policies.actions import ActionMap
 from offbeat.policies.spec import PolicySpec
 from offbeat.sampling.rollout import Request, Rollout
+from offbeat.sampling.scene import Scene, Unusable
 from offbeat.seeds import seeded_globals
 
 
@@ -26,14 +28,18 @@ class Assignment:
     total_envs: int
     info_keys: tuple[str, ...] = ()
 
+    def split(self, count: int) -> list["Assignment"]:
+        cuts = [self.total_envs * index // count for index in range(count + 1)]
+        return [replace(self, envs=range(first, last)) for first, last in itertools.pairwise(cuts)]
+
 
 class LocalSampler:
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, assignment: Assignment, device: str = "cpu") -> None:
         # Imported here, so that a parent can start its workers before it pays for Numba itself.
         from offbeat.policies.compiled import CompiledActor
 
         self._assignment = assignment
-        self._actor, self._action_map = CompiledActor(assignment.spec), ActionMap(assignment.spec.action)
+        self._action_map = ActionMap(assignment.spec.action)
         self._requests: deque[Request] = deque()
         self._steps_taken = 0
         seed = assignment.seed + assignment.envs.start
@@ -41,7 +47,12 @@ class LocalSampler:
             stack.enter_context(seeded_globals(seed))
             self._envs = open_envs(assignment.source, len(assignment.envs), seed, assignment.info_keys)
             stack.callback(self._envs.close)
-            self._obs = self._envs.reset()
+            self._actor = CompiledActor(assignment.spec, self._envs.count, device)
+            try:
+                self._scene = Scene(self._envs, assignment.spec, assignment.source.name)
+            except Unusable as fault:
+                raise self._unusable(0, fault.env, fault.what, 0) from None
+            self._obs = self._scene.seen
             self.close = stack.pop_all().close
 
     def submit(self, request: Request) -> None:
@@ -50,27 +61,37 @@ class LocalSampler:
     def collect(self) -> Rollout:
         request = self._requests.popleft()
         self._actor.load(request.weights, request.normaliser)
-        rollout = self._play(request.noise, request.version)
+        rollout = self._play(request)
         self._check(rollout, request.steps_before)
         self._steps_taken += len(request.noise)
         return rollout
 
-    def _play(self, noise: np.ndarray, version: int) -> Rollout:
-        shape, layout = noise.shape[:2], self._envs.obs_layout
+    def _play(self, request: Request) -> Rollout:
+        noise, spec, scene = request.noise, self._assignment.spec, self._scene
+        shape, layout = noise.shape[:2], spec.senses.seen
+        masks = np.ones((*shape, spec.action.options), bool) if spec.uses_masks else None
+        memory = self._actor.memory.copy() if spec.memory else None
         history = layout.zeros(shape[0] + 1, shape[1])
         actions, logp, rewards = np.zeros_like(noise), np.zeros(shape, np.float32), np.zeros(shape)
         terminated, truncated, valid = np.zeros(shape, bool), np.zeros(shape, bool), np.ones(shape, bool)
         info = np.zeros((*shape, len(self._assignment.info_keys)))
         final_obs, success = [layout.zeros(0)], []
 
-        sample, to_env, step, obs = self._actor.sample, self._action_map.to_env, self._envs.step, self._obs
+        sample, to_env, step, obs = self._actor.sample, self._action_map.to_env, scene.step, self._obs
         for t in range(shape[0] + 1):
             for stored, leaf in zip(history, obs):  # noqa: B905 (runs at every step)
                 stored[t] = leaf
             # An unusable observation stops here, before it can become an action. `_check` reports it.
-            if t == shape[0] or not sample(obs, noise, actions, logp, t):
+            if t == shape[0] or not sample(obs, scene.masks, noise, actions, logp, t):
                 break
-            obs, rewards[t], endings, idle, step_info = step(to_env(actions[t]))
+            if masks is not None:
+                masks[t] = scene.masks
+            try:
+                obs, rewards[t], endings, idle, step_info = step(to_env(actions[t]))
+            except Unusable as fault:
+                raise self._unusable(t + 1, fault.env, fault.what, request.steps_before) from None
+            if memory is not None:
+                self._actor.memory[scene.first] = 0
             for ending in endings:
                 terminated[t, ending.env], truncated[t, ending.env] = ending.terminated, ending.truncated
                 final_obs.append(ending.final_obs)
@@ -91,16 +112,21 @@ class LocalSampler:
             final_obs=[np.concatenate(leaves) for leaves in zip(*final_obs, strict=True)],
             success=np.array(success),
             info=info,
-            version=version,
+            version=request.version,
+            normaliser=request.normaliser,
+            masks=masks,
+            memory=memory,
         )
 
     def _check(self, rollout: Rollout, steps_before: int) -> None:
         """Raise for the earliest value that no learner could use."""
-        layout, count = self._envs.obs_layout, self._envs.count
+        layout, count = self._assignment.spec.senses.vectors, self._envs.count
         faults = []
-        if fault := layout.first_fault([leaf.reshape(-1, *leaf.shape[2:]) for leaf in rollout.obs]):
+        if fault := layout.first_fault(
+            [leaf.reshape(-1, *leaf.shape[2:]) for leaf in rollout.obs[: len(layout.leaves)]]
+        ):
             faults.append((*divmod(fault[0], count), fault[1]))
-        if fault := layout.first_fault(rollout.final_obs):
+        if fault := layout.first_fault(rollout.final_obs[: len(layout.leaves)]):
             t, env = np.argwhere(rollout.done)[fault[0]]
             faults.append((t + 1, env, f"the final {fault[1]}"))
         if not np.isfinite(rollout.rewards).all():
@@ -108,8 +134,11 @@ class LocalSampler:
             faults.append((t + 1, env, f"reward is {rollout.rewards[t, env]}"))
         if faults:
             t, env, what = min(faults, key=lambda fault: fault[:2])
-            own = self._assignment
-            raise RunError(
-                f"{own.source.name} returned an unusable value: {what}, in environment {own.envs[env]} at its "
-                f"step {self._steps_taken + t} (step {steps_before + t * own.total_envs} of the run)."
-            )
+            raise self._unusable(t, env, what, steps_before)
+
+    def _unusable(self, t: int, env: int, what: str, steps_before: int) -> RunError:
+        own = self._assignment
+        return RunError(
+            f"{own.source.name} returned an unusable value: {what}, in environment {own.envs[env]} at its "
+            f"step {self._steps_taken + t} (step {steps_before + t * own.total_envs} of the run)."
+        )

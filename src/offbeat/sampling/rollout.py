@@ -1,7 +1,7 @@
 """What a sampler is asked for, and what it hands back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -25,13 +25,16 @@ class Request:
     steps_before: int
     """The run's step count so far, for messages."""
 
+    def share(self, envs: range) -> "Request":
+        return replace(self, noise=self.noise[:, envs.start : envs.stop].copy())
+
 
 @dataclass(frozen=True)
 class Rollout:
     """T steps of N environments. Arrays are (T, N, ...) unless they say otherwise."""
 
     obs: Leaves
-    """(T + 1, N, ...), raw and in their own dtype. The last row is there to bootstrap from."""
+    """(T + 1, N, ...), as the policy sees them, but not normalised. The last row is there to bootstrap from."""
     actions: np.ndarray
     """Raw: as sampled, before clipping."""
     logp_sampler: np.ndarray
@@ -47,10 +50,13 @@ class Rollout:
     info: np.ndarray
     """(T, N, info keys), NaN where a key is absent."""
     version: int
+    normaliser: Normaliser | None
     masks: np.ndarray | None = None
     """(T, N, options): the legal actions, if the actor was restricted."""
     memory: np.ndarray | None = None
     """(N, ...): the actor's memory before the first step, if it has one."""
+    restarted: tuple[int, ...] = ()
+    """The environments that were lost and made anew, so that their episodes so far never ended."""
 
     @cached_property
     def done(self) -> np.ndarray:
@@ -93,6 +99,7 @@ def side_by_side(parts: Sequence[Rollout]) -> Rollout:
         success=joined("success", axis=0)[by_time],
         info=joined("info"),
         version=parts[0].version,
+        normaliser=parts[0].normaliser,
         masks=None if parts[0].masks is None else joined("masks"),
         memory=None if parts[0].memory is None else joined("memory", axis=0),
     )

@@ -3,17 +3,19 @@
 import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 
 from offbeat.envs.layout import Layout, Leaves
+from offbeat.envs.masks import first_dead_end
 from offbeat.envs.sources import EnvSource, open_envs
 from offbeat.envs.stepping import Envs, Step
 from offbeat.errors import RunError, notify
 from offbeat.intervals import margin95
-from offbeat.policies.policy import Play
+from offbeat.policies.policy import Play, Policy
+from offbeat.sampling.scene import DEAD_END, required_masks
 from offbeat.seeds import seeded_globals
 
 # An episode this long, with no limit given, is taken for one that never ends.
@@ -26,7 +28,7 @@ class Player(Protocol):
 
 
 class Observer(Protocol):
-    def acting(self, envs: Envs, obs: Leaves, actions: Leaves, counts: np.ndarray) -> None:
+    def acting(self, envs: Envs, obs: Leaves, actions: Leaves, masks: np.ndarray | None, counts: np.ndarray) -> None:
         """Before each step. `counts` flags the environments whose current episode is one of those asked for."""
 
     def stepped(self, step: Step) -> None: ...
@@ -55,6 +57,8 @@ def score(
     observer: Observer | None = None,
 ) -> Evaluation:
     """`watch` is called before each step, with the number of episodes that environment 0 has finished."""
+    spec = player.spec if isinstance(player, Policy) else None
+    source = replace(source, has_atari_steps=spec is not None and spec.preprocessing.atari)
     with seeded_globals(seed), contextlib.closing(open_envs(source, 1, seed)) as envs:
         play = player.playing(envs.obs_layout, envs.action_layout, source.name, deterministic)
         # Each environment plays a fixed share. Taking whichever episodes end first would favour short ones.
@@ -62,14 +66,18 @@ def score(
         played, returns, lengths = np.zeros_like(shares), np.zeros(envs.count), np.zeros_like(shares)
         results: list[tuple[float, float, float]] = []
         obs = envs.reset()
+        read_masks = required_masks(envs, source.name) if spec is not None and spec.uses_masks else None
         while len(results) < episodes:
             if fault := envs.obs_layout.first_fault(obs):
                 raise _unusable(source, fault[1], lengths[fault[0]])
+            masks = None if read_masks is None else read_masks(obs)
+            if masks is not None and (stuck := first_dead_end(envs.action_layout, masks)) is not None:
+                raise _unusable(source, DEAD_END, lengths[stuck])
             if watch is not None:
                 watch(envs, played[0])
-            actions = play(obs, lengths == 0)
+            actions = play(obs, lengths == 0, masks)
             if observer is not None:
-                observer.acting(envs, obs, actions, played < shares)
+                observer.acting(envs, obs, actions, masks, played < shares)
             step = envs.step(actions)
             obs = step.obs
             _add_step(step, returns, lengths, source)

@@ -17,6 +17,8 @@ from offbeat.sampling.local import LocalSampler
 
 _SECONDS_OF_GRACE = 1.0
 
+Box = queue.SimpleQueue[bytes]
+
 
 def serve(descriptor: str) -> None:
     # A scheduler sends SIGTERM to every process of a job. The parent saves first, then stops its workers.
@@ -24,32 +26,45 @@ def serve(descriptor: str) -> None:
     faulthandler.enable()
     os.set_inheritable(int(descriptor), False)
     connection = Connection(int(descriptor))
-    inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(connection, inbox), daemon=True).start()
+    inbox, outbox, is_dismissed = Box(), Box(), threading.Event()
+    threading.Thread(target=_listen, args=(connection, inbox, is_dismissed), daemon=True).start()
+    # A thread of its own, so that a lagged worker goes on while the learner is too busy to read.
+    threading.Thread(target=_tell, args=(connection, outbox), daemon=True).start()
     try:
-        _answer_requests(connection, inbox)
+        _answer_requests(inbox, outbox, is_dismissed)
     except BaseException as error:
-        with contextlib.suppress(OSError):
-            connection.send(error if isinstance(error, InputError | RunError) else traceback.format_exc())
+        outbox.put(pickle.dumps(error if isinstance(error, InputError | RunError) else traceback.format_exc()))
+        is_dismissed.wait()
     sys.stdout.flush()
 
 
-def _answer_requests(connection: Connection, inbox: "queue.SimpleQueue[bytes]") -> None:
+def _answer_requests(inbox: Box, outbox: Box, is_dismissed: threading.Event) -> None:
     # These pickles come from the parent process alone, over a private socket pair. An empty one means stop.
     messages = map(pickle.loads, iter(inbox.get, b""))
     if (assignment := next(messages, None)) is None:
         return
     with contextlib.closing(LocalSampler(assignment)) as sampler:
         for request in messages:
+            if is_dismissed.is_set():
+                return
             sampler.submit(request)
-            connection.send_bytes(pickle.dumps(sampler.collect(), pickle.HIGHEST_PROTOCOL))
+            outbox.put(pickle.dumps(sampler.collect(), pickle.HIGHEST_PROTOCOL))
 
 
-def _listen(connection: Connection, inbox: "queue.SimpleQueue[bytes]") -> None:
+def _tell(connection: Connection, outbox: Box) -> None:
+    with contextlib.suppress(OSError):
+        while True:
+            connection.send_bytes(outbox.get())
+
+
+def _listen(connection: Connection, inbox: Box, is_dismissed: threading.Event) -> None:
     """The pipe closes when the parent dies. This thread sees that even while a simulator hangs."""
     with contextlib.suppress(EOFError, OSError):
         while True:
-            inbox.put(connection.recv_bytes())
+            if not (message := connection.recv_bytes()):
+                is_dismissed.set()
+            inbox.put(message)
+    is_dismissed.set()
     inbox.put(b"")
     time.sleep(_SECONDS_OF_GRACE)
     os.killpg(0, signal.SIGKILL)  # the group is this worker and whatever its simulators started

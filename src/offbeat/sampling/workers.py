@@ -5,20 +5,18 @@ rather than multiprocessing's spawn, which would run the user's script again in 
 """
 
 import contextlib
-import itertools
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
-import cloudpickle
-
 from offbeat.envs.sources import EnvSource
+from offbeat.envs.user_files import pickled
 from offbeat.errors import InputError, RunError, notify
 from offbeat.sampling.local import Assignment
 from offbeat.sampling.rollout import Request, Rollout, side_by_side
@@ -29,15 +27,16 @@ _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from offbeat.sampling.serving i
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
-def why_not_in_workers(source: EnvSource) -> str | None:
+def why_not_in_workers(source: EnvSource, encoder: Any = None) -> str | None:
     if os.name != "posix":
         return "workers need Linux or macOS"
     if source.is_ready:
         return "the environment is already made; pass a factory instead"
-    try:
-        cloudpickle.dumps(source)
-    except Exception as error:
-        return f"the factory cannot be sent to another process ({error})"
+    for name, sent in (("factory", source), ("encoder", encoder)):
+        try:
+            pickled(sent)
+        except Exception as error:
+            return f"the {name} cannot be sent to another process ({error})"
     return None
 
 
@@ -53,12 +52,12 @@ class WorkerSampler:
     def __init__(self, assignment: Assignment, workers: int) -> None:
         self._workers: list[_Worker] = []
         self._unanswered = 0
-        cuts = [assignment.total_envs * index // workers for index in range(workers + 1)]
+        shares = assignment.split(workers)
         try:
-            for number, (first, last) in enumerate(itertools.pairwise(cuts)):
-                self._workers.append(_start(number, range(first, last)))
-            for worker in self._workers:
-                _send(worker, cloudpickle.dumps(replace(assignment, envs=worker.envs)))
+            for number, share in enumerate(shares):
+                self._workers.append(_start(number, share.envs))
+            for worker, share in zip(self._workers, shares, strict=True):
+                _send(worker, pickled(share))
         except BaseException:
             self.close()
             raise
@@ -66,8 +65,7 @@ class WorkerSampler:
     def submit(self, request: Request) -> None:
         self._unanswered += 1
         for worker in self._workers:
-            share = replace(request, noise=request.noise[:, worker.envs.start : worker.envs.stop].copy())
-            _send(worker, pickle.dumps(share, pickle.HIGHEST_PROTOCOL))
+            _send(worker, pickle.dumps(request.share(worker.envs), pickle.HIGHEST_PROTOCOL))
 
     def collect(self) -> Rollout:
         waiting = {worker.connection: worker for worker in self._workers}

@@ -11,7 +11,8 @@ from gymnasium import Space, spaces
 from offbeat.data.blocks import canonical
 from offbeat.data.demos.roles import stem
 from offbeat.data.demos.sheet import Sheet
-from offbeat.envs.layout import Layout, Leaf, Leaves
+from offbeat.envs.images import is_image
+from offbeat.envs.layout import Layout, Leaf, Leaves, layout_of
 from offbeat.errors import InputError
 
 MOST_INFERRED_OPTIONS = 256
@@ -21,7 +22,7 @@ _ROUNDING = 1e-4  # of a bound's size: how far outside it a number saved with fe
 def infer_observation_space(sheet: Sheet) -> Space:
     if sheet.source.observation_space is not None:
         return sheet.source.observation_space
-    boxes = {sheet.spelled(name): _unbounded(sheet.columns[name].shape[1:]) for name in sheet.roles.obs}
+    boxes = {sheet.spelled(name): _observed_box(sheet.columns[name]) for name in sheet.roles.obs}
     keys = [re.sub(r"(?i)^(obs|observations?)[./]", "", name) for name in boxes]
     if not set(keys) & set(boxes):  # the fields of an object, or a group of arrays
         fields = defaultdict(list)
@@ -30,8 +31,18 @@ def infer_observation_space(sheet: Sheet) -> Space:
         return spaces.Dict(
             [(key, own[0][1] if own[0][0] == key else _unbounded((len(own),))) for key, own in fields.items()]
         )
-    shapes = [box.shape for box in boxes.values()]
-    return _unbounded(shapes[0] if len(shapes) == 1 and shapes[0] else (sum(map(math.prod, shapes)),))
+    if len(boxes) == 1 and (box := next(iter(boxes.values()))).shape:
+        return box
+    if any(box.dtype == np.uint8 for box in boxes.values()):
+        return spaces.Dict(list(boxes.items()))
+    return _unbounded((sum(math.prod(box.shape) for box in boxes.values()),))
+
+
+def _observed_box(column: np.ndarray) -> spaces.Box:
+    """Only bytes are taken for an image."""
+    pixels = spaces.Box(0, 255, column.shape[1:], np.uint8)
+    is_picture = column.dtype == np.uint8 and column.size and is_image(layout_of(pixels, "observation").leaves[0])
+    return pixels if is_picture else _unbounded(column.shape[1:])
 
 
 def infer_action_space(sheets: Sequence[Sheet], known: Space | None = None) -> Space:
@@ -80,26 +91,30 @@ def cell_names(sheet: Sheet, names: list[str]) -> list[str]:
 
 def fitted(sheet: Sheet, names: list[str], layout: Layout, *, clips: bool = False) -> tuple[Leaves, np.ndarray]:
     """The layout's leaves, and which rows were clipped. Rows outside the space are rejected."""
-    flat, sizes = _flat(sheet, names), [math.prod(leaf.shape) for leaf in layout.leaves]
-    shapes = {sheet.columns[names[0]].shape[1:], layout.leaves[0].shape}
-    is_transposed = len(names) == len(sizes) == 1 and len(shapes) > 1 and min(map(len, shapes)) > 1
-    if flat.shape[1] != sum(sizes) or is_transposed:
-        found = f"shape {sheet.columns[names[0]].shape[1:]}" if is_transposed else f"{flat.shape[1]} numbers"
+    shapes = [sheet.columns[name].shape[1:] for name in names]
+    widths, sizes = list(map(math.prod, shapes)), [math.prod(leaf.shape) for leaf in layout.leaves]
+    pairs = zip(shapes, layout.leaves, strict=True) if len(names) == len(sizes) else ()
+    transposed = next((own for own, leaf in pairs if own != leaf.shape and min(len(own), len(leaf.shape)) > 1), None)
+    if sum(widths) != sum(sizes) or transposed:
+        found = f"shape {transposed}" if transposed else f"{sum(widths)} numbers"
         raise InputError(
             f"{sheet.where(0)}: the {layout.role} has the wrong width. It has {found}, in the columns "
             f"{list(map(sheet.spelled, names))!r:.400}, but {layout.space} takes {sum(sizes)}. Pick the columns with "
             f"{'--action' if layout.role == 'action' else '--obs'}, or check the environment."
         )
     leaves, clipped, first = [], np.zeros(len(sheet), bool), 0
-    for leaf, size in zip(layout.leaves, sizes, strict=True):
-        values = flat[:, first : first + size]
+    # Apart where they can be, or an image's bytes would be widened to its neighbour's floats.
+    apart = [_flat(sheet, [name]) for name in names] if widths == sizes else None
+    for leaf, values in zip(
+        layout.leaves, apart or np.split(_flat(sheet, names), np.cumsum(sizes)[:-1], axis=1), strict=True
+    ):
         if layout.role == "action" or not leaf.is_continuous:  # simulators overstep their observations' bounds
             values, moved = _within(sheet, values, leaf, cell_names(sheet, names)[first:], clips, layout.role)
             clipped |= moved
         with np.errstate(over="ignore"):  # in rejected rows
             values = values.astype(leaf.dtype, copy=False) if leaf.dtype.kind == "f" else values
         leaves.append(values.reshape(len(values), *leaf.shape))
-        first += size
+        first += math.prod(leaf.shape)
     return leaves, clipped
 
 

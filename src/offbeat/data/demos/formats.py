@@ -20,6 +20,7 @@ from offbeat.data.demos import roles
 from offbeat.data.demos.limit import check_size
 from offbeat.data.tables import is_table, npz_columns, read_blocks, rows_of_arrays
 from offbeat.envs.layout import Layout, layout_of
+from offbeat.envs.stepping import MASK_KEY
 from offbeat.errors import InputError, did_you_mean, import_extra, notify
 
 _HDF5_SUFFIXES = (".hdf5", ".h5")
@@ -233,6 +234,8 @@ def _minari(folder: Path) -> Source:
                 arrays = _named(obs, episode.observations, steps) | _named(action, episode.actions, steps)
                 ends = np.logical_or(episode.terminations, episode.truncations)
                 arrays |= {"reward": episode.rewards, "done": ends, "episode": episode.id}
+                if MASK_KEY in (episode.infos or {}):
+                    arrays[MASK_KEY] = np.asarray(episode.infos[MASK_KEY])[:steps]
                 yield from rows_of_arrays(arrays, f"{name}, episode {episode.id}")
 
     return Source(name, "Minari dataset", blocks(), obs.space, action.space)

@@ -20,6 +20,7 @@ class Partition:
 
     weights: np.ndarray
     split: np.ndarray
+    episode: np.ndarray
     counts: dict[str, int]
     account: str
 
@@ -53,7 +54,7 @@ def partition_of(sheets: list[Sheet], marks: list[episodes.Marks], config: RowCo
         f"Weights: {config.weights}."
     )
     weights = _weights(replace(joined, split=split), level, config)
-    return Partition(weights, split, counts | {"dropped_rows": faults.dropped}, account)
+    return Partition(weights, split, joined.episode, counts | {"dropped_rows": faults.dropped}, account)
 
 
 def _require_returns(sheets: list[Sheet]) -> None:

@@ -1,6 +1,7 @@
 """From a DATA argument to rows that are ready to learn from, and an account of what was understood."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from offbeat.data.blocks import Block, canonical
-from offbeat.data.demos import episodes, fitting, formats, roles
+from offbeat.data.demos import episodes, fitting, formats, masking, roles
 from offbeat.data.demos.config import DemoConfig
 from offbeat.data.demos.limit import check_size
 from offbeat.data.demos.partition import partition_of, sound_rows
 from offbeat.data.demos.sheet import Faults, Sheet, read_sheet
+from offbeat.envs.images import is_image
 from offbeat.envs.layout import Layout, Leaves, layout_of
+from offbeat.envs.masks import mask_leaves
 from offbeat.errors import InputError, notify
 from offbeat.policies.spec import PolicySpec
 
@@ -29,8 +32,12 @@ class Demos:
     """One for each number in an action."""
     obs: Leaves
     actions: Leaves
+    masks: np.ndarray | None
     weights: np.ndarray
     split: np.ndarray
+    episode: np.ndarray
+    time: np.ndarray
+    """Rises within an episode."""
     account: tuple[str, ...]
     """What was understood, a sentence to a line."""
     counts: dict[str, int]
@@ -40,13 +47,24 @@ class Demos:
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
-        for array in (*self.obs, *self.actions, self.weights, self.split):
+        for array in (
+            *self.obs,
+            *self.actions,
+            self.weights,
+            self.split,
+            *([] if self.masks is None else [self.masks]),
+        ):
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
 
 
 def read_demonstrations(
-    data: Any, config: DemoConfig, layouts: tuple[Layout, Layout] | None = None, start: PolicySpec | None = None
+    data: Any,
+    config: DemoConfig,
+    layouts: tuple[Layout, Layout] | None = None,
+    start: PolicySpec | None = None,
+    *,
+    reads_masks: bool = True,
 ) -> Demos:
     """`layouts` are the environment's. `start` is a policy that will go on learning, and that has its own columns."""
     faults = Faults(config.drop_bad_rows)
@@ -55,10 +73,17 @@ def read_demonstrations(
     for sheet, own in zip(sheets, marks, strict=True):
         _warn(sheet, own)
     obs_layout, action_layout = layouts or _inferred(sheets, start)
-    check_size(4 * obs_layout.width * sum(map(len, sheets)), "The observations, as the network reads them,")
+    pixels = sum(math.prod(leaf.shape) for leaf in obs_layout.leaves if is_image(leaf))  # which stay bytes
+    check_size(
+        (4 * obs_layout.width - 3 * pixels) * sum(map(len, sheets)), "The observations, as the network reads them,"
+    )
     sheets = [_ordered(sheet, obs_layout, action_layout) for sheet in sheets]
     obs = [fitting.fitted(sheet, sheet.roles.obs, obs_layout)[0] for sheet in sheets]
     acted = [fitting.fitted(sheet, sheet.roles.action, action_layout, clips=config.clip_actions) for sheet in sheets]
+    masks = [
+        masking.masks_of(sheet, obs_layout, own, action_layout, actions) if reads_masks else None
+        for sheet, own, (actions, _) in zip(sheets, obs, acted, strict=True)
+    ]
 
     sound, parts = partial(sound_rows, sheets), partition_of(sheets, marks, config, faults)
     counts = parts.counts | {"clipped_rows": int(sound([clipped for _, clipped in acted]).sum())}
@@ -81,10 +106,22 @@ def read_demonstrations(
         tuple(fitting.cell_names(sheets[0], sheets[0].roles.action)),
         [sound(own) for own in zip(*obs, strict=True)],
         [sound(own) for own in zip(*(leaves for leaves, _ in acted), strict=True)],
+        _joined_masks(sheets, masks, action_layout),
         parts.weights,
         parts.split,
+        parts.episode,
+        sound([np.arange(len(own)) if (step := own.note("step")) is None else step for own in sheets]),
         account,
         counts,
+    )
+
+
+def _joined_masks(sheets: list[Sheet], masks: list[np.ndarray | None], action: Layout) -> np.ndarray | None:
+    if all(own is None for own in masks):
+        return None
+    pairs = zip(sheets, masks, strict=True)
+    return sound_rows(
+        sheets, [np.ones((len(sheet), action.options), bool) if own is None else own for sheet, own in pairs]
     )
 
 
@@ -130,7 +167,12 @@ def _warn(sheet: Sheet, marks: episodes.Marks) -> None:
 
 def _ordered(sheet: Sheet, obs_layout: Layout, action_layout: Layout) -> Sheet:
     own = sheet.roles
-    obs, action = fitting.ordered(sheet, own.obs, obs_layout), fitting.ordered(sheet, own.action, action_layout)
+    observed = (
+        own.obs + own.mask
+        if mask_leaves(obs_layout) and not any("action_mask" in name for name in own.obs)
+        else own.obs
+    )
+    obs, action = fitting.ordered(sheet, observed, obs_layout), fitting.ordered(sheet, own.action, action_layout)
     ignored = [*own.ignored, *(name for name in own.obs + own.action if name not in obs + action)]
     return replace(sheet, roles=replace(own, obs=obs, action=action, ignored=ignored))
 
@@ -141,7 +183,12 @@ def described(sheet: Sheet, marks: episodes.Marks) -> list[str]:
         returns = marks.episode_return[np.unique(marks.episode, return_index=True)[1]]
         size += f" in {len(returns):,} episodes" + f", mean return {returns.mean():,.4g}" * bool(sheet.notes("reward"))
     own = sheet.roles
-    columns = {"Observation": own.obs, "Action": own.action, "Recognised": list(own.notes), "Ignored": own.ignored}
+    columns = {
+        "Observation": own.obs,
+        "Action": own.action,
+        "Recognised": [*own.notes, *own.mask],
+        "Ignored": own.ignored,
+    }
     told = [f"{role}: {_some([sheet.spelled(name) for name in names])}." for role, names in columns.items() if names]
     return [f"{sheet.source.name}: {sheet.source.format}, {size}.", " ".join(told)]
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from offbeat.data.blocks import Block, canonical
 from offbeat.errors import InputError, did_you_mean
@@ -22,6 +22,7 @@ _NOTES = {
 }
 _NOTE_OF = {name: role for role, names in _NOTES.items() for name in names}
 _ACTION = re.compile(r"(actions?|acts)(_?\d+|\[\d+\]|[./].+)?")
+_MASK = re.compile(r"action_masks?(_?\d+|\[\d+\])?")
 _UNNAMED = re.compile(r"(obs|observations?|actions?|acts)(_?\d+|\[\d+\])?")
 OBSERVATION_ARRAY = re.compile(r"(obs|observations?)([./].+)?")
 
@@ -33,10 +34,11 @@ class Roles:
     notes: dict[str, str]
     """For each recognised column: episode, level, split, weight, reward, step, start or end."""
     ignored: list[str]
+    mask: list[str] = field(default_factory=list)
 
 
 def has_role(name: str) -> bool:
-    return name in _NOTE_OF or bool(_ACTION.fullmatch(name))
+    return name in _NOTE_OF or bool(_ACTION.fullmatch(name) or _MASK.fullmatch(name))
 
 
 def notes_of(names: Collection[str]) -> dict[str, str]:
@@ -75,7 +77,8 @@ def assign(block: Block, obs: Sequence[str], action: Sequence[str]) -> Roles:
             observed = _by_number(observed)  # a writer that sorts keys puts obs_10 before obs_2
     if not observed:
         raise InputError(f"{block.file} has no column left for the observation: it has {_listed(block)}. Use --obs.")
-    return Roles(observed, acted, notes, [name for name in rest if name not in notes and name not in observed])
+    mask = sorted(filter(_MASK.fullmatch, rest), key=_number_in)
+    return Roles(observed, acted, notes, [name for name in rest if name not in {*notes, *observed, *mask}], mask)
 
 
 def to_follow(block: Block, earlier: Sequence[str], whose: str, *, is_action: bool) -> Sequence[str]:
@@ -119,7 +122,11 @@ def _picked(block: Block, names: Sequence[str], flag: str) -> list[str]:
 def _by_number(names: list[str]) -> list[str]:
     if not all(map(_UNNAMED.fullmatch, names)):
         return names
-    return sorted(names, key=lambda name: int(re.sub(r"\D", "", name) or -1))
+    return sorted(names, key=_number_in)
+
+
+def _number_in(name: str) -> int:
+    return int(re.sub(r"\D", "", name) or -1)
 
 
 def _listed(block: Block) -> str:

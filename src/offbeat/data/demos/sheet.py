@@ -76,7 +76,7 @@ def read_sheet(source: Source, assign: Callable[[Block], Roles], faults: Faults)
         raise InputError(f"{source.name} is empty: it has no rows of data.")
     roles = assign(first)
     numberings: dict[str, dict[str, int]] = {name: {} for name, role in roles.notes.items() if role in _LABELS}
-    shapes = {name: _usual_shape(first, name) for name in (*roles.obs, *roles.action, *roles.notes)}
+    shapes = {name: _usual_shape(first, name) for name in (*roles.obs, *roles.action, *roles.mask, *roles.notes)}
     pieces, origins, size = defaultdict(list), [], 0
     for block in itertools.chain([first], blocks):
         if late := [name for name in block.columns if name not in first.columns and has_role(name)]:

@@ -15,6 +15,7 @@ from offbeat import storage
 from offbeat.data.demos.formats import minari_root
 from offbeat.envs.layout import Layout, Leaves, layout_of
 from offbeat.envs.spaces import without_text
+from offbeat.envs.stepping import MASK_KEY
 from offbeat.errors import InputError, import_extra
 
 Format = Literal["npz", "csv", "minari"]
@@ -29,6 +30,8 @@ class Trajectory:
     rewards: np.ndarray
     terminated: bool
     truncated: bool
+    masks: np.ndarray | None = None
+    """(T, options), where the policy obeyed masks that are no part of the observation."""
 
     def flags(self) -> tuple[np.ndarray, np.ndarray]:
         is_last = np.arange(len(self.rewards)) == len(self.rewards) - 1
@@ -51,6 +54,8 @@ def _write_npz(path: Path, played: Sequence[Trajectory], obs: Layout, action: La
         arrays[name] = np.concatenate([own.obs[index][:-1] for own in played])
     for index, name in enumerate(_names(action, "actions", "/")):
         arrays[name] = np.concatenate([own.actions[index] for own in played])
+    if played[0].masks is not None:
+        arrays[MASK_KEY] = np.concatenate([own.masks for own in played if own.masks is not None])
     arrays["rewards"] = np.concatenate([own.rewards for own in played])
     terminals, timeouts = np.concatenate([own.flags() for own in played], axis=1)
     with path.open("wb") as file:
@@ -64,12 +69,14 @@ def _write_csv(path: Path, played: Sequence[Trajectory], obs: Layout, action: La
     for layout, prefix in ((obs, "obs"), (action, "action")):
         for name, leaf in zip(_names(layout, prefix, "."), layout.zeros(1), strict=True):
             header += [f"{name}_{index}" for index in range(leaf.size)] if leaf.ndim > 1 else [name]
+    header += [f"{MASK_KEY}_{index}" for index in range(0 if played[0].masks is None else action.options)]
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow([*header, "reward", "terminated", "truncated"])
         for number, own in enumerate(played):
             steps = len(own.rewards)
             arrays = [np.full(steps, number), np.arange(steps), *(leaf[:-1] for leaf in own.obs), *own.actions]
+            arrays += [] if own.masks is None else [own.masks.astype(int)]
             arrays += [own.rewards, *(flags.astype(int) for flags in own.flags())]
             writer.writerows(np.hstack([array.reshape(steps, -1).astype(str) for array in arrays]).tolist())
 
@@ -88,6 +95,8 @@ def _write_minari(path: Path, played: Sequence[Trajectory], obs: Layout, action:
             rewards=own.rewards.tolist(),
             terminations=own.flags()[0].tolist(),
             truncations=own.flags()[1].tolist(),
+            # minari has an info for the last observation too.
+            infos={} if own.masks is None else {MASK_KEY: np.pad(own.masks, ((0, 1), (0, 0)), constant_values=True)},
         )
         for number, own in enumerate(played)
     ]

@@ -1,0 +1,38 @@
+"""What a lag costs in return, with the correction and without: the last policy of each seed, on 20 fresh episodes."""
+
+import argparse
+import statistics
+import tempfile
+from collections.abc import Iterator
+
+from harness import metrics, print_machine, print_table
+
+import offbeat
+
+ENVS, STEPS, SEEDS = ("HalfCheetah-v5", "LunarLander-v3"), 1_000_000, (0, 1, 2)
+ARMS = ((0, "none"), (4, "token_tis"), (4, "none"), (16, "token_tis"), (16, "none"))
+
+
+def rows(envs: list[str], seeds: list[int], workers: int | None) -> Iterator[list[str]]:
+    for env in envs:
+        means = []
+        for lag, correction in ARMS:
+            settings = {"steps": STEPS, "lag": lag, "correction": correction, "workers": workers, "progress": False}
+            with tempfile.TemporaryDirectory() as out:
+                runs = offbeat.train(env, seeds=seeds, out=out, **settings).runs
+                returns = [offbeat.evaluate(run).mean_return for run in runs]
+                k3 = statistics.median(row.get("mismatch_k3", 0) for run in runs for row in metrics(run.run))
+            means.append(statistics.fmean(returns))
+            each = " / ".join(f"{value:,.0f}" for value in returns)
+            yield [env, lag, f"`{correction}`", f"{k3:.2g}", f"{means[-1]:,.0f}", f"{means[-1] / means[0]:.0%}", each]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("envs", nargs="*", default=ENVS, metavar="ENV")
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
+    parser.add_argument("--workers", type=int, help="it changes no figure")
+    arguments = parser.parse_args()
+    print_machine()
+    header = ["Environment", "Lag", "Correction", "Median k3", "Mean return", "Of lag 0", "Each seed"]
+    print_table(header, rows(arguments.envs, arguments.seeds, arguments.workers))

@@ -1,0 +1,101 @@
+"""Writing a policy as ONNX."""
+
+import contextlib
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from offbeat import storage
+from offbeat.commands.loading import load
+from offbeat.errors import InputError, import_extra
+from offbeat.policies import policy as policy_files
+from offbeat.runs.folder import policy_path
+
+OPSET = 18
+# torch would fix an axis of 1 at that size.
+_TRACED_ROWS = 2
+
+
+@dataclass(frozen=True)
+class Export:
+    """It can stand for its file: `onnxruntime.InferenceSession(offbeat.export(run))`."""
+
+    path: Path
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    """Each name's type and shape."""
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def export(run: str | os.PathLike, *, out: str | os.PathLike | None = None, encoder: Any = None) -> Export:
+    """Write a PPO or cloned policy as ONNX, which goes from raw observations to its deterministic, legal actions.
+
+    Args:
+        run: a run's folder, or a policy file.
+        out: an .onnx file. By default, one beside the policy and named like it.
+        encoder: for a policy that was trained with one.
+    """
+    source = policy_path(run)
+    if storage.kind_of(source) not in (None, policy_files.KIND):
+        raise InputError(
+            f"{source} is a {storage.kind_of(source)} policy, but only PPO and cloned control policies export. A "
+            "Dreamer can be recorded and cloned; transformers loads a language model."
+        )
+    if out is not None and Path(out).suffix.lower() != ".onnx":
+        raise InputError(f"out (--out) is {str(out)!r}, but must end in .onnx.")
+    policy, onnx = load(source, encoder=encoder), import_extra("onnx", "onnx")
+    import_extra("onnxscript", "onnx")
+    path, model = storage.output_path(out or source.with_suffix(".onnx"), "out"), _traced(policy)
+    onnx.helper.set_model_props(model, {"offbeat": json.dumps(policy.spec.to_json() | {"metadata": policy.metadata})})
+    storage.write_atomically(path, model.SerializeToString())
+
+    def form(value: Any) -> str:
+        tensor = value.type.tensor_type
+        sizes = ["n", *(str(axis.dim_value) for axis in tensor.shape.dim[1:])]
+        return f"{onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)} ({', '.join(sizes)})"
+
+    return Export(path, *({own.name: form(own) for own in side} for side in (model.graph.input, model.graph.output)))
+
+
+def _traced(policy: policy_files.Policy) -> Any:
+    import torch
+
+    from offbeat.policies.graph import Graph
+
+    graph, rows = Graph(policy, _TRACED_ROWS).eval(), torch.export.Dim("n")
+    examples = tuple(map(torch.from_numpy, graph.examples.values()))
+    names: dict[str, Any] = {"input_names": list(graph.examples), "output_names": graph.outputs}
+    try:
+        with _quiet():
+            shapes = (tuple({0: rows} for _ in examples),)
+            program = torch.onnx.export(
+                graph, examples, dynamo=True, dynamic_shapes=shapes, opset_version=OPSET, verbose=False, **names
+            )
+    except torch.onnx.OnnxExporterError as error:
+        if policy.spec.encoder is None:
+            raise
+        reason = str(error.__cause__ or error).strip().splitlines()[0]
+        raise InputError(f"torch cannot export the encoder: {reason:.300}") from error
+    assert program is not None
+    for node in (model := program.model_proto).graph.node:
+        del node.metadata_props[:]  # stack traces, with this machine's paths
+    return model
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter talks of its own internals."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,56 @@
+"""From settings and spaces to a policy's spec, and back."""
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from offbeat.envs.images import image_shape, is_image
+from offbeat.envs.layout import Layout
+from offbeat.envs.masks import MASK_PLACES
+from offbeat.errors import InputError
+from offbeat.policies.config import NetworkConfig
+from offbeat.policies.senses import Preprocessing
+from offbeat.policies.spec import PolicySpec
+
+Config = TypeVar("Config", bound=NetworkConfig)
+
+USUAL_IMAGE_SIZE, LARGEST_UNSCALED = 84, 128
+ATARI_FRAMES = 4
+
+
+def new_spec(config: NetworkConfig, obs: Layout, action: Layout, *, is_atari: bool) -> PolicySpec:
+    longest = max((max(image_shape(leaf)[:2]) for leaf in obs.leaves if is_image(leaf)), default=0)
+    if not longest and (config.atari or config.image_size):
+        raise InputError(
+            f"{'atari' if config.atari else 'image_size'} is for images, but {obs.space} holds none. An image is a "
+            "Box of 16 by 16 or more, from 0 to 255 or to 1."
+        )
+    atari = is_atari and longest > 0 if config.atari is None else config.atari
+    image_size = config.image_size or (USUAL_IMAGE_SIZE if longest > LARGEST_UNSCALED else None)
+    preprocessing = Preprocessing(config.frames or (ATARI_FRAMES if atari else 1), image_size, atari)
+    memory = config.memory_size if config.memory == "gru" else 0
+    return PolicySpec(obs, action, config.hidden, config.activation, preprocessing=preprocessing, memory=memory)
+
+
+def with_masks(spec: PolicySpec, config: NetworkConfig, has_masks: bool, where: str) -> PolicySpec:
+    if config.masks and not has_masks:
+        raise InputError(f"masks is on, but {where} gives no action mask in {MASK_PLACES}. Leave --masks out.")
+    return replace(spec, uses_masks=has_masks)
+
+
+def with_own_encoder(spec: PolicySpec, encoder: Any, seed: int) -> PolicySpec:
+    if encoder is None:
+        return spec
+    from offbeat.policies.encoders import with_encoder
+
+    return with_encoder(spec, encoder, seed)
+
+
+def settings_of(spec: PolicySpec) -> dict[str, Any]:
+    """Those that a policy's weights fix."""
+    own = {"hidden": spec.hidden, "activation": spec.activation, **vars(spec.preprocessing)}
+    return own | ({"memory": "gru", "memory_size": spec.memory} if spec.memory else {"memory": "none"})
+
+
+def resolved_by(config: Config, spec: PolicySpec, sequence_length: int) -> Config:
+    length = (config.sequence_length or sequence_length) if spec.memory else config.sequence_length
+    return replace(config, **settings_of(spec), masks=spec.uses_masks, sequence_length=length)

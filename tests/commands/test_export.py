@@ -1,0 +1,89 @@
+"""onnxruntime against `policy.act`, for every kind of policy."""
+
+import json
+from functools import partial
+
+import numpy as np
+import onnxruntime
+import pytest
+from encoders import Reader
+from gymnasium import spaces
+from helpers import ROOT, SMALL
+from toys import Mimic, Quiz, Spaces
+
+import offbeat
+
+ROWS = 3
+WHOLE_NUMBERS = spaces.Box(-2, 3, (2,), np.int32)
+# An environment, and settings.
+KINDS = {
+    "discrete": (partial(Spaces, spaces.Discrete(9, start=-4), spaces.Discrete(5, start=2)), {"normalise_obs": False}),
+    "far from zero": (partial(Spaces, spaces.Box(1e9, 1e9 + 1, (2,), np.float64), WHOLE_NUMBERS), {"frames": 2}),
+    "trees": (Mimic, {"activation": "relu", "frames": 2}),
+    "masks": (partial(Quiz, masks="info"), {}),
+    "image": (partial(Spaces, spaces.Box(0, 1, (2, 30, 20)), spaces.Box(-1, 3, (2,))), {"image_size": 24}),
+    "atari": (
+        partial(Spaces, spaces.Box(0, 255, (210, 160, 3), np.uint8), spaces.Box(-np.inf, np.inf, (2,))),
+        {"atari": True},
+    ),
+    "all": (partial(Quiz, (16, 16), delay=2, masks="obs"), {"memory": "gru", "frames": 2}),
+    "encoder": (partial(Quiz, (16, 16, 3), masks="method"), {"memory": "gru", "encoder": Reader}),
+}
+
+
+def assert_acts_alike(run, encoder=None):
+    exported = offbeat.export(run, encoder=encoder)
+    session, policies = (
+        onnxruntime.InferenceSession(exported),
+        [offbeat.load(run, encoder=encoder) for _ in range(ROWS)],
+    )
+    spec, rng, distinct = policies[0].spec, np.random.default_rng(0), set()
+    spec.obs.space.seed(0)
+    forms = {own.name: own for own in session.get_inputs()}
+    state = {
+        name: np.zeros((ROWS, *forms[name].shape[1:]), form.split()[0])
+        for name, form in exported.inputs.items()
+        if name.startswith("state")
+    }
+    for step in range(12):
+        trees, masks = [spec.obs.space.sample() for _ in range(ROWS)], rng.random((ROWS, spec.action.options)) < 0.5
+        first = (rng.random(ROWS) < 0.2) | (step == 0)
+        for tree, mask in zip(trees, masks, strict=True) if spec.uses_masks else ():
+            mask[rng.integers(4)] = True
+            tree |= {"action_mask": mask.astype(np.int8)} if "action_mask" in tree else {}
+        leaves = zip(spec.obs.leaves, zip(*map(spec.obs.split, trees), strict=True), strict=True)
+        given = {".".join(map(str, ("obs", *leaf.path))): np.array(values, leaf.dtype) for leaf, values in leaves}
+        given |= {name: own for name, own in {"mask": masks, "first": first, **state}.items() if name in forms}
+        results = dict(zip(exported.outputs, session.run(None, given), strict=True))
+        state = {name: results[f"next_{name}"] for name in state}
+        for row, policy in enumerate(policies):
+            if first[row]:
+                policy.reset()
+            action = policy.act(trees[row], mask=masks[row] if "mask" in forms else None)
+            for leaf, ours, theirs in zip(
+                spec.action.leaves, spec.action.split(action), results.values(), strict=False
+            ):
+                assert theirs.dtype == leaf.dtype and theirs[row].shape == leaf.shape
+                np.testing.assert_allclose(theirs[row], ours, rtol=1e-4, atol=2e-3 * bool(spec.senses.pictures))
+            distinct.add(str(action))
+    assert len(distinct) > 1
+
+
+@pytest.mark.parametrize(("env", "settings"), KINDS.values(), ids=KINDS)
+def test_a_ppo_policy_acts_the_same(env, settings):
+    run = offbeat.train(env, steps=32, actor_gain=2.0, learning_rate=0.0, **SMALL, **settings)
+    assert_acts_alike(run, settings.get("encoder"))
+
+
+@pytest.mark.parametrize("settings", [{}, {"memory": "gru"}])
+def test_a_clone_acts_the_same(settings):
+    obs = np.random.default_rng(0).normal(size=(200, 3))
+    assert_acts_alike(offbeat.clone({"obs": obs, "action": 50 + obs[:, :2]}, steps=20, progress=False, **settings))
+
+
+def test_the_command_tells_the_inputs_and_keeps_this_machine_out(run, cli):
+    told = json.loads(cli("export", run, "--json").out)
+    assert (told["inputs"], told["outputs"]) == ({"obs": "float32 (n, 4)"}, {"action": "int64 (n)"})
+    assert str(ROOT).encode() not in (run / "policy.onnx").read_bytes()
+    result = cli("export", run, "--out", run / "policy.safetensors")
+    assert result.status == 2 and "must end in .onnx" in result.err
