@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from encoders import Reader
 from gymnasium import spaces
 from helpers import ROOT, SMALL
@@ -79,6 +80,16 @@ def test_a_ppo_policy_acts_the_same(env, settings):
 def test_a_clone_acts_the_same(settings):
     obs = np.random.default_rng(0).normal(size=(200, 3))
     assert_acts_alike(offbeat.clone({"obs": obs, "action": 50 + obs[:, :2]}, steps=20, progress=False, **settings))
+
+
+def test_an_encoder_that_fixes_the_batch_is_refused():
+    class Counting(torch.nn.Module):
+        def forward(self, obs):
+            return obs.view(len(obs), -1)
+
+    run = offbeat.train("CartPole-v1", encoder=Counting, steps=32, **SMALL)
+    with pytest.raises(offbeat.InputError, match="fixes the number of rows"):
+        offbeat.export(run, encoder=Counting)
 
 
 def test_the_command_tells_the_inputs_and_keeps_this_machine_out(run, cli):

@@ -156,7 +156,7 @@ def test_an_unbounded_action_is_what_the_world_model_is_told():
 
 def test_images_of_another_range_are_refused():
     run = offbeat.dream(lambda: Spaces(spaces.Box(0, 255, (16, 16), np.float32)), steps=10, **TINY)
-    with pytest.raises(InputError, match="other bounds"):
+    with pytest.raises(InputError, match="observation space is"):
         offbeat.evaluate(run, env=lambda: Spaces(spaces.Box(0, 1, (16, 16), np.float32)))
 
 

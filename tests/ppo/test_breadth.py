@@ -4,13 +4,14 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from encoders import Reader
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from helpers import ROOT, SMALL, assert_same_weights, metrics, settings_of
-from toys import Counter, Quiz, toy
+from toys import Counter, Quiz, Spaces, toy
 
 import offbeat
 from offbeat.envs.sources import probe, source_of
@@ -205,6 +206,67 @@ def test_an_encoder_is_given_again_and_never_changed(cli):
         offbeat.load(run, encoder=type("Other", (Reader,), {"state_dict": lambda self: {}}))
     with pytest.raises(offbeat.InputError, match=r"must be a torch\.nn\.Module"):
         offbeat.train(Quiz, encoder="resnet", **SMALL)
+
+
+class Awkward(torch.nn.Module):
+    """A layer with two names, a random buffer, an infinite one, and work done in place."""
+
+    def __init__(self, space):
+        super().__init__()
+        self.layer = torch.nn.Linear(16, 16)
+        self.again = torch.nn.Sequential(self.layer)
+        self.register_buffer("waves", torch.randn(np.prod(space.shape), 16))
+        self.register_buffer("floor", torch.full((16,), -torch.inf))
+
+    def forward(self, obs):
+        return self.again(obs.mul_(0.5).flatten(1).matmul(self.waves).sin().maximum(self.floor))
+
+
+def test_an_awkward_encoder_is_saved_and_resumed_whole():
+    obs = np.random.default_rng(0).normal(size=(400, 4))
+    rows = {"obs": obs, "action": (obs[:, 0] > 0).astype(int)}
+    np.savez("rows.npz", **rows)
+    clone = offbeat.clone("rows.npz", env="CartPole-v1", encoder=Awkward, seed=1, steps=200, progress=False)
+    offbeat.resume(clone, encoder=Awkward, steps=201, progress=False)
+    policy = offbeat.load(clone, encoder=Awkward)
+    assert (policy.act_batch(obs)[0] == rows["action"]).mean() > 0.95
+    assert np.array_equal(*(policy.weights[f"actor.trunk.encoder.{name}.weight"] for name in ("layer", "again.0")))
+
+    tuned = offbeat.train("CartPole-v1", init=clone, encoder=Awkward, steps=1024, envs=2, progress=False)
+    assert metrics(tuned)[0]["kl"] < 1e-9
+    assert offbeat.train("CartPole-v1", encoder=Awkward, frames=3, steps=32, **SMALL).steps == 32
+
+
+def test_a_mask_in_gymnasiums_form_skips_the_continuous_part():
+    class Mixed(Spaces):
+        def action_masks(self):
+            return {"pick": (np.int8([0, 1]), np.int8([0, 0, 1])), "push": None}
+
+    actions = gym.spaces.Dict(push=gym.spaces.Box(-1, 1), pick=gym.spaces.MultiDiscrete([2, 3]))
+    policy = offbeat.load(offbeat.train(partial(Mixed, action_space=actions), steps=32, **SMALL))
+    assert policy.act([0.0], deterministic=False, mask=Mixed().action_masks())["pick"].tolist() == [1, 2]
+    assert policy.act([0.0], mask=[[1, 0], [0, 1, 0]])["pick"].tolist() == [0, 1]
+
+
+def test_a_mask_that_reset_lacks_is_mentioned():
+    class Late(Counter):
+        def info(self):
+            return {"action_mask": [1, 1]}
+
+    with pytest.warns(UserWarning, match=r"but not in reset\(\)"):
+        offbeat.train(Late, steps=32, **SMALL)
+
+
+def test_a_mask_tells_of_actions_that_were_never_taken():
+    rows = {"obs": np.zeros((4, 1)), "action": [0, 1, 1, 0], "action_mask": np.ones((4, 5))}
+    assert offbeat.load(offbeat.clone(rows, steps=1, progress=False)).action_space.n == 5
+
+
+def test_an_image_of_another_brightness_is_refused_unless_it_is_no_image():
+    run = offbeat.train(partial(Quiz, (16, 16)), steps=32, **SMALL)
+    with pytest.raises(offbeat.InputError, match="observation space"):
+        offbeat.evaluate(run, env=partial(Quiz, (16, 16), "float32"))
+    assert settings_of(offbeat.train(partial(Quiz, (16, 16)), images=False, steps=32, **SMALL))["engine"] == "fused"
 
 
 def test_an_encoder_from_a_file_reaches_workers():

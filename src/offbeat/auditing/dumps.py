@@ -40,6 +40,8 @@ class Dump:
 
 def read_dump(name: str | os.PathLike) -> Dump:
     path = Path(name).expanduser()
+    if RunFolder(path).checkpoint.is_file() and not RunFolder(path).logprobs.is_dir():
+        raise InputError(f"{path} has no mismatch to audit. Only `tune`, and `train` with --lag, have one.")
     if RunFolder(path).config.is_file() and RunFolder(path).logprobs.is_dir():
         return _joined(str(path), _parts_of_folder(RunFolder(path).logprobs))
     return _joined(str(path), _parts_of_folder(path) if path.is_dir() else _parts_of_file(path))

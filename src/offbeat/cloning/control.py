@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from offbeat import storage
 from offbeat.cloning.config import CloneConfig
@@ -22,7 +22,7 @@ from offbeat.policies.inputs import Embed, Inputs
 from offbeat.policies.modules import ActorCritic, threads_for, usable_device
 from offbeat.policies.normaliser import Normaliser
 from offbeat.policies.policy import Policy
-from offbeat.policies.spec import LOG_STD, PolicySpec, initial_weights, with_actions_mapped
+from offbeat.policies.spec import LOG_STD, TRUNK, PolicySpec, initial_weights, with_actions_mapped
 from offbeat.policies.trunk import embedded
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.journal import Watch
@@ -56,10 +56,12 @@ def run_cloning(
     rows = prepare(
         demos, sight, normaliser, config.sequence_length if spec.memory else None, has_true_bounds=not spec.is_inferred
     )
-    first = _first_weights(config, spec, rows, start)
+    first = _first_weights(config, spec, rows, start) | storage.under("fixed.", checkpoint[0] if checkpoint else {})
+    lesson = _lesson(config, spec, rows, first)
+    trained_as = _trained_names(lesson.module)
 
     def policy_of(learner: Learner) -> Policy:
-        weights = first | storage.prefixed("actor.", learner.best)
+        weights = first | {name: learner.best[own] for name, own in trained_as.items()}
         weights = with_actions_mapped(spec, weights, rows.action_scale, rows.action_centre)
         return Policy(spec, weights, normaliser, value_scale=None, metadata=metadata)
 
@@ -73,10 +75,12 @@ def run_cloning(
         return score(policy_of(learner), source, config.eval_episodes, seed).mean_return
 
     constants = storage.prefixed("normaliser.", normaliser.tensors() if normaliser else {})
+    # An encoder's buffers and frozen weights, which the one that is given on resuming need not share.
+    fixed = {name: own for name, own in first.items() if name.startswith(TRUNK) and name not in trained_as}
+    constants |= storage.prefixed("fixed.", fixed)
     parameters = sum(values.size for name, values in first.items() if name.startswith("actor."))
     pixels = sum(math.prod(picture.shape) for picture in spec.senses.pictures)
     with threads_for((parameters + _WORK_A_PIXEL * pixels) * (config.microbatch or config.effective_batch)):
-        lesson = _lesson(config, spec, rows, first)
         course = Course(lesson, write, play if source else None, demos.fingerprint(), demos.counts, constants)
         return run_rounds(folder, config, course, checkpoint, watch)
 
@@ -131,6 +135,12 @@ def _in_pieces(
         rows_a_unit=mean_length,
         refresh=partial(pieces.recall, embed, rows.inputs, memory),
     )
+
+
+def _trained_names(actor: nn.Module) -> dict[str, str]:
+    """From the policy file's names to the learner's. A parameter that is shared has several of the first."""
+    names = {own: name for name, own in actor.named_parameters() if own.requires_grad}
+    return {name: names[own] for name, own in actor.named_parameters("actor", remove_duplicate=False) if own in names}
 
 
 def _first_weights(config: CloneConfig, spec: PolicySpec, rows: Rows, start: Policy | None) -> Tensors:

@@ -86,6 +86,8 @@ def _traced(policy: policy_files.Policy) -> Any:
     assert program is not None
     for node in (model := program.model_proto).graph.node:
         del node.metadata_props[:]  # stack traces, with this machine's paths
+    if not all(own.type.tensor_type.shape.dim[0].dim_param for own in model.graph.input):
+        raise InputError("The encoder fixes the number of rows when it is traced. Write x.shape[0] for any len(x).")
     return model
 
 

@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 
 from offbeat.dreamer.senses import Senses
-from offbeat.envs.images import is_image
 from offbeat.envs.layout import Layout, Leaves, layout_of
 from offbeat.envs.spaces import space_from_json, space_to_json
-from offbeat.errors import InputError
 from offbeat.policies.actions import ActionMap
 from offbeat.policies.checks import check_spaces
 
@@ -86,13 +84,6 @@ class AgentSpec:
 
     def check_fits(self, obs: Layout, action: Layout, env_name: str) -> None:
         check_spaces((self.obs, self.action), (obs, action), env_name)
-        ours, theirs = (
-            [leaf.space.high.max() if is_image(leaf) else None for leaf in own.leaves] for own in (self.obs, obs)
-        )
-        if ours != theirs:
-            raise InputError(
-                f"The agent sees {self.obs.space}, but the images of {env_name} have other bounds: {obs.space}."
-            )
 
     def to_json(self) -> dict[str, Any]:
         return {

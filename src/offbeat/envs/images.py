@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from offbeat.envs.layout import Leaf
+from offbeat.envs.layout import Layout, Leaf
 
 SMALLEST_SIDE = 16
 _MOST_CHANNELS = 12
@@ -15,6 +15,11 @@ def is_image(leaf: Leaf) -> bool:
     height, width, channels = image_shape(leaf)
     is_pixels = (leaf.space.low == 0).all() and set(np.unique(leaf.space.high)) in ({1}, {255})
     return bool(is_pixels) and min(height, width) >= SMALLEST_SIDE and channels <= _MOST_CHANNELS
+
+
+def image_scales(obs: Layout) -> list[float]:
+    """Each leaf's brightest value, or 0 if it is no image."""
+    return [float(leaf.space.high.max()) if is_image(leaf) else 0.0 for leaf in obs.leaves]
 
 
 def is_channel_first(leaf: Leaf) -> bool:

@@ -4,7 +4,8 @@ A mask is boolean and true where an option is legal, with the options of all the
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,25 @@ def mask_reader(envs: Envs, env_name: str) -> MaskReader | None:
     return read
 
 
+def flat_mask(action: Layout, mask: Any) -> np.ndarray:
+    """(..., options), also from Gymnasium's form: the action's own tree, with an array for each choice."""
+
+    def arrays(own: Any) -> list[Any]:
+        is_in_parts = isinstance(own, tuple | list) and any(part is None or not np.isscalar(part) for part in own)
+        is_batch = isinstance(own, list) and is_in_parts and all(np.shape(row) == (action.options,) for row in own)
+        return (
+            [] if own is None else [x for part in own for x in arrays(part)] if is_in_parts and not is_batch else [own]
+        )
+
+    try:
+        if isinstance(mask, Mapping):
+            choices = replace(action, leaves=tuple(leaf for leaf in action.leaves if not leaf.is_continuous))
+            mask = tuple(choices.split(mask))
+        return np.concatenate([np.atleast_1d(own) for own in arrays(mask)], axis=-1)
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(f"The action mask {mask!r:.120} does not have the form of {action.space}: {error}.") from None
+
+
 def first_dead_end(action: Layout, masks: np.ndarray) -> int | None:
     """The first row in which some choice has no legal option."""
     bounds = itertools.pairwise(action.choice_offsets - action.n_continuous)
@@ -59,8 +79,7 @@ def first_dead_end(action: Layout, masks: np.ndarray) -> int | None:
 def _row(mask: Any, action: Layout, env_name: str) -> np.ndarray:
     if mask is None:
         raise InputError(f"{env_name} gives an action mask in some states only. Give one always, or use --no-masks.")
-    is_in_parts = isinstance(mask, tuple | list) and len(mask) and np.ndim(mask[0])  # Gymnasium's form
-    row = np.concatenate(mask, axis=None) if is_in_parts else np.ravel(mask)
+    row = (mask if isinstance(mask, np.ndarray) else flat_mask(action, mask)).ravel()
     if row.shape != (action.options,) or row.dtype.kind not in "biuf" or (row < 0).any():
         raise InputError(
             f"{env_name} gave the action mask {mask!r:.120}, but {action.space} needs {action.options} flags, true "

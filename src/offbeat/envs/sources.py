@@ -217,6 +217,8 @@ def _make(source: EnvSource) -> Any:
     if source.registration is None:
         return _limited(creator(**source.kwargs), source)
     if source.has_atari_steps and source.is_atari:
+        if source.kwargs.get("frameskip", 1) != 1:
+            raise InputError("The Atari preprocessing skips frames itself. Leave frameskip out, or use --no-atari.")
         return _limited(AtariSteps(gym.make(source.registration, **{**source.kwargs, "frameskip": 1})), source)
     try:
         return gym.make(source.registration, max_episode_steps=source.max_episode_steps, **source.kwargs)

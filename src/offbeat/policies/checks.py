@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from offbeat.envs.images import image_scales
 from offbeat.envs.layout import Layout, Leaves
-from offbeat.envs.masks import first_dead_end
+from offbeat.envs.masks import first_dead_end, flat_mask
 from offbeat.errors import InputError
 
 
@@ -14,9 +15,7 @@ def check_spaces(
 ) -> None:
     """Each pair is an observation's layout and an action's. `is_inferred` says that `own` was guessed from data."""
     for ours, theirs in zip(own, given, strict=True):
-        # An observation's bounds are never used, but an action's decide what the outputs mean.
-        has_bounds = ours.role == "action" and not is_inferred
-        if ours.signature != theirs.signature or (has_bounds and not _same_bounds(ours, theirs)):
+        if ours.signature != theirs.signature or not (is_inferred or _same_bounds(ours, theirs)):
             fix = "Clone it again with --env." if is_inferred else "Give an environment with the same spaces."
             raise InputError(
                 f"The policy's {ours.role} space is {ours.space}, but {env_name} has {theirs.space}. {fix}"
@@ -35,9 +34,7 @@ def checked_mask(layout: Layout, mask: Any, rows: int) -> np.ndarray | None:
     if mask is None:
         return None
     options = layout.options
-    if isinstance(mask, tuple) and np.ndim(mask[0]):  # Gymnasium's form: an array for each choice
-        mask = np.concatenate(mask, axis=-1)
-    legal = np.asarray(mask, dtype=bool)
+    legal = flat_mask(layout, mask).astype(bool)
     if not options or legal.shape not in ((options,), (rows, options)):
         raise InputError(f"The mask has shape {legal.shape}, but {layout.space} has {options} options.")
     legal = np.broadcast_to(legal, (rows, options))
@@ -54,5 +51,8 @@ def checked_first(first: Any, rows: int) -> np.ndarray:
 
 
 def _same_bounds(first: Layout, second: Layout) -> bool:
+    """An action's decide what the outputs mean. An observation's only say what is an image, and how bright."""
+    if first.role == "observation":
+        return image_scales(first) == image_scales(second)
     boxes = [(a.space, b.space) for a, b in zip(first.leaves, second.leaves, strict=True) if a.is_continuous]
     return all(np.allclose([a.low, a.high], [b.low, b.high], rtol=1e-6, atol=0) for a, b in boxes)

@@ -12,6 +12,7 @@ class NetworkConfig:
     activation: Literal["tanh", "relu"] = setting("tanh", "of the hidden layers")
     normalise_obs: bool = setting(True, "standardise Box observations other than images")
     frames: int | None = setting(None, "observations to stack (default: 1, or 4 for Atari)", at_least=1, at_most=256)
+    images: bool = setting(True, "read grids of pixels as images, rather than as vectors")
     image_size: int | None = setting(
         None, "scale longer sides of images down to this (default: 84, if one is over 128)", at_least=16
     )

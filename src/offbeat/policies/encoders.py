@@ -2,11 +2,13 @@
 
 import copy
 import inspect
+import math
 import os
 from dataclasses import replace
 from typing import Any
 
 import torch
+from gymnasium import spaces
 from torch import nn
 
 from offbeat.envs.user_files import is_file_reference, load_callable
@@ -25,7 +27,7 @@ def with_encoder(spec: PolicySpec, encoder: Any, seed: int = 0) -> PolicySpec:
     images = [torch.zeros(_TRIAL_ROWS, senses.frames, *own.shape, dtype=torch.uint8) for own in senses.pictures]
     tree = observation_tree(spec, features, images)
     with seeded_torch(seed), torch.no_grad():
-        module = copy.deepcopy(_made(encoder, spec)).to("cpu").float().eval()
+        module = copy.deepcopy(_made(encoder, _space_of(tree))).to("cpu").float().eval()
         try:
             output = module(tree)  # which also gives lazy layers their sizes
         except Exception as error:
@@ -41,13 +43,21 @@ def with_encoder(spec: PolicySpec, encoder: Any, seed: int = 0) -> PolicySpec:
     return replace(spec, encoder=module, encoder_width=width)
 
 
-def _made(encoder: Any, spec: PolicySpec) -> nn.Module:
+def _space_of(tree: Any) -> spaces.Space:
+    if isinstance(tree, dict):
+        return spaces.Dict([(key, _space_of(own)) for key, own in tree.items()])
+    if isinstance(tree, tuple):
+        return spaces.Tuple(map(_space_of, tree))
+    return spaces.Text(1) if isinstance(tree, str) else spaces.Box(-math.inf, math.inf, tuple(tree.shape[1:]))
+
+
+def _made(encoder: Any, space: spaces.Space) -> nn.Module:
     given = os.fspath(encoder) if isinstance(encoder, os.PathLike) else encoder
     made = load_callable(given) if isinstance(given, str) and is_file_reference(given) else given
     if callable(made) and not isinstance(made, nn.Module):
         parameters = inspect.signature(made).parameters.values()
         needed = [own for own in parameters if own.default is own.empty and own.kind <= own.POSITIONAL_OR_KEYWORD]
-        made = made(*[spec.obs.space][: len(needed)])
+        made = made(*[space][: len(needed)])
     if not isinstance(made, nn.Module):
         raise InputError(
             f"encoder (--encoder) is {encoder!r:.80}, but must be a torch.nn.Module, a class or function that "

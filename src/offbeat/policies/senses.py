@@ -4,6 +4,7 @@ The result is what the policy *sees*: the other leaves in their own dtype and or
 (frames, height, width, channels). With one frame and no image, that is the observation itself.
 """
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,6 +20,7 @@ LUMINANCE = np.array([0.299, 0.587, 0.114], np.float32)
 @dataclass(frozen=True)
 class Preprocessing:
     frames: int = 1
+    images: bool = True
     image_size: int | None = None
     """An image's longer sides are scaled down to this."""
     atari: bool = False
@@ -64,10 +66,11 @@ class Picture:
 class Senses:
     def __init__(self, obs: Layout, preprocessing: Preprocessing) -> None:
         self.obs, self.frames = obs, preprocessing.frames
-        self.order = sorted(range(len(obs.leaves)), key=lambda index: is_image(obs.leaves[index]))
+        is_picture = [preprocessing.images and is_image(leaf) for leaf in obs.leaves]
+        self.order = sorted(range(len(obs.leaves)), key=is_picture.__getitem__)
         """For each leaf that is seen, its place in the observation."""
         leaves = [obs.leaves[index] for index in self.order]
-        self.pictures = [_picture(leaf, preprocessing) for leaf in leaves if is_image(leaf)]
+        self.pictures = [_picture(leaf, preprocessing) for leaf in itertools.compress(obs.leaves, is_picture)]
         self.is_identity = self.frames == 1 and not self.pictures
         self.vectors = _stacked_layout(obs, leaves[: len(leaves) - len(self.pictures)], self.frames)
         images = (replace(own.leaf, shape=(self.frames, *own.shape), dtype=np.dtype(np.uint8)) for own in self.pictures)

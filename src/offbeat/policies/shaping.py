@@ -1,12 +1,15 @@
 """From settings and spaces to a policy's spec, and back."""
 
+import math
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import numpy as np
+
 from offbeat.envs.images import image_shape, is_image
-from offbeat.envs.layout import Layout
+from offbeat.envs.layout import Layout, Leaf
 from offbeat.envs.masks import MASK_PLACES
-from offbeat.errors import InputError
+from offbeat.errors import InputError, notify
 from offbeat.policies.config import NetworkConfig
 from offbeat.policies.senses import Preprocessing
 from offbeat.policies.spec import PolicySpec
@@ -18,17 +21,35 @@ ATARI_FRAMES = 4
 
 
 def new_spec(config: NetworkConfig, obs: Layout, action: Layout, *, is_atari: bool) -> PolicySpec:
-    longest = max((max(image_shape(leaf)[:2]) for leaf in obs.leaves if is_image(leaf)), default=0)
+    images = [leaf for leaf in obs.leaves if config.images and is_image(leaf)]
+    longest = max((max(image_shape(leaf)[:2]) for leaf in images), default=0)
+    for leaf in obs.leaves if config.images else ():
+        _mention_surprises(leaf)
     if not longest and (config.atari or config.image_size):
         raise InputError(
             f"{'atari' if config.atari else 'image_size'} is for images, but {obs.space} holds none. An image is a "
             "Box of 16 by 16 or more, from 0 to 255 or to 1."
         )
     atari = is_atari and longest > 0 if config.atari is None else config.atari
+    if atari and not is_atari:
+        notify("This is no id of ale_py's, so atari changes what the policy sees, but skips no frames.")
     image_size = config.image_size or (USUAL_IMAGE_SIZE if longest > LARGEST_UNSCALED else None)
-    preprocessing = Preprocessing(config.frames or (ATARI_FRAMES if atari else 1), image_size, atari)
+    preprocessing = Preprocessing(config.frames or (ATARI_FRAMES if atari else 1), config.images, image_size, atari)
     memory = config.memory_size if config.memory == "gru" else 0
     return PolicySpec(obs, action, config.hidden, config.activation, preprocessing=preprocessing, memory=memory)
+
+
+def _mention_surprises(leaf: Leaf) -> None:
+    if is_image(leaf) and leaf.dtype.kind == "f":
+        notify(
+            f"{leaf.name} is read as an image, so it is clipped to its bounds and kept in 256 levels. "
+            "--no-images keeps its numbers."
+        )
+    elif not is_image(leaf) and leaf.dtype == np.uint8 and len(leaf.shape) > 2 and math.prod(leaf.shape) > 10_000:
+        notify(
+            f"{leaf.name}, of shape {leaf.shape}, is read as one long vector. If it is a stack of images, "
+            "give single ones, and --frames."
+        )
 
 
 def with_masks(spec: PolicySpec, config: NetworkConfig, has_masks: bool, where: str) -> PolicySpec:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from offbeat.envs.images import is_image
+from offbeat.envs.images import image_scales
 from offbeat.envs.layout import Layout, layout_of
 from offbeat.envs.spaces import space_from_json, space_to_json
 from offbeat.policies.checks import check_spaces
@@ -87,7 +87,7 @@ class PolicySpec:
 
     def in_spaces(self, obs: Layout, action: Layout) -> "PolicySpec":
         """For spaces that fit. An observation's bounds decide what is an image, so it keeps its own."""
-        return replace(self, action=action, obs=obs if _images_in(obs) == _images_in(self.obs) else self.obs)
+        return replace(self, action=action, obs=obs if image_scales(obs) == image_scales(self.obs) else self.obs)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -157,10 +157,6 @@ def with_actions_mapped(spec: PolicySpec, weights: Tensors, scale: np.ndarray, s
 def with_logits_scaled(spec: PolicySpec, weights: Tensors, factor: float) -> Tensors:
     scale = np.where(np.arange(spec.action.width) < spec.action.n_continuous, 1.0, factor)
     return _with_outputs_mapped(spec, weights, scale, np.zeros_like(scale))
-
-
-def _images_in(obs: Layout) -> list[float]:
-    return [is_image(leaf) and leaf.space.high.max() for leaf in obs.leaves]
 
 
 def _with_outputs_mapped(spec: PolicySpec, weights: Tensors, scale: np.ndarray, shift: np.ndarray) -> Tensors:

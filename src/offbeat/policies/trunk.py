@@ -120,6 +120,7 @@ def first_weights(spec: PolicySpec, seed: int) -> Tensors:
 def observation_tree(spec: PolicySpec, features: Tensor, images: list[Tensor]) -> Any:
     """What an encoder is given: the observation's own tree, with a batch of float32 at each leaf."""
     senses, layout = spec.senses, spec.senses.vectors
+    features = features.clone()  # an encoder may work in place
 
     def vector(leaf: Leaf) -> Tensor:
         if leaf.is_continuous:

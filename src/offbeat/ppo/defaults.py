@@ -83,7 +83,7 @@ def choose_workers(
         None if splittable else "a vector environment cannot be split"
     )
     if config.ray is not None and (obstacle or config.workers == 0):
-        raise InputError(f"ray runs the environments in workers, but {obstacle or 'workers is 0'}. Leave --ray out.")
+        raise InputError(f"ray runs the environments in workers, but {obstacle or 'workers is 0'}. Use --ray none.")
     if config.workers is None:
         fewest_steps, fewest_rows = WORKERS_PAY_FROM["gymnasium" if source.is_part_of_gymnasium else "other"]
         workers = min(usable_cores(), envs)

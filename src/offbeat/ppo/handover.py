@@ -140,8 +140,8 @@ def softened(anchor: Anchor, spec: PolicySpec, factor: float) -> Anchor:
 def advanced(anchor: Anchor, weights: Tensors, rows: int, config: PPOConfig) -> Anchor:
     """After an update on `rows` steps that led to `weights`."""
     share = 1 / (config.averaged_updates or 1)
-    mean_actor = {
-        name: np.asarray(weights[name] + (1 - share) * (mean - weights[name])) if mean.dtype.kind == "f" else mean
-        for name, mean in anchor.mean_actor.items()
+    moved = {name: mean for name, mean in anchor.mean_actor.items() if not np.array_equal(mean, weights[name])}
+    mean_actor = anchor.mean_actor | {
+        name: np.asarray(weights[name] + (1 - share) * (mean - weights[name])) for name, mean in moved.items()
     }
     return replace(anchor, mean_actor=mean_actor, steps=anchor.steps + rows)

@@ -110,7 +110,7 @@ class Learner:
             plan = replace(plan, actor=plan.actor._replace(rate=ramp * plan.actor.rate))
             batch = handover.held(batch, self._anchor, self.spec, self.config, hold, self.weights)
         stats = self._engine.update(batch, plan)
-        self.weights = _finite(self._engine.weights(), self.updates + 1)
+        self.weights = _finite(self._engine.weights(), self.weights, self.updates + 1)
         if self._anchor is None:
             # Only now, so that the sampler and this update saw the same features and the first ratio was 1.
             self._obs_moments = self._obs_moments.updated(seen)
@@ -226,9 +226,10 @@ def _summary(stats: Stats, plan: Plan) -> dict[str, float]:
     return summary | {"epochs": len(stats.actor) / plan.minibatches}
 
 
-def _finite(weights: Tensors, update: int) -> Tensors:
+def _finite(weights: Tensors, before: Tensors, update: int) -> Tensors:
     for name, values in weights.items():
-        if not np.isfinite(values).all():
+        # An encoder's buffer may hold an infinity by design.
+        if not (np.isfinite(values).all() or np.array_equal(values, before[name])):
             raise RunError(
                 f"Update {update} made {name} non-finite, although the environment's numbers were finite. "
                 "Lower the learning rate, or leave normalise_obs and scale_rewards on."

@@ -78,7 +78,7 @@ class RaySampler:
         # A local cluster is started under another home folder, which is not for the user's simulator.
         self._home = os.environ.get("HOME") if address == LOCAL else None
         with contextlib.ExitStack() as stack:
-            parcel = parcel_for(assignment)
+            parcel = parcel_for(assignment, stays_here=address == LOCAL)
             stack.enter_context(connected(address))
             stack.callback(self._dismiss)
             self._parcel, self._class = ray.put(parcel), ray.remote(_Actor)

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import signal
+import site
 import socket
 import tempfile
 import threading
@@ -23,6 +24,8 @@ _GREETING, _SETTINGS_FRAME = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\
 
 def check_reachable(address: str) -> None:
     """Ray itself would try for minutes."""
+    if address == AUTO:
+        address = os.environ.get("RAY_ADDRESS") or ray._private.utils.read_ray_address() or AUTO
     if address in (LOCAL, AUTO) or ray.is_initialized():
         return
     try:
@@ -72,7 +75,7 @@ def _kept_to_itself(home: Path) -> Iterator[None]:
     """A new cluster listens on loopback alone. Without this file it would probe the clouds' metadata addresses."""
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     changes = {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    changes["RAY_worker_niceness"] = "0"
+    changes |= {"RAY_worker_niceness": "0", "PYTHONUSERBASE": site.getuserbase()}
     constants = ray._private.ray_constants  # which has read the one about clusters already
     before, was_open = {name: os.environ.get(name) for name in changes}, constants.ENABLE_RAY_CLUSTER
     os.environ.update(changes)

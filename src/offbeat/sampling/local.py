@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from offbeat.envs.sources import EnvSource, open_envs
-from offbeat.errors import RunError
+from offbeat.errors import RunError, notify
 from offbeat.policies.actions import ActionMap
 from offbeat.policies.spec import PolicySpec
 from offbeat.sampling.rollout import Request, Rollout
@@ -52,7 +52,7 @@ class LocalSampler:
                 self._scene = Scene(self._envs, assignment.spec, assignment.source.name)
             except Unusable as fault:
                 raise self._unusable(0, fault.env, fault.what, 0) from None
-            self._obs = self._scene.seen
+            self._obs, self._began_with_a_mask = self._scene.seen, self._envs.masks_in_info()[0] is not None
             self.close = stack.pop_all().close
 
     def submit(self, request: Request) -> None:
@@ -63,6 +63,8 @@ class LocalSampler:
         self._actor.load(request.weights, request.normaliser)
         rollout = self._play(request)
         self._check(rollout, request.steps_before)
+        if not (self._steps_taken or self._assignment.envs.start):
+            self._mention_late_masks()
         self._steps_taken += len(request.noise)
         return rollout
 
@@ -117,6 +119,14 @@ class LocalSampler:
             masks=masks,
             memory=memory,
         )
+
+    def _mention_late_masks(self) -> None:
+        is_missed = not (self._began_with_a_mask or self._assignment.spec.uses_masks)
+        if is_missed and any(mask is not None for mask in self._envs.masks_in_info()):
+            notify(
+                f"{self._assignment.source.name} gives info['action_mask'] in step() but not in reset(), "
+                "so it is not used."
+            )
 
     def _check(self, rollout: Rollout, steps_before: int) -> None:
         """Raise for the earliest value that no learner could use."""

@@ -5,6 +5,7 @@ import io
 import os
 import sys
 import sysconfig
+import tempfile
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -23,15 +24,16 @@ _MARKERS = ("pyvenv.cfg", "conda-meta", "metrics.jsonl")
 @dataclass(frozen=True)
 class Parcel:
     roots: tuple[str, ...]
-    archive: bytes
-    """A zip file, in which root number i is the folder `i`."""
+    archive: bytes | None
+    """A zip file, in which root number i is the folder `i`. None where the roots can be used as they are."""
     working_folder: str
 
     def unpack(self, folder: Path) -> None:
         """Makes it importable. If the user worked inside it, so does this process, for the sake of relative paths."""
-        with zipfile.ZipFile(io.BytesIO(self.archive)) as archive:
-            archive.extractall(folder)
-        sys.path[:0] = [str(folder / str(number)) for number in range(len(self.roots))]
+        if self.archive is not None:
+            with zipfile.ZipFile(io.BytesIO(self.archive)) as archive:
+                archive.extractall(folder)
+        sys.path[:0] = [self._moved(root, folder) for root in self.roots]
         with contextlib.suppress(OSError):
             os.chdir(self._moved(self.working_folder, folder))
 
@@ -42,18 +44,21 @@ class Parcel:
         return replace(assignment, source=replace(assignment.source, target=self._moved(text, folder)))
 
     def _moved(self, path: str, folder: Path) -> str:
-        for number, root in enumerate(self.roots):
+        for number, root in enumerate(self.roots if self.archive is not None else ()):
             if Path(path).is_relative_to(root):
                 return str(folder / str(number) / Path(path).relative_to(root))
         return path
 
 
-def parcel_for(assignment: Assignment) -> Parcel:
+def parcel_for(assignment: Assignment, *, stays_here: bool) -> Parcel:
     roots = tuple(dict.fromkeys(str(import_root(file)) for file in _user_files(assignment)))
+    if stays_here or not roots:
+        return Parcel(roots, None, str(Path.cwd()))
     files = {f"{number}/{file.relative_to(root)}": file for number, root in enumerate(roots) for file in _files(root)}
-    if sum(file.stat().st_size for file in files.values()) > MOST_BYTES:
-        notify(f"{', '.join(roots)} holds over {MOST_BYTES >> 20} MB, so only its .py files go to the cluster.")
-        files = {name: file for name, file in files.items() if file.suffix == ".py"}
+    is_catch_all = any(Path(root) in (Path.home().resolve(), Path(tempfile.gettempdir()).resolve()) for root in roots)
+    is_code_only = is_catch_all or sum(file.stat().st_size for file in files.values()) > MOST_BYTES
+    files = {name: file for name, file in files.items() if file.suffix == ".py" or not is_code_only}
+    notify(f"Sending {len(files):,} files{' (.py only)' * is_code_only} from {', '.join(roots)} to the cluster.")
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", strict_timestamps=False) as archive:
         for name, file in files.items():

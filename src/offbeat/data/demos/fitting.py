@@ -13,6 +13,7 @@ from offbeat.data.demos.roles import stem
 from offbeat.data.demos.sheet import Sheet
 from offbeat.envs.images import is_image
 from offbeat.envs.layout import Layout, Leaf, Leaves, layout_of
+from offbeat.envs.stepping import MASK_KEY
 from offbeat.errors import InputError
 
 MOST_INFERRED_OPTIONS = 256
@@ -61,7 +62,13 @@ def infer_action_space(sheets: Sequence[Sheet], known: Space | None = None) -> S
     start = np.minimum(low, 0)
     if (values == np.rint(values)).all() and (high - start < MOST_INFERRED_OPTIONS).all():
         sizes, start = (high - start + 1).astype(np.int64), start.astype(np.int64)
-        return spaces.Discrete(sizes[0], start=start[0]) if width == 1 else spaces.MultiDiscrete(sizes, start=start)
+        masks = sheets[0].roles.mask or [name for name in sheets[0].roles.obs if stem(name).startswith(MASK_KEY)]
+        flags = sum(math.prod(sheets[0].columns[name].shape[1:]) for name in masks)  # some may never have been taken
+        return (
+            spaces.Discrete(max(sizes[0], flags), start=start[0])
+            if width == 1
+            else spaces.MultiDiscrete(sizes, start=start)
+        )
     return _box(low - (low == high), high + (low == high))
 
 
