@@ -18,6 +18,7 @@ from offbeat.cloning.rows import Rows, fit_normaliser, fit_of, prepare
 from offbeat.data.demos.reading import Demos
 from offbeat.data.demos.seeing import Sight
 from offbeat.envs.sources import EnvSource
+from offbeat.host import keep_freed_memory
 from offbeat.policies.inputs import Embed, Inputs
 from offbeat.policies.modules import ActorCritic, threads_for, usable_device
 from offbeat.policies.normaliser import Normaliser
@@ -51,6 +52,8 @@ def run_cloning(
     """Train from the folder's checkpoint, or from `start` or fresh weights if it has none."""
     assert config.effective_batch is not None
     checkpoint, metadata = folder.read_checkpoint(), folder.read_config()["metadata"]
+    if spec.senses.pictures:
+        keep_freed_memory()
     sight = Sight(demos, spec.senses)
     normaliser = _normaliser(config, demos, sight, start, checkpoint[0] if checkpoint else None)
     rows = prepare(

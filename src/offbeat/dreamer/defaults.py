@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from offbeat.dreamer import machine
+from offbeat import host
 from offbeat.dreamer.config import DreamConfig
 from offbeat.dreamer.replay import bytes_a_row
 from offbeat.dreamer.senses import IMAGE_SIZES
@@ -91,7 +91,7 @@ def replay_capacity(config: DreamConfig, spec: AgentSpec, kept_rows: int = 0, st
         raise InputError(f"replay_size is {own.replay_size}, but these settings need at least {needed} rows.")
     limit = own.replay_size or LARGEST_REPLAY[own.preset]
     judged, row = own.replay_size or min(limit, rows), bytes_a_row(spec)
-    if COPIES_WHILE_SAVING * judged * row > (memory := machine.memory_bytes()):
+    if COPIES_WHILE_SAVING * judged * row > (memory := host.memory_bytes()):
         raise InputError(
             f"A replay of {judged:,} rows would take {judged * row / 2**30:,.1f} GiB, and {COPIES_WHILE_SAVING} times "
             f"that while it is saved, but this machine has {memory / 2**30:,.1f} GiB of memory. Give a --replay-size "

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from offbeat import storage
-from offbeat.dreamer import defaults, machine
+from offbeat import host, storage
+from offbeat.dreamer import defaults
 from offbeat.dreamer.collector import Collector
 from offbeat.dreamer.config import DreamConfig
 from offbeat.dreamer.foresight import foresight
@@ -46,7 +46,7 @@ class Task:
 def run_dreamer(folder: RunFolder, config: DreamConfig, task: Task, watch: Watch) -> Result:
     """Train from the folder's checkpoint, or from the task's start or fresh weights if it has none."""
     assert config.steps is not None
-    machine.keep_freed_memory()
+    host.keep_freed_memory()
     tensors, saved = folder.read_checkpoint() or (None, {})
     learner, replay = _restored(config, task, tensors, saved.get("steps", 0))
     del tensors  # a second copy of the replay

@@ -1,11 +1,7 @@
-"""What the learner asks of the machine: a compiler if there is one, memory, and torch's global switches."""
+"""What the learner asks of the machine: a compiler if there is one, and torch's global switches."""
 
 import contextlib
-import ctypes
-import os
-import platform
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -14,9 +10,6 @@ from offbeat.errors import notify
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Value = TypeVar("Value")
-
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class Compiler:
@@ -55,22 +48,3 @@ def flushed_denormals() -> Iterator[None]:
         yield
     finally:
         torch.set_flush_denormal(was_flushing)
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back at once, and every update would then fault the same pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-
-
-def memory_bytes() -> float:
-    """The machine's, or its container's if that is less. Infinite where neither can be found."""
-    limits = [float("inf")]
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for name in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(name).read_text()))
-    return min(limits)

@@ -1,12 +1,12 @@
 """The automatic choices. Each follows a fixed rule on the spaces, the budget and the core count."""
 
 import math
-import os
 from dataclasses import replace
 from typing import Literal, TypeVar
 
 from offbeat.envs.sources import EnvSource
 from offbeat.errors import InputError
+from offbeat.host import usable_cores
 from offbeat.policies.shaping import resolved_by
 from offbeat.policies.spec import PolicySpec
 from offbeat.ppo.config import PPOConfig
@@ -95,10 +95,6 @@ def choose_workers(
     if config.workers > envs:
         raise InputError(f"workers is {config.workers}, but envs is only {envs}. Each worker needs one.")
     return config.workers
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _rollout_rows(steps: int, has_images: bool) -> int:

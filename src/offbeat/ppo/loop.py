@@ -6,6 +6,7 @@ from offbeat.auditing.logbook import MismatchLog
 from offbeat.data.demos.reading import Demos
 from offbeat.envs.sources import EnvSource
 from offbeat.errors import notify
+from offbeat.host import keep_freed_memory
 from offbeat.policies.policy import Policy
 from offbeat.policies.spec import PolicySpec
 from offbeat.ppo.config import PPOConfig
@@ -32,6 +33,8 @@ def run_ppo(
     assert config.envs is not None and config.rollout_steps is not None
     tensors, saved = folder.read_checkpoint() or (None, {})
     metadata = folder.read_config()["metadata"]
+    if spec.senses.pictures:
+        keep_freed_memory()
 
     with contextlib.ExitStack() as stack:
         pipeline = stack.enter_context(contextlib.closing(Pipeline(config, source, spec, saved.get("steps", 0))))
