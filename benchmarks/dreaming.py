@@ -45,10 +45,16 @@ def control(env: str, steps: int, folder: Path, seed: int, **settings: Any) -> R
 
 
 def sparse(folder: Path, seed: int) -> Rows:
+    """A lake from Gymnasium's own generator, on which a random policy needs 4 million steps for one success."""
+    lake = {"is_slippery": False, "desc": generate_random_map(10, seed=0)}
     for explore in ("bonus", "none"):
-        settings = {"env_kwargs": {"is_slippery": False, "desc": generate_random_map(10, seed=0)}, "explore": explore}
-        for result, time in control("FrozenLake-v1", 20_000, folder / explore, seed, **settings):
-            yield [f"`{explore}`: {result}", time]
+        settings = {"env_kwargs": lake, "explore": explore, "seed": seed, "eval_every": 2000, "eval_episodes": 3}
+        run = trained(folder / explore / f"seed-{seed}", "FrozenLake-v1", steps=20_000, **settings)
+        offbeat.resume(run, steps=40_000, progress=False)
+        first = next((f"at {row['steps']:,}" for row in metrics(run) if row.get("eval_return")), "never")
+        cells = len(np.unique(load_tensors(run / "checkpoint.safetensors")[0]["replay.obs.0"]))
+        final = offbeat.evaluate(run, episodes=EPISODES).mean_return
+        yield [f"`{explore}`: {final:.2g} at 40,000 steps; first solved {first}; {cells} cells", minutes(run)]
 
 
 def maze(folder: Path, seed: int) -> Rows:
