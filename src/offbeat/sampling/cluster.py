@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray.exceptions import ActorUnschedulableError, ObjectLostError, OutOfMemoryError, RayActorError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from offbeat.envs.user_files import pickled
@@ -24,7 +25,7 @@ from offbeat.version import __version__
 
 MOST_LOSSES_IN_A_ROW = 3
 _SECONDS_TO_CLOSE = 3.0
-_LOST = (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError, ray.exceptions.OutOfMemoryError)
+_LOST = (RayActorError, ActorUnschedulableError, ObjectLostError, OutOfMemoryError)
 
 
 class _Actor:
@@ -107,7 +108,8 @@ class RaySampler:
         load = Counter(other.node for other in self._members if other is not member)
         # A node that has just failed may still count as alive.
         member.node = node = max(cpus, key=lambda node: (node != member.node, cpus[node] / (1 + load[node])))
-        placed = self._class.options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True))
+        # Ray ignores a soft affinity for an actor that reserves nothing, and places it at random.
+        placed = self._class.options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
         member.actor = placed.remote(self._parcel, pickled(member.assignment), __version__, self._home)
         member.answers.clear()
         return member
