@@ -17,6 +17,8 @@ _LLAMA_LIKE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 
 _LLAMA_LIKE |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 SHAPES: dict[str, dict[str, Any]] = {
     "llama": _LLAMA_LIKE,
+    # Heads wide enough for the fused sampler, each with a norm.
+    "qwen3": _LLAMA_LIKE | {"head_dim": 16},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 96},
     # A sliding window, and logits that are capped after the head.
     "gemma2": _LLAMA_LIKE | {"head_dim": 8, "sliding_window": 4, "final_logit_softcapping": 3.0},
@@ -34,7 +36,7 @@ def save_model(folder: Path, shape: str, characters: str = string.printable[:95]
     special = dict(zip(("unk_token", "bos_token", "eos_token"), SPECIAL, strict=True))
     transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=CHAT, **special).save_pretrained(folder)
     usual = {"vocab_size": len(vocabulary), "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.2}
-    config = transformers.AutoConfig.for_model(shape, **usual | SHAPES[shape] | changes)
+    config = transformers.AutoConfig.for_model(shape, **usual | SHAPES.get(shape, _LLAMA_LIKE) | changes)
     with torch.random.fork_rng():
         torch.manual_seed(0)
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)

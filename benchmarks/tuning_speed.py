@@ -34,12 +34,13 @@ def sampling(precisions: list[str]) -> Iterator[list[str]]:
 
     from offbeat.language.forward import Halves, padded
     from offbeat.language.law import Law
+    from offbeat.language.linear import calibrated
     from offbeat.language.models import Recipe, open_model
     from offbeat.language.playing import complete
     from offbeat.language.records import prompt_ids
     from offbeat.language.sampler import sample
     from offbeat.language.scoring import score
-    from offbeat.language.twin import Twin, calibrated
+    from offbeat.language.twin import Twin
 
     model, plain = (open_model(Recipe(MODEL, lora_rank=rank), "cpu") for rank in (16, None))
     prompts, others = ([prompt_ids(model, chat(own), NEW_TOKENS) for own in part] for part in (TOPICS[:4], TOPICS[4:]))
@@ -49,8 +50,8 @@ def sampling(precisions: list[str]) -> Iterator[list[str]]:
 
     def own(twin: Twin) -> Any:
         twin.take_weights()
-        with twin.running() as halves:
-            return sample(halves, prompts, GROUP, NEW_TOKENS, [], Law(), rng)
+        with twin.running() as reader:
+            return sample(reader, prompts, GROUP, NEW_TOKENS, [], Law(), rng)
 
     options = {"do_sample": True, "top_k": 0, "min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
     engines: dict[str, Callable[[], Any]] = {

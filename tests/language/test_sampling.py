@@ -8,10 +8,12 @@ from tiny_models import SHAPES
 
 from offbeat.language import scoring
 from offbeat.language.forward import Halves
+from offbeat.language.fused import Fused
 from offbeat.language.law import Law
+from offbeat.language.linear import calibrated
 from offbeat.language.sampler import sample
 from offbeat.language.scoring import score
-from offbeat.language.twin import Twin, calibrated
+from offbeat.language.twin import Twin
 
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [12], [20, 21, 22]]
 STOPS = list(range(30, 40))
@@ -24,8 +26,8 @@ def plainly(network, prompt, ids, temperature=1.0):
 
 
 def sampled(twin, law, length=8):
-    with twin.running() as halves:
-        done = sample(halves, PROMPTS, 8, length, STOPS, law, np.random.default_rng(0))
+    with twin.running() as reader:
+        done = sample(reader, PROMPTS, 8, length, STOPS, law, np.random.default_rng(0))
     return [prompt for prompt in PROMPTS for _ in range(8)], done
 
 
@@ -75,6 +77,41 @@ def test_logits_are_made_a_chunk_at_a_time_and_each_prompt_is_read_once(model_of
     assert sum(rows for rows, _ in read[1:]) == sum(len(own.ids) - 1 for own in done)
 
 
+def stretched(kind, **more):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 100.0, "factor": 4.0, **more}}
+
+
+@pytest.mark.parametrize(
+    ("shape", "changes", "is_fused"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}, True),
+        ("llama", stretched("yarn", original_max_position_embeddings=24), True),
+        (
+            "llama",
+            stretched("llama3", original_max_position_embeddings=24, low_freq_factor=1.0, high_freq_factor=4.0),
+            True,
+        ),
+        ("llama", stretched("linear") | {"num_key_value_heads": 4}, True),
+        ("qwen2", {}, True),
+        ("qwen3", {"head_dim": 32}, True),
+        ("mistral", {"sliding_window": None}, True),
+        ("mistral", {"sliding_window": 4}, False),
+        ("llama", {"hidden_act": "gelu"}, False),
+    ],
+)
+def test_a_network_is_fused_only_where_that_gives_its_own_law(model_of, shape, changes, is_fused):
+    model = model_of(shape, **{"hidden_size": 64, "initializer_range": 0.1} | changes)
+    rng = torch.Generator().manual_seed(0)
+    for own in model.network.parameters():  # a new model's biases are all 0, and its norms' weights 1
+        own.data += 0.2 * torch.randn(own.shape, generator=rng) * (own.ndim == 1)
+    twin = Twin(model.network, "fp32", 7)
+    with twin.running() as reader:
+        assert isinstance(reader, Fused) == is_fused
+        (lone,) = sample(reader, [[12]], 1, 3, [], Law(), None)
+    assert np.abs(gaps(model, twin)).max() < 1e-4
+    assert plainly(model.network, [12], lone.ids).tolist() == pytest.approx(lone.logp_sampler, abs=1e-4)
+
+
 def test_truncation_keeps_the_worked_sets():
     logits = torch.tensor([[0.1, 0.5, 0.15, 0.25]]).log()
     assert Law(top_p=0.7).kept(logits).tolist() == [[False, True, False, True]]
@@ -109,7 +146,7 @@ def test_the_trainer_renormalises_over_the_samplers_set_and_not_its_own(model_of
     assert differing
 
 
-@pytest.mark.parametrize(("shape", "rank"), list(itertools.product(["llama", "gpt2"], [4, None])))
+@pytest.mark.parametrize(("shape", "rank"), list(itertools.product(["llama", "qwen3", "gpt2"], [4, None])))
 @pytest.mark.parametrize(("precision", "least", "most"), [("fp32", 0, 1e-5), ("bf16", 1e-3, 0.06), ("int8", 1e-3, 0.1)])
 def test_every_sampler_stays_near_the_trainer_as_its_weights_move(model_of, shape, rank, precision, least, most):
     model = model_of(shape, rank=rank)

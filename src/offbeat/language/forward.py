@@ -65,6 +65,13 @@ class Halves:
         """(n, width) to (n, vocabulary), in float32."""
         return (self._head(hidden) if self._is_plain else self._through_the_model(hidden)).float()
 
+    def first_logits(self, prompts: Sequence[Ids], room: int) -> tuple[Tensor, Past]:
+        hidden, past = self.start(prompts)
+        return self.logits(hidden), past
+
+    def next_logits(self, past: Past, tokens: Tensor) -> Tensor:
+        return self.logits(self.extend(past, tokens[:, None], torch.ones_like(tokens[:, None]))[:, 0])
+
     def _run(self, **inputs: Any) -> tuple[Tensor, Any]:
         caught = []
 

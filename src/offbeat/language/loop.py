@@ -13,13 +13,14 @@ from offbeat.auditing.watchdog import Watchdog
 from offbeat.language.config import TuneConfig
 from offbeat.language.law import Law
 from offbeat.language.learner import Batch, Learner
+from offbeat.language.linear import calibrated
 from offbeat.language.models import LanguageModel
 from offbeat.language.playing import complete, evaluation, rewarded
 from offbeat.language.policy import TextPolicy
 from offbeat.language.prompts import Prompt, fingerprint
 from offbeat.language.rewards import Reward
 from offbeat.language.sampler import sample
-from offbeat.language.twin import Twin, calibrated
+from offbeat.language.twin import Twin
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.interrupts import held_interrupts
 from offbeat.runs.journal import Journal, Row, Watch
@@ -109,9 +110,9 @@ def _collect(
     """Batch `number`, which follows from the seed and the weights alone, and what there is to log about it."""
     chosen = _prompts_of_batch(config, task.prompts, number)
     twin.take_weights()
-    with twin.running() as halves:
+    with twin.running() as reader:
         ids, rng = [own.ids for own in chosen], generator(config.seed, Stream.ACTIONS, number)
-        done = sample(halves, ids, config.group_size, config.max_new_tokens, task.model.stop_ids, learner.law, rng)
+        done = sample(reader, ids, config.group_size, config.max_new_tokens, task.model.stop_ids, learner.law, rng)
     owners = [prompt for prompt in chosen for _ in range(config.group_size)]
     rewards, seen = rewarded(task.model, task.rewards, owners, done, steps)
     if not np.isnan(rewards).all():

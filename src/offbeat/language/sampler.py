@@ -1,14 +1,26 @@
 """Sampling completions. A prompt is read once for its whole group, and a sequence that ends leaves the batch."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from offbeat.errors import RunError
-from offbeat.language.forward import Halves, Ids
+from offbeat.language.forward import Ids
 from offbeat.language.law import Law, draw, packed
+
+
+class Reader(Protocol):
+    """A network that gives (B, vocabulary) logits, and a past whose `select(rows)` keeps those rows."""
+
+    device: torch.device
+
+    def first_logits(self, prompts: Sequence[Ids], room: int) -> tuple[Tensor, Any]:
+        """At most `room` tokens will follow."""
+
+    def next_logits(self, past: Any, tokens: Tensor) -> Tensor: ...
 
 
 class Completion(NamedTuple):
@@ -23,7 +35,7 @@ class Completion(NamedTuple):
 
 @torch.no_grad()
 def sample(
-    halves: Halves,
+    reader: Reader,
     prompts: Sequence[Ids],
     group_size: int,
     max_new_tokens: int,
@@ -32,16 +44,16 @@ def sample(
     rng: np.random.Generator | None,
 ) -> list[Completion]:
     """`group_size` for the first prompt, then for the next. Without `rng`, it takes the likeliest tokens."""
-    count, device = len(prompts) * group_size, halves.device
+    count, device = len(prompts) * group_size, reader.device
     # Drawn ahead, so that no sequence depends on when another ended.
     uniform = None if rng is None else torch.from_numpy(rng.random((max_new_tokens, count))).to(device)
     ids, logp = np.zeros((count, max_new_tokens), np.int64), np.zeros((count, max_new_tokens), np.float32)
     sets: list[list[np.ndarray]] = [[] for _ in range(count)]
     lengths, live = np.zeros(count, np.int64), np.arange(count)
 
-    hidden, past = halves.start(prompts)
+    logits, past = reader.first_logits(prompts, max_new_tokens)
     rows = torch.arange(len(prompts), device=device).repeat_interleave(group_size)
-    logits = halves.logits(hidden)[rows]
+    logits = logits[rows]
     for position in range(max_new_tokens):
         kept = law.kept(logits)
         log_probs = law.log_probs(logits, kept)
@@ -58,8 +70,8 @@ def sample(
             break
         if not position or len(going) < len(live):
             past.select(rows[going])
-        live, tokens, rows = live[going], tokens[going, None], torch.arange(len(going), device=device)
-        logits = halves.logits(halves.extend(past, tokens, torch.ones_like(tokens))[:, 0])
+        live, rows = live[going], torch.arange(len(going), device=device)
+        logits = reader.next_logits(past, tokens[going])
     return [
         Completion(own[:n].tolist(), scores[:n], np.stack(bits) if bits else None, own[n - 1] not in stop_ids)
         for own, scores, bits, n in zip(ids, logp, sets, lengths, strict=True)
