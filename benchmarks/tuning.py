@@ -1,6 +1,7 @@
 """What language models learn: the two examples, and whether a correction saves a run from a bad sampler."""
 
 import argparse
+import operator
 import random
 import runpy
 import tempfile
@@ -40,46 +41,44 @@ def grid(home: Path) -> None:
     print_table(["Rows", "Minutes", "Unseen layouts solved", "By random actions"], [cells])
 
 
-def is_sorted(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
-    return [float(own == "".join(sorted(prompt[:-1]))) for prompt, own in zip(prompts, completions, strict=True)]
+def share_reversed(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
+    return [
+        sum(map(operator.eq, own, prompt[-2::-1])) / max(DIGITS, len(own))
+        for prompt, own in zip(prompts, completions, strict=True)
+    ]
 
 
 def mismatch(home: Path) -> None:
-    """A tiny model is cloned from answers that are mostly wrong, and then rewarded for sorting digits exactly."""
+    """A tiny model is cloned from answers that are mostly wrong, and then rewarded for reversing digits."""
     rng, shape = random.Random(0), {"hidden_size": 64, "intermediate_size": 128, "initializer_range": 0.05}
     model = save_model(home / "tiny", "llama", "0123456789=", **shape)
     prompts = ["".join(rng.choices("0123456789", k=DIGITS)) + "=" for _ in range(12_000)]
 
     def answer(prompt: str) -> str:
-        # Most teachers drop repeated digits, so the clone's likeliest answer is wrong wherever there are any.
-        return "".join(sorted(prompt[:-1] if rng.random() < 0.25 else set(prompt[:-1])))
+        # Three digits in four are one too large, so the clone's likeliest answer is wrong throughout.
+        return "".join(str((int(digit) + (rng.random() < 0.75)) % 10) for digit in prompt[-2::-1])
 
     rows = [{"prompt": own, "completion": answer(own)} for own in prompts[:8000]]
     cloning = {"full_weights": True, "effective_batch": 64, "learning_rate": 3e-3, "steps": 600, "progress": False}
     clone = offbeat.clone(rows, model=model, out=home / "clone", **cloning)
-    usual = {"prompts": prompts[8000:], "reward": is_sorted, "init": clone, "max_new_tokens": DIGITS + 1, "steps": 100}
-    usual |= {"learning_rate": 2e-4, "microbatch": 64, "eval_episodes": 300, "eval_every": 100, "progress": False}
+    usual = {"prompts": prompts[8000:], "reward": share_reversed, "init": clone, "max_new_tokens": DIGITS + 1}
+    usual |= {"steps": 150, "learning_rate": 3e-4, "microbatch": 64, "eval_episodes": 300, "eval_every": 50}
+    usual |= {"seeds": (0, 1, 2), "stop_on_bug": False, "progress": False}
     arms = {"exact": {"correction": "none"}}
     arms |= {
-        f"3-bit, `{own}`": {"sampler": "int8", "sampler_bits": 3, "correction": own}
+        f"2-bit, `{own}`": {"sampler": "int8", "sampler_bits": 2, "correction": own}
         for own in ("none", "token_tis", "seq_tis")
     }
 
     def table() -> Iterator[list[str]]:
         for number, (name, arm) in enumerate(arms.items()):
-            result = offbeat.tune(model, seeds=(0, 1, 2), stop_on_bug=False, out=home / f"arm-{number}", **usual, **arm)
-            runs = [metrics(own.run) for own in result.runs]
-            first, last = ([own[at]["eval_return"] for own in runs] for at in (0, -1))
+            runs = [metrics(own.run) for own in offbeat.tune(model, out=home / f"arm-{number}", **usual, **arm).runs]
+            curves = np.array([[row["eval_return"] for row in own if "eval_return" in row] for own in runs])
             k3 = np.median([row["mismatch_k3"] for own in runs for row in own[1:]])
-            yield [
-                name,
-                f"{k3:.2g}",
-                f"{np.mean(first):.2f}",
-                f"{np.mean(last):.2f}",
-                " / ".join(f"{x:.2f}" for x in last),
-            ]
+            each = " / ".join(f"{x:.2f}" for x in curves[:, -1])
+            yield [name, f"{k3:.2g}", *(f"{x:.2f}" for x in curves.mean(axis=0)), each]
 
-    print_table(["Sampler", "Median k3", "Before", "After", "Each seed"], table())
+    print_table(["Sampler", "Median k3", "Before", "50 steps", "100", "150", "Each seed"], table())
 
 
 if __name__ == "__main__":

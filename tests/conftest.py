@@ -11,6 +11,7 @@ from offbeat.cli import main
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests already run on every core
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.register_profile("fuzzing", deadline=None, max_examples=1000, database=None)
 settings.load_profile("seeded")
 
 

@@ -1,9 +1,10 @@
 """What offbeat raises and warns. Anything else that escapes comes from the user's code, or is a bug."""
 
+import contextlib
 import difflib
 import importlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 
 
@@ -32,6 +33,18 @@ def notify(message: str) -> None:
     warnings.warn(message, Notice, stacklevel=3)
 
 
+@contextlib.contextmanager
+def memory_explained(kind: type[Exception], message: str) -> Iterator[None]:
+    """torch has no MemoryError, but says so in a RuntimeError."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        is_from_torch = any(words in str(error) for words in ("can't allocate memory", "CUDA out of memory"))
+        if not (isinstance(error, MemoryError) or is_from_torch):
+            raise
+        raise kind(message) from error
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence offering the nearest known name, with a leading space, or nothing."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
@@ -44,7 +57,7 @@ def missing_extra(what: str, extra: str) -> InputError:
 
 
 def install_hint(extra: str) -> str:
-    return f'run `pip install ".[{extra}]"` in offbeat\'s folder'
+    return f'install offbeat again as before, with [{extra}] after its path, as in `pip install ".[{extra}]"`'
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -14,9 +14,12 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from offbeat.errors import InputError, did_you_mean
+from offbeat.formats import check_format
 
 Config = TypeVar("Config")
 
+USUAL_TIMEOUT = 600.0
+LARGEST_TEXT, DEEPEST_NESTING = 64 << 20, 64
 _BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le}
 _MULTIPLIERS = {"k": 1e3, "m": 1e6}
 _NOUNS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
@@ -30,12 +33,17 @@ def setting(
     above: float | None = None,
     at_most: float | None = None,
     placeholder: str | None = None,
+    is_internal: bool = False,
 ) -> Any:
-    """A dataclass field with its help text and bounds. The bounds of a tuple apply to each element."""
+    """A dataclass field with its help text and bounds. The bounds of a tuple apply to each element.
+
+    An internal one is chosen by a rule and saved with the run, but is no flag or keyword, so it may change.
+    """
     bounds = {"at least": at_least, "above": above, "at most": at_most}
     metadata = {
         "help": help,
         "placeholder": placeholder,
+        "is_internal": is_internal,
         "bounds": {words: limit for words, limit in bounds.items() if limit is not None},
     }
     return dataclasses.field(default=default, metadata=metadata)
@@ -52,15 +60,32 @@ def build(config_class: type[Config], values: Mapping[str, Any]) -> Config:
     return config_class(**checked)
 
 
+def refuse_internal(config_class: Any, keywords: Collection[str]) -> None:
+    for field in dataclasses.fields(config_class):
+        if field.metadata["is_internal"] and field.name in keywords:
+            raise InputError(f"There is no setting {field.name!r}. The preset decides that.")
+
+
 def convert(name: str, value: Any, kind: Any, bounds: Mapping[str, float] | None = None) -> Any:
     """`value` as the annotated type `kind`, within `bounds`, or an InputError that says what would do."""
     bounds = bounds or {}
     try:
         return _convert(value, kind, bounds)
+    except RecursionError:
+        raise InputError(f"{name} is nested over {DEEPEST_NESTING} deep. Flatten it.") from None
     except (ValueError, TypeError, OverflowError):
         limits = " and ".join(f"{words} {limit:g}" for words, limit in bounds.items())
         wanted = describe(kind) + (f", {limits}" if limits else "")
         raise InputError(f"{name} (--{name.replace('_', '-')}) is {value!r:.200}, but must be {wanted}.") from None
+
+
+def check_nesting(value: Any, room: int = DEEPEST_NESTING) -> None:
+    """Raises RecursionError well before whatever copies or prints the value would."""
+    if isinstance(value, Mapping | list | tuple):
+        if not room:
+            raise RecursionError(f"nested over {DEEPEST_NESTING} deep")
+        for inner in value.values() if isinstance(value, Mapping) else value:
+            check_nesting(inner, room - 1)
 
 
 def describe(kind: Any) -> str:
@@ -92,12 +117,16 @@ def read_file(name: str | os.PathLike, overridden: Collection[str] = ()) -> dict
     text = read_text(path)
     try:
         values = json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise InputError(f"{path} is nested over {DEEPEST_NESTING} deep. Flatten it.") from None
+    except ValueError as error:
         raise InputError(f"{path} is neither valid TOML nor valid JSON: {error}.") from error
     if not values:
         raise InputError(f"{path} holds no settings. Write some, such as `steps = 300000`, or leave it out.")
     if "format" in values and isinstance(values.get("settings"), dict):
-        stale = values.get("automatic", ()) if set(overridden) - {"seed"} else ()
+        check_format(path, values["format"])
+        automatic = values.get("automatic")
+        stale = automatic if isinstance(automatic, list) and set(overridden) - {"seed"} else ()
         values = {key: value for key, value in values["settings"].items() if key not in stale}
     if misplaced := values.keys() & {"env", "out"}:
         raise InputError(f"{path} sets {misplaced.pop()}, which belongs in the command rather than in a file.")
@@ -108,9 +137,12 @@ def read_file(name: str | os.PathLike, overridden: Collection[str] = ()) -> dict
 def read_text(path: Path) -> str:
     """A small text file, in whichever encoding and line ends an editor saved it."""
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(LARGEST_TEXT + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if len(content) > LARGEST_TEXT:
+        raise InputError(f"{path} is over {LARGEST_TEXT >> 20} MiB, which is too large for settings. Check the path.")
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError:
@@ -127,6 +159,7 @@ def _convert(value: Any, kind: Any, bounds: Mapping[str, float]) -> Any:
         return tuple(_convert(item, arguments[0], bounds) for item in _items(value))
     if origin is dict:
         value = json.loads(value) if isinstance(value, str) else value
+        check_nesting(value)
         acceptable = isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
     elif origin is Literal:
         acceptable = isinstance(value, str) and value in arguments

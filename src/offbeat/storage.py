@@ -13,8 +13,8 @@ import safetensors
 import safetensors.numpy
 
 from offbeat.errors import InputError, RunError
+from offbeat.formats import FORMAT_VERSION, check_format
 
-FORMAT_VERSION = 1
 PARTIAL_SUFFIX = ".partial"
 
 Tensors = dict[str, np.ndarray]
@@ -44,6 +44,11 @@ def replacing(path: Path) -> Iterator[Path]:
             scratch.unlink()
 
 
+def is_partial(path: Path) -> bool:
+    """Whether it is a scratch file: one that is being written, or that a killed process left."""
+    return path.name.startswith(".") and PARTIAL_SUFFIX in path.name
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     with replacing(path) as scratch, writing(path):
         scratch.write_bytes(content)
@@ -68,16 +73,6 @@ def page_path(name: str | os.PathLike) -> Path:
     return output_path(name, "out")
 
 
-def check_format(path: Path, version: object) -> None:
-    if not isinstance(version, int):
-        raise InputError(f"{path} has no format version, so offbeat did not write it.")
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}, and this offbeat reads up to {FORMAT_VERSION}. "
-            "Upgrade offbeat to open it."
-        )
-
-
 def save_tensors(path: Path, tensors: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> None:
     arrays = {name: np.asarray(array, order="C") for name, array in tensors.items()}
     content = {"format": FORMAT_VERSION, **header}
@@ -100,7 +95,7 @@ def load_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
         raise
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (safetensors.SafetensorError, ValueError, TypeError) as error:
+    except (safetensors.SafetensorError, ValueError, TypeError, RecursionError) as error:
         raise _damaged(path, str(error)) from error
     if header.pop("sha256", None) != _checksum(tensors, header):
         raise _damaged(path, "its checksum does not match")
@@ -110,7 +105,7 @@ def load_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
 def kind_of(path: Path) -> object:
     """From the header alone. None if that cannot be read, which `load_tensors` would explain."""
     with (
-        contextlib.suppress(OSError, safetensors.SafetensorError, ValueError, TypeError, LookupError),
+        contextlib.suppress(OSError, safetensors.SafetensorError, ValueError, TypeError, LookupError, RecursionError),
         safetensors.safe_open(path, framework="numpy") as file,
     ):
         return json.loads(file.metadata()["offbeat"])["kind"]
@@ -124,8 +119,8 @@ def expected_whole(path: Path) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (LookupError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is not a whole policy ({error!r}). Restore it from a copy.") from error
+    except (LookupError, TypeError, ValueError, AssertionError, AttributeError, OverflowError, RecursionError) as error:
+        raise InputError(f"{path} does not describe a whole policy ({error!r}). Restore it from a copy.") from error
 
 
 def prefixed(prefix: str, tensors: Mapping[str, np.ndarray]) -> Tensors:

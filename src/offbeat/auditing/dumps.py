@@ -16,10 +16,13 @@ from offbeat.auditing.arrays import rows_of
 from offbeat.auditing.parts import Part, parts_of
 from offbeat.data.blocks import Block, canonical
 from offbeat.data.tables import EmptyTable, is_table, read_blocks
-from offbeat.errors import InputError, notify
+from offbeat.errors import InputError, memory_explained, notify
 from offbeat.mismatch.fingerprints import ROUNDING_ABOVE_ZERO
 from offbeat.mismatch.paired import Paired
 from offbeat.runs.folder import RunFolder
+from offbeat.storage import is_partial
+
+within_memory = memory_explained(InputError, "The log-probabilities do not fit in memory. Audit part of them.")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Dump:
         return block.where(row), block.columns["text"][row] if block.columns else ""
 
 
+@within_memory
 def read_dump(name: str | os.PathLike) -> Dump:
     path = Path(name).expanduser()
     if RunFolder(path).checkpoint.is_file() and not RunFolder(path).logprobs.is_dir():
@@ -74,7 +78,7 @@ def _parts_of_file(path: Path) -> Iterator[Part]:
 
 
 def _parts_of_folder(folder: Path) -> Iterator[Part]:
-    files, skipped = sorted(filter(is_table, folder.rglob("*"))), []
+    files, skipped = sorted(own for own in folder.rglob("*") if is_table(own) and not is_partial(own)), []
     for file in files:
         parts = _parts_of_file(file)
         try:

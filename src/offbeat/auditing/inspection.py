@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from offbeat import storage
-from offbeat.auditing.dumps import Dump, dump_of_arrays, read_dump
+from offbeat.auditing.dumps import Dump, dump_of_arrays, read_dump, within_memory
 from offbeat.auditing.result import Audit, Suspect
 from offbeat.auditing.telling import as_page
 from offbeat.errors import InputError, RunError
@@ -19,6 +19,7 @@ from offbeat.mismatch.causes import BUGS, Verdict, diagnose
 _WORST_SHOWN = 5
 
 
+@within_memory
 def inspect(
     dump: Dump, C: float, path: Path | None, strict: bool, amend: Callable[[Verdict], Verdict] = lambda own: own
 ) -> Audit:

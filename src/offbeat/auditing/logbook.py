@@ -29,8 +29,9 @@ class MismatchLog:
         self._most = MOST_ACTIONS_KEPT_A_STEP if is_control else MOST_TOKENS_KEPT_A_STEP
         self._lines: list[bytes] = []
         with storage.writing(folder):
-            for file in folder.glob("to-step-*.jsonl"):
-                if (number := file.stem.removeprefix("to-step-")).isdigit() and int(number) > steps:
+            for file in folder.glob("*to-step-*.jsonl"):
+                number = file.stem.removeprefix("to-step-")
+                if storage.is_partial(file) or (number.isdigit() and int(number) > steps):
                     file.unlink()
 
     def add(self, logp_train: Sequence[np.ndarray], logp_sampler: Sequence[np.ndarray], step: int) -> dict[str, float]:

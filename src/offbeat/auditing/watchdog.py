@@ -23,6 +23,7 @@ class Watchdog:
         self._log, self._strikes = MismatchLog(folder, steps), Counter[str](saved or {})
         self._window: list[tuple[np.ndarray, np.ndarray]] = []
         self._alarm: Verdict | None = None
+        self._told: set[str] = set()
 
     def add(self, logp_train: Sequence[np.ndarray], logp_sampler: Sequence[np.ndarray], step: int) -> dict[str, float]:
         self._window += zip(logp_train, logp_sampler, strict=True)
@@ -43,7 +44,9 @@ class Watchdog:
             raise RunError(
                 f"{told} `offbeat audit {self._log.folder.parent}` shows more; --no-stop-on-bug goes on anyway."
             )
-        notify(told)
+        if verdict.cause not in self._told:
+            notify(told)
+        self._told.add(verdict.cause)
 
     def flush(self) -> dict[str, int]:
         """Returns the state to keep in the checkpoint that follows."""

@@ -40,6 +40,7 @@ def _flags_of(config_class: Any) -> dict[str, Flag]:
     return {
         field.name: Flag(field.metadata["placeholder"] or field.type, field.metadata["help"], field.default)
         for field in sorted(fields(config_class), key=lambda field: order.index(field.name))
+        if not field.metadata["is_internal"]
     }
 
 
@@ -69,6 +70,7 @@ _PLAYING = {
     "deterministic": Flag(bool, "take each action's mode instead of sampling it", True),
     "encoder": _SAME_ENCODER,
     "device": Flag(str, "where a torch network acts", "cpu"),
+    "timeout": _PPO["timeout"],
 }
 
 COMMANDS = {
@@ -118,6 +120,7 @@ COMMANDS = {
             "workers": Flag(int, "a new number of worker processes"),
             "ray": Flag("ADDRESS", "a new Ray cluster, or none"),
             "device": Flag(str, "a new device"),
+            "timeout": Flag(float, "new seconds to wait for a call of the simulator or a reward function, or none"),
             "progress": _PROGRESS,
         },
         results.training,

@@ -3,11 +3,12 @@
 import math
 import sys
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 from offbeat.data.demos.config import DemoConfig, RowConfig
 from offbeat.errors import InputError
 from offbeat.policies.config import NetworkConfig
+from offbeat.runs.config import ControlConfig
 from offbeat.settings import setting
 
 Denominator = Literal["effective_batch", "actual_batch"]
@@ -15,15 +16,11 @@ Config = TypeVar("Config", bound="EpochConfig")
 
 
 @dataclass(frozen=True, kw_only=True)
-class EpochConfig(RowConfig):
+class EpochConfig(ControlConfig, RowConfig):
     steps: int | None = setting(
         None, "most optimiser steps (default: 5 epochs, but 20k or more; with model, 3 epochs)", at_least=1
     )
     init: str | None = setting(None, "a run or policy file to go on from, as a second stage", placeholder="RUN")
-
-    env_kwargs: dict[str, Any] | None = setting(None, "keyword arguments for the environment")
-    max_episode_steps: int | None = setting(None, "cut episodes off at this length", at_least=1)
-    device: str = setting("cpu", "where the network learns")
 
     effective_batch: int | None = setting(
         None, "rows in an optimiser step (default: 256; with images, 64; with model, 16)", at_least=1
@@ -40,8 +37,6 @@ class EpochConfig(RowConfig):
     patience: int | None = setting(10, "stop after this many rounds without progress, or none", at_least=1)
 
     eval_episodes: int = setting(10, "episodes to play at the end, if there is an environment", at_least=0)
-    checkpoint_seconds: float = setting(10.0, "time between checkpoints", at_least=0)
-    tensorboard: bool = setting(False, "also write TensorBoard events")
 
 
 @dataclass(frozen=True, kw_only=True)

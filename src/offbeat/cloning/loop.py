@@ -1,6 +1,5 @@
 """The cloning loop: rounds of training and validation, until the loss stops falling."""
 
-import contextlib
 import json
 import math
 from collections.abc import Callable, Mapping
@@ -12,7 +11,6 @@ from offbeat.cloning.config import EpochConfig
 from offbeat.cloning.learner import Learner, Lesson
 from offbeat.errors import InputError
 from offbeat.runs.folder import RunFolder
-from offbeat.runs.interrupts import held_interrupts
 from offbeat.runs.journal import Journal, Watch
 from offbeat.runs.result import Result
 from offbeat.seeds import Stream, env_seed
@@ -51,9 +49,7 @@ def run_rounds(
     if total > saved.get("total", total):  # whoever asks for more steps wants another try at the plateau
         learner.plateau = replace(learner.plateau, stale_rounds=0)
 
-    with contextlib.ExitStack() as stack:
-        journal = stack.enter_context(Journal(folder, total, saved, watch, config.tensorboard))
-        interrupts = stack.enter_context(held_interrupts())
+    with Journal(folder, config, total, saved, watch) as journal:
 
         def is_over() -> bool:
             return learner.steps >= total or learner.plateau.stale_rounds >= (config.patience or math.inf)
@@ -65,25 +61,18 @@ def run_rounds(
             fit = course.write(learner, {"steps": best_step or learner.steps})
             storage.write_atomically(folder.fit, json.dumps({"best_step": best_step, **fit}).encode())
 
-        try:
+        with journal.saving(save):
             while not is_over():
                 row = journal.begin_row(steps=min(interval, total - learner.steps))
                 with journal.timing("update_seconds"):
                     row |= learner.learn(row["steps"] - learner.steps)
                 mean_return = None
-                try:
+                with journal.ending(row):
                     if is_over() and course.play is not None and config.eval_episodes:
-                        with interrupts.allowed(), journal.timing("eval_seconds"):
+                        with journal.waiting("eval_seconds"):
                             mean_return = course.play(learner, env_seed(config.seed, Stream.SELECTION_ENVS))
                         row["mean_return"] = mean_return
-                finally:
-                    journal.end_row(row)
-                journal.save_if_due(config.checkpoint_seconds, save)
-                with interrupts.allowed():
-                    if watch.asks_to_stop(row):
-                        break
-        finally:
-            if journal.is_whole:
-                save()
+                if not journal.goes_on(row):
+                    break
     details = {"validation_loss": learner.plateau.best if is_validated else None, **course.counts}
     return Result(folder.path, journal.steps, mean_return, details=details)

@@ -10,7 +10,7 @@ from offbeat import settings as setting_tools
 from offbeat.cloning.config import CloneConfig, EpochConfig, Usual, with_defaults
 from offbeat.data.demos.formats import locate
 from offbeat.data.demos.reading import Demos, read_demonstrations
-from offbeat.envs.sources import EnvLike, EnvSource, probe, source_of
+from offbeat.envs.sources import EnvLike, EnvSource, probe
 from offbeat.errors import InputError
 from offbeat.pages.plain import printable
 from offbeat.policies.policy import Policy
@@ -19,7 +19,7 @@ from offbeat.policies.spec import PolicySpec
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.journal import Watch
 from offbeat.runs.result import Result
-from offbeat.runs.starting import Launch, check_runnable, new_record, saved_spec, starting_policy
+from offbeat.runs.starting import Launch, check_runnable, new_record, saved_spec, source_for, starting_policy
 from offbeat.runs.supervision import start_runs
 
 KIND = "clone"
@@ -51,7 +51,7 @@ def start_run(data: Any, env: EnvLike | None, values: dict[str, Any], launch: La
         own_spec = spec if start or seed == resolved.seed else with_own_encoder(spec, encoder, seed)
         return run_cloning(folder, own, rows, own_spec, start, source, launch.watch)
 
-    return start_runs(launch.out, record, launch.seeds, run)
+    return start_runs(launch, record, run)
 
 
 def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, Any], watch: Watch) -> Result:
@@ -59,8 +59,6 @@ def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, A
     from offbeat.cloning.control import run_cloning
 
     record, checkpoint = folder.read_config(), folder.read_checkpoint()
-    if misplaced := changes.keys() & {"workers", "ray"}:
-        raise InputError(f"{folder.path} is a cloning run, which has no workers. Leave --{min(misplaced)} out.")
     values = {**record["settings"], **changes}
     encoder = values.pop("encoder", None)
     config = setting_tools.build(CloneConfig, values)
@@ -69,7 +67,7 @@ def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, A
     start = None if checkpoint else starting_policy(values, encoder)[0]
     spec = saved_spec(folder, encoder)
     demos = read_demonstrations(folder.data_paths(), config, (spec.obs, spec.action), spec, reads_masks=spec.uses_masks)
-    source = None if env is None and record["env"] is None else folder.env_source(env)
+    source = None if env is None and record["env"] is None else folder.env_source(env, config.timeout)
     start = start and start.fitted_to(spec.obs, spec.action, "the data")
     return run_cloning(folder, config, demos, spec, start, source, watch)
 
@@ -77,7 +75,7 @@ def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, A
 def env_of(env: EnvLike | None, config: EpochConfig) -> EnvSource | None:
     if env is None and (config.env_kwargs or config.max_episode_steps):
         raise InputError("env_kwargs and max_episode_steps are for an environment, but none is given. Add --env.")
-    return None if env is None else source_of(env, config.env_kwargs, config.max_episode_steps)
+    return None if env is None else source_for(env, config)
 
 
 def data_record(found: list[Any], source: EnvSource | None) -> dict[str, Any]:

@@ -15,9 +15,10 @@ from offbeat.language.config import ImitationConfig
 from offbeat.runs.folder import policy_path
 from offbeat.runs.journal import Callback, Watch
 from offbeat.runs.result import Result
-from offbeat.runs.starting import Launch, asked_settings
+from offbeat.runs.starting import Launch, asked_settings, training_command
 
 
+@training_command
 def clone(
     *data: Any,
     env: EnvLike | None = None,
@@ -38,17 +39,10 @@ def clone(
         env: gives the spaces, and a score at the end. Without it the spaces are inferred from the data.
         encoder: your own `torch.nn.Module` from observations to features, whatever makes one, or `file.py:name`.
         model: a causal language model to clone into, instead of an MLP: its name on the Hub, or a folder.
-        out: the run's folder, which must be new or empty. By default, a new one under `runs/`.
-        config: a TOML file of settings, or a run's `config.json`. Keywords override it.
-        seeds: makes one run for each seed, in `out/seed-N`, and a report that pools them.
-        metadata: JSON values to keep in the policy file.
-        callback: gets each round's row of metrics. Returning False saves and stops.
-        progress: whether to show progress, and what was understood of the data, on stderr.
-        settings: any flag of `offbeat clone --help`, with underscores for dashes.
     """
-    values, seeds = asked_settings(config, seeds, settings | ({} if model is None else {"model": model}))
-    values |= {} if encoder is None else {"encoder": encoder}
-    launch, init = Launch(out, seeds, metadata, Watch(callback, progress)), values.get("init")
+    settings |= {key: own for key, own in {"model": model, "encoder": encoder}.items() if own is not None}
+    values, launch = asked_settings(config, settings, Launch(out, seeds, metadata, Watch(callback, progress)))
+    init = values.get("init")
     is_language = values.get("model") is not None or (
         isinstance(init, str | os.PathLike) and storage.kind_of(policy_path(init)) == LANGUAGE_POLICY
     )

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from offbeat import settings
-from offbeat.commands.players import is_language_policy, player_and_source, source_for
+from offbeat.commands.players import is_language_policy, player_and_source, source_for, where_of
 from offbeat.commands.video import filming
 from offbeat.envs.sources import EnvLike, with_rendering
 from offbeat.errors import InputError, import_extra
@@ -29,6 +29,7 @@ def evaluate(
     reward: Any = None,
     encoder: Any = None,
     device: str = "cpu",
+    timeout: float | None = settings.USUAL_TIMEOUT,
 ) -> Evaluation:
     """Play whole episodes, on seeds that training never used, and return their mean with a 95% interval.
 
@@ -44,19 +45,21 @@ def evaluate(
         reward: for a tuned language model, reward functions to sum instead of the run's own.
         encoder: for a policy that was trained with one.
         device: where a torch network acts.
+        timeout: seconds to wait for a call of the simulator or a reward function, or None.
     """
     episodes = settings.convert("episodes", episodes, int, {"at least": 1})
     seed = settings.convert("seed", seed, int, {"at least": 0})
+    where = where_of(env, env_kwargs, max_episode_steps, timeout)
     if is_language_policy(run):
         if video is not None:
             raise InputError(f"{run} is a language policy, which cannot be filmed. Leave --video out.")
         evaluate_file = import_extra("offbeat.language.evaluation", "language").evaluate_file
         path = policy_path(run)
-        source_of = partial(source_for, path, env, env_kwargs, max_episode_steps)
-        return evaluate_file(path, source_of, episodes, seed, deterministic, env, reward)
+        source_of = partial(source_for, path, where)
+        return evaluate_file(path, source_of, episodes, seed, deterministic, env, reward, where.timeout)
     if reward is not None:
         raise InputError("reward is only for a tuned language model. Leave it out.")
-    player, source = player_and_source(run, env, env_kwargs, max_episode_steps, seed, encoder, device)
+    player, source = player_and_source(run, where, seed, encoder, device)
     with contextlib.nullcontext() if video is None else filming(video, source.name) as camera:
         source = source if video is None else with_rendering(source)
         first_seed = env_seed(seed, Stream.EVALUATION_ENVS)

@@ -21,6 +21,14 @@ RUN_CONTINUERS = {
     "clone_language": "offbeat.language.imitation:continue_run",
     "tune": "offbeat.language.tasks:continue_run",
 }
+# What `resume` can change in each, besides the total, the device and the timeout.
+RUN_CHANGES = {
+    "ppo": {"env", "encoder", "workers", "ray"},
+    "clone": {"env", "encoder"},
+    "dream": {"env", "reward"},
+    "clone_language": {"env"},
+    "tune": {"reward", "stop_on_bug"},
+}
 
 
 def handler(table: Mapping[str, str], kind: object, path: Path) -> Callable[..., Any]:

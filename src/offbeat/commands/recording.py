@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from offbeat import settings, storage
-from offbeat.commands.players import player_and_source
+from offbeat.commands.players import player_and_source, where_of
 from offbeat.data.demos.limit import check_size
 from offbeat.data.demos.writing import Format, Trajectory, minari_id, write_demonstrations
 from offbeat.envs.layout import Leaves
@@ -52,6 +52,7 @@ def record(
     deterministic: bool = True,
     encoder: Any = None,
     device: str = "cpu",
+    timeout: float | None = settings.USUAL_TIMEOUT,
 ) -> Recording:
     """Play whole episodes, on seeds that neither training nor `evaluate` uses, and write them for `clone`.
 
@@ -67,10 +68,12 @@ def record(
         deterministic: take each action's mode instead of sampling it.
         encoder: for a policy that was trained with one.
         device: where a torch network acts.
+        timeout: seconds to wait for a call of the simulator or a reward function, or None.
     """
     episodes = settings.convert("episodes", episodes, int, {"at least": 1})
     seed = settings.convert("seed", seed, int, {"at least": 0})
-    player, source = player_and_source(run, env, env_kwargs, max_episode_steps, seed, encoder, device)
+    where = where_of(env, env_kwargs, max_episode_steps, timeout)
+    player, source = player_and_source(run, where, seed, encoder, device)
     path, format = _destination(out, settings.convert("format", format, Format | None))
     tape = _Tape()
     result = score(

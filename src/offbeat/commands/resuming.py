@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from offbeat.commands.kinds import RUN_CONTINUERS, handler
+from offbeat.commands.kinds import RUN_CHANGES, RUN_CONTINUERS, handler
 from offbeat.envs.sources import EnvLike
+from offbeat.errors import InputError
 from offbeat.runs.folder import RunFolder, find_runs
 from offbeat.runs.journal import Callback, Watch
 from offbeat.runs.result import Result
@@ -23,6 +24,7 @@ def resume(
     workers: int | None = None,
     ray: str | None = None,
     device: str | None = None,
+    timeout: float | str | None = None,
     callback: Callback | None = None,
     progress: bool = True,
 ) -> Result:
@@ -38,16 +40,21 @@ def resume(
         workers: a new number of worker processes.
         ray: a new Ray cluster's address, or "none" to go on without one.
         device: a new device.
+        timeout: new seconds to wait for a call of the simulator or a reward function, or "none".
         callback: gets each update's row of metrics. Returning False saves and stops.
         progress: whether to show progress on stderr.
     """
     folders = find_runs(run)
-    given = {"steps": steps, "workers": workers, "device": device, "reward": reward, "stop_on_bug": stop_on_bug}
-    given |= {"encoder": encoder, "ray": ray}
-    changes = {name: value for name, value in given.items() if value is not None}
+    own = {"env": env, "encoder": encoder, "reward": reward, "stop_on_bug": stop_on_bug, "workers": workers, "ray": ray}
+    given = own | {"steps": steps, "device": device, "timeout": timeout}
+    changes = {name: value for name, value in given.items() if value is not None and name != "env"}
 
     def go_on(folder: RunFolder) -> Result:
-        continue_run = handler(RUN_CONTINUERS, folder.read_config()["kind"], folder.config)
+        kind = folder.read_config()["kind"]
+        continue_run = handler(RUN_CONTINUERS, kind, folder.config)
+        for name in own.keys() - RUN_CHANGES[kind]:
+            if own[name] is not None:
+                raise InputError(f"{folder.path} is a {kind} run, which takes no {name}. Leave it out.")
         return continue_run(folder, env, changes, Watch(callback, progress))
 
     path = Path(run).expanduser()

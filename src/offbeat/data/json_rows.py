@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 
 from offbeat.data.blocks import BadRowHook, Block, canonical
-from offbeat.data.text import decoded, skip_cut_off
+from offbeat.data.text import LONGEST_LINE, decoded, skip_cut_off
 from offbeat.errors import InputError
 
 _canonical = functools.lru_cache(4096)(canonical)
@@ -63,10 +63,16 @@ def _read_lines(
 
 def _read_document(batches: Iterator[list[bytes]], name: str) -> Iterator[tuple[str, Sequence[int], list[Any]]]:
     """A list of rows, an object that wraps one, or a single row."""
+    text = bytearray()
+    for batch in batches:
+        text += b"".join(batch)
+        if len(text) > LONGEST_LINE:
+            raise InputError(f"{name} is one JSON document of over {LONGEST_LINE >> 30} GiB. Save it as JSON Lines.")
     try:
-        document = _parse(b"".join(itertools.chain.from_iterable(batches)))
+        document = _parse(text)
     except json.JSONDecodeError as error:
         raise InputError(f"{name}, line {error.lineno}: not valid JSON ({error.msg}).") from error
+    del text
     if isinstance(document, dict):
         inside = [value for value in document.values() if isinstance(value, list) and value]
         if len(inside) != 1 or not isinstance(inside[0][0], dict):
@@ -79,7 +85,7 @@ def _read_document(batches: Iterator[list[bytes]], name: str) -> Iterator[tuple[
         yield "row", range(start + 1, start + 1 + len(rows)), rows
 
 
-def _parse(text: bytes) -> Any:
+def _parse(text: bytes | bytearray) -> Any:
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError:

@@ -95,7 +95,7 @@ def npz_columns(file: IO[bytes], name: str, wanted: Wanted) -> dict[str, Any]:
             column = member.removesuffix(".npy")
             try:
                 columns[column] = np.lib.format.read_array(archive.open(member)) if wanted(column) else None
-            except (ValueError, MemoryError) as error:
+            except ValueError as error:
                 advice = "Pickled object arrays are never opened: pad them into plain ones"
                 raise InputError(
                     f"{name}: cannot read {member}. {advice if 'pickle' in str(error) else error}."

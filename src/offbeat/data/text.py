@@ -27,7 +27,7 @@ def lines_of(file: Any, name: str) -> tuple[bytes, Iterator[list[bytes]]]:
     return b"", iter(())
 
 
-def decoded(line: bytes) -> str:
+def decoded(line: bytes | bytearray) -> str:
     try:
         return line.decode()
     except UnicodeDecodeError:

@@ -1,26 +1,23 @@
 """Dreamer's settings. None means that `offbeat.dreamer.defaults` chooses, or that the feature is off."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
+from offbeat.runs.config import ControlConfig
 from offbeat.settings import setting
 
 SizeName = Literal["nano", "micro", "mini", "1m", "12m", "25m", "50m", "100m", "200m", "400m"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class DreamConfig:
+class DreamConfig(ControlConfig):
     steps: int | None = setting(
         None, "transitions to collect, counting every repeat (default: 30k, or none after --updates)", at_least=0
     )
-    seed: int = setting(0, "drives every random stream", at_least=0, at_most=2**63 - 1)
     preset: Literal["cpu", "paper"] | None = setting(None, "the defaults of what follows (default: by the device)")
 
-    env_kwargs: dict[str, Any] | None = setting(None, "keyword arguments for the environment")
-    max_episode_steps: int | None = setting(None, "cut episodes off at this length", at_least=1)
     envs: int | None = setting(None, "copies of the environment", at_least=1)
     action_repeat: int = setting(1, "hold each action for this many transitions", at_least=1)
-    device: str = setting("cpu", "where the networks learn and act")
     precision: Literal["float32", "bfloat16"] | None = setting(None, "of the matrix products (default: by the device)")
     compile: bool | None = setting(None, "use torch.compile (default: where the run is long enough to repay it)")
 
@@ -31,8 +28,10 @@ class DreamConfig:
 
     batch_size: int | None = setting(None, "sequences in an update", at_least=1)
     batch_length: int | None = setting(None, "rows in each", at_least=2)
-    imagine_every: int | None = setting(None, "imagine from one row in this many", at_least=1)
-    paired_dreams: bool | None = setting(None, "imagine twice from each, with mirrored noise on the actions")
+    imagine_every: int | None = setting(None, "imagine from one row in this many", at_least=1, is_internal=True)
+    paired_dreams: bool | None = setting(
+        None, "imagine twice from each, with mirrored noise on the actions", is_internal=True
+    )
     horizon: int = setting(15, "steps to imagine", at_least=1)
     train_ratio: float | None = setting(None, "rows replayed for each action chosen", at_least=0)
     learning_starts: int | None = setting(None, "rows to collect before the first update", at_least=0)
@@ -44,7 +43,7 @@ class DreamConfig:
     return_lambda: float = setting(0.95, "trace decay of the returns", at_least=0, at_most=1)
     entropy_coef: float = setting(3e-4, "entropy bonus", at_least=0)
     barrier_coef: float | None = setting(
-        None, "weight of a log barrier against ruling out a discrete action", at_least=0
+        None, "weight of a log barrier against ruling out a discrete action", at_least=0, is_internal=True
     )
     free_nats: float = setting(1.0, "a step's KL under this is not reduced further", at_least=0)
 
@@ -53,15 +52,18 @@ class DreamConfig:
     )
     ensemble_size: int = setting(8, "networks whose disagreement is the intrinsic reward", at_least=2)
     intrinsic_scale: float = setting(1.0, "factor on that disagreement", at_least=0)
-    explorer_gamma: float | None = setting(None, "for pure: the explorer's own discount", above=0, at_most=1)
+    explorer_gamma: float | None = setting(
+        None, "for pure: the explorer's own discount", above=0, at_most=1, is_internal=True
+    )
     explorer_barrier: float | None = setting(
-        None, "and the weight of its barrier against ruling an action out", at_least=0
+        None, "and the weight of its barrier against ruling an action out", at_least=0, is_internal=True
     )
     frontier_share: float | None = setting(
         None,
         "when exploring: the share of replayed sequences that end where the ensemble disagrees",
         at_least=0,
         at_most=1,
+        is_internal=True,
     )
     centre_intrinsic: bool | None = setting(None, "subtract its mean over the batch (default: for bonus)")
 
@@ -78,5 +80,3 @@ class DreamConfig:
         at_least=0,
     )
     eval_episodes: int | None = setting(None, "episodes in each (default: 10, or 2 if it is automatic)", at_least=1)
-    checkpoint_seconds: float = setting(30.0, "least time between checkpoints", at_least=0)
-    tensorboard: bool = setting(False, "also write TensorBoard events")

@@ -19,13 +19,11 @@ from offbeat.dreamer.spec import AgentSpec
 from offbeat.envs.sources import EnvSource, open_envs
 from offbeat.errors import InputError
 from offbeat.runs.folder import RunFolder
-from offbeat.runs.interrupts import Interrupts, held_interrupts
 from offbeat.runs.journal import Journal, Row, Watch
 from offbeat.runs.progress import progress_display
 from offbeat.runs.result import Result
 from offbeat.sampling.episodes import RecentEpisodes
-from offbeat.sampling.scoring import score
-from offbeat.sampling.selection import keep_if_best, metrics_of
+from offbeat.sampling.selection import keep_if_best, metrics_of, selection_score
 from offbeat.seeds import Stream, env_seed, generator, seeded_globals
 from offbeat.storage import Tensors
 
@@ -50,18 +48,13 @@ def run_dreamer(folder: RunFolder, config: DreamConfig, task: Task, watch: Watch
     tensors, saved = folder.read_checkpoint() or (None, {})
     learner, replay = _restored(config, task, tensors, saved.get("steps", 0))
     del tensors  # a second copy of the replay
-    with contextlib.ExitStack() as stack:
-        quiet = Watch(watch.callback, watch.progress and config.steps > 0)
-        journal = stack.enter_context(Journal(folder, config.steps, saved, quiet, config.tensorboard))
-        run = _Run(folder, task, learner, replay, journal, stack.enter_context(held_interrupts()), watch, saved)
-        try:
-            if run.rehearse() and run.steps < config.steps:
+    with Journal(folder, config, config.steps, saved, watch) as journal:
+        run = _Run(folder, task, learner, replay, journal, saved)
+        with journal.saving(run.save):
+            if run.rehearse(watch.progress) and run.steps < config.steps:
                 run.collect_and_learn()
             elif saved and run.steps >= config.steps:
                 run.settle_debts()
-        finally:
-            if run.is_whole:
-                run.finish()
     return Result(folder.path, run.steps, run.mean_return, details={"updates": learner.updates})
 
 
@@ -90,43 +83,34 @@ def _restored(config: DreamConfig, task: Task, checkpoint: Tensors | None, steps
 
 class _Run:
     def __init__(
-        self,
-        folder: RunFolder,
-        task: Task,
-        learner: Learner,
-        replay: Replay,
-        journal: Journal,
-        interrupts: Interrupts,
-        watch: Watch,
-        saved: dict[str, Any],
+        self, folder: RunFolder, task: Task, learner: Learner, replay: Replay, journal: Journal, saved: dict[str, Any]
     ) -> None:
         self._folder, self._task, self._learner, self._replay = folder, task, learner, replay
-        self._journal, self._interrupts, self._watch = journal, interrupts, watch
+        self._journal, self.steps = journal, journal.steps
         self._config: Any = learner.config  # resolved, so the presets' settings are not None
         self._policy = DreamerPolicy(self._agent(learner.networks.task), folder.read_config()["metadata"])
         self._episodes = RecentEpisodes(saved.get("episodes"))
         self._sums: dict[str, list[float]] = defaultdict(list)
         self._owed: float = saved.get("owed", 0.0)
         """Updates that the steps so far have earned, and that are still to be made."""
-        self.steps, self.is_whole = journal.steps, True
         self.mean_return: float | None = saved.get("mean_return")
         self._evaluated_at: int | None = saved.get("evaluated_at")
 
-    def rehearse(self) -> bool:
+    def rehearse(self, shows_progress: bool) -> bool:
         """The updates before any new step. They make one row of metrics, at step 0. False if asked to stop."""
         done, total = self._learner.updates, self._config.updates
         if done >= total:
             return True
         name = f"{self._folder.path} (updates)"
-        with progress_display(name, done, total) if self._watch.progress else contextlib.nullcontext() as show:
+        with progress_display(name, done, total) if shows_progress else contextlib.nullcontext() as show:
             while self._learner.updates < total:
                 self._sums = defaultdict(list, {key: values[-100:] for key, values in self._sums.items()})
                 self._update()
                 if show is not None:
                     show({"steps": self._learner.updates})
                 if self._learner.updates < total:
-                    self._journal.save_if_due(self._config.checkpoint_seconds, self._save)
-                    self._interrupts.raise_pending()
+                    self._journal.save_if_due()
+                    self._journal.interrupts.raise_pending()
         return self._log(evaluates=bool(self._config.eval_every) and not self._config.steps)
 
     def collect_and_learn(self) -> None:
@@ -138,23 +122,22 @@ class _Run:
             while self.steps < config.steps:
                 before = replay.added.copy()
                 with journal.timing("collect_seconds"):
-                    collected = collector.step(self._interrupts.allowed())
+                    collected = collector.step(self._journal.interrupts.allowed())
                 self.steps += collected.transitions
                 self._episodes.add(collected.episodes)
                 if self._task.rewarder is not None:
-                    self.is_whole = False
+                    self._journal.is_whole = False
                     replay.relabel(self._task.rewarder, before)
-                    self.is_whole = True
+                    self._journal.is_whole = True
                 if len(replay) >= config.learning_starts and replay.can_sample:
                     self._owed += collected.decisions * config.train_ratio / (config.batch_size * config.batch_length)
                 self._make_owed_updates()
 
                 is_last, row = self.steps >= config.steps, {"steps": self.steps}
                 evaluates = bool(config.eval_every) and (is_last or journal.passes_multiple(config.eval_every, row))
-                if is_last or evaluates or journal.passes_multiple(config.log_every, row):
-                    if not self._log(evaluates=evaluates):
-                        return
-                    self._journal.save_if_due(self._config.checkpoint_seconds, self._save)
+                logs = is_last or evaluates or journal.passes_multiple(config.log_every, row)
+                if logs and not self._log(evaluates=evaluates):
+                    return
 
     def settle_debts(self) -> None:
         """For a run that was stopped after its last step, but before that step's updates or its evaluation."""
@@ -162,10 +145,18 @@ class _Run:
         if self._config.eval_every and self._evaluated_at != self._learner.updates:
             self._evaluate()
 
-    def finish(self) -> None:
+    def save(self) -> None:
+        """The weights, the optimiser, the replay and the counters are one file, and so one moment."""
         if self.steps > self._journal.steps:
             self._journal.end_row(self._row())
-        self._save()
+        tensors = self._learner.state() | storage.prefixed("replay.", self._replay.tensors())
+        header = {"episodes": self._episodes.state(), "owed": self._owed, "mean_return": self.mean_return}
+        self._journal.checkpoint(
+            tensors, header | {"updates": self._learner.updates, "evaluated_at": self._evaluated_at}
+        )
+        self._policy.save(self._folder.policy, {"steps": self.steps})
+        if self._replay.added[0]:
+            storage.save_tensors(self._folder.foresight, *foresight(self._learner, self._replay))
 
     def _agent(self, behaviour: Any) -> Agent:
         world = self._learner.networks.world
@@ -175,15 +166,13 @@ class _Run:
         while self._owed >= 1:
             self._update()
             self._owed -= 1
-            self._interrupts.raise_pending()
+            self._journal.interrupts.raise_pending()
 
     def _evaluate(self) -> Row:
         """By the environment's own reward, which is no way to choose the best policy for a relabelled task."""
         config = self._config
-        with self._interrupts.allowed(), self._journal.timing("eval_seconds"):
-            result = score(
-                self._policy, self._task.source, config.eval_episodes, env_seed(config.seed, Stream.SELECTION_ENVS)
-            )
+        with self._journal.waiting("eval_seconds"):
+            result = selection_score(self._policy, self._task.source, config.eval_episodes, config.seed)
             row = metrics_of(result) if config.relabel else keep_if_best(self._policy, self._folder, result, self.steps)
         self._evaluated_at = self._learner.updates
         if config.explore == "pure" or self._episodes.mean_return is None:
@@ -191,7 +180,7 @@ class _Run:
         return row
 
     def _update(self) -> None:
-        self.is_whole = False
+        self._journal.is_whole = False
         with self._journal.timing("update_seconds"):
             rng = generator(self._config.seed, Stream.MINIBATCHES, self._learner.updates)
             place, rows = self._replay.sample(self._config.batch_size, rng, frontier_sequences(self._config))
@@ -202,7 +191,7 @@ class _Run:
         metrics["learning_rate"] = factor * self._config.learning_rate
         for name, value in metrics.items():
             self._sums[name].append(value)
-        self.is_whole = True
+        self._journal.is_whole = True
 
     def _row(self) -> Row:
         """Means over the updates since the last row. An explorer's returns keep a name of their own."""
@@ -220,20 +209,6 @@ class _Run:
     def _log(self, *, evaluates: bool) -> bool:
         """False if the caller asks to stop."""
         row = self._row()
-        try:
+        with self._journal.ending(row):
             row |= self._evaluate() if evaluates else {}
-        finally:
-            self._journal.end_row(row)
-        with self._interrupts.allowed():
-            return not self._watch.asks_to_stop(row)
-
-    def _save(self) -> None:
-        """The weights, the optimiser, the replay and the counters are one file, and so one moment."""
-        tensors = self._learner.state() | storage.prefixed("replay.", self._replay.tensors())
-        header = {"episodes": self._episodes.state(), "owed": self._owed, "mean_return": self.mean_return}
-        self._journal.checkpoint(
-            tensors, header | {"updates": self._learner.updates, "evaluated_at": self._evaluated_at}
-        )
-        self._policy.save(self._folder.policy, {"steps": self.steps})
-        if self._replay.added[0]:
-            storage.save_tensors(self._folder.foresight, *foresight(self._learner, self._replay))
+        return self._journal.goes_on(row)

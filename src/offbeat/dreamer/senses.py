@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offbeat.envs.images import channel_last, image_shape, is_channel_first, is_image
-from offbeat.envs.layout import Layout, Leaf, Leaves
+from offbeat.envs.images import image_shape, is_channel_first, is_image
+from offbeat.envs.layout import Layout, Leaves
+from offbeat.policies.senses import Picture
 
 IMAGE_SIZES = (16, 32, 64)
 
@@ -29,6 +30,10 @@ class Senses:
         shapes = [image_shape(layout.leaves[index]) for index in self.images]
         longest = max((max(shape[:2]) for shape in shapes), default=0)
         self.side = min([largest_side, *(side for side in IMAGE_SIZES if side >= longest)]) if shapes else 0
+        self._pictures = {
+            index: Picture(layout.leaves[index], (self.side, self.side, shape[2]))
+            for index, shape in zip(self.images, shapes, strict=True)
+        }
         self.channels = sum(shape[2] for shape in shapes)
         self.vector_width = sum(math.prod(layout.leaves[index].shape) for index in self._vectors)
         self.choice_sizes: list[int] = layout.choice_sizes.tolist()
@@ -40,7 +45,9 @@ class Senses:
     def shrink(self, obs: Leaves) -> Leaves:
         """New arrays for n observations, with images as the replay keeps them: (n, side, side, channels) bytes."""
         return [
-            self._shrunk(values, leaf) if index in self.images else values.astype(leaf.dtype)
+            np.array(self._pictures[index].shrunk(values), order="C")
+            if index in self.images
+            else values.astype(leaf.dtype)
             for index, (values, leaf) in enumerate(zip(obs, self.layout.leaves, strict=True))
         ]
 
@@ -67,13 +74,3 @@ class Senses:
             joined([part.astype(np.int64) for part in choices], np.int64),
             joined([kept[index] for index in self.images], np.uint8, self.side, self.side),
         )
-
-    def _shrunk(self, values: np.ndarray, leaf: Leaf) -> np.ndarray:
-        """Each new pixel is the mean of those that it covers."""
-        pixels = channel_last(values, leaf).astype(np.float32) * np.float32(255 / leaf.space.high.max())
-        for axis in (1, 2):
-            if (size := pixels.shape[axis]) != self.side:
-                starts = np.arange(self.side) * size // self.side
-                counts = np.maximum(1, np.diff(starts, append=size)).reshape(-1, *[1] * (3 - axis))
-                pixels = np.add.reduceat(pixels, starts, axis=axis) / counts
-        return np.rint(pixels.clip(0, 255)).astype(np.uint8)

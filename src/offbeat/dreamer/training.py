@@ -7,24 +7,26 @@ from pathlib import Path
 from typing import Any
 
 from offbeat import settings as setting_tools
+from offbeat import storage
 from offbeat.dreamer import defaults
 from offbeat.dreamer.config import DreamConfig
 from offbeat.dreamer.loop import Task, run_dreamer
 from offbeat.dreamer.relabelling import rewarder_of
 from offbeat.dreamer.spec import AgentSpec
-from offbeat.envs.sources import EnvLike, EnvSource, probe, source_of
+from offbeat.envs.sources import EnvLike, EnvSource, probe
 from offbeat.envs.user_files import absolute_reference, is_file_reference, load_callable
 from offbeat.errors import InputError
 from offbeat.runs.folder import RunFolder, find_runs
 from offbeat.runs.journal import Callback, Watch
 from offbeat.runs.result import Result
-from offbeat.runs.starting import asked_settings, check_runnable, new_record
+from offbeat.runs.starting import Launch, asked_settings, check_runnable, new_record, source_for, training_command
 from offbeat.runs.supervision import start_runs
 
 KIND = "dream"
 _SET_BY_THE_WORLD = ("size", "categoricals", "classes", "image_size", "action_repeat")
 
 
+@training_command
 def dream(
     env: EnvLike,
     *,
@@ -43,43 +45,36 @@ def dream(
         env: a Gymnasium id, `module:Id`, `envpool:Id`, `path/file.py:name`, a factory or a ready environment.
         relabel: with `init`, a new task: a function, or `path/file.py:name`, from batches of
             `(obs, action, next_obs)` to rewards.
-        out: the run's folder, which must be new or empty. By default, a new one under `runs/`.
-        config: a TOML file of settings, or a run's `config.json`. Keywords override it.
-        seeds: makes one run for each seed, in `out/seed-N`, and a report that pools them.
-        metadata: JSON values to keep in the policy file.
-        callback: gets each row of metrics. Returning False saves and stops.
-        progress: whether to show progress on stderr.
-        settings: any flag of `offbeat dream --help`, with underscores for dashes.
     """
+    setting_tools.refuse_internal(DreamConfig, settings)
     function = relabel if callable(relabel) else None
     if relabel is not None:
         settings["relabel"] = getattr(function, "__name__", type(function).__name__) if function else relabel
-    values, seeds = asked_settings(config, seeds, settings)
+    values, launch = asked_settings(config, settings, Launch(out, seeds, metadata, Watch(callback, progress)))
     asked = setting_tools.build(DreamConfig, _with_the_world(values))
     if asked.init is None and (asked.relabel or asked.updates):
         raise InputError("relabel and updates work on an earlier run's replay. Name that run with --init.")
     asked = replace(asked, relabel=asked.relabel and absolute_reference(asked.relabel))
-    source = source_of(env, asked.env_kwargs, asked.max_episode_steps)
+    source = source_for(env, asked)
     resolved, spec = _prepare(asked, source)
     task = _task(resolved, source, spec, function, is_begun=False)
     record = new_record(KIND, source, asked, resolved, metadata) | {"policy": spec.to_json()}
 
     def run(folder: RunFolder, seed: int) -> Result:
-        return run_dreamer(folder, replace(resolved, seed=seed), task, Watch(callback, progress))
+        return run_dreamer(folder, replace(resolved, seed=seed), task, launch.watch)
 
-    return start_runs(out, record, seeds, run)
+    return start_runs(launch, record, run)
 
 
 def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, Any], watch: Watch) -> Result:
     """Go on from the checkpoint, with `changes` to the settings."""
     record = folder.read_config()
-    if "workers" in changes:
-        raise InputError(f"{folder.path} is a Dreamer run, which has no workers. Leave --workers out.")
-    source, values = folder.env_source(env), {**record["settings"], **changes}
+    values = {**record["settings"], **changes}
     function = values.pop("reward", None) if values["relabel"] else None
-    config, spec = _prepare(setting_tools.build(DreamConfig, values), source)
-    own = AgentSpec.from_json(record["policy"])
-    own.check_fits(spec.obs, spec.action, source.name)
+    asked = setting_tools.build(DreamConfig, values)
+    source = folder.env_source(env, asked.timeout)
+    config, spec = _prepare(asked, source)
+    _saved_spec(folder).check_fits(spec.obs, spec.action, source.name)
     folder.check_new_total(config.steps)
     task = _task(
         config,
@@ -91,6 +86,11 @@ def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, A
     where = {} if source.text is None else {"env": source.text, "env_name": source.name}
     folder.write_config(record | where | {"settings": asdict(config)})
     return run_dreamer(folder, config, task, watch)
+
+
+def _saved_spec(folder: RunFolder) -> AgentSpec:
+    with storage.expected_whole(folder.config):
+        return AgentSpec.from_json(folder.read_config()["policy"])
 
 
 def _with_the_world(values: dict[str, Any]) -> dict[str, Any]:
@@ -128,7 +128,7 @@ def _task(config: DreamConfig, source: EnvSource, spec: AgentSpec, function: Any
     task = Task(source, spec)
     if config.init is not None and not is_begun:
         folder = RunFolder(Path(config.init))
-        earlier, checkpoint = AgentSpec.from_json(folder.read_config()["policy"]), folder.read_checkpoint()
+        earlier, checkpoint = _saved_spec(folder), folder.read_checkpoint()
         earlier.check_fits(spec.obs, spec.action, source.name)
         if checkpoint is None:
             raise InputError(f"{folder.path} has saved nothing yet. Continue it with `offbeat resume {folder.path}`.")

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -23,6 +24,8 @@ from offbeat.envs.stepping import Envs, SingleEnvs, VectorEnvs
 from offbeat.envs.user_files import absolute_reference, is_file_reference, load_callable
 from offbeat.errors import InputError, did_you_mean, import_extra, install_hint, missing_extra, notify
 from offbeat.seeds import seeded_globals
+from offbeat.sentry import sentry
+from offbeat.settings import USUAL_TIMEOUT
 
 EnvLike = str | os.PathLike | Callable[..., Any] | gym.Env | VectorEnv
 
@@ -40,6 +43,8 @@ class EnvSource:
     registration: EnvSpec | None = None
     """Kept for workers, which never ran the caller's `gymnasium.register`."""
     has_atari_steps: bool = False
+    timeout: float | None = USUAL_TIMEOUT
+    """For making one copy, and for each reset, step or closing of all that one process has."""
 
     @property
     def text(self) -> str | None:
@@ -79,10 +84,15 @@ class Probe(NamedTuple):
     has_masks: bool
 
 
-def source_of(env: EnvLike, kwargs: Mapping[str, Any] | None = None, limit: int | None = None) -> EnvSource:
+def source_of(
+    env: EnvLike,
+    kwargs: Mapping[str, Any] | None = None,
+    limit: int | None = None,
+    timeout: float | None = USUAL_TIMEOUT,
+) -> EnvSource:
     """Resolve the `env` argument of a command. `limit` is `max_episode_steps`."""
     target = os.fspath(env) if isinstance(env, os.PathLike) else env
-    source = EnvSource(target, kwargs or {}, limit)
+    source = EnvSource(target, kwargs or {}, limit, timeout=timeout)
     if source.is_ready and kwargs:
         raise InputError("env_kwargs cannot change an environment that is already made. Pass a factory.")
     if not isinstance(target, str):
@@ -98,15 +108,17 @@ def source_of(env: EnvLike, kwargs: Mapping[str, Any] | None = None, limit: int 
 
 def open_envs(source: EnvSource, count: int, seed: int, info_keys: tuple[str, ...] = ()) -> Envs:
     """Make `count` environments, seeded `seed`, `seed + 1`, ... A vector or ready one keeps its own count."""
-    with contextlib.ExitStack() as on_failure:
+    with contextlib.ExitStack() as stack, contextlib.ExitStack() as on_failure:
+        watched = stack.enter_context(sentry(source.name, source.timeout))
 
+        @watched
         def make() -> Any:
             env = _make_pool(source, count, seed) if source.is_envpool else _make(source)
             if not source.is_ready:
-                on_failure.callback(env.close)
+                on_failure.callback(watched(env.close))
             return env
 
-        envs: Envs
+        envs: Any
         first = make()
         if isinstance(first, VectorEnv):
             envs = VectorEnvs(first, info_keys, owned=not source.is_ready, seed=None if source.is_envpool else seed)
@@ -116,17 +128,25 @@ def open_envs(source: EnvSource, count: int, seed: int, info_keys: tuple[str, ..
                 raise InputError(f"{source.name} returned the same environment twice. Make a new one at each call.")
             envs = SingleEnvs(copies, info_keys, owned=not source.is_ready, seed=seed)
         on_failure.pop_all()
+        for call in ("reset", "step", "masks_by_method", "render"):
+            setattr(envs, call, watched(getattr(envs, call)))
+        stack.callback(watched(envs.close))
+        envs.close = stack.pop_all().close
     return envs
 
 
 @contextlib.contextmanager
-def bare_env(source: EnvSource) -> Iterator[gym.Env]:
-    """One copy, as it comes, for a policy that reads what layouts leave out, such as text."""
-    env = None if source.is_envpool else _make(source)
-    if not isinstance(env, gym.Env):
-        raise InputError(f"{source.name} is a vector environment, but a language policy plays a single one.")
-    with contextlib.nullcontext(env) if source.is_ready else env:
-        yield env
+def bare_env(source: EnvSource) -> Iterator[Any]:
+    """One copy's `reset`, `step` and `action_space`, for a policy that reads what layouts leave out, such as text."""
+    with sentry(source.name, source.timeout) as watched:
+        env = None if source.is_envpool else watched(_make)(source)
+        if not isinstance(env, gym.Env):
+            raise InputError(f"{source.name} is a vector environment, but a language policy plays a single one.")
+        try:
+            yield SimpleNamespace(reset=watched(env.reset), step=watched(env.step), action_space=env.action_space)
+        finally:
+            if not source.is_ready:
+                watched(env.close)()
 
 
 def probe(source: EnvSource, *, is_evaluated: bool = False, seeks_masks: bool = False) -> Probe:

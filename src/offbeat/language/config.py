@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from offbeat.cloning.config import EpochConfig
 from offbeat.mismatch.config import Correction
+from offbeat.runs.config import RunConfig
 from offbeat.settings import setting
 
 Precision = Literal["fp32", "bf16", "int8"]
@@ -29,14 +30,12 @@ class TrainedModelConfig(ModelConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TuneConfig(TrainedModelConfig):
+class TuneConfig(RunConfig, TrainedModelConfig):
     prompts: str | None = setting(None, "a table whose `prompt` column is text or chat messages", placeholder="FILE")
     reward: tuple[str, ...] = setting((), "reward functions in TRL's form", placeholder="FILE.py:FN,...")
     reward_weights: tuple[float, ...] = setting((), "one for each function (default: all 1)")
     steps: int = setting(100, "optimiser steps", at_least=1)
-    seed: int = setting(0, "drives every random stream", at_least=0, at_most=2**63 - 1)
     init: str | None = setting(None, "a clone or tune run of the same model to go on from", placeholder="RUN")
-    device: str = setting("cpu", "where the model learns and samples")
 
     batch_prompts: int = setting(8, "prompts in a batch", at_least=1)
     group_size: int = setting(8, "completions for each", at_least=2)
@@ -67,8 +66,6 @@ class TuneConfig(TrainedModelConfig):
     validation: float = setting(0.1, "that share, unless the table has a split", at_least=0, at_most=0.5)
     eval_every: int | None = setting(None, "evaluate at this interval (default: a fifth of the run)", at_least=1)
     eval_episodes: int = setting(100, "most held-out prompts in an evaluation", at_least=0)
-    checkpoint_seconds: float = setting(30.0, "least time between checkpoints", at_least=0)
-    tensorboard: bool = setting(False, "also write TensorBoard events")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,7 +27,14 @@ LONGEST_UNBOUNDED_EPISODE = 2000
 
 
 def evaluate_file(
-    path: Path, source_of: Callable[[], EnvSource], episodes: int, seed: int, deterministic: bool, env: Any, reward: Any
+    path: Path,
+    source_of: Callable[[], EnvSource],
+    episodes: int,
+    seed: int,
+    deterministic: bool,
+    env: Any,
+    reward: Any,
+    timeout: float | None,
 ) -> Evaluation:
     tensors, header = storage.load_tensors(path)
     with storage.expected_whole(path):
@@ -37,7 +44,7 @@ def evaluate_file(
     folder = RunFolder(path.parent)
     if env is not None or not folder.config.is_file() or folder.read_config()["kind"] != tasks.KIND:
         raise InputError(f"{path} completes text, so it is scored only on the held-out prompts of a `tune` run.")
-    return _answer(policy, folder, episodes, reward, None if deterministic else np.random.default_rng(seed))
+    return _answer(policy, folder, episodes, reward, timeout, None if deterministic else np.random.default_rng(seed))
 
 
 def check_env(policy: DecisionPolicy, source: EnvSource) -> None:
@@ -68,14 +75,19 @@ def play_episodes(
 
 
 def _answer(
-    policy: TextPolicy, folder: RunFolder, most: int, reward: Any, rng: np.random.Generator | None
+    policy: TextPolicy,
+    folder: RunFolder,
+    most: int,
+    reward: Any,
+    timeout: float | None,
+    rng: np.random.Generator | None,
 ) -> Evaluation:
     config, file = settings.build(TuneConfig, folder.read_config()["settings"]), folder.inputs / tasks.HELD_OUT
     if not (file.exists() and file.stat().st_size):
         raise InputError(f"{folder.path} held no prompts out, so there are none to score it on.")
     prompts = tokenised(policy.model, read_prompts(file)[:most], config.max_new_tokens)
     functions, weights = (config.reward, config.reward_weights) if reward is None else (reward, ())
-    rewards = rewards_of(tasks.listed_rewards(functions), weights, prompts[0])
+    rewards = rewards_of(tasks.listed_rewards(functions), weights, prompts[0], timeout)
     law = Law(config.temperature, config.top_k, config.top_p)
     done = complete(policy.model, [own.ids for own in prompts], config.max_new_tokens, law, rng)
     return evaluation(rewarded(policy.model, rewards, prompts, done, config.steps)[0], done, prompts)

@@ -12,7 +12,7 @@ import numpy as np
 from offbeat.data.blocks import Block, canonical
 from offbeat.data.demos import episodes, roles
 from offbeat.data.demos.formats import Source, locate
-from offbeat.data.demos.limit import check_size
+from offbeat.data.demos.limit import check_size, within_memory
 from offbeat.data.demos.partition import Partition, partition_of
 from offbeat.data.demos.reading import described
 from offbeat.data.demos.sheet import Faults, Sheet, read_sheet
@@ -57,6 +57,7 @@ def found_in(data: Sequence[Any]) -> list[Any]:
     return files + [own for own, flag in zip(data, is_rows, strict=True) if flag]
 
 
+@within_memory
 def read_examples(
     found: Sequence[Any], config: ImitationConfig, model: LanguageModel, decisions: Decisions | None = None
 ) -> Examples:

@@ -80,7 +80,7 @@ def start_run(data: Any, env: EnvLike | None, values: dict[str, Any], launch: La
             pupils.clear()
         return _run(folder, own, pupils.pop() if pupils else _pupil(found, own, source), source, launch.watch)
 
-    return start_runs(launch.out, record, launch.seeds, run)
+    return start_runs(launch, record, run)
 
 
 def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, Any], watch: Watch) -> Result:
@@ -89,7 +89,7 @@ def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, A
     config = settings.build(ImitationConfig, {**record["settings"], **changes})
     folder.check_new_total(config.steps)
     check_runnable(config)
-    source = None if env is None and record["env"] is None else folder.env_source(env)
+    source = None if env is None and record["env"] is None else folder.env_source(env, config.timeout)
     start = replace(config, init=None) if folder.checkpoint.exists() else config
     decisions = record["policy"] and Decisions.from_json(record["policy"])
     return _run(folder, config, _pupil(found_in(folder.data_paths()), start, source, decisions), source, watch)

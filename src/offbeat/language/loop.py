@@ -1,6 +1,5 @@
 """The tuning loop: sample groups, reward them, learn, measure the mismatch, and hand the sampler its new weights."""
 
-import contextlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +21,6 @@ from offbeat.language.rewards import Reward
 from offbeat.language.sampler import sample
 from offbeat.language.twin import Twin
 from offbeat.runs.folder import RunFolder
-from offbeat.runs.interrupts import held_interrupts
 from offbeat.runs.journal import Journal, Row, Watch
 from offbeat.runs.result import Result
 from offbeat.sampling.selection import keep_if_best
@@ -52,9 +50,7 @@ def run_tuning(folder: RunFolder, config: TuneConfig, task: Task, watch: Watch) 
     watchdog = Watchdog(folder.logprobs, saved.get("watchdog"), saved.get("steps", 0))
     latest: Row = saved.get("latest", {"mean_return": None})
 
-    with contextlib.ExitStack() as stack:
-        journal = stack.enter_context(Journal(folder, config.steps, saved, watch, config.tensorboard))
-        interrupts = stack.enter_context(held_interrupts())
+    with Journal(folder, config, config.steps, saved, watch) as journal:
 
         def save() -> None:
             header = {"prompts": fingerprint(task.prompts), "latest": latest, "watchdog": watchdog.flush()}
@@ -63,7 +59,7 @@ def run_tuning(folder: RunFolder, config: TuneConfig, task: Task, watch: Watch) 
             model.export(folder.model)
 
         def evaluate(steps: int) -> Row:
-            with interrupts.allowed(), journal.timing("eval_seconds"):
+            with journal.waiting("eval_seconds"):
                 done = complete(model, [own.ids for own in task.held_out], config.max_new_tokens, learner.law, None)
                 rewards, _ = rewarded(model, task.rewards, task.held_out, done, steps)
                 scores = keep_if_best(policy, folder, evaluation(rewards, done, task.held_out), steps)
@@ -72,19 +68,17 @@ def run_tuning(folder: RunFolder, config: TuneConfig, task: Task, watch: Watch) 
 
         def end_row(row: Row, evaluates: bool) -> None:
             latest["mean_return"] = row.get("mean_return", latest["mean_return"])
-            try:
+            with journal.ending(row):
                 row |= evaluate(row["steps"]) if evaluates and task.held_out else {}
-            finally:
-                journal.end_row(row)
 
-        try:
+        with journal.saving(save):
             if task.held_out and not saved:
                 end_row({"steps": 0}, evaluates=True)
             elif task.held_out and latest.get("evaluated_at") != journal.steps >= config.steps:
                 evaluate(journal.steps)  # the run was stopped in its last one
             while journal.steps < config.steps:
                 number = -(-journal.steps // config.updates_per_batch)
-                with interrupts.allowed(), journal.timing("collect_seconds"):
+                with journal.waiting("collect_seconds"):
                     batch, seen = _collect(config, task, twin, learner, number, journal.steps)
                 row = journal.begin_row(steps=min(config.updates_per_batch, config.steps - journal.steps))
                 with journal.timing("update_seconds"):
@@ -93,13 +87,8 @@ def run_tuning(folder: RunFolder, config: TuneConfig, task: Task, watch: Watch) 
                 row |= watchdog.add(logp_train, [own.logp_sampler for own in batch.completions], row["steps"])
                 end_row(row, row["steps"] >= config.steps or journal.passes_multiple(config.eval_every, row))
                 watchdog.sound_alarm(stops=config.stop_on_bug)
-                journal.save_if_due(config.checkpoint_seconds, save)
-                with interrupts.allowed():
-                    if watch.asks_to_stop(row):
-                        break
-        finally:
-            if journal.is_whole:
-                save()
+                if not journal.goes_on(row):
+                    break
     details = {"eval_return": latest.get("eval_return"), "model": str(folder.model)}
     return Result(folder.path, journal.steps, latest["mean_return"], details=details)
 

@@ -77,9 +77,9 @@ class LanguageModel:
                 options = {} if self.recipe.lora_rank is None else {"save_embedding_layers": False}
                 try:
                     self.saveable.save_pretrained(scratch, **options)
-                except SafetensorError as error:
-                    raise RunError(f"Cannot write {folder}: {error}.") from error
-                self.tokenizer.save_pretrained(scratch)
+                    self.tokenizer.save_pretrained(scratch)
+                except Exception as error:  # for a full disk, tokenizers raises nothing narrower
+                    raise RunError(f"Cannot write {folder}: {getattr(error, 'strerror', None) or error}.") from error
                 for file in list(Path(scratch).rglob("*")):
                     if file.is_file() and file.name != "README.md":  # peft's is an empty form
                         target = folder / file.relative_to(scratch)

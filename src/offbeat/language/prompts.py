@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from offbeat.data.demos.episodes import SPLITS, TRAIN, VALIDATION
-from offbeat.errors import InputError, notify
+from offbeat.errors import InputError, memory_explained, notify
 from offbeat.language import records
 from offbeat.language.config import TuneConfig
 from offbeat.language.records import Text
@@ -27,6 +27,7 @@ class Prompt:
     ids: tuple[int, ...] = ()
 
 
+@memory_explained(InputError, "The prompts do not fit in memory. Use part of them.")
 def read_prompts(source: Any, name: str = "prompts") -> list[Prompt]:
     prompts, is_all_text = [], False
     for block in records.blocks_of(source, name):
@@ -35,9 +36,9 @@ def read_prompts(source: Any, name: str = "prompts") -> list[Prompt]:
         for row in range(len(block)):
             with records.at(block.where(row)):
                 text = records.text_of(block.columns[column][row], "prompt")
+                own = {key: records.plain(cells[row]) for key, cells in others.items()}
             if column == "messages" and isinstance(text, list) and text[1:] and text[-1]["role"] == "assistant":
                 text = text[:-1]  # in a whole conversation, that is the answer
-            own = {key: records.plain(cells[row]) for key, cells in others.items()}
             prompts.append(Prompt(text, own, block.where(row)))
         is_all_text = block.is_all_text
     for key in dict.fromkeys(key for prompt in prompts for key in prompt.columns):
@@ -90,7 +91,7 @@ def _typed(name: str, cells: list[Any], prompts: list[Prompt]) -> list[Any]:
     values = {}
     for row, cell in enumerate(cells):
         with contextlib.suppress(ValueError, RecursionError):
-            values[row] = json.loads(cell) if cell else None
+            values[row] = records.plain(json.loads(cell)) if cell else None
     if len(values) == len(cells):
         return list(values.values())
     if sum(value is not None for value in values.values()) > len(cells) / 2:

@@ -11,6 +11,7 @@ import numpy as np
 from offbeat.data.blocks import Block, canonical
 from offbeat.data.tables import read_blocks
 from offbeat.errors import InputError, did_you_mean
+from offbeat.settings import DEEPEST_NESTING
 
 if TYPE_CHECKING:
     from offbeat.language.models import LanguageModel
@@ -48,14 +49,16 @@ def column_of(block: Block, *names: str) -> str:
     raise block.refuse(0, f"there is no column {names[0]!r}, only {spelled!r:.300}.{did_you_mean(names[0], spelled)}")
 
 
-def plain(cell: Any) -> Any:
+def plain(cell: Any, room: int = DEEPEST_NESTING) -> Any:
     """As JSON would have given it."""
+    if room < 0:
+        raise InputError(f"a cell is nested over {DEEPEST_NESTING} deep. Flatten it.")
     if isinstance(cell, np.ndarray | np.generic):
         cell = cell.tolist()
     if isinstance(cell, dict):
-        return {key: plain(value) for key, value in cell.items()}
+        return {key: plain(value, room - 1) for key, value in cell.items()}
     if isinstance(cell, list | tuple):
-        return list(map(plain, cell))
+        return [plain(value, room - 1) for value in cell]
     return cell.decode(errors="replace") if isinstance(cell, bytes) else cell
 
 

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from offbeat.envs.user_files import is_file_reference, load_callable
-from offbeat.errors import InputError, RewardError, did_you_mean
+from offbeat.errors import InputError, RewardError, RunError, did_you_mean
 from offbeat.language.prompts import Prompt
+from offbeat.sentry import sentry
 
 RewardLike = str | Callable[..., Any]
 
@@ -29,13 +30,16 @@ class Reward:
     weight: float
     keywords: tuple[str, ...] | None
     """Those that it takes, or None if it takes any."""
+    timeout: float | None
 
 
 def name_of(reward: RewardLike) -> str:
     return reward if isinstance(reward, str) else getattr(reward, "__name__", type(reward).__name__)
 
 
-def rewards_of(given: Sequence[RewardLike], weights: Sequence[float], example: Prompt) -> list[Reward]:
+def rewards_of(
+    given: Sequence[RewardLike], weights: Sequence[float], example: Prompt, timeout: float | None = None
+) -> list[Reward]:
     if not given:
         raise InputError("There is no reward. Give --reward path/file.py:name.")
     if weights and len(weights) != len(given):
@@ -49,7 +53,7 @@ def rewards_of(given: Sequence[RewardLike], weights: Sequence[float], example: P
             )
         function, name = own if callable(own) else load_callable(own), name_of(own).rpartition(":")[2]
         name += f"_{len(rewards) + 1}" * any(name == other.name for other in rewards)
-        rewards.append(Reward(name, function, weight, _keywords(name, function, example)))
+        rewards.append(Reward(name, function, weight, _keywords(name, function, example), timeout))
     return rewards
 
 
@@ -66,12 +70,15 @@ def judge(
 
     def call(reward: Reward, rows: slice) -> Any:
         given = {key: copy.deepcopy(cells[rows]) for key, cells in columns.items()}  # it may edit what it is given
-        return _called(reward, given | {"trainer_state": SimpleNamespace(global_step=step)})
+        with sentry(f"The reward function {reward.name}", reward.timeout) as watched:
+            return watched(_called)(reward, given | {"trainer_state": SimpleNamespace(global_step=step)})
 
     by_function = []
     for reward in rewards:
         try:
             answer = call(reward, slice(None))
+        except RunError:
+            raise
         except Exception as error:
             error.add_note(f"The reward function {reward.name} raised this {_culprit(reward, call, prompts, texts)}.")
             raise

@@ -57,13 +57,11 @@ def start_run(asked: TuneConfig, given: Mapping[str, Any], launch: Launch, rewar
         _keep(task.held_out, folder.inputs / HELD_OUT)  # drawn again from an edited file, they would be trained ones
         return run_tuning(folder, own, task, launch.watch)
 
-    return start_runs(launch.out, record, launch.seeds, run)
+    return start_runs(launch, record, run)
 
 
 def continue_run(folder: RunFolder, env: Any, changes: Mapping[str, Any], watch: Watch) -> Result:
     """Read the same prompts again, and go on from the checkpoint with `changes` to the settings."""
-    if env is not None or "workers" in changes:
-        raise InputError(f"{folder.path} tunes a language model, which has no environment and no workers.")
     record, checkpoint = folder.read_config(), folder.read_checkpoint()
     functions = listed_rewards(changes.get("reward", record["settings"]["reward"]))
     config = settings.build(TuneConfig, {**record["settings"], **changes, "reward": list(map(name_of, functions))})
@@ -76,6 +74,8 @@ def continue_run(folder: RunFolder, env: Any, changes: Mapping[str, Any], watch:
             f"second stage: offbeat tune {config.model} --init {folder.path}"
         )
     del checkpoint
+    if not (folder.inputs / HELD_OUT).exists():  # it was stopped before it began
+        _keep(task.held_out, folder.inputs / HELD_OUT)
     folder.write_config(record | {"settings": asdict(config)})
     return run_tuning(folder, config, task, watch)
 
@@ -93,7 +93,7 @@ def _task_of(config: TuneConfig, model: LanguageModel, tables: Tables, functions
     if config.sampler == "int8" and model.device.type != "cpu":
         raise InputError(f"The int8 sampler runs on the CPU, but the device is {config.device}. Use --sampler bf16.")
     for prompts in tables.values():  # each table must have the columns that the functions take
-        rewards = rewards_of(functions, config.reward_weights, prompts[0])
+        rewards = rewards_of(functions, config.reward_weights, prompts[0], config.timeout)
     read = {
         name: tokenised(model, own, config.max_new_tokens, config.max_prompt_tokens) for name, own in tables.items()
     }

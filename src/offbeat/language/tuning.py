@@ -9,9 +9,10 @@ from offbeat.errors import InputError, import_extra
 from offbeat.language.config import TuneConfig
 from offbeat.runs.journal import Callback, Watch
 from offbeat.runs.result import Result
-from offbeat.runs.starting import Launch, asked_settings, check_runnable
+from offbeat.runs.starting import Launch, asked_settings, check_runnable, training_command
 
 
+@training_command
 def tune(
     model: str | os.PathLike,
     *,
@@ -33,18 +34,10 @@ def tune(
         prompts: a table whose `prompt` column is text or chat messages, or a list of such rows or of texts.
         reward: a function in TRL's form, `path/file.py:name`, or a list of either.
         eval_prompts: held-out prompts, in the same forms. By default, a share of `prompts`.
-        out: the run's folder, which must be new or empty. By default, a new one under `runs/`.
-        config: a TOML file of settings, or a run's `config.json`. Keywords override it.
-        seeds: makes one run for each seed, in `out/seed-N`, and a report that pools them.
-        metadata: JSON values to keep in the policy file.
-        callback: gets each batch's row of metrics. Returning False saves and stops.
-        progress: whether to show progress on stderr.
-        settings: any flag of `offbeat tune --help`, with underscores for dashes.
     """
     given = {"model": model, "prompts": prompts, "reward": reward, "eval_prompts": eval_prompts}
-    values, seeds = asked_settings(
-        config, seeds, settings | {key: own for key, own in given.items() if own is not None}
-    )
+    settings |= {key: own for key, own in given.items() if own is not None}
+    values, launch = asked_settings(config, settings, Launch(out, seeds, metadata, Watch(callback, progress)))
     objects = {key: values.pop(key, None) for key in ("prompts", "eval_prompts", "reward")}
     asked = setting_tools.build(TuneConfig, values)
     if asked.model is None:
@@ -52,5 +45,4 @@ def tune(
     if objects["prompts"] is None:
         raise InputError("There are no prompts. Give --prompts FILE.")
     check_runnable(asked)
-    launch = Launch(out, seeds, metadata, Watch(callback, progress))
     return import_extra("offbeat.language.tasks", "language").start_run(asked, values, launch, **objects)

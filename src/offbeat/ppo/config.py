@@ -1,21 +1,19 @@
 """PPO's settings. None means that `offbeat.ppo.defaults` chooses, or that the feature is off."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from offbeat.mismatch.config import Correction
 from offbeat.policies.config import NetworkConfig
+from offbeat.runs.config import ControlConfig
 from offbeat.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOConfig(NetworkConfig):
+class PPOConfig(ControlConfig, NetworkConfig):
     steps: int = setting(100_000, "transitions to collect, summed over environments", at_least=1)
-    seed: int = setting(0, "drives every random stream", at_least=0, at_most=2**63 - 1)
     stop_at_return: float | None = setting(None, "stop once the last 20 episodes average this")
 
-    env_kwargs: dict[str, Any] | None = setting(None, "keyword arguments for the environment")
-    max_episode_steps: int | None = setting(None, "cut episodes off at this length", at_least=1)
     envs: int | None = setting(None, "copies of the environment (default: by the budget)", at_least=1)
     workers: int | None = setting(
         None, "processes that run them, or 0 for this one (default: the cores, where that pays)", at_least=0
@@ -27,7 +25,6 @@ class PPOConfig(NetworkConfig):
     correction: Correction | None = setting(None, "the importance weight for that (default: token_tis, with a lag)")
     C: float = setting(2.0, "its upper bound", at_least=1)
     engine: Literal["auto", "fused", "torch"] = setting("auto", "compiled gradients, or autograd")
-    device: str = setting("cpu", "where the torch engine learns")
 
     log_std: float = setting(-0.5, "first log standard deviation of a Box action", at_least=-20, at_most=20)
     actor_gain: float = setting(0.01, "scale of the actor's first output weights", at_least=0)
@@ -78,5 +75,3 @@ class PPOConfig(NetworkConfig):
     eval_every: int | None = setting(None, "evaluate at this interval of steps, keeping the best", at_least=1)
     eval_episodes: int = setting(10, "episodes in each such evaluation", at_least=1)
     info_keys: tuple[str, ...] = setting((), "numbers in the environment's info to log")
-    checkpoint_seconds: float = setting(10.0, "time between checkpoints", at_least=0)
-    tensorboard: bool = setting(False, "also write TensorBoard events")

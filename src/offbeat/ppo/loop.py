@@ -13,11 +13,10 @@ from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.learner import Learner
 from offbeat.ppo.pipeline import Pipeline
 from offbeat.runs.folder import RunFolder
-from offbeat.runs.interrupts import held_interrupts
 from offbeat.runs.journal import Journal, Watch
 from offbeat.runs.result import Result
 from offbeat.sampling.episodes import OpenEpisodes, RecentEpisodes, info_metrics
-from offbeat.sampling.selection import evaluate_and_keep_best
+from offbeat.sampling.selection import keep_if_best, selection_score
 
 
 def run_ppo(
@@ -39,8 +38,7 @@ def run_ppo(
     with contextlib.ExitStack() as stack:
         pipeline = stack.enter_context(contextlib.closing(Pipeline(config, source, spec, saved.get("steps", 0))))
         learner = stack.enter_context(contextlib.closing(Learner(config, spec, tensors, start, demos)))
-        journal = stack.enter_context(Journal(folder, config.steps, saved, watch, config.tensorboard))
-        interrupts = stack.enter_context(held_interrupts())
+        journal = stack.enter_context(Journal(folder, config, config.steps, saved, watch))
         episodes, unfinished = RecentEpisodes(saved.get("episodes")), OpenEpisodes(config.envs)
         mismatch = MismatchLog(folder.logprobs, journal.steps, is_control=True)
 
@@ -49,44 +47,33 @@ def run_ppo(
             journal.checkpoint(learner.state(), {"episodes": episodes.state()})
             learner.policy(metadata).save(folder.policy, {"steps": journal.steps})
 
-        try:
-            while journal.steps < config.steps and not episodes.has_reached(config.stop_at_return):
-                with interrupts.allowed(), journal.timing("collect_seconds"):
-                    rollout = pipeline.next_rollout(learner, journal.steps)
-                if not rollout.valid.any():
-                    continue
+        def is_over(steps: int) -> bool:
+            return steps >= config.steps or episodes.has_reached(config.stop_at_return)
 
-                row = journal.begin_row(steps=int(rollout.valid.sum()))
-                annealing = 1 - journal.steps / config.steps if config.anneal else 1.0
-                with journal.timing("update_seconds"):
-                    # The short rollout that ends a run takes a step to match.
-                    learned, sequences = learner.learn(rollout, annealing * len(rollout.valid) / config.rollout_steps)
-                    learned |= mismatch.add(*sequences, row["steps"]) if sequences else {}
-                episodes.add(unfinished.ended_in(rollout))
-                row |= episodes.metrics() | info_metrics(rollout, config.info_keys) | learned
+        stack.enter_context(journal.saving(save))
+        while not is_over(journal.steps):
+            with journal.waiting("collect_seconds"):
+                rollout = pipeline.next_rollout(learner, journal.steps)
+            if not rollout.valid.any():
+                continue
 
-                is_last = row["steps"] >= config.steps or episodes.has_reached(config.stop_at_return)
-                try:
-                    if config.eval_every and (is_last or journal.passes_multiple(config.eval_every, row)):
-                        with interrupts.allowed(), journal.timing("eval_seconds"):
-                            row |= evaluate_and_keep_best(
-                                learner.policy(metadata),
-                                folder,
-                                source,
-                                config.eval_episodes,
-                                config.seed,
-                                row["steps"],
-                            )
-                finally:
-                    journal.end_row(row)
+            row = journal.begin_row(steps=int(rollout.valid.sum()))
+            annealing = 1 - journal.steps / config.steps if config.anneal else 1.0
+            with journal.timing("update_seconds"):
+                # The short rollout that ends a run takes a step to match.
+                learned, sequences = learner.learn(rollout, annealing * len(rollout.valid) / config.rollout_steps)
+                learned |= mismatch.add(*sequences, row["steps"]) if sequences else {}
+            episodes.add(unfinished.ended_in(rollout))
+            row |= episodes.metrics() | info_metrics(rollout, config.info_keys) | learned
 
-                journal.save_if_due(config.checkpoint_seconds, save)
-                with interrupts.allowed():
-                    if watch.asks_to_stop(row):
-                        break
-        finally:
-            if journal.is_whole:
-                save()
+            with journal.ending(row):
+                if config.eval_every and (is_over(row["steps"]) or journal.passes_multiple(config.eval_every, row)):
+                    with journal.waiting("eval_seconds"):
+                        policy = learner.policy(metadata)
+                        result = selection_score(policy, source, config.eval_episodes, config.seed)
+                        row |= keep_if_best(policy, folder, result, row["steps"])
+            if not journal.goes_on(row):
+                break
 
     for key in config.info_keys:
         if journal.columns and f"info/{key}" not in journal.columns:

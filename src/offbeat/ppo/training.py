@@ -9,7 +9,7 @@ from typing import Any
 from offbeat import settings as setting_tools
 from offbeat.data.demos.config import DemoConfig
 from offbeat.data.demos.reading import Demos, read_demonstrations
-from offbeat.envs.sources import EnvLike, EnvSource, Probe, probe, source_of
+from offbeat.envs.sources import EnvLike, EnvSource, Probe, probe
 from offbeat.errors import InputError, import_extra, notify
 from offbeat.policies.heads import largest_entropy
 from offbeat.policies.shaping import new_spec, with_masks, with_own_encoder
@@ -20,13 +20,23 @@ from offbeat.ppo.loop import run_ppo
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.journal import Callback, Watch
 from offbeat.runs.result import Result
-from offbeat.runs.starting import asked_settings, check_runnable, new_record, saved_spec, starting_policy
+from offbeat.runs.starting import (
+    Launch,
+    asked_settings,
+    check_runnable,
+    new_record,
+    saved_spec,
+    source_for,
+    starting_policy,
+    training_command,
+)
 from offbeat.runs.supervision import start_runs
 
 KIND = "ppo"
 _NEED_INIT = ("warmup_steps", "min_noise", "kl_coef", "hold_steps", "averaged_updates", "demos", "demo_coef")
 
 
+@training_command
 def train(
     env: EnvLike,
     *,
@@ -44,15 +54,8 @@ def train(
     Args:
         env: a Gymnasium id, `module:Id`, `envpool:Id`, `path/file.py:name`, a factory or a ready environment.
         encoder: your own `torch.nn.Module` from observations to features, whatever makes one, or `file.py:name`.
-        out: the run's folder, which must be new or empty. By default, a new one under `runs/`.
-        config: a TOML file of settings, or a run's `config.json`. Keywords override it.
-        seeds: makes one run for each seed, in `out/seed-N`, and a report that pools them.
-        metadata: JSON values to keep in the policy file.
-        callback: gets each update's row of metrics. Returning False saves and stops.
-        progress: whether to show progress on stderr.
-        settings: any flag of `offbeat train --help`, with underscores for dashes.
     """
-    values, seeds = asked_settings(config, seeds, settings)
+    values, launch = asked_settings(config, settings, Launch(out, seeds, metadata, Watch(callback, progress)))
     start, values = starting_policy(values, encoder)
     if start is not None and start.spec.action.n_continuous:
         values = defaults.FROM_A_POLICY | values
@@ -62,7 +65,7 @@ def train(
     asked = replace(
         asked, demos=tuple(str(Path(name).resolve()) if Path(name).exists() else name for name in asked.demos)
     )
-    source = source_of(env, asked.env_kwargs, asked.max_episode_steps)
+    source = source_for(env, asked)
     found = _probe(asked, source)
     if start is None:
         spec = with_own_encoder(new_spec(asked, found.obs, found.action, is_atari=source.is_atari), encoder, asked.seed)
@@ -80,9 +83,9 @@ def train(
 
     def run(folder: RunFolder, seed: int) -> Result:
         own = spec if start or seed == asked.seed else with_own_encoder(spec, encoder, seed)
-        return run_ppo(folder, replace(resolved, seed=seed), source, own, Watch(callback, progress), start, demos)
+        return run_ppo(folder, replace(resolved, seed=seed), source, own, launch.watch, start, demos)
 
-    return start_runs(out, record, seeds, run)
+    return start_runs(launch, record, run)
 
 
 def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, Any], watch: Watch) -> Result:
@@ -97,7 +100,7 @@ def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, A
     if changes.get("device", "cpu") != "cpu":
         values["engine"] = "torch"
     asked = setting_tools.build(PPOConfig, values)
-    source = folder.env_source(env)
+    source = folder.env_source(env, asked.timeout)
     found, spec = _probe(asked, source), saved_spec(folder, encoder)
     spec.check_fits(found.obs, found.action, source.name)
     config = _resolved(asked, source, spec, found)

@@ -18,6 +18,7 @@ import filelock
 from offbeat import settings, storage
 from offbeat.envs.sources import EnvLike, EnvSource, source_of
 from offbeat.errors import InputError
+from offbeat.formats import FORMAT_VERSION, check_format
 from offbeat.storage import Tensors
 from offbeat.version import __version__
 
@@ -25,6 +26,7 @@ _RECORDED_PACKAGES = ("numpy", "numba", "scipy", "torch", "gymnasium")
 _LANGUAGE_PACKAGES = ("transformers", "peft", "onnxruntime")
 _LOCK = ".lock"
 _RECORD_TYPES = {"kind": str, "env": str | None, "env_name": str, "settings": dict, "metadata": dict}
+_RECORD_TYPES |= {"versions": dict, "data": list | None, "policy": dict | None, "largest_entropy": float | None}
 
 
 @dataclass(frozen=True)
@@ -81,12 +83,16 @@ class RunFolder:
         text = settings.read_text(self.config)
         try:
             record = dict(json.loads(text))
+            settings.check_nesting(record, 2 * settings.DEEPEST_NESTING)
         except (ValueError, TypeError, RecursionError) as error:
             raise InputError(f"{self.config} is damaged ({error}). Restore it from a copy.") from error
-        storage.check_format(self.config, record.get("format"))
+        check_format(self.config, record.get("format"))
         for key, kind in _RECORD_TYPES.items():
-            if key not in record or not isinstance(record[key], kind):
+            if not isinstance(record.setdefault(key), kind):
                 raise InputError(f"{self.config} has no usable {key!r}. Restore it from a copy.")
+        for key in ("seed", "steps", "epochs"):
+            if not isinstance(record["settings"].get(key, 0), int):
+                raise InputError(f"{self.config} has no usable {key!r} in its settings. Give it a whole number.")
         return record
 
     def write_config(self, record: Mapping[str, Any]) -> None:
@@ -121,7 +127,7 @@ class RunFolder:
             raise InputError(f"{self.path} did not learn from files, so it has no data to read again.")
         return paths
 
-    def env_source(self, env: EnvLike | None = None) -> EnvSource:
+    def env_source(self, env: EnvLike | None, timeout: float | None) -> EnvSource:
         """The environment that the run trained on. `env` stands in for it, and gets the same arguments."""
         record = self.read_config()
         if env is None and record.get("has_env") is False:
@@ -131,8 +137,8 @@ class RunFolder:
                 f"{self.path} began from the Python object {record['env_name']}, which a run cannot keep. "
                 "Give it again with env= (or --env file.py:name)."
             )
-        saved = record["settings"]
-        return source_of(record["env"] if env is None else env, saved.get("env_kwargs"), saved.get("max_episode_steps"))
+        kwargs, limit = map(record["settings"].get, ("env_kwargs", "max_episode_steps"))
+        return source_of(record["env"] if env is None else env, kwargs, limit, timeout)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -188,7 +194,7 @@ def create_runs(
     packages = _LANGUAGE_PACKAGES if "model" in record["settings"] else ()
     versions = {"offbeat": __version__, "python": platform.python_version()}
     versions |= {package: _installed_version(package) for package in (*_RECORDED_PACKAGES, *packages)}
-    record = {"format": storage.FORMAT_VERSION, **record, "versions": versions}
+    record = {"format": FORMAT_VERSION, **record, "versions": versions}
     contents = {"": _as_json(record)}
     if seeds is not None:
         numbers = settings.convert("seeds", seeds, tuple[int, ...], {"at least": 0})
@@ -209,7 +215,7 @@ def create_runs(
     return top, [RunFolder(top / name) for name in contents]
 
 
-def discard_if_unbegun(top: Path, folders: Sequence[RunFolder]) -> None:
+def discard_if_unbegun(top: Path, folders: Sequence[RunFolder], *, is_unnamed: bool) -> None:
     """Undo `create_runs` if nothing was learned, so that the same command works once its fault is mended."""
     with contextlib.suppress(OSError, InputError):
         if any(folder.has_begun() for folder in folders):
@@ -229,13 +235,13 @@ def discard_if_unbegun(top: Path, folders: Sequence[RunFolder]) -> None:
             ):
                 file.unlink(missing_ok=True)
             (folder.path / _LOCK).unlink(missing_ok=True)
-            if folder.path != top:
+            if folder.path != top or is_unnamed:
                 folder.path.rmdir()
 
 
 def _check_empty(path: Path) -> None:
     # A process killed before it wrote config.json leaves only these.
-    if any(entry.name != _LOCK and storage.PARTIAL_SUFFIX not in entry.name for entry in path.iterdir()):
+    if any(entry.name != _LOCK and not storage.is_partial(entry) for entry in path.iterdir()):
         raise InputError(f"{path} is not empty. Choose another --out, or continue a run with `offbeat resume {path}`.")
 
 

@@ -1,4 +1,4 @@
-"""The running record of a run: metrics, timings and progress, kept in step with the checkpoint.
+"""What every training loop runs inside: metrics, timings, progress, signals, and when to save and to stop.
 
 `metrics.jsonl` reaches the disk before each checkpoint, and resuming cuts it back to that step. The rows
 after it came from updates that were lost, so none is repeated and none is missing.
@@ -15,7 +15,9 @@ import numpy as np
 import orjson
 
 from offbeat import storage
+from offbeat.runs.config import RunConfig
 from offbeat.runs.folder import RunFolder
+from offbeat.runs.interrupts import held_interrupts
 from offbeat.runs.metrics import keep_rows_up_to
 from offbeat.runs.progress import progress_display
 from offbeat.storage import Tensors
@@ -39,15 +41,17 @@ class Watch:
 
 
 class Journal:
+    """While it is open, a signal is held back until the loop is `waiting`, or asks whether it `goes_on`."""
+
     def __init__(
-        self, folder: RunFolder, total: int, saved: Mapping[str, Any], watch: Watch, tensorboard: bool
+        self, folder: RunFolder, config: RunConfig, total: int, saved: Mapping[str, Any], watch: Watch
     ) -> None:
         self.steps: int = saved.get("steps", 0)
         self.columns: set[str] = set()
         self.is_whole = True
         """False while the learner is ahead of the metrics: a checkpoint then would not be a state of the run."""
         self._saved_at, self._seconds_to_save = time.monotonic(), 0.0
-        self._folder = folder
+        self._folder, self._config, self._watch = folder, config, watch
         self._started = self._saved_at - saved.get("seconds", 0.0)
         self._timings: dict[str, float] = {}
         self._has_rows: bool = saved.get("has_rows", self.steps > 0)
@@ -55,19 +59,30 @@ class Journal:
         with contextlib.ExitStack() as stack, storage.writing(folder.metrics):
             self._file = stack.enter_context(folder.metrics.open("ab", buffering=0))
             self._listeners = []
-            if watch.progress:
+            if watch.progress and total:
                 self._listeners.append(stack.enter_context(progress_display(str(folder.path), self.steps, total)))
-            if tensorboard:
+            if config.tensorboard:
                 from offbeat.runs.board import event_writer
 
                 self._listeners.append(stack.enter_context(event_writer(folder.path / "tensorboard", self.steps)))
+            self.interrupts = stack.enter_context(held_interrupts())
             self._stack = stack.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
+    def __exit__(self, *details: Any) -> None:
+        self._stack.__exit__(*details)
+
+    @contextlib.contextmanager
+    def saving(self, save: Callable[[], None]) -> Iterator[None]:
+        """`save` is called whenever it is due, and however the block ends."""
+        self._save = save
+        try:
+            yield
+        finally:
+            if self.is_whole:
+                save()
 
     @contextlib.contextmanager
     def timing(self, name: str) -> Iterator[None]:
@@ -76,10 +91,30 @@ class Journal:
         yield
         self._timings[name] = self._timings.get(name, 0.0) + time.monotonic() - start
 
+    @contextlib.contextmanager
+    def waiting(self, name: str) -> Iterator[None]:
+        """Like `timing`, for work that can be dropped at any moment."""
+        with self.interrupts.allowed(), self.timing(name):
+            yield
+
     def begin_row(self, steps: int) -> Row:
         """The row for an update of `steps` more steps, to be filled in and given to `end_row`."""
         self.is_whole = False
         return {"steps": self.steps + steps}
+
+    @contextlib.contextmanager
+    def ending(self, row: Row) -> Iterator[None]:
+        """End the row even if the block, such as an evaluation, fails: the update that it tells of is kept."""
+        try:
+            yield
+        finally:
+            self.end_row(row)
+
+    def goes_on(self, row: Row) -> bool:
+        """After each row: save if that is due, and let the callback or a signal stop the run."""
+        self.save_if_due()
+        with self.interrupts.allowed():
+            return not self._watch.asks_to_stop(row)
 
     def passes_multiple(self, interval: int, row: Row) -> bool:
         return row["steps"] // interval > self.steps // interval
@@ -90,11 +125,11 @@ class Journal:
         own = {"kind": "checkpoint", "steps": self.steps, "seconds": time.monotonic() - self._started}
         storage.save_tensors(self._folder.checkpoint, tensors, {**own, "has_rows": self._has_rows, **header})
 
-    def save_if_due(self, seconds: float, save: Callable[[], None]) -> None:
+    def save_if_due(self) -> None:
         """A large checkpoint is saved less often than asked, to keep to its share of the time, unless 0 is asked."""
-        start = time.monotonic()
+        start, seconds = time.monotonic(), self._config.checkpoint_seconds
         if not seconds or start - self._saved_at >= max(seconds, self._seconds_to_save / LARGEST_SHARE_FOR_SAVING):
-            save()
+            self._save()
             self._saved_at = time.monotonic()
             self._seconds_to_save = self._saved_at - start
 

@@ -1,21 +1,35 @@
 """What every training command does before its run exists: gather the settings, and open a policy to start from."""
 
+import inspect
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, TypeVar
 
 from offbeat import settings, storage
-from offbeat.envs.sources import EnvSource
+from offbeat.envs.sources import EnvLike, EnvSource, source_of
 from offbeat.errors import InputError
 from offbeat.policies import policy as policy_files
 from offbeat.policies.config import NetworkConfig
 from offbeat.policies.shaping import settings_of
 from offbeat.policies.spec import PolicySpec
+from offbeat.runs.config import ControlConfig, RunConfig
 from offbeat.runs.folder import RunFolder, policy_path
 from offbeat.runs.journal import Watch
 
 Seeds = Sequence[int] | str | None
+
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+_SHARED_ARGUMENTS = """\
+    out: the run's folder, which must be new or empty. By default, a new one under `runs/`.
+    config: a TOML file of settings, or a run's `config.json`. Keywords override it.
+    seeds: makes one run for each seed, in `out/seed-N`, and a report that pools them.
+    metadata: JSON values to keep in the policy file.
+    callback: gets each row of metrics. Returning False saves and stops.
+    progress: whether to show progress on stderr.
+    settings: any flag of `offbeat {} --help`, with underscores for dashes."""
 
 
 @dataclass(frozen=True)
@@ -28,15 +42,27 @@ class Launch:
     watch: Watch
 
 
+def training_command(function: Command) -> Command:
+    """Ends its docstring with the arguments that they all take."""
+    function.__doc__ = f"{inspect.getdoc(function)}\n{_SHARED_ARGUMENTS.format(function.__name__)}"
+    return function
+
+
 def asked_settings(
-    file: str | os.PathLike | None, seeds: Seeds, keywords: Mapping[str, Any]
-) -> tuple[dict[str, Any], Seeds]:
-    """The file's settings with the keywords on top, and the seeds to run."""
-    if seeds is not None and "seed" in keywords:
+    file: str | os.PathLike | None, keywords: Mapping[str, Any], launch: Launch
+) -> tuple[dict[str, Any], Launch]:
+    """The file's settings with the keywords on top, and the launch with any seeds that the file gives."""
+    if launch.seeds is not None and "seed" in keywords:
         raise InputError("Both seed and seeds are given. Keep one.")
     values = {} if file is None else settings.read_file(file, overridden=keywords.keys())
-    seeds_in_file = values.pop("seeds", None)
-    return {**values, **keywords}, seeds_in_file if seeds is None and "seed" not in keywords else seeds
+    seeds = values.pop("seeds", None)
+    if launch.seeds is None and "seed" not in keywords:
+        launch = replace(launch, seeds=seeds)
+    return {**values, **keywords}, launch
+
+
+def source_for(env: EnvLike, config: ControlConfig) -> EnvSource:
+    return source_of(env, config.env_kwargs, config.max_episode_steps, config.timeout)
 
 
 def starting_policy(values: Mapping[str, Any], encoder: Any) -> tuple[policy_files.Policy | None, dict[str, Any]]:
@@ -62,9 +88,9 @@ def starting_policy(values: Mapping[str, Any], encoder: Any) -> tuple[policy_fil
 def saved_spec(folder: RunFolder, encoder: Any) -> PolicySpec:
     """Of a PPO or cloning run that is to go on."""
     weights = storage.load_tensors(folder.policy)[0] if encoder is not None and folder.policy.exists() else {}
-    return policy_files.with_encoder_again(
-        PolicySpec.from_json(folder.read_config()["policy"]), encoder, weights, folder.path
-    )
+    with storage.expected_whole(folder.config):
+        spec = PolicySpec.from_json(folder.read_config()["policy"])
+    return policy_files.with_encoder_again(spec, encoder, weights, folder.path)
 
 
 def new_record(
@@ -81,7 +107,7 @@ def new_record(
     }
 
 
-def check_runnable(config: Any) -> None:
+def check_runnable(config: RunConfig) -> None:
     """Raise now for a device or an extra that this machine lacks."""
     if config.device != "cpu":
         from offbeat.policies.modules import usable_device

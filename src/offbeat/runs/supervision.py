@@ -1,30 +1,27 @@
 """Seeing runs through: each under its lock, and each with a report however it ends."""
 
 import contextlib
-import os
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from offbeat.errors import InputError, RewardError, RunError
+from offbeat.errors import InputError, RewardError, RunError, memory_explained
 from offbeat.runs.folder import RunFolder, create_runs, discard_if_unbegun
 from offbeat.runs.page import write_report
 from offbeat.runs.result import Result
+from offbeat.runs.starting import Launch
+
+_TOO_LARGE = "The run ran out of memory. Use fewer environments, a smaller batch or a smaller network."
 
 
-def start_runs(
-    out: str | os.PathLike | None,
-    record: Mapping[str, Any],
-    seeds: Sequence[int] | str | None,
-    run: Callable[[RunFolder, int], Result],
-) -> Result:
+def start_runs(launch: Launch, record: Mapping[str, Any], run: Callable[[RunFolder, int], Result]) -> Result:
     """Make a run's folder, or one for each seed, and call `run` with each and its seed."""
-    top, folders = create_runs(out, record, seeds)
+    top, folders = create_runs(launch.out, record, launch.seeds)
     try:
         return see_through(top, folders, lambda folder: run(folder, folder.read_config()["settings"]["seed"]))
     except Exception:
-        discard_if_unbegun(top, folders)
+        discard_if_unbegun(top, folders, is_unnamed=launch.out is None)
         raise
 
 
@@ -34,7 +31,8 @@ def see_through(top: Path, folders: Sequence[RunFolder], run: Callable[[RunFolde
     for folder in folders:
         with folder.locked():
             try:
-                results.append(run(folder))
+                with memory_explained(RunError, _TOO_LARGE):
+                    results.append(run(folder))
             except BaseException as error:
                 if isinstance(error, InputError) and not isinstance(error, RewardError):
                     raise

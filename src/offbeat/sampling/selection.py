@@ -16,14 +16,9 @@ class Saveable(Protocol):
     def save(self, path: Path, provenance: Mapping[str, Any]) -> None: ...
 
 
-class Candidate(Player, Saveable, Protocol): ...
-
-
-def evaluate_and_keep_best(
-    policy: Candidate, folder: RunFolder, source: EnvSource, episodes: int, seed: int, steps: int
-) -> dict[str, float]:
+def selection_score(policy: Player, source: EnvSource, episodes: int, seed: int) -> Evaluation:
     """On seeds that neither training nor `offbeat eval` uses."""
-    return keep_if_best(policy, folder, score(policy, source, episodes, env_seed(seed, Stream.SELECTION_ENVS)), steps)
+    return score(policy, source, episodes, env_seed(seed, Stream.SELECTION_ENVS))
 
 
 def keep_if_best(policy: Saveable, folder: RunFolder, result: Evaluation, steps: int) -> dict[str, float]:

@@ -12,7 +12,7 @@ import numpy as np
 from offbeat.data.blocks import Block, canonical
 from offbeat.data.demos import episodes, fitting, formats, masking, roles
 from offbeat.data.demos.config import DemoConfig
-from offbeat.data.demos.limit import check_size
+from offbeat.data.demos.limit import check_size, within_memory
 from offbeat.data.demos.partition import partition_of, sound_rows
 from offbeat.data.demos.sheet import Faults, Sheet, read_sheet
 from offbeat.envs.images import is_image
@@ -58,6 +58,7 @@ class Demos:
         return digest.hexdigest()
 
 
+@within_memory
 def read_demonstrations(
     data: Any,
     config: DemoConfig,
