@@ -39,6 +39,14 @@ def overlap(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
     return [1 / len(own) if right in own else 0.0 for own, right in zip(words, answer, strict=True)]
 
 
+def worked(rng: random.Random) -> dict[str, Any]:
+    """An example to clone. Two in three say more than was asked."""
+    row = question(rng)
+    answer = rng.choice(["{}", "It is {}.", "The record says {}."]).format(row["answer"])
+    return {"prompt": row["prompt"], "completion": [{"role": "assistant", "content": answer}]}
+
+
 if __name__ == "__main__":
     rng = random.Random(0)
-    Path(sys.argv[1]).write_text("".join(json.dumps(question(rng)) + "\n" for _ in range(2000)))
+    for name, make, count in zip(sys.argv[1:], (question, worked), (2000, 200), strict=False):
+        Path(name).write_text("".join(json.dumps(make(rng)) + "\n" for _ in range(count)))

@@ -1,0 +1,58 @@
+"""What each release stored still opens, acts the same and resumes."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from behaviour import behaviour_of
+from helpers import metrics
+
+import offbeat
+from offbeat.commands.kinds import RUN_CONTINUERS
+from offbeat.formats import FORMAT_VERSION
+
+HERE = Path(__file__).parent
+FORMATS = [HERE / f"format-{number}" for number in range(1, FORMAT_VERSION + 1)]
+RUNS = sorted(run for own in FORMATS for run in own.glob("runs/*"))
+
+
+def named(path):
+    return str(path.relative_to(HERE))
+
+
+def test_every_kind_is_frozen_in_todays_format():
+    kinds = {json.loads(own.read_text())["kind"] for own in FORMATS[-1].glob("runs/*/config.json")}
+    assert kinds == RUN_CONTINUERS.keys()
+
+
+@pytest.mark.parametrize("stored", FORMATS, ids=named)
+def test_policies_act_the_same(stored, monkeypatch):
+    monkeypatch.chdir(stored)
+    for name, actions in json.loads(Path("behaviour.json").read_text()).items():
+        if isinstance(actions[0], str):
+            assert behaviour_of(name) == actions, name
+        else:
+            np.testing.assert_allclose(behaviour_of(name), actions, atol=1e-5, err_msg=name)
+        assert offbeat.load(name).metadata == {"made": "once"}
+
+
+@pytest.mark.parametrize("stored", RUNS, ids=named)
+def test_a_run_resumes_from_its_own_state(stored):
+    shutil.copytree(stored.parents[1], Path.cwd(), dirs_exist_ok=True)
+    run = Path("runs", stored.name)
+    rows, before = metrics(run), behaviour_of(run)
+    assert offbeat.resume(run, progress=False).steps == rows[-1]["steps"]
+    assert behaviour_of(run) == before  # the policy was written again, from the checkpoint
+    assert offbeat.resume(run, steps=2 * rows[-1]["steps"], progress=False).steps == 2 * rows[-1]["steps"]
+    assert metrics(run)[: len(rows)] == rows
+    assert offbeat.evaluate(run, episodes=1).episodes == 1 and offbeat.report(run).exists()
+    assert not (run / "logprobs").exists() or offbeat.audit(run).tokens > 0
+
+
+@pytest.mark.parametrize("stored", FORMATS, ids=named)
+@pytest.mark.parametrize("name", ["played.npz", "played.csv", "played-v0"])
+def test_a_recording_is_read_whole(stored, name):
+    counts = offbeat.clone(stored / name, steps=1, validation=0, progress=False).details
+    assert counts["train_rows"] == 12

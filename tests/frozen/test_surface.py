@@ -1,0 +1,77 @@
+"""The public names, arguments and flags. A line of surface.txt may be added, but never changed or removed."""
+
+import dataclasses
+import inspect
+import typing
+from pathlib import Path
+
+import offbeat
+from offbeat.auditing.result import Audit
+from offbeat.cli.table import COMMANDS
+from offbeat.commands.exporting import Export
+from offbeat.commands.recording import Recording
+from offbeat.dreamer.policy import DreamerPolicy
+from offbeat.language.policy import DecisionPolicy, TextPolicy
+from offbeat.mismatch.calculator import Costs
+from offbeat.policies.policy import Policy
+from offbeat.runs.result import Result
+from offbeat.sampling.scoring import Evaluation
+from offbeat.settings import without_none
+
+SURFACE = Path(__file__).with_name("surface.txt")
+RESULTS = {"training": Result, "evaluation": Evaluation, "recording": Recording, "export": Export, "audit": Audit}
+RESULTS |= {"bias": Costs}
+POLICIES = {"control": Policy, "dreamer": DreamerPolicy, "decisions": DecisionPolicy, "text": TextPolicy}
+MEMBERS = ("act", "act_batch", "reset", "value", "log_prob", "observation_space", "action_space", "columns")
+
+
+def lines_of(name, value):
+    yield name
+    if inspect.ismodule(value):
+        for own in value.__all__:
+            yield from lines_of(f"{name}.{own}", getattr(value, own))
+    elif isinstance(value, tuple):
+        yield from (f"{name} has {own}" for own in value)
+    elif inspect.isclass(value) and issubclass(value, Exception):
+        yield f"{name} is a {value.__base__.__name__}"
+    elif callable(value):
+        parameters = [own for own in inspect.signature(value).parameters.values() if own.name != "self"]
+        for index, own in enumerate(parameters):
+            place = f"{index}: " if own.kind is own.POSITIONAL_OR_KEYWORD else ""
+            yield f"{name}({place}{own.replace(annotation=own.empty)})"
+        for member in ("add", "forward", "loss") if inspect.isclass(value) else ():
+            yield from lines_of(f"{name}.{member}", vars(value)[member]) if member in vars(value) else ()
+
+
+def surface():
+    yield from lines_of("offbeat", offbeat)
+    for name, kind in RESULTS.items():
+        yield from (f"{name} result .{field.name}" for field in dataclasses.fields(kind))
+    for name, kind in POLICIES.items():
+        for member in filter(vars(kind).__contains__, MEMBERS):
+            yield from lines_of(f"{name} policy .{member}", vars(kind)[member])
+    for name, command in COMMANDS.items():
+        yield f"offbeat {name} {command.argument[0] if command.argument else ''}".strip()
+        for keyword, flag in command.flags.items():
+            kind, line = without_none(flag.kind), f"offbeat {name} --{keyword.replace('_', '-')}"
+            choices = typing.get_args(kind) if typing.get_origin(kind) is typing.Literal else ()
+            yield from (line, *(f"{line} {choice}" for choice in choices))
+
+
+def test_nothing_that_was_offered_has_gone():
+    assert set(SURFACE.read_text().splitlines()) - set(surface()) == set()
+
+
+def test_nothing_is_offered_by_accident():
+    """To offer these for good, add them to the file."""
+    assert set(surface()) - set(SURFACE.read_text().splitlines()) == set()
+
+
+def test_the_docs_name_every_public_name():
+    text = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+    modules = (offbeat, offbeat.ppo, offbeat.cloning, offbeat.dreamer, offbeat.mismatch)
+    assert [name for module in modules for name in module.__all__ if name not in text] == []
+
+
+if __name__ == "__main__":
+    print(*dict.fromkeys(surface()), sep="\n")
