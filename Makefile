@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test install lint benchmarks constraints
+.PHONY: demo test install lint installs benchmarks constraints
 
 demo: .venv/has-core
 	$(BIN)/offbeat train CartPole-v1
@@ -18,9 +18,13 @@ lint: .venv/has-test .venv/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+installs: .venv/has-test
+	$(BIN)/python tests/installs.py python3.11 wheel
+	$(BIN)/python tests/installs.py python3.13 git
+
 benchmarks: .venv/has-all
 	for script in speed time_to_return engines learning audit_speed audit_accuracy cloning cloning_speed handover \
-			breadth lag sampling_speed dreaming_speed dreaming tuning_speed tuning; do \
+			breadth lag sampling_speed dreaming_speed dreaming tuning_speed tuning tenfold; do \
 		$(BIN)/python benchmarks/$$script.py || exit; \
 	done
 

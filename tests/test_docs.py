@@ -107,7 +107,9 @@ def test_every_command_parses_every_script_runs_and_every_link_leads_somewhere(p
     for program, *words in commands(page):
         assert program != "offbeat" or parse(words)
     for code in blocks(page, "python") if page.parent.name != "jobs" else ():
-        exec(compile(code, page, "exec") if code.startswith("import") else "", {"__name__": "docs"})
+        compiled = compile(code, page, "exec")
+        if code.startswith("import"):  # the others are fragments of the reader's own program
+            exec(compiled, {"__name__": "docs"})
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
         titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []

@@ -20,39 +20,47 @@ _CALLS, _OVERDUE = range(2)
 _SIZE, _LONGEST_TICK, _LONGEST_GRACE = 16, 1.0, 10.0
 
 
+class _Overdue(BaseException):
+    """No Exception, which the user's code might catch and carry on from."""
+
+
 class Watched(Protocol):
     def __call__(self, function: Function, /) -> Function:
         """The same function, with a limit on each call."""
 
 
 @contextlib.contextmanager
-def sentry(name: str, seconds: float | None) -> Iterator[Watched]:
-    """A call that takes over `seconds` raises RunError. There is no limit where no signal can be received."""
+def sentry(name: str, seconds: float) -> Iterator[Watched]:
+    """A call that takes over `seconds` raises RunError. There is no limit at 0, or where no signal can be received."""
     import subprocess  # here, so that the watching process starts sooner
     import tempfile
     import threading
 
     from offbeat.errors import RunError
 
-    if seconds is None or os.name != "posix" or threading.current_thread() is not threading.main_thread():
+    if not seconds or os.name != "posix" or threading.current_thread() is not threading.main_thread():
         yield lambda function: function
         return
     complaint = f"{name} has not answered for {seconds:g} seconds"
+    places: list[str] = []
 
     def give_up(_: int, frame: Any) -> None:
         if board[_CALLS] == board[_OVERDUE] != 0:
-            raise RunError(
-                f"{complaint}, and is at line {frame.f_lineno} of {frame.f_code.co_filename}. If it is only slow, "
-                "give a larger --timeout, or none."
-            )
+            places.append(f", and is at line {frame.f_lineno} of {frame.f_code.co_filename}")
+            raise _Overdue
 
     def watched(function: Any) -> Any:
         def call(*arguments: Any, **keywords: Any) -> Any:
             board[_CALLS] += 1
             try:
-                return function(*arguments, **keywords)
+                answer = function(*arguments, **keywords)
+            except _Overdue:
+                pass
             finally:
                 board[_CALLS] += 1
+            if places:  # even if a bare `except` caught it, since the answer is then of work that was cut short
+                raise RunError(f"{complaint}{places.pop()}. If it is only slow, give a larger --timeout, or 0.")
+            return answer
 
         return call
 

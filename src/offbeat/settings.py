@@ -60,10 +60,14 @@ def build(config_class: type[Config], values: Mapping[str, Any]) -> Config:
     return config_class(**checked)
 
 
-def refuse_internal(config_class: Any, keywords: Collection[str]) -> None:
-    for field in dataclasses.fields(config_class):
-        if field.metadata["is_internal"] and field.name in keywords:
-            raise InputError(f"There is no setting {field.name!r}. The preset decides that.")
+def internal_names(config: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(config) if field.metadata["is_internal"]]
+
+
+def refuse_internal(config_class: Any, given: Collection[str]) -> None:
+    for name in internal_names(config_class):
+        if name in given:
+            raise InputError(f"There is no setting {name!r}. The preset decides that.")
 
 
 def convert(name: str, value: Any, kind: Any, bounds: Mapping[str, float] | None = None) -> Any:
@@ -125,8 +129,8 @@ def read_file(name: str | os.PathLike, overridden: Collection[str] = ()) -> dict
         raise InputError(f"{path} holds no settings. Write some, such as `steps = 300000`, or leave it out.")
     if "format" in values and isinstance(values.get("settings"), dict):
         check_format(path, values["format"])
-        automatic = values.get("automatic")
-        stale = automatic if isinstance(automatic, list) and set(overridden) - {"seed"} else ()
+        kinds = ("internal", "automatic") if set(overridden) - {"seed"} else ("internal",)
+        stale = [name for kind in kinds if isinstance(values.get(kind), list) for name in values[kind]]
         values = {key: value for key, value in values["settings"].items() if key not in stale}
     if misplaced := values.keys() & {"env", "out"}:
         raise InputError(f"{path} sets {misplaced.pop()}, which belongs in the command rather than in a file.")

@@ -164,7 +164,7 @@ def test_an_update_reads_nothing_on_the_host(explore):
 
 
 def test_bfloat16_gives_about_the_same_losses():
-    half, full = (learner_of(precision=own, explore="pure") for own in ("bfloat16", "float32"))
+    half, full = (learner_of(precision=own, explore="pure") for own in ("bf16", "fp32"))
     half, full = (own.learn(rows_of(own))[0] for own in (half, full))
     assert half != full and half["reconstruction_loss"] == pytest.approx(full["reconstruction_loss"], rel=0.1)
 

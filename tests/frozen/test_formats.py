@@ -47,6 +47,7 @@ def test_a_run_resumes_from_its_own_state(stored):
     assert behaviour_of(run) == before  # the policy was written again, from the checkpoint
     assert offbeat.resume(run, steps=2 * rows[-1]["steps"], progress=False).steps == 2 * rows[-1]["steps"]
     assert metrics(run)[: len(rows)] == rows
+    assert rows[-1].keys() <= set().union(*metrics(run)[len(rows) :]), "a metric has gone"
     assert offbeat.evaluate(run, episodes=1).episodes == 1 and offbeat.report(run).exists()
     assert not (run / "logprobs").exists() or offbeat.audit(run).tokens > 0
 

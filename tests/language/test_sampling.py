@@ -107,9 +107,19 @@ def test_a_network_is_fused_only_where_that_gives_its_own_law(model_of, shape, c
     twin = Twin(model.network, "fp32", 7)
     with twin.running() as reader:
         assert isinstance(reader, Fused) == is_fused
-        (lone,) = sample(reader, [[12]], 1, 3, [], Law(), None)
+        (lone,) = sample(reader, [[12]], 1, 70, [], Law(), None)  # past the cache's first size
     assert np.abs(gaps(model, twin)).max() < 1e-4
     assert plainly(model.network, [12], lone.ids).tolist() == pytest.approx(lone.logp_sampler, abs=1e-4)
+
+
+def test_a_layer_of_another_kind_keeps_its_own_arithmetic(model_of):
+    class Doubled(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = model_of("qwen3", rank=None)
+    model.network.requires_grad_(False).model.layers[0].mlp.up_proj.__class__ = Doubled
+    assert np.abs(gaps(model, Twin(model.network, "fp32", 7))).max() < 1e-4
 
 
 def test_truncation_keeps_the_worked_sets():

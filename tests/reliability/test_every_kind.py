@@ -1,5 +1,6 @@
 """What docs/reliability.md promises of every training command."""
 
+import contextlib
 import json
 import os
 import random
@@ -23,8 +24,10 @@ from mishaps import (
     without_roots_powers,
 )
 
+import offbeat
 from offbeat import storage
 from offbeat.formats import FORMAT_VERSION
+from offbeat.sentry import sentry
 
 
 def contents():
@@ -32,7 +35,7 @@ def contents():
 
 
 def test_kill_9_at_20_random_moments_loses_nothing_that_was_saved(kind, cli):
-    dice, words, done = random.Random(0), command(kind, 1000), 0
+    dice, words, done = random.Random(0), command(kind, 50_000), 0
     with forked(command_line, *words):
         wait_until(Path("run/config.json").exists)
     for attempt in range(19):
@@ -72,7 +75,7 @@ def test_a_read_only_folder_is_refused_but_can_be_read(kind, cli):
 
 
 def test_a_second_process_is_turned_away(kind, cli):
-    with forked(command_line, *command(kind, 1000)) as first:
+    with forked(command_line, *command(kind, 50_000)) as first:
         wait_until(saved_steps)
         assert "Another process is writing run" in cli("resume", "run").err
         assert "run is not empty" in cli(*command(kind, 3)).err
@@ -117,7 +120,7 @@ def test_a_hang_in_the_users_code_ends_the_run_with_its_name(kind, how, status, 
     assert any(f"{name} has not answered for 0.5 seconds" in result.err for name in ("Cue", "Worded", "echoes"))
     assert "Traceback" not in result.err and ("sim.py. If it is only slow" in result.err) == (how == "sleep")
     Path(how).unlink()
-    assert cli("resume", "run", "--steps", 6 * KINDS[kind][1], "--timeout", "none").status == 0
+    assert cli("resume", "run", "--steps", 6 * KINDS[kind][1], "--timeout", 0).status == 0
     assert_whole(kind, 6 * KINDS[kind][1])
 
 
@@ -136,3 +139,22 @@ def test_a_suspended_process_is_not_taken_for_a_hang():
         os.kill(process.pid, signal.SIGCONT)
         process.join(60)
     assert process.exitcode == 0
+
+
+def test_a_hang_is_not_hidden_by_the_users_own_except():
+    def careless():
+        with contextlib.suppress(BaseException):
+            time.sleep(600)
+
+    with sentry("It", 0.2) as watched, pytest.raises(offbeat.RunError, match="It has not answered"):
+        watched(careless)()
+
+
+@pytest.mark.parametrize("kind", ["ppo"], indirect=True)
+def test_a_hang_in_an_asynchronous_vector_leaves_no_process(kind):
+    Path("many.py").write_text(
+        "import gymnasium, sim\nmake = lambda: gymnasium.vector.AsyncVectorEnv([sim.Cue] * 2, context='fork')"
+    )
+    Path("sleep").touch()
+    result = finished(command_line, "train", "many.py:make", "--timeout", 2)
+    assert (result.status, result.err.count("has not answered"), "Traceback" in result.err) == (1, 1, False)

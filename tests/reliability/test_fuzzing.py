@@ -77,6 +77,14 @@ def saved_as(form, rows):
 
 
 @pytest.mark.parametrize("table", TABLES)
+def test_the_tables_are_read_as_they_stand(table):
+    rows, read = TABLES[table]
+    for form in ("jsonl", "json", "gz", *(() if table == "prompts" else ("csv", "npz"))):
+        Path("file").write_bytes(saved_as(form, rows))
+        assert read("file")
+
+
+@pytest.mark.parametrize("table", TABLES)
 @in_one_folder
 @given(data=st.data(), form=st.sampled_from(["jsonl", "json", "csv", "npz", "gz"]))
 def test_a_table_with_other_bytes(table, data, form):

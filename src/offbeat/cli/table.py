@@ -70,7 +70,7 @@ _PLAYING = {
     "deterministic": Flag(bool, "take each action's mode instead of sampling it", True),
     "encoder": _SAME_ENCODER,
     "device": Flag(str, "where a torch network acts", "cpu"),
-    "timeout": _PPO["timeout"],
+    "timeout": Flag(float, f"{_PPO['timeout'].help} (default: the run's own)"),
 }
 
 COMMANDS = {
@@ -115,12 +115,15 @@ COMMANDS = {
             "steps": Flag(int, "a new total, which the rates anneal against"),
             "env": Flag("ENV", "the environment, if the run cannot find its own"),
             "reward": Flag("FILE.py:FN,...", "likewise, a tuning run's reward functions"),
+            "relabel": Flag("FILE.py:FN", "likewise, the function that relabels a Dreamer's replay"),
             "stop_on_bug": Flag(bool, "whether a bug in a tuning run's log-probabilities stops it"),
             "encoder": _SAME_ENCODER,
             "workers": Flag(int, "a new number of worker processes"),
             "ray": Flag("ADDRESS", "a new Ray cluster, or none"),
             "device": Flag(str, "a new device"),
-            "timeout": Flag(float, "new seconds to wait for a call of the simulator or a reward function, or none"),
+            "timeout": Flag(
+                float, "new seconds to wait for a call of the simulator or a reward function; 0 is for ever"
+            ),
             "progress": _PROGRESS,
         },
         results.training,

@@ -84,7 +84,7 @@ def run_cloning(
     parameters = sum(values.size for name, values in first.items() if name.startswith("actor."))
     pixels = sum(math.prod(picture.shape) for picture in spec.senses.pictures)
     with threads_for((parameters + _WORK_A_PIXEL * pixels) * (config.microbatch or config.effective_batch)):
-        course = Course(lesson, write, play if source else None, demos.fingerprint(), demos.counts, constants)
+        course = Course(lesson, write, source, play, demos.fingerprint(), demos.counts, constants)
         return run_rounds(folder, config, course, checkpoint, watch)
 
 

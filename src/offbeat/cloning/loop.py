@@ -3,12 +3,13 @@
 import json
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from offbeat import storage
 from offbeat.cloning.config import EpochConfig
 from offbeat.cloning.learner import Learner, Lesson
+from offbeat.envs.sources import EnvSource
 from offbeat.errors import InputError
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.journal import Journal, Watch
@@ -24,8 +25,9 @@ class Course:
     lesson: Lesson
     write: Callable[[Learner, dict[str, Any]], dict[str, Any]]
     """Saves the policy with this provenance, and returns its fit, for the report."""
-    play: Callable[[Learner, int], float] | None
-    """Its mean return, on the episodes of this seed."""
+    source: EnvSource | None
+    play: Callable[[Learner, int], float]
+    """Its mean return there, on the episodes of this seed."""
     fingerprint: str
     counts: Mapping[str, int]
     constants: Tensors
@@ -43,7 +45,7 @@ def run_rounds(
             f"The data has changed since {folder.path} began. Restore it, or go on with the new data as a second "
             f"stage: offbeat clone DATA --init {folder.path}"
         )
-    folder.write_config(folder.read_config() | {"settings": asdict(config)})
+    folder.write_settings(config, course.source)
     learner, mean_return = Learner(config, course.lesson, tensors), saved.get("mean_return")
     is_validated = len(course.lesson.validation) > 0
     if total > saved.get("total", total):  # whoever asks for more steps wants another try at the plateau
@@ -68,7 +70,7 @@ def run_rounds(
                     row |= learner.learn(row["steps"] - learner.steps)
                 mean_return = None
                 with journal.ending(row):
-                    if is_over() and course.play is not None and config.eval_episodes:
+                    if is_over() and course.source is not None and config.eval_episodes:
                         with journal.waiting("eval_seconds"):
                             mean_return = course.play(learner, env_seed(config.seed, Stream.SELECTION_ENVS))
                         row["mean_return"] = mean_return

@@ -3,10 +3,10 @@
 import contextlib
 import os
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from offbeat import settings
+from offbeat.commands.loading import load
 from offbeat.commands.players import is_language_policy, player_and_source, source_for, where_of
 from offbeat.commands.video import filming
 from offbeat.envs.sources import EnvLike, with_rendering
@@ -29,7 +29,7 @@ def evaluate(
     reward: Any = None,
     encoder: Any = None,
     device: str = "cpu",
-    timeout: float | None = settings.USUAL_TIMEOUT,
+    timeout: float | None = None,
 ) -> Evaluation:
     """Play whole episodes, on seeds that training never used, and return their mean with a 95% interval.
 
@@ -45,22 +45,31 @@ def evaluate(
         reward: for a tuned language model, reward functions to sum instead of the run's own.
         encoder: for a policy that was trained with one.
         device: where a torch network acts.
-        timeout: seconds to wait for a call of the simulator or a reward function, or None.
+        timeout: seconds to wait for a call of the simulator or a reward function. By default, the run's own.
     """
     episodes = settings.convert("episodes", episodes, int, {"at least": 1})
     seed = settings.convert("seed", seed, int, {"at least": 0})
-    where = where_of(env, env_kwargs, max_episode_steps, timeout)
+    where = where_of(run, env, env_kwargs, max_episode_steps, timeout)
+    first_seed = env_seed(seed, Stream.EVALUATION_ENVS)
     if is_language_policy(run):
-        if video is not None:
-            raise InputError(f"{run} is a language policy, which cannot be filmed. Leave --video out.")
-        evaluate_file = import_extra("offbeat.language.evaluation", "language").evaluate_file
-        path = policy_path(run)
-        source_of = partial(source_for, path, where)
-        return evaluate_file(path, source_of, episodes, seed, deterministic, env, reward, where.timeout)
-    if reward is not None:
-        raise InputError("reward is only for a tuned language model. Leave it out.")
+        _refuse(f"{run} is a language policy", video=video, encoder=encoder)
+        path, language = policy_path(run), import_extra("offbeat.language.evaluation", "language")
+        policy = load(path, device=device, seed=seed)
+        if not hasattr(policy, "decisions"):
+            _refuse(f"{run} completes text", env=env, env_kwargs=env_kwargs, max_episode_steps=max_episode_steps)
+            return language.answer_held_out(
+                policy, path, episodes, reward, where.timeout, None if deterministic else seed
+            )
+        _refuse(f"{run} plays an environment", reward=reward)
+        return language.play_episodes(policy, source_for(path, where), episodes, first_seed, deterministic)
+    _refuse("This policy plays an environment", reward=reward)
     player, source = player_and_source(run, where, seed, encoder, device)
     with contextlib.nullcontext() if video is None else filming(video, source.name) as camera:
         source = source if video is None else with_rendering(source)
-        first_seed = env_seed(seed, Stream.EVALUATION_ENVS)
         return score(player, source, episodes, first_seed, deterministic=deterministic, watch=camera)
+
+
+def _refuse(reason: str, **keywords: Any) -> None:
+    for name, value in keywords.items():
+        if value is not None:
+            raise InputError(f"{reason}, so {name} (--{name.replace('_', '-')}) does not apply. Leave it out.")

@@ -25,7 +25,7 @@ RUN_CONTINUERS = {
 RUN_CHANGES = {
     "ppo": {"env", "encoder", "workers", "ray"},
     "clone": {"env", "encoder"},
-    "dream": {"env", "reward"},
+    "dream": {"env", "relabel"},
     "clone_language": {"env"},
     "tune": {"reward", "stop_on_bug"},
 }

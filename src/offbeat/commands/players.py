@@ -19,8 +19,11 @@ from offbeat.sampling.scoring import Player
 
 
 def is_language_policy(run: Any) -> bool:
-    is_saved = isinstance(run, str | os.PathLike) and not re.search(r"\.py(:[^:]*)?$", os.fspath(run))
-    return is_saved and storage.kind_of(policy_path(run)) == LANGUAGE_POLICY
+    return _is_saved(run) and storage.kind_of(policy_path(run)) == LANGUAGE_POLICY
+
+
+def _is_saved(run: Any) -> bool:
+    return isinstance(run, str | os.PathLike) and not re.search(r"\.py(:[^:]*)?$", os.fspath(run))
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,14 @@ class Where:
     env: EnvLike | None
     kwargs: dict[str, Any]
     limit: int | None
-    timeout: float | None
+    timeout: float
 
 
-def where_of(env: EnvLike | None, env_kwargs: Any, max_episode_steps: Any, timeout: Any) -> Where:
-    asked = {"env_kwargs": env_kwargs, "max_episode_steps": max_episode_steps, "timeout": timeout}
+def where_of(run: Any, env: EnvLike | None, env_kwargs: Any, max_episode_steps: Any, timeout: Any) -> Where:
+    if timeout is None and _is_saved(run) and (folder := RunFolder(policy_path(run).parent)).config.is_file():
+        timeout = folder.read_config()["settings"].get("timeout")
+    asked = {"env_kwargs": env_kwargs, "max_episode_steps": max_episode_steps}
+    asked |= {} if timeout is None else {"timeout": timeout}
     config = settings.build(ControlConfig, asked)
     return Where(env, config.env_kwargs or {}, config.max_episode_steps, config.timeout)
 

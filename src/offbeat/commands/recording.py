@@ -52,7 +52,7 @@ def record(
     deterministic: bool = True,
     encoder: Any = None,
     device: str = "cpu",
-    timeout: float | None = settings.USUAL_TIMEOUT,
+    timeout: float | None = None,
 ) -> Recording:
     """Play whole episodes, on seeds that neither training nor `evaluate` uses, and write them for `clone`.
 
@@ -68,11 +68,11 @@ def record(
         deterministic: take each action's mode instead of sampling it.
         encoder: for a policy that was trained with one.
         device: where a torch network acts.
-        timeout: seconds to wait for a call of the simulator or a reward function, or None.
+        timeout: seconds to wait for a call of the simulator or a reward function. By default, the run's own.
     """
     episodes = settings.convert("episodes", episodes, int, {"at least": 1})
     seed = settings.convert("seed", seed, int, {"at least": 0})
-    where = where_of(env, env_kwargs, max_episode_steps, timeout)
+    where = where_of(run, env, env_kwargs, max_episode_steps, timeout)
     player, source = player_and_source(run, where, seed, encoder, device)
     path, format = _destination(out, settings.convert("format", format, Format | None))
     tape = _Tape()

@@ -20,11 +20,12 @@ def resume(
     env: EnvLike | None = None,
     encoder: Any = None,
     reward: Any = None,
+    relabel: Any = None,
     stop_on_bug: bool | None = None,
     workers: int | None = None,
     ray: str | None = None,
     device: str | None = None,
-    timeout: float | str | None = None,
+    timeout: float | None = None,
     callback: Callback | None = None,
     progress: bool = True,
 ) -> Result:
@@ -35,17 +36,19 @@ def resume(
         steps: a new total, which the rates then anneal against.
         env: the environment, where the run began from a factory or a ready one, or its file has moved.
         encoder: the run's own, if it has one.
-        reward: like `env`, a tuning run's reward functions, or the function that relabels a Dreamer's replay.
+        reward: like `env`, a tuning run's reward functions.
+        relabel: likewise, the function that relabels a Dreamer's replay.
         stop_on_bug: whether a bug in a tuning run's log-probabilities stops it.
         workers: a new number of worker processes.
         ray: a new Ray cluster's address, or "none" to go on without one.
         device: a new device.
-        timeout: new seconds to wait for a call of the simulator or a reward function, or "none".
+        timeout: new seconds to wait for a call of the simulator or a reward function; 0 is for ever.
         callback: gets each update's row of metrics. Returning False saves and stops.
         progress: whether to show progress on stderr.
     """
     folders = find_runs(run)
-    own = {"env": env, "encoder": encoder, "reward": reward, "stop_on_bug": stop_on_bug, "workers": workers, "ray": ray}
+    own = {"env": env, "encoder": encoder, "reward": reward, "relabel": relabel}
+    own |= {"stop_on_bug": stop_on_bug, "workers": workers, "ray": ray}
     given = own | {"steps": steps, "device": device, "timeout": timeout}
     changes = {name: value for name, value in given.items() if value is not None and name != "env"}
 

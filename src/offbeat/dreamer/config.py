@@ -18,7 +18,7 @@ class DreamConfig(ControlConfig):
 
     envs: int | None = setting(None, "copies of the environment", at_least=1)
     action_repeat: int = setting(1, "hold each action for this many transitions", at_least=1)
-    precision: Literal["float32", "bfloat16"] | None = setting(None, "of the matrix products (default: by the device)")
+    precision: Literal["fp32", "bf16"] | None = setting(None, "of the matrix products (default: by the device)")
     compile: bool | None = setting(None, "use torch.compile (default: where the run is long enough to repay it)")
 
     size: SizeName | None = setting(None, "of the networks")

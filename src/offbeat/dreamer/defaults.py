@@ -63,7 +63,7 @@ def resolve(
         "anneal": preset == "cpu" and not action.n_continuous and config.explore != "pure",
         "centre_intrinsic": config.explore == "bonus",
     }
-    usual |= {"precision": "bfloat16" if config.device.startswith("cuda") else "float32"}
+    usual |= {"precision": "bf16" if config.device.startswith("cuda") else "fp32"}
     own: Any = _filled(replace(config, envs=fixed_envs or config.envs), usual)
     if not (own.steps or own.updates):
         raise InputError("steps (--steps) is 0, so there is nothing to do. Give --steps, or --init and --updates.")

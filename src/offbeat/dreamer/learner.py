@@ -135,7 +135,7 @@ class Learner:
 
     @torch.enable_grad()
     def step(self, batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.precision == "bfloat16"):
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.precision == "bf16"):
             loss, metrics, fresh, judged = self.losses(batch)
         metrics["gradient_norm"] = self.optimiser.step(self.optimiser.gradients_of(loss))
         for behaviour, judgement in judged:

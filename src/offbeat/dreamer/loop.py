@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from offbeat.runs.result import Result
 from offbeat.sampling.episodes import RecentEpisodes
 from offbeat.sampling.selection import keep_if_best, metrics_of, selection_score
 from offbeat.seeds import Stream, env_seed, generator, seeded_globals
+from offbeat.sentry import sentry
 from offbeat.storage import Tensors
 
 _TASK_ONLY = ("task.", "world.reward.")
@@ -46,15 +47,20 @@ def run_dreamer(folder: RunFolder, config: DreamConfig, task: Task, watch: Watch
     assert config.steps is not None
     host.keep_freed_memory()
     tensors, saved = folder.read_checkpoint() or (None, {})
-    learner, replay = _restored(config, task, tensors, saved.get("steps", 0))
-    del tensors  # a second copy of the replay
-    with Journal(folder, config, config.steps, saved, watch) as journal:
+    with contextlib.ExitStack() as stack:
+        if task.rewarder is not None:
+            watched = stack.enter_context(sentry(f"The function {config.relabel}", config.timeout))
+            task = replace(task, rewarder=watched(task.rewarder))
+        learner, replay = _restored(config, task, tensors, saved.get("steps", 0))
+        del tensors  # a second copy of the replay
+        simulators = stack.enter_context(contextlib.ExitStack())  # closed after the last save, since that may hang
+        journal = stack.enter_context(Journal(folder, config, config.steps, saved, watch))
         run = _Run(folder, task, learner, replay, journal, saved)
-        with journal.saving(run.save):
-            if run.rehearse(watch.progress) and run.steps < config.steps:
-                run.collect_and_learn()
-            elif saved and run.steps >= config.steps:
-                run.settle_debts()
+        stack.enter_context(journal.saving(run.save))
+        if run.rehearse(watch.progress) and run.steps < config.steps:
+            run.collect_and_learn(simulators)
+        elif saved and run.steps >= config.steps:
+            run.settle_debts()
     return Result(folder.path, run.steps, run.mean_return, details={"updates": learner.updates})
 
 
@@ -113,10 +119,11 @@ class _Run:
                     self._journal.interrupts.raise_pending()
         return self._log(evaluates=bool(self._config.eval_every) and not self._config.steps)
 
-    def collect_and_learn(self) -> None:
+    def collect_and_learn(self, simulators: contextlib.ExitStack) -> None:
         config, journal, replay, nets = self._config, self._journal, self._replay, self._learner.networks
         seed = env_seed(config.seed, Stream.TRAINING_ENVS, self.steps)
-        with seeded_globals(seed), contextlib.closing(open_envs(self._task.source, config.envs, seed)) as envs:
+        with seeded_globals(seed):
+            envs = simulators.enter_context(contextlib.closing(open_envs(self._task.source, config.envs, seed)))
             rng = generator(config.seed, Stream.ACTIONS, self.steps)
             collector = Collector(envs, self._task.source.name, self._agent(nets.explorer or nets.task), replay, rng)
             while self.steps < config.steps:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,11 +46,10 @@ def dream(
         relabel: with `init`, a new task: a function, or `path/file.py:name`, from batches of
             `(obs, action, next_obs)` to rewards.
     """
-    setting_tools.refuse_internal(DreamConfig, settings)
     function = relabel if callable(relabel) else None
-    if relabel is not None:
-        settings["relabel"] = getattr(function, "__name__", type(function).__name__) if function else relabel
+    settings |= {} if relabel is None else {"relabel": _name_of(relabel)}
     values, launch = asked_settings(config, settings, Launch(out, seeds, metadata, Watch(callback, progress)))
+    setting_tools.refuse_internal(DreamConfig, values)
     asked = setting_tools.build(DreamConfig, _with_the_world(values))
     if asked.init is None and (asked.relabel or asked.updates):
         raise InputError("relabel and updates work on an earlier run's replay. Name that run with --init.")
@@ -68,24 +67,23 @@ def dream(
 
 def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, Any], watch: Watch) -> Result:
     """Go on from the checkpoint, with `changes` to the settings."""
-    record = folder.read_config()
-    values = {**record["settings"], **changes}
-    function = values.pop("reward", None) if values["relabel"] else None
-    asked = setting_tools.build(DreamConfig, values)
+    saved, relabel = folder.read_config()["settings"], changes.get("relabel")
+    if relabel is not None and saved["relabel"] is None:
+        raise InputError(f"{folder.path} has the environment's rewards. For others, start a run with --init.")
+    asked = setting_tools.build(DreamConfig, {**saved, **changes, "relabel": _name_of(relabel or saved["relabel"])})
     source = folder.env_source(env, asked.timeout)
     config, spec = _prepare(asked, source)
     _saved_spec(folder).check_fits(spec.obs, spec.action, source.name)
     folder.check_new_total(config.steps)
-    task = _task(
-        config,
-        source,
-        spec,
-        load_callable(function) if isinstance(function, str) else function,
-        is_begun=folder.checkpoint.exists(),
-    )
-    where = {} if source.text is None else {"env": source.text, "env_name": source.name}
-    folder.write_config(record | where | {"settings": asdict(config)})
+    task = _task(config, source, spec, relabel if callable(relabel) else None, is_begun=folder.checkpoint.exists())
+    folder.write_settings(config, source)
     return run_dreamer(folder, config, task, watch)
+
+
+def _name_of(relabel: Any) -> Any:
+    if callable(relabel):
+        return getattr(relabel, "__name__", type(relabel).__name__)
+    return absolute_reference(relabel) if isinstance(relabel, str) else relabel
 
 
 def _saved_spec(folder: RunFolder) -> AgentSpec:
@@ -138,7 +136,7 @@ def _task(config: DreamConfig, source: EnvSource, spec: AgentSpec, function: Any
     if function is None and not is_file_reference(config.relabel):
         raise InputError(
             f"relabel (--relabel) is {config.relabel!r}, but must be path/file.py:name. A run that was given the "
-            "function itself cannot keep it: give it again, to `dream` as relabel or to `resume` as reward."
+            "function itself cannot keep it: give it again, with relabel=."
         )
     return replace(
         task, rewarder=rewarder_of(function or load_callable(config.relabel), Path(config.relabel).name, spec)

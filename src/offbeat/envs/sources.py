@@ -43,7 +43,7 @@ class EnvSource:
     registration: EnvSpec | None = None
     """Kept for workers, which never ran the caller's `gymnasium.register`."""
     has_atari_steps: bool = False
-    timeout: float | None = USUAL_TIMEOUT
+    timeout: float = USUAL_TIMEOUT
     """For making one copy, and for each reset, step or closing of all that one process has."""
 
     @property
@@ -88,7 +88,7 @@ def source_of(
     env: EnvLike,
     kwargs: Mapping[str, Any] | None = None,
     limit: int | None = None,
-    timeout: float | None = USUAL_TIMEOUT,
+    timeout: float = USUAL_TIMEOUT,
 ) -> EnvSource:
     """Resolve the `env` argument of a command. `limit` is `max_episode_steps`."""
     target = os.fspath(env) if isinstance(env, os.PathLike) else env

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import TransformObservation
 
 from offbeat.envs.layout import Layout, Leaves, layout_of
@@ -168,6 +168,7 @@ class VectorEnvs:
         self._envs, self._info_keys, self._owned, self._seed = envs, info_keys, owned, seed
         self._mode = _reset_mode(envs)
         self._resetting: list[int] = []
+        self._is_in_a_call = False
         self._latest_infos: list[Any] = []
         # In same-step mode Gymnasium resets before it copies the final observation, so a simulator that
         # reuses its buffer would overwrite it. Members in this process can be made to copy first.
@@ -177,13 +178,13 @@ class VectorEnvs:
 
     def reset(self) -> Leaves:
         self._resetting = []
-        obs, info = self._envs.reset(seed=self._seed)
+        obs, info = self._called(self._envs.reset, seed=self._seed)
         self._latest_infos = [info] * self.count
         self.obs_layout.split_checked(obs, batched=True)
         return self._leaves(obs)
 
     def step(self, actions: Leaves) -> Step:
-        obs, rewards, terminated, truncated, info = self._envs.step(self.action_layout.join(actions))
+        obs, rewards, terminated, truncated, info = self._called(self._envs.step, self.action_layout.join(actions))
         idle, leaves = self._resetting, self._leaves(obs)
         done = np.logical_or(terminated, truncated)
         ended = [index for index in done.nonzero()[0].tolist() if index not in idle]
@@ -198,7 +199,7 @@ class VectorEnvs:
             self._resetting = ended
         elif self._mode is AutoresetMode.DISABLED and ended:
             rewards = np.array(rewards)
-            obs, fresh = self._envs.reset(options={"reset_mask": done})
+            obs, fresh = self._called(self._envs.reset, options={"reset_mask": done})
             leaves, self._latest_infos = self._leaves(obs), [fresh if is_done else info for is_done in done]
         return Step(leaves, rewards, endings, idle, values)
 
@@ -225,8 +226,15 @@ class VectorEnvs:
 
     def close(self) -> None:
         self._members[:] = [member.env for member in self._members]
-        if self._owned:
-            self._envs.close()
+        if self._owned:  # its processes may be stuck in a call that was given up, which it would wait for
+            is_stuck = self._is_in_a_call and isinstance(self._envs.unwrapped, AsyncVectorEnv)
+            self._envs.close(**{"terminate": True} if is_stuck else {})
+
+    def _called(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        self._is_in_a_call = True
+        answer = method(*arguments, **keywords)
+        self._is_in_a_call = False
+        return answer
 
     def _leaves(self, obs: Any) -> Leaves:
         return [np.asarray(value) for value in self.obs_layout.split(obs)]

@@ -1,50 +1,28 @@
 """Scoring language policies: a tuned one on its held-out prompts, and one that picks actions in an environment."""
 
 import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from offbeat import settings, storage
+from offbeat import settings
 from offbeat.envs.sources import EnvSource, bare_env
 from offbeat.errors import InputError, RunError
 from offbeat.language import tasks
 from offbeat.language.config import TuneConfig
 from offbeat.language.law import Law
 from offbeat.language.playing import complete, evaluation, rewarded
-from offbeat.language.policy import DecisionPolicy, TextPolicy, restore_policy
+from offbeat.language.policy import DecisionPolicy, TextPolicy
 from offbeat.language.prompts import read_prompts, tokenised
 from offbeat.language.rewards import rewards_of
 from offbeat.runs.folder import RunFolder
 from offbeat.sampling.scoring import Evaluation, summary
-from offbeat.seeds import Stream, env_seed, seeded_globals
+from offbeat.seeds import seeded_globals
 
 # Each step is a pass through the model, so an episode that never ends must be noticed soon.
 LONGEST_UNBOUNDED_EPISODE = 2000
-
-
-def evaluate_file(
-    path: Path,
-    source_of: Callable[[], EnvSource],
-    episodes: int,
-    seed: int,
-    deterministic: bool,
-    env: Any,
-    reward: Any,
-    timeout: float | None,
-) -> Evaluation:
-    tensors, header = storage.load_tensors(path)
-    with storage.expected_whole(path):
-        policy = restore_policy(tensors, header, seed, "cpu")
-    if isinstance(policy, DecisionPolicy):
-        return play_episodes(policy, source_of(), episodes, env_seed(seed, Stream.EVALUATION_ENVS), deterministic)
-    folder = RunFolder(path.parent)
-    if env is not None or not folder.config.is_file() or folder.read_config()["kind"] != tasks.KIND:
-        raise InputError(f"{path} completes text, so it is scored only on the held-out prompts of a `tune` run.")
-    return _answer(policy, folder, episodes, reward, timeout, None if deterministic else np.random.default_rng(seed))
 
 
 def check_env(policy: DecisionPolicy, source: EnvSource) -> None:
@@ -74,14 +52,13 @@ def play_episodes(
     return summary(*zip(*results, strict=True))
 
 
-def _answer(
-    policy: TextPolicy,
-    folder: RunFolder,
-    most: int,
-    reward: Any,
-    timeout: float | None,
-    rng: np.random.Generator | None,
+def answer_held_out(
+    policy: TextPolicy, path: Path, most: int, reward: Any, timeout: float, seed: int | None
 ) -> Evaluation:
+    """`path` is the policy's file. Without a seed, it takes the likeliest tokens."""
+    folder, rng = RunFolder(path.parent), None if seed is None else np.random.default_rng(seed)
+    if not folder.config.is_file() or folder.read_config()["kind"] != tasks.KIND:
+        raise InputError(f"{path} completes text, so it is scored only on the held-out prompts of a `tune` run.")
     config, file = settings.build(TuneConfig, folder.read_config()["settings"]), folder.inputs / tasks.HELD_OUT
     if not (file.exists() and file.stat().st_size):
         raise InputError(f"{folder.path} held no prompts out, so there are none to score it on.")

@@ -65,7 +65,7 @@ class Halves:
         """(n, width) to (n, vocabulary), in float32."""
         return (self._head(hidden) if self._is_plain else self._through_the_model(hidden)).float()
 
-    def first_logits(self, prompts: Sequence[Ids], room: int) -> tuple[Tensor, Past]:
+    def first_logits(self, prompts: Sequence[Ids]) -> tuple[Tensor, Past]:
         hidden, past = self.start(prompts)
         return self.logits(hidden), past
 

@@ -4,7 +4,7 @@ A small model that goes module by module spends half of each token outside its p
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from offbeat.language.forward import Ids
-from offbeat.language.linear import adapter_of, base_of
+from offbeat.language.linear import adapter_of, base_of, linear_layers
 from offbeat.language.products import Quantisation, times
 from offbeat.language.runtime import OWN_OPERATORS, Graph
 
 _CLASSES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+_LINEARS_A_BLOCK, _ROOM = 7, 32
 _FIXED_ANGLES = ("default", "linear", "llama3", "yarn")
 _INPUTS = {"x": np.float32, "shape": np.int64, "last": np.int64, "ends": np.int32, "longest": np.int32}
 _INPUTS |= {"cos": np.float32, "sin": np.float32}
@@ -28,6 +29,8 @@ def can_be_fused(network: Any) -> bool:
     config, body = network.config, network.model
     return (
         config.hidden_act == "silu"
+        and getattr(config, "is_causal", True)
+        and len(list(linear_layers(network))) == _LINEARS_A_BLOCK * len(body.layers) + 1  # none is of another kind
         and getattr(config, "sliding_window", None) is None
         and body.rotary_emb.rope_type in _FIXED_ANGLES
         and 2 * len(body.rotary_emb.inv_freq) == body.layers[0].self_attn.head_dim
@@ -42,7 +45,7 @@ class Past:
     caches: list[np.ndarray]
     """(B, heads, capacity, head width): each layer's keys, then its values."""
     lengths: np.ndarray
-    angles: dict[str, np.ndarray]
+    angles: dict[str, np.ndarray] = field(default_factory=dict)
 
     def select(self, rows: Tensor) -> None:
         for index, own in enumerate(self.caches):
@@ -75,21 +78,29 @@ class Fused:
             self._adapters[f"down{number}"] = torch.cat(downs, dim=1).contiguous().numpy()
             self._adapters[f"up{number}"] = torch.block_diag(*ups).contiguous().numpy()
 
-    def first_logits(self, prompts: Sequence[Ids], room: int) -> tuple[Tensor, Past]:
+    def first_logits(self, prompts: Sequence[Ids]) -> tuple[Tensor, Past]:
         lengths, attention = np.array([len(own) for own in prompts], np.int32), self._body.layers[0].self_attn
-        ids, capacity = np.zeros((len(prompts), lengths.max()), np.int64), int(lengths.max()) + room
+        ids = np.zeros((len(prompts), lengths.max()), np.int64)
         ids[np.arange(ids.shape[1]) < lengths[:, None]] = np.concatenate(prompts)
-        shape = (len(prompts), attention.config.num_key_value_heads, capacity, attention.head_dim)
-        doubled = self._body.rotary_emb(torch.zeros(1), torch.arange(capacity)[None])
-        cos, sin = (own[0, :, : attention.head_dim // 2].numpy().copy() for own in doubled)
-        past = Past([np.zeros(shape, np.float32) for _ in self._caches], lengths, {"cos": cos, "sin": sin})
+        empty = np.zeros((len(prompts), attention.config.num_key_value_heads, 0, attention.head_dim), np.float32)
+        past = Past([empty] * len(self._caches), lengths)
         return self._run(past, ids, np.arange(len(ids)) * ids.shape[1] + lengths - 1), past
 
     def next_logits(self, past: Past, tokens: Tensor) -> Tensor:
         past.lengths += 1
         return self._run(past, tokens.numpy()[:, None], np.arange(len(tokens)))
 
+    def _make_room(self, past: Past) -> None:
+        """A little at a time, since most completions end long before their limit."""
+        (_, _, had, width), capacity = past.caches[0].shape, int(past.lengths.max()) + _ROOM
+        for index, own in enumerate(past.caches):
+            past.caches[index] = np.pad(own, [(0, 0), (0, 0), (0, capacity - had), (0, 0)])
+        doubled = self._body.rotary_emb(torch.zeros(1), torch.arange(capacity)[None])
+        past.angles["cos"], past.angles["sin"] = (own[0, :, : width // 2].numpy().copy() for own in doubled)
+
     def _run(self, past: Past, ids: np.ndarray, last: np.ndarray) -> Tensor:
+        if past.lengths.max() > past.caches[0].shape[2]:
+            self._make_room(past)
         embedding = self._body.embed_tokens.weight.detach().numpy()
         inputs = {"x": embedding[ids.ravel()], "shape": np.array([*ids.shape, -1]), "last": last}
         inputs |= {"ends": past.lengths - 1, "longest": np.array(past.lengths.max())} | past.angles | self._adapters

@@ -140,7 +140,7 @@ def _run(folder: RunFolder, config: ImitationConfig, pupil: _Pupil, source: EnvS
         with at_its_best(learner):
             return play_episodes(policy, source, config.eval_episodes, seed, deterministic=True).mean_return
 
-    course = Course(lesson, write, play if source else None, examples.fingerprint(), examples.parts.counts, {})
+    course = Course(lesson, write, source, play, examples.fingerprint(), examples.parts.counts, {})
     return run_rounds(folder, config, course, folder.read_checkpoint(), watch)
 
 

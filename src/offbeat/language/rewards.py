@@ -30,7 +30,7 @@ class Reward:
     weight: float
     keywords: tuple[str, ...] | None
     """Those that it takes, or None if it takes any."""
-    timeout: float | None
+    timeout: float
 
 
 def name_of(reward: RewardLike) -> str:
@@ -38,7 +38,7 @@ def name_of(reward: RewardLike) -> str:
 
 
 def rewards_of(
-    given: Sequence[RewardLike], weights: Sequence[float], example: Prompt, timeout: float | None = None
+    given: Sequence[RewardLike], weights: Sequence[float], example: Prompt, timeout: float = 0
 ) -> list[Reward]:
     if not given:
         raise InputError("There is no reward. Give --reward path/file.py:name.")
@@ -107,7 +107,14 @@ def _keywords(name: str, function: Callable[..., Any], example: Prompt) -> tuple
 
 def _called(reward: Reward, given: dict[str, Any]) -> Any:
     answer = reward.function(**{k: own for k, own in given.items() if reward.keywords is None or k in reward.keywords})
-    return asyncio.run_coroutine_threadsafe(answer, _event_loop()).result() if inspect.iscoroutine(answer) else answer
+    if not inspect.iscoroutine(answer):
+        return answer
+    future = asyncio.run_coroutine_threadsafe(answer, _event_loop())
+    try:
+        return future.result()
+    finally:
+        if future.cancel():  # the wait was given up, and the function may be blocking its loop for good
+            _event_loop.cache_clear()
 
 
 @functools.cache

@@ -17,8 +17,7 @@ class Reader(Protocol):
 
     device: torch.device
 
-    def first_logits(self, prompts: Sequence[Ids], room: int) -> tuple[Tensor, Any]:
-        """At most `room` tokens will follow."""
+    def first_logits(self, prompts: Sequence[Ids]) -> tuple[Tensor, Any]: ...
 
     def next_logits(self, past: Any, tokens: Tensor) -> Tensor: ...
 
@@ -51,7 +50,7 @@ def sample(
     sets: list[list[np.ndarray]] = [[] for _ in range(count)]
     lengths, live = np.zeros(count, np.int64), np.arange(count)
 
-    logits, past = reader.first_logits(prompts, max_new_tokens)
+    logits, past = reader.first_logits(prompts)
     rows = torch.arange(len(prompts), device=device).repeat_interleave(group_size)
     logits = logits[rows]
     for position in range(max_new_tokens):

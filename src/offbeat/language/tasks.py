@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +76,7 @@ def continue_run(folder: RunFolder, env: Any, changes: Mapping[str, Any], watch:
     del checkpoint
     if not (folder.inputs / HELD_OUT).exists():  # it was stopped before it began
         _keep(task.held_out, folder.inputs / HELD_OUT)
-    folder.write_config(record | {"settings": asdict(config)})
+    folder.write_settings(config)
     return run_tuning(folder, config, task, watch)
 
 

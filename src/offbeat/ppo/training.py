@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -90,8 +90,7 @@ def train(
 
 def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, Any], watch: Watch) -> Result:
     """Go on from the checkpoint, with `changes` to the settings."""
-    record = folder.read_config()
-    values = {**record["settings"], **changes}
+    values = {**folder.read_config()["settings"], **changes}
     encoder = values.pop("encoder", None)
     if "ray" in changes and "workers" not in changes:
         values["workers"] = None
@@ -108,11 +107,7 @@ def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, A
     start = None if folder.read_checkpoint() else starting_policy(values, encoder)[0]
     start = start and start.fitted_to(found.obs, found.action, source.name)
     demos = None if start is None else _demonstrations(config, spec)
-    if source.text is not None:
-        if source.name != record["env_name"]:
-            notify(f"{folder.path} began on {record['env_name']}, and goes on with {source.name}.")
-        record |= {"env": source.text, "env_name": source.name}
-    folder.write_config(record | {"settings": asdict(config)})
+    folder.write_settings(config, source)
     return run_ppo(folder, config, source, spec, watch, start, demos)
 
 

@@ -10,8 +10,8 @@ from offbeat.settings import USUAL_TIMEOUT, setting
 class RunConfig:
     seed: int = setting(0, "drives every random stream", at_least=0, at_most=2**63 - 1)
     device: str = setting("cpu", "where torch's networks learn")
-    timeout: float | None = setting(
-        USUAL_TIMEOUT, "seconds to wait for a call of the simulator or a reward function, or none", above=0
+    timeout: float = setting(
+        USUAL_TIMEOUT, "seconds to wait for a call of the simulator or a reward function; 0 is for ever", at_least=0
     )
     checkpoint_seconds: float = setting(10.0, "least time between checkpoints", at_least=0)
     tensorboard: bool = setting(False, "also write TensorBoard events")

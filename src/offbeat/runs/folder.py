@@ -8,7 +8,7 @@ import platform
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ import filelock
 
 from offbeat import settings, storage
 from offbeat.envs.sources import EnvLike, EnvSource, source_of
-from offbeat.errors import InputError
+from offbeat.errors import InputError, notify
 from offbeat.formats import FORMAT_VERSION, check_format
 from offbeat.storage import Tensors
 from offbeat.version import __version__
@@ -25,8 +25,8 @@ from offbeat.version import __version__
 _RECORDED_PACKAGES = ("numpy", "numba", "scipy", "torch", "gymnasium")
 _LANGUAGE_PACKAGES = ("transformers", "peft", "onnxruntime")
 _LOCK = ".lock"
-_RECORD_TYPES = {"kind": str, "env": str | None, "env_name": str, "settings": dict, "metadata": dict}
-_RECORD_TYPES |= {"versions": dict, "data": list | None, "policy": dict | None, "largest_entropy": float | None}
+_RECORD_TYPES: dict[str, Any] = {"kind": str, "env": str | None, "env_name": str, "settings": dict, "metadata": dict}
+_OF_SOME_KINDS = {"data": list | None, "policy": dict | None, "largest_entropy": float | None}
 
 
 @dataclass(frozen=True)
@@ -87,15 +87,22 @@ class RunFolder:
         except (ValueError, TypeError, RecursionError) as error:
             raise InputError(f"{self.config} is damaged ({error}). Restore it from a copy.") from error
         check_format(self.config, record.get("format"))
-        for key, kind in _RECORD_TYPES.items():
-            if not isinstance(record.setdefault(key), kind):
+        whole = dict.fromkeys(_OF_SOME_KINDS) | record
+        for key, kind in (_RECORD_TYPES | _OF_SOME_KINDS | {"versions": dict}).items():
+            if key not in whole or not isinstance(whole[key], kind):
                 raise InputError(f"{self.config} has no usable {key!r}. Restore it from a copy.")
         for key in ("seed", "steps", "epochs"):
             if not isinstance(record["settings"].get(key, 0), int):
                 raise InputError(f"{self.config} has no usable {key!r} in its settings. Give it a whole number.")
         return record
 
-    def write_config(self, record: Mapping[str, Any]) -> None:
+    def write_settings(self, config: Any, source: EnvSource | None = None) -> None:
+        """For a run that goes on with these, and in this environment if it has a name to be found by."""
+        record = self.read_config() | {"settings": asdict(config)}
+        if source is not None and source.text is not None:
+            if source.name != record["env_name"] and record.pop("has_env", True):
+                notify(f"{self.path} began on {record['env_name']}, and goes on with {source.name}.")
+            record |= {"env": source.text, "env_name": source.name}
         storage.write_atomically(self.config, _as_json(record))
 
     def read_checkpoint(self) -> tuple[Tensors, dict[str, Any]] | None:
@@ -127,7 +134,7 @@ class RunFolder:
             raise InputError(f"{self.path} did not learn from files, so it has no data to read again.")
         return paths
 
-    def env_source(self, env: EnvLike | None, timeout: float | None) -> EnvSource:
+    def env_source(self, env: EnvLike | None, timeout: float) -> EnvSource:
         """The environment that the run trained on. `env` stands in for it, and gets the same arguments."""
         record = self.read_config()
         if env is None and record.get("has_env") is False:

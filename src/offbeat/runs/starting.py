@@ -103,6 +103,7 @@ def new_record(
         "env_name": source and source.name,
         "settings": asdict(resolved),
         "automatic": [name for name, value in asdict(asked).items() if value != getattr(resolved, name)],
+        "internal": settings.internal_names(resolved),
         "metadata": settings.convert("metadata", metadata or {}, dict[str, Any]),
     }
 
