@@ -42,7 +42,7 @@ def on_a_small_disk(kind):
         return NOT_PERMITTED
     if libc.mount(b"tmpfs", b"run", b"tmpfs", 0, b"size=4m"):
         return NOT_PERMITTED
-    assert command_line(*command(kind, 3)) == 0
+    assert command_line(*command(kind, 3, *["--tensorboard"] * (kind == "ppo"))) == 0
     total, room, failures = 6 * KINDS[kind][1], 0, 0
     while True:
         done, filler = saved_steps(), Path("run/filler")

@@ -18,7 +18,9 @@ from offbeat.cli.parser import parse
 from offbeat.cli.table import COMMANDS
 from offbeat.data.demos.config import DemoConfig
 from offbeat.data.demos.reading import read_demonstrations
+from offbeat.language.config import ProbeConfig
 from offbeat.language.prompts import read_prompts
+from offbeat.language.servers import Server
 from offbeat.ppo.config import PPOConfig
 from offbeat.settings import build, read_file
 
@@ -144,6 +146,19 @@ def test_the_record_and_the_metrics_of_a_run(finished_run, data):
     path.write_bytes(content())
     with contextlib.suppress(InputError):
         assert offbeat.report("run").exists()
+
+
+@in_one_folder
+@given(data=st.data(), api=st.sampled_from(["llama", "vllm"]))
+def test_the_answer_of_a_server(data, api, monkeypatch):
+    entry = {"id": 3, "logprob": -1, "top_logprobs": [{"id": 3, "logprob": -1}, {"id": 4, "prob": 0.1}]}
+    choice = {"token_ids": [3], "logprobs": {"token_logprobs": [-1], "top_logprobs": [{"token_id:3": -1}]}}
+    answer = {"tokens": [3], "completion_probabilities": [entry]} if api == "llama" else {"choices": [choice]}
+    text = json.dumps(changed(data, answer))
+    monkeypatch.setattr(Server, "_call", lambda *_: (200, text))
+    with contextlib.suppress(InputError):
+        tokens = Server(ProbeConfig(server="127.0.0.1", api=api, served_model="it")).complete([1], 0)
+        assert all(isinstance(own.id, int) for own in tokens)
 
 
 @given(st.data(), st.sampled_from(list(COMMANDS)))

@@ -34,7 +34,11 @@ def parse(words: Sequence[str]) -> tuple[Command, list[str], dict[str, Any], boo
 
 
 def _parser() -> _Parser:
-    parser = _Parser(prog="offbeat", description="Reinforcement learning that is fast on a plain CPU.")
+    parser = _Parser(
+        prog="offbeat",
+        description="Reinforcement learning that is fast on a plain CPU.",
+        epilog="Try `offbeat train CartPole-v1`. `offbeat COMMAND --help` lists a command's flags.",
+    )
     parser.add_argument("--version", action="version", version=f"offbeat {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, command in COMMANDS.items():
@@ -53,8 +57,10 @@ def _parser() -> _Parser:
             placeholder, text = command.argument
             count: Any = "+" if placeholder.endswith("...") else "?" if placeholder.startswith("[") else 1
             own.add_argument("positional", metavar=placeholder.strip(".[]"), nargs=count, help=text)
+        titles = dict.fromkeys(flag.group for flag in command.flags.values())
+        groups = {title: own if title is None else own.add_argument_group(title) for title in titles}
         for keyword, flag in command.flags.items():
-            own.add_argument(_dashed(keyword), dest=keyword, help=_help(flag), **_form(flag))
+            groups[flag.group].add_argument(_dashed(keyword), dest=keyword, help=_help(flag), **_form(flag))
         own.add_argument("--json", action="store_true", help="print the result as one JSON object")
     return parser
 

@@ -2,15 +2,25 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from offbeat.cli import results
 from offbeat.cloning.config import CloneConfig
+from offbeat.data.demos.config import DemoConfig, RowConfig
 from offbeat.dreamer.config import DreamConfig
-from offbeat.language.config import MODEL_FORMS, ImitationConfig, ProbeConfig, TuneConfig
+from offbeat.language.config import (
+    MODEL_FORMS,
+    ImitationConfig,
+    ModelConfig,
+    ProbeConfig,
+    TrainedModelConfig,
+    TuneConfig,
+)
 from offbeat.mismatch.config import BiasConfig
+from offbeat.policies.config import NetworkConfig
 from offbeat.ppo.config import PPOConfig
+from offbeat.runs.config import ControlConfig, RunConfig
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,8 @@ class Flag:
     kind: Any
     help: str
     default: Any = None
+    group: str | None = None
+    """Its heading in the help."""
 
 
 @dataclass(frozen=True)
@@ -34,13 +46,27 @@ class Command:
     """The result as JSON fields and as text."""
 
 
+_GROUPS = {
+    RunConfig: "running",
+    ControlConfig: "the environment",
+    NetworkConfig: "the network",
+    RowConfig: "the data",
+    DemoConfig: "the data",
+    ImitationConfig: "the language model",
+    TrainedModelConfig: "the language model",
+    ModelConfig: "the language model",
+}
+
+
 def _flags_of(config_class: Any) -> dict[str, Flag]:
     """A class's own settings come before those that it inherits."""
-    order = [name for own in config_class.__mro__ for name in inspect.get_annotations(own)]
+    homes = {name: own for own in config_class.__mro__ for name in inspect.get_annotations(own)}
     return {
-        field.name: Flag(field.metadata["placeholder"] or field.type, field.metadata["help"], field.default)
-        for field in sorted(fields(config_class), key=lambda field: order.index(field.name))
-        if not field.metadata["is_internal"]
+        own.name: Flag(
+            own.metadata["placeholder"] or own.type, own.metadata["help"], own.default, _GROUPS.get(homes[own.name])
+        )
+        for own in sorted(fields(config_class), key=lambda own: list(homes).index(own.name))
+        if not own.metadata["is_internal"]
     }
 
 
@@ -50,14 +76,16 @@ def _training_flags(config_class: Any) -> dict[str, Flag]:
         "config": Flag("FILE", "settings in TOML, or a run's config.json; flags override them"),
         "seeds": Flag(tuple[int, ...], "make one run for each of these seeds, as in 0,1,2"),
         **_flags_of(config_class),
-        "metadata": Flag(dict[str, Any], "anything to keep in the policy file"),
-        "progress": _PROGRESS,
+        "metadata": Flag(dict[str, Any], "anything to keep in the policy file", group="running"),
+        "progress": replace(_PROGRESS, group="running"),
     }
 
 
 _PPO = _flags_of(PPOConfig)
 _PROGRESS = Flag(bool, "show progress on stderr", True)
-_ENCODER = Flag("FILE.py:NAME", "your own torch module from observations to features: its class or factory")
+_ENCODER = Flag(
+    "FILE.py:NAME", "your own torch module from observations to features: its class or factory", group="the network"
+)
 _SAME_ENCODER = Flag("FILE.py:NAME", "the one that the policy was trained with, if any")
 _ENV_FORMS = "a Gymnasium id, module:Id, envpool:Id or path/file.py:name"
 _PLAYER = ("RUN", "a run's folder, a policy file such as RUN/best.safetensors, or a controller as path/file.py:name")

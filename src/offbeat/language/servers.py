@@ -61,7 +61,7 @@ class Server:
             raise (InputError if status < 500 else RunError)(f"{self.url}{path} answered {status}: {text!r:.300}")
         try:
             return parse(json.loads(text))
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             raise InputError(
                 f"{self.url}{path} answered without log-probabilities for its token ids ({error!r}): {text!r:.200}. "
                 "Check --api and --request, and that the server is allowed to report them."

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from offbeat import storage
 from offbeat.errors import import_extra
 from offbeat.runs.progress import Listener
 
@@ -20,13 +21,22 @@ def event_writer(folder: Path, first_step: int) -> Iterator[Listener]:
     from tensorboard.compat.proto.summary_pb2 import Summary
     from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-    with contextlib.closing(EventFileWriter(str(folder), flush_secs=5)) as writer:
+    with storage.writing(folder):
+        writer = EventFileWriter(str(folder), flush_secs=5)
+
+    def add(**content: Any) -> None:
+        with storage.writing(folder):
+            writer.add_event(Event(wall_time=time.time(), **content))
+
+    try:
         # Tells TensorBoard to forget what a killed process logged after its last checkpoint.
-        restart = SessionLog(status=SessionLog.START)
-        writer.add_event(Event(wall_time=time.time(), step=first_step + 1, session_log=restart))
+        add(step=first_step + 1, session_log=SessionLog(status=SessionLog.START))
 
         def listen(row: Mapping[str, Any]) -> None:
             values = [Summary.Value(tag=name, simple_value=value) for name, value in row.items() if name != "steps"]
-            writer.add_event(Event(wall_time=time.time(), step=row["steps"], summary=Summary(value=values)))
+            add(step=row["steps"], summary=Summary(value=values))
 
         yield listen
+    finally:
+        with storage.writing(folder):
+            writer.close()
