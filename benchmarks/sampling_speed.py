@@ -27,7 +27,7 @@ from offbeat.sampling.rollout import Request, draw_noise
 
 REPEATS, WARM_UPDATES = 3, 2
 # The learner's share is set by its epochs, so that it about equals the 0.64 s that a rollout waits.
-WAITING = {"envs": 8, "workers": 2, "rollout_steps": 32, "steps": 256 * 16, "hidden": "256,256", "epochs": 100}
+WAITING = {"envs": 8, "workers": 2, "rollout_steps": 32, "steps": 256 * 12, "hidden": "256,256", "epochs": 240}
 WAITING |= {"minibatch_size": 64, "target_kl": "none"}
 CHEETAH = {"envs": 16, "workers": 2, "rollout_steps": 128, "steps": 2048 * 80, "target_kl": "none"}
 PONG = {"envs": 8, "rollout_steps": 128, "minibatch_size": 256, "epochs": 4, "steps": 1024 * 6}

@@ -34,7 +34,7 @@ class CNN(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         first: Any = self.convolutions[0]
-        x = pixels.permute(0, 2, 3, 1, 4).flatten(3).contiguous().float().permute(0, 3, 1, 2)
+        x = torch.cat(pixels.unbind(1), dim=3).float().permute(0, 3, 1, 2)  # far faster than transposing the bytes
         x = nn.functional.conv2d(x, first.weight / 255, first.bias, first.stride).relu_()
         for convolution in self.convolutions[1:]:
             x = convolution(x).relu_()

@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass, replace
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from offbeat.envs.sources import EnvSource, open_envs
 from offbeat.errors import RunError, notify
@@ -61,7 +62,9 @@ class LocalSampler:
     def collect(self) -> Rollout:
         request = self._requests.popleft()
         self._actor.load(request.weights, request.normaliser)
-        rollout = self._play(request)
+        # Images are scaled by NumPy, whose idle threads would spin against torch's.
+        with threadpool_limits(1, "blas") if self._assignment.spec.senses.pictures else contextlib.nullcontext():
+            rollout = self._play(request)
         self._check(rollout, request.steps_before)
         if not (self._steps_taken or self._assignment.envs.start):
             self._mention_late_masks()
