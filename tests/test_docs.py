@@ -74,7 +74,7 @@ def in_a_notebook(page):
 
 def test_the_simulator_job(follow):
     assert re.search(r"Docked in \d+ of 20", follow("docs/jobs/simulator.md"))
-    assert "6 runs" in Path("comparison.html").read_text()
+    assert all(own in Path("comparison.html").read_text() for own in ("6 runs", "[runs/improved]"))
     shown = in_a_notebook("docs/jobs/simulator.md")
     assert "policy.onnx" in shown and "3 runs" in shown
 

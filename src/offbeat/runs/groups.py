@@ -15,6 +15,8 @@ from offbeat.runs.metrics import Curve, read_curves
 _INCIDENTAL = {
     "seed",
     "workers",
+    "ray",
+    "timeout",
     "checkpoint_seconds",
     "tensorboard",
     "info_keys",
@@ -23,6 +25,7 @@ _INCIDENTAL = {
     "log_every",
     "compile",
 }
+_LONGEST_LABEL = 60
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ class Group:
 
 
 def group_runs(folders: Sequence[RunFolder]) -> list[Group]:
-    """Each group is labelled with the settings that set it apart."""
+    """Each group is labelled with the settings that set it apart, or if they are many, with its folder."""
     groups: list[list[Run]] = []
     for folder in folders:
         run = Run(folder, folder.read_config(), read_curves(folder.metrics))
@@ -81,6 +84,8 @@ def group_runs(folders: Sequence[RunFolder]) -> list[Group]:
     names = dict.fromkeys(name for identity in identities for name in identity)
     differing = [name for name in names if any(other.get(name) != identities[0].get(name) for other in identities)]
     labels = [_label(runs[0], differing) for runs in groups]
+    if max(map(len, labels)) > _LONGEST_LABEL and len(groups) > 1:
+        labels = list(map(_folder_of, groups))
     return [
         Group(label if labels.count(label) == 1 else f"{label} in {runs[0].folder.path}", _begun(runs))
         for label, runs in zip(labels, groups, strict=True)
@@ -92,6 +97,11 @@ def _is_another_seed(run: Run, other: Run) -> bool:
     is_same_task = all(run.record.get(key) == other.record.get(key) for key in ("env", "policy", "data"))
     has_own_seed = run.record["settings"].get("seed") != other.record["settings"].get("seed")
     return is_same_task and has_own_seed and _identity(run) == _identity(other)
+
+
+def _folder_of(runs: list[Run]) -> str:
+    first = runs[0].folder.path
+    return str(first.parent if len(runs) > 1 and first.name.startswith("seed-") else first)
 
 
 def _begun(runs: list[Run]) -> list[Run]:
