@@ -33,6 +33,8 @@ def training(result: "Result") -> Told:
     lines = []
     for run in result.runs or [result]:
         outcome = "no episode ended" if run.mean_return is None else f"mean return {readable(run.mean_return)}"
+        if "updates" in run.details and not run.steps:
+            outcome = f"{run.details['updates']:,} updates on the replay"
         if "validation_loss" in run.details:
             loss = f"validation loss {readable(run.details['validation_loss'])}"
             outcome = loss if run.mean_return is None else f"{loss}, {outcome}"
