@@ -87,7 +87,7 @@ class RunFolder:
         except (ValueError, TypeError, RecursionError) as error:
             raise InputError(f"{self.config} is damaged ({error}). Restore it from a copy.") from error
         check_format(self.config, record.get("format"))
-        whole = dict.fromkeys(_OF_SOME_KINDS) | {"versions": {}} | record
+        whole: dict[str, Any] = dict.fromkeys(_OF_SOME_KINDS) | {"versions": {}} | record
         for key, kind in (_RECORD_TYPES | _OF_SOME_KINDS | {"versions": dict}).items():
             if key not in whole or not isinstance(whole[key], kind):
                 raise InputError(f"{self.config} has no usable {key!r}. Restore it from a copy.")
