@@ -86,6 +86,11 @@ def test_a_resumed_run_equals_an_unbroken_one(tune):
     assert offbeat.audit(part).estimates == offbeat.audit(whole).estimates
 
 
+@pytest.mark.parametrize(("every", "expected"), [(0, []), (2, [0, 2, 3])])
+def test_evaluations_come_at_both_ends_and_each_interval_or_never(tune, every, expected):
+    assert [row["steps"] for row in metrics(tune(eval_every=every).run) if "eval_return" in row] == expected
+
+
 def test_resuming_needs_the_same_prompts_and_a_function_again(tune):
     def constant(completions):
         return [1] * len(completions)

@@ -64,7 +64,9 @@ class TuneConfig(RunConfig, TrainedModelConfig):
 
     eval_prompts: str | None = setting(None, "held-out prompts (default: a share of the others)", placeholder="FILE")
     validation: float = setting(0.1, "that share, unless the table has a split", at_least=0, at_most=0.5)
-    eval_every: int | None = setting(None, "evaluate at this interval (default: a fifth of the run)", at_least=1)
+    eval_every: int | None = setting(
+        None, "evaluate at this interval (default: a fifth of the run; 0 for never)", at_least=0
+    )
     eval_episodes: int = setting(100, "most held-out prompts in an evaluation", at_least=0)
 
 

@@ -40,7 +40,7 @@ class Task:
 
 def run_tuning(folder: RunFolder, config: TuneConfig, task: Task, watch: Watch) -> Result:
     """Train from the folder's checkpoint, or from the model's weights as they are if it has none."""
-    assert config.eval_every is not None
+    eval_every = config.eval_every if task.held_out else 0
     model, (tensors, saved) = task.model, folder.read_checkpoint() or (None, {})
     calibration = storage.under("calibration.", tensors) if tensors else _calibration(config, task)
     sizes = [torch.tensor(calibration[str(index)]) for index in range(len(calibration))]
@@ -66,15 +66,17 @@ def run_tuning(folder: RunFolder, config: TuneConfig, task: Task, watch: Watch) 
             latest.update(scores, evaluated_at=steps)
             return scores
 
-        def end_row(row: Row, evaluates: bool) -> None:
+        def end_row(row: Row) -> None:
+            is_at_an_end = not 0 < row["steps"] < config.steps
+            evaluates = eval_every and (is_at_an_end or journal.passes_multiple(eval_every, row))
             latest["mean_return"] = row.get("mean_return", latest["mean_return"])
             with journal.ending(row):
-                row |= evaluate(row["steps"]) if evaluates and task.held_out else {}
+                row |= evaluate(row["steps"]) if evaluates else {}
 
         with journal.saving(save):
-            if task.held_out and not saved:
-                end_row({"steps": 0}, evaluates=True)
-            elif task.held_out and latest.get("evaluated_at") != journal.steps >= config.steps:
+            if eval_every and not saved:
+                end_row({"steps": 0})
+            elif eval_every and latest.get("evaluated_at") != journal.steps >= config.steps:
                 evaluate(journal.steps)  # the run was stopped in its last one
             while journal.steps < config.steps:
                 number = -(-journal.steps // config.updates_per_batch)
@@ -85,7 +87,7 @@ def run_tuning(folder: RunFolder, config: TuneConfig, task: Task, watch: Watch) 
                     learned, logp_train = learner.learn(batch, row["steps"] - journal.steps)
                 row |= seen | learned
                 row |= watchdog.add(logp_train, [own.logp_sampler for own in batch.completions], row["steps"])
-                end_row(row, row["steps"] >= config.steps or journal.passes_multiple(config.eval_every, row))
+                end_row(row)
                 watchdog.sound_alarm(stops=config.stop_on_bug)
                 if not journal.goes_on(row):
                     break

@@ -41,8 +41,8 @@ def start_run(asked: TuneConfig, given: Mapping[str, Any], launch: Launch, rewar
     config = pinned(asked, tasks[0].model, given)
     rate = FULL_RATE if config.full_weights else LORA_RATE
     config = replace(config, learning_rate=rate if asked.learning_rate is None else asked.learning_rate)
-    config = replace(config, eval_every=asked.eval_every or max(1, asked.steps // 5))
-    if config.eval_episodes and not tasks[0].held_out and config.validation:
+    config = replace(config, eval_every=max(1, asked.steps // 5) if asked.eval_every is None else asked.eval_every)
+    if config.eval_every and config.eval_episodes and not tasks[0].held_out and config.validation:
         notify("There are too few prompts to hold any out, so there is no evaluation. --eval-prompts gives some.")
     record = new_record(KIND, None, asked, config, launch.metadata)
     record |= {"env_name": Path(tasks[0].model.recipe.name).name, "has_env": False}

@@ -72,6 +72,8 @@ class PPOConfig(ControlConfig, NetworkConfig):
     )
     demo_coef: float = setting(0.1, "with demos: first weight of their log-likelihood", at_least=0)
 
-    eval_every: int | None = setting(None, "evaluate at this interval of steps, keeping the best", at_least=1)
+    eval_every: int | None = setting(
+        None, "evaluate at this interval, keeping the best (default: 0, never)", at_least=0
+    )
     eval_episodes: int = setting(10, "episodes in each such evaluation", at_least=1)
     info_keys: tuple[str, ...] = setting((), "numbers in the environment's info to log")
