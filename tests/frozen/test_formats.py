@@ -16,6 +16,8 @@ from offbeat.formats import FORMAT_VERSION
 HERE = Path(__file__).parent
 FORMATS = [HERE / f"format-{number}" for number in range(1, FORMAT_VERSION + 1)]
 RUNS = sorted(run for own in FORMATS for run in own.glob("runs/*"))
+CLONED = "validation_loss rows episodes train_rows validation_rows test_rows dropped_rows"
+DETAILS = {"clone": f"{CLONED} clipped_rows", "clone_language": CLONED, "dream": "updates", "tune": "eval_return model"}
 
 
 def named(path):
@@ -39,11 +41,13 @@ def test_policies_act_the_same(stored, monkeypatch):
 
 
 @pytest.mark.parametrize("stored", RUNS, ids=named)
-def test_a_run_resumes_from_its_own_state(stored):
+def test_a_run_resumes_from_its_own_state(stored, cli):
     shutil.copytree(stored.parents[1], Path.cwd(), dirs_exist_ok=True)
     run = Path("runs", stored.name)
     rows, before = metrics(run), behaviour_of(run)
-    assert offbeat.resume(run, progress=False).steps == rows[-1]["steps"]
+    told = json.loads(cli("resume", run, "--json").out)
+    assert told["steps"] == rows[-1]["steps"]
+    assert {"run", "mean_return", "report", *DETAILS.get(run.name, "").split()} <= told.keys(), "a key has gone"
     assert behaviour_of(run) == before  # the policy was written again, from the checkpoint
     assert offbeat.resume(run, steps=2 * rows[-1]["steps"], progress=False).steps == 2 * rows[-1]["steps"]
     assert metrics(run)[: len(rows)] == rows
