@@ -58,10 +58,8 @@ class ImageDecoder(nn.Module):
         super().__init__()
         depths = _depths(senses, size)[::-1]
         width, self._recurrent = _SMALLEST_SIDE**2 * depths[0], size.recurrent
-        self.from_h, self.from_z = (
-            BlockLinear(size.recurrent, width, BLOCKS),
-            head(size.latent, 2 * size.hidden, 1, width),
-        )
+        self.from_h = BlockLinear(size.recurrent, width, BLOCKS)
+        self.from_z = head(size.latent, 2 * size.hidden, 1, width)
         self.activations = nn.ModuleList(map(Activation, depths[:-1]))
         self.convolutions = nn.ModuleList(Convolution(*pair) for pair in itertools.pairwise(depths))
 

@@ -62,8 +62,8 @@ def resolve(
         # At this preset's rate, a choice that no longer matters drifts until it fails. An explorer must stay quick.
         "anneal": preset == "cpu" and not action.n_continuous and config.explore != "pure",
         "centre_intrinsic": config.explore == "bonus",
+        "precision": "bf16" if config.device.startswith("cuda") else "fp32",
     }
-    usual |= {"precision": "bf16" if config.device.startswith("cuda") else "fp32"}
     own: Any = _filled(replace(config, envs=fixed_envs or config.envs), usual)
     if not (own.steps or own.updates):
         raise InputError("steps (--steps) is 0, so there is nothing to do. Give --steps, or --init and --updates.")

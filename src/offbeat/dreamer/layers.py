@@ -24,9 +24,8 @@ def linear(inputs: int, outputs: int, scale: float = 1.0, fan_in: int | None = N
 def activate(x: Tensor, gain: Tensor) -> Tensor:
     """SiLU(RMSNorm(x)) over the last axis, worked in float32."""
     wide = x.float()
-    return nn.functional.silu(wide * (wide.square().mean(dim=-1, keepdim=True) + NORM_EPSILON).rsqrt() * gain).to(
-        x.dtype
-    )
+    normalised = wide * (wide.square().mean(dim=-1, keepdim=True) + NORM_EPSILON).rsqrt()
+    return nn.functional.silu(normalised * gain).to(x.dtype)
 
 
 class Activation(nn.Module):

@@ -25,7 +25,7 @@ from offbeat.dreamer.world import LOSS_WEIGHTS, WorldModel
 from offbeat.errors import RunError
 from offbeat.policies.modules import usable_device
 from offbeat.policies.seeding import seeded_torch
-from offbeat.policies.tensors import arrays_of
+from offbeat.policies.tensors import arrays_of, load_into
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
 
@@ -65,6 +65,13 @@ class Networks(nn.Module):
         self.ensemble = None if config.explore == "none" else Disagreement(*shape, **options)
         self.explorer = Behaviour(spec, EXPLORER_LEAST_RANGE) if config.explore == "pure" else None
 
+    def behaviours(self) -> list[Behaviour]:
+        return [self.task] if self.explorer is None else [self.task, self.explorer]
+
+    def collector(self) -> Behaviour:
+        """The one that acts in the real environment, and so the one that any intrinsic reward is for."""
+        return self.explorer or self.task
+
 
 class Learner:
     """`config` has been through `defaults.resolve`."""
@@ -82,13 +89,11 @@ class Learner:
     def state(self) -> Tensors:
         parts = {"weights.": self.networks, "optimiser.": self.optimiser}
         tensors = {prefix + name: own for prefix, part in parts.items() for name, own in part.state_dict().items()}
-        return {name: tensor.cpu().numpy() for name, tensor in tensors.items()} | {"updates": np.array(self.updates)}
+        return arrays_of(tensors) | {"updates": np.array(self.updates)}
 
     def restore(self, saved: Tensors) -> None:
         self.adopt(storage.under("weights.", saved))
-        self.optimiser.load_state_dict(
-            {name: torch.tensor(own) for name, own in storage.under("optimiser.", saved).items()}
-        )
+        load_into(self.optimiser.state_dict(), storage.under("optimiser.", saved))
         self.updates = int(saved["updates"])
 
     def adopt(self, weights: Tensors) -> None:
@@ -114,11 +119,7 @@ class Learner:
     def batch_of(self, rows: Tensors) -> Batch:
         size, (length, count) = self.spec.size, rows["reward"][1:].shape
         rng = generator(self.config.seed, Stream.IMAGINATION, self.updates)
-        dreams = (
-            1 + (self.networks.explorer is not None),
-            self.config.horizon,
-            len(range(length)[self._starts]) * count,
-        )
+        dreams = (len(self.networks.behaviours()), self.config.horizon, len(range(length)[self._starts]) * count)
         dream_noise = rng.random((*dreams, size.categoricals + self.spec.raw_action_width), np.float32)
         if self.config.paired_dreams:
             dream_noise = with_mirror_images(dream_noise, size.categoricals)
@@ -175,24 +176,16 @@ class Learner:
 
         copies, judged = 1 + bool(config.paired_dreams), []
         starts = states.detach()[self._starts].flatten(0, 1).repeat(copies, 1)
-        for prefix, behaviour, noise in zip(
-            ("", "explorer_"), (nets.task, nets.explorer), batch.dream_noise, strict=False
-        ):
-            assert behaviour is not None
+        for behaviour, noise in zip(nets.behaviours(), batch.dream_noise, strict=True):
             dream = self._dream(behaviour.actor, starts, noise, behaviour is nets.task)
-            if nets.ensemble is not None and (behaviour is nets.explorer or not is_pure):
-                bonus = fast(_bonus)(
-                    nets.ensemble, behaviour.actor, dream.states, dream.actions, self.spec.size.recurrent
-                )
+            if nets.ensemble is not None and behaviour is nets.collector():
+                bonus = fast(_bonus)(nets.ensemble, behaviour.actor, dream, self.spec.size.recurrent)
                 metrics["intrinsic_reward"] = self._usual_bonus(bonus, dream.discounts, batch.rewards.shape[1])
                 # One offset for real and imagined rows, since one critic learns from both.
                 offset = metrics["intrinsic_reward"] * bool(config.centre_intrinsic)
                 dream = dream._replace(rewards=dream.rewards + bonus - offset)
                 real_rewards = real_rewards if is_pure else real_rewards + real_bonus - offset
-            barrier_coef = config.explorer_barrier if behaviour is nets.explorer else config.barrier_coef
-            if behaviour is nets.explorer:  # the continue head has the task's discount inside
-                dream = dream._replace(discounts=dream.discounts * (config.explorer_gamma / config.gamma))
-            judgement = fast(Behaviour.judge)(behaviour, dream, config.return_lambda, config.entropy_coef, barrier_coef)
+            judgement, prefix = self._judge(behaviour, dream), "" if behaviour is nets.task else "explorer_"
             metrics |= {prefix + name: value for name, value in judgement.losses.items()}
             loss = loss + judgement.losses["actor_loss"] + judgement.losses["critic_loss"]
             judged.append((behaviour, judgement))
@@ -209,6 +202,16 @@ class Learner:
         )
         metrics["replay_critic_loss"] = (by_state * ~batch.last[:-1]).mean()
         return loss + REPLAY_CRITIC_WEIGHT * metrics["replay_critic_loss"], metrics, fresh, judged
+
+    def _judge(self, behaviour: Behaviour, dream: Dream) -> Judgement:
+        config: Any = self.config
+        barrier_coef = config.barrier_coef
+        if behaviour is self.networks.explorer:
+            barrier_coef = config.explorer_barrier
+            # The continue head has the task's discount inside.
+            dream = dream._replace(discounts=dream.discounts * (config.explorer_gamma / config.gamma))
+        judge = self._compiler(Behaviour.judge)
+        return judge(behaviour, dream, config.return_lambda, config.entropy_coef, barrier_coef)
 
     def _usual_bonus(self, bonus: Tensor, discounts: Tensor, sequences: int) -> Tensor:
         """The mean that life can expect. A higher one, once subtracted, would pay the agent to end its episodes.
@@ -280,6 +283,7 @@ def _imagine(
 
 
 @torch.no_grad()
-def _bonus(ensemble: Disagreement, actor: Actor, states: Tensor, actions: Tensor, recurrent: int) -> Tensor:
+def _bonus(ensemble: Disagreement, actor: Actor, dream: Dream, recurrent: int) -> Tensor:
     """Credited to the action whose outcome is in doubt, so that the actor's score function sees it."""
-    return ensemble(states[:-1, :, :recurrent], states[:-1, :, recurrent:], actor.encode(actions))[0]
+    states = dream.states[:-1]
+    return ensemble(states[..., :recurrent], states[..., recurrent:], actor.encode(dream.actions))[0]

@@ -9,6 +9,7 @@ import numpy as np
 
 from offbeat import host, storage
 from offbeat.dreamer import defaults
+from offbeat.dreamer.behaviour import Behaviour
 from offbeat.dreamer.collector import Collector
 from offbeat.dreamer.config import DreamConfig
 from offbeat.dreamer.foresight import foresight
@@ -125,7 +126,7 @@ class _Run:
         with seeded_globals(seed):
             envs = simulators.enter_context(contextlib.closing(open_envs(self._task.source, config.envs, seed)))
             rng = generator(config.seed, Stream.ACTIONS, self.steps)
-            collector = Collector(envs, self._task.source.name, self._agent(nets.explorer or nets.task), replay, rng)
+            collector = Collector(envs, self._task.source.name, self._agent(nets.collector()), replay, rng)
             while self.steps < config.steps:
                 before = replay.added.copy()
                 with journal.timing("collect_seconds"):
@@ -165,7 +166,7 @@ class _Run:
         if self._replay.added[0]:
             storage.save_tensors(self._folder.foresight, *foresight(self._learner, self._replay))
 
-    def _agent(self, behaviour: Any) -> Agent:
+    def _agent(self, behaviour: Behaviour) -> Agent:
         world = self._learner.networks.world
         return Agent(self._task.spec, world.encoder, world.rssm, behaviour.actor)
 

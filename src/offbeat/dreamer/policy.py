@@ -20,6 +20,7 @@ from offbeat.policies.checks import checked, checked_first, checked_mask
 from offbeat.policies.modules import usable_device
 from offbeat.policies.policy import Play
 from offbeat.policies.seeding import seeded_torch
+from offbeat.policies.tensors import arrays_of, load_into
 from offbeat.storage import Tensors
 
 KIND = "dreamer"
@@ -127,7 +128,7 @@ class DreamerPolicy:
         return play
 
     def save(self, path: Path, provenance: Mapping[str, Any]) -> None:
-        tensors = {name: tensor.cpu().numpy() for name, tensor in self._agent.state_dict().items()}
+        tensors = arrays_of(self._agent.state_dict())
         header = {"kind": KIND, **self.spec.to_json(), "action_mapping": "scale_and_clip"}
         storage.save_tensors(path, tensors, header | {"provenance": provenance, "metadata": self.metadata})
 
@@ -147,7 +148,5 @@ def restore_policy(tensors: Tensors, header: dict[str, Any], seed: int | None, d
     with seeded_torch(0):
         encoder = Encoder(spec.senses, spec.size)
         agent = Agent(spec, encoder, RSSM(spec.size, spec.action.width, encoder.width), Actor(spec))
-    agent.load_state_dict(
-        {name: torch.tensor(tensors[name].reshape(own.shape)) for name, own in agent.state_dict().items()}
-    )
+    load_into(agent.state_dict(), tensors)
     return DreamerPolicy(agent.to(usable_device(device)), header["metadata"], seed)

@@ -19,10 +19,8 @@ class RSSM(nn.Module):
         self.from_inputs = linear(3 * hidden, recurrent, fan_in=fan_in)
         self.activation = Activation(recurrent)
         self.gates = BlockLinear(recurrent, 3 * recurrent, BLOCKS)
-        self.prior_layers, self.posterior_layers = (
-            mlp(recurrent, hidden, 2),
-            mlp(recurrent + embedding_width, hidden, 1),
-        )
+        self.prior_layers = mlp(recurrent, hidden, 2)
+        self.posterior_layers = mlp(recurrent + embedding_width, hidden, 1)
         self.prior_latent, self.posterior_latent = (
             CategoricalLatent(hidden, size.categoricals, size.classes, UNIMIX) for _ in range(2)
         )

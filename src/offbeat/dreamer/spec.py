@@ -37,22 +37,12 @@ class Size:
         return self.recurrent + self.latent
 
 
+_OFFICIAL_WIDTHS = {"1m": 64, "12m": 256, "25m": 384, "50m": 512, "100m": 768, "200m": 1024, "400m": 1536}
 SIZES = {
     "nano": Size(32, 16, 4, 4, 2, 63),
     "micro": Size(64, 32, 8, 8, 4, 63),
     "mini": Size(128, 64, 8, 8, 4, 63),
-    **{
-        name: Size(8 * hidden, hidden, 32, hidden // 16, hidden // 16)
-        for name, hidden in {
-            "1m": 64,
-            "12m": 256,
-            "25m": 384,
-            "50m": 512,
-            "100m": 768,
-            "200m": 1024,
-            "400m": 1536,
-        }.items()
-    },
+    **{name: Size(8 * hidden, hidden, 32, hidden // 16, hidden // 16) for name, hidden in _OFFICIAL_WIDTHS.items()},
 }
 
 

@@ -1,5 +1,6 @@
 """Both sides' log-probabilities for the same sampled tokens, without padding."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -58,6 +59,6 @@ class Paired:
         """Whole sequences, in pieces that stay in the processor's cache."""
         total = len(self.logp_train)
         cuts = np.unique([*np.searchsorted(self.starts, range(0, total, _TOKENS_A_CHUNK)), len(self.lengths)])
-        for first, last in zip(cuts[:-1], cuts[1:], strict=True):  # noqa: RUF007
+        for first, last in itertools.pairwise(cuts):
             tokens = slice(self.starts[first], self.starts[last - 1] + self.lengths[last - 1])
             yield Paired(self.logp_train[tokens], self.logp_sampler[tokens], self.lengths[first:last])

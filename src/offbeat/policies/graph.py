@@ -30,9 +30,8 @@ class Graph(nn.Module):
         spec = self._spec = policy.spec
         self._normaliser, self.actor = policy.normaliser, ActorCritic(spec, policy.weights).actor
         self._obs_names = _names(spec.obs, "obs")
-        self._stack_names = [f"state.{self._obs_names[index]}" for index in spec.senses.order] * (
-            spec.senses.frames > 1
-        )
+        stacked = spec.senses.order if spec.senses.frames > 1 else []
+        self._stack_names = [f"state.{self._obs_names[index]}" for index in stacked]
         self.examples = dict(zip(self._obs_names, spec.obs.zeros(rows), strict=True))
         if spec.uses_masks and not mask_leaves(spec.obs):
             self.examples[MASK] = np.ones((rows, spec.action.options), bool)

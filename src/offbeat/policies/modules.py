@@ -12,7 +12,7 @@ from offbeat.errors import InputError
 from offbeat.policies.heads import HALF_LOG_TWO_PI, ILLEGAL_LOGIT
 from offbeat.policies.inputs import Inputs
 from offbeat.policies.spec import Network, PolicySpec
-from offbeat.policies.tensors import load_into
+from offbeat.policies.tensors import arrays_of, load_into
 from offbeat.policies.trunk import new_trunk
 from offbeat.storage import Tensors
 
@@ -95,7 +95,7 @@ class ActorCritic(nn.Module):
         load_into(self.state_dict(), weights)
 
     def weights(self) -> Tensors:
-        return {name: tensor.cpu().numpy().copy() for name, tensor in self.state_dict().items()}
+        return arrays_of(self.state_dict(), copy=True)
 
 
 @contextlib.contextmanager

@@ -47,13 +47,8 @@ class Demos:
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
-        for array in (
-            *self.obs,
-            *self.actions,
-            self.weights,
-            self.split,
-            *([] if self.masks is None else [self.masks]),
-        ):
+        masks = [] if self.masks is None else [self.masks]
+        for array in (*self.obs, *self.actions, self.weights, self.split, *masks):
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
 
