@@ -14,6 +14,7 @@ import offbeat
 from offbeat.intervals import difference_margin95
 
 RISE = np.minimum(np.arange(100) * 10.0, 400)
+ZIGZAG = np.where(np.arange(100) // 5 % 2, 30, -30)
 
 
 def logged_run(name, seed=0, settings=None, **columns):
@@ -61,6 +62,9 @@ def test_a_curve_sits_on_its_axis_labels(visit):
     ("columns", "expected"),
     [
         ({"mean_return": RISE, "entropy": 0.001}, ["The return rose and levelled off."]),
+        ({"mean_return": RISE + ZIGZAG}, ["The return rose and levelled off."]),
+        ({"mean_return": ZIGZAG}, ["The return did not improve."]),
+        *(({"mean_return": flat}, ["The return did not improve."]) for flat in (0.11, 0.21, 0.7, -0.47, 1 / 3)),
         ({"mean_return": np.arange(100)}, ["The return was still rising at the end."]),
         ({"mean_return": np.where(np.arange(100) < 70, RISE, 9)}, ["The policy collapsed."]),
         (

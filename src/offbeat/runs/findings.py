@@ -58,12 +58,14 @@ def _trend(run: Run) -> tuple[float, float, float, float]:
     """The first, best and last stretch of the return, and how far it wanders with nothing learned."""
     stretches = _stretches(run, "mean_return")
     jitter = 4 * float(np.median(np.abs(np.diff(stretches, 2)))) if len(stretches) > 2 else 0.0
-    return float(stretches[0]), float(stretches.max()), float(stretches[-1]), jitter
+    rounding = 1e-9 * float(np.abs(stretches).max())
+    return float(stretches[0]), float(stretches.max()), float(stretches[-1]), max(jitter, rounding)
 
 
 def _has_improved(run: Run) -> bool:
-    first, _, last, jitter = _trend(run)
-    return last - first > jitter
+    """A slow rise in a noisy return shows only over several stretches, whose means wander half as far."""
+    (first, _, last, jitter), stretches = _trend(run), _stretches(run, "mean_return")
+    return last - first > jitter or bool(stretches[-5:].mean() - stretches[:4].mean() > jitter / 2)
 
 
 def return_findings(run: Run, to_lower: str, to_explore: str) -> Iterator[Finding]:
