@@ -110,11 +110,11 @@ def without_none(kind: Any) -> Any:
     return kind
 
 
-def read_file(name: str | os.PathLike, overridden: Collection[str] = ()) -> dict[str, Any]:
+def read_file(name: str | os.PathLike, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The settings in a TOML file, a JSON object or a run's config.json.
 
     A run's automatic choices followed from its other settings. If the caller overrides any of those but
-    the seed, they are left out, to be made again.
+    the seed, they are left out, to be made again. `tune` must name its model, so naming the same one is no override.
     """
     path = Path(name).expanduser()
     path = path / "config.json" if path.is_dir() else path
@@ -129,7 +129,9 @@ def read_file(name: str | os.PathLike, overridden: Collection[str] = ()) -> dict
         raise InputError(f"{path} holds no settings. Write some, such as `steps = 300000`, or leave it out.")
     if "format" in values and isinstance(values.get("settings"), dict):
         check_format(path, values["format"])
-        kinds = ("internal", "automatic") if set(overridden) - {"seed"} else ("internal",)
+        same = ("model", values["settings"].get("model"))
+        is_changed = any(own[0] != "seed" and own != same for own in (overrides or {}).items())
+        kinds = ("internal", "automatic") if is_changed else ("internal",)
         stale = [name for kind in kinds if isinstance(values.get(kind), list) for name in values[kind]]
         values = {key: value for key, value in values["settings"].items() if key not in stale}
     if misplaced := values.keys() & {"env", "out"}:

@@ -63,6 +63,18 @@ def test_it_learns_and_other_libraries_load_the_result(tune, changes):
     assert tokenizer.decode(ids[0]) == "dcdcbbbb"
 
 
+@pytest.mark.parametrize("changes", [{}, {"checkpoint_seconds": 5}])
+def test_a_runs_config_repeats_it_from_the_same_start(tune, folder_of, changes):
+    first = tune(init=tune(out="start").run, out="first")
+    again = offbeat.tune(folder_of("llama", "abcdu:"), config=first.run, progress=False, **changes)
+    np.testing.assert_array_equal(weights(again.run), weights(first.run))
+
+
+def test_a_reward_function_that_returns_nothing_is_noticed(tune):
+    with pytest.warns(UserWarning, match="Every reward of a batch was None"):
+        tune(reward=lambda completions: None, eval_every=0)
+
+
 def test_the_command_line_and_its_report(tune, folder_of, cli, visit):
     words = ["--prompts", "prompts.jsonl", "--reward", "rewards.py:echoes,rewards.py:echoes", "--reward-weights", "1,2"]
     done = cli("tune", folder_of("llama"), *words, "--steps", 12, "--max-new-tokens", 4, "--out", "run", "--json")

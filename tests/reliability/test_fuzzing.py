@@ -115,7 +115,7 @@ def test_a_file_of_settings(data):
     for content in (mutated(data, toml), json.dumps(changed(data, record)).encode()):
         Path("file").write_bytes(content)
         with contextlib.suppress(InputError):
-            assert build(PPOConfig, read_file("file", overridden=["steps"])).steps >= 1
+            assert build(PPOConfig, read_file("file", {"steps": 1})).steps >= 1
 
 
 @in_one_folder

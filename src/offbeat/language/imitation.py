@@ -26,7 +26,7 @@ from offbeat.language.forward import Halves
 from offbeat.language.law import Law
 from offbeat.language.policy import DecisionPolicy, TextPolicy
 from offbeat.language.scoring import score
-from offbeat.language.starting import pinned, starting_model
+from offbeat.language.starting import as_chosen, pinned, starting_model
 from offbeat.pages.plain import printable
 from offbeat.policies.tensors import standing_in
 from offbeat.runs.folder import RunFolder
@@ -70,7 +70,7 @@ def start_run(data: Any, env: EnvLike | None, values: dict[str, Any], launch: La
     config = pinned(asked, policy.model, values)
     usual = replace(USUAL, learning_rate=FULL_RATE) if config.full_weights else USUAL
     config = with_defaults(config, usual, examples.parts.counts["train_rows"])
-    record = new_record(KIND, source, asked, config, launch.metadata) | data_record(found, source)
+    record = new_record(KIND, source, as_chosen(asked, config), config, launch.metadata) | data_record(found, source)
     record["policy"] = examples.decisions and examples.decisions.to_json()
     del policy, examples
 

@@ -9,6 +9,7 @@ import torch
 
 from offbeat import storage
 from offbeat.auditing.watchdog import Watchdog
+from offbeat.errors import notify
 from offbeat.language.config import TuneConfig
 from offbeat.language.law import Law
 from offbeat.language.learner import Batch, Learner
@@ -106,7 +107,9 @@ def _collect(
         done = sample(reader, ids, config.group_size, config.max_new_tokens, task.model.stop_ids, learner.law, rng)
     owners = [prompt for prompt in chosen for _ in range(config.group_size)]
     rewards, seen = rewarded(task.model, task.rewards, owners, done, steps)
-    if not np.isnan(rewards).all():
+    if np.isnan(rewards).all():
+        notify("Every reward of a batch was None, so it taught nothing. Check that the reward function returns a list.")
+    else:
         seen["mean_return"] = float(np.nanmean(rewards))
     seen["mean_length"] = float(np.mean([len(own.ids) for own in done]))
     seen["cut_off_share"] = float(np.mean([own.is_cut_off for own in done]))

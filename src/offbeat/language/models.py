@@ -141,7 +141,10 @@ def _commit_of(name: str, revision: str | None) -> str | None:
 
 def _unopened(name: str, error: Exception) -> InputError:
     if "trust_remote_code" in str(error):
-        return InputError(f"{name} needs to run its own Python code. If you trust it, give --trust-remote-code.")
+        return InputError(
+            f"{name} needs to run its own Python code. If you trust it, give --trust-remote-code to tune, clone or "
+            "audit, and load what they make with transformers."
+        )
     reason = " ".join(str(error).strip().splitlines()[:1]).rstrip(".")
     return InputError(
         f"Cannot open the model {name!r} ({reason:.300}). Give a causal language model's name on the Hugging Face "

@@ -40,3 +40,8 @@ def pinned(config: Config, model: LanguageModel, given: Mapping[str, Any]) -> Co
     if clash := next((name for name in own if name in given and getattr(config, name) != own[name]), None):
         raise InputError(f"{clash} is {given[clash]}, but {init} has {own[clash]}. With --init, leave {clash} out.")
     return replace(config, model=model.recipe.name, revision=model.recipe.revision, init=init, **own)
+
+
+def as_chosen(asked: Config, config: Config) -> Config:
+    """What the user named, in its pinned form. A run's record would otherwise take that for an automatic choice."""
+    return replace(asked, model=config.model, init=config.init, revision=asked.revision and config.revision)

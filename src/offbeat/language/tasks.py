@@ -16,7 +16,7 @@ from offbeat.language.models import LanguageModel
 from offbeat.language.policy import DecisionPolicy
 from offbeat.language.prompts import Prompt, fingerprint, read_prompts, split, tokenised
 from offbeat.language.rewards import RewardLike, name_of, rewards_of
-from offbeat.language.starting import pinned, starting_model
+from offbeat.language.starting import as_chosen, pinned, starting_model
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.journal import Watch
 from offbeat.runs.result import Result
@@ -44,7 +44,7 @@ def start_run(asked: TuneConfig, given: Mapping[str, Any], launch: Launch, rewar
     config = replace(config, eval_every=max(1, asked.steps // 5) if asked.eval_every is None else asked.eval_every)
     if config.eval_every and config.eval_episodes and not tasks[0].held_out and config.validation:
         notify("There are too few prompts to hold any out, so there is no evaluation. --eval-prompts gives some.")
-    record = new_record(KIND, None, asked, config, launch.metadata)
+    record = new_record(KIND, None, as_chosen(asked, config), config, launch.metadata)
     record |= {"env_name": Path(tasks[0].model.recipe.name).name, "has_env": False}
 
     def run(folder: RunFolder, seed: int) -> Result:

@@ -54,7 +54,7 @@ def asked_settings(
     """The file's settings with the keywords on top, and the launch with any seeds that the file gives."""
     if launch.seeds is not None and "seed" in keywords:
         raise InputError("Both seed and seeds are given. Keep one.")
-    values = {} if file is None else settings.read_file(file, overridden=keywords.keys())
+    values = {} if file is None else settings.read_file(file, keywords)
     seeds = values.pop("seeds", None)
     if launch.seeds is None and "seed" not in keywords:
         launch = replace(launch, seeds=seeds)
