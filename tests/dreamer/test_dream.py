@@ -224,3 +224,18 @@ def test_the_report(visit):
     ):
         assert title in page.inner_text("body")
     assert page.evaluate("[document.images[0].naturalWidth, document.images[0].naturalHeight]") == [6 * 17, 2 * 17]
+
+
+def test_a_slow_run_is_saved_between_the_rows_that_were_asked_for():
+    saved = []
+
+    def note(row):
+        saved.append((row["steps"], load_tensors(Path("run/checkpoint.safetensors"))[1]["steps"]))
+
+    offbeat.dream("CartPole-v1", steps=40, log_every=40, checkpoint_seconds=1e-9, callback=note, out="run", **TINY)
+    assert saved[0] == (2, 2)
+
+
+def test_masks_are_said_to_go_unused():
+    with pytest.warns(UserWarning, match="Dreamer does not use them"):
+        offbeat.dream("Taxi-v4", steps=4, **TINY)

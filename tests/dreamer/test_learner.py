@@ -169,6 +169,7 @@ def test_bfloat16_gives_about_the_same_losses():
     assert half != full and half["reconstruction_loss"] == pytest.approx(full["reconstruction_loss"], rel=0.1)
 
 
+@pytest.mark.filterwarnings("error:torch.compile does not work")
 def test_a_compiled_update_equals_an_eager_one():
     found = []
     for own in (learner_of(compile=True, explore="bonus"), learner_of(explore="bonus")):

@@ -144,7 +144,7 @@ class _Run:
                 is_last, row = self.steps >= config.steps, {"steps": self.steps}
                 evaluates = bool(config.eval_every) and (is_last or journal.passes_multiple(config.eval_every, row))
                 logs = is_last or evaluates or journal.passes_multiple(config.log_every, row)
-                if logs and not self._log(evaluates=evaluates):
+                if (logs or journal.is_row_overdue()) and not self._log(evaluates=evaluates):
                     return
 
     def settle_debts(self) -> None:

@@ -15,7 +15,7 @@ from offbeat.dreamer.relabelling import rewarder_of
 from offbeat.dreamer.spec import AgentSpec
 from offbeat.envs.sources import EnvLike, EnvSource, probe
 from offbeat.envs.user_files import absolute_reference, is_file_reference, load_callable
-from offbeat.errors import InputError
+from offbeat.errors import InputError, notify
 from offbeat.runs.folder import RunFolder, find_runs
 from offbeat.runs.journal import Callback, Watch
 from offbeat.runs.result import Result
@@ -115,7 +115,9 @@ def _with_the_world(values: dict[str, Any]) -> dict[str, Any]:
 def _prepare(config: DreamConfig, source: EnvSource) -> tuple[DreamConfig, AgentSpec]:
     """Look at one copy of the environment, and settle everything that can be wrong before a run is made."""
     check_runnable(config)
-    obs, action, fixed_envs, _ = probe(source, is_evaluated=bool(config.eval_every))
+    obs, action, fixed_envs, has_masks = probe(source, is_evaluated=bool(config.eval_every), seeks_masks=True)
+    if has_masks:
+        notify(f"{source.name} gives action masks, but Dreamer does not use them, and will take illegal actions.")
     resolved = defaults.resolve(config, obs, action, fixed_envs, can_evaluate=not source.is_ready)
     spec = defaults.spec_of(resolved, obs, action)
     defaults.replay_capacity(resolved, spec)

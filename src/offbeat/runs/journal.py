@@ -51,6 +51,7 @@ class Journal:
         self.is_whole = True
         """False while the learner is ahead of the metrics: a checkpoint then would not be a state of the run."""
         self._saved_at, self._seconds_to_save = time.monotonic(), 0.0
+        self._logged_at = self._saved_at
         self._folder, self._config, self._watch = folder, config, watch
         self._started = self._saved_at - saved.get("seconds", 0.0)
         self._timings: dict[str, float] = {}
@@ -119,6 +120,10 @@ class Journal:
     def passes_multiple(self, interval: int, row: Row) -> bool:
         return row["steps"] // interval > self.steps // interval
 
+    def is_row_overdue(self) -> bool:
+        """A checkpoint follows only a row, so a loop that is free to end one should now."""
+        return 0 < self._config.checkpoint_seconds <= time.monotonic() - self._logged_at
+
     def checkpoint(self, tensors: Tensors, header: Mapping[str, Any]) -> None:
         with storage.writing(self._folder.metrics):
             os.fsync(self._file.fileno())
@@ -140,7 +145,7 @@ class Journal:
             while line:
                 line = line[self._file.write(line) :]
         self.steps, self._timings, self.is_whole = row["steps"], {}, True
-        self._has_rows = True
+        self._has_rows, self._logged_at = True, time.monotonic()
         self.columns.update(row)
         for listener in self._listeners:
             listener(row)
