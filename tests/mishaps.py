@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import resource
 import shutil
 import signal
@@ -55,7 +56,7 @@ def on_a_small_disk(kind):
         assert status == 1
         room, failures = 2 * room + 4096, failures + 1
     assert_whole(kind, total)
-    assert Path("stderr").read_text().count("No space left on device") == failures > 1
+    assert len(re.findall(r"Cannot write run\S+: No space left on device", Path("stderr").read_text())) == failures > 1
     return 0
 
 

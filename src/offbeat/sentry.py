@@ -17,7 +17,8 @@ from typing import Any, Protocol, TypeVar
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _CALLS, _OVERDUE = range(2)
-_SIZE, _LONGEST_TICK, _LONGEST_GRACE = 16, 1.0, 10.0
+_SIZE, _LONGEST_TICK = 16, 1.0
+_SHORTEST_GRACE, _LONGEST_GRACE = 2.0, 10.0
 
 
 class _Overdue(BaseException):
@@ -94,7 +95,7 @@ def _keep_watch(descriptor: int, owner: int, seconds: float, complaint: str) -> 
     while not select.select([sys.stdin], [], [], tick)[0] and os.getppid() == owner:
         waited = waited + tick * (not _is_stopped(owner)) if board[_CALLS] == seen and seen % 2 else 0.0
         seen = board[_CALLS]
-        if waited >= seconds + min(seconds, _LONGEST_GRACE):
+        if waited >= seconds + min(max(seconds, _SHORTEST_GRACE), _LONGEST_GRACE):
             with contextlib.suppress(OSError):
                 told = "and cannot be interrupted, so its process is killed. What was saved before is kept."
                 print(f"offbeat: {complaint} {told}", file=sys.stderr, flush=True)

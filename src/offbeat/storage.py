@@ -32,7 +32,7 @@ def writing(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` only if the block succeeds."""
-    scratch = path.with_name(f".{path.stem}{PARTIAL_SUFFIX}{path.suffix}")
+    scratch = scratch_of(path)
     try:
         yield scratch
         with writing(path):
@@ -42,6 +42,10 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             scratch.unlink()
+
+
+def scratch_of(path: Path) -> Path:
+    return path.with_name(f".{path.stem}{PARTIAL_SUFFIX}{path.suffix}")
 
 
 def is_partial(path: Path) -> bool:

@@ -27,6 +27,7 @@ from mishaps import (
 import offbeat
 from offbeat import storage
 from offbeat.formats import FORMAT_VERSION
+from offbeat.sampling import scoring
 from offbeat.sentry import sentry
 
 
@@ -77,13 +78,36 @@ def test_a_read_only_folder_is_refused_but_can_be_read(kind, cli):
 def test_a_second_process_is_turned_away(kind, cli):
     with forked(command_line, *command(kind, 50_000)) as first:
         wait_until(saved_steps)
-        assert "Another process is writing run" in cli("resume", "run").err
-        assert "run is not empty" in cli(*command(kind, 3)).err
+        for words, told in ((["resume", "run"], "Another process is writing"), (command(kind, 3), "is not empty")):
+            refused = cli(*words)
+            assert (refused.status, told in refused.err) == (2, True)
         assert cli("report", "run", "--out", "meanwhile.html").status == 0
         first.terminate()
         first.join(60)
     assert first.exitcode == 143
-    assert [row["steps"] for row in metrics("run")][-1] == saved_steps()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_saves_the_last_update(kind, number):
+    with forked(command_line, *command(kind, 50_000, "--checkpoint-seconds", 999)) as process:
+        wait_until(lambda: Path("run/metrics.jsonl").exists() and Path("run/metrics.jsonl").read_text().count("\n") > 2)
+        os.kill(process.pid, number)
+        process.join(60)
+    assert process.exitcode == 128 + number
+    assert metrics("run")[-1]["steps"] == saved_steps() > 0
+
+
+@pytest.mark.parametrize("kind", ["ppo", "clone"], indirect=True)
+def test_a_last_evaluation_that_was_cut_short_is_made_on_resuming(kind, cli, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(scoring, "summary", interrupted)
+        assert cli(*command(kind, 1)).status == 130
+    assert saved_steps() == KINDS[kind][1] and not Path("run/best.safetensors").exists()
+    result = offbeat.resume("run", progress=False)
+    assert result.mean_return is not None and Path("run/best.safetensors").exists() == (kind == "ppo")
 
 
 def test_a_damaged_or_newer_file_is_named_and_nothing_is_touched(kind, cli):

@@ -63,16 +63,22 @@ def run_rounds(
             fit = course.write(learner, {"steps": best_step or learner.steps})
             storage.write_atomically(folder.fit, json.dumps({"best_step": best_step, **fit}).encode())
 
+        def last_score() -> float | None:
+            if not (is_over() and course.source is not None and config.eval_episodes):
+                return None
+            with journal.waiting("eval_seconds"):
+                return course.play(learner, env_seed(config.seed, Stream.SELECTION_ENVS))
+
         with journal.saving(save):
+            if saved and mean_return is None:
+                mean_return = last_score()  # the run may have been stopped in it
             while not is_over():
                 row = journal.begin_row(steps=min(interval, total - learner.steps))
                 with journal.timing("update_seconds"):
                     row |= learner.learn(row["steps"] - learner.steps)
                 mean_return = None
                 with journal.ending(row):
-                    if is_over() and course.source is not None and config.eval_episodes:
-                        with journal.waiting("eval_seconds"):
-                            mean_return = course.play(learner, env_seed(config.seed, Stream.SELECTION_ENVS))
+                    if (mean_return := last_score()) is not None:
                         row["mean_return"] = mean_return
                 if not journal.goes_on(row):
                     break

@@ -41,16 +41,28 @@ def run_ppo(
         journal = stack.enter_context(Journal(folder, config, config.steps, saved, watch))
         episodes, unfinished = RecentEpisodes(saved.get("episodes")), OpenEpisodes(config.envs)
         mismatch = MismatchLog(folder.logprobs, journal.steps, is_control=True)
+        evaluated_at = saved.get("evaluated_at")
 
         def save() -> None:
             mismatch.flush()
-            journal.checkpoint(learner.state(), {"episodes": episodes.state()})
+            journal.checkpoint(learner.state(), {"episodes": episodes.state(), "evaluated_at": evaluated_at})
             learner.policy(metadata).save(folder.policy, {"steps": journal.steps})
 
         def is_over(steps: int) -> bool:
             return steps >= config.steps or episodes.has_reached(config.stop_at_return)
 
+        def evaluate(steps: int) -> dict[str, float]:
+            nonlocal evaluated_at
+            with journal.waiting("eval_seconds"):
+                policy = learner.policy(metadata)
+                result = selection_score(policy, source, config.eval_episodes, config.seed)
+                scores = keep_if_best(policy, folder, result, steps)
+            evaluated_at = steps
+            return scores
+
         stack.enter_context(journal.saving(save))
+        if config.eval_every and saved and is_over(journal.steps) and evaluated_at != journal.steps:
+            evaluate(journal.steps)  # the run was stopped in its last one
         while not is_over(journal.steps):
             with journal.waiting("collect_seconds"):
                 rollout = pipeline.next_rollout(learner, journal.steps)
@@ -68,10 +80,7 @@ def run_ppo(
 
             with journal.ending(row):
                 if config.eval_every and (is_over(row["steps"]) or journal.passes_multiple(config.eval_every, row)):
-                    with journal.waiting("eval_seconds"):
-                        policy = learner.policy(metadata)
-                        result = selection_score(policy, source, config.eval_episodes, config.seed)
-                        row |= keep_if_best(policy, folder, result, row["steps"])
+                    row |= evaluate(row["steps"])
             if not journal.goes_on(row):
                 break
 

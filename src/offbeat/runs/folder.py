@@ -158,6 +158,9 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"Cannot write in {self.path}: {error.strerror}.") from error
         try:
+            # A killed writer's scratch copy of the best policy might never be written over.
+            with contextlib.suppress(OSError):
+                storage.scratch_of(self.best).unlink()
             yield
         finally:
             lock.release()
