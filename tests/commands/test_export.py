@@ -82,6 +82,15 @@ def test_a_clone_acts_the_same(settings):
     assert_acts_alike(offbeat.clone({"obs": obs, "action": 50 + obs[:, :2]}, steps=20, progress=False, **settings))
 
 
+@pytest.mark.parametrize("kind", ["discrete", "trees", "masks", "image", "all", "encoder"])
+def test_a_clone_of_a_recording_acts_the_same(kind):
+    env, settings = KINDS[kind]
+    encoder = settings.get("encoder")
+    teacher = offbeat.train(env, steps=32, actor_gain=2.0, learning_rate=0.0, **SMALL, **settings)
+    demos = offbeat.record(offbeat.load(teacher, encoder=encoder), env=env, episodes=12, out="demos.npz")
+    assert_acts_alike(offbeat.clone(demos, env=env, steps=20, eval_episodes=0, progress=False, **settings), encoder)
+
+
 def test_an_encoder_that_fixes_the_batch_is_refused():
     class Counting(torch.nn.Module):
         def forward(self, obs):
