@@ -22,5 +22,6 @@ def masks_of(sheet: Sheet, obs_layout: Layout, obs: Leaves, layout: Layout, acti
         )
     choices = layout.flatten([np.nan_to_num(leaf) for leaf in actions])[1].clip(0, layout.choice_sizes - 1)
     is_legal = np.take_along_axis(masks, choices + layout.choice_offsets[:-1] - layout.n_continuous, axis=1)
-    sheet.reject(~is_legal.all(axis=1), lambda _: "its action mask rules its action out. --no-masks ignores masks.")
+    is_ruled_out = np.asarray(~is_legal.all(axis=1))
+    sheet.reject(is_ruled_out, lambda _: "its action mask rules its action out. --no-masks ignores masks.")
     return masks
