@@ -21,7 +21,11 @@ LEARNING = TINY | {"batch_size": 16, "batch_length": 6, "train_ratio": 24, "lear
 
 
 class Recall(Toy):
-    """Shows a cue at the start, and pays for repeating it a step later."""
+    """Shows a cue at the start, and pays 1 for repeating it a step later.
+
+    The two mistakes cost differently. Were they alike, the reward would be an exclusive or, which a network takes
+    an unpredictable time to find.
+    """
 
     observation_space = spaces.Dict(cue=spaces.Discrete(3), time=spaces.Discrete(3))
 
@@ -33,7 +37,7 @@ class Recall(Toy):
         return {"cue": self.cue if self.t == 0 else 2, "time": self.t}
 
     def reward(self, action):
-        return float(self.t == 2 and action == self.cue)
+        return float([[1, -1], [0, 1]][self.cue][action] if self.t == 2 else 0)
 
 
 class Slider(Toy):
@@ -63,7 +67,8 @@ def checkpoint(run):
 
 
 def test_it_learns_a_task_that_needs_memory_and_acts_the_same_in_every_form():
-    run = offbeat.dream(Recall, steps=2000, **LEARNING | {"size": "micro"})
+    # With less entropy, the actor can settle on the safe action before the model has learned the cue.
+    run = offbeat.dream(Recall, steps=2000, entropy_coef=0.1, **LEARNING | {"size": "micro"})
     assert offbeat.evaluate(run, env=Recall, episodes=40).mean_return == 1
     policy, state = offbeat.load(run), None
     for time, cues in [(0, [0, 1]), (1, [2, 2]), (0, [1, 0]), (1, [2, 2])]:
