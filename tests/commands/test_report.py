@@ -106,6 +106,13 @@ def test_runs_are_grouped_by_settings_with_intervals(visit):
     assert findings(page)[0] == "One setting is clearly ahead."
 
 
+def test_rows_in_another_order_make_the_same_report():
+    run = logged_run("run", mean_return=RISE)
+    before, metrics = offbeat.report(run).read_text(), Path(run, "metrics.jsonl")
+    metrics.write_text("".join(reversed(metrics.read_text().splitlines(keepends=True))))
+    assert offbeat.report(run).read_text() == before
+
+
 def test_runs_with_one_seed_are_never_pooled(visit):
     page = visit(offbeat.report(logged_run("before", mean_return=1), logged_run("after", mean_return=2)))
     assert page.locator(".key").all_inner_texts() == ["Sim in before", "Sim in after"]

@@ -15,7 +15,7 @@ from offbeat import storage
 from offbeat.errors import InputError
 
 Curve = tuple[np.ndarray, np.ndarray]
-"""The steps of the rows that have a metric, and its values there."""
+"""The steps of the rows that have a metric, rising, and its values there."""
 
 
 def read_curves(path: Path) -> dict[str, Curve]:
@@ -25,7 +25,7 @@ def read_curves(path: Path) -> dict[str, Curve]:
         for name, value in row.items():
             if isinstance(value, int | float) and math.isfinite(value):
                 columns[name].extend((row["steps"], value))
-    return {name: (np.asarray(pairs)[0::2], np.asarray(pairs)[1::2]) for name, pairs in columns.items()}
+    return {name: _by_step(np.asarray(pairs)[0::2], np.asarray(pairs)[1::2]) for name, pairs in columns.items()}
 
 
 def keep_rows_up_to(path: Path, steps: int | None) -> None:
@@ -43,6 +43,12 @@ def keep_rows_up_to(path: Path, steps: int | None) -> None:
                 file.seek(max(0, size - 1))
                 if file.read() not in (b"", b"\n"):  # an editor dropped the last line's end
                     file.write(b"\n")
+
+
+def _by_step(steps: np.ndarray, values: np.ndarray) -> Curve:
+    """A run writes its rows in order, but an edited file may have them in any."""
+    order = steps.argsort(kind="stable")
+    return steps[order], values[order]
 
 
 def _rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
