@@ -43,7 +43,7 @@ def matrix_rate() -> float:
 def operations(preset: str) -> int:
     with gym.make(ENV) as env:
         obs, action = layout_of(env.observation_space, "observation"), layout_of(env.action_space, "action")
-    config = defaults.resolve(DreamConfig(preset=preset, compile=False), obs, action, None, can_evaluate=True)
+    config = defaults.resolve(DreamConfig(preset=preset, compile=False), obs, None, can_evaluate=True)
     learner = Learner(config, defaults.spec_of(config, obs, action))
     with FlopCounterMode(display=False) as counter:
         learner.learn(blank_rows(learner.spec, config.batch_length + 1, config.batch_size))

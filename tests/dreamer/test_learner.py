@@ -8,6 +8,7 @@ from torch._subclasses import FakeTensorMode
 from offbeat.dreamer import defaults
 from offbeat.dreamer.actor import Law
 from offbeat.dreamer.behaviour import Dream
+from offbeat.dreamer.codecs import Observed
 from offbeat.dreamer.config import DreamConfig
 from offbeat.dreamer.disagreement import Disagreement
 from offbeat.dreamer.learner import Learner
@@ -21,7 +22,7 @@ OBS, ACTION = layout_of(spaces.Box(-1, 1, (3,)), "observation"), layout_of(space
 def learner_of(**settings):
     usual = {"size": "nano", "horizon": 3, "compile": False, "warmup_updates": 0, "learning_rate": 3e-3}
     usual |= {"batch_length": 5, "imagine_every": 1, "paired_dreams": False}
-    config = defaults.resolve(DreamConfig(**usual | settings), OBS, ACTION, None, can_evaluate=True)
+    config = defaults.resolve(DreamConfig(**usual | settings), OBS, None, can_evaluate=True)
     return Learner(config, defaults.spec_of(config, OBS, ACTION))
 
 
@@ -126,6 +127,16 @@ def test_free_nats_floor_each_step_and_each_kl_trains_its_own_side():
 
     assert gradients("representation_loss", 0) == [False, True]
     assert gradients("dynamics_loss", 100) == gradients("representation_loss", 100) == [False, False]
+
+
+def test_the_vector_weight_is_for_real_numbers_alone():
+    obs = layout_of(spaces.Tuple([spaces.Box(-9, 9, (2,)), spaces.Discrete(4)]), "observation")
+    config = defaults.resolve(DreamConfig(size="nano"), obs, None, can_evaluate=True)
+    decoder = Learner(config, defaults.spec_of(config, obs, ACTION)).networks.world.decoder
+    torch.nn.init.zeros_(decoder.vector[-1].weight)
+    # It now says 0 for the numbers, which are 1 and -2 in symlog units, and a quarter for each option.
+    seen = Observed(torch.tensor([[np.e - 1, 1 - np.e**2]]), torch.tensor([[3]]), torch.empty(0))
+    assert decoder.loss(torch.ones(1, 48), seen, 3.0).item() == pytest.approx(3 * (1 + 4) + np.log(4))
 
 
 def test_a_worked_dream():

@@ -86,10 +86,10 @@ class Decoder(nn.Module):
         """The vector in symlog units, then the logits of each choice."""
         return (states[:, :0],) if self.vector is None else self.vector(states).float().split(self._widths, dim=1)
 
-    def loss(self, states: Tensor, obs: Observed) -> Tensor:
+    def loss(self, states: Tensor, obs: Observed, vector_weight: float) -> Tensor:
         """Squared errors and cross-entropies, summed over everything in an observation."""
         vector, *choices = self.numbers(states)
-        total = (vector - symlog(obs.vector)).square().sum(dim=1)
+        total = vector_weight * (vector - symlog(obs.vector)).square().sum(dim=1)
         for at, logits in enumerate(choices):
             total = total + nn.functional.cross_entropy(logits, obs.choices[:, at], reduction="none")
         if self.image is not None:

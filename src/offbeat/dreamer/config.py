@@ -38,12 +38,15 @@ class DreamConfig(ControlConfig):
     replay_size: int | None = setting(None, "most rows to keep (default: all, up to the preset's limit)", at_least=1)
     learning_rate: float | None = setting(None, "LaProp's rate", at_least=0)
     warmup_updates: int | None = setting(None, "the rate rises from 0 over this many updates", at_least=0)
-    anneal: bool | None = setting(None, "and falls to 0 over the run's second half (default: by the action space)")
+    anneal: bool | None = setting(None, "and falls to 0 over the run's second half (default: by the preset)")
     gamma: float = setting(1 - 1 / 333, "discount", above=0, at_most=1)
     return_lambda: float = setting(0.95, "trace decay of the returns", at_least=0, at_most=1)
     entropy_coef: float = setting(3e-4, "entropy bonus", at_least=0)
     barrier_coef: float | None = setting(
         None, "weight of a log barrier against ruling out a discrete action", at_least=0, is_internal=True
+    )
+    vector_weight: float | None = setting(
+        None, "weight of the squared error on an observation's real numbers", at_least=0, is_internal=True
     )
     free_nats: float = setting(1.0, "a step's KL under this is not reduced further", at_least=0)
 

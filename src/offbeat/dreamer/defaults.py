@@ -26,6 +26,7 @@ PRESETS: dict[str, tuple[Any, Any]] = {
     "learning_rate": (1e-3, 4e-5),
     "warmup_updates": (100, 1000),
     "learning_starts": (512, 2048),
+    "vector_weight": (20.0, 1.0),
     "barrier_coef": (0.001, 0.0),
     "explorer_barrier": (0.004, 0.0),
     "frontier_share": (0.5, 0.0),
@@ -44,9 +45,7 @@ UPDATES_THAT_REPAY_COMPILING = 2000
 COPIES_WHILE_SAVING = 4
 
 
-def resolve(
-    config: DreamConfig, obs: Layout, action: Layout, fixed_envs: int | None, *, can_evaluate: bool
-) -> DreamConfig:
+def resolve(config: DreamConfig, obs: Layout, fixed_envs: int | None, *, can_evaluate: bool) -> DreamConfig:
     """Fill in what the user left open. `fixed_envs` is the size of a vector or ready environment."""
     if fixed_envs is not None and config.envs not in (None, fixed_envs):
         raise InputError(f"envs is {config.envs}, but the environment comes as {fixed_envs}. Leave envs out.")
@@ -59,8 +58,8 @@ def resolve(
     usual |= {
         "preset": preset,
         "steps": 0 if config.updates else USUAL_STEPS,
-        # At this preset's rate, a choice that no longer matters drifts until it fails. An explorer must stay quick.
-        "anneal": preset == "cpu" and not action.n_continuous and config.explore != "pure",
+        # At this preset's rate, a good policy drifts until it fails. An explorer must stay quick.
+        "anneal": preset == "cpu" and config.explore != "pure",
         "centre_intrinsic": config.explore == "bonus",
         "precision": "bf16" if config.device.startswith("cuda") else "fp32",
     }

@@ -159,6 +159,7 @@ class Learner:
             batch.obs,
             batch.rewards.flatten(),
             discounts.flatten(),
+            config.vector_weight,
             config.free_nats,
             is_pure,
         )

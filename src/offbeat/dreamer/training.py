@@ -118,7 +118,7 @@ def _prepare(config: DreamConfig, source: EnvSource) -> tuple[DreamConfig, Agent
     obs, action, fixed_envs, has_masks = probe(source, is_evaluated=bool(config.eval_every), seeks_masks=True)
     if has_masks:
         notify(f"{source.name} gives action masks, but Dreamer does not use them, and will take illegal actions.")
-    resolved = defaults.resolve(config, obs, action, fixed_envs, can_evaluate=not source.is_ready)
+    resolved = defaults.resolve(config, obs, fixed_envs, can_evaluate=not source.is_ready)
     spec = defaults.spec_of(resolved, obs, action)
     defaults.replay_capacity(resolved, spec)
     return resolved, spec

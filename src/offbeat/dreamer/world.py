@@ -42,6 +42,7 @@ class WorldModel(nn.Module):
         obs: Observed,
         rewards: Tensor,
         discounts: Tensor,
+        vector_weight: float,
         free_nats: float,
         is_reward_blind: bool,
     ) -> dict[str, Tensor]:
@@ -50,7 +51,7 @@ class WorldModel(nn.Module):
         kl = categorical_kl(posterior.detach(), prior)
         logits = self.continues(states)[:, 0].float()
         return {
-            "reconstruction_loss": self.decoder.loss(states, obs),
+            "reconstruction_loss": self.decoder.loss(states, obs, vector_weight),
             "dynamics_loss": kl.clamp(min=free_nats),
             "representation_loss": categorical_kl(posterior, prior.detach()).clamp(min=free_nats),
             "reward_loss": two_hot_loss(
