@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests already run on every core
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.register_profile("fuzzing", deadline=None, max_examples=1000, database=None)
 settings.load_profile("seeded")
+
+# Under nohup or in the background these come ignored, and every process that a test starts would inherit that.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
