@@ -23,7 +23,8 @@ class PPOConfig(ControlConfig, NetworkConfig):
     )
     lag: int = setting(0, "workers act on weights up to this many updates old, while the learner works", at_least=0)
     correction: Correction | None = setting(None, "the importance weight for that (default: token_tis, with a lag)")
-    C: float = setting(2.0, "its upper bound", at_least=1)
+    C: float = setting(2.0, "the upper bound on the importance weight", at_least=1)
+    vtrace: bool = setting(False, "with a lag, estimate advantages and value targets by V-trace instead of GAE")
     engine: Literal["auto", "fused", "torch"] = setting("auto", "compiled gradients, or autograd")
 
     log_std: float = setting(-0.5, "first log standard deviation of a Box action", at_least=-20, at_most=20)

@@ -145,7 +145,7 @@ class Learner:
             by_step.ravel()[kept] = logp_train
             all_weights, sequences = corrections(rollout, by_step, config.correction, config.C)
             weights = all_weights.ravel()[kept]
-            log_ratios = None if config.correction == "none" else by_step - rollout.logp_sampler
+            log_ratios = by_step - rollout.logp_sampler if config.vtrace else None
 
         advantages, targets = (own.ravel()[kept] for own in self._estimates(rollout, embedding, log_ratios))
         advantage_variance, target_variance = advantages.var(), targets.var()
