@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -119,6 +120,10 @@ class Faulty(Toy):
     def reward(self, action):
         if self.is_due("raise"):
             raise ZeroDivisionError("the gearbox broke")
+        if self.is_due("exit"):
+            sys.exit(0)
+        if self.is_due("leak"):
+            self.kept = bytearray(1 << 60)
         if self.is_due("crash"):
             os.kill(os.getpid(), signal.SIGKILL)
         if self.is_due("hang"):

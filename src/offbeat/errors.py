@@ -3,13 +3,35 @@
 import contextlib
 import difflib
 import importlib
+import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 
+from offbeat.redaction import redacted
+
+SIGNAL_STATUSES = (129, 143)
+"""The codes of the SystemExit that SIGHUP and SIGTERM raise in a run."""
+
+
+def safe_to_show(message: str) -> str:
+    """With secrets masked and control characters spelled out, since a message quotes the user's names and values."""
+    characters = (
+        character if character.isprintable() or character == "\n" else repr(character)[1:-1]
+        for character in redacted(message)
+    )
+    return "".join(characters)
+
 
 class InputError(ValueError):
     """A bad argument, setting or file. The message names the value and the fix; the command exits 2."""
+
+    def __str__(self) -> str:
+        return safe_to_show(super().__str__())
+
+
+class DamagedFileError(InputError):
+    """A file that offbeat wrote has since been cut short or altered."""
 
 
 class RewardError(InputError):
@@ -24,13 +46,16 @@ class RunError(RuntimeError):
         self.result = result
         """What the command found, where the failure is its verdict."""
 
+    def __str__(self) -> str:
+        return safe_to_show(super().__str__())
+
 
 class Notice(UserWarning):
     """Something that offbeat skipped or assumed, and that the user should know."""
 
 
 def notify(message: str) -> None:
-    warnings.warn(message, Notice, stacklevel=3)
+    warnings.warn(safe_to_show(message), Notice, stacklevel=3)
 
 
 @contextlib.contextmanager
@@ -43,6 +68,15 @@ def memory_explained(kind: type[Exception], message: str) -> Iterator[None]:
         if not (isinstance(error, MemoryError) or is_from_torch):
             raise
         raise kind(message) from error
+
+
+def early_exit(who: str, error: SystemExit) -> RunError:
+    """For a `sys.exit` in the user's code, which would otherwise pass for the end of a finished run."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return RunError(
+        f"{who} called sys.exit({'' if error.code is None else repr(error.code)}) at line {place.lineno} of "
+        f"{place.filename}, before the work was done."
+    )
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

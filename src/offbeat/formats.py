@@ -4,7 +4,7 @@ from pathlib import Path
 
 from offbeat.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def check_format(path: Path, version: object) -> None:

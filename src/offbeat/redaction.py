@@ -12,7 +12,10 @@ _SECRET_WORDS = re.compile(
     r"|(^|_)(pwd|pass|auth|token|key|jwt|sig|signature|dsn)$"
 )
 _URL_USER = re.compile(r"(?P<scheme>://)(?:(?P<user>[^/:@\s]*):)?(?P<secret>[^/\s]+)@")
-_ASSIGNMENT = re.compile(r"(?<![\w-])(?P<name>[\w-]+)=(?P<secret>[^&;\s'\"]+)")
+# As in a query string, a connection string or a call, and as in JSON or a printed dict.
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w-])(?P<name>[\w-]+)(?P<sign>=|\\?["']\s*:\s*)(?P<secret>"[^"]*"|'[^']*'|\\"[^"]*"|[^&;,\s)\]}{\[]+)"""
+)
 
 
 def is_secret_name(name: object) -> bool:
@@ -40,11 +43,9 @@ def secrets_in(value: Any) -> Iterator[str]:
             yield from secrets_in(inner)
     elif isinstance(value, str):
         yield from (match["secret"] for match in _URL_USER.finditer(value))
-        yield from (match["secret"] for match in _ASSIGNMENT.finditer(value) if is_secret_name(match["name"]))
-
-
-def _is_secret(name: object, value: Any) -> bool:
-    return is_secret_name(name) and not isinstance(value, bool | None) and value != ""
+        for match in _ASSIGNMENT.finditer(value):
+            if is_secret_name(match["name"]):
+                yield match["secret"].strip("\"'")
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -55,11 +56,15 @@ def _texts(value: Any) -> Iterator[str]:
         yield str(value)
 
 
+def _is_secret(name: object, value: Any) -> bool:
+    return is_secret_name(name) and not isinstance(value, bool | None) and value != ""
+
+
 def _redacted_text(text: str) -> str:
     def without_password(match: re.Match[str]) -> str:
         return f"://{MASK}@" if match["user"] is None else f"://{match['user']}:{MASK}@"
 
     def without_key(match: re.Match[str]) -> str:
-        return f"{match['name']}={MASK}" if is_secret_name(match["name"]) else match[0]
+        return f"{match['name']}{match['sign']}{MASK}" if is_secret_name(match["name"]) else match[0]
 
     return _ASSIGNMENT.sub(without_key, _URL_USER.sub(without_password, text))

@@ -13,8 +13,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from offbeat.errors import InputError, did_you_mean
-from offbeat.formats import check_format
+from offbeat.errors import InputError
+from offbeat.foreign_names import hint_for_setting
 
 Config = TypeVar("Config")
 
@@ -55,7 +55,7 @@ def build(config_class: type[Config], values: Mapping[str, Any]) -> Config:
     checked = {}
     for name, value in values.items():
         if name not in fields:
-            raise InputError(f"There is no setting {name!r}.{did_you_mean(name, fields)}")
+            raise InputError(f"There is no setting {name!r}.{hint_for_setting(name, fields)}")
         checked[name] = convert(name, value, fields[name].type, fields[name].metadata["bounds"])
     return config_class(**checked)
 
@@ -110,14 +110,8 @@ def without_none(kind: Any) -> Any:
     return kind
 
 
-def read_file(name: str | os.PathLike, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The settings in a TOML file, a JSON object or a run's config.json.
-
-    A run's automatic choices followed from its other settings. If the caller overrides any of those but
-    the seed, they are left out, to be made again. `tune` must name its model, so naming the same one is no override.
-    """
-    path = Path(name).expanduser()
-    path = path / "config.json" if path.is_dir() else path
+def read_file(path: Path) -> dict[str, Any]:
+    """The settings in a TOML file or a JSON object. A run's config.json comes back whole."""
     text = read_text(path)
     try:
         values = json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
@@ -127,17 +121,16 @@ def read_file(name: str | os.PathLike, overrides: Mapping[str, Any] | None = Non
         raise InputError(f"{path} is neither valid TOML nor valid JSON: {error}.") from error
     if not values:
         raise InputError(f"{path} holds no settings. Write some, such as `steps = 300000`, or leave it out.")
-    if "format" in values and isinstance(values.get("settings"), dict):
-        check_format(path, values["format"])
-        same = ("model", values["settings"].get("model"))
-        is_changed = any(own[0] != "seed" and own != same for own in (overrides or {}).items())
-        kinds = ("internal", "automatic") if is_changed else ("internal",)
-        stale = [name for kind in kinds if isinstance(values.get(kind), list) for name in values[kind]]
-        values = {key: value for key, value in values["settings"].items() if key not in stale}
-    if misplaced := values.keys() & {"env", "out"}:
+    if is_run_record(values):
+        return values
+    if misplaced := values.keys() & {"env", "out", "trust"}:
         raise InputError(f"{path} sets {misplaced.pop()}, which belongs in the command rather than in a file.")
     names = (key.strip().lower().replace("-", "_") for key in values)
     return {"C" if name == "c" else name: value for name, value in zip(names, values.values(), strict=True)}
+
+
+def is_run_record(values: Mapping[str, Any]) -> bool:
+    return "format" in values and isinstance(values.get("settings"), dict)
 
 
 def read_text(path: Path) -> str:

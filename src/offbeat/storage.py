@@ -12,10 +12,14 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from offbeat.errors import InputError, RunError
+from offbeat.errors import DamagedFileError, InputError, RunError
 from offbeat.formats import FORMAT_VERSION, check_format
 
 PARTIAL_SUFFIX = ".partial"
+
+_FOREIGN_MODELS = {".zip": "a Stable-Baselines3 model"}
+_FOREIGN_MODELS |= dict.fromkeys((".pt", ".pth", ".ckpt", ".bin"), "a PyTorch checkpoint")
+_FOREIGN_MODELS |= dict.fromkeys((".pkl", ".pickle", ".joblib", ".d3"), "another library's model")
 
 Tensors = dict[str, np.ndarray]
 
@@ -30,14 +34,16 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` only if the block succeeds."""
+def replacing(path: Path, *, backup: Path | None = None) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` only if the block succeeds. The old file becomes `backup`."""
     scratch = scratch_of(path)
     try:
         yield scratch
         with writing(path):
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
+            if backup is not None and path.exists():
+                path.replace(backup)
             scratch.replace(path)
     finally:
         with contextlib.suppress(OSError):
@@ -53,8 +59,12 @@ def is_partial(path: Path) -> bool:
     return path.name.startswith(".") and PARTIAL_SUFFIX in path.name
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    with replacing(path) as scratch, writing(path):
+def write_atomically(path: Path, content: bytes, *, is_private: bool = False, backup: Path | None = None) -> None:
+    """A private file is readable by its owner alone, from its first byte."""
+    with replacing(path, backup=backup) as scratch, writing(path):
+        if is_private:
+            scratch.unlink(missing_ok=True)
+            scratch.touch(mode=0o600)
         scratch.write_bytes(content)
 
 
@@ -77,12 +87,14 @@ def page_path(name: str | os.PathLike) -> Path:
     return output_path(name, "out")
 
 
-def save_tensors(path: Path, tensors: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> None:
+def save_tensors(
+    path: Path, tensors: Mapping[str, np.ndarray], header: Mapping[str, Any], *, backup: Path | None = None
+) -> None:
     arrays = {name: np.asarray(array, order="C") for name, array in tensors.items()}
     content = {"format": FORMAT_VERSION, **header}
     # A single metadata entry, because safetensors writes several in a random order.
     metadata = {"offbeat": json.dumps({**content, "sha256": _checksum(arrays, content)})}
-    write_atomically(path, safetensors.numpy.save(arrays, metadata))
+    write_atomically(path, safetensors.numpy.save(arrays, metadata), backup=backup)
 
 
 def load_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
@@ -91,7 +103,7 @@ def load_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
         with safetensors.safe_open(path, framework="numpy") as file:
             text = (file.metadata() or {}).get("offbeat")
             if text is None:
-                raise InputError(f"{path} is a safetensors file, but offbeat did not write it.")
+                raise DamagedFileError(f"{path} is a safetensors file, but offbeat did not write it.")
             header = dict(json.loads(text))
             check_format(path, header.get("format"))
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -100,7 +112,7 @@ def load_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
     except (safetensors.SafetensorError, ValueError, TypeError, RecursionError) as error:
-        raise _damaged(path, str(error)) from error
+        raise _foreign(path) or _damaged(path, str(error)) from error
     if header.pop("sha256", None) != _checksum(tensors, header):
         raise _damaged(path, "its checksum does not match")
     return tensors, header
@@ -137,7 +149,20 @@ def under(prefix: str, tensors: Mapping[str, np.ndarray]) -> Tensors:
 
 
 def _damaged(path: Path, reason: str) -> InputError:
-    return InputError(f"{path} is damaged or is not an offbeat file ({reason}). Restore it from a copy.")
+    return DamagedFileError(f"{path} is damaged or is not an offbeat file ({reason}). Restore it from a copy.")
+
+
+def _foreign(path: Path) -> InputError | None:
+    """For another program's model, which no copy would mend. It is told by its name, and never opened."""
+    if path.suffix.lower() == ".onnx":
+        return InputError(f"{path} is an ONNX model, which onnxruntime runs. Give the run that it was exported from.")
+    if path.suffix.lower() not in _FOREIGN_MODELS:
+        return None
+    return InputError(
+        f"{path} is no offbeat policy, but looks like {_FOREIGN_MODELS[path.suffix.lower()]}. Such files hold "
+        "pickles, which offbeat never opens. To use that model, wrap it in a controller for `offbeat record "
+        "file.py:name`, and clone the recording. If the file is an archive of a run, unpack it."
+    )
 
 
 def _checksum(tensors: Tensors, header: Mapping[str, Any]) -> str:

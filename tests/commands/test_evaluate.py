@@ -38,7 +38,26 @@ def test_the_runs_arguments_are_kept_unless_overridden():
     assert offbeat.evaluate(run).mean_return == 7
     assert offbeat.evaluate(run, env_kwargs={"length": 9}).mean_return == 9
     assert offbeat.evaluate(run, max_episode_steps=2).mean_return == 2
-    assert offbeat.evaluate(run, env=toy("Timeless")).mean_return == 5
+    assert offbeat.evaluate(run, env_kwargs={}).mean_return == 5
+
+
+def test_the_runs_arguments_hold_in_another_environment():
+    run = offbeat.train(toy("Toy"), steps=32, env_kwargs={"length": 9}, max_episode_steps=7, **SMALL)
+    copy = toy("Timeless")
+    assert offbeat.evaluate(run, env=copy).mean_return == 7
+    assert offbeat.evaluate(run, env=copy, max_episode_steps="none").mean_return == 9
+    assert offbeat.evaluate(run, env=copy, env_kwargs={"terminates": True}).mean_return == 7
+    assert offbeat.record(run.run / "policy.safetensors", env=copy).mean_return == 7
+    assert offbeat.train(copy, init=run, steps=64, **SMALL).mean_return == 7
+    assert offbeat.train(copy, init=run, steps=64, env_kwargs={"length": 3}, **SMALL).mean_return == 3
+
+
+def test_an_environment_that_rejects_the_runs_arguments_is_refused_by_name():
+    run = offbeat.train(toy("Toy"), steps=32, env_kwargs={"length": 7}, **SMALL)
+    for command in (partial(offbeat.evaluate, run), partial(offbeat.record, run), partial(offbeat.train, init=run)):
+        with pytest.raises(offbeat.InputError, match=r"toys\.py:Chatty does not take: length"):
+            command(env=toy("Chatty"))
+    assert offbeat.evaluate(run, env=toy("Chatty"), env_kwargs={}).mean_return == 5
 
 
 def test_a_lone_file_needs_an_environment_that_fits(run):

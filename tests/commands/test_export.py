@@ -56,6 +56,7 @@ def assert_acts_alike(run, encoder=None):
         given = {".".join(map(str, ("obs", *leaf.path))): np.array(values, leaf.dtype) for leaf, values in leaves}
         given |= {name: own for name, own in {"mask": masks, "first": first, **state}.items() if name in forms}
         results = dict(zip(exported.outputs, session.run(None, given), strict=True))
+        assert results["valid"].all()
         state = {name: results[f"next_{name}"] for name in state}
         for row, policy in enumerate(policies):
             if first[row]:
@@ -107,3 +108,30 @@ def test_the_command_tells_the_inputs_and_keeps_this_machine_out(run, cli):
     assert str(ROOT).encode() not in (run / "policy.onnx").read_bytes()
     result = cli("export", run, "--out", run / "policy.safetensors")
     assert result.status == 2 and "must end in .onnx" in result.err
+
+
+def test_a_row_that_act_would_refuse_is_flagged():
+    fields = {"gear": spaces.Discrete(7, start=1), "speed": spaces.Box(-1, 1, (2,))}
+    run = offbeat.train(
+        partial(Spaces, spaces.Dict(fields | {"action_mask": spaces.Box(1, 1, (2,))})), steps=32, **SMALL
+    )
+    rows = [
+        (7, [0, 1e30], [1, 0], True),
+        (8, [0, 0], [1, 1], False),
+        (0, [0, 0], [1, 1], False),
+        (1, [np.nan, 0], [1, 1], False),
+        (1, [0, -np.inf], [1, 1], False),
+        (1, [0, 0], [0, 0], False),
+    ]
+    gears, speeds, masks, expected = zip(*rows, strict=True)
+    given = {"obs.gear": np.int64(gears), "obs.speed": np.float32(speeds), "obs.action_mask": np.float32(masks)}
+    (valid,) = onnxruntime.InferenceSession(offbeat.export(run)).run(["valid"], given)
+    assert valid.dtype == bool and tuple(valid) == expected
+
+
+def test_a_file_that_the_user_did_not_name_is_replaced_only_if_it_is_an_export(run):
+    assert offbeat.export(run) == offbeat.export(run)
+    (run / "policy.onnx").write_text("my own")
+    with pytest.raises(offbeat.InputError, match="offbeat did not write it"):
+        offbeat.export(run)
+    assert (run / "policy.onnx").read_text() == "my own"

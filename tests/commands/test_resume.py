@@ -96,3 +96,10 @@ def test_metrics_survive_other_line_ends(run, line_end):
     path.write_bytes(path.read_bytes().replace(b"\n", line_end))
     offbeat.resume(run, steps=672, progress=False)
     assert [row["steps"] for row in metrics(run)] == list(range(32, 673, 32))
+
+
+@pytest.mark.parametrize("name", ["best.safetensors", "policy.safetensors", "checkpoint.previous.safetensors"])
+def test_a_file_that_is_not_the_checkpoint_is_refused(name, run, cli):
+    (run / name).write_bytes((run / "policy.safetensors").read_bytes())
+    done = cli("resume", run / name, "--steps", 1000)
+    assert done.status == 2 and f"--init {run / name}" in done.err

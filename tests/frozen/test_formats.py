@@ -45,7 +45,7 @@ def test_a_run_resumes_from_its_own_state(stored, cli):
     shutil.copytree(stored.parents[1], Path.cwd(), dirs_exist_ok=True)
     run = Path("runs", stored.name)
     rows, before = metrics(run), behaviour_of(run)
-    told = json.loads(cli("resume", run, "--json").out)
+    told = json.loads(cli("resume", run, "--json", "--trust").out)
     assert told["steps"] == rows[-1]["steps"]
     assert {"run", "mean_return", "report", *DETAILS.get(run.name, "").split()} <= told.keys(), "a key has gone"
     assert behaviour_of(run) == before  # the policy was written again, from the checkpoint

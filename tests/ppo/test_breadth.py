@@ -248,15 +248,6 @@ def test_a_mask_in_gymnasiums_form_skips_the_continuous_part():
     assert policy.act([0.0], mask=[[1, 0], [0, 1, 0]])["pick"].tolist() == [0, 1]
 
 
-def test_a_mask_that_reset_lacks_is_mentioned():
-    class Late(Counter):
-        def info(self):
-            return {"action_mask": [1, 1]}
-
-    with pytest.warns(UserWarning, match=r"but not in reset\(\)"):
-        offbeat.train(Late, steps=32, **SMALL)
-
-
 def test_a_mask_tells_of_actions_that_were_never_taken():
     rows = {"obs": np.zeros((4, 1)), "action": [0, 1, 1, 0], "action_mask": np.ones((4, 5))}
     assert offbeat.load(offbeat.clone(rows, steps=1, progress=False)).action_space.n == 5

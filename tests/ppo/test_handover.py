@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import assert_same_weights, metrics
+from helpers import assert_same_weights, metrics, settings_of
 from toys import Toy
 
 import offbeat
@@ -103,9 +103,25 @@ def test_resuming_needs_neither_the_clone_nor_its_data(stubborn):
     assert metrics(run)[-1].keys() >= {"reference_kl", "clone_loss"}
 
 
-def test_from_another_ppo_policy(run):
-    again = offbeat.train("CartPole-v1", init=run, steps=128, **SMALL)
-    assert_same_weights(actor_of(run), actor_of(again))
+@pytest.mark.parametrize("scale_rewards", [True, False])
+def test_another_ppo_policys_critic_keeps_its_unit(scale_rewards):
+    first = offbeat.train("Pendulum-v1", steps=2560, **SMALL)
+    frozen = {"critic_learning_rate": 0.0, "scale_rewards": scale_rewards}
+    again = offbeat.train("Pendulum-v1", init=first, steps=256, **frozen, **SMALL)
+    offbeat.resume(again, steps=512, progress=False)
+    values = offbeat.load(first).value(STATES)
+    assert values.mean() < -20
+    np.testing.assert_allclose(offbeat.load(again).value(STATES), values, rtol=1e-6)
+    assert metrics(again)[-1]["kl"] > 0  # the actor has gone on
+
+
+def test_the_actors_learning_rate_from_a_policy_is_not_the_critics(swinger):
+    def rates(**settings):
+        run = offbeat.train("Pendulum-v1", init=swinger, steps=10**6, callback=lambda _: False, **SMALL, **settings)
+        return [settings_of(run)[name] for name in ("learning_rate", "critic_learning_rate")]
+
+    assert rates(workers=0) == [6e-4, 3e-4]
+    assert rates(workers=0, learning_rate=1e-3) == [1e-3, 1e-3]
 
 
 def test_other_spaces_are_refused_with_both_shown(swinger, cli):

@@ -55,7 +55,7 @@ def test_vtrace_settles_on_the_value_of_the_truncated_policy():
     assert values[:3] == pytest.approx(truncated_policy[1] * np.array([3, 2, 1]))
 
 
-def batch_with(gaps, **settings):
+def prepared_with(gaps, **settings):
     """One environment's 7 steps in episodes of 3, as if the sampler had given them `gaps` less log-probability."""
     source, spec = source_of(partial(Counter, length=3)), spec_of(Counter.observation_space, Counter.action_space)
     raw = {"normalise_advantages": False, "scale_rewards": False, "critic_gain": 0.0, "gamma": 1.0, "gae_lambda": 1.0}
@@ -63,17 +63,29 @@ def batch_with(gaps, **settings):
     with closing(Learner(config, spec)) as learner, closing(Pipeline(config, source, spec, 0)) as pipeline:
         rollout = pipeline.next_rollout(learner, 0)
         stale = replace(rollout, logp_sampler=rollout.logp_sampler - np.float32(gaps)[:, None])
-        batch = learner.prepare(stale).batch
-    assert batch.logp_train == pytest.approx(rollout.logp_sampler[:, 0], abs=1e-6)
-    return batch
+        prepared = learner.prepare(stale)
+    assert prepared.batch.logp_train == pytest.approx(rollout.logp_sampler[:, 0], abs=1e-6)
+    return prepared
+
+
+def batch_with(gaps, **settings):
+    return prepared_with(gaps, **settings).batch
+
+
+def test_a_critic_that_says_0_explains_nothing_under_vtrace():
+    prepared = prepared_with(np.log([0.5, 0.5, 3, 1.5, 1, 1.2, 0.1]), vtrace=True)
+    assert prepared.explained_variance == pytest.approx(0, abs=1e-9)
 
 
 @on_both_engines
 def test_the_correction_is_the_only_weight_and_stops_at_episodes_ends(engine):
     gaps = np.log([0.5, 0.5, 3, 1.5, 1, 1.2, 0.1])
-    batch = batch_with(gaps, engine=engine)
-    assert batch.weights == pytest.approx([0.5, 0.5, 2, 1.5, 1, 1.2, 0.1], rel=1e-5)
+    usual = batch_with(gaps, engine=engine)
+    assert usual.weights == pytest.approx([0.5, 0.5, 2, 1.5, 1, 1.2, 0.1], rel=1e-5)
     # The critic says 0, and the rewards are 1, 2, 3.
+    assert usual.advantages == pytest.approx([6, 5, 3, 6, 5, 3, 1]) and (usual.targets == usual.advantages).all()
+    batch = batch_with(gaps, engine=engine, vtrace=True)
+    assert (batch.weights == usual.weights).all()
     assert batch.advantages == pytest.approx([1 + 0.5 * 5, 5, 3, 6, 5, 3, 1], rel=1e-5)
     assert batch.targets == pytest.approx([0.5 * 3.5, 2.5, 3, 6, 5, 3, 0.1], rel=1e-5)
     whole = batch_with(gaps, engine=engine, correction="seq_tis", C=1.7)
@@ -137,7 +149,11 @@ def test_the_mismatch_is_logged_plotted_and_audited(env, cli, visit):
     assert rows[2]["normaliser_shift"] > rows[-1]["normaliser_shift"] > 0
     assert "Mean importance weight" in visit(run / "report.html").inner_text("body")
     lines = [json.loads(line) for file in (run / "logprobs").iterdir() for line in file.read_text().splitlines()]
-    assert any(min(line["logdensity_sampler"]) > 0 for line in lines) or env == "CartPole-v1"
+    sampled = np.concatenate([line["logdensity_sampler"] for line in lines])
+    if env == "CartPole-v1":  # two actions, which begin equally likely
+        assert sampled.max() < 0 and np.median(sampled) == pytest.approx(np.log(0.5), abs=0.3)
+    else:  # a narrow Gaussian's density is over 1, which is no fault
+        assert np.median(sampled) > 0
     verdict = json.loads(cli("audit", run, "--json", "--strict", "--out", "audit.html").out)
     assert (verdict["cause"], verdict["tokens"]) == ("drift", 2000)
 

@@ -120,6 +120,7 @@ def test_a_damaged_or_newer_file_is_named_and_nothing_is_touched(kind, cli):
         path.write_bytes(whole)
 
     assert cli(*command(kind, 3)).status == 0
+    Path("run/checkpoint.previous.safetensors").write_bytes(b"damaged too")
     dice, config = random.Random(0), Path("run/config.json")
     for path, words in ((CHECKPOINT, ["resume", "run", "--steps", 96]), (POLICY, ["eval", "run"])):
         whole = path.read_bytes()
@@ -133,6 +134,15 @@ def test_a_damaged_or_newer_file_is_named_and_nothing_is_touched(kind, cli):
         assert_refused(path, Path("newer").read_bytes(), words, "Upgrade offbeat")
     newer = json.loads(config.read_text()) | {"format": FORMAT_VERSION + 1}
     assert_refused(config, json.dumps(newer).encode(), ["resume", "run"], "Upgrade offbeat")
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(kind, cli):
+    rows = KINDS[kind][1]
+    assert cli(*command(kind, 3)).status == 0
+    CHECKPOINT.write_bytes(CHECKPOINT.read_bytes()[:-9])
+    result = cli("resume", "run", "--steps", 5 * rows)
+    assert result.status == 0 and result.err.count("is damaged, so the checkpoint before it is used") == 1
+    assert [row["steps"] for row in metrics("run")] == [rows * (1 + index) for index in range(5)]
 
 
 @pytest.mark.parametrize(("how", "status"), [("sleep", 1), ("freeze", -signal.SIGKILL)])

@@ -22,7 +22,9 @@ from offbeat.language.config import ProbeConfig
 from offbeat.language.prompts import read_prompts
 from offbeat.language.servers import Server
 from offbeat.ppo.config import PPOConfig
-from offbeat.settings import build, read_file
+from offbeat.runs.journal import Watch
+from offbeat.runs.starting import Launch, asked_settings
+from offbeat.settings import build
 
 pytestmark = pytest.mark.filterwarnings("ignore::offbeat.errors.Notice")
 in_one_folder = settings(
@@ -112,10 +114,13 @@ def test_a_file_of_settings(data):
     toml = b'steps = "3k"\nhidden = [4, 4]\ngamma = 0.9\nanneal = true\n[env_kwargs]\ng = 5\n'
     values = {"steps": 3, "hidden": [4], "gamma": 0.9, "engine": "auto", "env_kwargs": {}, "info_keys": ["a"]}
     record = {"format": 1, "settings": values, "automatic": ["gamma"]}
+    record |= {"kind": "ppo", "env": None, "env_name": "Sim", "metadata": {}}
     for content in (mutated(data, toml), json.dumps(changed(data, record)).encode()):
         Path("file").write_bytes(content)
         with contextlib.suppress(InputError):
-            assert build(PPOConfig, read_file("file", {"steps": 1})).steps >= 1
+            assert (
+                build(PPOConfig, asked_settings("file", {"steps": 1}, Launch(None, None, None, Watch()))[0]).steps >= 1
+            )
 
 
 @in_one_folder

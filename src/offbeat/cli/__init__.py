@@ -5,33 +5,50 @@ import json
 import operator
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import offbeat
+from offbeat import streams
 from offbeat.cli.parser import parse
 from offbeat.cli.table import Command
-from offbeat.errors import InputError, Notice, RunError
+from offbeat.errors import SIGNAL_STATUSES, InputError, Notice, RunError, early_exit, safe_to_show
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    streams.reopen_closed_streams()
+    with streams.forgiving_stderr():
+        try:
+            return _run(sys.argv[1:] if argv is None else argv)
+        except InputError as error:
+            return _fail(2, str(error), error)
+        except RunError as error:
+            return _fail(1, str(error), error)
+        except KeyboardInterrupt as error:
+            return _fail(130, "Interrupted.", error)
+        except MemoryError as error:
+            return _fail(1, "The command ran out of memory. If it ran well at first, the simulator may leak it.", error)
+        except Exception:
+            sys.excepthook = _show_traceback
+            raise
+
+
+def _run(words: Sequence[str]) -> int:
+    with streams.forgiving_stdout():  # for --help
+        command, positional, keywords, wants_json = parse(words)
     try:
-        command, positional, keywords, wants_json = parse(sys.argv[1:] if argv is None else argv)
         with _stdout_kept_for_results(), _plain_notices():
             result = operator.attrgetter(command.function)(offbeat)(*positional, **keywords)
-    except InputError as error:
-        return _fail(2, str(error), error)
     except RunError as error:
         if error.result is not None:
             _tell(command, error.result, wants_json)
-        return _fail(1, str(error), error)
-    except KeyboardInterrupt as error:
-        return _fail(130, "Interrupted.", error)
+        raise
     except SystemExit as error:
-        if error.code not in (129, 143):
-            raise
-        return _fail(error.code, "Terminated.", error)
+        if isinstance(error.code, int) and error.code in SIGNAL_STATUSES:
+            return _fail(error.code, "Terminated.", error)
+        return _fail(1, str(early_exit("Your code", error)), error)
     _tell(command, result, wants_json)
     return 0
 
@@ -39,12 +56,24 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _tell(command: Command, result: Any, wants_json: bool) -> None:
     fields, text = command.describe(result)
     encoding = sys.stdout.encoding or "utf-8"
-    print(json.dumps(fields, default=str) if wants_json else text.encode(encoding, "backslashreplace").decode(encoding))
+    text = json.dumps(fields, default=str) if wants_json else text.encode(encoding, "backslashreplace").decode(encoding)
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        streams.silence(sys.stdout)
+        if not isinstance(error, BrokenPipeError):  # a reader that left has all that it wanted
+            raise RunError(f"Cannot write the result to stdout: {error.strerror}.") from error
 
 
 def _fail(status: int, message: str, error: BaseException) -> int:
-    print("offbeat:", message, *getattr(error, "__notes__", ()), file=sys.stderr)
+    print("offbeat:", message, *map(safe_to_show, getattr(error, "__notes__", ())), file=sys.stderr)
     return status
+
+
+def _show_traceback(_kind: type[BaseException], error: BaseException, _frames: object) -> None:
+    """Gymnasium, for one, repeats an environment's keyword arguments in its errors, secrets included."""
+    with streams.forgiving_stderr():
+        print(safe_to_show("".join(traceback.format_exception(error))), end="", file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
@@ -57,7 +86,11 @@ def _stdout_kept_for_results() -> Iterator[None]:
         with contextlib.redirect_stdout(sys.stderr):
             yield
     finally:
-        sys.stdout.flush()
+        try:
+            sys.stdout.flush()
+        except OSError:  # it holds what was printed to sys.__stdout__, and stderr has no reader
+            streams.silence(sys.stdout)
+            sys.stdout.flush()
         _flush_c_streams()
         os.dup2(saved, 1)
         os.close(saved)
@@ -73,12 +106,14 @@ def _flush_c_streams() -> None:
 @contextlib.contextmanager
 def _plain_notices() -> Iterator[None]:
     usual = warnings.showwarning
+    shown: set[str] = set()
 
     def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
-        if issubclass(category, Notice):
+        if not issubclass(category, Notice):
+            usual(safe_to_show(str(message)), category, *where, **more)
+        elif str(message) not in shown:
+            shown.add(str(message))
             print("offbeat:", message, file=sys.stderr)
-        else:
-            usual(message, category, *where, **more)
 
     with warnings.catch_warnings():
         warnings.showwarning = show

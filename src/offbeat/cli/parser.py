@@ -8,6 +8,7 @@ from typing import Any, Literal, NoReturn
 
 from offbeat.cli.table import COMMANDS, Command, Flag
 from offbeat.errors import InputError, did_you_mean
+from offbeat.foreign_names import hint_for_setting
 from offbeat.settings import without_none
 from offbeat.version import __version__
 
@@ -27,7 +28,7 @@ def parse(words: Sequence[str]) -> tuple[Command, list[str], dict[str, Any], boo
     keywords = vars(namespace)
     name = keywords.pop("command")
     if unknown:
-        hint = did_you_mean(unknown[0].partition("=")[0], map(_dashed, COMMANDS[name].flags))
+        hint = hint_for_setting(unknown[0].partition("=")[0], COMMANDS[name].flags, as_flag=True)
         raise InputError(f"`offbeat {name}` does not take {unknown[0]!r}.{hint} See `offbeat {name} --help`.")
     given = keywords.pop("positional", [])
     return COMMANDS[name], [given] if isinstance(given, str) else given, keywords, keywords.pop("json", False)

@@ -74,6 +74,7 @@ def _training_flags(config_class: Any) -> dict[str, Flag]:
     return {
         "out": Flag("FOLDER", "the run's folder, new or empty (default: a new one under runs/)"),
         "config": Flag("FILE", "settings in TOML, or a run's config.json; flags override them"),
+        "trust": Flag(bool, "run the code that --config names, though it is of a run that you did not make", False),
         "seeds": Flag(tuple[int, ...], "make one run for each of these seeds, as in 0,1,2"),
         **_flags_of(config_class),
         "metadata": Flag(dict[str, Any], "anything to keep in the policy file", group="running"),
@@ -83,6 +84,7 @@ def _training_flags(config_class: Any) -> dict[str, Flag]:
 
 _PPO = _flags_of(PPOConfig)
 _PROGRESS = Flag(bool, "show progress on stderr", True)
+_TRUST = Flag(bool, "run the code that the run names, though you did not make it; this is remembered", False)
 _ENCODER = Flag(
     "FILE.py:NAME", "your own torch module from observations to features: its class or factory", group="the network"
 )
@@ -92,13 +94,14 @@ _PLAYER = ("RUN", "a run's folder, a policy file such as RUN/best.safetensors, o
 _PLAYING = {
     "episodes": Flag(int, "how many to play", 20),
     "env": Flag("ENV", f"{_ENV_FORMS} (default: the run's own)"),
-    "env_kwargs": _PPO["env_kwargs"],
-    "max_episode_steps": _PPO["max_episode_steps"],
+    "env_kwargs": Flag(dict[str, Any], "keyword arguments for the environment, on top of the run's; {} drops those"),
+    "max_episode_steps": Flag(int, "cut episodes off at this length, or none (default: as in the run)"),
     "seed": Flag(int, "picks the episodes", 0),
     "deterministic": Flag(bool, "take each action's mode instead of sampling it", True),
     "encoder": _SAME_ENCODER,
     "device": Flag(str, "where a torch network acts", "cpu"),
     "timeout": Flag(float, f"{_PPO['timeout'].help} (default: the run's own)"),
+    "trust": _TRUST,
 }
 
 COMMANDS = {
@@ -152,6 +155,7 @@ COMMANDS = {
             "timeout": Flag(
                 float, "new seconds to wait for a call of the simulator or a reward function; 0 is for ever"
             ),
+            "trust": _TRUST,
             "progress": _PROGRESS,
         },
         results.training,

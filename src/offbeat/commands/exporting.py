@@ -52,7 +52,12 @@ def export(run: str | os.PathLike, *, out: str | os.PathLike | None = None, enco
         raise InputError(f"out (--out) is {str(out)!r}, but must end in .onnx.")
     policy, onnx = load(source, encoder=encoder), import_extra("onnx", "onnx")
     import_extra("onnxscript", "onnx")
-    path, model = storage.output_path(out or source.with_suffix(".onnx"), "out"), _traced(policy)
+    path = storage.output_path(out or source.with_suffix(".onnx"), "out")
+    if out is None and path.exists() and not _is_an_export(path):
+        raise InputError(
+            f"{path} exists, and offbeat did not write it. To replace it, or for another name, give --out."
+        )
+    model = _traced(policy)
     onnx.helper.set_model_props(model, {"offbeat": json.dumps(policy.spec.to_json() | {"metadata": policy.metadata})})
     storage.write_atomically(path, model.SerializeToString())
 
@@ -62,6 +67,16 @@ def export(run: str | os.PathLike, *, out: str | os.PathLike | None = None, enco
         return f"{onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)} ({', '.join(sizes)})"
 
     return Export(path, *({own.name: form(own) for own in side} for side in (model.graph.input, model.graph.output)))
+
+
+def _is_an_export(path: Path) -> bool:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        return any(entry.key == "offbeat" for entry in onnx.load(path, load_external_data=False).metadata_props)
+    except (OSError, DecodeError):
+        return False
 
 
 def _traced(policy: policy_files.Policy) -> Any:

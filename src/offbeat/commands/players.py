@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,11 @@ from offbeat.envs.user_files import is_file_reference, load_callable
 from offbeat.errors import InputError
 from offbeat.runs.config import ControlConfig
 from offbeat.runs.folder import RunFolder, policy_path
+from offbeat.runs.starting import with_env_settings_of
 from offbeat.sampling.controllers import Controller
 from offbeat.sampling.scoring import Player
+
+OUT_OF_MEMORY = "Playing the episodes ran out of memory. If the policy is not a large one, the simulator may leak it."
 
 
 def is_language_policy(run: Any) -> bool:
@@ -28,7 +31,7 @@ def _is_saved(run: Any) -> bool:
 
 @dataclass(frozen=True)
 class Where:
-    """What the caller said of the environment."""
+    """The environment to play in: what the caller said of it, on top of what the run was trained with."""
 
     env: EnvLike | None
     kwargs: dict[str, Any]
@@ -36,13 +39,26 @@ class Where:
     timeout: float
 
 
-def where_of(run: Any, env: EnvLike | None, env_kwargs: Any, max_episode_steps: Any, timeout: Any) -> Where:
-    if timeout is None and _is_saved(run) and (folder := RunFolder(policy_path(run).parent)).config.is_file():
-        timeout = folder.read_config()["settings"].get("timeout")
+def where_of(
+    run: Any, env: EnvLike | None, env_kwargs: Any, max_episode_steps: Any, timeout: Any, trust: bool
+) -> Where:
     asked = {"env_kwargs": env_kwargs, "max_episode_steps": max_episode_steps}
-    asked |= {} if timeout is None else {"timeout": timeout}
-    config = settings.build(ControlConfig, asked)
+    folder = folder_of(run)
+    if folder is not None:
+        record = folder.read_config()
+        timeout = record["settings"].get("timeout") if timeout is None else timeout
+        if env is None:
+            folder.check_trust({"env"}, trust)
+        asked = with_env_settings_of(folder.path, asked, record["env"] if env is None else env)
+    config = settings.build(ControlConfig, asked | ({} if timeout is None else {"timeout": timeout}))
     return Where(env, config.env_kwargs or {}, config.max_episode_steps, config.timeout)
+
+
+def folder_of(run: Any) -> RunFolder | None:
+    """The run that a saved policy is in, if it is in one."""
+    if _is_saved(run) and storage.kind_of(path := policy_path(run)) and RunFolder(path.parent).config.is_file():
+        return RunFolder(path.parent)
+    return None
 
 
 def player_and_source(run: Any, where: Where, seed: int, encoder: Any, device: str) -> tuple[Player, EnvSource]:
@@ -65,13 +81,9 @@ def player_and_source(run: Any, where: Where, seed: int, encoder: Any, device: s
 
 
 def source_for(policy_file: Path, where: Where) -> EnvSource:
-    folder = RunFolder(policy_file.parent)
-    given = None if where.env is None else source_of(where.env, where.kwargs, where.limit, where.timeout)
-    if not folder.config.is_file():
-        if given is None:
-            raise InputError(f"{policy_file} is not in a run's folder, so its environment is unknown. Give --env.")
-        return given
-    if given is not None and (given.is_ready or given.name != folder.read_config()["env_name"]):
-        return given
-    own = folder.env_source(where.env, where.timeout)
-    return replace(own, kwargs={**own.kwargs, **where.kwargs}, max_episode_steps=where.limit or own.max_episode_steps)
+    folder = folder_of(policy_file)
+    if where.env is not None:
+        return source_of(where.env, where.kwargs, where.limit, where.timeout)
+    if folder is None:
+        raise InputError(f"{policy_file} is not in a run's folder, so its environment is unknown. Give --env.")
+    return source_of(folder.env(), where.kwargs, where.limit, where.timeout)

@@ -12,14 +12,15 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from offbeat import settings, storage
-from offbeat.commands.players import player_and_source, where_of
+from offbeat.commands.players import OUT_OF_MEMORY, player_and_source, where_of
 from offbeat.data.demos.limit import check_size
 from offbeat.data.demos.writing import Format, Trajectory, minari_id, write_demonstrations
 from offbeat.envs.layout import Leaves
 from offbeat.envs.masks import mask_leaves
 from offbeat.envs.sources import EnvLike, EnvSource
 from offbeat.envs.stepping import Envs, Step
-from offbeat.errors import InputError, import_extra
+from offbeat.errors import InputError, RunError, import_extra, memory_explained
+from offbeat.redaction import redacted
 from offbeat.sampling.scoring import score
 from offbeat.seeds import Stream, env_seed
 
@@ -39,6 +40,7 @@ class Recording:
         return str(self.path)
 
 
+@memory_explained(RunError, OUT_OF_MEMORY)
 def record(
     run: Any,
     *,
@@ -53,6 +55,7 @@ def record(
     encoder: Any = None,
     device: str = "cpu",
     timeout: float | None = None,
+    trust: bool = False,
 ) -> Recording:
     """Play whole episodes, on seeds that neither training nor `evaluate` uses, and write them for `clone`.
 
@@ -62,17 +65,18 @@ def record(
         format: npz, csv or minari. By default, as `out` ends.
         episodes: how many to play.
         env: an environment with the same spaces. By default, the run's own; a controller needs one.
-        env_kwargs: keyword arguments for the environment, on top of the run's if it is the run's own.
-        max_episode_steps: cut episodes off at this length.
+        env_kwargs: keyword arguments for the environment, on top of the run's. `{}` drops the run's.
+        max_episode_steps: cut episodes off at this length. By default, as in the run; "none" lifts its limit.
         seed: picks the episodes, and the actions if they are sampled.
         deterministic: take each action's mode instead of sampling it.
         encoder: for a policy that was trained with one.
         device: where a torch network acts.
         timeout: seconds to wait for a call of the simulator or a reward function. By default, the run's own.
+        trust: import the code that the run names, though this user did not make the run. It is remembered.
     """
     episodes = settings.convert("episodes", episodes, int, {"at least": 1})
     seed = settings.convert("seed", seed, int, {"at least": 0})
-    where = where_of(run, env, env_kwargs, max_episode_steps, timeout)
+    where = where_of(run, env, env_kwargs, max_episode_steps, timeout, trust)
     player, source = player_and_source(run, where, seed, encoder, device)
     path, format = _destination(out, settings.convert("format", format, Format | None))
     tape = _Tape()
@@ -110,7 +114,7 @@ def _registration(source: EnvSource) -> EnvSpec | None:
     if spec is None or not isinstance(spec.entry_point, str):
         return None
     limit = source.max_episode_steps or spec.max_episode_steps
-    return replace(spec, kwargs={**spec.kwargs, **source.kwargs}, max_episode_steps=limit)
+    return replace(spec, kwargs={**spec.kwargs, **redacted(source.kwargs)}, max_episode_steps=limit)
 
 
 class _Tape:
@@ -125,7 +129,8 @@ class _Tape:
 
     def acting(self, envs: Envs, obs: Leaves, actions: Leaves, masks: np.ndarray | None, counts: np.ndarray) -> None:
         self.envs, self._counts = envs, counts
-        self._masks = [None] * envs.count if masks is None or mask_leaves(envs.obs_layout) else masks
+        is_observed = bool(mask_leaves(envs.obs_layout))
+        self._masks = [None] * envs.count if masks is None or is_observed else masks
         self._obs, self._actions = ([leaf.copy() for leaf in leaves] for leaves in (obs, actions))
         self._size += sum(leaf[counts].nbytes for leaf in (*obs, *actions))
         check_size(self._size, "These episodes")
@@ -143,10 +148,20 @@ class _Tape:
     def finished(self) -> list[Trajectory]:
         for env in list(self._steps):  # an episode that never ended
             self._close(env, [leaf[env] for leaf in self._next_obs], terminated=False, truncated=True)
-        return self._whole
+        if all(episode.masks is None for episode in self._whole):
+            return self._whole
+        return [self._with_masks(episode) for episode in self._whole]
+
+    def _with_masks(self, episode: Trajectory) -> Trajectory:
+        """Before the environment's first mask, every action was legal."""
+        masks = np.ones((len(episode.rewards), self.envs.action_layout.options), bool)
+        if episode.masks is not None:
+            masks[-len(episode.masks) :] = episode.masks
+        return replace(episode, masks=masks)
 
     def _close(self, env: int, last: Leaves, terminated: bool, truncated: bool) -> None:
         obs, actions, rewards, masks = zip(*self._steps.pop(env), strict=True)
         stacked = ([np.array(leaf) for leaf in zip(*rows, strict=True)] for rows in ((*obs, last), actions))
-        legal = None if masks[0] is None else np.array(masks)
+        given = [mask for mask in masks if mask is not None]
+        legal = np.array(given) if given else None
         self._whole.append(Trajectory(next(stacked), next(stacked), np.array(rewards), terminated, truncated, legal))

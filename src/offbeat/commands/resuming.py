@@ -7,7 +7,7 @@ from typing import Any
 from offbeat.commands.kinds import RUN_CHANGES, RUN_CONTINUERS, handler
 from offbeat.envs.sources import EnvLike
 from offbeat.errors import InputError
-from offbeat.runs.folder import RunFolder, find_runs
+from offbeat.runs.folder import RunFolder, find_runs, not_resumable
 from offbeat.runs.journal import Callback, Watch
 from offbeat.runs.result import Result
 from offbeat.runs.supervision import see_through
@@ -26,6 +26,7 @@ def resume(
     ray: str | None = None,
     device: str | None = None,
     timeout: float | None = None,
+    trust: bool = False,
     callback: Callback | None = None,
     progress: bool = True,
 ) -> Result:
@@ -43,14 +44,20 @@ def resume(
         ray: a new Ray cluster's address, or "none" to go on without one.
         device: a new device.
         timeout: new seconds to wait for a call of the simulator or a reward function; 0 is for ever.
+        trust: import the code that the run names, though this user did not make the run. It is remembered.
         callback: gets each update's row of metrics. Returning False saves and stops.
         progress: whether to show progress on stderr.
     """
-    folders = find_runs(run)
+    path = Path(run).expanduser()
+    if path.is_file() and path == RunFolder(path.parent).policy:
+        raise not_resumable(path)
+    folders = find_runs(path)
     own = {"env": env, "encoder": encoder, "reward": reward, "relabel": relabel}
     own |= {"stop_on_bug": stop_on_bug, "workers": workers, "ray": ray}
     given = own | {"steps": steps, "device": device, "timeout": timeout}
     changes = {name: value for name, value in given.items() if value is not None and name != "env"}
+    for folder in folders:
+        folder.check_trust({key for key in ("env", "reward", "relabel", "ray", "model") if own.get(key) is None}, trust)
 
     def go_on(folder: RunFolder) -> Result:
         kind = folder.read_config()["kind"]
@@ -60,5 +67,4 @@ def resume(
                 raise InputError(f"{folder.path} is a {kind} run, which takes no {name}. Leave it out.")
         return continue_run(folder, env, changes, Watch(callback, progress))
 
-    path = Path(run).expanduser()
     return see_through(path if path.is_dir() else path.parent, folders, go_on)

@@ -1,11 +1,13 @@
 """From what the user calls an environment to running copies of it."""
 
 import contextlib
+import hashlib
 import importlib
 import importlib.util
 import inspect
 import os
 import sys
+import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,13 +20,13 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
 from offbeat.envs.atari import AtariSteps
+from offbeat.envs.guarding import guarded
 from offbeat.envs.layout import Layout
-from offbeat.envs.masks import mask_reader
-from offbeat.envs.stepping import Envs, SingleEnvs, VectorEnvs
-from offbeat.envs.user_files import absolute_reference, is_file_reference, load_callable
+from offbeat.envs.masks import gives_masks, mention_unused_masks
+from offbeat.envs.stepping import ASYNCHRONOUS_POOL, Envs, SingleEnvs, VectorEnvs
+from offbeat.envs.user_files import absolute_reference, is_file_reference, load_callable, pickled
 from offbeat.errors import InputError, did_you_mean, import_extra, install_hint, missing_extra, notify
 from offbeat.seeds import seeded_globals
-from offbeat.sentry import sentry
 from offbeat.settings import USUAL_TIMEOUT
 
 EnvLike = str | os.PathLike | Callable[..., Any] | gym.Env | VectorEnv
@@ -82,6 +84,7 @@ class Probe(NamedTuple):
     fixed_envs: int | None
     """The number of copies, if that cannot be chosen."""
     has_masks: bool
+    """Whether its reset gives an action mask. One can still turn up later."""
 
 
 def source_of(
@@ -106,10 +109,45 @@ def source_of(
     return source if source.is_envpool else replace(source, registration=_registration(target))
 
 
+def imports_code(text: str) -> bool:
+    """Whether an ENV string has a file or a module imported, rather than naming an environment that is registered."""
+    return is_file_reference(text) or (":" in text and not text.startswith(_ENVPOOL))
+
+
+def inherited_kwargs(
+    env: EnvLike, inherited: Mapping[str, Any] | None, given: Mapping[str, Any] | None, whose: object
+) -> dict[str, Any]:
+    """An earlier run's env_kwargs, for `env`, with `given` on top. An empty `given` drops them all.
+
+    Where some are given, those of the run that `env` does not take are left out. Otherwise they are refused.
+    """
+    source = source_of(env)
+    if not inherited or given == {} or source.is_ready:
+        return dict(given or {})
+    rejected = [] if source.is_envpool else [key for key in inherited if _rejection(_creator(source), {key: None})]
+    if rejected and given is None:
+        raise InputError(
+            f"{whose} was trained with env_kwargs that {source.name} does not take: {', '.join(rejected)}. Give an "
+            "environment that takes them, or --env-kwargs '{}' (env_kwargs={}) to go without."
+        )
+    return {key: value for key, value in inherited.items() if key not in rejected} | dict(given or {})
+
+
+def identity_of(source: EnvSource) -> str | None:
+    """A digest that tells two simulators of one name apart: of a file's content, or of a Python object."""
+    if source.text is not None:
+        file = Path(source.text.rpartition(":")[0])
+        return hashlib.sha256(file.read_bytes()).hexdigest() if is_file_reference(source.text) else None
+    if not source.is_ready:
+        with contextlib.suppress(Exception):  # pickling runs the object's own code, which may raise anything
+            return hashlib.sha256(pickled(source.target)).hexdigest()
+    return uuid.uuid4().hex
+
+
 def open_envs(source: EnvSource, count: int, seed: int, info_keys: tuple[str, ...] = ()) -> Envs:
     """Make `count` environments, seeded `seed`, `seed + 1`, ... A vector or ready one keeps its own count."""
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as on_failure:
-        watched = stack.enter_context(sentry(source.name, source.timeout))
+        watched = stack.enter_context(guarded(source.name, source.timeout))
 
         @watched
         def make() -> Any:
@@ -121,12 +159,13 @@ def open_envs(source: EnvSource, count: int, seed: int, info_keys: tuple[str, ..
         envs: Any
         first = make()
         if isinstance(first, VectorEnv):
-            envs = VectorEnvs(first, info_keys, owned=not source.is_ready, seed=None if source.is_envpool else seed)
+            reset_seed = None if source.is_envpool else seed
+            envs = VectorEnvs(source.name, first, info_keys, owned=not source.is_ready, seed=reset_seed)
         else:
             copies = [first] if source.is_ready else [first, *(make() for _ in range(count - 1))]
             if len({id(env.unwrapped) for env in copies}) < len(copies):
                 raise InputError(f"{source.name} returned the same environment twice. Make a new one at each call.")
-            envs = SingleEnvs(copies, info_keys, owned=not source.is_ready, seed=seed)
+            envs = SingleEnvs(source.name, copies, info_keys, owned=not source.is_ready, seed=seed)
         on_failure.pop_all()
         for call in ("reset", "step", "masks_by_method", "render"):
             setattr(envs, call, watched(getattr(envs, call)))
@@ -138,7 +177,7 @@ def open_envs(source: EnvSource, count: int, seed: int, info_keys: tuple[str, ..
 @contextlib.contextmanager
 def bare_env(source: EnvSource) -> Iterator[Any]:
     """One copy's `reset`, `step` and `action_space`, for a policy that reads what layouts leave out, such as text."""
-    with sentry(source.name, source.timeout) as watched:
+    with guarded(source.name, source.timeout) as watched:
         env = None if source.is_envpool else watched(_make)(source)
         if not isinstance(env, gym.Env):
             raise InputError(f"{source.name} is a vector environment, but a language policy plays a single one.")
@@ -157,7 +196,9 @@ def probe(source: EnvSource, *, is_evaluated: bool = False, seeks_masks: bool = 
         can_be_copied = source.is_envpool or (isinstance(envs, SingleEnvs) and not source.is_ready)
         if has_masks := seeks_masks and envs.action_layout.options > 0:
             envs.reset()
-            has_masks = mask_reader(envs, source.name) is not None
+            has_masks = gives_masks(envs)
+            if not has_masks:
+                mention_unused_masks(envs, source.name)
     if envs.obs_layout.skipped:
         notify(f"Skipping the text in {', '.join(envs.obs_layout.skipped)}: the policy reads only numbers.")
     return Probe(envs.obs_layout, envs.action_layout, None if can_be_copied else envs.count, has_masks)
@@ -266,6 +307,8 @@ def _make_pool(source: EnvSource, count: int, seed: int) -> Any:
     task = source.target.removeprefix(_ENVPOOL)
     if task not in envpool.list_all_envs():
         raise InputError(f"envpool has no task {task!r}.{did_you_mean(task, envpool.list_all_envs())}")
+    if source.kwargs.get("batch_size"):
+        raise InputError(f"{source.name} with batch_size {source.kwargs['batch_size']} {ASYNCHRONOUS_POOL}")
     limit = {} if source.max_episode_steps is None else {"max_episode_steps": source.max_episode_steps}
     try:
         with warnings.catch_warnings():

@@ -12,12 +12,24 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import TransformObservation
 
-from offbeat.envs.layout import Layout, Leaves, layout_of
+from offbeat.envs.layout import Layout, Leaf, Leaves, layout_of
 from offbeat.errors import InputError, RunError, notify
 
-# NumPy would silently broadcast or round an observation of the wrong form, but looking costs time.
-_CLOSELY_CHECKED_STEPS = 8
+# An observation of the wrong form this early is a mistake in the simulator's spaces, and so is bad input.
+_FIRST_STEPS = 8
 MASK_KEY, _MASK_METHOD = "action_mask", "action_masks"
+ASYNCHRONOUS_POOL = (
+    "is an asynchronous envpool: a step returns only the copies that are ready, where every copy is needed. "
+    "Leave batch_size out."
+)
+
+
+class Unusable(RunError):
+    """A value from environment number `env` that no learner could use. A caller that knows more says where."""
+
+    def __init__(self, env: int, what: str, env_name: str = "The simulator") -> None:
+        super().__init__(f"{env_name} returned an unusable value: {what}, in environment {env}.")
+        self.env, self.what = env, what
 
 
 class Ending(NamedTuple):
@@ -53,7 +65,9 @@ class Envs(Protocol):
     def masks_in_info(self) -> Sequence[Any]:
         """Each environment's action mask for its next step, as it gave it, or None."""
 
-    def masks_by_method(self) -> Sequence[Any]: ...
+    def masks_by_method(self) -> Sequence[Any] | None:
+        """What each environment's `action_masks()` returns, or None if there is no such method."""
+
     def resetting(self) -> Sequence[int]:
         """The environments that will be idle in the next step."""
 
@@ -66,8 +80,8 @@ class Envs(Protocol):
 class SingleEnvs:
     """Plain environments stepped in turn, each reset within the step that ends it."""
 
-    def __init__(self, envs: list[gym.Env], info_keys: tuple[str, ...], *, owned: bool, seed: int) -> None:
-        self.count = len(envs)
+    def __init__(self, name: str, envs: list[gym.Env], info_keys: tuple[str, ...], *, owned: bool, seed: int) -> None:
+        self.count, self._name = len(envs), name
         self.obs_layout = layout_of(envs[0].observation_space, "observation")
         self.action_layout = layout_of(envs[0].action_space, "action")
         self._envs, self._info_keys, self._owned, self._seed = envs, info_keys, owned, seed
@@ -77,6 +91,7 @@ class SingleEnvs:
         self._steps = 0
         self._latest_infos: list[Any] = [None] * self.count
         self._is_tree = bool(self.obs_layout.leaves[0].path)
+        self._first_leaf = self.obs_layout.leaves[0]
 
     def reset(self) -> Leaves:
         for index, env in enumerate(self._envs):
@@ -114,9 +129,10 @@ class SingleEnvs:
     def masks_in_info(self) -> Sequence[Any]:
         return [info.get(MASK_KEY) if info else None for info in self._latest_infos]
 
-    def masks_by_method(self) -> Sequence[Any]:
-        has_method = self._envs[0].has_wrapper_attr(_MASK_METHOD)
-        return [_called(env.get_wrapper_attr(_MASK_METHOD)) if has_method else None for env in self._envs]
+    def masks_by_method(self) -> Sequence[Any] | None:
+        if not self._envs[0].has_wrapper_attr(_MASK_METHOD):
+            return None
+        return [_called(env.get_wrapper_attr(_MASK_METHOD)) for env in self._envs]
 
     def resetting(self) -> Sequence[int]:
         return ()
@@ -131,19 +147,20 @@ class SingleEnvs:
     def _store(self, index: int, obs: Any, info: Any) -> None:
         """Copy at once, since an environment may reuse its buffer."""
         self._latest_infos[index] = info
-        if self._steps < _CLOSELY_CHECKED_STEPS:
+        if self._steps < _FIRST_STEPS:
             self.obs_layout.check_storable(obs)
         try:
             if self._is_tree:
-                for stored, value in zip(self._obs, self.obs_layout.split(obs), strict=True):
-                    stored[index] = value
+                values = self.obs_layout.split(obs)
+                for leaf, stored, value in zip(self.obs_layout.leaves, self._obs, values, strict=True):
+                    _store_leaf(leaf, stored, index, value)
             else:
-                self._obs[0][index] = obs
+                _store_leaf(self._first_leaf, self._obs[0], index, obs)
+        except InputError as error:
+            raise Unusable(index, str(error), self._name) from None
         except (LookupError, TypeError, ValueError, OverflowError) as error:
-            raise RunError(
-                f"Environment {index} returned the observation {obs!r:.200} at its step {self._steps}, which "
-                f"does not fit {self.obs_layout.space}: {error}."
-            ) from error
+            what = f"the observation {obs!r:.200} does not fit {self.obs_layout.space} ({error!r})"
+            raise Unusable(index, what, self._name) from error
 
     def _unusual_answer(self, index: int, answer: Any) -> tuple[Any, Any, Any, Any]:
         """Accept a reward wrapped in an array, and explain anything else."""
@@ -161,8 +178,12 @@ class SingleEnvs:
 class VectorEnvs:
     """A Gymnasium vector environment in any of its three reset modes, or an envpool."""
 
-    def __init__(self, envs: VectorEnv, info_keys: tuple[str, ...], *, owned: bool, seed: int | None) -> None:
-        self.count = envs.num_envs
+    def __init__(
+        self, name: str, envs: VectorEnv, info_keys: tuple[str, ...], *, owned: bool, seed: int | None
+    ) -> None:
+        if getattr(envs.unwrapped, "is_async", False):
+            raise InputError(f"{name} {ASYNCHRONOUS_POOL}")
+        self.count, self._name = envs.num_envs, name
         self.obs_layout = layout_of(envs.single_observation_space, "observation")
         self.action_layout = layout_of(envs.single_action_space, "action")
         self._envs, self._info_keys, self._owned, self._seed = envs, info_keys, owned, seed
@@ -186,6 +207,8 @@ class VectorEnvs:
     def step(self, actions: Leaves) -> Step:
         obs, rewards, terminated, truncated, info = self._called(self._envs.step, self.action_layout.join(actions))
         idle, leaves = self._resetting, self._leaves(obs)
+        rewards = self._column("reward", rewards)
+        terminated, truncated = self._column("terminated", terminated), self._column("truncated", truncated)
         done = np.logical_or(terminated, truncated)
         ended = [index for index in done.nonzero()[0].tolist() if index not in idle]
         endings = [
@@ -204,18 +227,20 @@ class VectorEnvs:
         return Step(leaves, rewards, endings, idle, values)
 
     def masks_in_info(self) -> Sequence[Any]:
+        if self._mode is not AutoresetMode.DISABLED and MASK_KEY not in (self._latest_infos[0] or {}):
+            return [None] * self.count  # they all share one info
         return [
             info[MASK_KEY][index] if _has_entry(info or {}, MASK_KEY, index) else None
             for index, info in enumerate(self._latest_infos)
         ]
 
-    def masks_by_method(self) -> Sequence[Any]:
+    def masks_by_method(self) -> Sequence[Any] | None:
         base: Any = self._envs.unwrapped
         if holder := next((own for own in (self._envs, base) if hasattr(own, _MASK_METHOD)), None):
             return _called(getattr(holder, _MASK_METHOD))
         # Asked first, since an error in `call` ends an asynchronous environment's process.
         has_method = hasattr(base, "call") and all(base.call("has_wrapper_attr", _MASK_METHOD))
-        return base.call(_MASK_METHOD) if has_method else [None] * self.count
+        return base.call(_MASK_METHOD) if has_method else None
 
     def resetting(self) -> Sequence[int]:
         return self._resetting
@@ -237,18 +262,65 @@ class VectorEnvs:
         return answer
 
     def _leaves(self, obs: Any) -> Leaves:
-        return [np.asarray(value) for value in self.obs_layout.split(obs)]
+        leaves = []
+        for leaf, value in zip(self.obs_layout.leaves, self.obs_layout.split(obs), strict=True):
+            array, shape = np.asarray(value), (self.count, *leaf.shape)
+            if array.shape != shape:
+                if leaf.shape != (1,) or array.shape != (self.count,):
+                    raise Unusable(0, f"the batch of {leaf.name} has shape {array.shape}, not {shape}", self._name)
+                array = array[:, None]
+            if array.dtype != leaf.dtype and leaf.dtype.kind != "f":
+                with np.errstate(invalid="ignore"):
+                    changed = np.argwhere(array.astype(leaf.dtype) != array)
+                if len(changed):
+                    row = int(changed[0, 0])
+                    raise Unusable(row, _does_not_hold(leaf, array[row]), self._name)
+            leaves.append(array)
+        return leaves
+
+    def _column(self, what: str, values: Any) -> np.ndarray:
+        array = np.asarray(values)
+        if array.size != self.count:
+            raise Unusable(0, f"the batch of {what} has shape {array.shape}, not {(self.count,)}", self._name)
+        return array.reshape(self.count)
 
     def _last_of(self, index: int, obs: Leaves, info: dict[str, Any]) -> tuple[Leaves, float]:
         if self._mode is not AutoresetMode.SAME_STEP:
             final_obs = [leaf[index] for leaf in obs]
         else:
             final_obs = self.obs_layout.split(info["final_obs"][index])
-        copies = [
-            np.array(value, leaf.dtype).reshape(1, *leaf.shape)
-            for leaf, value in zip(self.obs_layout.leaves, final_obs, strict=True)
-        ]
+        copies = self.obs_layout.zeros(1)
+        try:
+            for leaf, stored, value in zip(self.obs_layout.leaves, copies, final_obs, strict=True):
+                _store_leaf(leaf, stored, 0, value)
+        except InputError as error:
+            raise Unusable(index, f"the final {error}", self._name) from None
         return copies, _success(partial(_entry, index=index), info)
+
+
+def _store_leaf(leaf: Leaf, stored: np.ndarray, index: int, value: Any) -> None:
+    """`stored[index] = value`, unless NumPy would silently broadcast, round or wrap it."""
+    if type(value) is np.ndarray and value.shape == leaf.shape and value.dtype is leaf.dtype:
+        stored[index] = value
+        return
+    if type(value) is int and not leaf.shape:
+        stored[index] = value
+        return
+    array = np.asarray(value)
+    is_bare_number = leaf.shape == (1,) and not array.shape
+    if array.shape != leaf.shape and not is_bare_number:
+        raise InputError(f"{leaf.name} has shape {array.shape}, but its space says {leaf.shape}")
+    if leaf.dtype.kind == "f":
+        stored[index] = array
+        return
+    with np.errstate(invalid="ignore"):
+        stored[index] = array.astype(leaf.dtype)
+    if (stored[index] != array).any():
+        raise InputError(_does_not_hold(leaf, array))
+
+
+def _does_not_hold(leaf: Leaf, value: np.ndarray) -> str:
+    return f"{leaf.name} is {value!s:.200}, which {leaf.space} cannot hold"
 
 
 def _reset_mode(envs: Any) -> AutoresetMode:

@@ -34,7 +34,10 @@ def checked_mask(layout: Layout, mask: Any, rows: int) -> np.ndarray | None:
     if mask is None:
         return None
     options = layout.options
-    legal = flat_mask(layout, mask).astype(bool)
+    flags = flat_mask(layout, mask)
+    if flags.dtype.kind not in "biuf" or not ((flags == 0) | (flags == 1)).all():
+        raise InputError(f"The mask is {mask!r:.120}, but must hold a flag for each option, true where it is legal.")
+    legal = flags.astype(bool)
     if not options or legal.shape not in ((options,), (rows, options)):
         raise InputError(f"The mask has shape {legal.shape}, but {layout.space} has {options} options.")
     legal = np.broadcast_to(legal, (rows, options))

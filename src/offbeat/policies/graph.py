@@ -12,14 +12,15 @@ from torch import Tensor, nn
 
 from offbeat.envs.images import is_channel_first
 from offbeat.envs.layout import Layout, Leaf
-from offbeat.envs.masks import mask_leaves
+from offbeat.envs.masks import bit_form, can_free_bits, mask_leaves
 from offbeat.policies.actions import bounds, centre_and_radius
 from offbeat.policies.modules import ActorCritic
 from offbeat.policies.normaliser import FEATURE_CLIP
 from offbeat.policies.policy import Policy
 from offbeat.policies.senses import LUMINANCE, Picture
+from offbeat.policies.spec import PolicySpec
 
-MASK, FIRST, MEMORY = "mask", "first", "state.memory"
+MASK, FIRST, MEMORY, VALID = "mask", "first", "state.memory", "valid"
 
 
 class Graph(nn.Module):
@@ -33,12 +34,14 @@ class Graph(nn.Module):
         stacked = spec.senses.order if spec.senses.frames > 1 else []
         self._stack_names = [f"state.{self._obs_names[index]}" for index in stacked]
         self.examples = dict(zip(self._obs_names, spec.obs.zeros(rows), strict=True))
-        if spec.uses_masks and not mask_leaves(spec.obs):
+        self._mask_leaves = mask_leaves(spec.obs, spec.action) if spec.uses_masks else []
+        self._bit_form = bit_form(spec.action) if self._mask_leaves and can_free_bits(spec.obs, spec.action) else None
+        if spec.uses_masks and not self._mask_leaves:
             self.examples[MASK] = np.ones((rows, spec.action.options), bool)
         state = dict(zip(self._stack_names, spec.senses.seen.zeros(rows), strict=False))
         state |= {MEMORY: np.zeros((rows, spec.memory), np.float32)} if spec.memory else {}
         self.examples |= {FIRST: np.ones(rows, bool), **state} if state else {}
-        self.outputs = [*_names(spec.action, "action"), *(f"next_{name}" for name in state)]
+        self.outputs = [*_names(spec.action, "action"), *(f"next_{name}" for name in state), VALID]
         # Only so that torch, which traces what follows, meets no lazy attribute.
         _ = spec.action.width, spec.senses.vectors.width, [(own.scalers, own.gain) for own in spec.senses.pictures]
 
@@ -59,10 +62,15 @@ class Graph(nn.Module):
             state.append(_gru_step(trunk.gru, x, given[MEMORY] * ~given[FIRST][:, None]))
             x = torch.cat([x, state[-1]], dim=1)
 
-        mask = given.get(MASK)
-        if spec.uses_masks and mask is None:
-            mask = torch.cat([obs[index][:, None].flatten(1).float() for index in mask_leaves(spec.obs)], dim=1) != 0
-        return *_actions(spec.action, self.actor(x), mask), *state
+        mask, outputs = self._mask_in(obs) if self._mask_leaves else given.get(MASK), self.actor(x)
+        return *_actions(spec.action, outputs, mask), *state, _valid(spec, obs, mask, outputs)
+
+    def _mask_in(self, obs: Sequence[Tensor]) -> Tensor:
+        entries = torch.cat([obs[index][:, None].flatten(1).float() for index in self._mask_leaves], dim=1)
+        if self._bit_form is None:
+            return entries != 0
+        columns, ruled_out_by = map(torch.tensor, self._bit_form)
+        return entries.index_select(1, columns) != ruled_out_by.float()
 
     def _features(self, seen: Sequence[Tensor], rows: int) -> Tensor:
         continuous, one_hot = [], []
@@ -124,6 +132,22 @@ def _actions(layout: Layout, outputs: Tensor, mask: Tensor | None) -> list[Tenso
         return values.to(torch.from_numpy(np.empty(0, leaf.dtype)).dtype).reshape(-1, *leaf.shape)
 
     return list(map(action, layout.leaves))
+
+
+def _valid(spec: PolicySpec, obs: Sequence[Tensor], mask: Tensor | None, outputs: Tensor) -> Tensor:
+    """False for each row that `Policy.act` would refuse. A graph cannot raise, and gives such a row some action."""
+    faults = [~outputs.isfinite()]  # which a NaN in the state leads to
+    for leaf, values in zip(spec.obs.leaves, obs, strict=True):
+        flat = values[:, None].flatten(1)
+        if not leaf.is_continuous:
+            index = flat.long() - torch.tensor(leaf.starts)
+            faults.append((index < 0) | (index >= torch.tensor(leaf.sizes)))
+        elif leaf.dtype.kind == "f":
+            faults.append(~flat.double().isfinite())
+    if mask is not None:
+        for first, last in itertools.pairwise((spec.action.choice_offsets - spec.action.n_continuous).tolist()):
+            faults.append(mask[:, first:last].float().sum(dim=1, keepdim=True) == 0)
+    return torch.cat(faults, dim=1).float().sum(dim=1) == 0
 
 
 def _names(layout: Layout, prefix: str) -> list[str]:

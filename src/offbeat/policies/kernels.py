@@ -16,6 +16,7 @@ import numpy as np
 from numpy import float32
 
 from offbeat.policies.heads import HALF_LOG_TWO_PI, ILLEGAL_LOGIT
+from offbeat.policies.kernel_cache import DispensableCache
 from offbeat.policies.spec import ADAM_BETAS, ADAM_EPSILON
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -34,9 +35,12 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "cont
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls. It is cached on disk, and releases the GIL."""
     try:
-        return numba.njit(cache=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+        cache = DispensableCache(function)
     except RuntimeError:  # no folder is writable: compile in every process
         return numba.njit(**_OPTIONS)(function)
+    compiled = numba.njit(no_cfunc_wrapper=True, **_OPTIONS)(function)
+    compiled._cache = cache  # as `cache=True` sets its own
+    return compiled
 
 
 def helper(function: Function) -> Function:

@@ -9,7 +9,10 @@ from offbeat.envs.layout import Layout
 from offbeat.storage import Tensors
 
 FEATURE_CLIP = 10.0
-VARIANCE_FLOOR = 1e-12
+# The least standard deviation is relative to the mean, so that no unit is too small to learn from, while the
+# rounding in a constant column stays near 0. The absolute one only keeps a column of zeros finite.
+_LEAST_RELATIVE_STD, _LEAST_STD = 1e-12, 1e-60
+_FORMAT_1_VARIANCE_FLOOR = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +22,8 @@ class Normaliser:
     mean: np.ndarray
     var: np.ndarray
     count: int = 0
+    saved_scale: np.ndarray | None = None
+    """The scale in the file that this was read from, so that a stored policy acts as it did when it was saved."""
 
     @staticmethod
     def identity(columns: int) -> "Normaliser":
@@ -26,7 +31,10 @@ class Normaliser:
 
     @cached_property
     def scale(self) -> np.ndarray:
-        return 1 / np.sqrt(self.var + VARIANCE_FLOOR)
+        """What each centred column is multiplied by: the reciprocal of its standard deviation."""
+        if self.saved_scale is not None:
+            return self.saved_scale
+        return 1 / np.hypot(np.sqrt(self.var), _LEAST_RELATIVE_STD * np.abs(self.mean) + _LEAST_STD)
 
     def updated(self, rows: np.ndarray) -> "Normaliser":
         """Merge in the moments of `rows` (n, columns), by Chan's formula."""
@@ -39,11 +47,12 @@ class Normaliser:
         return Normaliser(self.mean + share * shift, var, total)
 
     def tensors(self) -> Tensors:
-        return {"mean": self.mean, "var": self.var, "count": np.array(self.count, np.int64)}
+        return {"mean": self.mean, "var": self.var, "scale": self.scale, "count": np.array(self.count, np.int64)}
 
     @staticmethod
     def from_tensors(tensors: Tensors) -> "Normaliser":
-        return Normaliser(tensors["mean"], tensors["var"], int(tensors["count"]))
+        scale = tensors["scale"] if "scale" in tensors else 1 / np.sqrt(tensors["var"] + _FORMAT_1_VARIANCE_FLOOR)
+        return Normaliser(tensors["mean"], tensors["var"], int(tensors["count"]), scale)
 
 
 def features(layout: Layout, normaliser: Normaliser | None, continuous: np.ndarray, choices: np.ndarray) -> np.ndarray:

@@ -179,7 +179,9 @@ class Policy:
         return mlp_outputs(self.spec, self.weights, network, embedding)
 
     def _mask(self, obs: Leaves, mask: Any) -> np.ndarray | None:
-        if mask is None and self.spec.uses_masks and (mask := mask_in(self.spec.obs, obs)) is None:
+        if mask is None and self.spec.uses_masks:
+            mask = mask_in(self.spec.obs, obs, self.spec.action)
+        if mask is None and self.spec.needs_masks:
             notify("This policy was trained with action masks. Without mask= it may choose an illegal action.")
         return checked_mask(self.spec.action, mask, len(obs[0]))
 

@@ -54,8 +54,11 @@ def _mention_surprises(leaf: Leaf) -> None:
 
 def with_masks(spec: PolicySpec, config: NetworkConfig, has_masks: bool, where: str) -> PolicySpec:
     if config.masks and not has_masks:
-        raise InputError(f"masks is on, but {where} gives no action mask in {MASK_PLACES}. Leave --masks out.")
-    return replace(spec, uses_masks=has_masks)
+        raise InputError(
+            f"masks is on, but {where} gives no action mask in {MASK_PLACES} at the start. Leave --masks out: a mask "
+            "that comes later is obeyed without it."
+        )
+    return replace(spec, obeys_masks=config.masks is not False, uses_masks=has_masks, has_late_masks=False)
 
 
 def with_own_encoder(spec: PolicySpec, encoder: Any, seed: int) -> PolicySpec:
@@ -74,4 +77,5 @@ def settings_of(spec: PolicySpec) -> dict[str, Any]:
 
 def resolved_by(config: Config, spec: PolicySpec, sequence_length: int) -> Config:
     length = (config.sequence_length or sequence_length) if spec.memory else config.sequence_length
-    return replace(config, **settings_of(spec), masks=spec.uses_masks, sequence_length=length)
+    masks = True if spec.needs_masks else config.masks  # left open where one could still turn up
+    return replace(config, **settings_of(spec), masks=masks, sequence_length=length)

@@ -45,7 +45,12 @@ class PolicySpec:
     is_inferred: bool = False
     """The spaces were guessed from data, so a Box action's bounds are only the range that was seen."""
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    obeys_masks: bool = True
+    """False under --no-masks."""
     uses_masks: bool = False
+    """Its environment gave action masks in training."""
+    has_late_masks: bool = False
+    """Those began only after the first reset, so an environment whose reset gives none is no mismatch."""
     memory: int = 0
     """The width of the GRU, if there is one."""
     encoder_width: int = 0
@@ -59,6 +64,10 @@ class PolicySpec:
     @property
     def has_trunk(self) -> bool:
         return bool(self.senses.pictures or self.encoder_width or self.memory)
+
+    @property
+    def needs_masks(self) -> bool:
+        return self.uses_masks and not self.has_late_masks
 
     @property
     def is_stateful(self) -> bool:
@@ -94,7 +103,9 @@ class PolicySpec:
             "observation_space": space_to_json(self.obs.space),
             "action_space": space_to_json(self.action.space),
             "preprocessing": asdict(self.preprocessing),
+            "obeys_masks": self.obeys_masks,
             "uses_masks": self.uses_masks,
+            "has_late_masks": self.has_late_masks,
             "network": {
                 "hidden": list(self.hidden),
                 "activation": self.activation,
@@ -117,9 +128,12 @@ class PolicySpec:
             tuple(columns["action"]),
             described["inferred_spaces"],
             Preprocessing(**described["preprocessing"]),
-            described["uses_masks"],
-            described["network"]["memory"],
-            described["network"]["encoder_width"],
+            # Format 1 has only uses_masks.
+            obeys_masks=described.get("obeys_masks", described["uses_masks"]),
+            uses_masks=described["uses_masks"],
+            has_late_masks=described.get("has_late_masks", False),
+            memory=described["network"]["memory"],
+            encoder_width=described["network"]["encoder_width"],
         )
 
 

@@ -21,7 +21,8 @@ LARGEST_FUSED_ACTOR = 500_000
 WORKERS_PAY_FROM = {"gymnasium": (200_000, 1024), "other": (20_000, 128)}
 # For Box actions, a policy that already works affords longer steps, and a warm critic shorter traces. The longer
 # horizon keeps it from trading its balance for speed.
-FROM_A_POLICY = {"learning_rate": 6e-4, "target_kl": 0.04, "gamma": 0.995, "gae_lambda": 0.9}
+LEARNING_RATE_FROM_A_POLICY = 6e-4
+FROM_A_POLICY = {"target_kl": 0.04, "gamma": 0.995, "gae_lambda": 0.9}
 SEQUENCE_LENGTH = 16
 
 
@@ -37,7 +38,11 @@ def resolve(config: PPOConfig, source: EnvSource, spec: PolicySpec, fixed_envs: 
     is_discrete = not spec.action.n_continuous
     # A short run has few updates, so each must go further. A categorical that does so soon stops exploring.
     brevity = min(3.0, max(1.0, math.sqrt(1e6 / config.steps)))
-    learning_rate = _given(config.learning_rate, round(3e-4 * (1 if is_discrete else math.sqrt(brevity)), 5))
+    if is_discrete:
+        usual_learning_rate = 3e-4
+    else:
+        usual_learning_rate = LEARNING_RATE_FROM_A_POLICY if config.init else round(3e-4 * math.sqrt(brevity), 5)
+    learning_rate = _given(config.learning_rate, usual_learning_rate)
     critic_learning_rate = _given(config.learning_rate, round(3e-4 * brevity, 5))
     if config.init is not None:
         warmup_steps = _given(config.warmup_steps, min(20_000, config.steps // 2, max(4 * rows, config.steps // 20)))

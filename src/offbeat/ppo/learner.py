@@ -66,11 +66,14 @@ class Learner:
                 self._anchor = handover.anchor_at(start, demos, config)
                 self.weights |= ({} if start.value_scale is None else start.weights) | self._anchor.actor
                 self._obs_moments = start.normaliser or self._obs_moments
+                self._reward_scale = RewardScale(inherited_unit=start.value_scale or 0.0)
         else:
             self.weights = storage.under("weights.", saved)
             self.updates = int(saved["updates"])
             self._obs_moments = Normaliser.from_tensors(storage.under("obs_moments.", saved))
             self._reward_scale = RewardScale.from_tensors(storage.under("reward_scale.", saved))
+            if saved.get("has_late_masks", False):
+                self._note_late_masks()
             if anchor := storage.under("anchor.", saved):
                 self._anchor = handover.Anchor.from_tensors(anchor)
         self._engine = _engine(config, spec, self.weights, storage.under("optimiser.", saved or {}))
@@ -86,6 +89,7 @@ class Learner:
     def state(self) -> Tensors:
         return {
             "updates": np.array(self.updates),
+            "has_late_masks": np.array(self.spec.has_late_masks),
             **storage.prefixed("weights.", self.weights),
             **storage.prefixed("optimiser.", self._engine.optimiser_state()),
             **storage.prefixed("obs_moments.", self._obs_moments.tensors()),
@@ -98,6 +102,8 @@ class Learner:
 
     def learn(self, rollout: Rollout, rate_factor: float = 1.0) -> tuple[dict[str, float], Sequences | None]:
         """One PPO update, with both rates multiplied by `rate_factor`."""
+        if rollout.masks is not None and not self.spec.uses_masks:
+            self._note_late_masks()
         if self.spec.preprocessing.atari:  # scores differ by orders of magnitude, within a game too
             rollout = replace(rollout, rewards=np.sign(rollout.rewards))
         if self.config.scale_rewards:
@@ -140,33 +146,39 @@ class Learner:
         outputs = self._engine.outputs("actor", embedding[kept])
         logp_train = heads.log_prob(spec.action, outputs, self.weights[LOG_STD], actions, masks)
         weights, log_ratios, sequences = np.ones(len(inputs), np.float32), None, None
-        if config.lag or config.correction != "none":
+        if config.lag or config.vtrace or config.correction != "none":
             by_step = rollout.logp_sampler.copy()
             by_step.ravel()[kept] = logp_train
             all_weights, sequences = corrections(rollout, by_step, config.correction, config.C)
             weights = all_weights.ravel()[kept]
             log_ratios = by_step - rollout.logp_sampler if config.vtrace else None
 
-        advantages, targets = (own.ravel()[kept] for own in self._estimates(rollout, embedding, log_ratios))
-        advantage_variance, target_variance = advantages.var(), targets.var()
+        estimates = self._estimates(rollout, embedding, log_ratios)
+        advantages, targets, values = (estimate.ravel()[kept] for estimate in estimates)
         if config.normalise_advantages and len(advantages) > 1:
-            advantages = (advantages - advantages.mean()) / (math.sqrt(advantage_variance) + 1e-8)
+            advantages = (advantages - advantages.mean()) / (math.sqrt(advantages.var()) + 1e-8)
         batch = Batch(
             inputs, actions, logp_train, advantages.astype(np.float32), targets.astype(np.float32), weights, masks
         )
-        explained_variance = float(1 - advantage_variance / target_variance) if target_variance else None
+        explained_variance = float(1 - (targets - values).var() / targets.var()) if targets.var() else None
         return Prepared(batch, embedding[kept], continuous[kept], explained_variance, sequences)
+
+    def _note_late_masks(self) -> None:
+        self.spec = replace(self.spec, uses_masks=True, has_late_masks=True)
 
     def _estimates(
         self, rollout: Rollout, embedding: np.ndarray, log_ratios: np.ndarray | None
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Advantages, value targets and the critic's values, each (T, N). Without `log_ratios` it is GAE."""
         length, envs = rollout.rewards.shape
         all_values = self._engine.outputs("critic", embedding)[:, 0]
         values = all_values[: (length + 1) * envs].reshape(length + 1, envs)
         next_values = values[1:].copy()
         next_values[rollout.done] = all_values[(length + 1) * envs :]
         rewards, ends = rollout.rewards / self._reward_scale.unit, (rollout.terminated, rollout.truncated)
-        return vtrace(rewards, values[:-1], next_values, *ends, log_ratios, self.gamma, self.config.gae_lambda)
+        decay = self.config.gae_lambda
+        advantages, targets = vtrace(rewards, values[:-1], next_values, *ends, log_ratios, self.gamma, decay)
+        return advantages, targets, values[:-1]
 
     def _staleness(self, rollout: Rollout) -> dict[str, float]:
         """The two sources of the mismatch: the updates since the sampler's weights, and the normaliser's move."""

@@ -14,6 +14,7 @@ from offbeat.errors import import_extra
 from offbeat.policies.spec import PolicySpec
 from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.learner import Learner
+from offbeat.sampling.episodes import ZeroRewardNotice
 from offbeat.sampling.local import Assignment, LocalSampler
 from offbeat.sampling.rollout import Request, Rollout, Sampler, draw_noise
 from offbeat.sampling.workers import WorkerSampler
@@ -26,6 +27,7 @@ class Pipeline:
         self._sampler = _sampler(config, source, spec, steps_done)
         self._asked: deque[int] = deque()
         """The steps of each rollout that is under way."""
+        self._zero_rewards = ZeroRewardNotice(source.name, config.steps)
 
     def next_rollout(self, learner: Learner, steps_done: int) -> Rollout:
         config = self._config
@@ -36,7 +38,7 @@ class Pipeline:
             self._asked.append(length * config.envs)
             self._sampler.submit(Request(learner.weights, learner.normaliser, learner.updates, noise, steps))
         rollout = self._sampler.collect()
-        self._asked.popleft()
+        self._zero_rewards.see(rollout.rewards, steps_done + self._asked.popleft())
         return rollout
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
 """Reward scaling, which keeps the critic's targets near 1 whatever the simulator's units."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -18,6 +18,8 @@ class RewardScale:
     largest_reward: float = 0.0
     running: np.ndarray = field(default_factory=lambda: np.zeros(()))
     """Each environment's discounted return so far. Episodes start afresh on resuming, so it is not saved."""
+    inherited_unit: float = 0.0
+    """The unit of a critic that an earlier run trained, or 0."""
 
     @property
     def unit(self) -> float:
@@ -25,7 +27,13 @@ class RewardScale:
 
         The usual guard, clipping the scaled reward, changes the task: rewards of 20 and 21 become equal.
         """
-        return max(float(np.sqrt(self.returns.var[0])), self.largest_reward / LARGEST_SCALED_REWARD) or 1.0
+        measured = max(float(np.sqrt(self.returns.var[0])), self.largest_reward / LARGEST_SCALED_REWARD)
+        if not self.inherited_unit:
+            return measured or 1.0
+        # A trained critic's values are in its own unit, which holds unless the rewards are of another order.
+        if not self.largest_reward:
+            return self.inherited_unit
+        return min(max(self.inherited_unit, measured / 10), measured * 100)
 
     def updated(self, rollout: Rollout, gamma: float) -> "RewardScale":
         running = (
@@ -34,15 +42,20 @@ class RewardScale:
             else self.running
         )
         returns = returns_so_far(rollout.rewards, rollout.done, running, gamma)
-        return RewardScale(
-            self.returns.updated(returns[rollout.valid][:, None]),
-            max(self.largest_reward, float(np.abs(rollout.rewards).max())),
-            np.where(rollout.done[-1], 0.0, returns[-1]),
+        return replace(
+            self,
+            returns=self.returns.updated(returns[rollout.valid][:, None]),
+            largest_reward=max(self.largest_reward, float(np.abs(rollout.rewards).max())),
+            running=np.where(rollout.done[-1], 0.0, returns[-1]),
         )
 
     def tensors(self) -> Tensors:
-        return self.returns.tensors() | {"largest": np.array(self.largest_reward)}
+        return self.returns.tensors() | {
+            "largest": np.array(self.largest_reward),
+            "inherited": np.array(self.inherited_unit),
+        }
 
     @staticmethod
     def from_tensors(tensors: Tensors) -> "RewardScale":
-        return RewardScale(Normaliser.from_tensors(tensors), float(tensors["largest"]))
+        inherited = float(tensors.get("inherited", 0.0))  # format 1 has none
+        return RewardScale(Normaliser.from_tensors(tensors), float(tensors["largest"]), inherited_unit=inherited)

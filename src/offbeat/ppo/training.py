@@ -29,6 +29,7 @@ from offbeat.runs.starting import (
     source_for,
     starting_policy,
     training_command,
+    with_env_settings_of,
 )
 from offbeat.runs.supervision import start_runs
 
@@ -57,6 +58,8 @@ def train(
     """
     values, launch = asked_settings(config, settings, Launch(out, seeds, metadata, Watch(callback, progress)))
     start, values = starting_policy(values, encoder)
+    if start is not None:
+        values = with_env_settings_of(values["init"], values, env)
     if start is not None and start.spec.action.n_continuous:
         values = defaults.FROM_A_POLICY | values
     asked = setting_tools.build(PPOConfig, values)
@@ -131,7 +134,8 @@ def _demonstrations(config: PPOConfig, spec: PolicySpec) -> Demos | None:
         if (folder := RunFolder(Path(name))).config.is_file():  # a cloning run: its rows, with its weights
             data += folder.data_paths()
             saved = folder.read_config()["settings"]
-            reading = setting_tools.build(DemoConfig, {field.name: saved[field.name] for field in fields(DemoConfig)})
+            names = saved.keys() & {field.name for field in fields(DemoConfig)}
+            reading = setting_tools.build(DemoConfig, {name: saved[name] for name in names})
         else:
             data.append(name)
     return read_demonstrations(data, reading, (spec.obs, spec.action), spec, reads_masks=spec.uses_masks)

@@ -7,7 +7,8 @@ import os
 import platform
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+import uuid
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
@@ -17,8 +18,11 @@ import filelock
 
 from offbeat import settings, storage
 from offbeat.envs.sources import EnvLike, EnvSource, source_of
-from offbeat.errors import InputError, notify
+from offbeat.errors import DamagedFileError, InputError, notify
 from offbeat.formats import FORMAT_VERSION, check_format
+from offbeat.redaction import secrets_in
+from offbeat.runs import references
+from offbeat.runs.migrations import migrated
 from offbeat.storage import Tensors
 from offbeat.version import __version__
 
@@ -54,6 +58,10 @@ class RunFolder:
         return self.path / "checkpoint.safetensors"
 
     @property
+    def previous_checkpoint(self) -> Path:
+        return self.path / "checkpoint.previous.safetensors"
+
+    @property
     def fit(self) -> Path:
         return self.path / "fit.json"
 
@@ -80,38 +88,56 @@ class RunFolder:
         return self.path / "report.html"
 
     def read_config(self) -> dict[str, Any]:
-        text = settings.read_text(self.config)
-        try:
-            record = dict(json.loads(text))
-            settings.check_nesting(record, 2 * settings.DEEPEST_NESTING)
-        except (ValueError, TypeError, RecursionError) as error:
-            raise InputError(f"{self.config} is damaged ({error}). Restore it from a copy.") from error
-        check_format(self.config, record.get("format"))
-        whole: dict[str, Any] = dict.fromkeys(_OF_SOME_KINDS) | {"versions": {}} | record
-        for key, kind in (_RECORD_TYPES | _OF_SOME_KINDS | {"versions": dict}).items():
-            if key not in whole or not isinstance(whole[key], kind):
-                raise InputError(f"{self.config} has no usable {key!r}. Restore it from a copy.")
-        for key in ("seed", "steps", "epochs"):
-            if not isinstance(record["settings"].get(key, 0), int):
-                raise InputError(f"{self.config} has no usable {key!r} in its settings. Give it a whole number.")
-        return record
+        """In today's format, and with absolute paths."""
+        return references.with_absolute_paths(read_stored_config(self.config), self.path)
+
+    def check_trust(self, keys: Collection[str], trust: bool) -> None:
+        """To be called before running any code that config.json names under `keys`, such as `env` or `reward`."""
+        references.check_trust(read_stored_config(self.config), self.path, keys, trust)
+
+    def write_config(self, record: Mapping[str, Any], untrusted: Collection[str] = ()) -> None:
+        """This user vouches for what the record names, except under the `untrusted` keys."""
+        stored = references.with_relative_paths(record, self.path)
+        content = _as_json(stored)
+        trusted = [reference for reference in references.references_in(stored) if reference.key not in untrusted]
+        references.remember(stored, self.path, trusted)
+        storage.write_atomically(self.config, content, is_private=any(secrets_in(stored)))
 
     def write_settings(self, config: Any, source: EnvSource | None = None) -> None:
         """For a run that goes on with these, and in this environment if it has a name to be found by."""
-        record = self.read_config() | {"settings": asdict(config)}
+        stored = read_stored_config(self.config)
+        before = references.with_absolute_paths(stored, self.path)
+        record = {"id": uuid.uuid4().hex} | before | {"format": FORMAT_VERSION, "settings": asdict(config)}
         if source is not None and source.text is not None:
             if source.name != record["env_name"] and record.pop("has_env", True):
                 notify(f"{self.path} began on {record['env_name']}, and goes on with {source.name}.")
             record |= {"env": source.text, "env_name": source.name}
-        storage.write_atomically(self.config, _as_json(record))
+        # Code that ran only by OFFBEAT_TRUST stays untrusted, unless the user has now named other code instead.
+        keys = {reference.key for reference in references.untrusted_code(stored, self.path)}
+        named_before, named_now = (
+            json.loads(_as_json(each["settings"] | {"env": each["env"]})) for each in (before, record)
+        )
+        self.write_config(record, untrusted={key for key in keys if named_before.get(key) == named_now.get(key)})
 
     def read_checkpoint(self) -> tuple[Tensors, dict[str, Any]] | None:
-        """None if the run stopped before its first one."""
+        """The last one, or the one before if that is damaged or gone. None if the run stopped before its first."""
         if self.checkpoint.exists():
-            return storage.load_tensors(self.checkpoint)
+            try:
+                return storage.load_tensors(self.checkpoint)
+            except DamagedFileError:
+                with contextlib.suppress(InputError):  # the last one's fault is the one to tell
+                    return self._read_previous_checkpoint("is damaged")
+                raise
+        if self.previous_checkpoint.exists():
+            return self._read_previous_checkpoint("is missing")
         if self.policy.exists():  # always written after a checkpoint, so starting afresh would destroy it
             raise InputError(f"{self.path} has a policy but no {self.checkpoint.name}. Restore it from a copy.")
         return None
+
+    def _read_previous_checkpoint(self, fault: str) -> tuple[Tensors, dict[str, Any]]:
+        tensors, header = storage.load_tensors(self.previous_checkpoint)
+        notify(f"{self.checkpoint} {fault}, so the checkpoint before it is used, from step {header['steps']:,}.")
+        return tensors, header
 
     def steps_done(self) -> int:
         checkpoint = self.read_checkpoint()
@@ -134,18 +160,22 @@ class RunFolder:
             raise InputError(f"{self.path} did not learn from files, so it has no data to read again.")
         return paths
 
-    def env_source(self, env: EnvLike | None, timeout: float) -> EnvSource:
-        """The environment that the run trained on. `env` stands in for it, and gets the same arguments."""
+    def env(self) -> str:
+        """The ENV string that the run trained on. See `check_trust`."""
         record = self.read_config()
-        if env is None and record.get("has_env") is False:
+        if record.get("has_env") is False:
             raise InputError(f"{self.path} was cloned without an environment. Give --env.")
-        if env is None and record["env"] is None:
+        if record["env"] is None:
             raise InputError(
                 f"{self.path} began from the Python object {record['env_name']}, which a run cannot keep. "
                 "Give it again with env= (or --env file.py:name)."
             )
-        kwargs, limit = map(record["settings"].get, ("env_kwargs", "max_episode_steps"))
-        return source_of(record["env"] if env is None else env, kwargs, limit, timeout)
+        return record["env"]
+
+    def env_source(self, env: EnvLike | None, timeout: float) -> EnvSource:
+        """The environment that the run trained on. `env` stands in for it, and gets the same arguments."""
+        kwargs, limit = map(self.read_config()["settings"].get, ("env_kwargs", "max_episode_steps"))
+        return source_of(self.env() if env is None else env, kwargs, limit, timeout)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -166,10 +196,31 @@ class RunFolder:
             lock.release()
 
 
+def read_stored_config(path: Path) -> dict[str, Any]:
+    """A run's config.json in today's format, with its paths as they are stored."""
+    text = settings.read_text(path)
+    try:
+        record = dict(json.loads(text))
+        settings.check_nesting(record, 2 * settings.DEEPEST_NESTING)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged ({error}). Restore it from a copy.") from error
+    check_format(path, record.get("format"))
+    whole: dict[str, Any] = dict.fromkeys(_OF_SOME_KINDS) | {"versions": {}} | record
+    for key, kind in (_RECORD_TYPES | _OF_SOME_KINDS | {"versions": dict}).items():
+        if key not in whole or not isinstance(whole[key], kind):
+            raise InputError(f"{path} has no usable {key!r}. Restore it from a copy.")
+    for key in ("seed", "steps", "epochs"):
+        if not isinstance(record["settings"].get(key, 0), int):
+            raise InputError(f"{path} has no usable {key!r} in its settings. Give it a whole number.")
+    return migrated(record)
+
+
 def find_runs(name: str | os.PathLike) -> list[RunFolder]:
     """The run at `name`, or the runs in its subfolders."""
     path = Path(name).expanduser()
-    if path.is_file() and RunFolder(path.parent).config.is_file():
+    if path.is_file() and (home := RunFolder(path.parent)).config.is_file():
+        if path.suffix == ".safetensors" and path not in (home.checkpoint, home.policy):
+            raise not_resumable(path)
         path = path.parent
     if not path.is_dir():
         raise InputError(f"There is no run at {path}. Give the folder that training printed.")
@@ -179,6 +230,13 @@ def find_runs(name: str | os.PathLike) -> list[RunFolder]:
     if not configs:
         raise InputError(f"{path} is not a run: it has no config.json. Give the folder that training printed.")
     return [RunFolder(config.parent) for config in sorted(configs, key=_natural_order)]
+
+
+def not_resumable(path: Path) -> InputError:
+    return InputError(
+        f"{path} is one file of a run, but a run goes on only from its last checkpoint. For that, give {path.parent}. "
+        f"To start a new run from a PPO, cloned or language policy, give it as --init {path}."
+    )
 
 
 def policy_path(run: str | os.PathLike) -> Path:
@@ -204,13 +262,14 @@ def create_runs(
     packages = _LANGUAGE_PACKAGES if "model" in record["settings"] else ()
     versions = {"offbeat": __version__, "python": platform.python_version()}
     versions |= {package: _installed_version(package) for package in (*_RECORDED_PACKAGES, *packages)}
-    record = {"format": FORMAT_VERSION, **record, "versions": versions}
-    contents = {"": _as_json(record)}
+    record = {"format": FORMAT_VERSION, "id": uuid.uuid4().hex, **record, "versions": versions}
+    _as_json(record)  # to refuse it before there is a folder
+    contents = {"": record}
     if seeds is not None:
         numbers = settings.convert("seeds", seeds, tuple[int, ...], {"at least": 0})
         if not numbers or len(set(numbers)) < len(numbers):
             raise InputError(f"seeds (--seeds) is {seeds!r}, but must list different seeds, as in 0,1,2.")
-        contents = {f"seed-{n}": _as_json(record | {"settings": record["settings"] | {"seed": n}}) for n in numbers}
+        contents = {f"seed-{n}": record | {"settings": record["settings"] | {"seed": n}} for n in numbers}
     try:
         top = _unused_folder(record["env_name"]) if out is None else Path(out).expanduser()
         top.mkdir(parents=True, exist_ok=True)
@@ -219,7 +278,7 @@ def create_runs(
             _check_empty(top)
             for name, content in contents.items():
                 (top / name).mkdir(exist_ok=True)
-                storage.write_atomically(RunFolder(top / name).config, content)
+                RunFolder(top / name).write_config(content)
     except OSError as error:
         raise InputError(f"Cannot make the folder {error.filename}: {error.strerror}. Choose another --out.") from error
     return top, [RunFolder(top / name) for name in contents]
@@ -237,6 +296,7 @@ def discard_if_unbegun(top: Path, folders: Sequence[RunFolder], *, is_unnamed: b
                 folder.policy,
                 folder.best,
                 folder.checkpoint,
+                folder.previous_checkpoint,
                 folder.metrics,
                 folder.fit,
                 folder.foresight,

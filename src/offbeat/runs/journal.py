@@ -128,7 +128,8 @@ class Journal:
         with storage.writing(self._folder.metrics):
             os.fsync(self._file.fileno())
         own = {"kind": "checkpoint", "steps": self.steps, "seconds": time.monotonic() - self._started}
-        storage.save_tensors(self._folder.checkpoint, tensors, {**own, "has_rows": self._has_rows, **header})
+        header = {**own, "has_rows": self._has_rows, **header}
+        storage.save_tensors(self._folder.checkpoint, tensors, header, backup=self._folder.previous_checkpoint)
 
     def save_if_due(self) -> None:
         """A large checkpoint is saved less often than asked, to keep to its share of the time, unless 0 is asked."""

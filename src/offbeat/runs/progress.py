@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from offbeat.pages.markup import readable
+from offbeat.pages.plain import printable
 
 Listener = Callable[[Mapping[str, Any]], None]
 
@@ -21,7 +22,7 @@ _SHOWN = {
 
 
 def progress_display(name: str, first: int, total: int) -> contextlib.AbstractContextManager[Listener]:
-    return (_bar if sys.stderr.isatty() else _lines)(name, total, _Status(first))
+    return (_bar if sys.stderr.isatty() else _lines)(printable(name), total, _Status(first))
 
 
 class _Status:

@@ -4,17 +4,21 @@ import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
+from gymnasium.vector import VectorEnv
+
 from offbeat import settings, storage
-from offbeat.envs.sources import EnvLike, EnvSource, source_of
+from offbeat.envs.sources import EnvLike, EnvSource, identity_of, inherited_kwargs, source_of
 from offbeat.errors import InputError
 from offbeat.policies import policy as policy_files
 from offbeat.policies.config import NetworkConfig
 from offbeat.policies.shaping import settings_of
 from offbeat.policies.spec import PolicySpec
+from offbeat.runs import references
 from offbeat.runs.config import ControlConfig, RunConfig
-from offbeat.runs.folder import RunFolder, policy_path
+from offbeat.runs.folder import RunFolder, policy_path, read_stored_config
 from offbeat.runs.journal import Watch
 
 Seeds = Sequence[int] | str | None
@@ -25,6 +29,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 _SHARED_ARGUMENTS = """\
     out: the run's folder, which must be new or empty. By default, a new one under `runs/`.
     config: a TOML file of settings, or a run's `config.json`. Keywords override it.
+    trust: let `config` name code to run, though it is of a run that this user did not make.
     seeds: makes one run for each seed, in `out/seed-N`, and a report that pools them.
     metadata: JSON values to keep in the policy file.
     callback: gets each row of metrics. Returning False saves and stops.
@@ -54,11 +59,56 @@ def asked_settings(
     """The file's settings with the keywords on top, and the launch with any seeds that the file gives."""
     if launch.seeds is not None and "seed" in keywords:
         raise InputError("Both seed and seeds are given. Keep one.")
-    values = {} if file is None else settings.read_file(file, keywords)
+    keywords = dict(keywords)
+    trust = keywords.pop("trust", False)
+    values = {} if file is None else _settings_in(Path(file).expanduser(), keywords, trust)
     seeds = values.pop("seeds", None)
     if launch.seeds is None and "seed" not in keywords:
         launch = replace(launch, seeds=seeds)
     return {**values, **keywords}, launch
+
+
+def _settings_in(path: Path, overrides: Mapping[str, Any], trust: bool) -> dict[str, Any]:
+    """The settings in a TOML file, a JSON object, a run or its config.json.
+
+    A run's automatic choices followed from its other settings. If the caller overrides any of those but
+    the seed, they are left out, to be made again. `tune` must name its model, so naming the same one is no override.
+    """
+    if path.is_dir():
+        path = RunFolder(path).config
+    elif not settings.is_run_record(values := settings.read_file(path)):
+        is_in_a_run = path.name == "config.json" and any(path.parent.glob("*.safetensors"))
+        if not is_in_a_run:  # where plain settings would be a way round the check of trust
+            return values
+    stored = read_stored_config(path)
+    code = {"relabel", "reward", "ray"} - overrides.keys()
+    references.check_trust(stored, path.parent, code if "trust_remote_code" in overrides else {*code, "model"}, trust)
+    record = references.with_absolute_paths(stored, path.parent)
+    same_model = ("model", record["settings"].get("model"))
+    is_changed = any(override[0] != "seed" and override != same_model for override in overrides.items())
+    kinds = ("internal", "automatic") if is_changed else ("internal",)
+    stale = [name for kind in kinds if isinstance(record.get(kind), list) for name in record[kind]]
+    return {name: value for name, value in record["settings"].items() if name not in stale}
+
+
+def with_env_settings_of(run: str | os.PathLike, values: Mapping[str, Any], env: EnvLike | None) -> dict[str, Any]:
+    """`values`, with the env_kwargs and max_episode_steps of an earlier run, or its policy, unless given again."""
+    path = Path(run).expanduser()
+    folder = RunFolder(path if path.is_dir() else path.parent)
+    if env is None or not folder.config.is_file():
+        return dict(values)
+    earlier = folder.read_config()["settings"]
+    saved, given = (
+        settings.convert("env_kwargs", each.get("env_kwargs"), dict[str, Any] | None) for each in (earlier, values)
+    )
+    if values.get("env_kwargs") == "none":
+        given = {}
+    kept: dict[str, Any] = {}
+    if saved:
+        kept["env_kwargs"] = inherited_kwargs(env, saved, given, folder.path)
+    if values.get("max_episode_steps") is None and not isinstance(env, VectorEnv):
+        kept["max_episode_steps"] = earlier.get("max_episode_steps")
+    return {**values, **kept}
 
 
 def source_for(env: EnvLike, config: ControlConfig) -> EnvSource:
@@ -101,6 +151,7 @@ def new_record(
         "kind": kind,
         "env": source and source.text,
         "env_name": source and source.name,
+        "env_identity": source and identity_of(source),
         "settings": asdict(resolved),
         "automatic": [name for name, value in asdict(asked).items() if value != getattr(resolved, name)],
         "internal": settings.internal_names(resolved),

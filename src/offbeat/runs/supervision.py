@@ -12,7 +12,10 @@ from offbeat.runs.page import write_report
 from offbeat.runs.result import Result
 from offbeat.runs.starting import Launch
 
-_TOO_LARGE = "The run ran out of memory. Use fewer environments, a smaller batch or a smaller network."
+_TOO_LARGE = (
+    "The run ran out of memory. Use fewer environments, a smaller batch or a smaller network; if it ran well at "
+    "first, the simulator may leak memory."
+)
 
 
 def start_runs(launch: Launch, record: Mapping[str, Any], run: Callable[[RunFolder, int], Result]) -> Result:

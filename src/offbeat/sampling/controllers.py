@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -21,6 +21,8 @@ class Controller:
 
     target: Any
     name: str
+    obeys_masks: ClassVar[bool] = False
+    """It is given the observation alone."""
 
     def playing(self, obs: Layout, action: Layout, env_name: str, deterministic: bool) -> Play:
         deciders: dict[int, Callable[[Any], Any]] = {}

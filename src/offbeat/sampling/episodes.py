@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from offbeat.errors import notify
 from offbeat.sampling.rollout import Rollout
 
 RECENT = 20
+_MOST_STEPS_BEFORE_ZERO_REWARD_NOTICE = 4000
 
 Episode = tuple[float, float, float]
 """Its return, its length, and `info["is_success"]` or NaN."""
@@ -62,6 +64,29 @@ class OpenEpisodes:
         self._returns += returns[-1]
         self._lengths += lengths[-1]
         return ended
+
+
+class ZeroRewardNotice:
+    """Tells the user, once and early, if a run's first rewards are all 0: there is then nothing to learn from."""
+
+    def __init__(self, env_name: str, total_steps: int) -> None:
+        self._env_name = env_name
+        self._due_at = min(_MOST_STEPS_BEFORE_ZERO_REWARD_NOTICE, total_steps // 4)
+        self._is_settled = False
+        self._began_at: int | None = None
+
+    def see(self, rewards: np.ndarray, steps_so_far: int) -> None:
+        """`rewards` are the latest ones, and `steps_so_far` counts them too."""
+        if self._began_at is None:  # a resumed run does not know its earlier rewards
+            self._began_at = max(0, steps_so_far - np.size(rewards))
+        self._is_settled = self._is_settled or bool(np.any(rewards))
+        steps = steps_so_far - self._began_at
+        if not self._is_settled and steps >= self._due_at:
+            self._is_settled = True
+            notify(
+                f"Every reward of {self._env_name} has been 0 for {steps:,} steps, and with no reward nothing can be "
+                "learned yet. Check the reward; if it is only sparse, the run must explore until it meets one."
+            )
 
 
 def info_metrics(rollout: Rollout, keys: Sequence[str]) -> dict[str, float]:

@@ -9,11 +9,12 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from offbeat.envs.sources import EnvSource, open_envs
-from offbeat.errors import RunError, notify
+from offbeat.envs.stepping import Unusable
+from offbeat.errors import RunError
 from offbeat.policies.actions import ActionMap
 from offbeat.policies.spec import PolicySpec
 from offbeat.sampling.rollout import Request, Rollout
-from offbeat.sampling.scene import Scene, Unusable
+from offbeat.sampling.scene import Scene
 from offbeat.seeds import seeded_globals
 
 
@@ -53,7 +54,7 @@ class LocalSampler:
                 self._scene = Scene(self._envs, assignment.spec, assignment.source.name)
             except Unusable as fault:
                 raise self._unusable(0, fault.env, fault.what, 0) from None
-            self._obs, self._began_with_a_mask = self._scene.seen, self._envs.masks_in_info()[0] is not None
+            self._obs = self._scene.seen
             self.close = stack.pop_all().close
 
     def submit(self, request: Request) -> None:
@@ -66,15 +67,13 @@ class LocalSampler:
         with threadpool_limits(1, "blas") if self._assignment.spec.senses.pictures else contextlib.nullcontext():
             rollout = self._play(request)
         self._check(rollout, request.steps_before)
-        if not (self._steps_taken or self._assignment.envs.start):
-            self._mention_late_masks()
         self._steps_taken += len(request.noise)
         return rollout
 
     def _play(self, request: Request) -> Rollout:
         noise, spec, scene = request.noise, self._assignment.spec, self._scene
         shape, layout = noise.shape[:2], spec.senses.seen
-        masks = np.ones((*shape, spec.action.options), bool) if spec.uses_masks else None
+        masks = None
         memory = self._actor.memory.copy() if spec.memory else None
         history = layout.zeros(shape[0] + 1, shape[1])
         actions, logp, rewards = np.zeros_like(noise), np.zeros(shape, np.float32), np.zeros(shape)
@@ -89,7 +88,8 @@ class LocalSampler:
             # An unusable observation stops here, before it can become an action. `_check` reports it.
             if t == shape[0] or not sample(obs, scene.masks, noise, actions, logp, t):
                 break
-            if masks is not None:
+            if len(scene.masks):
+                masks = np.ones((*shape, spec.action.options), bool) if masks is None else masks
                 masks[t] = scene.masks
             try:
                 obs, rewards[t], endings, idle, step_info = step(to_env(actions[t]))
@@ -122,14 +122,6 @@ class LocalSampler:
             masks=masks,
             memory=memory,
         )
-
-    def _mention_late_masks(self) -> None:
-        is_missed = not (self._began_with_a_mask or self._assignment.spec.uses_masks)
-        if is_missed and any(mask is not None for mask in self._envs.masks_in_info()):
-            notify(
-                f"{self._assignment.source.name} gives info['action_mask'] in step() but not in reset(), "
-                "so it is not used."
-            )
 
     def _check(self, rollout: Rollout, steps_before: int) -> None:
         """Raise for the earliest value that no learner could use."""

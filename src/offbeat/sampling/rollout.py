@@ -100,6 +100,15 @@ def side_by_side(parts: Sequence[Rollout]) -> Rollout:
         info=joined("info"),
         version=parts[0].version,
         normaliser=parts[0].normaliser,
-        masks=None if parts[0].masks is None else joined("masks"),
+        masks=_joined_masks(parts),
         memory=None if parts[0].memory is None else joined("memory", axis=0),
     )
+
+
+def _joined_masks(parts: Sequence[Rollout]) -> np.ndarray | None:
+    """A group whose environments have given no mask yet allowed every action."""
+    options = next((part.masks.shape[2] for part in parts if part.masks is not None), None)
+    if options is None:
+        return None
+    masks = [np.ones((*part.valid.shape, options), bool) if part.masks is None else part.masks for part in parts]
+    return np.concatenate(masks, axis=1)

@@ -5,38 +5,43 @@ from collections.abc import Callable
 import numpy as np
 
 from offbeat.envs.layout import Leaves
-from offbeat.envs.masks import MASK_PLACES, MaskReader, first_dead_end, mask_reader
-from offbeat.envs.stepping import Envs, Step
+from offbeat.envs.masks import MASK_PLACES, MaskReader, first_dead_end, gives_masks, mask_reader
+from offbeat.envs.stepping import Envs, Step, Unusable
 from offbeat.errors import InputError
 from offbeat.policies.spec import PolicySpec
 
 DEAD_END = "the action mask leaves no legal action"
 
 
-class Unusable(Exception):
-    def __init__(self, env: int, what: str) -> None:
-        self.env, self.what = env, what
-
-
-def required_masks(envs: Envs, env_name: str) -> MaskReader:
-    if (reader := mask_reader(envs, env_name)) is None:
+def masks_for(player: object, envs: Envs, env_name: str) -> MaskReader | None:
+    """The reader of the masks that a policy, or its spec, obeys in environments that have just been reset."""
+    if getattr(player, "needs_masks", False) and not gives_masks(envs):
         raise InputError(f"The policy was trained with action masks, but {env_name} gives none in {MASK_PLACES}.")
-    return reader
+    return mask_reader(envs, env_name) if getattr(player, "obeys_masks", True) else None
 
 
 class Scene:
-    """`seen` and `masks` are what to act on next, and `first` flags the episodes that begin there."""
+    """`seen` and `masks` are what to act on next, and `first` flags the episodes that begin there.
+
+    `masks` has no rows until the environment first gives one.
+    """
 
     def __init__(self, envs: Envs, spec: PolicySpec, env_name: str) -> None:
         self._envs, self._senses = envs, spec.senses
         self._has_float_images = any(own.leaf.dtype.kind == "f" for own in spec.senses.pictures)
         obs = envs.reset()
-        self._read_masks = required_masks(envs, env_name) if spec.uses_masks else None
+        self._read_masks = masks_for(spec, envs, env_name)
         self.first, self.masks = np.ones(envs.count, bool), np.empty((0, 0), bool)
         self._arrive(obs, None)
-        is_plain = spec.senses.is_identity and not (spec.uses_masks or spec.memory)
-        self.step: Callable[[Leaves], Step] = envs.step if is_plain else self._step
-        """Its observations are what is seen. Where nothing else is needed, it keeps no attribute up to date."""
+        self.step: Callable[[Leaves], Step] = self._step
+        """Its observations are what is seen. Where nothing else is needed, it keeps only `masks` up to date."""
+        if spec.senses.is_identity and not spec.memory:
+            self.step = envs.step if self._read_masks is None else self._step_with_masks
+
+    def _step_with_masks(self, actions: Leaves) -> Step:
+        step = self._envs.step(actions)
+        self._update_masks(step.obs)
+        return step
 
     def _step(self, actions: Leaves) -> Step:
         step, earlier = self._envs.step(actions), self.seen
@@ -53,9 +58,13 @@ class Scene:
 
     def _arrive(self, obs: Leaves, earlier: Leaves | None) -> None:
         self.seen = self._see(obs, earlier, self.first)
-        if self._read_masks is not None:
-            self.masks = self._read_masks(obs)
-            if (env := first_dead_end(self._envs.action_layout, self.masks)) is not None:
+        self._update_masks(obs)
+
+    def _update_masks(self, obs: Leaves) -> None:
+        masks = None if self._read_masks is None else self._read_masks(obs)
+        if masks is not None:
+            self.masks = masks
+            if (env := first_dead_end(self._envs.action_layout, masks)) is not None:
                 raise Unusable(env, DEAD_END)
 
     def _see(self, obs: Leaves, earlier: Leaves | None, first: np.ndarray, first_env: int = 0) -> Leaves:

@@ -11,11 +11,11 @@ import numpy as np
 from offbeat.envs.layout import Layout, Leaves
 from offbeat.envs.masks import first_dead_end
 from offbeat.envs.sources import EnvSource, open_envs
-from offbeat.envs.stepping import Envs, Step
+from offbeat.envs.stepping import Envs, Step, Unusable
 from offbeat.errors import RunError, notify
 from offbeat.intervals import margin95
 from offbeat.policies.policy import Play, Policy
-from offbeat.sampling.scene import DEAD_END, required_masks
+from offbeat.sampling.scene import DEAD_END, masks_for
 from offbeat.seeds import seeded_globals
 
 # An episode this long, with no limit given, is taken for one that never ends.
@@ -66,7 +66,7 @@ def score(
         played, returns, lengths = np.zeros_like(shares), np.zeros(envs.count), np.zeros_like(shares)
         results: list[tuple[float, float, float]] = []
         obs = envs.reset()
-        read_masks = required_masks(envs, source.name) if spec is not None and spec.uses_masks else None
+        read_masks = masks_for(spec or player, envs, source.name)
         while len(results) < episodes:
             if fault := envs.obs_layout.first_fault(obs):
                 raise _unusable(source, fault[1], lengths[fault[0]])
@@ -78,7 +78,10 @@ def score(
             actions = play(obs, lengths == 0, masks)
             if observer is not None:
                 observer.acting(envs, obs, actions, masks, played < shares)
-            step = envs.step(actions)
+            try:
+                step = envs.step(actions)
+            except Unusable as fault:
+                raise _unusable(source, fault.what, lengths[fault.env] + 1) from None
             obs = step.obs
             _add_step(step, returns, lengths, source)
             if observer is not None:

@@ -6,12 +6,12 @@ import os
 import pickle
 import queue
 import signal
-import sys
 import threading
 import time
 import traceback
 from multiprocessing.connection import Connection
 
+from offbeat import streams
 from offbeat.errors import InputError, RunError
 from offbeat.sampling.local import LocalSampler
 
@@ -31,11 +31,12 @@ def serve(descriptor: str) -> None:
     # A thread of its own, so that a lagged worker goes on while the learner is too busy to read.
     threading.Thread(target=_tell, args=(connection, outbox), daemon=True).start()
     try:
-        _answer_requests(inbox, outbox, is_dismissed)
+        with streams.forgiving_stdout(), streams.forgiving_stderr():
+            _answer_requests(inbox, outbox, is_dismissed)
     except BaseException as error:
-        outbox.put(pickle.dumps(error if isinstance(error, InputError | RunError) else traceback.format_exc()))
+        is_explained = isinstance(error, InputError | RunError | MemoryError)
+        outbox.put(pickle.dumps(error if is_explained else traceback.format_exc()))
         is_dismissed.wait()
-    sys.stdout.flush()
 
 
 def _answer_requests(inbox: Box, outbox: Box, is_dismissed: threading.Event) -> None:

@@ -125,7 +125,7 @@ def _receive(worker: _Worker) -> Rollout:
         answer = worker.connection.recv()
     except (EOFError, OSError):
         raise _death(worker) from None
-    if isinstance(answer, InputError | RunError):
+    if isinstance(answer, InputError | RunError | MemoryError):
         raise answer
     if isinstance(answer, str):
         raise RunError(f"Worker {worker.number} failed in the environment's code:\n\n{answer}")

@@ -1,0 +1,68 @@
+"""What Stable-Baselines3 and TRL call offbeat's settings, for the hint after an unknown one."""
+
+from collections.abc import Collection
+
+from offbeat.errors import did_you_mean
+
+_OURS = {
+    "Stable-Baselines3": {
+        "n_steps": "rollout_steps",
+        "total_timesteps": "steps",
+        "n_timesteps": "steps",
+        "n_envs": "envs",
+        "n_epochs": "epochs",
+        "batch_size": "minibatch_size",
+        "clip_range": "clip",
+        "ent_coef": "entropy_coef",
+        "vf_coef": "value_coef",
+        "normalize_advantage": "normalise_advantages",
+        "norm_obs": "normalise_obs",
+        "norm_reward": "scale_rewards",
+        "policy_kwargs": "hidden",
+        "net_arch": "hidden",
+        "activation_fn": "activation",
+        "log_std_init": "log_std",
+        "features_extractor_class": "encoder",
+        "n_stack": "frames",
+        "tensorboard_log": "tensorboard",
+        "eval_freq": "eval_every",
+        "n_eval_episodes": "eval_episodes",
+        "reward_threshold": "stop_at_return",
+        "info_keywords": "info_keys",
+        "buffer_size": "replay_size",
+        "verbose": "progress",
+        "progress_bar": "progress",
+    },
+    "TRL": {
+        "max_steps": "steps",
+        "num_generations": "group_size",
+        "max_completion_length": "max_new_tokens",
+        "max_prompt_length": "max_prompt_tokens",
+        "num_iterations": "updates_per_batch",
+        "beta": "kl_coef",
+        "epsilon": "clip_low",
+        "epsilon_high": "clip_high",
+        "scale_rewards": "advantage_scaling",
+        "mask_truncated_completions": "mask_cut_off",
+        "per_device_train_batch_size": "microbatch",
+        "reward_funcs": "reward",
+        "train_dataset": "prompts",
+        "eval_dataset": "eval_prompts",
+        "eval_steps": "eval_every",
+    },
+}
+
+
+def hint_for_setting(name: str, known: Collection[str], *, as_flag: bool = False) -> str:
+    """A sentence that offers the setting among `known` that `name` probably means, with a leading space, or nothing."""
+
+    def spelled(keyword: str) -> str:
+        return "--" + keyword.replace("_", "-") if as_flag else keyword
+
+    keyword = name.lstrip("-").replace("-", "_")
+    # Only `tune` has groups, and elsewhere TRL's names are too ordinary to be taken for its own.
+    library = "TRL" if "group_size" in known else "Stable-Baselines3"
+    ours = _OURS[library].get(keyword)
+    if ours in known or (not as_flag and ours in ("progress", "encoder")):  # those two are no settings, but keywords
+        return f" {library}'s {keyword} is {spelled(ours)!r} here."
+    return did_you_mean(name, map(spelled, known))

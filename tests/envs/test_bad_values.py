@@ -1,0 +1,97 @@
+"""Values that NumPy would silently reshape, round or wrap, and simulators that give nothing to learn from."""
+
+import warnings
+from functools import partial
+
+import envpool
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv, VectorObservationWrapper
+from helpers import SMALL, metrics
+from toys import Toy
+
+import offbeat
+
+VECTOR, BYTES = spaces.Box(-9, 9, (3,)), spaces.Box(0, 255, (2,), np.uint8)
+
+
+class Slipping(Toy):
+    """Returns `wrong` at the 40th step of its life."""
+
+    def __init__(self, space, wrong):
+        super().__init__(length=7)
+        self.observation_space, self.wrong = space, wrong
+
+    def observe(self):
+        return self.wrong if self.lifetime == 40 else self.observation_space.sample()
+
+
+@pytest.mark.parametrize(
+    ("space", "wrong", "told"),
+    [
+        (VECTOR, 1.0, r"observation has shape \(\), but its space says \(3,\)"),
+        (VECTOR, np.ones(1, np.float32), r"observation has shape \(1,\)"),
+        (VECTOR, [[1, 2, 3]], r"observation has shape \(1, 3\)"),
+        (spaces.Box(0, 1, (2, 3)), np.ones(3), r"observation has shape \(3,\)"),
+        (spaces.Dict(arm=VECTOR), {"arm": [2.0]}, r"observation\['arm'\] has shape \(1,\)"),
+        (spaces.Discrete(5), 2.5, "observation is 2.5"),
+        (BYTES, np.array([300, 1]), r"observation is \[300   1\]"),
+    ],
+)
+def test_a_late_observation_of_the_wrong_form_stops_the_run(space, wrong, told):
+    env = partial(Slipping, space, wrong)
+    with pytest.raises(offbeat.RunError, match=f"unusable value: {told}.* in environment 0 at its step 40"):
+        offbeat.train(env, steps=256, out="run", **SMALL)
+    assert metrics("run")[-1]["steps"] == 64
+    with pytest.raises(offbeat.RunError, match=f"{told}.* at step 5 of an evaluation episode"):
+        offbeat.evaluate("run", env=env)
+
+
+def test_so_does_a_vector_environments():
+    class Narrowing(VectorObservationWrapper):
+        calls = 0
+
+        def observations(self, obs):
+            self.calls += 1
+            return obs[:, :1] if self.calls == 20 else obs
+
+    envs = Narrowing(SyncVectorEnv([partial(Slipping, VECTOR, np.zeros(3, np.float32))] * 2))
+    with pytest.raises(offbeat.RunError, match=r"has shape \(2, 1\), not \(2, 3\)"):
+        offbeat.train(envs, steps=256, **SMALL)
+
+
+def test_an_asynchronous_envpool_is_refused():
+    with pytest.raises(offbeat.InputError, match="asynchronous envpool"):
+        offbeat.train("envpool:CartPole-v1", env_kwargs={"batch_size": 2}, envs=4)
+    with pytest.raises(offbeat.InputError, match="asynchronous envpool"):
+        offbeat.train("envpool:CartPole-v1", env_kwargs={"batch_size": 1}, envs=4)
+    with pytest.raises(offbeat.InputError, match="asynchronous envpool"):
+        offbeat.train(envpool.make("CartPole-v1", env_type="gymnasium", num_envs=4, batch_size=2))
+
+
+def test_a_reward_that_is_always_0_is_told_early():
+    class Unpaid(Toy):
+        def reward(self, action):
+            return 0.0
+
+    with pytest.warns(UserWarning, match="Every reward of Unpaid has been 0 for 96 steps"):
+        offbeat.train(Unpaid, steps=384, callback=lambda row: row["steps"] < 96, **SMALL)
+    with warnings.catch_warnings(action="error"):
+        offbeat.train(Toy, steps=384, **SMALL)
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1e-20])
+def test_observations_in_a_tiny_unit_are_learned(unit):
+    class Faint(Toy):
+        observation_space = spaces.Box(-1, 1, (3,))
+
+        def observe(self):
+            self.cue = self.np_random.choice([-1, 1])
+            return np.float32([unit * self.cue, 0, 0.1])
+
+        def reward(self, action):
+            return float(action == (self.cue > 0))
+
+    run = offbeat.train(Faint, steps=6000, progress=False)
+    assert offbeat.evaluate(run, env=Faint).mean_return == 5
