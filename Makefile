@@ -21,6 +21,7 @@ lint: .venv/has-test .venv/has-lint
 installs: .venv/has-test
 	$(BIN)/python tests/installs.py python3.11 wheel
 	$(BIN)/python tests/installs.py python3.13 git
+	$(BIN)/python tests/installs.py python3.11 floors
 
 benchmarks: .venv/has-all
 	for script in speed time_to_return engines learning audit_speed audit_accuracy cloning cloning_speed handover \

@@ -1,6 +1,7 @@
 """Installs the last commit as a user would, outside the checkout, and uses the core alone and then each extra alone.
 
-It fetches the newest versions, which are gigabytes, so CI leaves it out: run `make installs` before a release.
+It fetches the newest versions or, with `floors`, the oldest that pyproject.toml allows. Those are gigabytes, so CI
+leaves it out: run `make installs` before a release.
 """
 
 import argparse
@@ -9,12 +10,15 @@ import sys
 import tempfile
 from pathlib import Path
 
+from pyarrow import csv, parquet
+
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT / "benchmarks"))
 
 from kinds import KINDS, write_inputs  # noqa: E402
 from sealed import sealed  # noqa: E402
 
+GIT_URL = f"git+{ROOT.as_uri()}"
 SHORT = "--steps 64 --envs 2"
 CORE = [
     "--help",
@@ -25,9 +29,17 @@ CORE = [
     f"train CartPole-v1 {SHORT} --memory gru --lag 1 --out lagged",
     "audit lagged --out audit.html",
     "bias",
+    "report cart lagged --out both.html",
 ]
 EXTRAS = {
-    "data": ["record cart --episodes 2 --out cart-v0", "clone cart-v0 --steps 20"],
+    "data": [
+        "record cart --episodes 2 --out cart-v0",
+        "clone cart-v0 --steps 20",
+        "clone demos.parquet --steps 20",
+        f"train sim.py:Pictured {SHORT} --out pictured",
+        "record pictured --env sim.py:Pictured --episodes 4 --out pictured-v0",
+        "clone pictured-v0 --env sim.py:Pictured --steps 2",
+    ],
     "envs": [
         f"train {own} {SHORT}"
         for own in (
@@ -59,12 +71,32 @@ def install(venv, *words):
     subprocess.run([venv / "bin" / "python", "-m", "pip", "install", "--quiet", "--no-compile", *words], check=True)
 
 
-def walk(python, source, pins, home):
-    core, url = home / "core", f"git+{ROOT.as_uri()}"
-    subprocess.run([python, "-m", "venv", core], check=True)
-    subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", home, url], check=True)
-    sources = {"wheel": next(home.glob("*.whl")).as_uri(), "git": url}
+def prepare(home):
+    """Builds the wheel, whose path it returns, and writes the files that the commands name."""
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", home, GIT_URL], check=True)
     write_inputs(home)
+    parquet.write_table(csv.read_csv(home / "demos.csv"), home / "demos.parquet")
+    return next(home.glob("*.whl"))
+
+
+def walk_floors(python, home):
+    """pip cannot choose the lowest versions, so uv does. An extra may need more than the core's floor of a package."""
+    wheel, tools = prepare(home), home / "tools"
+    subprocess.run([python, "-m", "venv", tools], check=True)
+    install(tools, "uv")
+    uv = [tools / "bin" / "uv", "--quiet"]
+    for name, commands in {"core": CORE, **EXTRAS}.items():
+        venv, extra = home / name, [] if name == "core" else ["--extra", name]
+        subprocess.run([*uv, "venv", "--python", tools / "bin" / "python", venv], check=True)
+        lowest = ["--resolution", "lowest-direct", "--requirements", ROOT / "pyproject.toml", *extra]
+        subprocess.run([*uv, "pip", "install", "--python", venv, *lowest], check=True)
+        subprocess.run([*uv, "pip", "install", "--python", venv, "--no-deps", wheel], check=True)
+        yield from (offbeat(venv, words, home) for words in commands)
+
+
+def walk(python, source, pins, home):
+    core, sources = home / "core", {"wheel": prepare(home).as_uri(), "git": GIT_URL}
+    subprocess.run([python, "-m", "venv", core], check=True)
     install(core, f"offbeat @ {sources[source]}", *pins)
     yield from (offbeat(core, words, home) for words in CORE)
     yield from (offbeat(core, own[0], home, status=2) for own in EXTRAS.values())
@@ -79,8 +111,14 @@ def walk(python, source, pins, home):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python")
-    parser.add_argument("source", choices=["wheel", "git"], help="the other is tried last, with the core alone")
+    parser.add_argument("source", choices=["wheel", "git", "floors"], help="wheel or git also tries the other, last")
     parser.add_argument("pins", nargs="*", help="such as torch==2.13.0")
     arguments = parser.parse_args()
+    if arguments.source == "floors" and arguments.pins:
+        parser.error("floors takes no pins")
     with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(not all(list(walk(arguments.python, arguments.source, arguments.pins, Path(scratch)))))
+        if arguments.source == "floors":
+            results = walk_floors(arguments.python, Path(scratch))
+        else:
+            results = walk(arguments.python, arguments.source, arguments.pins, Path(scratch))
+        sys.exit(not all(list(results)))
