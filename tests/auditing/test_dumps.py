@@ -140,10 +140,60 @@ def test_other_trainers_names(names):
     assert numbers(audit_of(jsonl(rows))) == EXPECTED
 
 
-def test_shared_padding_without_a_mask_gets_a_warning():
-    arrays = padded(filler=0.0)
-    with pytest.warns(UserWarning, match="If that is padding, give a mask"):
-        offbeat.audit(arrays["logp_train"], arrays["logp_sampler"])
+@pytest.mark.parametrize("filler", [0.0, 1.0, -100.0, np.nan])
+@pytest.mark.parametrize("edge", ["left", "right"])
+def test_shared_padding_without_a_mask_is_left_out(filler, edge):
+    arrays = padded(filler)
+    shifts = arrays.pop("mask").sum(axis=1) if edge == "right" else 0 * arrays.pop("mask")[:, 0]
+    for name in ("logp_train", "logp_sampler"):
+        arrays[name] = [np.roll(row, shift) for row, shift in zip(arrays[name], shifts, strict=True)]
+    with pytest.warns(UserWarning, match=f"{12 * 70 - len(TOKENS)} entries are left out"):
+        assert numbers(offbeat.audit(arrays)) == EXPECTED
+
+
+@pytest.mark.filterwarnings("error")
+def test_tokens_that_both_sides_are_sure_of_are_not_padding():
+    rng = np.random.default_rng(0)
+    train = -rng.exponential(1, (40, 50))
+    sampler = train * rng.uniform(0.99, 1.01, train.shape)
+    confident, fixed_opening = rng.random(train.shape) < 0.9, np.arange(50) < 6
+    for is_certain in (confident, fixed_opening):
+        assert offbeat.audit(np.where(is_certain, 0, train), np.where(is_certain, 0, sampler)).tokens == 2000
+    is_certain = np.hstack([confident, np.ones((40, 100), bool)])
+    with pytest.warns(UserWarning, match="left out"):
+        assert 1000 < offbeat.audit(*(np.where(is_certain, 0, np.tile(x, 3)) for x in (train, sampler))).tokens <= 2000
+    arrays = padded(0.0)
+    assert offbeat.audit(arrays | {"mask": np.ones((12, 70))}).tokens == 12 * 70
+
+
+def with_the_samplers_sixth(value):
+    return changed(ROWS, 0, logp_sampler=[*ROWS[0]["logp_sampler"][:5], value, *ROWS[0]["logp_sampler"][6:]])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        lambda: jsonl(with_the_samplers_sixth(None)),
+        lambda: jsonl(with_the_samplers_sixth(np.nan)),
+        lambda: jsonl(with_the_samplers_sixth(-np.inf)),
+        lambda: json.dumps(with_the_samplers_sixth("NaN")),
+        lambda: jsonl(changed(TOKENS, 5, logp_sampler=None)),
+        lambda: table(changed(TOKENS, 5, logp_sampler="")),
+        lambda: table(changed(TOKENS, 5, logp_sampler="NA"), ";", ","),
+        lambda: table(changed(TOKENS, 5, logp_sampler="nan"), "\t"),
+        lambda: table(changed(TOKENS, 5, logp_sampler="", logp_train="")),
+    ],
+)
+def test_a_missing_value_however_it_is_spelled(content):
+    result = audit_of(content())
+    assert (result.cause, result.tokens, result.missing_tokens) == ("temperature", len(TOKENS), 1)
+
+
+@pytest.mark.parametrize("field", ["mask", "sequence"])
+def test_a_field_that_only_late_tokens_have_is_not_dropped(field):
+    early = jsonl([{"logp_train": -1.0, "logp_sampler": -1.1, "note": "x" * 1000}]) * 10_000
+    with pytest.raises(offbeat.InputError, match=f"line 1: .*{field}"):
+        audit_of(early + jsonl([{"logp_train": -1.0, "logp_sampler": 0.0, field: 0}]))
 
 
 def test_masks_apply_together():
@@ -198,7 +248,7 @@ def changed(rows, index, **cells):
         (jsonl(changed(ROWS, 1, logp_train=["high"])), "line 2: logp_train holds 'high', which is not a number"),
         (jsonl(ROWS[:3]) + "{oops\n" + jsonl(ROWS[3:]), "line 4: not valid JSON"),
         (jsonl([{"logp_train": [-1], "logp_sampler": [-1], "mask": [0]}]), "every sequence is empty or masked"),
-        (table(changed(TOKENS, 5, logp_sampler="")), "line 7: logp_sampler is empty"),
+        (table(changed(TOKENS, 5, logp_train="")), "line 7: logp_train is empty"),
         (table(changed(TOKENS, 5, position=4)), "line 7: its sequence already has a position 4"),
         (table(changed(TOKENS, 5, logp_sampler="-0,5")), "line 7: 6 cells, but the header names 5"),
         (pickle.dumps(ROWS), "is a pickle"),

@@ -58,9 +58,12 @@ def test_each_process_has_its_own_file_and_the_audit_reads_them_all():
     assert [(own.low, own.tokens, own.mean_gap) for own in offbeat.audit("dumps").by_step] == [(0, 2, 0), (1, 2, 0.5)]
 
 
-def test_a_nan_is_kept_as_a_finding():
-    offbeat.Recorder("dumps").add([[-1, -2]], [[-1, np.nan]])
-    assert offbeat.audit("dumps").cause == "placeholder"
+@pytest.mark.parametrize("value", [np.nan, None, -np.inf])
+def test_a_missing_value_keeps_its_place_and_is_counted(value):
+    offbeat.Recorder("dumps").add([[-1, -2, -3]], [[-1.5, value, -3.5]])
+    assert recorded()[0]["logp_sampler"] == [-1.5, None, -3.5]
+    result = offbeat.audit("dumps")
+    assert (result.is_bug, result.missing_tokens, result.estimates["mean_gap"].value) == (False, 1, 0.5)
 
 
 @pytest.mark.parametrize("shape", [(3, 4), (2, 5)])

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -6,6 +7,9 @@ import pytest
 from planted import plant, synthetic_bank
 
 import offbeat
+from offbeat.auditing.dumps import read_dump
+from offbeat.auditing.inspection import inspect
+from offbeat.auditing.telling import as_text
 
 BANK = synthetic_bank(np.random.default_rng(0), rows=500)
 NASTY = "<img src=x onerror=document.title='ran'>\x1b[2J[red]"
@@ -36,8 +40,47 @@ def test_strict_in_python_raises_with_the_result():
     assert raised.value.result.is_bug
 
 
+def test_strict_fails_on_a_fault_with_no_name_but_not_on_little_data():
+    train, sampler = -np.random.default_rng(0).exponential(1, (2, 30, 40))
+    with pytest.raises(offbeat.RunError, match="unrelated") as raised:
+        offbeat.audit(train, sampler, strict=True)
+    assert raised.value.result.cause == "unknown"
+    assert offbeat.audit(train[:1], sampler[:1], strict=True).cause == "unknown"
+
+
+@pytest.mark.parametrize("source", ["dump.html", "./folder/../dump.html", "folder/link.jsonl", "folder"])
+def test_the_page_never_replaces_the_dump(cli, source):
+    content = Path(dump("match")).rename("dump.html").read_bytes()
+    Path("folder").mkdir()
+    Path("folder/link.jsonl").symlink_to("../dump.html")
+    result = cli("audit", source, "--out", "dump.html")
+    assert (result.status, Path("dump.html").read_bytes()) == (2, content)
+    assert "part of the audit's input" in result.err
+    for _ in range(2):
+        assert cli("audit", source, "--out", "folder/audit.html").status == 0
+
+
+def test_the_page_never_replaces_the_prompts_or_the_runs_report():
+    Path("run/logprobs").mkdir(parents=True)
+    for name in ("run/config.json", "run/report.html"):
+        Path(name).write_text("{}")
+    for given in ({"source": "run"}, {"server": "http://127.0.0.1:1", "prompts": "run/report.html"}):
+        with pytest.raises(offbeat.InputError, match="part of the audit's input"):
+            offbeat.audit(**given, out="run/report.html")
+
+
+def test_a_password_in_the_source_is_shown_nowhere(cli):
+    url = "http://me:hunter2@127.0.0.1:1/v1"
+    result = inspect(replace(read_dump(dump("drift")), name=url), 2.0, Path("audit.html"), strict=False)
+    assert result.source == "http://me:***@127.0.0.1:1/v1"
+    assert "hunter2" not in as_text(result) + Path("audit.html").read_text()
+    refusal = cli("audit", url)
+    assert refusal.status == 2
+    assert "--server" in refusal.err and "hunter2" not in refusal.err
+
+
 def test_the_terminal_gets_every_table_and_no_control_character(cli):
-    shown = cli("audit", dump("drift")).out
+    shown = cli("audit", Path(dump("drift")).rename("\x1b[2J.jsonl"), "--out", "\x1b[2J.html").out
     for part in ("ESS, by sequence", "By position", "By step", "seq_mask drops", "Cause: drift", "In verl:", "In TRL:"):
         assert part in shown
     assert "\x1b" not in shown

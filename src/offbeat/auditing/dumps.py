@@ -13,12 +13,14 @@ import numpy as np
 
 from offbeat.auditing import fields
 from offbeat.auditing.arrays import rows_of
+from offbeat.auditing.padding import find_padding, without_padding
 from offbeat.auditing.parts import Part, parts_of
 from offbeat.data.blocks import Block, canonical
 from offbeat.data.tables import EmptyTable, is_table, read_blocks
 from offbeat.errors import InputError, memory_explained, notify
 from offbeat.mismatch.fingerprints import ROUNDING_ABOVE_ZERO
 from offbeat.mismatch.paired import Paired
+from offbeat.redaction import redacted
 from offbeat.runs.folder import RunFolder
 from offbeat.storage import is_partial
 
@@ -43,6 +45,8 @@ class Dump:
 
 @within_memory
 def read_dump(name: str | os.PathLike) -> Dump:
+    if "://" in (given := os.fspath(name)):
+        raise InputError(f"{redacted(given)} is a URL, not a file. Download it or, for a running server, use --server.")
     path = Path(name).expanduser()
     if RunFolder(path).checkpoint.is_file() and not RunFolder(path).logprobs.is_dir():
         raise InputError(f"{path} has no mismatch to audit. Only `tune`, and `train` with --lag, have one.")
@@ -71,6 +75,10 @@ def dump_of_arrays(arrays: Mapping[str, Any]) -> Dump:
     return _joined("the arrays", parts_of([Block("the arrays", "row", range(count), columns)], np.nan))
 
 
+def files_in(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.rglob("*") if is_table(file) and not is_partial(file))
+
+
 def _parts_of_file(path: Path) -> Iterator[Part]:
     # prime-rl keeps the step in the folder's name.
     step = re.fullmatch(r"(?:global_)?step_(\d+)", path.resolve().parent.name)
@@ -78,7 +86,7 @@ def _parts_of_file(path: Path) -> Iterator[Part]:
 
 
 def _parts_of_folder(folder: Path) -> Iterator[Part]:
-    files, skipped = sorted(own for own in folder.rglob("*") if is_table(own) and not is_partial(own)), []
+    files, skipped = files_in(folder), []
     for file in files:
         parts = _parts_of_file(file)
         try:
@@ -105,10 +113,12 @@ def _joined(name: str, all_parts: Iterable[Part]) -> Dump:
         None if np.isnan(steps).all() else steps,
         any(part.is_control for part in parts),
     )
+    may_be_padded = not paired.is_control and not any(part.has_mask for part in parts)
+    if may_be_padded and (is_padding := find_padding(paired, name)) is not None:
+        return _joined(name, without_padding(parts, is_padding))
     dump = Dump(name, paired, firsts, origins)
     _check_logs(dump, "trainer", paired.logp_train)
     _check_logs(dump, "sampler", paired.logp_sampler)
-    _mention_padding(dump)
     return dump
 
 
@@ -133,20 +143,3 @@ def _check_logs(dump: Dump, side: str, values: np.ndarray) -> None:
         f"{dump.origin(first)[0]}: the {side}'s values, such as {high[first]:g}, are never negative, so they look "
         f"like {kind} rather than log-probabilities. {fix}."
     )
-
-
-def _mention_padding(dump: Dump) -> None:
-    """Padding that both sides share has no gap, so no test sees it, but it dilutes every estimate."""
-    paired = dump.paired
-    if paired.is_control or np.ptp(paired.lengths) or paired.lengths[0] < 8:
-        return
-    train, sampler = (side.reshape(len(paired.lengths), -1) for side in (paired.logp_train, paired.logp_sampler))
-    for edge in (slice(4), slice(-4, None)):
-        values = np.hstack([train[:, edge], sampler[:, edge]])
-        is_flat = (values == values[:, :1]).all(axis=1)
-        if is_flat.mean() >= 0.25 and train.min() != train.max():
-            notify(
-                f"{is_flat.sum():,} sequences in {dump.name} begin or end with a run of {values[is_flat][0, 0]:g} on "
-                "both sides. If that is padding, give a mask, or the gap will look smaller than it is."
-            )
-            return

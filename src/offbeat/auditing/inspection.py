@@ -15,6 +15,7 @@ from offbeat.auditing.telling import as_page
 from offbeat.errors import InputError, RunError
 from offbeat.mismatch import diagnostics
 from offbeat.mismatch.causes import BUGS, Verdict, diagnose
+from offbeat.redaction import redacted
 
 _WORST_SHOWN = 5
 
@@ -35,9 +36,10 @@ def inspect(
         evidence=verdict.evidence,
         remedy=("This is a bug, and no importance weight repairs it. " if is_bug else "") + verdict.remedy,
         details=verdict.details,
-        source=dump.name,
+        source=redacted(dump.name) if "://" in dump.name else dump.name,
         sequences=len(dump.paired.lengths),
         tokens=len(dump.paired.logp_train),
+        missing_tokens=totals.missing_tokens,
         estimates=estimates,
         by_position=totals.by_position,
         by_probability=totals.by_probability,
@@ -51,6 +53,8 @@ def inspect(
         storage.write_atomically(path, as_page(result))
     if strict and is_bug:
         raise RunError(f"The audit found a bug: {result.cause}. {result.summary}", result)
+    if strict and verdict.is_unexplained:
+        raise RunError(f"The audit found a fault that it cannot name. {result.summary}", result)
     return result
 
 
@@ -76,6 +80,6 @@ def _worst(dump: Dump, totals: diagnostics.Totals) -> list[Suspect]:
         position, length = int(np.abs(own.log_ratio).argmax()), len(own.logp_train)
         values = (float(side[position]) for side in (own.logp_train, own.logp_sampler))
         train, sampler = (value if math.isfinite(value) else None for value in values)
-        rms = math.sqrt(totals.squared_gap[sequence] / length)
+        rms = math.sqrt(totals.squared_gap[sequence] / max(1, totals.scored[sequence]))
         suspects.append(Suspect(sequence, *dump.origin(sequence), length, rms, position, train, sampler))
     return suspects

@@ -15,16 +15,16 @@ MOST_TOKENS_KEPT_A_STEP, MOST_ACTIONS_KEPT_A_STEP = 4096, 256
 _LOGGED = ("k1", "k3", "mean_weight", "token_ess", "sequence_ess")
 
 
-def paired_of(logp_train: Sequence[np.ndarray], logp_sampler: Sequence[np.ndarray]) -> Paired:
+def paired_of(logp_train: Sequence[np.ndarray], logp_sampler: Sequence[np.ndarray], is_control: bool = False) -> Paired:
     train, sampler = (np.concatenate(side, dtype=np.float64) for side in (logp_train, logp_sampler))
-    return Paired(train, sampler, np.array([len(own) for own in logp_train]))
+    return Paired(train, sampler, np.array([len(own) for own in logp_train]), is_control=is_control)
 
 
 class MismatchLog:
     """`steps` is the checkpoint's. Files from after that are of lost updates."""
 
     def __init__(self, folder: Path, steps: int, *, is_control: bool = False) -> None:
-        self.folder, self._step = folder, steps
+        self.folder, self._step, self._is_control = folder, steps, is_control
         self._names = fields.DENSITIES if is_control else ("logp_train", "logp_sampler")
         self._most = MOST_ACTIONS_KEPT_A_STEP if is_control else MOST_TOKENS_KEPT_A_STEP
         self._lines: list[bytes] = []
@@ -36,12 +36,16 @@ class MismatchLog:
 
     def add(self, logp_train: Sequence[np.ndarray], logp_sampler: Sequence[np.ndarray], step: int) -> dict[str, float]:
         """Take a step's sequences, and return its metrics. They are of the raw weights, before any clipping."""
-        paired, self._step = paired_of(logp_train, logp_sampler), step
+        paired, self._step = paired_of(logp_train, logp_sampler, self._is_control), step
         for index in paired.first_tokens(np.random.default_rng(step).permutation(len(logp_train)), self._most):
             row = {self._names[0]: logp_train[index], self._names[1]: logp_sampler[index], "step": step}
             self._lines.append(orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE))
-        estimates = diagnostics.estimates(diagnostics.totals_of(paired, 2.0))
-        return {f"mismatch_{name}": estimates[name].value for name in _LOGGED}
+        totals = diagnostics.totals_of(paired, 2.0)
+        estimates = diagnostics.estimates(totals)
+        metrics = {f"mismatch_{name}": estimates[name].value for name in _LOGGED}
+        if totals.missing_tokens:
+            metrics["mismatch_missing_tokens"] = totals.missing_tokens
+        return metrics
 
     def flush(self) -> None:
         """Write the steps since the last call. It goes before each checkpoint."""

@@ -25,6 +25,7 @@ class Part:
     steps: np.ndarray
     origin: Block
     is_control: bool = False
+    has_mask: bool = False
 
 
 def parts_of(blocks: Iterable[Block], default_step: float) -> Iterator[Part]:
@@ -59,7 +60,7 @@ def _from_sequence_rows(block: Block, default_step: float) -> Part:
         kept = mask if kept is None else kept & mask
     text = fields.first_of(fields.TEXT, block)
     origin = replace(block, columns={"text": [_opening(cell) for cell in block.columns[text]]} if text else {})
-    return _part(train, sampled, kept, lengths, _steps(block, default_step), origin)
+    return masked_part(train, sampled, kept, lengths, _steps(block, default_step), origin)
 
 
 def _unbatched(block: Block) -> Block:
@@ -86,19 +87,22 @@ def _from_token_rows(blocks: Iterator[Block], first: Block, default_step: float)
     """A sequence's rows may be anywhere in the file, so the whole of it is gathered first."""
     trainer, sampler = fields.sides_of(first)
     label, position, text = (fields.first_of(names, first) for names in (fields.SEQUENCE, fields.POSITION, fields.TEXT))
-    masks, numbering = [name for name in fields.MASKS if name in first.columns], _Numbering()
+    numbering, layout = _Numbering(), _layout_fields(first)
     pieces = []
     words: list[Any] = []
     for block in blocks:
-        if absent := {trainer, sampler, label, position, *masks} - {None, *block.columns}:
-            raise block.refuse(0, f"the field {absent.pop()!r} is missing.")
+        if absent := {trainer, sampler, *layout} - block.columns.keys():
+            raise block.refuse(0, f"the field {min(absent)!r} is missing.")
+        if late := _layout_fields(block) - layout:
+            raise first.refuse(0, f"the field {min(late)!r} is missing, though later rows have it. Fill it in.")
         kept, row_ends = np.ones(len(block), bool), np.arange(1, len(block) + 1)
-        for name in masks:
+        for name in sorted(layout.intersection(fields.MASKS)):
             kept &= _as_mask(block.numbers(name), name, block, row_ends)
         steps = _steps(block, default_step)
         labels = numbering.of(block.columns[label] if label else [None] * len(block), steps)
         positions = _filled(block, position, np.ones(len(block), bool)) if position else np.zeros(len(block))
-        sides = _filled(block, trainer, kept), _filled(block, sampler, kept)
+        sampled = block.numbers(sampler)  # pandas writes a NaN as an empty cell, and orjson as null
+        sides = _filled(block, trainer, kept & ~np.isnan(sampled)), sampled
         pieces.append((*sides, kept, labels, positions.astype(np.float32), np.asarray(block.places, np.int32)))
         if text and text in block.columns and len(words) < _WORDS_KEPT:
             words.extend(block.columns[text])
@@ -127,7 +131,14 @@ def _from_token_rows(blocks: Iterator[Block], first: Block, default_step: float)
     openings = (order[start : start + min(length, 20)] for start, length in zip(starts, lengths, strict=True))
     texts = {"text": [_opening([words[row] for row in rows if row < len(words)]) for rows in openings]} if words else {}
     origin = replace(first, places=places[order[starts]].tolist(), columns=texts)
-    return _part(train[order], sampled[order], kept[order], lengths, steps, origin)
+    mask = kept[order] if layout.intersection(fields.MASKS) else None
+    return masked_part(train[order], sampled[order], mask, lengths, steps, origin)
+
+
+def _layout_fields(block: Block) -> set[str]:
+    """The fields of a table of tokens that say which tokens count, and where each belongs."""
+    chosen = {fields.first_of(fields.SEQUENCE, block), fields.first_of(fields.POSITION, block), *fields.MASKS}
+    return {name for name in block.columns if name in chosen}
 
 
 class _Numbering:
@@ -153,7 +164,7 @@ class _Numbering:
         return next(((int(own.argmax()), name) for name, own in lacking.items() if own.any() and not own.all()), None)
 
 
-def _part(
+def masked_part(
     train: np.ndarray,
     sampled: np.ndarray,
     kept: np.ndarray | None,
@@ -161,6 +172,7 @@ def _part(
     steps: np.ndarray,
     origin: Block,
 ) -> Part:
+    """The tokens that are `kept`, which is None where no mask was given, and the sequences that still have any."""
     if kept is not None and not kept.all():
         lengths = np.diff(np.concatenate([[0], kept.cumsum()])[lengths.cumsum()], prepend=0)
         train, sampled = train[kept], sampled[kept]
@@ -169,11 +181,11 @@ def _part(
         texts = {name: [cells[row] for row in rows] for name, cells in origin.columns.items()}
         origin = replace(origin, places=[origin.places[row] for row in rows.tolist()], columns=texts)
         lengths, steps = lengths[rows], steps[rows]
-    return Part(train, sampled, lengths, steps, origin)
+    return Part(train, sampled, lengths, steps, origin, has_mask=kept is not None)
 
 
 def _filled(block: Block, name: str, needed: np.ndarray) -> np.ndarray:
-    """An empty cell is a hole in the file. A written NaN is the trainer's or the sampler's own, and a finding."""
+    """A column that may have no empty cell in the `needed` rows. A written NaN is no hole in the file, but a value."""
     values = block.numbers(name)
     for row in np.flatnonzero(np.isnan(values) & needed).tolist():
         if str(block.columns[name][row]).strip().lower() != "nan":

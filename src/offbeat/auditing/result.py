@@ -36,6 +36,8 @@ class Audit:
     source: str
     sequences: int
     tokens: int
+    missing_tokens: int
+    """Those of them that lack a log-probability on either side, and so enter no estimate."""
     estimates: dict[str, Estimate]
     by_position: list[Bin]
     by_probability: list[Bin]

@@ -38,7 +38,11 @@ def as_text(audit: Audit) -> str:
         parts.append(f"{title}\n{plain_table(header, rows[::-stride][::-1])}")
     verdict = [f"Cause: {audit.cause}. {audit.summary}", *(f"Evidence: {line}" for line in audit.evidence)]
     lines = [textwrap.fill(line, 100, subsequent_indent="  ") for line in (*verdict, f"Remedy: {audit.remedy}")]
-    parts.append("\n".join([*lines, *_trainer_settings(audit), *([f"Report: {audit.report}"] if audit.report else [])]))
+    parts.append(
+        "\n".join(
+            [*lines, *_trainer_settings(audit), *([printable(f"Report: {audit.report}")] if audit.report else [])]
+        )
+    )
     return "\n\n".join(parts)
 
 

@@ -1,13 +1,16 @@
 """`audit`, of a dump or of a running server."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from offbeat import settings, storage
+from offbeat.auditing.dumps import files_in
 from offbeat.auditing.inspection import dump_of, inspect
 from offbeat.auditing.result import Audit
 from offbeat.errors import InputError, import_extra
 from offbeat.language.config import ProbeConfig
+from offbeat.runs.folder import RunFolder
 
 
 def audit(
@@ -32,7 +35,7 @@ def audit(
         step: the training step of all the arrays' sequences, or of each.
         C: the bound at which to show what each correction would clip or drop.
         out: an HTML file for the report.
-        strict: raise RunError if the cause is a bug. The error's `result` is the audit.
+        strict: raise RunError if the cause is a bug, or an unknown fault. The error's `result` is the audit.
         probe: instead of a source, `server` and `model`, and the flags of `offbeat audit --help` that go with them.
     """
     C = settings.convert("C", C, float, {"at least": 1})
@@ -41,9 +44,21 @@ def audit(
     path, config = None if out is None else storage.page_path(out), settings.build(ProbeConfig, probe)
     if config.server is None and probe:
         raise InputError(f"{min(probe)} is for auditing a server. Give --server URL too, or leave it out.")
+    if path is not None and path.exists():
+        _refuse_to_replace_an_input(path, source, config.prompts)
     if config.server is None:
         return inspect(dump_of(source, arrays), C, path, strict)
     if source is not None or arrays:
         raise InputError("Both a server and log-probabilities are given. Audit one or the other.")
     dump, amend = import_extra("offbeat.language.probing", "language").probe_server(config)
     return inspect(dump, C, path, strict, amend)
+
+
+def _refuse_to_replace_an_input(page: Path, *given: Any) -> None:
+    """A table's content decides its format, so a file whose name ends in .html, or a link to one, can be an input."""
+    for path in (Path(name).expanduser() for name in given if isinstance(name, str | os.PathLike)):
+        inputs = files_in(path) if path.is_dir() else [path]
+        if RunFolder(path).config.is_file() and RunFolder(path).logprobs.is_dir():
+            inputs.append(RunFolder(path).report)
+        if any(file.exists() and file.samefile(page) for file in inputs):
+            raise InputError(f"out (--out) is {str(page)!r}, which is part of the audit's input. Give another name.")

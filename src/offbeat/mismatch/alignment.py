@@ -40,12 +40,19 @@ class Slips:
     """Whether the part before the slip is itself clearly aligned."""
 
 
+def aligned_gaps(paired: Paired) -> np.ndarray:
+    """The absolute log-ratios, and NaN at missing tokens."""
+    return np.where(paired.is_scored, np.abs(paired.log_ratio), np.nan)
+
+
 def lagged_gaps(paired: Paired, lag: int) -> np.ndarray:
-    """|logp_train[i] - logp_sampler[i + lag]|, and NaN where that leaves the sequence or is not finite."""
+    """|logp_train[i] - logp_sampler[i + lag]|, and NaN where that leaves the sequence or either value is missing."""
     partner = paired.positions + lag
-    with np.errstate(invalid="ignore"):
-        gaps = np.abs(paired.logp_train - np.roll(paired.logp_sampler, -lag))
-    gaps[(partner < 0) | (partner >= np.repeat(paired.lengths, paired.lengths)) | np.isinf(gaps)] = np.nan
+    train, sampler = (
+        np.where(paired.is_usable(side), side, np.nan) for side in (paired.logp_train, paired.logp_sampler)
+    )
+    gaps = np.abs(train - np.roll(sampler, -lag))
+    gaps[(partner < 0) | (partner >= np.repeat(paired.lengths, paired.lengths))] = np.nan
     return gaps
 
 
@@ -54,7 +61,7 @@ def best_shift(paired: Paired) -> Shift | None:
     gaps, found = np.abs(paired.log_ratio), []
     for lag in LAGS:
         lagged = lagged_gaps(paired, lag)
-        known = ~np.isnan(lagged)
+        known = paired.is_scored & ~np.isnan(lagged)
         own, other = gaps[known].clip(None, 10), lagged[known].clip(None, 10)
         if known.any() and other.mean() < 0.8 * own.mean() and z_score(own - other) > 4:
             found.append(Shift(lag, float(own.mean()), float(other.mean())))
@@ -63,7 +70,7 @@ def best_shift(paired: Paired) -> Shift | None:
 
 def are_unrelated(paired: Paired) -> bool:
     """Whether a token's two scores are hardly closer than those of different tokens."""
-    train, sampler = (np.nan_to_num(side, nan=0).clip(-10, 0) for side in (paired.logp_train, paired.logp_sampler))
+    train, sampler = (side.clip(-10, 0) for side in (paired.logp_train, paired.logp_sampler))
     by_chance = np.abs(train - np.random.default_rng(0).permutation(sampler)).mean()
     gap = np.abs(train - sampler).mean()
     return bool(gap > 0.05 and gap > 0.8 * by_chance)
@@ -72,7 +79,7 @@ def are_unrelated(paired: Paired) -> bool:
 def find_slips(paired: Paired, searched: int, noise: float) -> Slips:
     """`paired` holds the suspects among `searched` sequences, whose typical aligned gap is `noise`."""
     threshold = math.log(searched * (len(LAGS) + 1) / FALSE_ALARM)
-    gaps = np.abs(paired.log_ratio)
+    gaps = aligned_gaps(paired)
     votes = [_votes_for_lag(gaps, lagged_gaps(paired, lag), noise) for lag in LAGS]
     votes.append(_votes_for_nonsense(paired, gaps, noise))
     evidence, positions, before = (np.array(x) for x in zip(*(_best_tails(paired, v) for v in votes), strict=True))
@@ -99,6 +106,7 @@ def _votes_for_nonsense(paired: Paired, gaps: np.ndarray, noise: float) -> np.nd
     is_wild = gaps > max(1.0, 20 * noise)
     usual = min(0.4, max(0.02, float(is_wild[paired.positions < _OPENING].mean())))
     votes = np.where(is_wild, math.log(0.4 / usual), math.log(0.6 / (1 - usual)))
+    votes[~paired.is_scored] = 0
     # Scores of the wrong token err both ways. Filler, and a sampler that truncates, err one way.
     upward, wild = paired.sums(is_wild & (paired.log_ratio > 0)), paired.sums(is_wild)
     return votes * np.repeat((upward >= 0.25 * wild) & (upward <= 0.75 * wild), paired.lengths)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -31,11 +31,30 @@ class Verdict:
     evidence: tuple[str, ...]
     remedy: str
     details: dict[str, Any] = field(default_factory=dict)
+    is_unexplained: bool = False
+    """The cause is unknown, but the two sides cannot be a sound sampler and its trainer."""
 
 
 def diagnose(paired: Paired, totals: Totals, estimates: Mapping[str, Estimate]) -> Verdict:
+    """Missing tokens are counted and the rest are judged, so that a NaN cannot hide a bug."""
+    verdict = _judge_scored_tokens(paired, totals, estimates)
+    if not totals.missing_tokens:
+        return verdict
+    count = (
+        f"At {totals.missing_tokens:,} of {len(paired.logp_train):,} tokens a log-probability is missing (NaN, empty "
+        "or infinite), so only the others are measured and tested."
+    )
+    if filler := fingerprints.missing_as_filler(paired):
+        if verdict.cause in BUGS:
+            count += f" That is a fault too. {_placeholder(filler).summary}"
+        else:
+            verdict = _placeholder(filler)
+    return replace(verdict, evidence=(*verdict.evidence, count))
+
+
+def _judge_scored_tokens(paired: Paired, totals: Totals, estimates: Mapping[str, Estimate]) -> Verdict:
     """The order matters: each test assumes that the faults before it are absent."""
-    tokens, sequences = len(paired.logp_train), len(paired.lengths)
+    tokens, sequences = int(totals.scored.sum()), len(paired.lengths)
     if filler := fingerprints.impossible_values(paired):
         return _placeholder(filler)
     if tokens < FEWEST_TOKENS:
@@ -45,16 +64,19 @@ def diagnose(paired: Paired, totals: Totals, estimates: Mapping[str, Estimate]) 
         )
 
     rms, largest = math.sqrt(2 * estimates["k2"].value), float(totals.largest_gap.max())
-    if rms <= _ROUNDING_RMS and largest <= _ROUNDING_MAX and (paired.is_control or np.ptp(paired.logp_sampler) > 0):
+    is_rounding = rms <= _ROUNDING_RMS and largest <= _ROUNDING_MAX
+    if is_rounding and (paired.is_control or np.ptp(paired.without_missing().logp_sampler) > 0):
         return _match(rms, largest)
     if paired.is_control:  # a policy that sharpens as it learns would pass for a temperature bug
         return _drift(totals, estimates, is_control=True)
 
-    typical = paired.take(paired.first_tokens(np.random.default_rng(0).permutation(sequences), _TOKENS_TESTED))
-    worst = paired.first_tokens(np.argsort(-totals.squared_gap), _TOKENS_TESTED)
+    shuffled, by_gap = np.random.default_rng(0).permutation(sequences), np.argsort(-totals.squared_gap)
+    typical = paired.take(paired.first_tokens(shuffled[totals.scored[shuffled] > 0], _TOKENS_TESTED))
+    worst = paired.first_tokens(by_gap[totals.scored[by_gap] > 0], _TOKENS_TESTED)
     suspects = paired.take(worst)
     if verdict := _misalignment(typical, suspects, worst, sequences):
         return verdict
+    typical, suspects = typical.without_missing(), suspects.without_missing()  # only alignment needs the positions
     if filler := fingerprints.repeated_filler(suspects):
         return _placeholder(filler)
     if tempering := fingerprints.tempering(typical):
@@ -62,21 +84,20 @@ def diagnose(paired: Paired, totals: Totals, estimates: Mapping[str, Estimate]) 
     if alignment.are_unrelated(typical):
         evidence = "A token's two scores are hardly closer than those of two different tokens."
         remedy = "Check that both fields score the same tokens, in the same order, under the same prompts."
-        return Verdict("unknown", "The two sides look unrelated.", (evidence,), remedy)
+        return Verdict("unknown", "The two sides look unrelated.", (evidence,), remedy, is_unexplained=True)
     if truncation := fingerprints.truncation(typical):
         return _truncation(truncation)
     if fingerprints.overweight(typical):
         evidence = f"The mean raw weight is {estimates['mean_weight'].value:.4g}, where an honest sampler's is 1."
         remedy = "Look for what the sampler applies but does not report: penalties, a temperature, or filtering."
-        return Verdict(
-            "unknown", "The tokens were not drawn from the law that the sampler reports.", (evidence,), remedy
-        )
+        summary = "The tokens were not drawn from the law that the sampler reports."
+        return Verdict("unknown", summary, (evidence,), remedy, is_unexplained=True)
     return _drift(totals, estimates)
 
 
 def _misalignment(typical: Paired, suspects: Paired, numbers: np.ndarray, sequences: int) -> Verdict | None:
     shift = alignment.best_shift(typical)
-    gaps = alignment.lagged_gaps(typical, shift.lag) if shift else np.abs(typical.log_ratio)
+    gaps = alignment.lagged_gaps(typical, shift.lag) if shift else alignment.aligned_gaps(typical)
     slips = alignment.find_slips(suspects, sequences, noise=max(1e-3, float(np.nanmedian(gaps))))
     midway = slips.agreed_first
     if shift and midway.sum() <= 0.3 * len(midway):

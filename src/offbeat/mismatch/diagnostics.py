@@ -6,7 +6,7 @@ independent, so every interval comes from the jackknife over sequences.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -56,6 +56,8 @@ class Totals:
     """Sums over each sequence's tokens, and the tables by position and by the sampler's probability."""
 
     tokens: np.ndarray
+    scored: np.ndarray
+    """Tokens with a log-probability on both sides. The others are in no sum below, and in no bin."""
     log_ratio: np.ndarray
     gap: np.ndarray
     squared_gap: np.ndarray
@@ -70,6 +72,10 @@ class Totals:
     by_position: list[Bin]
     by_probability: list[Bin]
 
+    @property
+    def missing_tokens(self) -> int:
+        return int(self.tokens.sum() - self.scored.sum())
+
 
 def totals_of(paired: Paired, C: float) -> Totals:
     rows, grid = [], np.zeros((4, _BINS * _BINS))
@@ -79,9 +85,9 @@ def totals_of(paired: Paired, C: float) -> Totals:
         largest = np.maximum.reduceat(gap, chunk.starts)
         first = [chunk.sums(values) for values in (log_ratio, gap, gap * gap)]
         rest = [chunk.sums(x) for x in (excess, excess * excess, log_ratio > math.log(C), gap > math.log(C))]
-        rows.append(np.array([chunk.lengths, *first, largest, *rest]))
+        rows.append(np.array([chunk.lengths, chunk.sums(chunk.is_scored), *first, largest, *rest]))
         cells = _octave(chunk.positions) * _BINS + _octave(chunk.logp_sampler * (-1 / _PROBABILITY_EDGE))
-        for sums, values in zip(grid, (None, log_ratio, gap, excess), strict=True):
+        for sums, values in zip(grid, (chunk.is_scored, log_ratio, gap, excess), strict=True):
             sums += np.bincount(cells, values, _BINS * _BINS)
 
     edges = np.concatenate([[0], 2.0 ** np.arange(_BINS)])
@@ -94,7 +100,7 @@ def totals_of(paired: Paired, C: float) -> Totals:
 
 def estimates(totals: Totals) -> dict[str, Estimate]:
     """k1, k2 and k3 estimate KL(mu || pi). An effective sample size (ESS) is a share of the real one."""
-    t = totals
+    t = _of_scored_tokens(totals)
     sequence_weights = np.exp(t.log_ratio - t.log_ratio.max())  # the ESS does not depend on their scale
     squared_weights = np.exp(2 * t.log_ratio.clip(None, LOG_RATIO_LIMIT))
     ones = np.ones(len(t.tokens))
@@ -118,7 +124,7 @@ def by_step(totals: Totals, steps: np.ndarray | None) -> list[Bin]:
         return []
     values, rank = np.unique(steps[known], return_inverse=True)
     bin_of_value = np.arange(len(values)) * min(len(values), _MOST_STEP_BINS) // len(values)
-    columns = (totals.tokens, totals.log_ratio, totals.gap, totals.excess)
+    columns = (totals.scored, totals.log_ratio, totals.gap, totals.excess)
     sums = np.array([np.bincount(bin_of_value[rank], column[known]) for column in columns])
     firsts = np.unique(bin_of_value, return_index=True)[1]
     return _bins(values[firsts], np.maximum.reduceat(values, firsts), sums)
@@ -138,9 +144,18 @@ def affected_by_length(totals: Totals, C: float) -> list[Affected]:
     return rows
 
 
+def _of_scored_tokens(totals: Totals) -> Totals:
+    """As if the missing tokens had been masked. If all are missing, they stay, each with a gap of 0."""
+    has_scores = totals.scored > 0
+    if not has_scores.any():
+        return totals
+    sums = {name: column[has_scores] for name, column in vars(totals).items() if isinstance(column, np.ndarray)}
+    return replace(totals, **sums | {"tokens": sums["scored"]})
+
+
 def _octave(values: np.ndarray) -> np.ndarray:
     """0 below 1, then 1 from 1, 2 from 2, 3 from 4 and so on: a float's own exponent."""
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         exponent = (values.astype(np.float32).view(np.int32) >> 23) - 126
     return exponent.clip(0, _BINS - 1, out=exponent)
 

@@ -20,6 +20,9 @@ ROUNDING_ABOVE_ZERO = 0.125
 # Closer to 0 than this, a saved log-probability has too few digits left to give its odds.
 _RESOLVED = 1e-4
 _SIGNIFICANT = 4.5
+# A sampler's NaNs are filler, and no mishap, if they are this share of the tokens, or come in runs in this share of
+# the sequences.
+_FILLER_SHARE_OF_TOKENS, _FILLER_SHARE_OF_SEQUENCES = 0.2, 0.05
 
 
 @dataclass(frozen=True)
@@ -58,13 +61,41 @@ def sides(paired: Paired) -> list[tuple[Side, np.ndarray, np.ndarray]]:
 
 
 def impossible_values(paired: Paired) -> Filler | None:
-    """NaN, infinity or, unless they are densities, a positive number: no sample has such a log-probability."""
+    """A positive number, or for densities one that overflows float32: no sample has such a log-probability."""
     largest = np.finfo(np.float32).max if paired.is_control else ROUNDING_ABOVE_ZERO
     for side, own, _ in sides(paired):
-        if not (np.isfinite(own.min()) and own.max() <= largest):
-            impossible = own[~np.isfinite(own) | (own > largest)]
+        impossible = own[(own > largest) & (own < np.inf)]
+        if len(impossible):
             return Filler(side, float(impossible[0]), len(impossible), math.nan)
     return None
+
+
+def missing_as_filler(paired: Paired) -> Filler | None:
+    """Missing tokens, unless they are only a sampler's occasional NaN or infinity, which the weights pass over.
+
+    One on the trainer's side alone ruins the loss, and a finite stand-in such as -9999 would be taken at its word.
+    """
+    if paired.is_scored.all():
+        return None
+    is_lost = ~np.isfinite(paired.logp_sampler)
+    if _are_systematic(paired, is_lost):
+        return Filler("sampler", float(paired.logp_sampler[is_lost.argmax()]), int(is_lost.sum()), math.nan)
+    for side, logp, _ in sides(paired):
+        unusable = logp[~paired.is_usable(logp) & ~is_lost]
+        if len(unusable):
+            return Filler(side, float(unusable[0]), len(unusable), math.nan)
+    return None
+
+
+def _are_systematic(paired: Paired, is_lost: np.ndarray) -> bool:
+    """Whether the lost tokens are a large share, or mostly come in runs of three or more in several sequences."""
+    if is_lost.all() or is_lost.sum() >= max(3, _FILLER_SHARE_OF_TOKENS * len(is_lost)):
+        return True
+    ends_a_run = is_lost & np.roll(is_lost, 1) & np.roll(is_lost, 2) & (paired.positions >= 2)
+    is_in_a_run = ends_a_run | np.roll(ends_a_run, -1) | np.roll(ends_a_run, -2)
+    sequences_with_runs = np.count_nonzero(paired.sums(ends_a_run))
+    is_widespread = sequences_with_runs >= max(3, _FILLER_SHARE_OF_SEQUENCES * len(paired.lengths))
+    return bool(is_widespread and is_in_a_run.sum() > is_lost.sum() / 2)
 
 
 def repeated_filler(paired: Paired) -> Filler | None:

@@ -9,6 +9,8 @@ import numpy as np
 
 # Filler such as -9999 would overflow exp, and a ratio of e^50 says all there is to say.
 LOG_RATIO_LIMIT = 50.0
+# Below this a token's value stands for -inf, as does vLLM's -9999, which bfloat16 rounds to -9984.
+LOWEST_LOGP = -9000.0
 _TOKENS_A_CHUNK = 1 << 15
 
 
@@ -33,13 +35,27 @@ class Paired:
         return np.arange(len(self.logp_train)) - np.repeat(self.starts, self.lengths)
 
     @cached_property
+    def is_scored(self) -> np.ndarray:
+        """For each token, whether both sides have a log-probability. The other tokens are called missing."""
+        return self.is_usable(self.logp_train) & self.is_usable(self.logp_sampler)
+
+    @cached_property
     def log_ratio(self) -> np.ndarray:
-        """Clamped, and 0 where either side is not finite."""
-        with np.errstate(invalid="ignore"):
-            difference = self.logp_train - self.logp_sampler
-        if not (finite := np.isfinite(difference)).all():
-            difference[~finite] = 0
+        """Clamped, and 0 at missing tokens."""
+        difference = np.zeros(len(self.logp_train))
+        np.subtract(self.logp_train, self.logp_sampler, out=difference, where=self.is_scored)
         return difference.clip(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT, out=difference)
+
+    def is_usable(self, logp: np.ndarray) -> np.ndarray:
+        return (logp > (-np.inf if self.is_control else LOWEST_LOGP)) & (logp < np.inf)
+
+    def without_missing(self) -> "Paired":
+        """The scored tokens alone. Positions and sequences' numbers close up."""
+        if self.is_scored.all():
+            return self
+        lengths = self.sums(self.is_scored)
+        train, sampler = self.logp_train[self.is_scored], self.logp_sampler[self.is_scored]
+        return Paired(train, sampler, lengths[lengths > 0], is_control=self.is_control)
 
     def sums(self, values: np.ndarray) -> np.ndarray:
         """A value for each token, added up over each sequence."""
@@ -61,4 +77,5 @@ class Paired:
         cuts = np.unique([*np.searchsorted(self.starts, range(0, total, _TOKENS_A_CHUNK)), len(self.lengths)])
         for first, last in itertools.pairwise(cuts):
             tokens = slice(self.starts[first], self.starts[last - 1] + self.lengths[last - 1])
-            yield Paired(self.logp_train[tokens], self.logp_sampler[tokens], self.lengths[first:last])
+            lengths = self.lengths[first:last]
+            yield Paired(self.logp_train[tokens], self.logp_sampler[tokens], lengths, is_control=self.is_control)

@@ -1,12 +1,13 @@
 """Importance weights, written once for NumPy, PyTorch and JAX through the array API."""
 
 import math
+import sys
 from typing import Any, get_args
 
 import array_api_compat
 import numpy as np
 
-from offbeat.errors import InputError, did_you_mean
+from offbeat.errors import InputError, did_you_mean, notify
 from offbeat.mismatch.config import Correction
 
 Array = Any
@@ -36,6 +37,9 @@ def importance_weights(
         token_mask  w if lower <= w <= C      seq_mask   W if lower <= W <= C, else 0
         geometric   W ** (1 / T)              prefix     the product of w up to this token
 
+    A token whose log-probability is missing (NaN, None, or an impossible infinity) has w = 1, and a notice counts
+    them. The trainer's -inf is a real probability of 0, so there w = 0.
+
     Args:
         logp_train: (N, T) log-probabilities of the sampled tokens under the trainer, before this update.
         logp_sampler: the same, as the sampler reported them.
@@ -56,8 +60,11 @@ def importance_weights(
     if 0 in train.shape:
         return xp.zeros_like(train)
 
+    is_scored = kept & xp.isfinite(sampler) & (train < math.inf)
+    if missing := _count_if_known(xp, kept & ~is_scored):
+        notify(f"Tokens with a missing log-probability (NaN or infinite): {missing:,}. Their log-ratio is taken as 0.")
     # Selected rather than multiplied by the mask, since 0 * NaN is NaN.
-    log_ratio = xp.where(kept, train, 0.0) - xp.where(kept, sampler, 0.0)
+    log_ratio = xp.where(is_scored, train, 0.0) - xp.where(is_scored, sampler, 0.0)
     counted = xp.astype(kept, train.dtype)
     log_weight = _accumulated(xp, log_ratio, counted, mode)
     is_zero = ~kept
@@ -114,6 +121,18 @@ def _checked_lower(mode: str, C: float, lower: float | None, veto: float | None)
     return lower
 
 
+def _count_if_known(xp: Any, flags: Array) -> int | None:
+    """None while the caller is being compiled, traced or captured, when arrays have no values to read."""
+    if array_api_compat.is_torch_array(flags):
+        torch = sys.modules["torch"]  # the caller's, since this package never imports it
+        if torch.compiler.is_compiling() or (flags.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return None
+    try:
+        return int(xp.count_nonzero(flags))
+    except (TypeError, RuntimeError):  # JAX's tracers raise the first, and torch's vmap and meta device the second
+        return None
+
+
 def _accumulated(xp: Any, log_ratio: Array, counted: Array, mode: str) -> Array:
     """The log of the unbounded weight: (N, 1) in the per-sequence modes, else (N, T)."""
     if mode == "none":
@@ -136,7 +155,7 @@ def _self_normalised(xp: Any, weights: Array, counted: Array, mode: str) -> Arra
 
 def _as_floats(first: Array, *others: Array) -> tuple[Any, list[Array]]:
     """The arrays without their gradients, in the first's library and device, and one dtype of 32 bits or more."""
-    first = _detached(first if array_api_compat.is_array_api_obj(first) else _from_lists(first))
+    first = _detached(_as_array(first))
     xp = array_api_compat.array_namespace(first)
     arrays = [first, *(_beside(xp, other, first) for other in others)]
     given = zip(arrays, (first, *others), strict=True)
@@ -145,7 +164,7 @@ def _as_floats(first: Array, *others: Array) -> tuple[Any, list[Array]]:
 
 
 def _beside(xp: Any, array: Array, like: Array) -> Array:
-    array = _detached(array if array_api_compat.is_array_api_obj(array) else _from_lists(array))
+    array = _detached(_as_array(array))
     if array_api_compat.array_namespace(array) is not xp:
         # Directly, torch would read a JAX array's bytes as float32, and neither takes the other's bfloat16.
         array = to_numpy(array)
@@ -163,7 +182,10 @@ def to_numpy(array: Array) -> np.ndarray:
     return copy.astype(np.float32) if copy.dtype.kind == "V" else copy
 
 
-def _from_lists(values: Any) -> np.ndarray:
+def _as_array(values: Any) -> Array:
+    """Lists, and NumPy arrays of objects, become float64, in which None is NaN."""
+    if array_api_compat.is_array_api_obj(values) and not (isinstance(values, np.ndarray) and values.dtype == object):
+        return values
     try:
         return np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError) as error:
