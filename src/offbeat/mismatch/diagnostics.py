@@ -7,6 +7,7 @@ independent, so every interval comes from the jackknife over sequences.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -149,7 +150,9 @@ def _of_scored_tokens(totals: Totals) -> Totals:
     has_scores = totals.scored > 0
     if not has_scores.any():
         return totals
-    sums = {name: column[has_scores] for name, column in vars(totals).items() if isinstance(column, np.ndarray)}
+    sums: dict[str, Any] = {
+        name: column[has_scores] for name, column in vars(totals).items() if isinstance(column, np.ndarray)
+    }
     return replace(totals, **sums | {"tokens": sums["scored"]})
 
 
