@@ -9,27 +9,31 @@ from harness import metrics, print_machine, print_table
 
 import offbeat
 
-ENVS, STEPS, SEEDS = ("HalfCheetah-v5", "LunarLander-v3"), 1_000_000, (0, 1, 2)
-ARMS = ((0, "none"), (4, "token_tis"), (4, "none"), (16, "token_tis"), (16, "none"))
+STEPS, SEEDS = 1_000_000, (5, 6, 7, 8, 9)
+LAGS = {"LunarLander-v3": (1, 16), "HalfCheetah-v5": (4,)}
+CORRECTIONS = {"default": {}, "`--correction none`": {"correction": "none"}, "`--vtrace`": {"vtrace": True}}
 
 
 def rows(envs: list[str], seeds: list[int], workers: int | None) -> Iterator[list[str]]:
     for env in envs:
+        arms = [(0, "", {}), *((lag, name, flags) for lag in LAGS[env] for name, flags in CORRECTIONS.items())]
         means = []
-        for lag, correction in ARMS:
-            settings = {"steps": STEPS, "lag": lag, "correction": correction, "workers": workers, "progress": False}
+        for lag, name, flags in arms:
+            settings = {"steps": STEPS, "lag": lag, "workers": workers, "progress": False, **flags}
             with tempfile.TemporaryDirectory() as out:
                 runs = offbeat.train(env, seeds=seeds, out=out, **settings).runs
                 returns = [offbeat.evaluate(run).mean_return for run in runs]
-                k3 = statistics.median(row.get("mismatch_k3", 0) for run in runs for row in metrics(run.run))
+                k3 = statistics.median(
+                    statistics.median(row.get("mismatch_k3", 0) for row in metrics(run.run)) for run in runs
+                )
             means.append(statistics.fmean(returns))
             each = " / ".join(f"{value:,.0f}" for value in returns)
-            yield [env, lag, f"`{correction}`", f"{k3:.2g}", f"{means[-1]:,.0f}", f"{means[-1] / means[0]:.0%}", each]
+            yield [env, lag, name, f"{k3:.2g}", f"{means[-1]:,.0f}", f"{means[-1] / means[0]:.0%}", each]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("envs", nargs="*", default=ENVS, metavar="ENV")
+    parser.add_argument("envs", nargs="*", default=list(LAGS), metavar="ENV")
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     parser.add_argument("--workers", type=int, help="it changes no figure")
     arguments = parser.parse_args()

@@ -72,14 +72,16 @@ def in_a_notebook(page):
     return str(shown)
 
 
-def test_the_simulator_job(follow):
+def test_smoke_the_simulator_job_runs_to_its_end(follow):
+    """At this size it learns nothing."""
     assert re.search(r"Docked in \d+ of 20", follow("docs/jobs/simulator.md"))
     assert all(own in Path("comparison.html").read_text() for own in ("6 runs", "[runs/improved]"))
     shown = in_a_notebook("docs/jobs/simulator.md")
     assert "policy.onnx" in shown and "3 runs" in shown
 
 
-def test_the_sparse_job(follow):
+def test_smoke_the_sparse_job_runs_to_its_end(follow):
+    """At this size it learns nothing."""
     assert follow("docs/jobs/sparse.md").count("succeeded") == 2
 
 

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from offbeat.errors import InputError, RunError
+from offbeat.host import shorten_thread_spinning
 from offbeat.lazy import lazy_names
 from offbeat.version import __version__
 
@@ -42,6 +43,8 @@ __all__ = [
     "train",
     "tune",
 ]
+
+shorten_thread_spinning()
 
 if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy_names(

@@ -14,6 +14,16 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def shorten_thread_spinning() -> None:
+    """Have torch's idle threads sleep after tens of microseconds, rather than after milliseconds.
+
+    Where other jobs hold the cores, a spinning thread keeps the one that it waits for from running, and every small
+    operation then takes a scheduler's time slice. OpenMP reads this when torch is first imported.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+
+
 def keep_freed_memory() -> None:
     """glibc hands large blocks back at once, and every update would then fault the same pages in again."""
     if platform.libc_ver()[0] == "glibc":

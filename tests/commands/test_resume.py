@@ -77,7 +77,7 @@ def test_a_run_from_a_factory_needs_it_again():
         ),
         (lambda run: (run / "checkpoint.safetensors").unlink(), [], "no checkpoint.safetensors"),
         (lambda run: (run / "config.json").write_text("{"), [], "config.json is damaged"),
-        (lambda run: (run / "config.json").write_text('{"format": 2}'), [], "format version 2"),
+        (lambda run: (run / "config.json").write_text('{"format": 99}'), [], "format version 99"),
         (lambda run: (run / "metrics.jsonl").write_text("oops\n"), [], "Line 1 of"),
     ],
 )

@@ -9,7 +9,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv, VectorObservationWrapper
 from helpers import SMALL, metrics
-from toys import Toy
+from toys import Spaces, Toy
 
 import offbeat
 
@@ -95,3 +95,19 @@ def test_observations_in_a_tiny_unit_are_learned(unit):
 
     run = offbeat.train(Faint, steps=6000, progress=False)
     assert offbeat.evaluate(run, env=Faint).mean_return == 5
+
+
+@pytest.mark.parametrize(("low", "high", "best"), [(3, np.inf, 4), (-np.inf, -50, -51)])
+def test_an_action_with_one_bound_is_learned_wherever_that_is(low, high, best):
+    class OneSided(Toy):
+        action_space = spaces.Box(low, high, (1,))
+
+        def reward(self, action):
+            return -abs(float(action[0]) - best)
+
+    assert offbeat.load(offbeat.train(OneSided, steps=10_000, progress=False)).act([2]) == pytest.approx(best, abs=0.3)
+
+
+def test_an_action_that_cannot_be_explored_is_refused():
+    with pytest.raises(offbeat.InputError, match="Give it such bounds"):
+        offbeat.train(partial(Spaces, action_space=spaces.Box(1e10, 2e10, (1,))), **SMALL)

@@ -1,7 +1,12 @@
-"""The public names, arguments and flags. A line of surface.txt may be added, but never changed or removed."""
+"""The public names, arguments and flags.
+
+A program that follows the docs keeps working, so a line of surface.txt goes only where users gain, and with an upgrade
+step in CHANGELOG.md.
+"""
 
 import dataclasses
 import inspect
+import re
 import typing
 from pathlib import Path
 
@@ -70,7 +75,18 @@ def test_nothing_is_offered_by_accident():
 def test_the_docs_name_every_public_name():
     text = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
     modules = (offbeat, offbeat.ppo, offbeat.cloning, offbeat.dreamer, offbeat.mismatch)
-    assert [name for module in modules for name in module.__all__ if name not in text] == []
+    code = " ".join(re.findall(r"`([^`]+)`", re.sub(r"```.*?```", "", text, flags=re.DOTALL)))
+    # A name counts with its module before it, or alone in its backticks, and never as a word of the prose.
+    documented = {*re.findall(r"offbeat[\w.]*\w", code), *re.findall(r"`(\w+)`", text)}
+    missing = [
+        f"{module.__name__}.{name}"
+        for module in modules
+        for name in module.__all__
+        if not inspect.ismodule(getattr(module, name))
+        and f"{module.__name__}.{name}" not in documented
+        and (module is offbeat or name not in documented)
+    ]
+    assert missing == []
 
 
 if __name__ == "__main__":

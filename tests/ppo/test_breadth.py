@@ -265,3 +265,15 @@ def test_an_encoder_from_a_file_reaches_workers():
     here, there = (offbeat.load(offbeat.train(toy("Quiz"), workers=n, **settings), encoder=Reader) for n in (0, 1))
     for name, values in here.weights.items():
         np.testing.assert_allclose(there.weights[name], values, atol=1e-5)
+
+
+def test_a_small_network_learns_on_one_thread_and_gives_the_others_back():
+    """A second thread only spins, and on a busy machine that makes an update tens of times slower."""
+    usual, seen = torch.get_num_threads(), []
+    torch.set_num_threads(2)
+    try:
+        settings = {"steps": 32, "callback": lambda _: seen.append(torch.get_num_threads()), **SMALL}
+        offbeat.train("CartPole-v1", memory="gru", **settings)
+        assert (seen, torch.get_num_threads()) == ([1], 2)
+    finally:
+        torch.set_num_threads(usual)

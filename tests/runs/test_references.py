@@ -60,7 +60,7 @@ def edit_config(run, change):
 def test_a_copied_project_uses_its_own_files():
     write_simulator("first/sim.py")
     Path("first/demos.csv").write_text("x,action\n" + "0.1,0\n0.7,1\n0.3,0\n" * 20)
-    offbeat.clone("first/demos.csv", env="first/sim.py:Sim", steps=2, out="first/runs/clone", progress=False)
+    offbeat.clone("first/demos.csv", env="first/sim.py:Sim", steps=2, hidden=8, out="first/runs/clone", progress=False)
     offbeat.train("first/sim.py:Sim", init="first/runs/clone", steps=64, out="first/runs/ppo", **SMALL)
     assert str(Path.cwd()) not in Path("first/runs/ppo/config.json").read_text()
 

@@ -9,9 +9,13 @@ from collections.abc import Callable
 import numpy as np
 
 from offbeat.envs.layout import Layout, Leaf, Leaves
+from offbeat.errors import InputError, notify
 
 # Simulators often write the largest float for "no bound", and stretching [-1, 1] to that is useless.
 LARGEST_REAL_BOUND = 1e9
+_LEAST_SURE_INFINITY = 1e18
+# Beyond this, float32 cannot tell a sample from the mean well enough for its log-probability.
+_FARTHEST_UNSCALED_RANGE = 1e5
 
 
 class ActionMap:
@@ -36,9 +40,37 @@ class ActionMap:
 
 def centre_and_radius(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
     low, high = bounds(leaf)
-    bounded = np.maximum(np.abs(low), np.abs(high)) <= LARGEST_REAL_BOUND
+    bounded = _is_scaled(leaf)
     low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
     return (high + low) / 2, (high - low) / 2
+
+
+def nearest_to_zero(layout: Layout) -> np.ndarray:
+    """For each continuous column, the raw action nearest to 0 that its bounds do not clip."""
+    nearest = np.zeros(layout.n_continuous)
+    for leaf in layout.leaves:
+        if leaf.is_continuous:
+            nearest[leaf.columns] = np.where(_is_scaled(leaf), 0.0, np.clip(0.0, *bounds(leaf)))
+    return nearest
+
+
+def check_explorable(layout: Layout) -> None:
+    """An unscaled action is explored in steps of about 1, which are lost in a huge range."""
+    if np.abs(nearest_to_zero(layout)).max(initial=0) > _FARTHEST_UNSCALED_RANGE:
+        raise InputError(
+            f"The action space {layout.space} lies far from 0, and lacks two bounds within {LARGEST_REAL_BOUND:g} to "
+            "scale it by. Give it such bounds, in a larger unit if need be."
+        )
+    for leaf in layout.leaves:
+        if leaf.is_continuous and not _is_scaled(leaf).all() and np.abs(bounds(leaf)).max() < _LEAST_SURE_INFINITY:
+            notify(
+                f"{leaf.name} has a bound beyond {LARGEST_REAL_BOUND:g}, which is taken to mean that it has none, so "
+                "it is explored in steps of about 1. If the bound is real, use a larger unit."
+            )
+
+
+def _is_scaled(leaf: Leaf) -> np.ndarray:
+    return np.abs(bounds(leaf)).max(axis=0) <= LARGEST_REAL_BOUND
 
 
 def change_of_bounds(old: Layout, new: Layout) -> tuple[np.ndarray, np.ndarray]:

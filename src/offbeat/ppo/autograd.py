@@ -1,5 +1,6 @@
 """The torch engine: the same losses as the fused one, differentiated by autograd, on any device."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from offbeat.policies.inputs import Inputs
-from offbeat.policies.modules import ActorCritic, Distribution, usable_device
+from offbeat.policies.modules import ActorCritic, Distribution, threads_for, usable_device
 from offbeat.policies.spec import ADAM_BETAS, ADAM_EPSILON, NETWORKS, Network, PolicySpec
 from offbeat.policies.trunk import embedded
 from offbeat.ppo.contract import (
@@ -37,11 +38,22 @@ def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, clip: float) -> dic
 
 class TorchEngine:
     def __init__(
-        self, spec: PolicySpec, weights: Tensors, optimiser_state: Tensors | None = None, device: str = "cpu"
+        self,
+        spec: PolicySpec,
+        weights: Tensors,
+        optimiser_state: Tensors | None = None,
+        device: str = "cpu",
+        minibatch_size: int = 1,
     ) -> None:
         self._device = usable_device(device)
         self._model = ActorCritic(spec, weights).to(self._device)
         self._optimisers = {network: self._adam(network, optimiser_state or {}) for network in NETWORKS}
+        # The limit also holds for a trunk that acts in this process. The work of convolutions, or of the user's
+        # encoder, is far more than their parameters tell.
+        self._thread_limit = contextlib.ExitStack()
+        if not (spec.senses.pictures or spec.encoder_width):
+            parameters = sum(parameter.numel() for parameter in self._model.parameters())
+            self._thread_limit.enter_context(threads_for(parameters * minibatch_size))
 
     def embed(self, inputs: Inputs) -> np.ndarray:
         trunk = self._model.actor.trunk
@@ -87,7 +99,7 @@ class TorchEngine:
         return saved
 
     def close(self) -> None:
-        """Nothing outlives this engine."""
+        self._thread_limit.close()
 
     def _actor_loss(
         self, embedding: Tensor, batch: Batch, rows: np.ndarray, part: int, plan: Plan

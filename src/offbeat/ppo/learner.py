@@ -11,10 +11,11 @@ from offbeat import storage
 from offbeat.data.demos.reading import Demos
 from offbeat.errors import RunError
 from offbeat.policies import heads
+from offbeat.policies.actions import nearest_to_zero
 from offbeat.policies.inputs import Inputs
 from offbeat.policies.normaliser import Normaliser, features
 from offbeat.policies.policy import Policy
-from offbeat.policies.spec import LOG_STD, PolicySpec, initial_weights, with_logits_scaled
+from offbeat.policies.spec import LOG_STD, PolicySpec, initial_weights, with_actions_mapped, with_logits_scaled
 from offbeat.ppo import handover
 from offbeat.ppo.advantages import vtrace
 from offbeat.ppo.config import PPOConfig
@@ -60,6 +61,9 @@ class Learner:
             self.weights = initial_weights(
                 spec, generator(config.seed, Stream.WEIGHTS), log_std=config.log_std, **gains
             )
+            # Around 0, every sample for a Box(3, inf) would be clipped to 3, and nothing could be learned.
+            ones = np.ones(spec.action.n_continuous)
+            self.weights = with_actions_mapped(spec, self.weights, ones, nearest_to_zero(spec.action))
             self.updates = 0
             self._obs_moments, self._reward_scale = Normaliser.identity(spec.senses.vectors.n_continuous), RewardScale()
             if start is not None:
@@ -217,7 +221,7 @@ def _engine(config: PPOConfig, spec: PolicySpec, weights: Tensors, optimiser_sta
     if config.engine == "torch":
         from offbeat.ppo.autograd import TorchEngine
 
-        return TorchEngine(spec, weights, optimiser_state, config.device)
+        return TorchEngine(spec, weights, optimiser_state, config.device, config.minibatch_size or 1)
     from offbeat.ppo.fused import FusedEngine
 
     return FusedEngine(spec, weights, optimiser_state)

@@ -11,6 +11,7 @@ from offbeat.data.demos.config import DemoConfig
 from offbeat.data.demos.reading import Demos, read_demonstrations
 from offbeat.envs.sources import EnvLike, EnvSource, Probe, probe
 from offbeat.errors import InputError, import_extra, notify
+from offbeat.policies.actions import check_explorable
 from offbeat.policies.heads import largest_entropy
 from offbeat.policies.shaping import new_spec, with_masks, with_own_encoder
 from offbeat.policies.spec import PolicySpec
@@ -70,6 +71,7 @@ def train(
     )
     source = source_for(env, asked)
     found = _probe(asked, source)
+    check_explorable(found.action)
     if start is None:
         spec = with_own_encoder(new_spec(asked, found.obs, found.action, is_atari=source.is_atari), encoder, asked.seed)
     else:
