@@ -20,6 +20,11 @@ _CALLS, _OVERDUE = range(2)
 _SIZE, _LONGEST_TICK = 16, 1.0
 _SHORTEST_GRACE, _LONGEST_GRACE = 2.0, 10.0
 
+_Check = Callable[[Any], None]
+_open_checks: list[_Check] = []
+"""One for each open sentry. They share a signal, and so its one handler."""
+_usual_handler: Any = None
+
 
 class _Overdue(BaseException):
     """No Exception, which the user's code might catch and carry on from."""
@@ -45,7 +50,7 @@ def sentry(name: str, seconds: float) -> Iterator[Watched]:
     complaint = f"{name} has not answered for {seconds:g} seconds"
     places: list[str] = []
 
-    def give_up(_: int, frame: Any) -> None:
+    def give_up_if_overdue(frame: Any) -> None:
         if board[_CALLS] == board[_OVERDUE] != 0:
             places.append(f", and is at line {frame.f_lineno} of {frame.f_code.co_filename}")
             raise _Overdue
@@ -56,7 +61,8 @@ def sentry(name: str, seconds: float) -> Iterator[Watched]:
             try:
                 answer = function(*arguments, **keywords)
             except _Overdue:
-                pass
+                if not places:  # the limit of an enclosing call
+                    raise
             finally:
                 board[_CALLS] += 1
             if places:  # even if a bare `except` caught it, since the answer is then of work that was cut short
@@ -82,10 +88,30 @@ def sentry(name: str, seconds: float) -> Iterator[Watched]:
         if process is None:
             yield lambda function: function
             return
-        stack.callback(signal.signal, signal.SIGVTALRM, signal.signal(signal.SIGVTALRM, give_up) or signal.SIG_DFL)
+        stack.enter_context(_checking_on_alarm(give_up_if_overdue))
         stack.enter_context(process)
         stack.callback(process.kill)
         yield watched
+
+
+@contextlib.contextmanager
+def _checking_on_alarm(check: _Check) -> Iterator[None]:
+    """Sentries may overlap, and close in any order."""
+    global _usual_handler
+    if not _open_checks:
+        _usual_handler = signal.signal(signal.SIGVTALRM, _on_alarm) or signal.SIG_DFL
+    _open_checks.append(check)
+    try:
+        yield
+    finally:
+        _open_checks.remove(check)
+        if not _open_checks:
+            signal.signal(signal.SIGVTALRM, _usual_handler)
+
+
+def _on_alarm(_number: int, frame: Any) -> None:
+    for check in _open_checks:
+        check(frame)
 
 
 def _keep_watch(descriptor: int, owner: int, seconds: float, complaint: str) -> None:

@@ -3,23 +3,30 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 
 class Interrupts:
     def __init__(self) -> None:
         self._pending: int | None = None
         self._is_allowed = False
+        self._before_raising: Callable[[], None] | None = None
+        self._raised: BaseException | None = None
 
     @contextlib.contextmanager
-    def allowed(self) -> Iterator[None]:
-        """Inside, a signal raises at once. That includes one that was held."""
+    def allowed(self, before_raising: Callable[[], None] | None = None) -> Iterator[None]:
+        """Inside, a signal calls `before_raising` and raises at once. That includes one that was held.
+
+        If the block swallows that exception, or turns it into another, it is raised again at the block's end.
+        """
         try:
-            self._is_allowed = True
+            self._is_allowed, self._before_raising, self._raised = True, before_raising, None
             self.raise_pending()
             yield
         finally:
-            self._is_allowed = False
+            self._is_allowed, self._before_raising = False, None
+            if self._raised is not None:
+                raise self._raised
 
     def on_signal(self, number: int, _frame: object) -> None:
         is_insistent = self._pending is not None
@@ -30,7 +37,10 @@ class Interrupts:
     def raise_pending(self) -> None:
         number, self._pending = self._pending, None
         if number is not None:
-            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+            self._raised = KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+            if self._before_raising is not None:
+                self._before_raising()
+            raise self._raised
 
 
 @contextlib.contextmanager
