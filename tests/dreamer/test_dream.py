@@ -1,7 +1,9 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -13,7 +15,7 @@ from toys import Counter, Mimic, Spaces, Toy, toy
 
 import offbeat
 from offbeat import InputError, RunError
-from offbeat.storage import load_tensors
+from offbeat.storage import load_tensors, save_tensors, under
 
 TINY = {"size": "nano", "batch_size": 4, "batch_length": 4, "horizon": 3, "learning_starts": 20, "train_ratio": 1}
 TINY |= {"envs": 2, "progress": False}
@@ -154,8 +156,39 @@ def test_a_run_that_was_stopped_in_its_last_evaluation_makes_it_on_resuming(monk
     assert offbeat.resume("run", progress=False).mean_return > 0
 
 
-def test_an_unbounded_action_is_what_the_world_model_is_told():
-    run = offbeat.dream(lambda: Spaces(spaces.Discrete(2), spaces.Box(-np.inf, np.inf, (50,))), steps=10, **TINY)
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Box(0, np.inf, (1,)),
+        spaces.Box(3, np.inf, (1,)),
+        spaces.Box(-np.inf, np.inf, (2,)),
+        spaces.Box(-np.finfo(np.float32).max, np.finfo(np.float32).max, (1,)),
+        spaces.Box(np.float32([-1, -np.inf]), np.float32([1, 0])),
+        spaces.Box(0, np.iinfo(np.int64).max - 1, (1,), np.int64),
+        spaces.Dict(gear=spaces.Discrete(2), thrust=spaces.Box(0, np.inf, ())),
+    ],
+)
+def test_an_action_without_bounds_is_refused(space):
+    with pytest.raises(InputError, match=r"action\S* is Box.*needs both bounds"):
+        offbeat.dream(lambda: Spaces(action_space=space), steps=10, out="run", **TINY)
+    assert not Path("run").exists()
+
+
+def test_wide_bounds_are_reached():
+    run = offbeat.dream(lambda: Spaces(action_space=spaces.Box(3, 1e6, (200,))), steps=10, **TINY)
+    action = offbeat.load(run, seed=0).act([0], deterministic=False)
+    assert (action.min(), action.max()) == (3, 1e6)
+
+
+def test_a_stored_run_without_bounds_goes_on_as_it_was(monkeypatch):
+    def make():
+        return Spaces(spaces.Discrete(2), spaces.Box(-np.inf, np.inf, (50,)))
+
+    with monkeypatch.context() as patch:
+        patch.setattr("offbeat.dreamer.spec.AgentSpec.unbounded_action", lambda _: None)
+        run = offbeat.dream(make, steps=10, **TINY)
+    with pytest.warns(UserWarning, match="-1 to 1"):
+        assert offbeat.resume(run, env=make, steps=20, progress=False).steps == 20
     assert np.abs(offbeat.load(run, seed=0).act(0, deterministic=False)).max() == 1
 
 
@@ -241,6 +274,122 @@ def test_a_slow_run_is_saved_between_the_rows_that_were_asked_for():
     assert saved[0] == (2, 2)
 
 
-def test_masks_are_said_to_go_unused():
-    with pytest.warns(UserWarning, match="Dreamer does not use them"):
-        offbeat.dream("Taxi-v4", steps=4, **TINY)
+@pytest.mark.parametrize(
+    ("name", "change", "told"),
+    [
+        ("weights.task.critic.0.weight", {}, "task.critic.0.weight is missing"),
+        (
+            "weights.world.continues.2.bias",
+            {"weights.world.goes_on.2.bias": np.zeros(1)},
+            "continues.2.bias is missing",
+        ),
+        ("", {"weights.world.extra": np.zeros(1)}, "world.extra has no place"),
+        ("", {"weights.world.continues.2.bias": np.zeros((1, 1))}, r"has shape \(1, 1\), not \(1,\)"),
+        ("replay.h", {}, "'h' is missing"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_is_refused(name, change, told):
+    path = offbeat.dream(Counter, steps=10, **TINY).run / "checkpoint.safetensors"
+    tensors, header = load_tensors(path)
+    tensors.pop(name, None)
+    save_tensors(path, tensors | change, header)
+    before = path.read_bytes()
+    with pytest.raises(InputError, match=told):
+        offbeat.resume(path.parent, env=Counter, steps=20, progress=False)
+    with pytest.raises(InputError, match=told):
+        offbeat.dream(Counter, init=path.parent, steps=10, **TINY)
+    assert path.read_bytes() == before
+
+
+def test_a_relabelled_run_goes_on_from_its_previous_checkpoint_without_the_run_it_began_from():
+    world = offbeat.dream(Counter, steps=20, **TINY).run
+    run = offbeat.dream(Counter, init=world, relabel=lambda obs, *_: obs, updates=3, checkpoint_seconds=0, **TINY).run
+    (run / "checkpoint.safetensors").unlink()
+    shutil.rmtree(world)
+    with pytest.warns(UserWarning, match="the checkpoint before it"):
+        assert offbeat.resume(run, env=Counter, progress=False).details["updates"] == 3
+
+
+def test_init_takes_an_explorer_and_an_ensemble_only_where_they_fit():
+    world = offbeat.dream(Counter, steps=10, explore="pure", eval_every=0, **TINY)
+    run = offbeat.dream(Counter, init=world, steps=2, explore="bonus", ensemble_size=3, seed=1, **TINY)
+    before, after = (under("weights.", checkpoint(each)) for each in (world, run))
+    assert_same_weights(under("world.", before), under("world.", after))
+    assert len(after["ensemble.weights.0"]) == 3
+
+
+def test_init_keeps_the_environments_settings_unless_they_are_given_again():
+    world = offbeat.dream(toy("Counter"), steps=20, env_kwargs={"length": 9}, max_episode_steps=7, **TINY)
+    for given, length in [({}, 7), ({"max_episode_steps": 20}, 9), ({"env_kwargs": {"length": 3}}, 3)]:
+        run = offbeat.dream(toy("Counter"), init=world, steps=20, **TINY | given)
+        assert metrics(run)[-1]["mean_length"] == length
+
+
+def test_init_never_imports_the_relabel_function_of_its_run():
+    Path("task.py").write_text("def pay(obs, action, next_obs):\n    return next_obs[:, 0]\n")
+    world = offbeat.dream(Counter, steps=20, **TINY)
+    run = offbeat.dream(Counter, init=world, relabel="task.py:pay", updates=1, **TINY)
+    Path("task.py").unlink()
+    again = offbeat.dream(Counter, init=run, updates=1, **TINY)
+    assert settings_of(again)["relabel"] is None and again.details["updates"] == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "told"),
+    [
+        ("time.sleep(600)", "pay has not answered for 0.5 seconds"),
+        ("return None", "returned None"),
+        ("raise SystemExit", "sys.exit"),
+    ],
+)
+def test_a_relabel_function_that_fails_in_mid_run_loses_nothing(fault, told):
+    Path("task.py").write_text(
+        "import time\n"
+        "def pay(obs, action, next_obs):\n"
+        f"    if next_obs.max() == 14:\n        {fault}\n"
+        "    return -next_obs[:, 0]\n"
+    )
+    world = offbeat.dream(Counter, steps=20, env_kwargs={"length": 99}, **TINY)
+    with pytest.raises((RunError, InputError), match=told):
+        offbeat.dream(Counter, init=world, relabel="task.py:pay", steps=99, timeout=0.5, out="run", **TINY)
+    rows = checkpoint("run")
+    assert metrics("run")[-1]["steps"] == 28 and len(rows["replay.reward"]) == 48
+    np.testing.assert_array_equal(rows["replay.reward"], -rows["replay.obs.0"][:, 0])
+
+
+class Unpaid(Toy):
+    def reward(self, action):
+        return 0.0
+
+
+def test_rewards_that_are_all_zero_get_a_notice_unless_they_are_not_needed(recwarn):
+    def notices(env, **settings):
+        recwarn.clear()
+        offbeat.dream(env, steps=20, **TINY | settings)
+        return " ".join(str(warning.message) for warning in recwarn)
+
+    assert "Every reward of Unpaid has been 0" in notices(Unpaid)
+    assert not notices(Counter)
+    assert not notices(Unpaid, explore="pure", out="world")
+    assert not notices(Unpaid, init="world", relabel=lambda obs, *_: obs)
+    assert "gives 0 for every transition" in notices(Unpaid, init="world", relabel=lambda obs, *_: 0 * obs)
+
+
+class Breaking(Toy):
+    observation_space = spaces.Box(-1, 1, (3,))
+
+    def __init__(self, exits):
+        super().__init__()
+        self.exits = exits
+
+    def observe(self):
+        if self.lifetime == 23 and self.exits:
+            sys.exit(0)
+        return np.zeros(1 if self.lifetime == 23 else 3, np.float32)
+
+
+@pytest.mark.parametrize(("exits", "told"), [(True, "exit"), (False, r"shape \(1,\).*environment 0 at its step 23")])
+def test_a_simulator_that_exits_or_changes_its_shape_leaves_a_saved_run(exits, told):
+    with pytest.raises(RunError, match=told):
+        offbeat.dream(Breaking, env_kwargs={"exits": exits}, steps=200, out="run", **TINY)
+    assert load_tensors(Path("run/checkpoint.safetensors"))[1]["steps"] == 44

@@ -152,20 +152,37 @@ def test_the_actors_law_against_torchs_distributions():
     assert actor.encode(torch.tensor([2.0, -0.5, 1])).tolist() == [1, -0.5, 0, 1, 0]
 
 
-def test_laprop_against_its_formula():
-    starts, gradients = [np.array([3.0, 4.0]), np.zeros(1)], np.random.default_rng(0).normal(0, 2, (6, 3))
-    parameters = [torch.tensor(start, dtype=torch.float32, requires_grad=True) for start in starts]
-    optimiser = LaProp(parameters, rate=0.1, warmup=4)
-    for gradient in gradients:
-        optimiser.step(torch.tensor(gradient, dtype=torch.float32).split([2, 1]))
-    for theta, own, found in zip(starts, np.split(gradients, [2], axis=1), parameters, strict=True):
-        mu = nu = 0
-        for t, g in enumerate(own, start=1):
-            g = g / max(1, np.linalg.norm(g) / (0.3 * max(1e-3, np.linalg.norm(theta))))
-            nu = 0.999 * nu + 0.001 * g**2
-            mu = 0.9 * mu + 0.1 * g / np.sqrt(nu / (1 - 0.999**t))
-            theta = theta - 0.1 * min(1, (t - 1) / 4) * mu / (1 - 0.9**t)
-        assert found.tolist() == pytest.approx(theta, abs=1e-5)
+def test_laprop_on_a_worked_example():
+    """Worked by hand, for two tensors. The warm-up makes the rates 0 and 0.05.
+
+    (3, 4) has the norm 5, so its gradients are clipped to the norm 1.5: (6, 8) becomes (0.9, 1.2), and (0.3, -0.4)
+    stays. The first is normalised to (1, 1). The second is a third of its size, so it is normalised to
+    (1, -1) / sqrt((0.999 * 9 + 1) / 1.999) = (0.447303, -0.447303). The momentum is (0.9 * first + second) / 1.9 =
+    (0.709107, 0.238262).
+
+    (0) counts as having the norm 0.001, so both -2 and -7 are clipped to -0.0003, and its momentum is -1.
+    """
+    parameters = [torch.tensor(start, requires_grad=True) for start in ([3.0, 4.0], [0.0])]
+    optimiser = LaProp(parameters, rate=0.1, warmup=2)
+    assert optimiser.step((torch.tensor([6.0, 8.0]), torch.tensor([-2.0]))).item() == pytest.approx(104**0.5)
+    assert torch.cat(parameters).tolist() == [3, 4, 0]
+    optimiser.step((torch.tensor([0.3, -0.4]), torch.tensor([-7.0])))
+    assert torch.cat(parameters).tolist() == pytest.approx([2.964545, 3.988087, 0.05], abs=3e-6)
+
+
+def test_the_masked_distribution_is_over_the_legal_options_alone():
+    actor = Actor(spec_of(spaces.Discrete(2), spaces.Discrete(4)))
+    actor.is_trained_with_masks = True
+    actor.layers[-1].weight.data.zero_()
+    actor.layers[-1].bias.data = torch.tensor([np.log(3).item(), 50, 0, 0])  # the favourite is illegal
+    law = actor(torch.zeros(3, 48), torch.tensor([[True, False, True, False]] * 3))
+    legal = torch.distributions.Categorical(torch.tensor([0.7475, 0.2525]))
+    assert law.choices[0][0].tolist() == pytest.approx([0.7475, 0, 0.2525, 0])
+    assert law.entropy()[0].item() == pytest.approx(legal.entropy().item())
+    assert law.barrier()[0].item() == pytest.approx(-np.log(0.75 * 0.25) / 2)
+    assert law.sample(torch.tensor([[0.0], [0.75], [1.0]])).ravel().tolist() == [0, 2, 0]
+    [gradient] = torch.autograd.grad((law.entropy() + law.barrier()).sum(), actor.layers[-1].bias)
+    assert gradient.isfinite().all() and gradient.ne(0).tolist() == [True, False, True, False]
 
 
 def test_the_reward_is_the_population_deviation_of_independent_members():

@@ -164,13 +164,15 @@ def test_only_a_true_end_stops_the_value(terminal, expected):
     assert judgement.first_returns.view(5, 4)[0].mean().item() == pytest.approx(expected, abs=0.25)
 
 
-@pytest.mark.parametrize("explore", ["none", "bonus", "pure"])
-def test_an_update_reads_nothing_on_the_host(explore):
+@pytest.mark.parametrize(("explore", "has_masks"), [("none", False), ("bonus", False), ("pure", True)])
+def test_an_update_reads_nothing_on_the_host(explore, has_masks):
     """Fake tensors have no values, so any read, or any shape that depends on one, raises."""
     learner = learner_of(explore=explore, imagine_every=2, paired_dreams=True)
-    batch = learner.batch_of(rows_of(learner))
+    if has_masks:
+        learner.start_predicting_masks()
+    batch = learner.batch_of(rows_of(learner) | {"mask": np.ones((6, 4, 3), bool)})
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
-        fakes = torch.utils._pytree.tree_map(mode.from_tensor, batch)
+        fakes = torch.utils._pytree.tree_map_only(torch.Tensor, mode.from_tensor, batch)
         assert learner.step(fakes)[1]["h"].shape == (5, 4, 32)
 
 

@@ -41,12 +41,17 @@ def spec_of(repeat=1):
     return AgentSpec(*layouts, SIZES["nano"], action_repeat=repeat)
 
 
-def collected(env, ticks, repeat=1, capacity=200):
+def collected(env, ticks, repeat=1, capacity=200, rewarder=None):
     spec = spec_of(repeat)
     world, replay = WorldModel(spec), Replay(spec, 2, capacity, length=3)
     with contextlib.closing(open_envs(source_of(env), 2, 0)) as envs:
         collector = Collector(
-            envs, "Echo", Agent(spec, world.encoder, world.rssm, Actor(spec)), replay, np.random.default_rng(0)
+            envs,
+            "Echo",
+            Agent(spec, world.encoder, world.rssm, Actor(spec)),
+            replay,
+            np.random.default_rng(0),
+            rewarder=rewarder,
         )
         return replay, [collector.step(contextlib.nullcontext()) for _ in range(ticks)]
 
@@ -126,6 +131,19 @@ def test_relabelling_sees_each_transition_and_no_other_pair():
     replay.relabel(rewarder)
     rows = {name: values[1:15] for name, values in replay.tensors().items()}
     assert rows["reward"].tolist() == np.where(rows["first"], 0, 100 + rows["obs.0"][:, 0]).tolist()
+
+
+@pytest.mark.parametrize("mode", list(AutoresetMode))
+@pytest.mark.parametrize("repeat", [1, 2])
+def test_relabelling_while_collecting_equals_relabelling_afterwards(mode, repeat):
+    def rewarder(before, actions, after):
+        return 100 * before[0][:, 0] + 10 * actions[:, 0] + after[0][:, 0]
+
+    env = SyncVectorEnv([lambda: Echo(5), lambda: Echo(1)], autoreset_mode=mode)
+    replay, _ = collected(env, 14, repeat, rewarder=rewarder)
+    while_collecting = replay.tensors()["reward"]
+    replay.relabel(rewarder)
+    assert while_collecting.tolist() == replay.tensors()["reward"].tolist() and while_collecting.max() > 400
 
 
 @pytest.mark.parametrize("shape", [(64, 32, 3), (3, 64, 32), (64, 32)])

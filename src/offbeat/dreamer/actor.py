@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from offbeat.dreamer.layers import head
-from offbeat.dreamer.maths import mixed_softmax, one_hot, pick
+from offbeat.dreamer.maths import masked_mixed_softmax, mixed_softmax, one_hot, pick
 from offbeat.dreamer.spec import UNIMIX, AgentSpec
 from offbeat.policies.heads import HALF_LOG_TWO_PI
 
@@ -25,6 +25,8 @@ class Law(NamedTuple):
     choices: list[Tensor]
     """Each one's probabilities."""
     logits: Sequence[Tensor] = ()
+    legal: Sequence[Tensor] = ()
+    """Each choice's mask, if there are masks."""
 
     def sample(self, noise: Tensor | None) -> Tensor:
         """A raw action, from as many uniform numbers as it has columns. Without them, the mode."""
@@ -35,6 +37,9 @@ class Law(NamedTuple):
         picks = [
             pick(probs, None if noise is None else noise[..., at]) for at, probs in enumerate(self.choices, gaussians)
         ]
+        for at, legal in enumerate(self.legal):  # a GPU's cumulative sum can round a draw onto an option of chance 0
+            is_legal = legal.gather(-1, picks[at][..., None])[..., 0]
+            picks[at] = torch.where(is_legal, picks[at], self.choices[at].argmax(dim=-1))
         return torch.cat([values, *(own[..., None].float() for own in picks)], dim=-1)
 
     def log_prob(self, raw: Tensor) -> Tensor:
@@ -47,11 +52,23 @@ class Law(NamedTuple):
 
     def entropy(self) -> Tensor:
         total = (self.std.log() + 0.5 + HALF_LOG_TWO_PI).sum(dim=-1)
-        return total - sum((probs * probs.log()).sum(dim=-1) for probs in self.choices)
+        return total - sum(
+            (probs * self._if_legal(at, probs, 1).log()).sum(dim=-1) for at, probs in enumerate(self.choices)
+        )
 
     def barrier(self) -> Tensor:
-        """The mean of -log p over each choice's options. Unlike the entropy, it still pulls when a p is near 0."""
-        return sum((-own.log_softmax(dim=-1).mean(dim=-1) for own in self.logits), self.mean.new_zeros(()))
+        """The mean of -log p over each choice's legal options. Unlike the entropy, it still pulls at a p near 0."""
+        total = self.mean.new_zeros(())
+        for at, logits in enumerate(self.logits):
+            logp = self._if_legal(at, logits, -torch.inf).log_softmax(dim=-1)
+            if self.legal:
+                total = total - self._if_legal(at, logp, 0).sum(dim=-1) / self.legal[at].sum(dim=-1)
+            else:
+                total = total - logp.mean(dim=-1)
+        return total
+
+    def _if_legal(self, choice: int, values: Tensor, otherwise: float) -> Tensor:
+        return values.masked_fill(~self.legal[choice], otherwise) if self.legal else values
 
 
 class Actor(nn.Module):
@@ -59,17 +76,26 @@ class Actor(nn.Module):
         super().__init__()
         self._gaussians, self._choice_sizes = spec.action.n_continuous, spec.action.choice_sizes.tolist()
         self.layers = head(spec.size.state, spec.size.hidden, 3, self._gaussians + spec.action.width, scale=0.01)
+        self.is_trained_with_masks = False
 
     def forward(self, states: Tensor, mask: Tensor | None = None) -> Law:
         """`mask` flags the legal options of all choices, side by side."""
         widths = [self._gaussians, self._gaussians, *self._choice_sizes]
         mean, spread, *logits = self.layers(states).float().split(widths, dim=-1)
-        choices = [mixed_softmax(own, UNIMIX) for own in logits]
-        if mask is not None:
-            legal = [probs * own for probs, own in zip(choices, mask.split(self._choice_sizes, dim=-1), strict=True)]
-            choices = [probs / probs.sum(dim=-1, keepdim=True) for probs in legal]
-        return Law(mean.tanh(), LOWEST_STD + (1 - LOWEST_STD) * (spread + 2).sigmoid(), choices, logits)
+        if mask is None:
+            legal, choices = [], [mixed_softmax(part, UNIMIX) for part in logits]
+        else:
+            legal = list(mask.split(self._choice_sizes, dim=-1))
+            choices = [self._masked_probs(*pair) for pair in zip(logits, legal, strict=True)]
+        return Law(mean.tanh(), LOWEST_STD + (1 - LOWEST_STD) * (spread + 2).sigmoid(), choices, logits, legal)
 
     def encode(self, raw: Tensor) -> Tensor:
         choices = [one_hot(raw[..., at], size) for at, size in enumerate(self._choice_sizes, self._gaussians)]
         return torch.cat([raw[..., : self._gaussians].clamp(-1, 1), *choices], dim=-1)
+
+    def _masked_probs(self, logits: Tensor, legal: Tensor) -> Tensor:
+        if self.is_trained_with_masks:
+            # Mixed after masking, or an illegal favourite would leave only the uniform share to choose by.
+            return masked_mixed_softmax(logits, legal, UNIMIX)
+        probs = mixed_softmax(logits, UNIMIX) * legal
+        return probs / probs.sum(dim=-1, keepdim=True)

@@ -27,6 +27,8 @@ class Dream(NamedTuple):
     """(H, n): each for taking the action with its index."""
     discounts: Tensor
     """(H + 1, n)"""
+    masks: Tensor | None = None
+    """(H, n, options): those that the actions were chosen under."""
 
 
 class Judgement(NamedTuple):
@@ -68,7 +70,7 @@ class Behaviour(nn.Module):
             return_range = self.return_range.lerp(percentiles, RANGE_RATE)
             advantages = (returns - values[:-1]) / (return_range[1] - return_range[0]).clamp(min=self._least_range)
             reach = dream.discounts[:-1].cumprod(dim=0)
-        law = self.actor(states)
+        law = self.actor(states, dream.masks)
         entropy = law.entropy()
         spread = entropy_coef * entropy - barrier_coef * law.barrier()
         losses = {

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from offbeat.dreamer.layers import Activation, BlockLinear, Convolution, head, mlp
 from offbeat.dreamer.maths import one_hot, symlog
+from offbeat.dreamer.scaling import Scaling
 from offbeat.dreamer.senses import Senses
 from offbeat.dreamer.spec import BLOCKS, Size
 
@@ -39,6 +40,8 @@ class Encoder(nn.Module):
         self.convolutions = nn.ModuleList(Convolution(*pair) for pair in itertools.pairwise(depths))
         self.activations = nn.ModuleList(map(Activation, depths[1:]))
         self.width = size.hidden * bool(inputs) + _SMALLEST_SIDE**2 * depths[-1]
+        self.scaling = Scaling.identity(senses.vector_width)
+        """For `Senses.sense`: the units that these weights were trained in."""
 
     def forward(self, obs: Observed) -> Tensor:
         parts = []

@@ -18,6 +18,9 @@ class DreamConfig(ControlConfig):
 
     envs: int | None = setting(None, "copies of the environment", at_least=1)
     action_repeat: int = setting(1, "hold each action for this many transitions", at_least=1)
+    masks: bool | None = setting(None, "obey action masks (default: if there are any)")
+    normalise_obs: bool = setting(True, "rescale observed numbers that are tiny, huge or far from 0")
+    scale_rewards: bool = setting(True, "rescale rewards that are all tiny, or huge")
     precision: Literal["fp32", "bf16"] | None = setting(None, "of the matrix products (default: by the device)")
     compile: bool | None = setting(None, "use torch.compile (default: where the run is long enough to repay it)")
 

@@ -89,7 +89,7 @@ def replay_capacity(config: DreamConfig, spec: AgentSpec, kept_rows: int = 0, st
     if (own.replay_size or math.inf) < (needed := max(least, own.learning_starts)):
         raise InputError(f"replay_size is {own.replay_size}, but these settings need at least {needed} rows.")
     limit = own.replay_size or LARGEST_REPLAY[own.preset]
-    judged, row = own.replay_size or min(limit, rows), bytes_a_row(spec)
+    judged, row = own.replay_size or min(limit, rows), bytes_a_row(spec, bool(config.masks))
     if COPIES_WHILE_SAVING * judged * row > (memory := host.memory_bytes()):
         raise InputError(
             f"A replay of {judged:,} rows would take {judged * row / 2**30:,.1f} GiB, and {COPIES_WHILE_SAVING} times "

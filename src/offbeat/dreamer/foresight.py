@@ -24,7 +24,8 @@ def foresight(learner: Learner, replay: Replay) -> tuple[Tensors, dict[str, Any]
     def tensor(array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(learner.device)
 
-    sensed = spec.senses.sense([leaf[:, 0] for leaf in obs_of(rows)], (length,))
+    scaling = world.encoder.scaling
+    sensed = spec.senses.sense([leaf[:, 0] for leaf in obs_of(rows)], (length,), scaling)
     embeddings = world.encoder(Observed(*map(tensor, sensed)))[:, None]
     actions = learner.networks.task.actor.encode(tensor(rows["action"]))
     h, z = tensor(rows["h"][0]), one_hot(tensor(rows["z"][0]), spec.size.classes).flatten(1)
@@ -39,11 +40,15 @@ def foresight(learner: Learner, replay: Replay) -> tuple[Tensors, dict[str, Any]
 
     states = torch.cat(path)
     vector, *choices = world.decoder.numbers(states)
-    imagined = [world.rewards(states)[:, None], symexp(vector), *(logits.argmax(dim=1)[:, None] for logits in choices)]
+    imagined = [
+        world.rewards(states)[:, None].cpu().numpy() * learner.reward_unit,
+        scaling.undo(symexp(vector).cpu().numpy()),
+        *(logits.argmax(dim=1)[:, None].cpu().numpy() for logits in choices),
+    ]
     names = ["reward", *spec.senses.vector_names(), *(f"choice {index}" for index in range(len(choices)))]
     tensors = {
-        "real": np.hstack([rows["reward"], sensed.vector, sensed.choices])[:, :MOST_COLUMNS],
-        "imagined": torch.cat(imagined, dim=1).cpu().numpy()[:, :MOST_COLUMNS],
+        "real": np.hstack([rows["reward"], scaling.undo(sensed.vector), sensed.choices])[:, :MOST_COLUMNS],
+        "imagined": np.hstack(imagined)[:, :MOST_COLUMNS],
     }
     if world.decoder.image is not None:
         frames = (255 * world.decoder.image(states)).round().byte().cpu().numpy()

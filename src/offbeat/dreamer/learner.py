@@ -17,15 +17,18 @@ from offbeat.dreamer.behaviour import Behaviour, Dream, Judgement, dream_starts
 from offbeat.dreamer.codecs import Observed
 from offbeat.dreamer.config import DreamConfig
 from offbeat.dreamer.disagreement import Disagreement
+from offbeat.dreamer.masks import MaskHead
 from offbeat.dreamer.maths import one_hot
 from offbeat.dreamer.optimiser import LaProp
 from offbeat.dreamer.replay import obs_of
+from offbeat.dreamer.scaling import Scaling
 from offbeat.dreamer.spec import UNIMIX, AgentSpec
+from offbeat.dreamer.weights import first_misfit, load_exactly
 from offbeat.dreamer.world import LOSS_WEIGHTS, WorldModel
 from offbeat.errors import RunError
 from offbeat.policies.modules import usable_device
 from offbeat.policies.seeding import seeded_torch
-from offbeat.policies.tensors import arrays_of, load_into
+from offbeat.policies.tensors import arrays_of
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
 
@@ -33,6 +36,8 @@ REPLAY_CRITIC_WEIGHT = 0.3
 # Disagreement has no natural unit, and under the usual floor of 1 it would lose to the entropy bonus.
 EXPLORER_LEAST_RANGE = 1e-3
 _LARGEST_UNIFORM = np.float32(1 - 2**-24)
+_FOR_THE_TASK = ("task.", "world.reward.")
+_FOR_EXPLORING = ("ensemble.", "explorer.")
 
 
 class Batch(NamedTuple):
@@ -51,7 +56,9 @@ class Batch(NamedTuple):
     """(B, ...): the stored state before row 0, with z as indices."""
     posterior_noise: Tensor
     dream_noise: Tensor
-    """(behaviours, H, dreams, categoricals + action columns), uniform."""
+    """(behaviours, H, dreams, categoricals + action columns), uniform. Any masks' options follow those."""
+    masks: Tensor | None = None
+    """(T, B, options): those of the actions taken from the rows."""
 
 
 class Networks(nn.Module):
@@ -64,6 +71,7 @@ class Networks(nn.Module):
         options["scale"] = config.intrinsic_scale
         self.ensemble = None if config.explore == "none" else Disagreement(*shape, **options)
         self.explorer = Behaviour(spec, EXPLORER_LEAST_RANGE) if config.explore == "pure" else None
+        self.mask_head: MaskHead | None = None
 
     def behaviours(self) -> list[Behaviour]:
         return [self.task] if self.explorer is None else [self.task, self.explorer]
@@ -84,23 +92,61 @@ class Learner:
             self.networks = Networks(config, spec).to(self.device)
         self.optimiser = LaProp(self.networks.parameters(), own.learning_rate, own.warmup_updates)
         self.updates = 0
+        self.reward_unit = 1.0
+        """The networks' rewards and values are multiples of this."""
         self._compiler = machine.Compiler(bool(config.compile))
+        self._is_compiled = False
+
+    def start_predicting_masks(self) -> None:
+        """From now on, rows must have masks. A first mask can come at any step, so this can too."""
+        if self.networks.mask_head is not None:
+            return
+        with seeded_torch(int(generator(self.config.seed, Stream.WEIGHTS, 1).integers(2**63))):
+            self.networks.mask_head = MaskHead(self.spec).to(self.device)
+        self.optimiser.add_parameters(self.networks.mask_head.parameters())
+        for behaviour in self.networks.behaviours():
+            behaviour.actor.is_trained_with_masks = True
+        self._is_compiled = False
+
+    def fit_scaling(self, low: np.ndarray, high: np.ndarray) -> None:
+        """To the range of each of the observation's real numbers."""
+        encoder, is_untrained = self.networks.world.encoder, self.updates == 0 and self.config.init is None
+        encoder.scaling = encoder.scaling.fitted(low, high, is_untrained=is_untrained)
 
     def state(self) -> Tensors:
         parts = {"weights.": self.networks, "optimiser.": self.optimiser}
         tensors = {prefix + name: own for prefix, part in parts.items() for name, own in part.state_dict().items()}
-        return arrays_of(tensors) | {"updates": np.array(self.updates)}
+        units = self.networks.world.encoder.scaling.tensors()
+        if self.reward_unit != 1:
+            units["reward_unit"] = np.array(self.reward_unit)
+        return arrays_of(tensors) | units | {"updates": np.array(self.updates)}
 
     def restore(self, saved: Tensors) -> None:
-        self.adopt(storage.under("weights.", saved))
-        load_into(self.optimiser.state_dict(), storage.under("optimiser.", saved))
-        self.updates = int(saved["updates"])
+        """Raises ValueError unless `saved` has exactly this learner's tensors."""
+        for prefix, part in {"weights.": self.networks, "optimiser.": self.optimiser}.items():
+            load_exactly(part.state_dict(), storage.under(prefix, saved))
+        self.networks.world.encoder.scaling = Scaling.from_tensors(saved, self.spec.senses.vector_width)
+        self.updates, self.reward_unit = int(saved["updates"]), float(saved.get("reward_unit", 1))
 
-    def adopt(self, weights: Tensors) -> None:
-        """Take those of another learner's weights that have a place here."""
-        own = self.networks.state_dict()
-        fitting = {name: values for name, values in weights.items() if name in own and own[name].shape == values.shape}
-        self.networks.load_state_dict({name: torch.tensor(values) for name, values in fitting.items()}, strict=False)
+    def adopt(self, saved: Tensors, *, is_new_task: bool) -> None:
+        """Take another learner's world model, and its task policy unless the task is new.
+
+        Those must fit, as for `restore`. Its ensemble and explorer depend on its settings, and are taken if they fit.
+        """
+        tensors, weights = self.networks.state_dict(), storage.under("weights.", saved)
+        fresh = [*_FOR_THE_TASK] if is_new_task else []
+        if self.networks.mask_head is None:
+            fresh.append("mask_head.")
+        fresh += [prefix for prefix in _FOR_EXPLORING if first_misfit(tensors, weights, prefix)]
+        load_exactly(tensors, weights, skipped=tuple(fresh))
+        self.reward_unit = 1.0 if is_new_task else float(saved.get("reward_unit", 1))
+        self.networks.world.encoder.scaling = Scaling.from_tensors(saved, self.spec.senses.vector_width)
+
+    def compile(self, rows: Tensors, interruptible: machine.Interruptible) -> None:
+        """Compile the update for such rows, if that is still to do. Nothing is learned, so a signal may stop it."""
+        if self._compiler.is_on and not self._is_compiled:
+            self._compiler.compile(lambda: self._gradients(self.batch_of(rows)), interruptible)
+            self._is_compiled = True
 
     def learn(self, rows: Tensors, rate_factor: float = 1.0) -> tuple[dict[str, float], Tensors]:
         """One update on a sample of the replay. Returns metrics, and its rows' new h, z and novelty."""
@@ -114,31 +160,34 @@ class Learner:
                 f"Update {self.updates} made {broken[0]} non-finite, although the environment's numbers were finite. "
                 "Lower the learning rate."
             )
+        told["imagined_return"] *= self.reward_unit
         return told, arrays_of(fresh)
 
     def batch_of(self, rows: Tensors) -> Batch:
         size, (length, count) = self.spec.size, rows["reward"][1:].shape
         rng = generator(self.config.seed, Stream.IMAGINATION, self.updates)
         dreams = (len(self.networks.behaviours()), self.config.horizon, len(range(length)[self._starts]) * count)
-        dream_noise = rng.random((*dreams, size.categoricals + self.spec.raw_action_width), np.float32)
+        has_masks = self.networks.mask_head is not None
+        action_columns = slice(size.categoricals, size.categoricals + self.spec.raw_action_width)
+        mask_columns = self.spec.action.options if has_masks else 0
+        dream_noise = rng.random((*dreams, action_columns.stop + mask_columns), np.float32)
         if self.config.paired_dreams:
-            dream_noise = with_mirror_images(dream_noise, size.categoricals)
-        obs = self.spec.senses.sense(
-            [leaf[1:].reshape(-1, *leaf.shape[2:]) for leaf in obs_of(rows)], (length * count,)
-        )
+            dream_noise = with_mirror_images(dream_noise, action_columns)
+        kept = [leaf[1:].reshape(-1, *leaf.shape[2:]) for leaf in obs_of(rows)]
+        obs = self.spec.senses.sense(kept, (length * count,), self.networks.world.encoder.scaling)
         arrays = (
-            *(rows[name][1:] for name in ("reward", "first", "last", "terminal")),
+            rows["reward"][1:] / np.float32(self.reward_unit),
+            *(rows[name][1:] for name in ("first", "last", "terminal")),
             *(rows["action"], rows["h"][0], rows["z"][0]),
             rng.random((length, count, size.categoricals), np.float32),
             dream_noise,
         )
-        return Batch(Observed(*map(self._tensor, obs)), *map(self._tensor, arrays))
+        batch = Batch(Observed(*map(self._tensor, obs)), *map(self._tensor, arrays))
+        return batch._replace(masks=self._tensor(rows["mask"][1:])) if has_masks else batch
 
-    @torch.enable_grad()
     def step(self, batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.precision == "bf16"):
-            loss, metrics, fresh, judged = self.losses(batch)
-        metrics["gradient_norm"] = self.optimiser.step(self.optimiser.gradients_of(loss))
+        gradients, metrics, fresh, judged = self._gradients(batch)
+        metrics["gradient_norm"] = self.optimiser.step(gradients)
         for behaviour, judgement in judged:
             behaviour.settle(judgement.return_range)
         return {name: value.detach() for name, value in metrics.items()}, fresh
@@ -165,6 +214,9 @@ class Learner:
         )
         metrics = {name: rows.mean() for name, rows in by_row.items()}
         loss = torch.stack([weight * metrics[name] for name, weight in LOSS_WEIGHTS.items()]).sum()
+        if nets.mask_head is not None and batch.masks is not None:
+            metrics["mask_loss"] = fast(MaskHead.loss)(nets.mask_head, states, batch.masks).mean()
+            loss = loss + metrics["mask_loss"]
 
         h, z = self._split(states.detach())
         fresh = {"h": h, "z": z.unflatten(-1, (-1, self.spec.size.classes)).argmax(dim=-1)}
@@ -204,6 +256,15 @@ class Learner:
         metrics["replay_critic_loss"] = (by_state * ~batch.last[:-1]).mean()
         return loss + REPLAY_CRITIC_WEIGHT * metrics["replay_critic_loss"], metrics, fresh, judged
 
+    @torch.enable_grad()
+    def _gradients(
+        self, batch: Batch
+    ) -> tuple[tuple[Tensor, ...], dict[str, Tensor], dict[str, Tensor], list[tuple[Behaviour, Judgement]]]:
+        """What `losses` returns, with the loss's gradients in its place."""
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.precision == "bf16"):
+            loss, metrics, fresh, judged = self.losses(batch)
+        return self.optimiser.gradients_of(loss), metrics, fresh, judged
+
     def _judge(self, behaviour: Behaviour, dream: Dream) -> Judgement:
         config: Any = self.config
         barrier_coef = config.barrier_coef
@@ -241,11 +302,20 @@ class Learner:
     @torch.no_grad()
     def _dream(self, actor: Actor, starts: Tensor, noise: Tensor, is_rewarded: bool) -> Dream:
         world, imagine = self.networks.world, self._compiler(_imagine)
-        steps = [(starts, starts, starts, world.discounts(starts))]
-        for own in noise:
-            steps.append(imagine(world, actor, steps[-1][0], own, self.spec.size.recurrent, is_rewarded))
+        mask_head, size = self.networks.mask_head, self.spec.size
+        first_mask_column = size.categoricals + self.spec.raw_action_width
+        steps, masks = [(starts, starts, starts, world.discounts(starts))], []
+        for step_noise in noise:
+            state, mask = steps[-1][0], None
+            if mask_head is not None:
+                mask = self._compiler(MaskHead.sample)(mask_head, state, step_noise[:, first_mask_column:])
+                masks.append(mask)
+            steps.append(
+                imagine(world, actor, state, mask, step_noise[:, :first_mask_column], size.recurrent, is_rewarded)
+            )
         states, actions, rewards, discounts = zip(*steps, strict=True)
-        return Dream(torch.stack(states), torch.stack(actions[1:]), torch.stack(rewards[1:]), torch.stack(discounts))
+        dream = Dream(torch.stack(states), torch.stack(actions[1:]), torch.stack(rewards[1:]), torch.stack(discounts))
+        return dream._replace(masks=torch.stack(masks)) if masks else dream
 
     def _split(self, states: Tensor) -> tuple[Tensor, Tensor]:
         return states[..., : self.spec.size.recurrent], states[..., self.spec.size.recurrent :]
@@ -260,23 +330,29 @@ def frontier_sequences(config: DreamConfig) -> int:
     return 0 if config.explore == "none" else round(config.frontier_share * config.batch_size)
 
 
-def with_mirror_images(noise: np.ndarray, categoricals: int) -> np.ndarray:
+def with_mirror_images(noise: np.ndarray, action_columns: slice) -> np.ndarray:
     """(..., n, columns) to (..., 2n, columns): a second dream with the same luck in its latents, and opposite actions.
 
     Each is still a fair sample. But in the actor's gradient, what the two returns share cancels: the latents'
     noise and the critic's error, which otherwise drown the effect of one small action.
     """
     mirrored = noise.copy()
-    mirrored[..., categoricals:] = _LARGEST_UNIFORM - noise[..., categoricals:]
+    mirrored[..., action_columns] = _LARGEST_UNIFORM - noise[..., action_columns]
     return np.concatenate([noise, mirrored], axis=-2)
 
 
 def _imagine(
-    world: WorldModel, actor: Actor, states: Tensor, noise: Tensor, recurrent: int, is_rewarded: bool
+    world: WorldModel,
+    actor: Actor,
+    states: Tensor,
+    mask: Tensor | None,
+    noise: Tensor,
+    recurrent: int,
+    is_rewarded: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """One step: the next states, the raw actions that led there, and the task's rewards and the discounts there."""
     categoricals = world.rssm.prior_latent.categoricals
-    actions = actor(states).sample(noise[:, categoricals:])
+    actions = actor(states, mask).sample(noise[:, categoricals:])
     h = world.rssm.advance(states[:, :recurrent], states[:, recurrent:], actor.encode(actions))
     states = torch.cat([h, world.rssm.prior(h, noise[:, :categoricals])[0]], dim=1)
     discounts = world.discounts(states)

@@ -2,7 +2,9 @@
 
 import contextlib
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,20 +18,19 @@ from offbeat.dreamer.foresight import foresight
 from offbeat.dreamer.learner import Learner, frontier_sequences
 from offbeat.dreamer.policy import Agent, DreamerPolicy
 from offbeat.dreamer.replay import Replay, Rewarder
+from offbeat.dreamer.scaling import fitted_reward_unit
 from offbeat.dreamer.spec import AgentSpec
+from offbeat.envs.guarding import guarded
 from offbeat.envs.sources import EnvSource, open_envs
-from offbeat.errors import InputError
+from offbeat.errors import InputError, notify
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.journal import Journal, Row, Watch
 from offbeat.runs.progress import progress_display
 from offbeat.runs.result import Result
-from offbeat.sampling.episodes import RecentEpisodes
+from offbeat.sampling.episodes import RecentEpisodes, ZeroRewardNotice
 from offbeat.sampling.selection import keep_if_best, metrics_of, selection_score
 from offbeat.seeds import Stream, env_seed, generator, seeded_globals
-from offbeat.sentry import sentry
 from offbeat.storage import Tensors
-
-_TASK_ONLY = ("task.", "world.reward.")
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,9 @@ def run_dreamer(folder: RunFolder, config: DreamConfig, task: Task, watch: Watch
     tensors, saved = folder.read_checkpoint() or (None, {})
     with contextlib.ExitStack() as stack:
         if task.rewarder is not None:
-            watched = stack.enter_context(sentry(f"The function {config.relabel}", config.timeout))
+            watched = stack.enter_context(guarded(f"The function {config.relabel}", config.timeout))
             task = replace(task, rewarder=watched(task.rewarder))
-        learner, replay = _restored(config, task, tensors, saved.get("steps", 0))
+        learner, replay = _restored(folder, config, task, tensors, saved.get("steps", 0))
         del tensors  # a second copy of the replay
         simulators = stack.enter_context(contextlib.ExitStack())  # closed after the last save, since that may hang
         journal = stack.enter_context(Journal(folder, config, config.steps, saved, watch))
@@ -65,27 +66,50 @@ def run_dreamer(folder: RunFolder, config: DreamConfig, task: Task, watch: Watch
     return Result(folder.path, run.steps, run.mean_return, details={"updates": learner.updates})
 
 
-def _restored(config: DreamConfig, task: Task, checkpoint: Tensors | None, steps: int) -> tuple[Learner, Replay]:
+def _restored(
+    folder: RunFolder, config: DreamConfig, task: Task, checkpoint: Tensors | None, steps: int
+) -> tuple[Learner, Replay]:
     assert config.envs is not None and config.batch_length is not None
-    learner, rows = Learner(config, task.spec), storage.under("replay.", checkpoint or task.start or {})
-    kept = max(int(rows["lengths"].sum()), config.envs * int(rows["lengths"].max())) if rows else 0
-    replay = Replay(
-        task.spec, config.envs, defaults.replay_capacity(config, task.spec, kept, steps), config.batch_length
-    )
-    if rows:
+    learner, saved = Learner(config, task.spec), task.start if checkpoint is None else checkpoint
+    if saved is None:
+        return learner, Replay(task.spec, config.envs, defaults.replay_capacity(config, task.spec), config.batch_length)
+    with _expected_to_fit(config.init if checkpoint is None else folder.path):
+        rows = storage.under("replay.", saved)
+        kept = max(int(rows["lengths"].sum()), config.envs * int(rows["lengths"].max()))
+        capacity = defaults.replay_capacity(config, task.spec, kept, steps)
+        replay = Replay(task.spec, config.envs, capacity, config.batch_length)
+        if "mask" in rows and config.masks is not False:
+            replay.start_keeping_masks()
+            learner.start_predicting_masks()
         replay.restore(rows)
-    if checkpoint is not None:
-        learner.restore(checkpoint)
-    elif task.start is not None:
-        weights = storage.under("weights.", task.start)
-        learner.adopt(
-            {name: own for name, own in weights.items() if not (task.rewarder and name.startswith(_TASK_ONLY))}
-        )
-        if task.rewarder is not None:
-            replay.relabel(task.rewarder)
+        if checkpoint is None:
+            learner.adopt(saved, is_new_task=task.rewarder is not None)
+        else:
+            learner.restore(saved)
+    if checkpoint is None and task.rewarder is not None:
+        replay.relabel(task.rewarder)
+        if replay.largest_reward == 0:
+            notify(
+                f"{Path(str(config.relabel)).name} gives 0 for every transition of {config.init}, so there is nothing "
+                "to learn from them. Check the function, or explore for longer."
+            )
     if learner.updates < config.updates and not replay.can_sample:
         raise InputError(f"The replay of {config.init} has no sequence of {replay.window} rows. Lower --batch-length.")
     return learner, replay
+
+
+@contextlib.contextmanager
+def _expected_to_fit(run: object) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (KeyError, ValueError) as error:
+        reason = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise InputError(
+            f"The checkpoint of {run} does not fit that run's settings: {reason}. Restore it, or config.json, from a "
+            "copy."
+        ) from error
 
 
 class _Run:
@@ -95,7 +119,8 @@ class _Run:
         self._folder, self._task, self._learner, self._replay = folder, task, learner, replay
         self._journal, self.steps = journal, journal.steps
         self._config: Any = learner.config  # resolved, so the presets' settings are not None
-        self._policy = DreamerPolicy(self._agent(learner.networks.task), folder.read_config()["metadata"])
+        metadata = folder.read_config()["metadata"]
+        self._policy = DreamerPolicy(self._agent(learner.networks.task), metadata, masks=self._config.masks)
         self._episodes = RecentEpisodes(saved.get("episodes"))
         self._sums: dict[str, list[float]] = defaultdict(list)
         self._owed: float = saved.get("owed", 0.0)
@@ -126,17 +151,20 @@ class _Run:
         with seeded_globals(seed):
             envs = simulators.enter_context(contextlib.closing(open_envs(self._task.source, config.envs, seed)))
             rng = generator(config.seed, Stream.ACTIONS, self.steps)
-            collector = Collector(envs, self._task.source.name, self._agent(nets.collector()), replay, rng)
+            env_name, rewarder = self._task.source.name, self._task.rewarder
+            agent, obeys_masks = self._agent(nets.collector()), self._policy.obeys_masks
+            collector = Collector(envs, env_name, agent, replay, rng, obeys_masks=obeys_masks, rewarder=rewarder)
+            zero_rewards = ZeroRewardNotice(env_name, config.steps)
+            expects_rewards = config.explore != "pure" and rewarder is None and replay.largest_reward == 0
             while self.steps < config.steps:
-                before = replay.added.copy()
                 with journal.timing("collect_seconds"):
                     collected = collector.step(self._journal.interrupts.allowed())
                 self.steps += collected.transitions
                 self._episodes.add(collected.episodes)
-                if self._task.rewarder is not None:
-                    self._journal.is_whole = False
-                    replay.relabel(self._task.rewarder, before)
-                    self._journal.is_whole = True
+                if replay.has_masks:
+                    self._learner.start_predicting_masks()
+                if expects_rewards:
+                    zero_rewards.see(collected.rewards, self.steps)
                 if len(replay) >= config.learning_starts and replay.can_sample:
                     self._owed += collected.decisions * config.train_ratio / (config.batch_size * config.batch_length)
                 self._make_owed_updates()
@@ -188,10 +216,12 @@ class _Run:
         return row
 
     def _update(self) -> None:
-        self._journal.is_whole = False
         with self._journal.timing("update_seconds"):
             rng = generator(self._config.seed, Stream.MINIBATCHES, self._learner.updates)
             place, rows = self._replay.sample(self._config.batch_size, rng, frontier_sequences(self._config))
+            self._learner.compile(rows, self._journal.interrupts.allowed)
+            self._journal.is_whole = False
+            self._fit_units_if_due()
             left = max(0.0, 1 - self.steps / max(1, self._config.steps))
             factor = min(1.0, 2 * left) if self._config.anneal else 1.0
             metrics, fresh = self._learner.learn(rows, factor)
@@ -200,6 +230,15 @@ class _Run:
         for name, value in metrics.items():
             self._sums[name].append(value)
         self._journal.is_whole = True
+
+    def _fit_units_if_due(self) -> None:
+        """Before the first update, and then each time their number doubles, while half of the run is left to adapt."""
+        config, learner = self._config, self._learner
+        if learner.updates == 0 or (learner.updates.bit_count() == 1 and 2 * self.steps < config.steps):
+            if config.normalise_obs:
+                learner.fit_scaling(*self._replay.extremes())
+            if config.scale_rewards:
+                learner.reward_unit = fitted_reward_unit(learner.reward_unit, self._replay.largest_reward)
 
     def _row(self) -> Row:
         """Means over the updates since the last row. An explorer's returns keep a name of their own."""

@@ -38,6 +38,12 @@ def mixed_softmax(logits: Tensor, unimix: float) -> Tensor:
     return (1 - unimix) * logits.float().softmax(dim=-1) + unimix / logits.shape[-1]
 
 
+def masked_mixed_softmax(logits: Tensor, legal: Tensor, unimix: float) -> Tensor:
+    """`mixed_softmax` over the legal options alone. The others get exactly 0."""
+    probs = logits.float().masked_fill(~legal, -torch.inf).softmax(dim=-1)
+    return (1 - unimix) * probs + unimix * legal / legal.sum(dim=-1, keepdim=True)
+
+
 def pick(probs: Tensor, uniform: Tensor | None) -> Tensor:
     """(..., classes) to (...) indices: a draw by the inverse of the distribution function, or the mode."""
     if uniform is None:

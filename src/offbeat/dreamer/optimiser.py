@@ -29,6 +29,15 @@ class LaProp(nn.Module):
         self.register_buffer("factor", torch.ones((), device=device), persistent=False)
         self._split = sizes
 
+    def add_parameters(self, parameters: Iterable[Tensor]) -> None:
+        """After the others, and as if their gradients had been 0 so far."""
+        added = list(parameters)
+        sizes = [parameter.numel() for parameter in added]
+        self._trained += added
+        self._split += sizes
+        self.momentum = nn.functional.pad(self.momentum, (0, sum(sizes)))
+        self.squares = nn.functional.pad(self.squares, (0, sum(sizes)))
+
     def gradients_of(self, loss: Tensor) -> tuple[Tensor, ...]:
         return torch.autograd.grad(loss, self._trained, materialize_grads=True)
 

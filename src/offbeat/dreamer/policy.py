@@ -13,9 +13,11 @@ from offbeat import storage
 from offbeat.dreamer.actor import Actor
 from offbeat.dreamer.codecs import Encoder, Observed
 from offbeat.dreamer.rssm import RSSM
+from offbeat.dreamer.scaling import Scaling
 from offbeat.dreamer.spec import AgentSpec
 from offbeat.envs.layout import Layout, Leaves
-from offbeat.errors import InputError
+from offbeat.envs.masks import first_dead_end, mask_in
+from offbeat.errors import InputError, notify
 from offbeat.policies.checks import checked, checked_first, checked_mask
 from offbeat.policies.modules import usable_device
 from offbeat.policies.policy import Play
@@ -60,6 +62,11 @@ class Agent(nn.Module):
             h, z, action = (torch.zeros(count, width, device=device) for width in widths)
             memory, first = Memory(h, z, action, np.zeros(count, np.int64)), np.ones(count, bool)
         age = np.where(first, 0, (memory.age + 1) % self.spec.action_repeat)
+        if mask is not None and age.any():  # an action that has become illegal is not repeated
+            layout = self.spec.action
+            chosen = memory.action[:, layout.n_continuous :].long().cpu().numpy()
+            options = chosen + layout.choice_offsets[:-1] - layout.n_continuous
+            age = np.where(np.take_along_axis(mask, options, 1).all(axis=1), age, 0)
         if age.all():
             return memory._replace(age=age)
 
@@ -69,7 +76,7 @@ class Agent(nn.Module):
         def noise(width: int) -> Tensor | None:
             return None if rng is None else tensor(rng.random((count, width), np.float32))
 
-        embedding = self.encoder(Observed(*map(tensor, self.spec.senses.sense(kept, (count,)))))
+        embedding = self.encoder(Observed(*map(tensor, self.spec.senses.sense(kept, (count,), self.encoder.scaling))))
         action = self.actor.encode(memory.action)
         h, z, _ = self.rssm.observe(memory.h, memory.z, action, embedding, tensor(first), noise(size.categoricals))
         law = self.actor(torch.cat([h, z], dim=1), None if mask is None else tensor(mask))
@@ -81,8 +88,17 @@ class Agent(nn.Module):
 class DreamerPolicy:
     """Acts on observations as the environment gives them, at every step: it repeats its actions itself."""
 
-    def __init__(self, agent: Agent, metadata: Mapping[str, Any] | None = None, seed: int | None = None) -> None:
+    def __init__(
+        self,
+        agent: Agent,
+        metadata: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+        masks: bool | None = None,
+    ) -> None:
+        """`masks` is the run's setting, which is None if its environment gave none at the start."""
         self.spec, self.metadata, self._agent = agent.spec, dict(metadata or {}), agent
+        self._masks = masks
+        self.obeys_masks, self.needs_masks = masks is not False, masks is True
         self._rng = np.random.default_rng(seed)
         self._memory: Memory | None = None
 
@@ -100,7 +116,8 @@ class DreamerPolicy:
 
     def act(self, obs: Any, deterministic: bool = True, *, mask: Any = None) -> Any:
         """An action that the environment accepts. Deterministic means the modes of the latent and of the action."""
-        leaves, legal = checked(self.spec.obs, obs, batched=False), checked_mask(self.spec.action, mask, 1)
+        leaves = checked(self.spec.obs, obs, batched=False)
+        legal = self._mask(leaves, mask)
         actions, self._memory = self._step(leaves, self._memory, np.zeros(1, bool), deterministic, legal)
         return self.spec.action.unbatch(actions)[0]
 
@@ -113,7 +130,7 @@ class DreamerPolicy:
         starts = checked_first(first, rows)
         if not (state is None or (isinstance(state, Memory) and len(state.age) == rows)):
             raise InputError(f"state must be None, or what act_batch returned for {rows} observations.")
-        actions, state = self._step(leaves, state, starts, deterministic, checked_mask(self.spec.action, mask, rows))
+        actions, state = self._step(leaves, state, starts, deterministic, self._mask(leaves, mask))
         return self.spec.action.join(actions), state
 
     def playing(self, obs: Layout, action: Layout, env_name: str, deterministic: bool) -> Play:
@@ -128,17 +145,28 @@ class DreamerPolicy:
         return play
 
     def save(self, path: Path, provenance: Mapping[str, Any]) -> None:
-        tensors = arrays_of(self._agent.state_dict())
+        tensors = arrays_of(self._agent.state_dict()) | self._agent.encoder.scaling.tensors()
         header = {"kind": KIND, **self.spec.to_json(), "action_mapping": "scale_and_clip"}
+        header |= {"masks": self._masks, "trained_with_masks": self._agent.actor.is_trained_with_masks}
         storage.save_tensors(path, tensors, header | {"provenance": provenance, "metadata": self.metadata})
+
+    def _mask(self, obs: Leaves, mask: Any) -> np.ndarray | None:
+        """The caller's, or else the observation's."""
+        action = self.spec.action
+        if mask is None and self.obeys_masks:
+            observed = mask_in(self.spec.obs, obs, action)
+            if observed is not None and observed.shape[1] == action.options:
+                # A vector environment asks for an action on a final observation too, where none need be legal.
+                while (row := first_dead_end(action, observed)) is not None:
+                    observed[row] = True
+                return observed
+            if self.needs_masks:
+                notify("This policy was trained with action masks. Without mask= it may choose an illegal action.")
+        return checked_mask(action, mask, len(obs[0]))
 
     def _step(
         self, obs: Leaves, memory: Memory | None, first: np.ndarray, deterministic: bool, mask: np.ndarray | None
     ) -> tuple[Leaves, Memory]:
-        if mask is not None and memory is not None:  # an action that has become illegal is not repeated
-            chosen = memory.action[:, self.spec.action.n_continuous :].long().cpu().numpy()
-            options = chosen + self.spec.action.choice_offsets[:-1] - self.spec.action.n_continuous
-            memory = memory._replace(age=np.where(np.take_along_axis(mask, options, 1).all(axis=1), memory.age, -1))
         memory = self._agent(self.spec.senses.shrink(obs), memory, first, None if deterministic else self._rng, mask)
         return self.spec.to_env(memory.action.cpu().numpy()), memory
 
@@ -149,4 +177,6 @@ def restore_policy(tensors: Tensors, header: dict[str, Any], seed: int | None, d
         encoder = Encoder(spec.senses, spec.size)
         agent = Agent(spec, encoder, RSSM(spec.size, spec.action.width, encoder.width), Actor(spec))
     load_into(agent.state_dict(), tensors)
-    return DreamerPolicy(agent.to(usable_device(device)), header["metadata"], seed)
+    encoder.scaling = Scaling.from_tensors(tensors, spec.senses.vector_width)
+    agent.actor.is_trained_with_masks = header.get("trained_with_masks", False)
+    return DreamerPolicy(agent.to(usable_device(device)), header["metadata"], seed, header.get("masks"))

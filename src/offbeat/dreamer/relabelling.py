@@ -8,7 +8,7 @@ import numpy as np
 from offbeat.dreamer.replay import Rewarder
 from offbeat.dreamer.spec import AgentSpec
 from offbeat.envs.layout import Leaves
-from offbeat.errors import InputError, notify
+from offbeat.errors import RewardError, notify
 
 
 def rewarder_of(function: Callable[[Any, Any, Any], Any], name: str, spec: AgentSpec) -> Rewarder:
@@ -25,9 +25,9 @@ def rewarder_of(function: Callable[[Any, Any, Any], Any], name: str, spec: Agent
             rewards = np.array(np.nan)
         if rewards.shape not in ((len(actions),), (len(actions), 1)):
             found = f"shape {rewards.shape}" if rewards.ndim else f"{answer!r:.80}"
-            raise InputError(f"{name} returned {found} for {len(actions)} transitions. Return one reward for each.")
+            raise RewardError(f"{name} returned {found} for {len(actions)} transitions. Return one reward for each.")
         if not (sound := np.abs(rewards.ravel()) < np.finfo(np.float32).max).all():
-            raise InputError(f"{name} returned {rewards.flat[sound.argmin()]} in row {sound.argmin()} of a batch.")
+            raise RewardError(f"{name} returned {rewards.flat[sound.argmin()]} in row {sound.argmin()} of a batch.")
         return rewards.ravel()
 
     return rewards_of

@@ -2,6 +2,8 @@
 
 Row t holds an observation, the reward and flags of arriving at it, the action chosen after it, and the
 state (h, z) that it led to. An episode of N transitions is N + 1 rows: its last has no action.
+Once the environment has given an action mask, each row also holds the one that its action was chosen under.
+That is all false where it is unknown: in an episode's last row, and in those from before the first mask.
 """
 
 import math
@@ -42,8 +44,8 @@ def blank_rows(spec: AgentSpec, *leading: int) -> Tensors:
     }
 
 
-def bytes_a_row(spec: AgentSpec) -> int:
-    return sum(values.nbytes for values in blank_rows(spec, 1).values())
+def bytes_a_row(spec: AgentSpec, has_masks: bool) -> int:
+    return sum(values.nbytes for values in blank_rows(spec, 1).values()) + (spec.action.options if has_masks else 0)
 
 
 def obs_of(rows: Mapping[str, np.ndarray]) -> Leaves:
@@ -55,7 +57,7 @@ class Replay:
 
     def __init__(self, spec: AgentSpec, streams: int, capacity: int, length: int) -> None:
         self.window, self._ring = length + 1, math.ceil(capacity / streams)
-        self._rows = blank_rows(spec, streams, self._ring)
+        self._spec, self._rows = spec, blank_rows(spec, streams, self._ring)
         self.added = np.zeros(streams, np.int64)
         self._fresh = np.zeros(streams, np.int64)
         """In each stream, where the rows that no update has seen begin."""
@@ -68,8 +70,30 @@ class Replay:
         return bool((self.added - self._oldest).max() >= self.window)
 
     @property
+    def largest_reward(self) -> float:
+        """By absolute value."""
+        return float(np.abs(self._rows["reward"]).max())
+
+    @property
+    def has_masks(self) -> bool:
+        return "mask" in self._rows
+
+    @property
     def _oldest(self) -> np.ndarray:
         return np.maximum(0, self.added - self._ring)
+
+    def start_keeping_masks(self) -> None:
+        if not self.has_masks:
+            self._rows["mask"] = np.zeros((len(self.added), self._ring, self._spec.action.options), bool)
+
+    def extremes(self) -> np.ndarray:
+        """(2, columns): the lowest and highest value that is kept of each of the observation's real numbers."""
+        by_stream = [
+            self._spec.senses.extremes([ring[stream, :added] for ring in obs_of(self._rows)])
+            for stream, added in enumerate(self.added)
+            if added
+        ]
+        return np.array([np.min(by_stream, axis=(0, 1)), np.max(by_stream, axis=(0, 1))])
 
     def add(self, streams: np.ndarray, obs: Leaves, **fields: np.ndarray | bool) -> None:
         """A row for each of these streams. What is not given is 0."""
@@ -117,9 +141,9 @@ class Replay:
         for name, values in fresh.items():
             self._rows[name][place.stream[1:], place.slot[1:]] = values
 
-    def relabel(self, rewarder: Rewarder, since: np.ndarray | int = 0) -> None:
-        """New rewards for the rows from `since` on, in each stream. A row that no transition led to gets 0."""
-        spans = [np.arange(*ends) for ends in zip(np.maximum(since, self._oldest), self.added, strict=True)]
+    def relabel(self, rewarder: Rewarder) -> None:
+        """New rewards for every row. One that no transition led to gets 0."""
+        spans = [np.arange(*ends) for ends in zip(self._oldest, self.added, strict=True)]
         streams, rows = np.repeat(np.arange(len(spans)), list(map(len, spans))), np.concatenate(spans)
         self._rows["reward"][streams, rows % self._ring] = 0
         is_arrival = (rows > self._oldest[streams]) & ~self._rows["first"][streams, rows % self._ring]

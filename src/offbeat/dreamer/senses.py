@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from offbeat.dreamer.scaling import Scaling
 from offbeat.envs.images import image_shape, is_channel_first, is_image
 from offbeat.envs.layout import Layout, Leaves
 from offbeat.policies.senses import Picture
@@ -62,7 +63,12 @@ class Senses:
             obs[index] = (pixels * (leaf.space.high.max() / 255)).astype(leaf.dtype)
         return obs
 
-    def sense(self, kept: Leaves, leading: tuple[int, ...]) -> Sensed:
+    def extremes(self, kept: Leaves) -> np.ndarray:
+        """(2, vector_width): each column's lowest and highest value over n observations."""
+        parts = [np.array([kept[index].min(axis=0), kept[index].max(axis=0)]).reshape(2, -1) for index in self._vectors]
+        return np.concatenate([np.empty((2, 0)), *parts], axis=1)
+
+    def sense(self, kept: Leaves, leading: tuple[int, ...], scaling: Scaling) -> Sensed:
         """`kept` has been through `shrink`."""
 
         def joined(parts: list[np.ndarray], dtype: type, *shape: int) -> np.ndarray:
@@ -70,7 +76,7 @@ class Senses:
 
         choices = [kept[index].reshape(*leading, -1) - self.layout.leaves[index].starts for index in self._choices]
         return Sensed(
-            joined([kept[index].reshape(*leading, -1) for index in self._vectors], np.float32),
+            scaling.apply(joined([kept[index].reshape(*leading, -1) for index in self._vectors], np.float64)),
             joined([part.astype(np.int64) for part in choices], np.int64),
             joined([kept[index] for index in self.images], np.uint8, self.side, self.side),
         )

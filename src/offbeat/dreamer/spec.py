@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from offbeat.dreamer.senses import Senses
-from offbeat.envs.layout import Layout, Leaves, layout_of
+from offbeat.envs.layout import Layout, Leaf, Leaves, layout_of
 from offbeat.envs.spaces import space_from_json, space_to_json
-from offbeat.policies.actions import ActionMap
+from offbeat.policies.actions import LARGEST_REAL_BOUND, ActionMap, bounds
 from offbeat.policies.checks import check_spaces
 
 BLOCKS = 8
@@ -71,6 +71,11 @@ class AgentSpec:
         """Gaussians are clipped even where the space has no bounds, since that is what the world model is told."""
         gaussians = self.action.n_continuous
         return self._action_map.to_env(np.concatenate([raw[:, :gaussians].clip(-1, 1), raw[:, gaussians:]], axis=1))
+
+    def unbounded_action(self) -> Leaf | None:
+        """The first Box with a column whose range the actor's -1 to 1 cannot be stretched over."""
+        boxes = (leaf for leaf in self.action.leaves if leaf.is_continuous)
+        return next((leaf for leaf in boxes if (np.abs(bounds(leaf)) > LARGEST_REAL_BOUND).any()), None)
 
     def check_fits(self, obs: Layout, action: Layout, env_name: str) -> None:
         check_spaces((self.obs, self.action), (obs, action), env_name)
