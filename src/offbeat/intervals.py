@@ -1,4 +1,4 @@
-"""Confidence intervals for means."""
+"""Confidence intervals and tests for means."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -33,3 +33,21 @@ def difference_margin95(first: ArrayLike, second: ArrayLike) -> float:
         return 0.0
     freedom = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum()
     return float(critical95(freedom) * np.sqrt(variances.sum()))
+
+
+def t_test_below_zero(samples: ArrayLike) -> float:
+    """The one-sided p-value of Student's test, for a mean under 0. It needs two samples."""
+    from scipy.special import stdtr
+
+    values = np.asarray(samples, dtype=np.float64)
+    standard_error = values.std(ddof=1) / np.sqrt(len(values))
+    if standard_error == 0:
+        return 0.0 if values.mean() < 0 else 1.0
+    return float(stdtr(len(values) - 1, values.mean() / standard_error))
+
+
+def sign_test(wins: int, losses: int) -> float:
+    """The one-sided p-value for so few wins: the chance of at most as many, if a fair coin decided each."""
+    from scipy.special import bdtr
+
+    return float(bdtr(wins, wins + losses, 0.5))

@@ -1,12 +1,13 @@
 """Each kind of result, as the fields of --json and as text."""
 
 import textwrap
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from offbeat.pages.markup import readable
-from offbeat.pages.plain import plain_table
+from offbeat.pages.markup import counted, percent, readable
+from offbeat.pages.plain import plain_table, printable
 
 if TYPE_CHECKING:
     from offbeat.auditing.result import Audit
@@ -30,44 +31,62 @@ def training(result: "Result") -> Told:
     }
     if result.runs:
         fields["runs"] = [training(run)[0] for run in result.runs]
-    lines = []
-    for run in result.runs or [result]:
-        outcome = "no episode ended" if run.mean_return is None else f"mean return {readable(run.mean_return)}"
-        if "updates" in run.details and not run.steps:
-            outcome = f"{run.details['updates']:,} updates on the replay"
-        if "validation_loss" in run.details:
-            loss = f"validation loss {readable(run.details['validation_loss'])}"
-            outcome = loss if run.mean_return is None else f"{loss}, {outcome}"
-        if run.details.get("eval_return") is not None:
-            outcome += f", {readable(run.details['eval_return'])} on held-out prompts"
-        lines.append(f"{run.run}: {run.steps:,} steps, {outcome}")
-    return fields, "\n".join([*lines, f"Report: {report}"])
+    lines = [line for run in result.runs or [result] for line in _training_lines(run)]
+    return fields, "\n".join([*lines, f"Report: {_shown(report)}"])
+
+
+def _training_lines(run: "Result") -> Iterator[str]:
+    from offbeat.runs import warm_start
+
+    yield f"{_shown(run.run)}: {', '.join([counted(run.steps, 'step'), *_outcomes(run)])}"
+    if comparison := run.details.get(warm_start.KEY):
+        finding = warm_start.verdict(warm_start.StartComparison(**comparison))
+        yield f"  {finding.title} {finding.detail}"
+
+
+def _outcomes(run: "Result") -> Iterator[str]:
+    """Each kind of run is known by its details."""
+    details, mean = run.details, readable(run.mean_return)
+    if "validation_loss" in details:
+        loss = details["validation_loss"]
+        yield "nothing held out" if loss is None else f"validation loss {readable(loss)}"
+        if run.mean_return is not None:
+            yield f"mean return {mean}"
+    elif "model" in details:
+        yield "no reward was given" if run.mean_return is None else f"mean reward {mean}"
+        if details.get("eval_return") is not None:
+            yield f"{readable(details['eval_return'])} on held-out prompts"
+    elif "updates" in details and not run.steps:
+        yield f"{counted(details['updates'], 'update')} on the replay"
+    elif run.mean_return is None:
+        yield "no episode of the task policy ended" if "updates" in details else "no episode ended"
+    else:
+        yield f"mean return {mean}"
 
 
 def evaluation(result: "Evaluation") -> Told:
     text = f"Mean return {readable(result.mean_return)}"
     if result.ci95 is not None:
         text += f" (95% interval {readable(result.ci95[0])} to {readable(result.ci95[1])})"
-    text += f" over {result.episodes} episode{'s' * (result.episodes > 1)}"
-    text += f" of mean length {readable(result.mean_length)}"
+    text += f" over {counted(result.episodes, 'episode')} of mean length {readable(result.mean_length)}"
     if result.success_rate is not None:
-        text += f"; {result.success_rate:.0%} succeeded"
+        text += f"; {percent(result.success_rate)} succeeded"
     return asdict(result), text
 
 
 def recording(result: "Recording") -> Told:
-    size = f"{result.episodes:,} episode{'s' * (result.episodes > 1)}, {result.steps:,} steps"
-    return asdict(result), f"{result.path}: {size}, mean return {readable(result.mean_return)}"
+    size = f"{counted(result.episodes, 'episode')}, {counted(result.steps, 'step')}"
+    return asdict(result), f"{_shown(result.path)}: {size}, mean return {readable(result.mean_return)}"
 
 
 def export(result: "Export") -> Told:
     sides = {"Input": result.inputs, "Output": result.outputs}
     rows = [[side, name, form] for side, own in sides.items() for name, form in own.items()]
-    return asdict(result), f"{result.path}\n{plain_table(['', 'Name', 'Type and shape'], rows)}"
+    return asdict(result), f"{_shown(result.path)}\n{plain_table(['', 'Name', 'Type and shape'], rows)}"
 
 
 def page(path: Path) -> Told:
-    return {"report": str(path)}, f"Report: {path}"
+    return {"report": str(path)}, f"Report: {_shown(path)}"
 
 
 def audit(result: "Audit") -> Told:
@@ -83,10 +102,14 @@ def costs(result: "Costs") -> Told:
     }
     fields = {"settings": asdict(result.settings), "gradient": result.gradient.tolist(), "corrections": corrections}
     plots = (
-        f"Report: {result.report}"
+        f"Report: {_shown(result.report)}"
         if result.report
         else "--out FILE.html also plots sweeps over mismatch, length and C."
     )
     return fields | {"report": result.report}, "\n\n".join(
         [textwrap.fill(result.caption(), 100), plain_table(*result.table()), plots]
     )
+
+
+def _shown(path: Path | str) -> str:
+    return printable(str(path))

@@ -1,4 +1,4 @@
-"""The building blocks of a page. Anything that is not already `Markup` is shown as text."""
+"""The building blocks of a page. Anything that is not already `Markup` is shown as text, with secrets masked."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from importlib import resources
 from typing import Any, Literal
 
 from markupsafe import Markup
+
+from offbeat.redaction import redacted
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,8 @@ class Finding:
 def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
     """An element. In an attribute's name, a trailing underscore is dropped and others become dashes."""
     pairs = (Markup(' {}="{}"').format(key.rstrip("_").replace("_", "-"), value) for key, value in attributes.items())
-    return Markup("<{0}{1}>{2}</{0}>").format(name, Markup().join(pairs), Markup().join(children))
+    content = (child if isinstance(child, Markup) else redacted(str(child)) for child in children)
+    return Markup("<{0}{1}>{2}</{0}>").format(name, Markup().join(pairs), Markup().join(content))
 
 
 def table(header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> Markup:
@@ -59,3 +62,15 @@ def readable(value: float | None) -> str:
     if value is None or value != value:
         return "n/a"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
+def percent(share: float) -> str:
+    """A whole number, except that only none is 0% and only all is 100%."""
+    if 0 < share < 0.01:
+        return "under 1%"
+    return "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
+
+
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    """As in "1 step" and "2,000 steps"."""
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
