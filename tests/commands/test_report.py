@@ -2,38 +2,21 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 from helpers import SMALL
+from logged import RISE, logged_run, summary, told
 from scipy import stats
 from toys import Lottery, Toy
 
 import offbeat
+from offbeat import InputError
+from offbeat.cli import results
 from offbeat.intervals import difference_margin95
-
-RISE = np.minimum(np.arange(100) * 10.0, 400)
-ZIGZAG = np.where(np.arange(100) // 5 % 2, 30, -30)
-
-
-def logged_run(name, seed=0, settings=None, **columns):
-    """A run with the given metrics and no learner behind it."""
-    Path(name).mkdir(parents=True)
-    record = {
-        "format": 1,
-        "kind": "ppo",
-        "env": None,
-        "env_name": "Sim",
-        "metadata": {},
-        "largest_entropy": 0.69,
-    }
-    record["settings"] = {"seed": seed, "epochs": 8, "workers": 0, **(settings or {})}
-    Path(name, "config.json").write_text(json.dumps(record))
-    values = {key: np.broadcast_to(column, 100).tolist() for key, column in columns.items()}
-    rows = ({"steps": 100 * (i + 1), **{key: column[i] for key, column in values.items()}} for i in range(100))
-    Path(name, "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return name
+from offbeat.runs.result import Result
+from offbeat.sampling.scoring import summary as evaluation_of
 
 
 def findings(page):
@@ -58,37 +41,11 @@ def test_a_curve_sits_on_its_axis_labels(visit):
         assert text["y"] < height < text["y"] + text["height"]
 
 
-@pytest.mark.parametrize(
-    ("columns", "expected"),
-    [
-        ({"mean_return": RISE, "entropy": 0.001}, ["The return rose and levelled off."]),
-        ({"mean_return": RISE + ZIGZAG}, ["The return rose and levelled off."]),
-        ({"mean_return": ZIGZAG}, ["The return did not improve."]),
-        *(({"mean_return": flat}, ["The return did not improve."]) for flat in (0.11, 0.21, 0.7, -0.47, 1 / 3)),
-        ({"mean_return": np.arange(100)}, ["The return was still rising at the end."]),
-        ({"mean_return": np.where(np.arange(100) < 70, RISE, 9)}, ["The policy collapsed."]),
-        (
-            {"mean_return": 9, "entropy": 0.001},
-            ["The return did not improve.", "The policy collapsed to one action and stopped exploring."],
-        ),
-        (
-            {"mean_return": RISE, "epochs": 0.5},
-            ["The steps are too large.", "The return rose and levelled off."],
-        ),
-        ({"mean_return": 9, "kl": 1e-9}, ["The return did not improve.", "The policy barely moves."]),
-        ({"kl": 0.01}, ["No episode ended."]),
-    ],
-)
-def test_findings(visit, columns, expected):
-    assert findings(visit(offbeat.report(logged_run("run", **columns)))) == expected
-
-
 def test_a_real_run_on_pure_noise_is_seen_for_what_it_is(visit):
     run = offbeat.train(Lottery, steps=15_000, env_kwargs={"terminates": True}, progress=False)
-    assert findings(visit(run.run / "report.html")) == [
-        "The return did not improve.",
-        "The critic explains nothing.",
-    ]
+    of_the_return, of_the_critic = findings(visit(run.run / "report.html"))
+    assert re.fullmatch("The return did not (clearly )?improve.", of_the_return)
+    assert of_the_critic == "The critic explains nothing."
 
 
 def test_runs_are_grouped_by_settings_with_intervals(visit):
@@ -102,7 +59,8 @@ def test_runs_are_grouped_by_settings_with_intervals(visit):
         ["clip=0.3", "3", "10,000", "401", "±", "2.484"],
         ["clip=0.1", "3", "10,000", "210", "±", "24.84"],
     ]
-    assert page.locator("svg").first.locator("polygon").count() == 2
+    chart = page.locator("svg").first
+    assert [chart.locator(shape).count() for shape in (".faint polyline", ".plain polyline", "polygon")] == [6, 2, 0]
     assert findings(page)[0] == "One setting is clearly ahead."
 
 
@@ -147,3 +105,133 @@ def test_users_text_stays_text(visit):
 def test_a_run_with_no_rows_or_a_torn_one_still_has_a_report(run, visit):
     (run / "metrics.jsonl").write_text('{"steps": 3')
     assert findings(visit(offbeat.report(run))) == ["Too short to judge."]
+
+
+def test_a_rates_interval_stays_between_0_and_1(visit):
+    for seed, rate in enumerate([1, 1, 1, 1, 1, 0.1]):
+        logged_run(f"many/{seed}", seed, mean_return=RISE, success_rate=rate)
+    # Student's t for 6 samples is 2.571, and their standard error is 0.15.
+    assert summary("many")[0][-1] == "0.85 (0.4644 to 1)"
+    assert summary("many/4", "many/5")[0][-1] == "0.55 (0 to 1)"
+    assert summary("many/0", "many/1")[0][-1] == "1 in each"
+    chart = visit(offbeat.report("many")).locator("figure", has_text="Success rate")
+    assert chart.locator("text[text-anchor=end]").all_text_contents() == ["0", "0.5", "1"]
+    top, band = (shape.bounding_box()["y"] for shape in (chart.locator("line").last, chart.locator("polygon")))
+    assert band == pytest.approx(top, abs=1)
+
+
+def test_seeds_that_are_behind_are_not_pooled_with_the_rest():
+    for seed, rows in enumerate([100, 100, 1, 0]):
+        logged_run(f"run/seed-{seed}", seed, rows=rows, mean_return=RISE)
+    assert summary("run") == [
+        ["Sim", "2", "10,000", "400 ± 0"],
+        ["Sim, unfinished at 100 steps", "1", "100", "0"],
+        ["Sim, not begun", "1", "0", "n/a"],
+    ]
+    assert not any("leads" in detail for detail in told("run").values())
+
+
+def test_unfinished_seeds_are_pooled_at_the_steps_that_all_have_reached():
+    for seed, rows in enumerate([30, 32]):
+        logged_run(f"run/seed-{seed}", seed, rows=rows, mean_return=RISE)
+    assert summary("run") == [["Sim", "2", "3,000", "290 ± 0"]]
+
+
+def test_seeds_that_reached_their_target_are_pooled_and_their_mean_ends_with_the_first(visit):
+    for seed, rows in enumerate([50, 100]):
+        logged_run(f"run/seed-{seed}", seed, {"stop_at_return": 400}, rows=rows, mean_return=RISE)
+    assert summary("run") == [["Sim", "2", "5,000 to 10,000", "400 ± 0"]]
+    shorter, longer, mean = visit(offbeat.report("run")).locator("svg").first.locator("polyline").all()
+    assert mean.get_attribute("points") == shorter.get_attribute("points") != longer.get_attribute("points")
+
+
+def test_two_lambdas_are_pooled_only_as_the_seeds_of_one_call():
+    offbeat.train(lambda: Toy(3), seed=0, out="short", steps=32, **SMALL)
+    offbeat.train(lambda: Toy(7), seed=1, out="long", steps=32, **SMALL)
+    assert [row[1:] for row in summary("short", "long")] == [["1", "32", "3"], ["1", "32", "7"]]
+    assert [row[1] for row in summary(offbeat.train(lambda: Toy(3), seeds=[0, 1], steps=32, **SMALL))] == ["2"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "settings", "groups"),
+    [
+        ({"env": None, "env_identity": "a"}, {"env": None, "env_identity": "a"}, {}, 1),
+        ({"env": None, "env_identity": "a"}, {"env": None, "env_identity": "b"}, {}, 2),
+        ({"env": None, "env_identity": "a"}, {"env": None}, {}, 2),
+        ({"env_identity": "a file"}, {"env_identity": "the file, edited"}, {}, 2),
+        (*[{"kind": "tune", "env": None, "has_env": False}] * 2, {"prompts": "p.csv", "reward": ["r.py:f"]}, 1),
+        (*[{"kind": "tune", "env": None, "has_env": False}] * 2, {"prompts": "p.csv", "reward": ["<lambda>"]}, 2),
+        (*[{"kind": "tune", "env": None, "has_env": False}] * 2, {"prompts": None, "reward": ["r.py:f"]}, 2),
+        (*[{"kind": "clone", "data": None}] * 2, {}, 2),
+        (*[{"kind": "dream"}] * 2, {"relabel": "<lambda>"}, 2),
+    ],
+)
+def test_runs_are_pooled_only_if_known_to_be_alike(first, second, settings, groups):
+    runs = logged_run("a", 0, settings, first, mean_return=1), logged_run("b", 1, settings, second, mean_return=2)
+    assert len(summary(*runs)) == groups
+
+
+def test_only_runs_of_one_task_compete():
+    easy, hard = (logged_run(str(wind), 0, {"env_kwargs": {"wind": wind}}, mean_return=-wind) for wind in (1, 9))
+    other = logged_run("other", 0, {"env_kwargs": {"wind": 1}, "clip": 0.1}, mean_return=0)
+    assert "Too few seeds to compare." in told(easy, other).keys() - told(easy, hard).keys()
+
+
+def test_no_file_is_replaced_that_was_not_named():
+    first, second = logged_run("runs/a", mean_return=1), logged_run("runs/b", mean_return=2)
+    mine = [Path("report.html"), Path("runs/report.html"), Path(first, "notes.html")]
+    for path in mine:
+        path.write_text("mine")
+    assert [str(offbeat.report(first, second)) for _ in range(2)] == ["report-2.html", "report-3.html"]
+    assert offbeat.report("runs") == Path("runs/report-2.html")
+    with pytest.raises(InputError, match="also an input"):
+        offbeat.report(mine[2], second, out=mine[2])
+    assert [path.read_text() for path in mine] == ["mine"] * 3
+    assert "2 runs" in offbeat.report(first, second, out="report.html").read_text()
+
+
+def test_the_report_that_training_wrote_is_refreshed(run):
+    shutil.copytree(run, "many/seed-0")
+    for folder in (run, Path("many")):
+        (folder / "report.html").write_text("stale")
+        assert offbeat.report(folder) == folder / "report.html"
+        assert "CartPole" in (folder / "report.html").read_text()
+
+
+def test_secrets_are_masked_everywhere():
+    def secretive(name, secret):
+        kwargs = {"api_key": secret, "db": {"url": f"pg://me:{secret}@host"}, "tries": 3}
+        record = {"env_name": "http://me:hunter0@host/sim", "metadata": {"token": secret}}
+        return logged_run(name, 0, {"env_kwargs": kwargs}, record, mean_return=1, **{"info/u?token=hunter0": 1})
+
+    short = [logged_run(f"short{n}", 0, {"env_kwargs": {"password": f"hunter{n}"}}, mean_return=1) for n in (1, 2)]
+    page = offbeat.report(secretive("a", "hunter1"), secretive("b", "hunter2")).read_text()
+    assert "hunter" not in page + offbeat.report(*short).read_text() and "tries" in page
+    assert [row[0] for row in summary(*short)] == [f'env_kwargs={{"password": "***"}} in short{n}' for n in (1, 2)]
+
+
+def test_a_runs_name_cannot_drive_the_terminal(cli):
+    for words in (["train", "CartPole-v1", "--steps", 64, "--out", "\x1b[2Jrun"], ["report", "\x1b[2Jrun"]):
+        shown = cli(*words).out
+        assert "\x1b" not in shown and "[2Jrun" in shown
+    assert json.loads(cli("report", "\x1b[2Jrun", "--json").out) == {"report": "\x1b[2Jrun/report.html"}
+
+
+@pytest.mark.parametrize(
+    ("mean_return", "details", "words"),
+    [
+        (None, {"validation_loss": None}, "nothing held out"),
+        (0.5, {"model": "m", "eval_return": 0.25}, "mean reward 0.5, 0.25 on held-out prompts"),
+        (None, {"model": "m", "eval_return": None}, "no reward was given"),
+        (None, {}, "no episode ended"),
+    ],
+)
+def test_the_terminal_names_what_each_kind_of_run_measures(mean_return, details, words):
+    assert results.training(Result(Path("run"), 1, mean_return, details=details))[1].startswith(
+        f"run: 1 step, {words}\n"
+    )
+
+
+def test_one_failure_in_many_is_not_rounded_away():
+    evaluation = evaluation_of((1.0,) * 300, (1.0,) * 300, (0.0,) + (1.0,) * 299)
+    assert results.evaluation(evaluation)[1].endswith("over 99% succeeded")

@@ -1,12 +1,16 @@
 """One page for one run or several."""
 
+import contextlib
+import itertools
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from offbeat import storage
 from offbeat.errors import InputError
 from offbeat.runs.folder import RunFolder, find_runs
-from offbeat.runs.page import write_report
+from offbeat.runs.groups import seeds_folder
+from offbeat.runs.page import report_page
 
 
 def report(*runs: str | os.PathLike, out: str | os.PathLike | None = None) -> Path:
@@ -14,15 +18,39 @@ def report(*runs: str | os.PathLike, out: str | os.PathLike | None = None) -> Pa
 
     Args:
         runs: folders of runs, or folders that hold them.
-        out: the file. By default `report.html`: inside the folder if one is given, else in the current one.
+        out: the file. By default, the run's own `report.html` if one is given. Otherwise it is a new file,
+            `report.html` or `report-2.html` and so on: inside the folder if one is given, else in the current one.
     """
     names = [name for entry in runs for name in (entry if isinstance(entry, list | tuple) else [entry])]
     if not names:
         raise InputError("There is nothing to report on. Give at least one run.")
-    folders = {folder.path.resolve(): folder for name in names for folder in find_runs(name)}
+    folders = list({folder.path.resolve(): folder for name in names for folder in find_runs(name)}.values())
+    given = [Path(name).expanduser() for name in names]
+    home = Path() if len(given) > 1 else given[0] if given[0].is_dir() else given[0].parent
+    usual = RunFolder(home).report
+    is_refreshed = len(given) == 1 and _has_a_report_from_training(home, folders)
+    if out is not None:
+        path = storage.page_path(out)
+        is_input = path.exists() and any(map(path.samefile, given))
+        if is_input and not (is_refreshed and path.resolve() == usual.resolve()):
+            raise InputError(f"out (--out) is {str(out)!r}, which is also an input. Give another name for the page.")
+    page = report_page(folders)
     if out is None:
-        home = Path(names[0]).expanduser() if len(names) == 1 else Path()
-        out = RunFolder(home if home.is_dir() else home.parent).report
-    path = storage.page_path(out)
-    write_report(list(folders.values()), path)
+        path = usual if is_refreshed else _new_file(usual)
+    storage.write_atomically(path, page)
+    return path
+
+
+def _has_a_report_from_training(home: Path, folders: Sequence[RunFolder]) -> bool:
+    """Whether `home` is a run, or the folder of seeds that one training command made."""
+    return all(home in (folder.path, seeds_folder(folder)) for folder in folders)
+
+
+def _new_file(wanted: Path) -> Path:
+    """Claims `wanted`, or the first free name after it, so that two commands at once cannot take the same."""
+    for number in itertools.count(1):
+        path = wanted if number == 1 else wanted.with_stem(f"{wanted.stem}-{number}")
+        with storage.writing(path), contextlib.suppress(FileExistsError):
+            path.touch(exist_ok=False)
+            break
     return path

@@ -6,13 +6,14 @@ would add a third to the time that CartPole takes.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from markupsafe import Markup
 from numpy.typing import ArrayLike
 
 from offbeat.pages.markup import tag
+from offbeat.redaction import redacted
 
 # Chosen to stay apart for colour-blind readers, on light and dark pages.
 _COLOURS = ("#2f7ed8", "#e6820e", "#1b9e77", "#d1453b", "#9467d8", "#c971a8", "#56b4e9", "#a08c2a", "#7f8792")
@@ -29,6 +30,8 @@ class Line:
     """Half the height of a band around the line."""
     colour: int | None = None
     """By default, its place among the chart's lines."""
+    is_faint: bool = False
+    """For one of the samples behind a mean. It gets no key."""
 
 
 @dataclass(frozen=True)
@@ -60,12 +63,15 @@ def line_chart(
     keyed: bool = False,
     log_x: bool = False,
     log_y: bool = False,
+    y_range: tuple[float, float] | None = None,
 ) -> Markup:
-    """A figure. Points that are not finite, or not positive on a log axis, are left out."""
+    """A figure. Points that are not finite, or not positive on a log axis, are left out. Bands are cut to the axes."""
     width, height = (1040, 320) if wide else (340, 200)
     drawn = [_plottable(line, log_x, log_y) for line in lines]
     x_axis = _axis([x for x, _, _ in drawn], log_x, (_LEFT, width - _RIGHT), padding=0.0)
     y_axis = _axis([y for _, y, _ in drawn], log_y, (height - _BOTTOM, _TOP), padding=0.08)
+    if y_range is not None:
+        y_axis = replace(y_axis, low=y_range[0], high=y_range[1])
 
     parts = [tag("text", x_label, x=(_LEFT + width - _RIGHT) / 2, y=height - 3, text_anchor="middle")]
     for tick, label in _labelled(y_axis):
@@ -78,10 +84,14 @@ def line_chart(
     keys = []
     for index, (line, (xs, ys, margins)) in enumerate(zip(lines, drawn, strict=True)):
         colour = index if line.colour is None else line.colour
-        parts.append(tag("g", tag("title", line.label), *_shapes(x_axis, y_axis, xs, ys, margins), style=_ink(colour)))
-        keys.append(key(line.label, colour))
+        shapes, weight = _shapes(x_axis, y_axis, xs, ys, margins), "faint" if line.is_faint else "plain"
+        parts.append(tag("g", tag("title", line.label), *shapes, style=_ink(colour), class_=weight))
+        if not line.is_faint:
+            keys.append(key(line.label, colour))
     caption = tag("figcaption", tag("strong", title), tag("span", note), *(keys if keyed else ()))
-    return tag("figure", caption, tag("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=title))
+    return tag(
+        "figure", caption, tag("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=redacted(title))
+    )
 
 
 def key(label: str, colour: int) -> Markup:

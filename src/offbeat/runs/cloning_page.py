@@ -11,9 +11,11 @@ from offbeat import settings
 from offbeat.errors import InputError
 from offbeat.pages.markup import Finding, readable, section, table, tag
 from offbeat.runs.groups import Group, Run
+from offbeat.runs.return_findings import how_to_go_on
 
 KINDS = ("clone", "clone_language")
 _LEAST_EXPLAINED = 0.5
+_MOST_NAMES = 8
 
 
 def findings_of(run: Run) -> Iterator[Finding]:
@@ -23,21 +25,51 @@ def findings_of(run: Run) -> Iterator[Finding]:
         return
     if not losses.size:
         yield Finding("note", "Nothing was held out.", "The last weights are kept, and may fit only the rows seen.")
-    elif fit["best_step"] == steps[-1]:
-        detail = "The last round was the best. `offbeat resume` with a larger --steps should fit better."
-        yield Finding("note", "The validation loss was still falling.", detail)
     else:
-        detail = f"It was lowest, {readable(losses.min())}, at step {fit['best_step']:,}. Those weights are kept."
-        yield Finding("good", "The validation loss levelled off.", detail)
-    explained = {own["name"]: _explained(own) for own in (*fit["errors"], *fit["confusions"])}
+        yield _validation(run)
+    explained = {column["name"]: _explained(column) for column in (*fit["errors"], *fit["confusions"])}
     if poor := [name for name, share in explained.items() if share < _LEAST_EXPLAINED]:
+        names = ", ".join(poor[:_MOST_NAMES])
+        names += f" and {len(poor) - _MOST_NAMES:,} more" if len(poor) > _MOST_NAMES else ""
         yield Finding(
             "problem",
-            "The observation explains little of the actions.",
-            f"On {fit['split']} rows the clone removes under half of a constant guess's error in "
-            f"{', '.join(poor[:8])}. The teacher may be noisy, or see more than these columns; if the episodes are "
-            "of mixed quality, try --weights return.",
+            "The clone explains little of the actions.",
+            f"On {fit['split']} rows it removes under half of a constant guess's error in {names}. "
+            f"{_why_the_fit_is_poor(run, fit)}",
         )
+
+
+def _validation(run: Run) -> Finding:
+    steps, losses = run.curves["validation_loss"]
+    best = int(losses.argmin())
+    first, lowest, last = (readable(loss) for loss in (losses[0], losses[best], losses[-1]))
+    if len(losses) == 1:
+        return Finding("note", "Too short to judge.", f"The validation loss was {first} after the only round so far.")
+    if _is_still_falling(run) and lowest != first:
+        detail = f"It went from {first} to {lowest}, in the last round. {how_to_go_on(run)}"
+        return Finding("note", "The validation loss was still falling.", detail)
+    kept = f"The weights of step {steps[best]:,.0f} are kept."
+    if lowest == first:
+        detail = f"It was {first} then, and {last} at the end. {kept}"
+        return Finding("note", "The validation loss did not fall after the first round.", detail)
+    ending = "" if last == lowest else f", and ended at {last}"
+    return Finding("good", "The validation loss fell.", f"It went from {first} to {lowest}{ending}. {kept}")
+
+
+def _is_still_falling(run: Run) -> bool:
+    losses = run.values("validation_loss")
+    return losses.size > 0 and losses.argmin() == len(losses) - 1 and not run.has_run_out_of_patience
+
+
+def _why_the_fit_is_poor(run: Run, fit: dict[str, Any]) -> str:
+    if _is_still_falling(run):
+        return "It may only need more steps."
+    causes = "The teacher may be noisy, or see more than the observation holds."
+    # The account gives a mean return only for data with episodes and rewards, which that weighting needs.
+    has_returns = any(", mean return " in str(line) for line in fit["account"])
+    if has_returns and run.setting("weights") != "return":
+        return f"{causes} If the episodes are of mixed quality, try --weights return."
+    return causes
 
 
 def sections(groups: list[Group]) -> Iterator[Markup]:

@@ -9,8 +9,9 @@ from offbeat import storage
 from offbeat.pages.charts import Line, line_chart
 from offbeat.pages.markup import Finding, grid, readable, section, tag
 from offbeat.pages.pictures import picture
-from offbeat.runs.findings import return_findings
 from offbeat.runs.groups import Group, Run
+from offbeat.runs.return_findings import Remedies, no_episode_ended, return_finding, return_trend
+from offbeat.runs.trend import trend_of
 
 CHARTS = {
     "explorer_return": (
@@ -32,19 +33,37 @@ _MOST_FRAMES = 16
 
 def findings_of(run: Run) -> Iterator[Finding]:
     if "reconstruction_loss" not in run.curves:
-        yield Finding("note", "No update yet.", "The run has only filled its replay so far.")
+        yield Finding("note", "No update yet.", "The run has only collected steps so far.")
         return
-    if len(run.values("mean_return")) >= 10:
-        yield from return_findings(run, "--learning-rate", "--explore bonus")
-    if (bonus := run.values("intrinsic_reward")).size:
-        is_spent = bonus[-1] < 0.5 * bonus.max()
-        title = "The ensemble has come to agree." if is_spent else "The ensemble still disagrees."
-        meaning = "Little within reach is new to it." if is_spent else "More steps may find more."
-        yield Finding(
-            "note",
-            title,
-            f"Its disagreement is {readable(bonus[-1])}, and was {readable(bonus.max())} at most. {meaning}",
-        )
+    yield _task_finding(run)
+    if "intrinsic_reward" in run.curves and (trend := trend_of(run.curves["intrinsic_reward"], None)):
+        peak, last = trend.from_peak.before, trend.from_peak.after
+        if trend.from_peak.is_fall and last < 0.5 * peak:
+            detail = f"It went from {readable(peak)} at its peak to {readable(last)}: less of what it reaches is new."
+            yield Finding("note", "The ensemble's disagreement has fallen.", detail)
+        else:
+            detail = f"It ended at {readable(last)}, and was {readable(peak)} at its peak. More steps may find more."
+            yield Finding("note", "The ensemble still disagrees.", detail)
+
+
+def _task_finding(run: Run) -> Finding:
+    if run.setting("relabel"):
+        detail = "The run learned from the rewards of --relabel, but every return here is by the environment's own."
+        return Finding("note", "The return does not measure this task.", detail)
+    is_pure = run.setting("explore") == "pure"
+    if "mean_return" not in run.curves and (is_pure or not run.steps):
+        detail = "It has played no episode so far. `offbeat eval` scores it."
+        return Finding("note", "The task policy has no return.", detail)
+    if "mean_return" not in run.curves:
+        return no_episode_ended(run)
+    exploring = " or --explore bonus" if run.setting("explore") in (None, "none") else ""
+    remedies = Remedies(
+        "Lower --learning-rate." if run.setting("anneal") else "Lower --learning-rate, or add --anneal.",
+        f"Check that the reward depends on the actions, then try more --steps{exploring}.",
+    )
+    # With an explorer, and until a collected episode ends, the return is that of separate evaluations.
+    is_rolling = not is_pure and run.last("episodes") != 0
+    return return_finding(run, return_trend(run, is_rolling=is_rolling), remedies)
 
 
 def sections(groups: list[Group]) -> Iterator[Markup]:

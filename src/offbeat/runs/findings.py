@@ -1,38 +1,66 @@
-"""What the metrics say, in plain words. Each check is silent where a run lacks its metrics."""
+"""What a PPO run's metrics say, and which group is ahead. Each check is silent where a run lacks its metrics."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from offbeat.intervals import difference_margin95
-from offbeat.pages.markup import Finding, readable
+from offbeat.pages.markup import Finding, counted, percent, readable
 from offbeat.runs.groups import Group, Run, thinned
+from offbeat.runs.return_findings import (
+    Remedies,
+    has_collapsed,
+    how_to_go_on,
+    no_episode_ended,
+    return_finding,
+    return_trend,
+)
+from offbeat.runs.warm_start import read_comparison, verdict
 
 _FEWEST_UPDATES = 10
 _STRETCHES = 20
+_LEAST_ACTION_NOISE = 0.02
 
 
-def findings_of(run: Run) -> list[Finding]:
-    updates = len(run.values("steps"))
+def findings_of(run: Run) -> Iterator[Finding]:
+    updates, is_warm_start = len(run.values("steps")), bool(run.setting("init"))
+    against_start = _against_the_start(run) if is_warm_start and updates else None
+    if against_start is not None:
+        yield against_start
     if updates and "mean_return" not in run.curves:
-        detail = "There is no return to show. If the simulator runs for ever, bound it with --max-episode-steps."
-        return [Finding("problem", "No episode ended.", detail)]
+        yield no_episode_ended(run)
+        return
     if updates < _FEWEST_UPDATES:
-        return [Finding("note", "Too short to judge.", f"The run has {updates} updates so far.")]
-    return [
-        *return_findings(run, "--learning-rate or --target-kl", "a larger --entropy-coef"),
-        *_exploration(run),
-        *_critic(run),
-        *_step_size(run),
-        *_time(run),
-    ]
+        if against_start is None:
+            yield Finding("note", "Too short to judge.", f"The run has {counted(updates, 'update')} so far.")
+        return
+    trend = return_trend(run)
+    if against_start is None:
+        has_improved = trend is not None and (trend.overall.is_rise or trend.to_peak.is_rise)
+        yield return_finding(run, trend, _remedies(run))
+    else:
+        # A warm start adds noise to the actions, so its training return rises as that fades, whatever it learns.
+        has_improved = against_start.level == "good"
+        if trend is not None and (has_collapsed(trend) or (trend.overall.is_fall and not has_improved)):
+            yield return_finding(run, trend, _remedies(run), noun="training return")
+    # Certainty, a weak critic and small steps are only faults in a policy that has nothing to show for them.
+    is_stuck = not has_improved or (trend is not None and has_collapsed(trend))
+    certainty = _lost_exploration(run) if is_stuck else None
+    step_size = _large_steps(run) or (_small_steps(run) if is_stuck and certainty is None else None)
+    yield from filter(None, [certainty, _weak_critic(run) if is_stuck else None, step_size, _slow_simulator(run)])
 
 
 def comparison(groups: Sequence[Group]) -> list[Finding]:
-    """Whether the best settings for each environment really beat the runner-up."""
+    """Whether the best settings for each task really beat the runner-up."""
+    # A relabelled run's return is of a reward that it does not seek.
+    entrants = [
+        group
+        for group in groups
+        if group.finals("mean_return") and not group.is_behind and not group.runs[0].setting("relabel")
+    ]
     findings = []
-    for env in dict.fromkeys(group.runs[0].record["env_name"] for group in groups):
-        rivals = [g for g in groups if g.runs[0].record["env_name"] == env and g.finals("mean_return")]
+    for task in dict.fromkeys(group.runs[0].task for group in entrants):
+        rivals = [group for group in entrants if group.runs[0].task == task]
         if len(rivals) > 1:
             rivals.sort(key=lambda group: -np.mean(group.finals("mean_return")))
             findings.append(_duel(*rivals[:2]))
@@ -41,93 +69,127 @@ def comparison(groups: Sequence[Group]) -> list[Finding]:
 
 def _duel(first: Group, second: Group) -> Finding:
     ahead, behind = first.finals("mean_return"), second.finals("mean_return")
-    gap, margin = np.mean(ahead) - np.mean(behind), difference_margin95(ahead, behind)
-    lead = f"[{first.label}] leads [{second.label}] by {readable(float(gap))}"
+    gap, margin = float(np.mean(ahead) - np.mean(behind)), difference_margin95(ahead, behind)
+    if gap == 0:
+        return Finding("note", "No clear winner.", f"[{first.label}] and [{second.label}] have the same final return.")
+    lead = f"[{first.label}] leads [{second.label}] by {readable(gap)}"
+    caveats = "".join(caveat for group in (first, second) for caveat in _caveats(group))
     if np.isnan(margin):
-        return Finding("note", "Too few seeds to compare.", f"{lead}, which may be luck. Run each with --seeds 0,1,2.")
+        lone = " and ".join(f"[{group.label}]" for group in (first, second) if len(group.finals("mean_return")) < 2)
+        detail = f"{lead}, which may be luck. An interval needs more seeds of {lone}.{caveats}"
+        return Finding("note", "Too few seeds to compare.", detail)
     if gap > margin:
-        return Finding("good", "One setting is clearly ahead.", f"{lead} ± {readable(margin)} (95% interval).")
-    return Finding("note", "No clear winner.", f"{lead} ± {readable(margin)}, which seeds alone could explain.")
+        return Finding("good", "One setting is clearly ahead.", f"{lead} ± {readable(margin)}.{caveats}")
+    return Finding(
+        "note", "No clear winner.", f"{lead} ± {readable(margin)}, which seeds alone could explain.{caveats}"
+    )
+
+
+def _caveats(group: Group) -> Iterator[str]:
+    run = group.runs[0]
+    if not run.is_finished and run.number("steps") is not None:
+        yield f" [{group.label}] is unfinished, at {counted(run.steps, 'step')}."
+    comparisons = (
+        read_comparison(run.folder) for run in group.runs if run.setting("init") and run.record["kind"] == "ppo"
+    )
+    if any(found is not None and found.keeps_start for found in comparisons):
+        yield f" For [{group.label}] that is the return in training, not that of the starting policy that was saved."
+
+
+def _against_the_start(run: Run) -> Finding:
+    found = read_comparison(run.folder)
+    if found is not None and found.steps >= run.steps:
+        finding = verdict(found)
+        advice = _warm_start_advice(run, is_worse=found.keeps_start) if finding.level != "good" else ""
+        return Finding(finding.level, finding.title, f"{finding.detail} {advice}".strip())
+    detail = "The training return cannot tell which is better, since the actions get added noise that then fades."
+    if found is not None and found.keeps_start:
+        detail += f" The starting policy is still the one saved, as it was the better at step {found.steps:,}."
+    how = "`offbeat eval` scores either." if run.is_finished else "They are compared when the run ends."
+    return Finding("note", "Not compared with the starting policy.", f"{detail} {how}")
+
+
+def _warm_start_advice(run: Run, *, is_worse: bool) -> str:
+    if _is_all_warm_up(run):
+        return "Every step went to the critic's warm-up, so the actor has not learned yet."
+    if not is_worse:
+        return "" if run.is_finished else how_to_go_on(run)
+    holds = "a larger --kl-coef" if run.setting("demos") else "a larger --kl-coef or --demos"
+    return f"Try a lower --learning-rate, or hold it to its start with {holds}."
+
+
+def _is_all_warm_up(run: Run) -> bool:
+    return bool(run.setting("init")) and (run.number("warmup_steps") or 0) >= run.steps
+
+
+def _remedies(run: Run) -> Remedies:
+    kl_limit = " or --target-kl" if run.number("target_kl") else ", or set a --target-kl"
+    if run.number("learning_rate") == 0:
+        for_no_rise = "The learning rate is 0, so the actor cannot change."
+    elif not run.is_finished and run.number("steps") is not None:
+        for_no_rise = how_to_go_on(run)
+    else:
+        for_no_rise = "Check that the reward depends on the actions, then try more --steps or a larger --entropy-coef."
+    return Remedies(f"Lower --learning-rate{kl_limit}.", for_no_rise)
 
 
 def _stretches(run: Run, metric: str) -> np.ndarray:
     return thinned(run.curves[metric], _STRETCHES)[1] if metric in run.curves else np.empty(0)
 
 
-def _trend(run: Run) -> tuple[float, float, float, float]:
-    """The first, best and last stretch of the return, and how far it wanders with nothing learned."""
-    stretches = _stretches(run, "mean_return")
-    jitter = 4 * float(np.median(np.abs(np.diff(stretches, 2)))) if len(stretches) > 2 else 0.0
-    rounding = 1e-9 * float(np.abs(stretches).max())
-    return float(stretches[0]), float(stretches.max()), float(stretches[-1]), max(jitter, rounding)
-
-
-def _has_improved(run: Run) -> bool:
-    """A slow rise in a noisy return shows only over several stretches, whose means wander half as far."""
-    (first, _, last, jitter), stretches = _trend(run), _stretches(run, "mean_return")
-    return last - first > jitter or bool(stretches[-5:].mean() - stretches[:4].mean() > jitter / 2)
-
-
-def return_findings(run: Run, to_lower: str, to_explore: str) -> Iterator[Finding]:
-    """The two texts name the method's own remedies."""
-    first, best, last, jitter = _trend(run)
-    stretches = _stretches(run, "mean_return")
-    path = f"It went from {readable(first)} to {readable(last)}."
-    if best - last > max(jitter, 0.4 * (best - stretches.min())):
-        yield Finding(
-            "problem",
-            "The policy collapsed.",
-            f"The return reached {readable(best)} and then fell to {readable(last)}. Lower {to_lower}; "
-            "--eval-every keeps the best policy beside the last.",
-        )
-    elif not _has_improved(run):
-        advice = f"Check that random play ever meets a reward, then try more --steps or {to_explore}."
-        yield Finding("problem", "The return did not improve.", f"{path} {advice}")
-    elif last - stretches[len(stretches) * 7 // 10] > max(jitter, 0.1 * (last - first)):
-        advice = "`offbeat resume` with a larger --steps should do better."
-        yield Finding("good", "The return was still rising at the end.", f"{path} {advice}")
+def _lost_exploration(run: Run) -> Finding | None:
+    entropies, largest, noises = _stretches(run, "entropy"), run.record.get("largest_entropy"), run.values("action_std")
+    if entropies.size and largest and entropies[-1] < 0.02 * largest:
+        evidence = f"Its entropy is {readable(entropies[-1])} of a possible {readable(largest)}."
+    elif noises.size and noises[-1] < _LEAST_ACTION_NOISE:
+        evidence = f"Its actions' standard deviation is {readable(noises[-1])}."
     else:
-        yield Finding("good", "The return rose and levelled off.", path)
-
-
-def _exploration(run: Run) -> Iterator[Finding]:
-    # Certainty is only a fault in a policy that has nothing to show for it.
-    if _has_improved(run):
-        return
-    entropy, largest, std = run.last("entropy"), run.record.get("largest_entropy"), run.last("action_std")
-    if entropy is not None and largest and entropy < 0.02 * largest:
-        evidence = f"Its entropy is {readable(entropy)} of a possible {readable(largest)}."
-    elif std is not None and std < 0.02:
-        evidence = f"Its actions' standard deviation is {readable(std)}."
-    else:
-        return
+        return None
+    if _is_all_warm_up(run):  # it is the starting policy, whose logits are softened only after the warm-up
+        return None
     advice = "Raise --entropy-coef or lower --learning-rate."
-    yield Finding("problem", "The policy collapsed to one action and stopped exploring.", f"{evidence} {advice}")
+    if run.setting("init"):
+        advice = "Raise --min-noise or --entropy-coef."
+    elif noises.size and noises[0] < _LEAST_ACTION_NOISE:
+        advice = "It began that low, so raise --log-std."
+    return Finding("problem", "The policy stopped exploring.", f"{evidence} {advice}")
 
 
-def _critic(run: Run) -> Iterator[Finding]:
+def _weak_critic(run: Run) -> Finding | None:
     # Its best stretch, because once a task is solved the returns are constant and leave nothing to explain.
     explained = _stretches(run, "explained_variance")
-    if explained.size and explained.max() < 0.1:
-        yield Finding(
-            "problem",
-            "The critic explains nothing.",
-            f"Its explained variance never passed {explained.max():.2f}, so advantages are little better than "
-            "noise. The observation may lack what decides the reward, or the reward may be mostly chance.",
-        )
+    if not explained.size or explained.max() >= 0.1:
+        return None
+    return Finding(
+        "problem",
+        "The critic explains nothing.",
+        f"Its explained variance averaged {explained.max():.2f} in its best stretch, where 1 is perfect. "
+        "The observation may lack what decides the reward, or the reward may be mostly chance.",
+    )
 
 
-def _step_size(run: Run) -> Iterator[Finding]:
-    epochs, kl = run.values("epochs"), run.values("kl")
-    if epochs.size and np.median(epochs) < min(2, run.record["settings"].get("epochs", 0) / 2):
-        detail = f"The KL limit ended the typical update after {np.median(epochs):.1f} epochs. Lower --learning-rate."
-        yield Finding("problem", "The steps are too large.", detail)
-    elif kl.size and _stretches(run, "kl").max() < 1e-5:
-        yield Finding("problem", "The policy barely moves.", "No update changed it much. Raise --learning-rate.")
+def _large_steps(run: Run) -> Finding | None:
+    epochs, asked = run.values("epochs"), run.number("epochs") or 0
+    if not epochs.size or np.median(epochs) >= min(2, asked / 2):
+        return None
+    detail = f"The KL limit ended the typical update after {np.median(epochs):.2g} of its {asked:g} epochs."
+    return Finding("problem", "The steps are too large.", f"{detail} Lower --learning-rate, or raise --target-kl.")
 
 
-def _time(run: Run) -> Iterator[Finding]:
+def _small_steps(run: Run) -> Finding | None:
+    kl = _stretches(run, "kl")
+    if not kl.size or kl.max() >= 1e-5 or _is_all_warm_up(run):
+        return None
+    detail = f"An update's KL averaged {readable(kl.max())} at most, in any stretch. Raise --learning-rate."
+    return Finding("problem", "The policy barely moves.", detail)
+
+
+def _slow_simulator(run: Run) -> Finding | None:
     collecting, learning = run.values("collect_seconds").sum(), run.values("update_seconds").sum()
-    if collecting > max(30.0, 2 * learning) and run.record["settings"].get("workers") == 0:
-        detail = f"It took {collecting / (collecting + learning):.0%} of the time, in one process. Try --workers."
-        yield Finding("note", "The simulator is the bottleneck.", detail)
+    if collecting <= max(30.0, 2 * learning) or run.setting("workers") != 0:
+        return None
+    share = collecting / max(collecting + learning, run.last("seconds") or 0)
+    detail = f"Collecting took {percent(share)} of the time, in one process."
+    if not run.record["env_name"].startswith("envpool:") and run.setting("envs") != 1:
+        detail += " Unless it is a vector environment, --workers runs its copies in parallel."
+    return Finding("note", "The simulator is the bottleneck.", detail)

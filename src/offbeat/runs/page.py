@@ -11,11 +11,12 @@ from markupsafe import Markup
 from offbeat import storage
 from offbeat.intervals import margin95
 from offbeat.pages.charts import Line, key, line_chart
-from offbeat.pages.markup import Finding, document, finding_list, grid, readable, section, table, tag
+from offbeat.pages.markup import Finding, counted, document, finding_list, grid, readable, section, table, tag
+from offbeat.redaction import redacted
 from offbeat.runs import cloning_page, dreaming_page, tuning_page
 from offbeat.runs.findings import comparison, findings_of
 from offbeat.runs.folder import RunFolder
-from offbeat.runs.groups import Group, group_runs
+from offbeat.runs.groups import Group, group_runs, thinned
 
 _CHARTS = {
     "eval_return": ("Evaluation return", "Deterministic actions, on separate seeds."),
@@ -37,23 +38,32 @@ _CHARTS = {
     "mismatch_sequence_ess": ("Effective sample", "The share that whole-sequence weights would leave."),
     "normaliser_shift": ("Normaliser's lag", "How far its means moved since the sampler's, in deviations."),
     "gradient_norm": ("Gradient norm", "Before clipping."),
-    "learning_rate": ("Learning rate", "Of the actor."),
+    "learning_rate": ("Learning rate", "For PPO, the actor's."),
 }
 _KINDS = {"ppo": "PPO", "clone": "Cloning", "clone_language": "Cloning", "dream": "Dreamer", "tune": "Tuning"}
 _FINDINGS = {"clone": cloning_page.findings_of, "dream": dreaming_page.findings_of}
 _FINDINGS |= {"clone_language": cloning_page.findings_of, "tune": tuning_page.findings_of}
 _PHASES = {"collect_seconds": "Collecting", "update_seconds": "Learning", "eval_seconds": "Evaluating"}
+_RATES = ("success_rate", "eval_success_rate")
+# The interval of so few is too wide to draw, and hides that one of them may have failed.
+_MOST_SEEDS_DRAWN = 5
 
 
 def write_report(folders: Sequence[RunFolder], out: Path) -> None:
+    storage.write_atomically(out, report_page(folders))
+
+
+def report_page(folders: Sequence[RunFolder]) -> bytes:
     groups = group_runs(folders)
     runs = [run for group in groups for run in group.runs]
     title = ", ".join(dict.fromkeys(run.record["env_name"] for run in runs))
     if len(runs) == 1:
         subtitle = f"{_KINDS.get(runs[0].record['kind'], 'A')} run in {runs[0].folder.path}"
     else:
-        subtitle = f"{len(runs)} runs, grouped by their settings. Bands and ± are 95% intervals over seeds."
-    page = document(
+        subtitle = f"{len(runs)} runs, grouped by their settings. Ranges and ± are 95% intervals."
+        if any(1 < len(group.runs) <= _MOST_SEEDS_DRAWN for group in groups):
+            subtitle += " Thin lines are single seeds."
+    return document(
         title,
         subtitle,
         _summary(groups),
@@ -64,12 +74,11 @@ def write_report(folders: Sequence[RunFolder], out: Path) -> None:
         section("Where the time went", _times(groups)),
         section("Settings", *map(_settings, groups)),
     )
-    storage.write_atomically(out, page)
 
 
 def _headlines(groups: list[Group]) -> Iterator[Markup]:
     if any(group.runs[0].record["kind"] not in cloning_page.KINDS for group in groups):
-        is_pure = any(group.runs[0].record["settings"].get("explore") == "pure" for group in groups)
+        is_pure = any(group.runs[0].setting("explore") == "pure" for group in groups)
         note = (
             "Of the task policy, in evaluation where an explorer collects." if is_pure else "Recent training episodes."
         )
@@ -91,23 +100,45 @@ def _are_tuning(groups: list[Group]) -> bool:
 
 def _summary(groups: list[Group]) -> Markup:
     columns = {
-        "mean_return": "Final return",
+        "mean_return": "Final reward" if _are_tuning(groups) else "Final return",
         "eval_return": "Final evaluation",
         "success_rate": "Success rate",
         "validation_loss": "Best validation loss",
     }
     columns = {metric: title for metric, title in columns.items() if any(g.finals(metric) for g in groups)}
     rows = (
-        [key(group.label, colour), len(group.runs), readable(max(group.finals("steps"), default=0))]
-        + [_with_margin(group.finals(metric)) for metric in columns]
+        [key(group.label, colour), len(group.runs), _steps(group), *(_final(group, metric) for metric in columns)]
         for colour, group in enumerate(groups)
     )
     return table(["Settings", "Seeds", "Steps", *columns.values()], rows)
 
 
-def _with_margin(values: list[float]) -> str:
-    mean = readable(float(np.mean(values)) if values else None)
-    return f"{mean} ± {readable(float(margin95(values)))}" if len(values) > 1 else mean
+def _steps(group: Group) -> str:
+    """Seeds that stop early, on reaching a target or a plateau, each stop at a step of their own."""
+    steps = sorted(run.steps for run in group.runs)
+    return readable(steps[0]) if steps[0] == steps[-1] else f"{readable(steps[0])} to {readable(steps[-1])}"
+
+
+def _final(group: Group, metric: str) -> str:
+    values = group.finals(metric)
+    if not values:
+        return readable(None)
+    mean, margin = float(np.mean(values)), float(margin95(values))
+    if len(values) == 1:
+        text = readable(mean)
+    elif not _is_a_rate([group], metric):
+        text = f"{readable(mean)} ± {readable(margin)}"
+    elif min(values) == max(values):  # an interval of no width would claim to know the rate exactly
+        text = f"{readable(mean)} in each"
+    else:
+        text = f"{readable(mean)} ({readable(max(0.0, mean - margin))} to {readable(min(1.0, mean + margin))})"
+    return text if len(values) == len(group.runs) else f"{text}, from {counted(len(values), 'seed')}"
+
+
+def _is_a_rate(groups: list[Group], metric: str) -> bool:
+    """A simulator is free to give `is_success` any number."""
+    logged = (run.values(metric) for group in groups for run in group.runs)
+    return metric in _RATES and all(((values >= 0) & (values <= 1)).all() for values in logged)
 
 
 def _findings(groups: list[Group]) -> Iterator[Finding]:
@@ -125,12 +156,19 @@ def _findings(groups: list[Group]) -> Iterator[Finding]:
 
 
 def _lines(groups: list[Group], metric: str, points: int) -> list[Line]:
+    """Each group's mean. Only an outcome also shows its spread, which elsewhere would only hide the lines."""
+    is_outcome = metric.endswith(("_return", "success_rate"))
     lines = []
     for colour, group in enumerate(groups):
-        if curve := group.pooled(metric, points):
-            steps, mean, margin = curve
-            is_outcome = "return" in metric or "success" in metric  # bands on the rest would only hide the lines
-            lines.append(Line(group.label, steps, mean, margin if is_outcome else np.nan, colour))
+        if (curve := group.pooled(metric, points)) is None:
+            continue
+        steps, mean, margin = curve
+        draws_each_seed = is_outcome and 1 < len(group.runs) <= _MOST_SEEDS_DRAWN
+        for run in group.runs:
+            if draws_each_seed and metric in run.curves:
+                label = f"{group.label}, seed {run.setting('seed')}"
+                lines.append(Line(label, *thinned(run.curves[metric], points), colour=colour, is_faint=True))
+        lines.append(Line(group.label, steps, mean, margin if is_outcome and not draws_each_seed else np.nan, colour))
     return lines
 
 
@@ -148,7 +186,7 @@ def _charts(groups: list[Group]) -> Iterator[Markup]:
         if metric == "explained_variance":  # unbounded below, and one bad update would flatten the rest
             lines = [replace(line, y=np.maximum(line.y, -1)) for line in lines]
         if lines:
-            yield line_chart(title, note, lines, "steps")
+            yield line_chart(title, note, lines, "steps", y_range=(0, 1) if _is_a_rate(groups, metric) else None)
 
 
 def _times(groups: list[Group]) -> Markup:
@@ -159,14 +197,13 @@ def _times(groups: list[Group]) -> Markup:
             shares = [sum(run.values(phase).sum() for run in group.runs) / total for phase in _PHASES]
             speed = [readable(total / len(group.runs)), readable(sum(group.finals("steps")) / total)]
             rows.append([group.label, *speed, *(f"{share:.0%}" for share in (*shares, max(0, 1 - sum(shares))))])
-    return table(["Settings", "Seconds a run", "Steps a second", *_PHASES.values(), "Logging and saving"], rows)
+    return table(["Settings", "Seconds a run", "Steps a second", *_PHASES.values(), "The rest"], rows)
 
 
 def _settings(group: Group) -> Markup:
     record = group.runs[0].record
-    rows = [
-        (name, json.dumps(value, ensure_ascii=False)) for name, value in record["settings"].items() if name != "seed"
-    ]
+    settings = redacted(record["settings"])
+    rows = [(name, json.dumps(value, ensure_ascii=False)) for name, value in settings.items() if name != "seed"]
     rows += [(f"{package} version", version) for package, version in record.get("versions", {}).items()]
     rows += [(f"seed {run.record['settings'].get('seed')}", str(run.folder.path)) for run in group.runs]
     return tag("details", tag("summary", group.label), table(["Setting", "Value"], rows))

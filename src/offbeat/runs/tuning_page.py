@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from offbeat.pages.markup import Finding, readable
-from offbeat.runs.findings import return_findings
+from offbeat.pages.markup import Finding, counted, percent, readable
 from offbeat.runs.groups import Run
+from offbeat.runs.return_findings import Remedies, return_finding, return_trend
 
 CHARTS = {
     "eval_return": ("Held-out reward", "With the likeliest token at each step."),
@@ -21,17 +21,51 @@ _SEVERE_K3 = 0.1
 
 
 def findings_of(run: Run) -> Iterator[Finding]:
-    rewards, k3 = run.values("mean_return"), run.values("mismatch_k3")
-    if len(rewards) < _FEWEST_BATCHES:
-        yield Finding("note", "Too short to judge.", f"The run has {len(rewards)} batches so far.")
+    batches = len(run.values("mean_return"))
+    if batches < _FEWEST_BATCHES:
+        detail = f"The run has {counted(batches, 'batch', 'batches')} with a reward so far."
+        yield Finding("note", "Too short to judge.", detail)
         return
-    yield from return_findings(run, "--learning-rate", "a larger --group-size")
-    if (equal := run.values("equal_reward_share")).min() > 0.8:
-        detail = "Try a larger --group-size or --temperature, a reward with partial credit, or a clone as --init."
-        yield Finding("problem", "Few groups teach anything.", f"{equal.mean():.0%} had equal rewards. {detail}")
-    if (cut := run.values("cut_off_share")[-_FEWEST_BATCHES:].mean()) > 0.5:
-        detail = f"{cut:.0%} of the latest reached --max-new-tokens, so the reward saw only how they began."
+    remedies = Remedies(
+        f"Lower --learning-rate, or {'raise' if run.setting('kl_coef') else 'set a'} --kl-coef.",
+        "Check that better completions get a higher reward, then try more --steps or a larger --group-size.",
+    )
+    trend = return_trend(run, is_rolling=False)
+    yield return_finding(run, trend, remedies, noun="training reward")
+    held_out, has_risen = run.values("eval_return"), trend is not None and trend.overall.is_rise
+    if len(held_out) > 1 and has_risen and held_out[-1] <= held_out[0]:
+        detail = f"It went from {readable(held_out[0])} to {readable(held_out[-1])}, with the likeliest tokens."
+        yield Finding("note", "The held-out reward did not rise with it.", detail)
+    if not has_risen:
+        yield from _equal_rewards(run)
+    yield from _cut_off(run)
+    yield from _mismatch(run)
+
+
+def _equal_rewards(run: Run) -> Iterator[Finding]:
+    shares = run.values("equal_reward_share")
+    if shares.size and shares.mean() > 0.8:
+        start = "" if run.setting("init") else ", a clone as --init"
+        yield Finding(
+            "problem",
+            "Few groups teach anything.",
+            f"The rewards were all equal in {percent(shares.mean())} of them, so the prompts are too hard or too "
+            f"easy. If too hard, try a larger --group-size or --temperature{start}, or a reward with partial credit.",
+        )
+
+
+def _cut_off(run: Run) -> Iterator[Finding]:
+    shares = run.values("cut_off_share")[-_FEWEST_BATCHES:]
+    if shares.size and shares.mean() > 0.5:
+        effect = "they were left out of the loss" if run.setting("mask_cut_off") else "the reward saw only their start"
+        detail = f"Of the latest, {percent(shares.mean())} reached --max-new-tokens, so {effect}."
         yield Finding("note", "Most completions are cut off.", detail)
-    if (usual := float(np.median(k3))) > _SEVERE_K3:
-        detail = f"k3 is usually {readable(usual)}, which leaves bias under any correction. Use a finer --sampler."
+
+
+def _mismatch(run: Run) -> Iterator[Finding]:
+    k3 = run.values("mismatch_k3")
+    if k3.size and np.median(k3) > _SEVERE_K3:
+        is_finest = run.setting("sampler") == "fp32"
+        advice = "`offbeat audit` on the run looks for the cause." if is_finest else "Use a finer --sampler."
+        detail = f"k3 is usually {readable(float(np.median(k3)))}, which leaves bias under any correction. {advice}"
         yield Finding("problem", "The sampler is far from the trainer.", detail)
