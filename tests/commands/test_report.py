@@ -175,6 +175,8 @@ def test_only_runs_of_one_task_compete():
     easy, hard = (logged_run(str(wind), 0, {"env_kwargs": {"wind": wind}}, mean_return=-wind) for wind in (1, 9))
     other = logged_run("other", 0, {"env_kwargs": {"wind": 1}, "clip": 0.1}, mean_return=0)
     assert "Too few seeds to compare." in told(easy, other).keys() - told(easy, hard).keys()
+    edited = [logged_run(digest, record={"env_identity": digest}, mean_return=len(digest)) for digest in ("a", "bb")]
+    assert "may not be the same" in told(*edited)["Too few seeds to compare."]
 
 
 def test_no_file_is_replaced_that_was_not_named():
@@ -207,7 +209,7 @@ def test_secrets_are_masked_everywhere():
     short = [logged_run(f"short{n}", 0, {"env_kwargs": {"password": f"hunter{n}"}}, mean_return=1) for n in (1, 2)]
     page = offbeat.report(secretive("a", "hunter1"), secretive("b", "hunter2")).read_text()
     assert "hunter" not in page + offbeat.report(*short).read_text() and "tries" in page
-    assert [row[0] for row in summary(*short)] == [f'env_kwargs={{"password": "***"}} in short{n}' for n in (1, 2)]
+    assert [row[0] for row in summary(*short)] == [f'env_kwargs={{"password": ***}} in short{n}' for n in (1, 2)]
 
 
 def test_a_runs_name_cannot_drive_the_terminal(cli):

@@ -10,7 +10,7 @@ import pytest
 from helpers import ROOT, assert_same_weights
 from logged import told
 from scipy import stats
-from toys import Toy, toy
+from toys import Quiz, Toy, toy
 
 import offbeat
 from offbeat import storage
@@ -133,6 +133,13 @@ def test_the_cost_is_bounded_where_episodes_never_end(teacher, steps, episodes):
     assert Ledge.steps_taken - steps_taken <= 5 * steps and Ledge.copies_made - copies_made <= 5
     assert comparison_of(run)["episodes"] == episodes
     assert ("of at most 1,000 steps" if episodes else "Too short to compare") in str(told(run))
+
+
+@pytest.mark.parametrize("masks", ["info", "method"])
+def test_both_policies_obey_masks(masks):
+    settings = {"env_kwargs": {"masks": masks}, "steps": 64, "envs": 2, "progress": False}
+    run = offbeat.train(Quiz, init=offbeat.train(Quiz, hidden=(8,), **settings), **settings)
+    assert comparison_of(run)["episodes"] == 20  # the quiz raises at an illegal action
 
 
 def test_the_terminal_tells_the_comparison(cli):

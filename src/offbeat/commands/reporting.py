@@ -24,9 +24,10 @@ def report(*runs: str | os.PathLike, out: str | os.PathLike | None = None) -> Pa
     names = [name for entry in runs for name in (entry if isinstance(entry, list | tuple) else [entry])]
     if not names:
         raise InputError("There is nothing to report on. Give at least one run.")
-    folders = list({folder.path.resolve(): folder for name in names for folder in find_runs(name)}.values())
     given = [Path(name).expanduser() for name in names]
-    home = Path() if len(given) > 1 else given[0] if given[0].is_dir() else given[0].parent
+    places = [path.parent if path.is_file() and RunFolder(path.parent).config.is_file() else path for path in given]
+    folders = list({folder.path.resolve(): folder for place in places for folder in find_runs(place)}.values())
+    home = places[0] if len(places) == 1 else Path()
     usual = RunFolder(home).report
     is_refreshed = len(given) == 1 and _has_a_report_from_training(home, folders)
     if out is not None:

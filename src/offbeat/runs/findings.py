@@ -74,6 +74,8 @@ def _duel(first: Group, second: Group) -> Finding:
         return Finding("note", "No clear winner.", f"[{first.label}] and [{second.label}] have the same final return.")
     lead = f"[{first.label}] leads [{second.label}] by {readable(gap)}"
     caveats = "".join(caveat for group in (first, second) for caveat in _caveats(group))
+    if len({str(group.runs[0].record.get("env_identity") or "") for group in (first, second)} - {""}) > 1:
+        caveats += " Their environments share a name, but may not be the same."
     if np.isnan(margin):
         lone = " and ".join(f"[{group.label}]" for group in (first, second) if len(group.finals("mean_return")) < 2)
         detail = f"{lead}, which may be luck. An interval needs more seeds of {lone}.{caveats}"

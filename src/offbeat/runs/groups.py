@@ -86,8 +86,8 @@ class Run:
 
     @property
     def task(self) -> str:
-        """Equal for runs whose returns mean the same."""
-        described = [self.record["env_name"], self.record.get("env_identity"), *map(self.setting, _TASK_SETTINGS)]
+        """Equal for runs whose returns can be compared, as far as names and settings tell."""
+        described = [self.record["env_name"], *map(self.setting, _TASK_SETTINGS)]
         return json.dumps([part or None for part in described], sort_keys=True)
 
 

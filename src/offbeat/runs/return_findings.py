@@ -71,9 +71,9 @@ def return_finding(run: Run, trend: Trend | None, remedies: Remedies, noun: str 
     title = f"The {noun} did not {'clearly ' if looks_higher else ''}improve."
     if np.ptp(returns := run.values("mean_return")) == 0:
         return Finding("problem", title, f"It was {readable(returns[0])} throughout. {remedies.for_no_rise}")
+    detail = f"{path}{_why_unclear(overall)}. {remedies.for_no_rise}"
     # A policy that began well has no need to improve.
-    level = "note" if run.setting("init") else "problem"
-    return Finding(level, title, f"{path}{_why_unclear(overall)}. {remedies.for_no_rise}")
+    return Finding("note" if run.setting("init") else "problem", title, detail)
 
 
 def no_episode_ended(run: Run) -> Finding:

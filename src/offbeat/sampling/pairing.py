@@ -3,16 +3,19 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
+from offbeat.envs.guarding import guarded
 from offbeat.envs.layout import Leaves
 from offbeat.envs.sources import EnvSource, _make
 from offbeat.envs.stepping import Envs, Step
 from offbeat.policies.policy import Policy
 from offbeat.sampling.scoring import score
 from offbeat.seeds import seeded_globals
-from offbeat.sentry import sentry
+from offbeat.sentry import Watched
 
 MOST_EPISODES, ENOUGH_EPISODES = 100, 20
 _SHORTEST_CUT_OFF = 1000
@@ -103,13 +106,35 @@ def _rounds(policy: Policy, source: EnvSource, copies: int, seed: int, budget: B
 @contextlib.contextmanager
 def _made_once(source: EnvSource, policy: Policy, seed: int) -> Iterator[tuple[EnvSource, int]]:
     """The source as a ready environment, since making a simulator can cost more than an episode, and its copies."""
-    if source.is_ready or source.is_envpool:  # a pool takes its seed only when it is made
-        yield source, getattr(source.target, "num_envs", 1)
+    if source.is_envpool:  # a pool takes its seed only when it is made
+        yield source, 1
         return
-    with seeded_globals(seed), sentry(source.name, source.timeout) as watched:
-        env = watched(_make)(replace(source, has_atari_steps=policy.spec.preprocessing.atari))
-    try:
-        yield replace(source, target=env, kwargs={}, registration=None), getattr(env, "num_envs", 1)
-    finally:
-        with sentry(source.name, source.timeout) as watched:
-            watched(env.close)()
+    with contextlib.ExitStack() as stack:
+        watched = stack.enter_context(guarded(source.name, source.timeout))
+        env = source.target
+        if not source.is_ready:
+            with seeded_globals(seed):
+                env = watched(_make)(replace(source, has_atari_steps=policy.spec.preprocessing.atari))
+            stack.callback(watched(env.close))
+        ready = replace(source, target=env, kwargs={}, registration=None)
+        if isinstance(env, gym.Env):
+            yield replace(ready, target=_WatchedEnv(env, source.name, watched), timeout=0), 1
+        else:
+            yield ready, env.num_envs
+
+
+class _WatchedEnv(gym.Wrapper):
+    """Under one timeout for all of its episodes. A process to watch each would cost as much as playing them."""
+
+    def __init__(self, env: gym.Env, name: str, watched: Watched) -> None:
+        super().__init__(env)
+        self.__name__ = name
+        self._reset, self._step = watched(env.reset), watched(env.step)
+        if env.has_wrapper_attr("action_masks") and callable(masks := env.get_wrapper_attr("action_masks")):
+            self.action_masks = watched(masks)
+
+    def reset(self, **keywords: Any) -> Any:
+        return self._reset(**keywords)
+
+    def step(self, action: Any) -> Any:
+        return self._step(action)
