@@ -75,6 +75,8 @@ TEXTS = {
     "list": json.dumps(ROWS, indent=1),
     "wrapped list": json.dumps({"model": "m", "samples": ROWS}),
     "columns": json.dumps(COLUMNS),
+    "columns as pandas saves them": json.dumps({name: dict(enumerate(cells)) for name, cells in COLUMNS.items()}),
+    "columns of tokens": json.dumps({name: [row[name] for row in TOKENS] for name in TOKENS[0]}),
     "csv": table(TOKENS),
     "tsv": table(TOKENS, "\t"),
     "decimal commas": table(TOKENS, ";", ","),
@@ -208,6 +210,47 @@ def test_a_folder_with_steps_in_its_names():
     Path("exports/config.json").write_text('{"model": "m"}')
     with pytest.warns(UserWarning, match="Skipped 1 of"):
         assert numbers(offbeat.audit("exports")) == EXPECTED
+
+
+def test_a_folder_as_it_comes_out_of_an_archive():
+    files = {
+        "a.jsonl": jsonl(ROWS[:6]).encode(),
+        "a.jsonl.gz": gzip.compress(jsonl(ROWS[:6]).encode()),
+        "b/rank_1.txt": jsonl(ROWS[6:]).encode(),
+        "b/rank_2.jsonl": b"",
+        "._a.jsonl": b"\x00\x05\x16\x07",
+        ".cache/old/a.jsonl": jsonl(ROWS[:1]).encode(),
+        "rank_3.pt": pickle.dumps(ROWS),
+        "tokenizer.json": b'{"model": {"vocab": {"a": 0, "A": 1}, "merges": [["a", "b"]]}, "added_tokens": []}',
+    }
+    for name, content in files.items():
+        Path("dumps", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("dumps", name).write_bytes(content)
+    Path("dumps/linked").symlink_to("b")
+    with pytest.warns(UserWarning) as notices:
+        assert numbers(offbeat.audit("dumps")) == EXPECTED
+    copies, skipped = (str(notice.message) for notice in notices)
+    assert "a.jsonl.gz" in copies
+    assert skipped.endswith(": 'linked', 'rank_3.pt', 'tokenizer.json'.")
+
+
+def test_a_line_for_each_batch_of_token_columns():
+    batches = ([row for row in TOKENS if row["step"] == step] for step in range(3))
+    lines = ({name: [row[name] for row in rows] for name in rows[0]} | {"step": rows[0]["step"]} for rows in batches)
+    assert numbers(audit_of(jsonl(lines))) == EXPECTED
+
+
+@pytest.mark.parametrize("absent", ["sequence", "position", None])
+def test_token_columns_in_memory(absent):
+    columns = {name: np.array([row[name] for row in TOKENS]) for name in TOKENS[0] if name != absent}
+    assert numbers(offbeat.audit(columns)) == EXPECTED
+
+
+def test_token_ids_and_positions_beside_a_sequence_do_not_split_it():
+    rng = np.random.default_rng(0)
+    lengths = [len(row["logp_train"]) for row in ROWS]
+    lists = ({"sequence": rng.integers(9, size=size).tolist(), "position": list(range(size))} for size in lengths)
+    assert numbers(audit_of(jsonl(row | more for row, more in zip(ROWS, lists, strict=True)))) == EXPECTED
 
 
 @pytest.mark.parametrize("array", [np.asarray, torch.tensor, lambda x: torch.tensor(x).bfloat16(), jnp.asarray])

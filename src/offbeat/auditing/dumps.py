@@ -15,14 +15,17 @@ from offbeat.auditing import fields
 from offbeat.auditing.arrays import rows_of
 from offbeat.auditing.padding import find_padding, without_padding
 from offbeat.auditing.parts import Part, parts_of
+from offbeat.auditing.token_columns import holds_token_columns
 from offbeat.data.blocks import Block, canonical
-from offbeat.data.tables import EmptyTable, is_table, read_blocks
+from offbeat.data.folders import distinct_files, some_of
+from offbeat.data.tables import EmptyTable, is_hidden, is_table, read_blocks
 from offbeat.errors import InputError, memory_explained, notify
 from offbeat.mismatch.fingerprints import ROUNDING_ABOVE_ZERO
 from offbeat.mismatch.paired import Paired
 from offbeat.redaction import redacted
 from offbeat.runs.folder import RunFolder
-from offbeat.storage import is_partial
+
+_BYTES_ALIKE_BY_CHANCE = 100  # an empty file, or a few tokens, may equal another and be no copy
 
 within_memory = memory_explained(InputError, "The log-probabilities do not fit in memory. Audit part of them.")
 
@@ -67,6 +70,8 @@ def dump_of_arrays(arrays: Mapping[str, Any]) -> Dump:
     if not count:
         raise InputError("The arrays are empty.")
     columns = {name: rows for name, rows in columns.items() if rows is not None or name not in fields.KNOWN}
+    if count == 1 and holds_token_columns(table := _with_token_columns(columns, named)):
+        return _joined("the arrays", parts_of([table], np.nan))
     if (step := next((name for name in fields.STEP if name in named), None)) is not None:
         steps = np.concatenate(list(rows_of(step, named[step])))
         if len(steps) not in (1, count):
@@ -75,8 +80,18 @@ def dump_of_arrays(arrays: Mapping[str, Any]) -> Dump:
     return _joined("the arrays", parts_of([Block("the arrays", "row", range(count), columns)], np.nan))
 
 
+def _with_token_columns(columns: Mapping[str, Any], arrays: Mapping[str, Any]) -> Block:
+    """One row, which also has those of the `arrays` that would sort its tokens into sequences and steps."""
+    layout = {}
+    for name in arrays.keys() & {*fields.SEQUENCE, *fields.POSITION, *fields.STEP}:
+        layout[name] = [arrays[name].tolist() if hasattr(arrays[name], "tolist") else arrays[name]]
+    return Block("the arrays", "row", [0], {**columns, **layout})
+
+
 def files_in(folder: Path) -> list[Path]:
-    return sorted(file for file in folder.rglob("*") if is_table(file) and not is_partial(file))
+    """At any depth, but for hidden ones. A link to a folder is listed, and not followed."""
+    entries = (entry for entry in sorted(folder.rglob("*")) if entry.is_symlink() or not entry.is_dir())
+    return [entry for entry in entries if not any(is_hidden(Path(name)) for name in entry.relative_to(folder).parts)]
 
 
 def _parts_of_file(path: Path) -> Iterator[Part]:
@@ -86,18 +101,27 @@ def _parts_of_file(path: Path) -> Iterator[Part]:
 
 
 def _parts_of_folder(folder: Path) -> Iterator[Part]:
-    files, skipped = files_in(folder), []
-    for file in files:
+    files = files_in(folder)
+    tables = {file for file in files if is_table(file)}
+    skipped = [file for file in files if file not in tables and file.suffix.lower() != ".html"]  # an audit's own page
+    has_logprobs = False
+    tiny = {file for file in tables if file.stat().st_size < _BYTES_ALIKE_BY_CHANCE}
+    for file in sorted([*tiny, *distinct_files(sorted(tables - tiny))]):
         parts = _parts_of_file(file)
         try:
             yield from itertools.islice(parts, 1)
-        except (EmptyTable, fields.NoLogProbs):
-            skipped.append(str(file.relative_to(folder)))
+            has_logprobs = True
+        except EmptyTable:  # a worker that has yet to write
+            continue
+        except fields.NoLogProbs:
+            skipped.append(file)
         yield from parts
-    if len(skipped) == len(files):
-        raise InputError(f"{folder} holds no file with paired log-probabilities. offbeat.Recorder saves them.")
+    names = some_of([str(file.relative_to(folder)) for file in sorted(skipped)])
+    if not has_logprobs:
+        others = f" It has {names}; audit one by its name to hear what it lacks." if skipped else ""
+        raise InputError(f"{folder} holds no file with paired log-probabilities. offbeat.Recorder saves them.{others}")
     if skipped:
-        notify(f"Skipped {len(skipped)} of {folder}'s files, which hold no log-probabilities, such as {skipped[0]}.")
+        notify(f"Skipped {len(skipped)} of {folder}'s files, which are no tables of log-probabilities: {names}.")
 
 
 def _joined(name: str, all_parts: Iterable[Part]) -> Dump:

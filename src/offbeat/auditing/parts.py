@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from offbeat.auditing import fields
+from offbeat.auditing.token_columns import holds_token_columns, is_list, token_tables
 from offbeat.data.blocks import Block
 from offbeat.errors import notify
 
@@ -32,8 +33,12 @@ def parts_of(blocks: Iterable[Block], default_step: float) -> Iterator[Part]:
     blocks = iter(blocks)
     first = next(blocks)
     blocks = itertools.chain([first], blocks)
-    if any(map(first.holds_lists, fields.sides_of(first))):
-        parts: Iterable[Part] = (_from_sequence_rows(_unbatched(own), default_step) for own in blocks if len(own))
+    parts: Iterable[Part]
+    if holds_token_columns(first):
+        tables = (table for block in blocks for table in token_tables(block))
+        parts = (_from_token_rows(iter([table]), table, default_step) for table in tables)
+    elif any(map(first.holds_lists, fields.sides_of(first))):
+        parts = (_from_sequence_rows(_unbatched(own), default_step) for own in blocks if len(own))
     else:
         parts = [_from_token_rows(blocks, first, default_step)]
     yield from (replace(part, is_control=fields.sides_of(first) == fields.DENSITIES) for part in parts)
@@ -67,17 +72,17 @@ def _unbatched(block: Block) -> Block:
     """Where a cell is a list of lists, its row is a whole batch."""
     trainer, _ = fields.sides_of(block)
     cells = block.columns[trainer]
-    if not any(_is_list(cell) and len(cell) and _is_list(cell[0]) for cell in cells[:8]):
+    if not any(is_list(cell) and len(cell) and is_list(cell[0]) for cell in cells[:8]):
         return block
-    counts = [len(cell) if _is_list(cell) else 1 for cell in cells]
+    counts = [len(cell) if is_list(cell) else 1 for cell in cells]
     columns: dict[str, Any] = {name: [] for name, cells in block.columns.items() if cells is not None}
     for name, spread in columns.items():
         for row, (cell, count) in enumerate(zip(block.columns[name], counts, strict=True)):
-            if _is_list(cell) and len(cell) != count:
+            if is_list(cell) and len(cell) != count:
                 raise block.refuse(
                     row, f"unequal lengths: {trainer} has {count} sequences, but {name} has {len(cell)}."
                 )
-            spread.extend(cell if _is_list(cell) else [cell] * count)
+            spread.extend(cell if is_list(cell) else [cell] * count)
     if len(block) == 1:
         return replace(block, unit="sequence", places=range(1, counts[0] + 1), columns=columns)
     return replace(block, places=np.repeat(block.places, counts).tolist(), columns=columns)
@@ -208,11 +213,7 @@ def _steps(block: Block, default: float) -> np.ndarray:
     return np.where(np.isfinite(steps), steps, default)
 
 
-def _is_list(cell: Any) -> bool:
-    return isinstance(cell, list | np.ndarray)
-
-
 def _opening(cell: Any) -> str:
     if not isinstance(cell, str):
-        cell = " ".join(str(word).strip() for word in cell[:20]) if _is_list(cell) else ""
+        cell = " ".join(str(word).strip() for word in cell[:20]) if is_list(cell) else ""
     return cell if len(cell) <= _TEXT_KEPT else cell[: _TEXT_KEPT - 3] + "..."

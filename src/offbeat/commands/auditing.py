@@ -8,6 +8,7 @@ from offbeat import settings, storage
 from offbeat.auditing.dumps import files_in
 from offbeat.auditing.inspection import dump_of, inspect
 from offbeat.auditing.result import Audit
+from offbeat.data.tables import is_table
 from offbeat.errors import InputError, import_extra
 from offbeat.language.config import ProbeConfig
 from offbeat.runs.folder import RunFolder
@@ -57,7 +58,7 @@ def audit(
 def _refuse_to_replace_an_input(page: Path, *given: Any) -> None:
     """A table's content decides its format, so a file whose name ends in .html, or a link to one, can be an input."""
     for path in (Path(name).expanduser() for name in given if isinstance(name, str | os.PathLike)):
-        inputs = files_in(path) if path.is_dir() else [path]
+        inputs = [file for file in files_in(path) if is_table(file)] if path.is_dir() else [path]
         if RunFolder(path).config.is_file() and RunFolder(path).logprobs.is_dir():
             inputs.append(RunFolder(path).report)
         if any(file.exists() and file.samefile(page) for file in inputs):
