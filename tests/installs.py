@@ -5,9 +5,11 @@ leaves it out: run `make installs` before a release.
 """
 
 import argparse
+import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 from pyarrow import csv, parquet
@@ -36,6 +38,7 @@ EXTRAS = {
         "record cart --episodes 2 --out cart-v0",
         "clone cart-v0 --steps 20",
         "clone demos.parquet --steps 20",
+        "clone demos.ods --steps 20",
         f"train sim.py:Pictured {SHORT} --out pictured",
         "record pictured --env sim.py:Pictured --episodes 4 --out pictured-v0",
         "clone pictured-v0 --env sim.py:Pictured --steps 2",
@@ -51,10 +54,10 @@ EXTRAS = {
         )
     ],
     "language": [f"{KINDS['tune'][0]} --steps 2 --sampler int8", f"{KINDS['clone_language'][0]} --steps 2"],
-    "onnx": ["export cart", "export lagged"],
     "ray": [f"train CartPole-v1 {SHORT} --ray local"],
     "tensorboard": [f"train CartPole-v1 {SHORT} --tensorboard"],
     "video": ["eval cart --episodes 1 --video cart.mp4"],
+    "onnx": ["export cart", "export lagged"],  # last, as its floor of torch is another
 }
 
 
@@ -75,23 +78,49 @@ def prepare(home):
     """Builds the wheel, whose path it returns, and writes the files that the commands name."""
     subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", home, GIT_URL], check=True)
     write_inputs(home)
-    parquet.write_table(csv.read_csv(home / "demos.csv"), home / "demos.parquet")
+    demos = csv.read_csv(home / "demos.csv")
+    parquet.write_table(demos, home / "demos.parquet")
+    write_workbook(demos, home / "demos.ods")
     return next(home.glob("*.whl"))
 
 
+def write_workbook(table, path):
+    """The least that LibreOffice's format needs, for a table of numbers."""
+    names = (f'office:value-type="string" office:string-value="{name}"' for name in table.column_names)
+    values = ([f'office:value-type="float" office:value="{x}"' for x in row.values()] for row in table.to_pylist())
+    rows = ("".join(f"<table:table-cell {cell}/>" for cell in cells) for cells in (names, *values))
+    sheet = "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        archive.writestr("content.xml", f'<table:table table:name="demos">{sheet}</table:table>')
+
+
 def walk_floors(python, home):
-    """pip cannot choose the lowest versions, so uv does. An extra may need more than the core's floor of a package."""
-    wheel, tools = prepare(home), home / "tools"
-    subprocess.run([python, "-m", "venv", tools], check=True)
-    install(tools, "uv")
-    uv = [tools / "bin" / "uv", "--quiet"]
-    for name, commands in {"core": CORE, **EXTRAS}.items():
-        venv, extra = home / name, [] if name == "core" else ["--extra", name]
-        subprocess.run([*uv, "venv", "--python", tools / "bin" / "python", venv], check=True)
-        lowest = ["--resolution", "lowest-direct", "--requirements", ROOT / "pyproject.toml", *extra]
-        subprocess.run([*uv, "pip", "install", "--python", venv, *lowest], check=True)
-        subprocess.run([*uv, "pip", "install", "--python", venv, "--no-deps", wheel], check=True)
-        yield from (offbeat(venv, words, home) for words in commands)
+    """The core, each extra, and all together, since one package may raise another, such as NumPy, past its floor."""
+    alone, together, tools, venv = (home / name for name in ("alone", "together", "tools", "floors"))
+    alone.mkdir()
+    wheel = prepare(alone)
+    for folder in (tools, venv):
+        subprocess.run([python, "-m", "venv", folder], check=True)
+    install(tools, "uv")  # pip cannot choose the lowest versions
+
+    def install_floors(*extras):
+        print("At the floors of:", *extras or ["the core"], flush=True)
+        uv_install = [tools / "bin" / "uv", "pip", "install", "--quiet", "--python", venv]
+        # These two flags make the environment as if it were new.
+        lowest = ["--exact", "--upgrade", "--resolution", "lowest-direct", "-r", ROOT / "pyproject.toml"]
+        subprocess.run([*uv_install, *lowest, *(f"--extra={extra}" for extra in extras)], check=True)
+        subprocess.run([*uv_install, "--no-deps", wheel], check=True)
+
+    install_floors()
+    yield from (offbeat(venv, words, alone) for words in CORE)
+    shutil.copytree(alone, together)
+    for extra, commands in EXTRAS.items():
+        install_floors(extra)
+        yield from (offbeat(venv, words, alone) for words in commands)
+    install_floors(*EXTRAS)
+    yield from (offbeat(venv, words, together) for commands in EXTRAS.values() for words in commands)
 
 
 def walk(python, source, pins, home):
