@@ -1,5 +1,8 @@
+import io
 import json
+import os
 import shutil
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -10,6 +13,7 @@ from toys import Mimic
 
 import offbeat
 from offbeat import InputError
+from offbeat.cloning.training import show_account
 
 QUICK = {"steps": 200, "progress": False}
 
@@ -107,6 +111,19 @@ def test_the_command_says_what_it_understood(cli):
     assert offbeat.load("run").columns == ("x", "speed", "angle", "spin")
     assert "cloned without an environment" in cli("eval", "run").err
     assert offbeat.evaluate("run", env="CartPole-v1").mean_return > 100
+
+
+def test_the_account_neither_drives_the_terminal_nor_needs_a_reader(capsys, monkeypatch):
+    Path(write_csv()).write_text(Path("demos.csv").read_text().replace("spin", "sp\x1b[2Jin"))
+    offbeat.clone("demos.csv", steps=1)
+    assert "angle, sp\\x1b[2Jin." in capsys.readouterr().err
+    reader, writer = os.pipe()
+    os.close(reader)
+    with io.TextIOWrapper(io.FileIO(writer, "w"), write_through=True) as broken, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", broken)
+        show_account(["Nobody reads this."])
+        with pytest.raises(BrokenPipeError):
+            print("Nor this.", file=sys.stderr)
 
 
 def test_a_spreadsheets_copy_gives_the_same_policy():

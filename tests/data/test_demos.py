@@ -217,12 +217,10 @@ def test_a_declared_space_is_not_narrowed_to_the_actions_seen():
     assert read(table(CSV), PLANE, spaces.Discrete(5)).action_layout.width == 5
 
 
-@pytest.mark.parametrize("name", ["timestamp", "odometer"])
-def test_a_clock_gets_a_warning(name):
-    clock = np.arange(50) * 0.02 if name == "odometer" else np.zeros(50)
-    with pytest.warns(UserWarning, match="looks like a clock") as told:
-        read({name: clock, "x": np.sin(np.arange(50)), "action": np.arange(50) % 2})
-    assert [name in str(warning.message) for warning in told] == [True]
+def test_a_column_that_rises_evenly_gets_a_warning():
+    with pytest.warns(UserWarning, match="'odometer', which rises evenly") as told:
+        read({"odometer": np.arange(50) * 0.02, "x": np.sin(np.arange(50)), "action": np.arange(50) % 2})
+    assert len(told) == 1
 
 
 GOOD = "episode,split,weight,x,speed,action\n0,train,1,1,2,0\n{}\n1,train,1,5,6,1\n"
@@ -311,6 +309,7 @@ def test_balanced_weights_on_the_worked_example():
     assert demos.weights.tolist() == [0.5] * 8 + [2] * 4
 
 
+@pytest.mark.filterwarnings("ignore:.*the column 'weight'")
 def test_given_weights_are_used_as_they_are():
     data = table(GOOD.format("0,train,7.5,3,4,1"))
     assert read(data).weights.tolist() == [1, 7.5, 1] and read(data, weights="uniform").weights.tolist() == [1] * 3
@@ -393,6 +392,7 @@ def test_what_follows_the_action_is_not_observed():
     assert read(table("x,y,x_next,next.reward,obs_next,action\n1,2,3,4,5,0\n")).obs_columns == ("x", "y")
 
 
+@pytest.mark.filterwarnings("ignore:Skipped in logs")
 def test_other_ordinary_forms():
     Path("logs").mkdir()
     table(CSV, "logs/a.csv"), table('{"robot": "arm"}', "logs/metadata.json")

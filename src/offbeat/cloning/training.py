@@ -1,7 +1,8 @@
 """Starting and continuing cloning runs."""
 
+import contextlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from offbeat import settings as setting_tools
 from offbeat.cloning.config import CloneConfig, EpochConfig, Usual, with_defaults
 from offbeat.data.demos.formats import locate
-from offbeat.data.demos.reading import Demos, read_demonstrations
+from offbeat.data.demos.reading import READING_RULES, Demos, read_demonstrations, was_read_as_format_1
 from offbeat.envs.sources import EnvLike, EnvSource, probe
 from offbeat.errors import InputError
 from offbeat.pages.plain import printable
@@ -66,7 +67,12 @@ def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, A
     check_runnable(config)
     start = None if checkpoint else starting_policy(values, encoder)[0]
     spec = saved_spec(folder, encoder)
-    demos = read_demonstrations(folder.data_paths(), config, (spec.obs, spec.action), spec, reads_masks=spec.uses_masks)
+    is_format_1 = was_read_as_format_1(record)
+    # Spaces that were inferred are inferred again, which finds the same bad rows.
+    layouts = None if spec.is_inferred and not is_format_1 else (spec.obs, spec.action)
+    demos = read_demonstrations(
+        folder.data_paths(), config, layouts, spec, reads_masks=spec.uses_masks, is_format_1=is_format_1
+    )
     source = None if env is None and record["env"] is None else folder.env_source(env, config.timeout)
     start = start and start.fitted_to(spec.obs, spec.action, "the data")
     return run_cloning(folder, config, demos, spec, start, source, watch)
@@ -79,11 +85,18 @@ def env_of(env: EnvLike | None, config: EpochConfig) -> EnvSource | None:
 
 
 def data_record(found: list[Any], source: EnvSource | None) -> dict[str, Any]:
-    """Where the data is. It also names a run that has no environment."""
+    """Where the data is, and by which rules it is read. It also names a run that has no environment."""
     paths = [str(path.resolve()) for path in found] if all(isinstance(path, Path) for path in found) else None
     first = Path(paths[0] if paths else "arrays")
     named = {"env_name": first.parent.name if first.is_dir() else first.name, "has_env": False}
-    return {"data": paths, **(named if source is None else {})}
+    return {"data": paths, "reading_rules": READING_RULES, **(named if source is None else {})}
+
+
+def show_account(lines: Sequence[str]) -> None:
+    """On stderr, whose reader may have gone."""
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError, ValueError):
+            print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
 
 
 def _read(
@@ -96,7 +109,7 @@ def _read(
         start = start and start.fitted_to(*layouts, source.name)
     demos = read_demonstrations(data, config, layouts, start.spec if start else None, reads_masks=may_mask)
     if progress:
-        print(*map(printable, demos.account), sep="\n", file=sys.stderr, flush=True)
+        show_account(demos.account)
     is_inferred = source is None and (start is None or start.spec.is_inferred)
     if start is None:
         spec = new_spec(config, demos.obs_layout, demos.action_layout, is_atari=source is not None and source.is_atari)

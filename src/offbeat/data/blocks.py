@@ -1,7 +1,8 @@
 """Some consecutive rows of a table, whatever file they came from, and their cells as numbers."""
 
+import array
+import contextlib
 import functools
-import math
 import re
 import struct
 from collections.abc import Callable, Mapping, Sequence
@@ -10,16 +11,24 @@ from typing import Any, Literal
 
 import numpy as np
 
+from offbeat.data.numbers import AmbiguousMark, ColumnMark, number_in
 from offbeat.errors import InputError
 
-DecimalMark = Literal[".", ",", None]
 BadRowHook = Callable[[InputError], None]
 """Hears of a row that cannot be read. If it returns, the row is skipped."""
 
-_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-_BLANKS = {"", "na", "n/a", "#n/a", "null", "none", "-"}
-_SPACES = str.maketrans({"\u2212": "-", "\u00a0": None, "\u202f": None, " ": None, "'": None, "\u2019": None})
-_GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+([.,]\d*)?") for mark in ".,"}
+
+class AmbiguousNumber(InputError):
+    """It is the whole column that is in doubt, so leaving out rows is no cure."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What a reader is told about a file, instead of working it out."""
+
+    decimal_mark: Literal[".", ",", None] = None
+    is_format_1: bool = False
+    """Read it as a run of that format did, mistakes included, since a run resumes only on the same rows."""
 
 
 def canonical(name: Any) -> str:
@@ -35,12 +44,15 @@ class Block:
     places: Sequence[int]
     columns: Mapping[str, Any]
     """By canonical name, a cell for each row: text, a JSON value or an array. None stands for no cell."""
-    decimal_mark: DecimalMark = "."
-    """None if the file does not show whether 1,234 is one or a thousand."""
     spellings: Mapping[str, str] = field(default_factory=dict)
     """The columns' names as the file has them."""
     is_all_text: bool = False
     """Whether the format has no types, so that numbers come as text too."""
+    decimal_marks: Mapping[str, ColumnMark] = field(default_factory=dict)
+    """As each column's text shows it. A point, for a column that is not here."""
+    rules: Rules = Rules()
+    rows_in_file: int | None = None
+    """Where the format states it."""
 
     def __len__(self) -> int:
         return len(self.places)
@@ -56,24 +68,26 @@ class Block:
 
     def numbers(self, name: str) -> np.ndarray:
         """A column of single numbers, as float64. An empty cell is NaN."""
-        return self._floats(self.columns[name], name, np.arange(1, len(self) + 1))
+        mark = self.rules.decimal_mark or self.decimal_marks.get(name, ".")
+        return self._floats(self.columns[name], name, np.arange(1, len(self) + 1), mark)
 
     def lists(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """A column whose cells are lists of numbers: all of them end to end as float64, and each one's length."""
         cells = self.columns[name]
+        mark = (self.rules.is_format_1 and self.rules.decimal_mark) or "."  # in a list, commas part the numbers
         if isinstance(cells, np.ndarray) and cells.ndim == 2:
             lengths = np.full(len(cells), cells.shape[1])
-            return self._floats(cells.ravel(), name, lengths.cumsum()), lengths
+            return self._floats(cells.ravel(), name, lengths.cumsum(), mark), lengths
         if not set(map(type, cells)) <= {list, np.ndarray}:
             cells = [self._as_list(cell, name, row) for row, cell in enumerate(cells)]
         lengths = np.fromiter(map(len, cells), np.int64, len(cells))
         if isinstance(cells[0], np.ndarray):
-            return self._floats(np.concatenate(cells), name, lengths.cumsum()), lengths
+            return self._floats(np.concatenate(cells), name, lengths.cumsum(), mark), lengths
         flat: list[Any] = functools.reduce(list.__iadd__, cells, [])
         try:  # twice as fast as NumPy's own conversion
             packed = struct.Struct(f"{len(flat)}d").pack(*flat)
         except (struct.error, OverflowError):
-            return self._floats(flat, name, lengths.cumsum()), lengths
+            return self._floats(flat, name, lengths.cumsum(), mark), lengths
         return np.frombuffer(packed), lengths
 
     def holds_lists(self, name: str) -> bool:
@@ -86,46 +100,35 @@ class Block:
         if cell is None:
             raise self.refuse(row, f"the field {name!r} is missing.")
         if isinstance(cell, str) and (inside := re.fullmatch(r"\s*\[(.*)\]\s*", cell, re.DOTALL)):
+            if "," in inside[1] and re.search(r"\d\s+[-+]?\d", inside[1]) and not self.rules.is_format_1:
+                raise self.refuse(row, f"{name} is {cell!r:.60}. Use decimal points in a list, as in [1.5, 2].")
             return inside[1].replace(",", " ").split()  # as pandas or NumPy prints one
         raise self.refuse(row, f"{name} is {cell!r:.60}, but should be a list of numbers.")
 
-    def _floats(self, cells: Any, name: str, row_ends: np.ndarray) -> np.ndarray:
-        try:
-            if isinstance(cells, np.ndarray) and cells.ndim == 1 and cells.dtype.kind in "biuf":
-                return cells.astype(np.float64)
-            quick = cells
-            if self.decimal_mark == ",":
-                if "." in (joined := "\n".join(cells)):
-                    raise ValueError
-                quick = joined.replace(",", ".").split("\n")
-            if len(quick) == len(cells):
-                return np.fromiter(map(float, quick), np.float64, len(quick))
-        except (TypeError, ValueError, OverflowError):
-            pass
+    def _floats(self, cells: Any, name: str, row_ends: np.ndarray, mark: ColumnMark) -> np.ndarray:
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            return _plain_floats(cells, mark)
         values = np.empty(len(cells))
         for index, cell in enumerate(cells):
             try:
-                values[index] = _number(cell, self.decimal_mark)
+                values[index] = number_in(cell, mark, joins_digits=self.rules.is_format_1)
             except ValueError as error:
                 row = int(np.searchsorted(row_ends, index, side="right"))
-                raise self.refuse(row, f"{self.spelled(name)} holds {cell!r:.60}, {error}.") from None
+                kind = AmbiguousNumber if isinstance(error, AmbiguousMark) else InputError
+                raise kind(f"{self.where(row)}: {self.spelled(name)} holds {cell!r:.60}, {error}.") from None
         return values
 
 
-def _number(cell: Any, mark: DecimalMark) -> float:
-    if cell is None:
-        return math.nan
-    if isinstance(cell, str):
-        cell = cell.translate(_SPACES).strip().lower()
-        if cell in _BLANKS or cell in _WORDS:
-            return _WORDS.get(cell, math.nan)
-        if mark is None and _GROUPED[","].fullmatch(cell):
-            raise ValueError("where the comma could mark decimals or thousands; save numbers with a decimal point")
-        thousands = "." if mark == "," else ","
-        if _GROUPED[thousands].fullmatch(cell):
-            cell = cell.replace(thousands, "")
-        cell = cell.replace(",", ".")
-    try:
-        return float(cell if np.ndim(cell) == 0 else None)  # type: ignore[arg-type]
-    except (TypeError, ValueError, OverflowError):
-        raise ValueError("which is not a number") from None
+def _plain_floats(cells: Any, mark: ColumnMark) -> np.ndarray:
+    """Quickly, or an error if any cell needs a closer look."""
+    if isinstance(cells, np.ndarray) and cells.ndim == 1 and cells.dtype.kind in "biuf":
+        return cells.astype(np.float64)
+    if not (len(cells) and isinstance(cells[0], str)):
+        return np.frombuffer(array.array("d", list(cells)))
+    joined = "\n".join(cells)
+    if "_" in joined or (mark != "." and "." in joined):  # float() reads 1_1 as 11
+        raise ValueError
+    texts = joined.replace(",", ".").split("\n") if mark == "," else cells
+    if len(texts) != len(cells):
+        raise ValueError
+    return np.fromiter(map(float, texts), np.float64, len(texts))

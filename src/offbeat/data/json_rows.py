@@ -6,18 +6,24 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import orjson
 
-from offbeat.data.blocks import BadRowHook, Block, canonical
+from offbeat.data.blocks import BadRowHook, Block, Rules, canonical
+from offbeat.data.json_layouts import frame_rows, wrapped_rows
+from offbeat.data.limits import check_columns, too_deep
 from offbeat.data.text import LONGEST_LINE, decoded, skip_cut_off
 from offbeat.errors import InputError
+from offbeat.settings import DEEPEST_NESTING, check_nesting
 
 _canonical = functools.lru_cache(4096)(canonical)
 _ROWS_A_BLOCK = 4096
+_MANY_FIELDS, _FEWEST_WIDE_ROWS, _LONG_LINE = 100, 32, 8 << 20
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 def read_json(
-    batches: Iterator[list[bytes]], name: str, wanted: Callable[[str], bool], on_bad_row: BadRowHook
+    batches: Iterator[list[bytes]], name: str, wanted: Callable[[str], bool], on_bad_row: BadRowHook, rules: Rules
 ) -> Iterator[Block]:
     seen: list[list[bytes]] = []
     opening: list[bytes] = []
@@ -27,15 +33,16 @@ def read_json(
     # A document that is spread over lines does not have an object both close and open at a line's end.
     is_lines = len(opening) > 1 and opening[0][:1] == b"{" and (opening[0][-1:] == b"}" or opening[1][:1] == b"{")
     batches = itertools.chain(seen, batches)
-    for unit, places, rows in _read_lines(batches, name, on_bad_row) if is_lines else _read_document(batches, name):
+    parts = _read_lines(batches, name, on_bad_row, rules) if is_lines else _read_document(batches, name, rules)
+    for unit, places, rows in parts:
         yield _block(name, unit, places, rows, wanted)
 
 
 def _read_lines(
-    batches: Iterator[list[bytes]], name: str, on_bad_row: BadRowHook
+    batches: Iterator[list[bytes]], name: str, on_bad_row: BadRowHook, rules: Rules
 ) -> Iterator[tuple[str, Sequence[int], list[Any]]]:
     first, broken = 1, None
-    for batch in batches:
+    for batch in _with_enough_rows(batches):
         places: Sequence[int] = range(first, first + len(batch))
         first += len(batch)
         try:
@@ -55,14 +62,54 @@ def _read_lines(
                     places.append(place)
                 except json.JSONDecodeError as error:
                     broken = place, f"{error.msg}, at character {error.pos + 1}"
+                    if _is_whole(line.rstrip(), error) and not rules.is_format_1:
+                        on_bad_row(InputError(f"{name}, line {place}: not valid JSON ({broken[1]})."))
+                        broken = None
         if rows:
+            if _may_be_deep(b"".join(batch)):
+                _check_depth(rows, name, "line", places)
             yield "line", places, rows
     if broken:
         skip_cut_off(name, broken[0])
 
 
-def _read_document(batches: Iterator[list[bytes]], name: str) -> Iterator[tuple[str, Sequence[int], list[Any]]]:
-    """A list of rows, an object that wraps one, or a single row."""
+def _with_enough_rows(batches: Iterator[list[bytes]]) -> Iterator[list[bytes]]:
+    """Each block costs something for each column, so rows of many fields must not come one at a time."""
+    held: list[bytes] = []
+    for batch in batches:
+        held += batch
+        if len(held) >= _FEWEST_WIDE_ROWS or held[-1].count(b'":') < _MANY_FIELDS or len(held[-1]) > _LONG_LINE:
+            yield held
+            held = []
+    if held:
+        yield held
+
+
+def _is_whole(line: bytes, error: json.JSONDecodeError) -> bool:
+    """Whether a line that is not valid JSON has a fault of its own, rather than being cut off."""
+    ran_out = error.pos >= len(error.doc) > 0 or error.msg.startswith("Unterminated")
+    return line.endswith((b"}", b"},")) and not ran_out
+
+
+def _may_be_deep(text: bytes | bytearray) -> bool:
+    """Far quicker than a walk through every number. Brackets inside strings make it only a suspicion."""
+    brackets = np.frombuffer(text.translate(None, _NOT_BRACKETS), np.uint8)
+    depth = np.where((brackets == ord("[")) | (brackets == ord("{")), np.int8(1), np.int8(-1)).cumsum(dtype=np.int32)
+    return bool((depth - np.minimum.accumulate(depth)).max(initial=0) >= DEEPEST_NESTING)
+
+
+def _check_depth(rows: list[Any], name: str, unit: str, places: Sequence[int]) -> None:
+    for place, row in zip(places, rows, strict=True):
+        try:
+            check_nesting(row, DEEPEST_NESTING + 1)
+        except RecursionError:
+            raise too_deep(f"{name}, {unit} {place}") from None
+
+
+def _read_document(
+    batches: Iterator[list[bytes]], name: str, rules: Rules
+) -> Iterator[tuple[str, Sequence[int], list[Any]]]:
+    """A list of rows, an object that wraps one, a data frame, or a single row."""
     text = bytearray()
     for batch in batches:
         text += b"".join(batch)
@@ -72,14 +119,19 @@ def _read_document(batches: Iterator[list[bytes]], name: str) -> Iterator[tuple[
         document = _parse(text)
     except json.JSONDecodeError as error:
         raise InputError(f"{name}, line {error.lineno}: not valid JSON ({error.msg}).") from error
+    may_be_deep = _may_be_deep(text)
     del text
     if isinstance(document, dict):
-        inside = [value for value in document.values() if isinstance(value, list) and value]
-        if len(inside) != 1 or not isinstance(inside[0][0], dict):
+        if may_be_deep:
+            _check_depth([document], name, "line", [1])
+        table = None if rules.is_format_1 else frame_rows(document)
+        table = wrapped_rows(document) if table is None else table
+        if table is None:
             yield "line", [1], [document]
             return
-        shared = {key: value for key, value in document.items() if value is not inside[0]}
-        document = [shared | row if isinstance(row, dict) else row for row in inside[0]]
+        document = table
+    elif may_be_deep:
+        _check_depth(document, name, "row", range(1, len(document) + 1))
     for start in range(0, len(document), _ROWS_A_BLOCK):
         rows = document[start : start + _ROWS_A_BLOCK]
         yield "row", range(start + 1, start + 1 + len(rows)), rows
@@ -94,15 +146,17 @@ def _parse(text: bytes | bytearray) -> Any:
         except json.JSONDecodeError:
             raise
         except (RecursionError, ValueError):
-            raise json.JSONDecodeError("nested too deeply, or a number too long", "", 0) from None
+            problem = f"a number too long, or nested too deeply: the limit is {DEEPEST_NESTING} levels"
+            raise json.JSONDecodeError(problem, "", 0) from None
 
 
 def _block(name: str, unit: str, places: Sequence[int], rows: list[Any], wanted: Callable[[str], bool]) -> Block:
     if set(map(type, rows)) != {dict}:
         stray = next(index for index, row in enumerate(rows) if not isinstance(row, dict))
-        raise InputError(f"{name}, {unit} {places[stray]}: expected an object with named fields.")
+        raise InputError(f'{name}, {unit} {places[stray]}: expected an object with named fields, as in {{"x": 1}}.')
     columns: dict[str, Any] = {}
     keys = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
+    check_columns(len(keys), name)
     for key in keys:
         column = _canonical(key)
         cells = [row.get(key) for row in rows] if wanted(column) else None

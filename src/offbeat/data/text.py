@@ -22,7 +22,7 @@ def lines_of(file: Any, name: str) -> tuple[bytes, Iterator[list[bytes]]]:
         seen.append(batch)
         if first := next((line for line in batch if line.strip()), None):
             if b"\0" in first:
-                raise InputError(f"{name} is no table that offbeat reads. Use JSON Lines, CSV, NPZ or Parquet.")
+                raise InputError(f"{name} is no table that offbeat reads. Use JSON Lines, CSV, XLSX, NPZ or Parquet.")
             return first.lstrip()[:1], itertools.chain(seen, batches)
     return b"", iter(())
 

@@ -6,6 +6,8 @@ from typing import Literal
 from offbeat.settings import setting
 
 Weighting = Literal["given", "uniform", "balanced", "return"]
+ActionType = Literal["auto", "discrete", "continuous"]
+EachRow = Literal["auto", "step", "episode"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,3 +23,7 @@ class RowConfig:
 class DemoConfig(RowConfig):
     obs: tuple[str, ...] = setting((), "the observation's columns, in order (default: all that have no other role)")
     clip_actions: bool = setting(False, "move actions that are outside the space to its edge")
+    reward_column: str | None = setting(None, "the reward's column, which is then not observed (default: reward)")
+    action_type: ActionType = setting("auto", "whether whole-numbered actions are choices or amounts, without --env")
+    each_row: EachRow = setting("auto", "whether a row is one step, or holds an episode's steps as lists")
+    decimal: Literal["auto", "point", "comma"] = setting("auto", "the decimal mark, where 1.234 could be either")

@@ -1,18 +1,15 @@
 """Which episode, level and split each row of a sheet belongs to, and how good its episode was."""
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
 
+from offbeat.data.demos.evidence import FLAG_CODES
 from offbeat.data.demos.sheet import Sheet
 
 TRAIN, VALIDATION, UNUSED = range(3)
 SPLITS = dict.fromkeys(("train", "training"), TRAIN) | dict.fromkeys(("test", "testing"), UNUSED)
 SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev", "eval"), VALIDATION)
-_CLOCK = re.compile(
-    r"(.*_)?(time|timestamp|timestep|clock|elapsed|frame|ticks?|date|datetime)(_\(?(s|ms|sec|id|index)\)?)?|t|index|unnamed:_0"
-)
 
 
 @dataclass(frozen=True)
@@ -48,22 +45,32 @@ def levels_of(sheet: Sheet, numbering: dict[str, int]) -> np.ndarray:
     return numbers[np.zeros(len(sheet), np.int32) if own is None else own]
 
 
-def has_measured_level(sheet: Sheet) -> bool:
-    """Whether `level` holds fractions, as a tank's would."""
-    return any(
-        re.fullmatch(r"-?\d*[.,]\d{2,}", label) for name in sheet.notes("level") for label in sheet.labels[name][:50]
+def reject_odd_flags(sheet: Sheet) -> None:
+    for name in (*sheet.notes("start"), *sheet.notes("end")):
+        _reject_odd_flags(sheet, name)
+
+
+def _reject_odd_flags(sheet: Sheet, name: str) -> None:
+    flags = sheet.columns[name]
+    sheet.reject(
+        ~np.isin(flags, FLAG_CODES),
+        lambda row: (
+            f"column {sheet.spelled(name)!r} holds {flags[row]:g}, but as a mark of episodes it should be 0 or 1. "
+            "If it is a measurement, pick it with --obs."
+        ),
     )
 
 
-def clocks(sheet: Sheet, episode: np.ndarray) -> list[str]:
-    """Observed columns that are named like a clock, or that rise by about the same amount in every row."""
-    is_inside, found = (np.diff(episode) == 0)[:10_000], []
-    for name in sheet.roles.obs:
+def evenly_rising(sheet: Sheet, episode: np.ndarray) -> list[str]:
+    """Observed columns that rise by about the same amount in every row, as a clock does."""
+    is_inside, found = np.diff(episode[:10_001]) == 0, []
+    for name in sheet.roles.obs if is_inside.sum() >= 20 else ():
         if sheet.columns[name].ndim == 1:
             rises = np.diff(sheet.columns[name][:10_001].astype(np.float64))[is_inside]
-            low, high = np.quantile(rises, [0.05, 0.95]) if len(rises) >= 20 else (0, 0)
-            if _CLOCK.fullmatch(name) or 0 < low <= high < 1.5 * low:
-                found.append(sheet.spelled(name))
+            if np.mean(rises > 0) > 0.9:
+                low, high = np.quantile(rises, [0.05, 0.95])
+                if 0 < low <= high < 1.5 * low:
+                    found.append(sheet.spelled(name))
     return found
 
 

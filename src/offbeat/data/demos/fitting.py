@@ -9,14 +9,16 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from offbeat.data.blocks import canonical
+from offbeat.data.demos.config import ActionType
 from offbeat.data.demos.roles import stem
 from offbeat.data.demos.sheet import Sheet
 from offbeat.envs.images import is_image
 from offbeat.envs.layout import Layout, Leaf, Leaves, layout_of
 from offbeat.envs.stepping import MASK_KEY
-from offbeat.errors import InputError
+from offbeat.errors import InputError, notify
 
-MOST_INFERRED_OPTIONS = 256
+MOST_INFERRED_OPTIONS, MOST_OPTIONS = 256, 10_000
+_FEW_OPTIONS = 10
 _ROUNDING = 1e-4  # of a bound's size: how far outside it a number saved with few digits may fall
 
 
@@ -46,12 +48,12 @@ def _observed_box(column: np.ndarray) -> spaces.Box:
     return pixels if is_picture else _unbounded(column.shape[1:])
 
 
-def infer_action_space(sheets: Sequence[Sheet], known: Space | None = None) -> Space:
+def infer_action_space(sheets: Sequence[Sheet], known: Space | None, action_type: ActionType) -> Space:
     """Whole numbers in a small range are choices. Others get the range seen, widened to a `known` Box's."""
     declared = known or sheets[0].source.action_space
     if declared is not None and not (known and isinstance(known, spaces.Box)):
         return declared
-    parts = [_flat(sheet, sheet.roles.action)[~sheet.is_bad] for sheet in sheets]
+    parts = [flat(sheet, sheet.roles.action)[~sheet.is_bad] for sheet in sheets]
     width = math.prod(known.shape or ()) if known else parts[0].shape[1]
     values = np.concatenate([np.empty((0, width)), *(part for part in parts if part.shape[1] == width)])
     if not len(values):
@@ -60,9 +62,9 @@ def infer_action_space(sheets: Sequence[Sheet], known: Space | None = None) -> S
     if isinstance(known, spaces.Box):
         return _box(np.minimum(low.reshape(known.shape), known.low), np.maximum(high.reshape(known.shape), known.high))
     start = np.minimum(low, 0)
-    if (values == np.rint(values)).all() and (high - start < MOST_INFERRED_OPTIONS).all():
+    masks = sheets[0].roles.mask or [name for name in sheets[0].roles.obs if stem(name).startswith(MASK_KEY)]
+    if _are_choices(values, sheets[0], action_type, has_masks=bool(masks)):
         sizes, start = (high - start + 1).astype(np.int64), start.astype(np.int64)
-        masks = sheets[0].roles.mask or [name for name in sheets[0].roles.obs if stem(name).startswith(MASK_KEY)]
         flags = sum(math.prod(sheets[0].columns[name].shape[1:]) for name in masks)  # some may never have been taken
         return (
             spaces.Discrete(max(sizes[0], flags), start=start[0])
@@ -72,19 +74,48 @@ def infer_action_space(sheets: Sequence[Sheet], known: Space | None = None) -> S
     return _box(low - (low == high), high + (low == high))
 
 
+def _are_choices(actions: np.ndarray, sheet: Sheet, action_type: ActionType, *, has_masks: bool) -> bool:
+    """Options are often saved as 0.0, 1.0 and 2.0, but set-points such as 14.0 and 26.0 are amounts."""
+    if action_type == "auto" and sheet.source.has_discrete_actions is not None:
+        action_type = "discrete" if sheet.source.has_discrete_actions else "continuous"
+    low, high = actions.min(axis=0), actions.max(axis=0)
+    options, is_whole = (high - np.minimum(low, 0) + 1).max(), bool((actions == np.rint(actions)).all())
+    if action_type == "discrete" and not (is_whole and options <= MOST_OPTIONS):
+        raise InputError(
+            f"The actions of {sheet.source.name} are to be discrete, but they are not whole numbers within a range of "
+            f"{MOST_OPTIONS:,}. Number the options from 0, or use --action-type continuous."
+        )
+    if action_type != "auto":
+        return action_type == "discrete"
+    if not is_whole or options > MOST_INFERRED_OPTIONS:
+        return False
+    if options <= _FEW_OPTIONS or has_masks:
+        return True
+    is_spaced = len(np.unique(actions)) > 2 and np.gcd.reduce(np.diff(np.unique(actions)).astype(np.int64)) > 1
+    is_numbered_from_0 = 0 <= low.min() <= low.max() <= 3 and not is_spaced
+    if is_numbered_from_0 and not sheet.has_float_actions:
+        return True
+    are_choices = not sheet.has_float_actions or (is_numbered_from_0 and actions.shape[1] == 1)
+    taken, other = ("choices", "continuous") if are_choices else ("amounts", "discrete")
+    notify(
+        f"{sheet.source.name}: the actions are whole numbers from {low.min():g} to {high.max():g}, and are taken as "
+        f"{taken}. If they are not, use --action-type {other} or give --env."
+    )
+    return are_choices
+
+
 def ordered(sheet: Sheet, names: list[str], layout: Layout) -> list[str]:
     """If the columns are named after a tree's keys, they are matched by name, since Gymnasium sorts a Dict."""
     keys = [stem(canonical("_".join(map(str, leaf.path)))) for leaf in layout.leaves]
     if not isinstance(layout.space, spaces.Dict) or len(set(keys)) < len(keys):
         return names
 
-    def owner(name: str) -> str | None:
-        return max(
-            (key for key in keys if re.match(rf"{re.escape(key)}($|[\d_\[])", stem(name))), key=len, default=None
-        )
-
-    owners = {name: owner(name) for name in names}
-    groups = [[name for name in names if owners[name] == key] for key in keys]
+    owned: dict[str, list[str]] = {key: [] for key in keys}
+    for name in names:
+        beginnings = [stem(name)[: end.start()] for end in re.finditer(r"[\d_\[]|$", stem(name))]
+        if owners := [beginning for beginning in beginnings if beginning in owned]:
+            owned[owners[-1]].append(name)
+    groups = list(owned.values())
     widths = [sum(math.prod(sheet.columns[name].shape[1:]) for name in group) for group in groups]
     fits = widths == [math.prod(leaf.shape) for leaf in layout.leaves]
     return [name for group in groups for name in group] if fits else names
@@ -110,13 +141,15 @@ def fitted(sheet: Sheet, names: list[str], layout: Layout, *, clips: bool = Fals
             f"{'--action' if layout.role == 'action' else '--obs'}, or check the environment."
         )
     leaves, clipped, first = [], np.zeros(len(sheet), bool), 0
+    is_checked = layout.role == "action" or not all(leaf.is_continuous for leaf in layout.leaves)
+    labels = cell_names(sheet, names) if is_checked else []
     # Apart where they can be, or an image's bytes would be widened to its neighbour's floats.
-    apart = [_flat(sheet, [name]) for name in names] if widths == sizes else None
+    apart = [flat(sheet, [name]) for name in names] if widths == sizes else None
     for leaf, values in zip(
-        layout.leaves, apart or np.split(_flat(sheet, names), np.cumsum(sizes)[:-1], axis=1), strict=True
+        layout.leaves, apart or np.split(flat(sheet, names), np.cumsum(sizes)[:-1], axis=1), strict=True
     ):
         if layout.role == "action" or not leaf.is_continuous:  # simulators overstep their observations' bounds
-            values, moved = _within(sheet, values, leaf, cell_names(sheet, names)[first:], clips, layout.role)
+            values, moved = _within(sheet, values, leaf, labels[first : first + values.shape[1]], clips, layout.role)
             clipped |= moved
         with np.errstate(over="ignore"):  # in rejected rows
             values = values.astype(leaf.dtype, copy=False) if leaf.dtype.kind == "f" else values
@@ -146,7 +179,7 @@ def _within(
     return values.clip(low, high), beyond.any(axis=1)
 
 
-def _flat(sheet: Sheet, names: list[str]) -> np.ndarray:
+def flat(sheet: Sheet, names: list[str]) -> np.ndarray:
     parts = [sheet.columns[name].reshape(len(sheet), -1) for name in names]
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 

@@ -15,10 +15,12 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from offbeat import settings
-from offbeat.data.blocks import BadRowHook, Block, canonical
-from offbeat.data.demos import roles
+from offbeat.data import folders, workbooks
+from offbeat.data.blocks import BadRowHook, Block, Rules, canonical
+from offbeat.data.demos import roles, vocabulary
 from offbeat.data.demos.limit import check_size
-from offbeat.data.tables import is_table, npz_columns, read_blocks, rows_of_arrays
+from offbeat.data.limits import check_columns, too_deep
+from offbeat.data.tables import npz_columns, read_blocks, rows_of_arrays
 from offbeat.envs.layout import Layout, layout_of
 from offbeat.envs.stepping import MASK_KEY
 from offbeat.errors import InputError, did_you_mean, import_extra, notify
@@ -35,14 +37,39 @@ class Source:
     observation_space: Space | None = None
     action_space: Space | None = None
     """Where the format declares them."""
+    has_discrete_actions: bool | None = None
+    """Where it says only that."""
+    names_its_observation: bool = False
+    unread: tuple[str, ...] = ()
 
 
-def locate(data: Any) -> list[Any]:
-    """The files, Minari folders and mappings of arrays that a DATA argument stands for."""
+def locate(data: Any, *, is_settled: bool = False) -> list[Any]:
+    """The files, Minari folders and mappings of arrays that a DATA argument stands for, less copies and empty files.
+
+    `is_settled` is for the list that a run has stored, which is taken as it is.
+    """
+    found = _located(data)
+    files = [entry for entry in found if isinstance(entry, Path)]
+    if is_settled or len(files) < 2:
+        return found
+    empty = dict.fromkeys(filter(folders.has_no_rows, files))
+    if len(empty) == len(found):
+        return found
+    notify_of_empty([str(file) for file in empty])
+    kept = set(folders.distinct_files(file for file in files if file not in empty))
+    return [entry for entry in found if not isinstance(entry, Path) or entry in kept]
+
+
+def notify_of_empty(names: list[str]) -> None:
+    if names:
+        notify(f"Skipped, as they have no rows: {folders.some_of(names)}.")
+
+
+def _located(data: Any) -> list[Any]:
     if isinstance(data, list | tuple):
         if len(data) > 1 and all(map(_is_row, data)):
-            return [{key: [row.get(key) for row in data] for key in data[0]}]
-        every = [found for entry in data for found in locate(entry)]
+            return [{key: [row.get(key) for row in data] for key in dict.fromkeys(key for row in data for key in row)}]
+        every = [found for entry in data for found in _located(entry)]
         # A file that is read twice would put copies of its episodes in both splits.
         return list({found.resolve() if isinstance(found, Path) else id(found): found for found in every}.values())
     if hasattr(data, "items"):
@@ -60,15 +87,21 @@ def locate(data: Any) -> list[Any]:
             return [folder]
     if not path.is_dir():
         return [path]
-    files = [file for file in sorted(path.iterdir()) if is_table(file) or file.suffix.lower() in _HDF5_SUFFIXES]
-    files = [file for file in files if file.suffix.lower() != ".json"] or files  # beside other data, it is metadata
+    try:
+        files = folders.tables_in(path, _HDF5_SUFFIXES, _shows_data)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
     if not files:
         raise InputError(f"{path} is no Minari dataset, and holds no table, NPZ or HDF5 file.")
-    return files
+    return list(dict.fromkeys(file.parent if _is_minari(file.parent) else file for file in files))
+
+
+def _shows_data(column: str) -> bool:
+    return bool(vocabulary.ACTION.fullmatch(column)) or column in ("target", "prompt", "messages")
 
 
 @contextlib.contextmanager
-def opened(found: Any, picked: Collection[str], on_bad_row: BadRowHook) -> Iterator[Source]:
+def opened(found: Any, picked: Collection[str], on_bad_row: BadRowHook, rules: Rules) -> Iterator[Source]:
     """`picked` are the columns that the user asked for by name."""
     if not isinstance(found, Path):
         arrays = {name: _as_array(value) for name, value in _flattened(found, "")}
@@ -78,14 +111,14 @@ def opened(found: Any, picked: Collection[str], on_bad_row: BadRowHook) -> Itera
     try:
         if found.is_dir():
             yield _minari(found)
-        elif zipfile.is_zipfile(found):
+        elif _is_npz(found):
             yield _npz(found, picked)
         elif _signature(found) == b"\x89HDF":
             with import_extra("h5py", "data").File(found, "r") as file:
                 yield _robomimic(name, file, picked) if "data" in file else _flat_hdf5(name, file, picked)
         else:
             check_size(found.stat().st_size, name)
-            yield Source(name, "table", read_blocks(found, on_bad_row=on_bad_row))
+            yield Source(name, "table", read_blocks(found, on_bad_row=on_bad_row, rules=rules))
     except (OSError, EOFError, zlib.error, zipfile.BadZipFile) as error:
         raise InputError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from error
 
@@ -106,12 +139,21 @@ def _as_array(value: Any) -> np.ndarray:
         return np.fromiter(value, object)
 
 
+def _is_npz(path: Path) -> bool:
+    if not zipfile.is_zipfile(path) or _signature(path) == workbooks.OLD_SIGNATURE:
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return not workbooks.is_workbook(archive)
+
+
 def _signature(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(4)
 
 
 def _flattened(tree: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    if prefix.count("/") > settings.DEEPEST_NESTING:
+        raise too_deep(f"{prefix:.40}...")
     for key, value in tree.items():
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}/")
@@ -126,7 +168,7 @@ def _npz(path: Path, picked: Collection[str]) -> Source:
     def load(names: list[str]) -> dict[str, Any]:
         check_size(sum(sizes[name] for name in names), str(path))
         with path.open("rb") as file:
-            return npz_columns(file, str(path), names.__contains__)
+            return npz_columns(file, str(path), set(names).__contains__)
 
     layout = next((title for telling, title in _NPZ_LAYOUTS.items() if telling in sizes), "NPZ arrays")
     return _from_arrays(str(path), layout, sizes, load, picked)
@@ -146,18 +188,37 @@ def _from_arrays(
     name: str, layout: str, names: Collection[str], load: Callable[[list[str]], dict[str, Any]], picked: Collection[str]
 ) -> Source:
     """Beside an array that is called the observation, others such as `infos` or `qpos` are left unread."""
-    has_observation = any(roles.OBSERVATION_ARRAY.fullmatch(canonical(key)) for key in names)
+    check_columns(len(names), name)
+    has_observation = any(vocabulary.OBSERVATION_ARRAY.fullmatch(canonical(key)) for key in names)
     is_imitation = {"obs", "acts", "indices"} <= set(names)
 
     def is_needed(key: str) -> bool:
-        if roles.has_role(key) or roles.OBSERVATION_ARRAY.fullmatch(key) or {key, roles.stem(key)} & set(picked):
+        if vocabulary.has_role(key) or vocabulary.OBSERVATION_ARRAY.fullmatch(key):
             return True
-        return key == "indices" if is_imitation else not (has_observation or roles.is_never_observed(key, ()))
+        if key in picked or roles.stem(key) in picked:
+            return True
+        return key == "indices" if is_imitation else not (has_observation or vocabulary.follows_the_action(key, ()))
+
+    def may_be_needed(key: str) -> bool:
+        return bool(vocabulary.synonym_of(key) or vocabulary.EPISODE_LENGTH.fullmatch(key) or key == "discrete_action")
 
     needed = [key for key in names if is_needed(canonical(key))]
-    loaded = load(needed)
+    optional = [key for key in names if may_be_needed(canonical(key)) and not is_needed(canonical(key))]
+    loaded = load(needed + optional * (not is_imitation))
     arrays = {key: loaded[key] for key in needed}
-    return Source(name, layout, rows_of_arrays(_imitation_rows(name, arrays) if is_imitation else arrays, name))
+    if is_imitation:
+        return Source(name, layout, rows_of_arrays(_imitation_rows(name, arrays), name))
+    lengths = {np.shape(array)[:1] for array in arrays.values()} - {()}
+    arrays |= {key: loaded[key] for key in optional if np.shape(loaded[key])[:1] in lengths}
+    kind = loaded.get("discrete_action")  # d3rlpy's
+    return Source(
+        name,
+        layout,
+        rows_of_arrays(arrays, name),
+        has_discrete_actions=bool(kind) if isinstance(kind, np.generic | np.ndarray) and not kind.ndim else None,
+        names_its_observation=has_observation,
+        unread=tuple(key for key in names if key not in arrays),
+    )
 
 
 def _imitation_rows(name: str, arrays: dict[str, Any]) -> dict[str, Any]:

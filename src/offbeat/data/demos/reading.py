@@ -2,24 +2,29 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from offbeat.data.blocks import Block, canonical
-from offbeat.data.demos import episodes, fitting, formats, masking, roles
+from offbeat.data.demos import episodes, fitting, masking, outliers
 from offbeat.data.demos.config import DemoConfig
+from offbeat.data.demos.gathering import read_sheets
 from offbeat.data.demos.limit import check_size, within_memory
 from offbeat.data.demos.partition import partition_of, sound_rows
-from offbeat.data.demos.sheet import Faults, Sheet, read_sheet
+from offbeat.data.demos.sheet import Faults, Sheet
+from offbeat.data.folders import some_of
 from offbeat.envs.images import is_image
 from offbeat.envs.layout import Layout, Leaves, layout_of
 from offbeat.envs.masks import mask_leaves
-from offbeat.errors import InputError, notify
+from offbeat.errors import notify
 from offbeat.policies.spec import PolicySpec
+
+READING_RULES = 2
+"""A cloning run keeps this, since it resumes only if its files give the same rows again."""
+_MOST_FILES_DESCRIBED = 5
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,11 @@ class Demos:
         return digest.hexdigest()
 
 
+def was_read_as_format_1(record: Mapping[str, Any]) -> bool:
+    """`record` is a cloning run's config.json."""
+    return "reading_rules" not in record
+
+
 @within_memory
 def read_demonstrations(
     data: Any,
@@ -61,14 +71,19 @@ def read_demonstrations(
     start: PolicySpec | None = None,
     *,
     reads_masks: bool = True,
+    is_format_1: bool = False,
 ) -> Demos:
-    """`layouts` are the environment's. `start` is a policy that will go on learning, and that has its own columns."""
+    """`layouts` are the environment's. `start` is a policy that will go on learning, and that has its own columns.
+
+    `is_format_1` gives the rows that a run of that format learned from, even where the files are now read better.
+    """
     faults = Faults(config.drop_bad_rows)
-    sheets = _read_sheets(data, config, start, faults)
+    sheets = read_sheets(data, config, layouts, start, faults, is_format_1=is_format_1)
+    if not is_format_1:
+        _reject_odd_rows(sheets, config, is_inferring=layouts is None and (start is None or start.is_inferred))
     marks = [episodes.marks_of(sheet) for sheet in sheets]
-    for sheet, own in zip(sheets, marks, strict=True):
-        _warn(sheet, own)
-    obs_layout, action_layout = layouts or _inferred(sheets, start)
+    _warn(sheets, marks, config, is_new_policy=start is None)
+    obs_layout, action_layout = layouts or _inferred(sheets, start, config)
     pixels = sum(math.prod(leaf.shape) for leaf in obs_layout.leaves if is_image(leaf))  # which stay bytes
     check_size(
         (4 * obs_layout.width - 3 * pixels) * sum(map(len, sheets)), "The observations, as the network reads them,"
@@ -88,7 +103,7 @@ def read_demonstrations(
 
     origin = "" if layouts else " (inferred)"
     account = (
-        *(line for sheet, own in zip(sheets, marks, strict=True) for line in described(sheet, own)),
+        *_files_described(sheets, marks),
         f"Observation space{origin}: {obs_layout.space}. Action space{origin}: {action_layout.space}.",
         *_keys(sheets[0], sheets[0].roles.obs, obs_layout),
         *_keys(sheets[0], sheets[0].roles.action, action_layout),
@@ -121,44 +136,49 @@ def _joined_masks(sheets: list[Sheet], masks: list[np.ndarray | None], action: L
     )
 
 
-def _read_sheets(data: Any, config: DemoConfig, start: PolicySpec | None, faults: Faults) -> list[Sheet]:
-    def assign(block: Block, obs: Sequence[str], action: Sequence[str], whose: str) -> roles.Roles:
-        action = config.action or roles.to_follow(block, action, whose, is_action=True)
-        return roles.assign(block, config.obs or roles.to_follow(block, obs, whose, is_action=False), action)
-
-    earlier = (start.obs_columns, start.action_columns, "the starting policy") if start else ((), (), "")
-    sheets: list[Sheet] = []
-    for found in formats.locate(data):
-        picked = {canonical(name) for name in (*config.obs, *config.action, *earlier[0], *earlier[1])}
-        with formats.opened(found, picked, faults.add) as source:
-            sheet = read_sheet(source, partial(assign, obs=earlier[0], action=earlier[1], whose=earlier[2]), faults)
-        if not sheets:
-            earlier = tuple(sheet.roles.obs), tuple(sheet.roles.action), source.name
-        elif not (config.obs or config.action) and (more := roles.surplus(sheet.roles, sheets[0].roles)):
-            raise InputError(f"{sheet.where(0)}: wrong width. It has {more[0]!r}, which {sheets[0].source.name} lacks.")
-        sheets.append(sheet)
-        check_size(sum(array.nbytes for own in sheets for array in own.columns.values()), "Together, the files")
-    if not sheets:
-        raise InputError("There is no data to read. Give at least one file.")
-    return sheets
+def _reject_odd_rows(sheets: list[Sheet], config: DemoConfig, *, is_inferring: bool) -> None:
+    for sheet in sheets:
+        outliers.reject_summaries(sheet)
+        episodes.reject_odd_flags(sheet)
+    if is_inferring and sheets[0].source.action_space is None and config.action_type == "auto":
+        outliers.reject_lone_actions(sheets)
 
 
-def _inferred(sheets: list[Sheet], start: PolicySpec | None) -> tuple[Layout, Layout]:
+def _inferred(sheets: list[Sheet], start: PolicySpec | None, config: DemoConfig) -> tuple[Layout, Layout]:
     if start is not None and not start.is_inferred:
         return start.obs, start.action
-    action = fitting.infer_action_space(sheets, start.action.space if start else None)
+    action = fitting.infer_action_space(sheets, start.action.space if start else None, config.action_type)
     obs = start.obs if start else layout_of(fitting.infer_observation_space(sheets[0]), "observation")
     return obs, layout_of(action, "action")
 
 
-def _warn(sheet: Sheet, marks: episodes.Marks) -> None:
-    for clock in episodes.clocks(sheet, marks.episode):
+def _warn(sheets: list[Sheet], marks: list[episodes.Marks], config: DemoConfig, *, is_new_policy: bool) -> None:
+    first = sheets[0]
+    if doubtful := [first.spelled(name) for name in first.roles.doubtful]:
         notify(
-            f"{sheet.source.name}: the column {clock!r} looks like a clock, and is part of the observation. "
-            "A policy may learn the time instead of the task; --obs can leave it out."
+            f"{first.source.name}: not observed, since each looks like a clock or like something that is known only "
+            f"after the action: {some_of(doubtful)}. --obs can pick them."
         )
-    if episodes.has_measured_level(sheet):
-        notify(f"{sheet.source.name}: `level` is taken as a label, but looks like a measurement. --obs can pick it.")
+    if is_new_policy and not config.obs and (rising := episodes.evenly_rising(first, marks[0].episode)):
+        notify(
+            f"{first.source.name}: the observation has {some_of(rising)}, which rises evenly and so looks like a "
+            "clock. A policy may learn the time instead of the task; --obs can leave it out."
+        )
+    weighted = [sheet for sheet in sheets if sheet.notes("weight")]
+    if weighted and not (config.obs and config.weights != "given"):
+        _mention_weights(weighted, is_used=config.weights == "given")
+
+
+def _mention_weights(sheets: list[Sheet], *, is_used: bool) -> None:
+    """No values can tell a row's weight in the loss from a load's weight on a scale."""
+    weights = sound_rows(sheets, [sheet.columns[sheet.notes("weight")[0]] for sheet in sheets])
+    if (weights != 1).any():
+        column = sheets[0].spelled(sheets[0].notes("weight")[0])
+        use = "is taken as each row's weight in the loss, unless --weights is uniform" if is_used else "is unused"
+        notify(
+            f"{sheets[0].source.name}: the column {column!r}, which runs from {weights.min():g} to {weights.max():g}, "
+            f"{use}. If it is a measurement, pick it with --obs."
+        )
 
 
 def _ordered(sheet: Sheet, obs_layout: Layout, action_layout: Layout) -> Sheet:
@@ -169,8 +189,17 @@ def _ordered(sheet: Sheet, obs_layout: Layout, action_layout: Layout) -> Sheet:
         else own.obs
     )
     obs, action = fitting.ordered(sheet, observed, obs_layout), fitting.ordered(sheet, own.action, action_layout)
-    ignored = [*own.ignored, *(name for name in own.obs + own.action if name not in obs + action)]
+    used = {*obs, *action}
+    ignored = [*own.ignored, *(name for name in own.obs + own.action if name not in used)]
     return replace(sheet, roles=replace(own, obs=obs, action=action, ignored=ignored))
+
+
+def _files_described(sheets: list[Sheet], marks: list[episodes.Marks]) -> list[str]:
+    shown = len(sheets) if len(sheets) <= _MOST_FILES_DESCRIBED else 1
+    lines = [line for pair in zip(sheets[:shown], marks[:shown], strict=True) for line in described(*pair)]
+    if sheets[shown:]:
+        lines.append(f"And {len(sheets) - shown:,} more files, with {sum(map(len, sheets[shown:])):,} rows.")
+    return lines
 
 
 def described(sheet: Sheet, marks: episodes.Marks) -> list[str]:
@@ -183,7 +212,7 @@ def described(sheet: Sheet, marks: episodes.Marks) -> list[str]:
         "Observation": own.obs,
         "Action": own.action,
         "Recognised": [*own.notes, *own.mask],
-        "Ignored": own.ignored,
+        "Ignored": [*own.ignored, *sheet.source.unread],
     }
     told = [f"{role}: {_some([sheet.spelled(name) for name in names])}." for role, names in columns.items() if names]
     return [f"{sheet.source.name}: {sheet.source.format}, {size}.", " ".join(told)]

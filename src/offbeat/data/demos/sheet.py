@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -9,11 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from offbeat.data.blocks import Block, canonical
+from offbeat.data.blocks import AmbiguousNumber, Block, canonical
 from offbeat.data.demos.formats import Source
 from offbeat.data.demos.limit import check_size
-from offbeat.data.demos.roles import Roles, has_role
+from offbeat.data.demos.roles import Roles
+from offbeat.data.demos.vocabulary import follows_the_action, has_role
+from offbeat.data.limits import check_columns, too_deep
+from offbeat.data.tables import EmptyTable
 from offbeat.errors import InputError
+from offbeat.settings import DEEPEST_NESTING
 
 _LABELS = ("episode", "level", "split")
 _LARGEST_FLOAT32 = np.float64(np.finfo(np.float32).max)
@@ -44,6 +49,8 @@ class Sheet:
     """Each block's places, without its cells."""
     faults: Faults
     is_bad: np.ndarray = field(repr=False)
+    has_float_actions: bool = False
+    """Whether they are written as 14.0 rather than as 14."""
 
     def __len__(self) -> int:
         return len(self.is_bad)
@@ -69,28 +76,40 @@ class Sheet:
             self.is_bad[rows] = True
 
 
-def read_sheet(source: Source, assign: Callable[[Block], Roles], faults: Faults) -> Sheet:
-    blocks = map(_unnested, source.blocks)
+def read_sheet(
+    source: Source, assign: Callable[[Block], Roles], faults: Faults, is_needed: Callable[[str], bool] = has_role
+) -> Sheet:
+    """`is_needed` says whether a field would have been used, had the first rows had it."""
+    blocks = map(unnested, source.blocks)
     first = next(blocks, None)
     if first is None:
-        raise InputError(f"{source.name} is empty: it has no rows of data.")
+        raise EmptyTable(f"{source.name} is empty: it has no rows of data.")
     roles = assign(first)
     numberings: dict[str, dict[str, int]] = {name: {} for name, role in roles.notes.items() if role in _LABELS}
-    shapes = {name: _usual_shape(first, name) for name in (*roles.obs, *roles.action, *roles.mask, *roles.notes)}
-    pieces, origins, size = defaultdict(list), [], 0
+    shapes = {name: usual_shape(first, name) for name in (*roles.obs, *roles.action, *roles.mask, *roles.notes)}
+    pieces, size, observed = defaultdict(list), 0, set(roles.obs)
+    origins: list[Block] = []
     for block in itertools.chain([first], blocks):
-        if late := [name for name in block.columns if name not in first.columns and has_role(name)]:
-            raise first.refuse(0, f"the field {late[0]!r} is missing, though later rows have it. Give it in every row.")
+        if late := [name for name in block.columns if name not in first.columns and is_needed(name)]:
+            raise first.refuse(
+                0,
+                f"the field {block.spelled(late[0])!r} is missing, though later rows have it. Give it in every row, "
+                "or in none.",
+            )
         block = replace(block, columns={name: block.columns.get(name, [None] * len(block)) for name in shapes})
         for name, shape in shapes.items():
             if name in numberings:
-                pieces[name].append(_numbered(block.columns[name], numberings[name]))
+                # Each sheet of a workbook counts its own episodes.
+                is_apart = roles.notes[name] == "episode" and source.format == "table" and block.file != first.file
+                pieces[name].append(_numbered(block.columns[name], numberings[name], f" of {block.file}" * is_apart))
             else:
-                pieces[name].append(_numbers(block, name, shape, faults, is_observed=name in roles.obs))
+                pieces[name].append(_numbers(block, name, shape, faults, is_observed=name in observed))
             size += pieces[name][-1].nbytes
+        if block.rows_in_file and not origins:
+            check_size(size * block.rows_in_file / len(block), source.name)
         check_size(size, f"{source.name}, up to {block.unit} {block.places[-1]},")
         places: Any = block.places if isinstance(block.places, range) else np.array(block.places)
-        origins.append(replace(block, columns={}, places=places))
+        origins.append(replace(block, columns={}, places=places, decimal_marks={}))
 
     columns = {name: _joined(pieces.pop(name)) for name in shapes}
     for name in roles.notes:
@@ -98,10 +117,20 @@ def read_sheet(source: Source, assign: Callable[[Block], Roles], faults: Faults)
             raise InputError(f"{source.name}: {name} should be a single value in each row.")
         columns[name] = columns[name].ravel()
     labels = {name: list(numbering) for name, numbering in numberings.items()}
-    sheet = Sheet(source, roles, columns, labels, origins, faults, np.zeros(sum(map(len, origins)), bool))
+    is_bad = np.zeros(sum(map(len, origins)), bool)
+    has_float_actions = any(_is_written_as_float(first.columns[name][:1]) for name in roles.action)
+    sheet = Sheet(source, roles, columns, labels, origins, faults, is_bad, has_float_actions)
     for name in columns:
         _reject_holes(sheet, name)
     return sheet
+
+
+def _is_written_as_float(cell: Any) -> bool:
+    while isinstance(cell, list | tuple | np.ndarray) and len(cell):
+        cell = cell[0]
+    if isinstance(cell, str):
+        return bool(re.search(r"\d\.|\de|^[^\[]*\d,", cell))
+    return isinstance(cell, float | np.floating)
 
 
 def _joined(pieces: list[np.ndarray]) -> np.ndarray:
@@ -119,31 +148,41 @@ def _reject_holes(sheet: Sheet, name: str) -> None:
         sheet.reject(holes, lambda _: f"{column} is empty, or is not a finite number.")
 
 
-def _unnested(block: Block) -> Block:
-    """A column of objects becomes a column for each of their fields."""
-    columns, spellings = {}, dict(block.spellings)
+def unnested(block: Block) -> Block:
+    """A column of objects becomes a column for each field that any of them has."""
+    columns: dict[str, Any] = {}
+    spellings = dict(block.spellings)
 
-    def spread(spelling: str, cells: Any) -> Iterator[tuple[str, Any]]:
+    def spread(spelling: str, cells: Any, depth: int) -> Iterator[tuple[str, Any]]:
         is_numeric = isinstance(cells, np.ndarray) and cells.dtype != object
         sample = None if is_numeric else next((cell for cell in cells if cell is not None), None)
         if not isinstance(sample, dict):
             yield spelling, cells
-        for key in sample if isinstance(sample, dict) else ():
-            yield from spread(
-                f"{spelling}.{key}", [cell.get(key) if isinstance(cell, dict) else None for cell in cells]
-            )
+            return
+        if depth >= DEEPEST_NESTING:
+            raise too_deep(block.file)
+        objects = [cell if isinstance(cell, dict) else {} for cell in cells]
+        # An `info` may have other keys in every row.
+        is_unread = follows_the_action(canonical(spelling), ())
+        keys = sample if is_unread else dict.fromkeys(itertools.chain.from_iterable(objects))
+        check_columns(len(columns) + len(keys), block.file)
+        for key in keys:
+            yield from spread(f"{spelling}.{key}", [cell.get(key) for cell in objects], depth + 1)
 
+    if block.is_all_text:
+        return block
     for name, cells in block.columns.items():
-        for spelling, inner in spread(block.spelled(name), cells):
+        for spelling, inner in spread(block.spelled(name), cells, 0):
             columns[canonical(spelling)], spellings[canonical(spelling)] = inner, spelling
     return replace(block, columns=columns, spellings=spellings)
 
 
-def _numbered(cells: Any, numbering: dict[str, int]) -> np.ndarray:
+def _numbered(cells: Any, numbering: dict[str, int], suffix: str) -> np.ndarray:
     """Labels are numbered as they first appear, so that how they are spelled cannot change the result."""
     cells = cells.ravel().tolist() if isinstance(cells, np.ndarray) else cells
     texts = [cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell) for cell in cells]
-    numbers = {text: numbering.setdefault(_label(text), len(numbering)) for text in dict.fromkeys(texts)}
+    labels = {text: _label(text) for text in dict.fromkeys(texts)}
+    numbers = {text: numbering.setdefault(label and label + suffix, len(numbering)) for text, label in labels.items()}
     return np.fromiter(map(numbers.__getitem__, texts), np.int32, len(texts))
 
 
@@ -153,10 +192,12 @@ def _label(text: str) -> str:
     return "" if label in ("none", "nan") else whole if whole.isdigit() and decimals in ("0", "00") else label
 
 
-def _usual_shape(block: Block, name: str) -> tuple[int, ...]:
+def usual_shape(block: Block, name: str) -> tuple[int, ...]:
     cells = block.columns[name]
     if isinstance(cells, np.ndarray) and cells.dtype != object:
         return cells.shape[1:]
+    if not any(isinstance(cell, list | np.ndarray) or (isinstance(cell, str) and "[" in cell) for cell in cells[:50]):
+        return ()
     shapes = Counter(row.shape[1:] for row in _each_row(block, name, range(min(len(block), 50))) if row is not None)
     return shapes.most_common(1)[0][0] if shapes else ()
 
@@ -165,10 +206,18 @@ def _numbers(block: Block, name: str, shape: tuple[int, ...], faults: Faults, *,
     """(rows, *shape). Where bad rows are dropped, theirs are NaN."""
     try:
         return _parsed(block, name, shape)
+    except AmbiguousNumber as error:
+        raise InputError(f"{error} Or name the decimal mark: --decimal point or --decimal comma.") from None
     except InputError as error:
         if not faults.drops:
             hint = " If that column is no part of the observation, leave it out with --obs." * is_observed
             faults.add(InputError(f"{error}{hint}"))
+        elif (
+            is_observed
+            and len(block) > 1
+            and not any(row is not None for row in _each_row(block, name, range(len(block))))
+        ):
+            raise InputError(f"{error} No row has a number there, so leave the column out with --obs.") from None
     hole = np.full((1, *shape), np.nan)
     rows = _each_row(block, name, range(len(block)))
     return np.concatenate([row if row is not None and row.shape == hole.shape else hole for row in rows])

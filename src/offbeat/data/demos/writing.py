@@ -13,6 +13,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from offbeat import storage
 from offbeat.data.demos.formats import minari_root
+from offbeat.data.limits import MOST_COLUMNS
 from offbeat.envs.layout import Layout, Leaves, layout_of
 from offbeat.envs.spaces import without_text
 from offbeat.envs.stepping import MASK_KEY
@@ -70,6 +71,8 @@ def _write_csv(path: Path, played: Sequence[Trajectory], obs: Layout, action: La
         for name, leaf in zip(_names(layout, prefix, "."), layout.zeros(1), strict=True):
             header += [f"{name}_{index}" for index in range(leaf.size)] if leaf.ndim > 1 else [name]
     header += [f"{MASK_KEY}_{index}" for index in range(0 if played[0].masks is None else action.options)]
+    if len(header) + 3 > MOST_COLUMNS:
+        raise InputError(f"A CSV may have {MOST_COLUMNS:,} columns, and this would have more. Record to an .npz file.")
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow([*header, "reward", "terminated", "truncated"])
