@@ -5,6 +5,7 @@ import json
 from functools import partial
 from pathlib import Path
 
+import h5py
 import pytest
 
 import offbeat
@@ -94,3 +95,10 @@ def test_a_new_run_resumes_with_the_same_guesses(case):
     settings = {"drop_bad_rows": True, "clip_actions": True, "decimal": "comma" if ";" in FILES[case] else "auto"}
     run = offbeat.clone("demos", steps=1, obs=["x"] * (case == "an unnamed column"), progress=False, **settings)
     assert offbeat.resume(run, steps=2, progress=False).details["rows"] == run.details["rows"]
+
+
+def test_a_run_resumes_with_the_actions_that_it_clipped_to_a_formats_bounds():
+    with h5py.File("demos.hdf5", "w") as file:
+        file["data/demo_0/obs/x"], file["data/demo_0/actions"] = [[0.5], [1.5], [2.5]], [[0.5], [3.0], [-1.0]]
+    run = offbeat.clone("demos.hdf5", clip_actions=True, steps=1, progress=False)
+    assert offbeat.resume(run, steps=2, progress=False).details["clipped_rows"] == 1

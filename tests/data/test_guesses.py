@@ -6,6 +6,7 @@ import warnings
 import zipfile
 from pathlib import Path
 
+import gymnasium as gym
 import h5py
 import numpy as np
 import pyarrow as pa
@@ -146,6 +147,22 @@ def test_what_is_left_out_on_suspicion_is_told_and_can_be_had():
         ("x", "time"),
         ("x", "time", "return"),
     ]
+
+
+@pytest.mark.parametrize("out", ["demos.csv", "demos.npz", "demos-v0"])
+def test_a_recording_keeps_every_key_whatever_it_is_called(out):
+    class Named(gym.Env):
+        observation_space = spaces.Dict({key: vector(1) for key in ("time", "success", "reward", "x", "x_new")})
+        action_space = spaces.Dict(gear=spaces.Discrete(2), prob=spaces.Box(0, 1, (1,)))
+
+        def reset(self, seed=None, options=None):
+            return self.observation_space.sample(), {}
+
+        def step(self, action):
+            return self.observation_space.sample(), 0.0, True, False, {}
+
+    demos = read(offbeat.record(lambda _: Named.action_space.sample(), env=Named, episodes=3, out=out))
+    assert (len(demos.obs_columns), len(demos.action_columns)) == (5, 2)
 
 
 def test_a_clean_table_gets_no_notice():

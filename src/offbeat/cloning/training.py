@@ -67,11 +67,14 @@ def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, A
     check_runnable(config)
     start = None if checkpoint else starting_policy(values, encoder)[0]
     spec = saved_spec(folder, encoder)
-    is_format_1 = was_read_as_format_1(record)
-    # Spaces that were inferred are inferred again, which finds the same bad rows.
-    layouts = None if spec.is_inferred and not is_format_1 else (spec.obs, spec.action)
     demos = read_demonstrations(
-        folder.data_paths(), config, layouts, spec, reads_masks=spec.uses_masks, is_format_1=is_format_1
+        folder.data_paths(),
+        config,
+        (spec.obs, spec.action),
+        spec,
+        reads_masks=spec.uses_masks,
+        are_layouts_inferred=spec.is_inferred,
+        is_format_1=was_read_as_format_1(record),
     )
     source = None if env is None and record["env"] is None else folder.env_source(env, config.timeout)
     start = start and start.fitted_to(spec.obs, spec.action, "the data")

@@ -19,7 +19,7 @@ from offbeat.data.demos.sheet import Faults, Sheet, read_sheet, unnested, usual_
 from offbeat.data.demos.vocabulary import has_role, synonym_of
 from offbeat.data.folders import notify_of_copies
 from offbeat.data.tables import EmptyTable
-from offbeat.envs.layout import Layout
+from offbeat.envs.layout import Layout, layout_of
 from offbeat.errors import InputError
 from offbeat.policies.spec import PolicySpec
 
@@ -126,6 +126,8 @@ def _read(found: Any, config: DemoConfig, expected: _Expected, rules: Rules, fau
         return bool(synonym_of(name)) or (not expected.is_chosen and roles.would_be_observed(name, first_columns))
 
     with formats.opened(found, set(map(canonical, names)), faults.add, rules) as source:
+        if expected.action_width is None and source.action_space is not None:
+            expected = replace(expected, action_width=_numbers_in(layout_of(source.action_space, "action")))
         blocks = iter(source.blocks)
         if config.each_row != "step" and not rules.is_format_1:
             blocks = _by_steps(map(unnested, blocks), assign, config, expected, faults)

@@ -26,6 +26,8 @@ def reject_summaries(sheet: Sheet) -> None:
 
 
 def _summarises(sheet: Sheet, names: list[str], row: int, end: int, word: str) -> bool:
+    if not any(sheet.columns[name][:end].any() for name in sheet.roles.action):
+        return False
     is_telling = False
     for name in names:
         above, cell = sheet.columns[name][:end].astype(np.float64), float(sheet.columns[name][row])

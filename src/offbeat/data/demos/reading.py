@@ -71,16 +71,19 @@ def read_demonstrations(
     start: PolicySpec | None = None,
     *,
     reads_masks: bool = True,
+    are_layouts_inferred: bool = False,
     is_format_1: bool = False,
 ) -> Demos:
     """`layouts` are the environment's. `start` is a policy that will go on learning, and that has its own columns.
 
+    `are_layouts_inferred` is for a run that resumes, so that it finds the same bad rows as when it inferred them.
     `is_format_1` gives the rows that a run of that format learned from, even where the files are now read better.
     """
     faults = Faults(config.drop_bad_rows)
     sheets = read_sheets(data, config, layouts, start, faults, is_format_1=is_format_1)
     if not is_format_1:
-        _reject_odd_rows(sheets, config, is_inferring=layouts is None and (start is None or start.is_inferred))
+        is_inferring = are_layouts_inferred if layouts else start is None or start.is_inferred
+        _reject_odd_rows(sheets, config, is_inferring=is_inferring)
     marks = [episodes.marks_of(sheet) for sheet in sheets]
     _warn(sheets, marks, config, is_new_policy=start is None)
     obs_layout, action_layout = layouts or _inferred(sheets, start, config)

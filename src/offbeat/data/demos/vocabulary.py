@@ -36,7 +36,7 @@ REMARK = re.compile(r"remarks?|comments?|notes|description")
 _INDEX = r"(_?\d+|\[\d+\]|[./].+)?"
 _UNIT = r"(_?[(\[]\D*[)\]]|_(s|ms|us|ns|sec|secs|seconds|min|utc|id|idx|index|no|num|number))?"
 _PROBABILITY = r"(log_?)?(probs?|probability|probabilities|likelihood)|logps?|log_?pi|logits|dist_inputs|propensity"
-PROBABILITY_FIELD = re.compile(rf"(actions?|acts)[./]({_PROBABILITY}){_INDEX}")
+PROBABILITY_FIELD = re.compile(rf"(actions?|acts)\.({_PROBABILITY})")
 _OUTCOME = re.compile(
     rf"(((all_)?actions?|act|a|behaviou?r|policy|old|chosen|logging|sampler)_?)?({_PROBABILITY}){_INDEX}"
     r"|propensity_?scores?|pscore"
@@ -72,7 +72,7 @@ def follows_the_action(name: str, others: Collection[str]) -> bool:
 
 def may_follow_the_action(name: str, others: Collection[str]) -> bool:
     """Likewise, for names that could also be a measurement's."""
-    if name.startswith(("obs.", "obs/", "observation.", "observations.", "observations/")):
+    if OBSERVATION_ARRAY.fullmatch(name):
         return False
     earlier = re.sub(r"^(next|new)[._/]?|[._]?(next|new|prime|tp1|after|t\+1)(?=(_\d+)?$)|'$", "", name)
     is_later = earlier != name and (earlier in others or earlier in ("obs", "observation", "state"))
