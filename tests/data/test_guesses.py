@@ -282,6 +282,14 @@ def test_a_document_may_hold_whole_columns(columns):
     np.testing.assert_array_equal(read(write_lines([columns], "demos.json")).obs[0], OBS)
 
 
+def test_whole_columns_are_never_one_step():
+    assert read(write_lines([{"x": X[:6], "action": NOISE[:6]}])).counts["rows"] == 6
+    with pytest.raises(InputError, match="not lists of one length"):
+        read(write_lines([{"obs": OBS, "actions": ACTION[:50]}]))
+    with pytest.raises(InputError, match="--each-row episode"):
+        read(write_lines(by_episode(6, x=X, y=NOISE, actions=X)))
+
+
 def test_where_shapes_cannot_tell_it_asks():
     with pytest.raises(InputError, match="--each-row episode or --each-row step"):
         read(STACKED)
@@ -352,6 +360,11 @@ def test_a_total_or_a_code_does_not_stretch_the_action_space(actions, last, told
     with pytest.raises(InputError, match=f"line 62: .*{told}"):
         read(data)
     assert read(data, drop_bad_rows=True).action_layout.space == read({"x": X, "action": actions}).action_layout.space
+
+
+def test_the_total_of_a_short_table():
+    with pytest.raises(InputError, match="line 14: the action is the sum of its column"):
+        read(write_csv({"x": X[:13], "action": [0, 1] * 6 + [6]}))
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -42,6 +42,7 @@ def columns(content, **rules):
         "a,b c\n1.5,-2_000\n0,1\n",
         "a;b c\n1,5;-2'000\n0;1\n",
         "a b_c\n1.5 -2000\n0 1\n",
+        "Run 3 of 7\na b_c\n1.5 -2000\n0 1\n",
         "# trial 3 of 4, by hand\n# a b_c\n  1.500e+00   -2.000e+03\n  0.000e+00    1.000e+00\n# the end\n",
         "# a b_c\n1.5\t-2000\n0\t1\n",
         "# a,b_c\n1.5,-2000\n0,1\n# the end\n",

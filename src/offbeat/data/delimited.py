@@ -156,7 +156,10 @@ def _header_over_spaces(lines: list[str]) -> int | None:
     is_data = [flag and not row[0].startswith("#") for flag, row in zip(is_data, rows, strict=True)]
     if True not in is_data:
         return None
-    first = is_data.index(True)
+    # A title such as "Run 3 of 7" is followed by the header, and not by more numbers.
+    first = next(
+        (place for place in range(len(rows) - 1) if is_data[place] and is_data[place + 1]), is_data.index(True)
+    )
     if sum(is_data) < 0.8 * sum(not row[0].startswith("#") for row in rows[first:]):
         return None
     header = lines[places[max(0, first - 1)]]

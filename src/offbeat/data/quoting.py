@@ -64,7 +64,8 @@ class Quotes:
             row, place = split_line(taken[0], self.separator), place + 1
             returned.extendleft(reversed(taken[1:]))
             taken.clear()
-            if len(row) == self.width:
+            has_quoted_cells = any(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in row)
+            if len(row) == self.width and not has_quoted_cells:
                 yield place, row
             else:
                 on_bad_row(

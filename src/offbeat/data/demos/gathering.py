@@ -36,6 +36,7 @@ class _Expected:
     obs_width: int | None = None
     action_width: int | None = None
     first_file: Roles | None = None
+    is_only_file: bool = False
     is_chosen: bool = False
     """The user or a policy has chosen the observation's columns, so any others are of no use."""
 
@@ -50,12 +51,12 @@ def read_sheets(
     is_format_1: bool,
 ) -> list[Sheet]:
     """Files without rows, and copies of other files, are left out."""
+    located = formats.locate(data, is_settled=is_format_1)
     expected = _Expected(start.obs_columns, start.action_columns, "the starting policy") if start else _Expected()
-    expected = replace(expected, is_chosen=bool(config.obs or expected.obs))
+    expected = replace(expected, is_only_file=len(located) == 1, is_chosen=bool(config.obs or expected.obs))
     if known := layouts or (start and (start.obs, start.action)):
         expected = replace(expected, obs_width=_numbers_in(known[0]), action_width=_numbers_in(known[1]))
     rules = Rules(_DECIMAL_MARKS.get(config.decimal), is_format_1)
-    located = formats.locate(data, is_settled=is_format_1)
     sheets: list[Sheet] = []
     originals: dict[bytes, str] = {}
     copies, empty, size = {}, [], 0
@@ -76,7 +77,7 @@ def read_sheets(
         if not sheets:
             width = expected.action_width or sum(sheet.columns[name][0].size for name in sheet.roles.action)
             names = sheet.roles.obs, sheet.roles.action, sheet.source.name
-            expected = _Expected(*names, expected.obs_width, width, sheet.roles, expected.is_chosen)
+            expected = _Expected(*names, expected.obs_width, width, sheet.roles, is_chosen=expected.is_chosen)
         sheets.append(sheet)
         size += sum(array.nbytes for array in sheet.columns.values())
         check_size(size, "Together, the files")
@@ -145,8 +146,9 @@ def _by_steps(
     if not (is_told or any(map(first.holds_lists, first.columns))):
         return itertools.chain([first], blocks)
     following = list(itertools.islice(blocks, 1)) if len(first) == 1 else []  # a long line is a block by itself
+    is_only_row = expected.is_only_file and len(first) == 1 and not following
     assigned, blocks = assign(first), itertools.chain([first], following, blocks)
-    if is_told or stacks.holds_episodes(first, assigned, expected.action_width, is_whole_file=not following):
+    if is_told or stacks.holds_episodes(first, assigned, expected.action_width, is_only_row=is_only_row):
         return stacks.by_steps(blocks, assigned, faults.add)
     return blocks
 

@@ -21,13 +21,15 @@ def reject_summaries(sheet: Sheet) -> None:
         for row in range(end, len(sheet)) if end >= _FEW_ROWS // 2 else ():
             for word in ("sum", "mean"):
                 if _summarises(sheet, names, row, end, word):
-                    problem = f"each cell is the {word} of its column, so this row is a summary and not a step."
+                    problem = f"the action is the {word} of its column, so this row is a summary and not a step."
                     sheet.reject(np.arange(len(sheet)) == row, lambda _, problem=problem: problem)  # type: ignore[misc]
 
 
 def _summarises(sheet: Sheet, names: list[str], row: int, end: int, word: str) -> bool:
     if not any(sheet.columns[name][:end].any() for name in sheet.roles.action):
         return False
+    if word == "sum" and all(_is_a_count(sheet.columns[name], row, end) for name in sheet.roles.action):
+        return True  # whatever the other columns were summarised by
     is_telling = False
     for name in names:
         above, cell = sheet.columns[name][:end].astype(np.float64), float(sheet.columns[name][row])
@@ -43,6 +45,11 @@ def _summarises(sheet: Sheet, names: list[str], row: int, end: int, word: str) -
         elif name in sheet.roles.action:
             is_telling |= bool((above % 1 == 0).all()) and cell % 1 != 0
     return is_telling
+
+
+def _is_a_count(actions: np.ndarray, row: int, end: int) -> bool:
+    above = actions[:end]
+    return bool(actions[row] == above.sum() > 2 * above.max() + 2 and (above % 1 == 0).all())
 
 
 def reject_lone_actions(sheets: Sequence[Sheet]) -> None:

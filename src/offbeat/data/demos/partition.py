@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from offbeat.data.demos import episodes, weighting
-from offbeat.data.demos.config import RowConfig
+from offbeat.data.demos.config import DemoConfig, RowConfig
 from offbeat.data.demos.episodes import TRAIN, UNUSED, VALIDATION
 from offbeat.data.demos.sheet import Faults, Sheet
 from offbeat.errors import InputError, notify
@@ -43,7 +43,7 @@ def partition_of(sheets: list[Sheet], marks: list[episodes.Marks], config: RowCo
     if not (joined.split == TRAIN).any():
         raise InputError(f"No row is left to train on. {faults.first or 'Mark some as `train` in the split column.'}")
     if config.weights == "return":
-        _require_returns(sheets)
+        _require_returns(sheets, can_name_reward=isinstance(config, DemoConfig))
     split, how = _split(joined, level, config, sound([np.full(len(own), episodes.has_episodes(own)) for own in sheets]))
     counts = {"rows": len(split), "episodes": len(np.unique(joined.episode))}
     counts |= {f"{name}_rows": int((split == code).sum()) for code, name in enumerate(("train", "validation", "test"))}
@@ -57,11 +57,14 @@ def partition_of(sheets: list[Sheet], marks: list[episodes.Marks], config: RowCo
     return Partition(weights, split, joined.episode, counts | {"dropped_rows": faults.dropped}, account)
 
 
-def _require_returns(sheets: list[Sheet]) -> None:
+def _require_returns(sheets: list[Sheet], *, can_name_reward: bool) -> None:
     for sheet in sheets:
         if not sheet.notes("reward") or not (episodes.has_episodes(sheet) or len(sheets) > 1):
             lacking = "an `episode` column or end flags" if sheet.notes("reward") else "a `reward` column"
-            raise InputError(f"--weights return compares episodes' returns, but {sheet.source.name} lacks {lacking}.")
+            hint = " --reward-column names another." if can_name_reward and not sheet.notes("reward") else ""
+            raise InputError(
+                f"--weights return compares episodes' returns, but {sheet.source.name} lacks {lacking}.{hint}"
+            )
 
 
 def _split(

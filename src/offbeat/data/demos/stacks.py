@@ -17,15 +17,20 @@ from offbeat.errors import notify
 
 _SAMPLE_ROWS = 50
 # Lists shorter than these are likelier to be an action's parts than an episode's steps.
-_SHORT_EPISODE, _MOST_CHOICES, _MOST_JOINTS = 5, 16, 64
+_SHORT_EPISODE, _FEW_PARTS, _MOST_JOINTS = 5, 8, 64
 
 
-def holds_episodes(block: Block, roles: Roles, action_width: int | None, *, is_whole_file: bool) -> bool:
-    """Whether the lists in each row run over steps. `action_width` is that of the action space, if it is known."""
+def holds_episodes(block: Block, roles: Roles, action_width: int | None, *, is_only_row: bool) -> bool:
+    """Whether the lists in each row run over steps.
+
+    `action_width` is that of the action space, if it is known. `is_only_row` says that all the data is this one row.
+    """
     actions = _sample(block, roles.action[0])
     lengths = [len(action) for action in actions if action is not None]
     if len(lengths) <= len(actions) / 2 or max(lengths) < 2:
         return False
+    if is_only_row and action_width is None and lengths[0] >= _SHORT_EPISODE:  # whole columns, and not one step
+        return True
     along = _along_the_actions(block, roles.action[0])
     if along.isdisjoint(roles.obs) or not along.issuperset(roles.action):
         return False
@@ -45,13 +50,11 @@ def holds_episodes(block: Block, roles: Roles, action_width: int | None, *, is_w
         return True
     if any(name not in along and block.holds_lists(name) for name in roles.obs) or _repeats_an_episode(block):
         return False
-    return _is_shaped_like_episodes(
-        block, roles, observed, steps, bool(single & {"reward", "start", "end"}), is_whole_file
-    )
+    return _is_shaped_like_episodes(block, roles, observed, steps, bool(single & {"reward", "start", "end"}))
 
 
 def _is_shaped_like_episodes(
-    block: Block, roles: Roles, observed: list[list[Any]], steps: int, has_single_marks: bool, is_whole_file: bool
+    block: Block, roles: Roles, observed: list[list[Any]], steps: int, has_single_marks: bool
 ) -> bool:
     """`has_single_marks` says that a row has one reward or end flag, as a step would."""
     firsts = [next(filter(None, cells)) for cells in observed]
@@ -65,11 +68,7 @@ def _is_shaped_like_episodes(
             return True
     else:
         are_choices = all(str(part).removesuffix(".0").isdigit() for part in first_action)
-        if has_single_marks:
-            return False
-        if is_whole_file and len(block) == 1 and not is_array:
-            return steps >= (_SHORT_EPISODE if are_choices else _MOST_CHOICES) or len(observed) > 2
-        if steps < (_MOST_CHOICES // 2 if are_choices else _MOST_JOINTS):
+        if has_single_marks or steps < (_FEW_PARTS if are_choices or len(observed) > 1 else _MOST_JOINTS):
             return False
     raise block.refuse(
         0,
@@ -84,7 +83,8 @@ def by_steps(blocks: Iterator[Block], roles: Roles, on_bad_row: BadRowHook) -> I
     first = next(blocks)
     along = _along_the_actions(first, roles.action[0])
     if not along.issuperset(roles.action) or along.isdisjoint(roles.obs):
-        raise first.refuse(0, "for a row to be an episode, its observations and actions must be lists of one length.")
+        problem = "its observations and actions are not lists of one length, as an episode's would be."
+        raise first.refuse(0, f"{problem} Mend them or, if the row is one step, use --each-row step.")
     is_labelled = any(_role_of(name) == "episode" for name in first.columns)
     following = next(blocks, None)
     needs_labels = not is_labelled and (len(first) > 1 or following is not None)

@@ -43,13 +43,13 @@ _OUTCOME = re.compile(
     r"|((total|cumulative|cumul|cum|sum|episode|episodic|ep|final|discounted|disc|mc|shaped|raw|next)[._]?)*"
     rf"(rewards?|rews?|returns?)(_?(sum|total|to_?go|so_far))?{_UNIT}|rewards?{_INDEX}"
     r"|(?!prev|last|.*_to_)\w+_rewards?|rewards?_(?![xyz]$|pos|loc|dist|prev|last)\w+|rtg|ret"
-    r"|(is_?|was_?|episode_|task_|next[._])?(success|successes|successful|succeeded|failure|failed|won|outcome)"
+    r"|(is_?|was_?|episode_|task_|next[._])?(success|successes|successful|succeeded|failure|failed|win|won|outcome)"
     rf"|(advantages?|value_targets?|td_error|vf_preds?|q_?values?){_INDEX}|(ep|episode)_(len|length)s?"
     r"|actions?_(?!space|dim|points|cost|count|repeat|prev|last)\w+"
 )
 _BOOKKEEPING = re.compile(
-    rf"(prev_actions|prev_rewards){_INDEX}|unroll_id|agent_index|module_id|weights_seq_no|task_index|episode_name"
-    r"|transition_number|frame_index|unnamed:_0(\.\d+)?|__index_level_\d+__|timestamps?|time_stamp|datetime|date"
+    rf"(prev_actions|prev_rewards){_INDEX}|unroll_id|agent_index|module_id|weights_seq_no|task_index|seed"
+    r"|episode_name|transition_number|frame_index|unnamed:_0(\.\d+)?|__index_level_\d+__|timestamps?|time_stamp|datetime|date"
 )
 _CLOCK = re.compile(
     r"((sim|simulation|wall|unix|epoch|elapsed|run|log|utc|local|ros|real|global|env|game|episode|system|date)_)?"
