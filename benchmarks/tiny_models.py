@@ -26,6 +26,10 @@ SHAPES: dict[str, dict[str, Any]] = {
     "mixtral": _LLAMA_LIKE | {"num_local_experts": 4},
     # Convolutions, whose cache is not keys and values.
     "lfm2": _LLAMA_LIKE | {"layer_types": ["conv", "full_attention"]},
+    # No attention at all, and a mask that multiplies the input.
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    # A router that is a linear layer, but returns a tuple.
+    "llama4_text": _LLAMA_LIKE | {"head_dim": 8, "num_local_experts": 4, "intermediate_size_mlp": 32},
 }
 
 

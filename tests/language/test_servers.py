@@ -1,3 +1,4 @@
+import base64
 import contextlib
 import json
 import os
@@ -6,6 +7,7 @@ import socket
 import subprocess
 import threading
 import time
+import traceback
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -18,7 +20,10 @@ import urllib3
 
 import offbeat
 from offbeat.language import servers
+from offbeat.language.config import ProbeConfig
+from offbeat.language.repeats import Repeats
 
+KEY = "k3y-of-the-test"
 SMALL = {"max_new_tokens": 32, "sequences": 24}
 
 
@@ -55,7 +60,8 @@ def write_gguf(folder, path):
 
 
 @pytest.fixture(scope="module")
-def llama(folder_of, tmp_path_factory):
+def llama_server(folder_of, tmp_path_factory):
+    """It wants a key, and by default it penalises and truncates, which the audit has to switch off."""
     installed = Path(__file__).parents[2] / ".tools" / "llama" / "bin"
     program = shutil.which("llama-server", path=installed) or shutil.which("llama-server")
     if program is None:
@@ -63,6 +69,7 @@ def llama(folder_of, tmp_path_factory):
     file, port = tmp_path_factory.mktemp("gguf") / "model.gguf", free_port()
     write_gguf(folder_of("llama"), file)
     flags = f"--host 127.0.0.1 --port {port} --offline -t 1 -np 1 -ctk f32 -ctv f32 -fa off".split()
+    flags += f"--api-key {KEY} --repeat-penalty 3 --typical 0.5 --xtc-probability 1 --dynatemp-range 0.9".split()
     with subprocess.Popen([program, "-m", file, *flags], stderr=subprocess.DEVNULL) as process:
         try:
             patience = urllib3.Retry(300, backoff_factor=0.05, backoff_max=0.2, status_forcelist=[503])
@@ -72,11 +79,63 @@ def llama(folder_of, tmp_path_factory):
             process.kill()
 
 
+@pytest.fixture
+def llama(llama_server, monkeypatch):
+    monkeypatch.setenv("OFFBEAT_API_KEY", KEY)
+    return llama_server
+
+
 def test_a_real_llama_server_matches_and_samples_as_it_reports(llama, cli):
     done = cli("audit", "--server", llama["server"], "--model", llama["model"], "--strict", "--json", "--out", "a.html")
     found = json.loads(done.out)
     assert (done.status, found["cause"], found["details"]["samples_as_reported"]) == (0, "match", True)
     assert found["tokens"] > 500
+    assert KEY not in done.out + done.err + Path("a.html").read_text()
+
+
+@pytest.mark.parametrize(("key", "message"), [("", "wants an API key"), ("wr0ng", "refuses the API key")])
+@pytest.mark.parametrize("api", [None, "llama"])
+def test_a_missing_or_wrong_key_is_named(llama, monkeypatch, key, message, api):
+    monkeypatch.setenv("OFFBEAT_API_KEY", key)
+    with pytest.raises(offbeat.InputError, match=f"answered 401: it {message}.*OFFBEAT_API_KEY") as caught:
+        offbeat.audit(**llama, api=api)
+    assert "wr0ng" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"repeat_penalty": 5.0},
+        {"presence_penalty": 5.0},
+        {"frequency_penalty": 5.0},
+        {"dry_multiplier": 10.0, "dry_allowed_length": 0},
+        {"typical_p": 0.2},
+        {"xtc_probability": 1.0, "xtc_threshold": 0.01},
+        {"top_n_sigma": 1.0},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_every_sampler_in_the_request_changes_what_is_drawn(llama, fields):
+    def draws(request):
+        server = servers.Server(ProbeConfig(server=llama["server"], request=request, max_new_tokens=64))
+        return [[token.id for token in server.complete([5, 6, 5, 6, 5], seed)] for seed in range(4)]
+
+    assert draws({}) == draws({}) != draws(fields)
+
+
+@pytest.mark.parametrize("penalty", [-3.0, 3.0])
+def test_a_penalty_that_the_reported_probabilities_leave_out_is_found(llama, penalty):
+    assert offbeat.audit(**llama, request={"presence_penalty": penalty}).cause == "misreported"
+
+
+def test_repeats_are_counted_against_their_reported_probabilities():
+    repeats, rivals = Repeats(), {1: np.log(0.5), 2: np.log(0.25)}
+    for _ in range(100):
+        repeats.add([1], [servers.Token(2, rivals[2], rivals), servers.Token(3, -3.0, rivals)])
+    p_value, told = next(repeats.tests())
+    assert "repeats a token 0 times, where its reported probabilities give 125" in told  # 0.5, and then 0.75
+    assert p_value >= (0.5 * 0.25) ** 100  # the exact chance of no repeat
+    assert p_value < 1e-30
 
 
 def test_its_raw_log_probabilities_ignore_the_temperature_and_its_final_ones_do_not(llama):
@@ -105,10 +164,12 @@ def test_entries_that_are_missing_in_mid_character_are_matched_by_id():
 
 
 @contextlib.contextmanager
-def serving(answer):
+def serving(answer, authorisations=None):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if authorisations is not None:
+                authorisations.append(self.headers["Authorization"])
             status, content = answer(self.path, json.loads(body or "null"))
             with contextlib.suppress(OSError):
                 self.send_response(status)
@@ -163,3 +224,60 @@ def test_a_refused_connection_and_a_silent_server_are_named(folder_of):
     ):
         offbeat.audit(server=url, model="any", timeout=0.3)
     assert calls == ["/props"] * 3
+
+
+def fixed_vllm(path, body):
+    """Every completion is the same 60 tokens. The second has a NaN, and the third a null, as its log-probability."""
+    if path != "/v1/completions":
+        return (200, {"data": [{"id": "served"}]}) if path == "/v1/models" else (404, {})
+    scores = [-1.0, float("nan"), None] + [-2.0] * 57
+    tops = [{"token_id:5": score} for score in scores]
+    return 200, {"choices": [{"token_ids": [5] * 60, "logprobs": {"token_logprobs": scores, "top_logprobs": tops}}]}
+
+
+@pytest.mark.parametrize(("written", "password"), [("s3cret", "s3cret"), ("s3c%2Fr@et", "s3c/r@et")])
+def test_a_urls_password_is_sent_as_basic_authentication_and_never_shown(folder_of, cli, written, password):
+    sent = []
+    with serving(fixed_vllm, sent) as url:
+        words = ["--server", url.replace("://", f"://me:{written}@"), "--model", folder_of("gpt2"), "--sequences", 3]
+        runs = [cli("audit", *words, "--out", "a.html"), cli("audit", *words, "--json")]
+    assert set(sent) == {f"Basic {base64.b64encode(f'me:{password}'.encode()).decode()}"}
+    assert [done.status for done in runs] == [0, 0]
+    assert json.loads(runs[1].out)["source"] == url
+    assert "s3c" not in "".join(done.out + done.err for done in runs) + Path("a.html").read_text()
+
+
+@pytest.mark.parametrize("status", [200, 400, 401, 403, 500])
+def test_a_server_that_quotes_the_secrets_does_not_get_them_shown(folder_of, status):
+    password, token, sent = "s3cret", "t0ken", []
+    with serving(lambda _, body: (status, [password, sent[-1], body["api_key"]]), sent) as url:
+        common = {"model": folder_of("gpt2"), "api": "llama", "sequences": 1, "request": {"api_key": token}}
+        with pytest.raises((offbeat.InputError, offbeat.RunError)) as caught:
+            offbeat.audit(server=url.replace("://", f"://me:{password}@"), **common)
+    shown = "".join(traceback.format_exception(caught.value))
+    assert url in shown
+    assert not any(secret in shown for secret in (password, token, sent[-1].split()[1]))
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "ftp://me:s3cret@127.0.0.1",
+        "http://me:s3cret@",
+        "http://me:s3cret",
+        "http://me:s3c/ret@127.0.0.1",
+        "http://me:1#s3cret@127.0.0.1",
+        "me:s3cret@127.0.0.1:port",
+        "http://127.0.0.1/?api_key=s3cret",
+    ],
+)
+def test_a_malformed_url_is_refused_without_its_secret(url):
+    with pytest.raises(offbeat.InputError, match="--server") as caught:
+        offbeat.audit(server=url, model="any")
+    assert "s3c" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_key_that_no_header_can_hold_is_refused_unseen(monkeypatch):
+    monkeypatch.setenv("OFFBEAT_API_KEY", "s3c\nret")
+    with serving(fixed_vllm) as url, pytest.raises(offbeat.InputError, match=r"^OFFBEAT_API_KEY has a line break"):
+        offbeat.audit(server=url, model="any")

@@ -129,7 +129,8 @@ def test_rewards_get_trls_keywords_and_held_out_prompts_are_never_trained_on(tun
         csv.writer(file).writerows([["Prompt", "Row number", "code"], *rows, *rows])
     tune(prompts="chat.csv", reward=spy, steps=18, eval_every=100)
     first, *training, _ = calls
-    assert first.keys() == {"prompts", "completions", "completion_ids", "trainer_state", "Row number", "code"}
+    from_trl = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
+    assert first.keys() == from_trl | {"Row number", "code"}
     number = first["Row number"][0]
     assert (first["prompts"][0], first["code"][0]) == (
         [{"role": "user", "content": ROWS[number]["prompt"]}],

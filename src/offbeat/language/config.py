@@ -20,6 +20,9 @@ class ModelConfig:
     model: str | None = setting(None, MODEL_FORMS)
     revision: str | None = setting(None, "its branch, tag or commit on the Hub (default: the newest commit)")
     trust_remote_code: bool = setting(False, "let the model's repository run its own Python code")
+    chat_template_kwargs: dict[str, Any] | None = setting(
+        None, """variables for the chat template, such as '{"enable_thinking": false}'"""
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

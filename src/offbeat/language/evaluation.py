@@ -1,22 +1,24 @@
 """Scoring language policies: a tuned one on its held-out prompts, and one that picks actions in an environment."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from offbeat import settings
+from offbeat import settings, storage
 from offbeat.envs.sources import EnvSource, bare_env
 from offbeat.errors import InputError, RunError
 from offbeat.language import tasks
 from offbeat.language.config import TuneConfig
 from offbeat.language.law import Law
-from offbeat.language.playing import complete, evaluation, rewarded
+from offbeat.language.playing import complete, evaluation, rewarded, trainer_state
 from offbeat.language.policy import DecisionPolicy, TextPolicy
 from offbeat.language.prompts import read_prompts, tokenised
 from offbeat.language.rewards import rewards_of
+from offbeat.language.starting import WHOLE_TURNS
 from offbeat.runs.folder import RunFolder
 from offbeat.sampling.scoring import Evaluation, summary
 from offbeat.seeds import seeded_globals
@@ -59,12 +61,16 @@ def answer_held_out(
     folder, rng = RunFolder(path.parent), None if seed is None else np.random.default_rng(seed)
     if not folder.config.is_file() or folder.read_config()["kind"] != tasks.KIND:
         raise InputError(f"{path} completes text, so it is scored only on the held-out prompts of a `tune` run.")
-    config, file = settings.build(TuneConfig, folder.read_config()["settings"]), folder.inputs / tasks.HELD_OUT
+    record = folder.read_config()
+    config, file = settings.build(TuneConfig, record["settings"]), folder.inputs / tasks.HELD_OUT
+    model = replace(policy.model, renders_whole_turns=bool(record.get(WHOLE_TURNS)))
     if not (file.exists() and file.stat().st_size):
         raise InputError(f"{folder.path} held no prompts out, so there are none to score it on.")
-    prompts = tokenised(policy.model, read_prompts(file)[:most], config.max_new_tokens)
+    prompts = tokenised(model, read_prompts(file)[:most], config.max_new_tokens)
     functions, weights = (config.reward, config.reward_weights) if reward is None else (reward, ())
     rewards = rewards_of(tasks.listed_rewards(functions), weights, prompts[0], timeout)
     law = Law(config.temperature, config.top_k, config.top_p)
-    done = complete(policy.model, [own.ids for own in prompts], config.max_new_tokens, law, rng)
-    return evaluation(rewarded(policy.model, rewards, prompts, done, config.steps)[0], done, prompts)
+    done = complete(model, [own.ids for own in prompts], config.max_new_tokens, law, rng)
+    steps = storage.load_tensors(path)[1]["provenance"].get("steps", config.steps)
+    state = trainer_state(config, steps, record.get("train_prompts"))
+    return evaluation(rewarded(model, rewards, prompts, done, state).rewards, done, prompts)

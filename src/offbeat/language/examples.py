@@ -19,8 +19,10 @@ from offbeat.data.demos.sheet import Faults, Sheet, read_sheet
 from offbeat.data.tables import read_blocks
 from offbeat.errors import InputError
 from offbeat.language import records
+from offbeat.language.completions import completion_ids
 from offbeat.language.config import ImitationConfig
 from offbeat.language.decisions import Decisions, Side, label_of
+from offbeat.language.messages import TEMPLATE_COLUMNS
 from offbeat.language.models import LanguageModel
 from offbeat.language.policy import observed_ids
 
@@ -66,7 +68,7 @@ def read_examples(
     side = config.side if decisions is None else tuple(own.name for own in decisions.sides)
     for own in found:
         sheet, rows = _read(own, replace(config, side=side), model, faults)
-        if sheets and (sheet.roles.obs[1:], _completes(sheet)) != (sheets[0].roles.obs[1:], _completes(sheets[0])):
+        if sheets and _side_inputs(sheet) != _side_inputs(sheets[0]):
             raise InputError(f"{sheet.source.name} has other columns than {sheets[0].source.name}. Give like files.")
         sheets.append(sheet)
         by_sheet.append(rows)
@@ -93,12 +95,17 @@ def _completes(sheet: Sheet) -> bool:
     return sheet.roles.obs[0] in ("prompt", "messages")
 
 
+def _side_inputs(sheet: Sheet) -> list[str] | None:
+    """None for completions, whose files may differ in whether they have tools."""
+    return None if _completes(sheet) else sheet.roles.obs[1:]
+
+
 def _read(found: Any, config: ImitationConfig, model: LanguageModel, faults: Faults) -> tuple[Sheet, list[Any]]:
     is_file = isinstance(found, Path)
     if is_file:
         check_size(found.stat().st_size, str(found))
     blocks = list(read_blocks(found, on_bad_row=faults.add) if is_file else records.blocks_of(found, "the rows"))
-    own = _roles(blocks[0], config)
+    own = _roles(blocks, config)
     source = Source(blocks[0].file, "table", blocks)
     sheet = replace(read_sheet(source, lambda _: replace(own, obs=[], action=[]), faults), roles=own)
     rows: list[Any] = []
@@ -116,11 +123,14 @@ def _read(found: Any, config: ImitationConfig, model: LanguageModel, faults: Fau
 def _cells(blocks: list[Block], names: list[str]) -> Iterator[dict[str, Any]]:
     for block in blocks:
         columns = {name: block.columns.get(name, [None] * len(block)) for name in names}
-        yield from ({name: records.plain(own[row]) for name, own in columns.items()} for row in range(len(block)))
+        yield from (
+            {name: records.cell_of(name, own[row]) for name, own in columns.items()} for row in range(len(block))
+        )
 
 
-def _roles(block: Block, config: ImitationConfig) -> roles.Roles:
-    """The first of `obs` is what the model reads, and the rest are side inputs."""
+def _roles(blocks: list[Block], config: ImitationConfig) -> roles.Roles:
+    """The first of `obs` is what the model reads, and the rest are side inputs or are for the chat template."""
+    block = blocks[0]
     if len(config.action) > 1:
         raise InputError(f"--action names {len(config.action)} columns, but a language model picks a single action.")
     if block.columns.keys() & {"target", "action", "ids"} or config.action:
@@ -128,8 +138,9 @@ def _roles(block: Block, config: ImitationConfig) -> roles.Roles:
         obs = [records.column_of(block, "ids", "text"), *(records.column_of(block, canonical(own)) for own in sides)]
         action = [records.column_of(block, *(map(canonical, config.action) if config.action else ("target", "action")))]
     elif block.columns.keys() & {"prompt", "messages"}:
-        obs = [records.column_of(block, "prompt", "messages")]
-        action = [records.column_of(block, "completion")] if obs == ["prompt"] else []
+        is_conversation = "messages" in block.columns and not block.columns.keys() >= {"prompt", "completion"}
+        obs, action = (["messages"], []) if is_conversation else (["prompt"], [records.column_of(block, "completion")])
+        obs += [name for name in TEMPLATE_COLUMNS if any(name in other.columns for other in blocks)]
     else:
         raise block.refuse(
             0,
@@ -152,30 +163,10 @@ def _decision(model: LanguageModel, cells: dict[str, Any], sheet: Sheet, config:
 
 
 def _completion(model: LanguageModel, cells: dict[str, Any], config: ImitationConfig) -> Example:
-    """The two are tokenised apart, as they are when the model is given the one and writes the other."""
-    if "messages" in cells:
-        messages = records.text_of(cells["messages"], "list of messages")
-        if isinstance(messages, str) or len(messages) < 2 or messages[-1]["role"] != "assistant":
-            raise InputError("the messages must end with the assistant's answer to an earlier one.")
-        cells = {"prompt": messages[:-1], "completion": messages[-1:]}
-    prompt, completion = (records.text_of(cells[name], name) for name in ("prompt", "completion"))
-    if not isinstance(completion, str):
-        if len(completion) > 1 or not isinstance(completion[0]["content"], str):
-            raise InputError("the completion must be text, or a single message of text.")
-        completion = completion[0]["content"]
-    target = [*records.bare_ids(model, completion), *_closing(model, is_chat=not isinstance(prompt, str))]
+    prompt, target = completion_ids(model, cells)
     if not target:
         raise InputError("the completion has no tokens.")
-    return Example(records.prompt_ids(model, prompt, len(target), config.max_prompt_tokens), target, {})
-
-
-def _closing(model: LanguageModel, *, is_chat: bool) -> list[int]:
-    """The stop token to teach: the one that the chat template ends a turn with, or the tokenizer's."""
-    if is_chat and len(model.stop_ids) > 1:
-        turns = [{"role": "user", "content": "Ready?"}, {"role": "assistant", "content": "Go."}]
-        after = records.bare_ids(model, records.chat_text(model, turns).rpartition("Go.")[2])
-        return [own for own in after if own in model.stop_ids][:1] or model.stop_ids[:1]
-    return model.stop_ids[:1]
+    return Example(records.fitting(model, prompt, len(target), config.max_prompt_tokens), target, {})
 
 
 def _decisions(rows: list[Example]) -> Decisions:

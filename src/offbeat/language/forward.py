@@ -11,7 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from offbeat.language.architectures import longest_sequence
+
 Ids = Sequence[int]
+
+# These have no attention. They multiply their input by the mask, so it must cover the new tokens alone.
+_STATE_SPACE_MODELS = ("mamba", "falcon_mamba", "mamba2")
 
 
 @dataclass
@@ -24,6 +29,8 @@ class Past:
 
     def select(self, rows: Tensor) -> None:
         """Keep these rows. One may be named many times, and its gradient is then their sum."""
+        if self.cache is None:
+            raise NotImplementedError("it returns no cache whose rows can be selected")
         self.cache.reorder_cache(rows)
         self.mask = self.mask[rows]
 
@@ -32,7 +39,10 @@ class Halves:
     def __init__(self, network: Any) -> None:
         self.network, self.device = network, network.device
         self._head = network.get_output_embeddings()
-        self._cache_keyword = "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"
+        self.positions = longest_sequence(network.config)
+        keywords = inspect.signature(network.forward).parameters
+        self._cache_keyword = next((name for name in ("cache", "cache_params") if name in keywords), "past_key_values")
+        self._is_state_space = network.config.model_type in _STATE_SPACE_MODELS
         self._token = torch.ones(1, 1, dtype=torch.long, device=self.device)
         with torch.no_grad():
             hidden, past = self.start([[1]])
@@ -57,8 +67,9 @@ class Halves:
         """(B, T, width), after reading `ids`, which `past` then includes."""
         past.mask = torch.cat([past.mask, mask], dim=1)
         positions = past.mask.cumsum(dim=1)[:, -ids.shape[1] :] - 1
-        inputs = {"input_ids": ids, "attention_mask": past.mask, "position_ids": positions}
-        hidden, past.cache = self._run(**inputs, **{self._cache_keyword: past.cache}, use_cache=True)
+        inputs = {"input_ids": ids, "attention_mask": mask if self._is_state_space else past.mask}
+        inputs |= {"position_ids": positions, self._cache_keyword: past.cache}
+        hidden, past.cache = self._run(**inputs, use_cache=True)
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from offbeat.cloning.training import data_record, env_of
 from offbeat.data.demos.episodes import TRAIN, VALIDATION
 from offbeat.envs.sources import EnvLike, EnvSource
 from offbeat.errors import InputError
+from offbeat.language.checks import checked_halves
 from offbeat.language.config import ImitationConfig
 from offbeat.language.decisions import Decisions
 from offbeat.language.evaluation import check_env, play_episodes
@@ -26,7 +27,7 @@ from offbeat.language.forward import Halves
 from offbeat.language.law import Law
 from offbeat.language.policy import DecisionPolicy, TextPolicy
 from offbeat.language.scoring import score
-from offbeat.language.starting import as_chosen, pinned, starting_model
+from offbeat.language.starting import WHOLE_TURNS, as_chosen, pinned, starting_model
 from offbeat.pages.plain import printable
 from offbeat.policies.tensors import standing_in
 from offbeat.runs.folder import RunFolder
@@ -46,6 +47,7 @@ MOST_ROWS_TO_JUDGE = 256
 class _Pupil:
     policy: TextPolicy | DecisionPolicy
     examples: Examples
+    halves: Halves
 
 
 class _Networks(nn.Module):
@@ -72,6 +74,7 @@ def start_run(data: Any, env: EnvLike | None, values: dict[str, Any], launch: La
     config = with_defaults(config, usual, examples.parts.counts["train_rows"])
     record = new_record(KIND, source, as_chosen(asked, config), config, launch.metadata) | data_record(found, source)
     record["policy"] = examples.decisions and examples.decisions.to_json()
+    record[WHOLE_TURNS] = True
     del policy, examples
 
     def run(folder: RunFolder, seed: int) -> Result:
@@ -92,25 +95,31 @@ def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, A
     source = None if env is None and record["env"] is None else folder.env_source(env, config.timeout)
     start = replace(config, init=None) if folder.checkpoint.exists() else config
     decisions = record["policy"] and Decisions.from_json(record["policy"])
-    return _run(folder, config, _pupil(found_in(folder.data_paths()), start, source, decisions), source, watch)
+    pupil = _pupil(found_in(folder.data_paths()), start, source, decisions, bool(record.get(WHOLE_TURNS)))
+    return _run(folder, config, pupil, source, watch)
 
 
 def _pupil(
-    found: list[Any], config: ImitationConfig, source: EnvSource | None, known: Decisions | None = None
+    found: list[Any],
+    config: ImitationConfig,
+    source: EnvSource | None,
+    known: Decisions | None = None,
+    renders_whole_turns: bool = True,
 ) -> _Pupil:
-    model, earlier = starting_model(config)
+    model, earlier = starting_model(config, renders_whole_turns)
+    halves = checked_halves(model)
     examples = read_examples(found, config, model, getattr(earlier, "decisions", known))
     if examples.decisions is None:
         if source is not None:
             raise InputError("These rows are prompts and completions, which play no environment. Leave --env out.")
         longest = max(len(row.target) for row in examples.rows)
-        return _Pupil(TextPolicy(model, longest + longest // 2, {}), examples)
+        return _Pupil(TextPolicy(model, longest + longest // 2, {}), examples, halves)
     policy = (
         earlier if isinstance(earlier, DecisionPolicy) else DecisionPolicy(model, examples.decisions, {}, config.seed)
     )
     if source is not None:
         check_env(policy, source)
-    return _Pupil(policy, examples)
+    return _Pupil(policy, examples, halves)
 
 
 def _run(folder: RunFolder, config: ImitationConfig, pupil: _Pupil, source: EnvSource | None, watch: Watch) -> Result:
@@ -150,7 +159,7 @@ def _some(rows: np.ndarray, examples: Examples) -> np.ndarray:
 
 
 def _losses(pupil: _Pupil) -> Callable[[np.ndarray], Tensor]:
-    policy, rows, halves = pupil.policy, pupil.examples.rows, Halves(pupil.policy.model.network)
+    policy, rows, halves = pupil.policy, pupil.examples.rows, pupil.halves
 
     def losses_of(part: np.ndarray) -> Tensor:
         ids, targets = [rows[row].ids for row in part], [rows[row].target for row in part]

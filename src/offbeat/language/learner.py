@@ -11,8 +11,9 @@ from torch import Tensor
 from offbeat import storage
 from offbeat.errors import RunError
 from offbeat.language import objective
+from offbeat.language.checks import checked_halves
 from offbeat.language.config import TuneConfig
-from offbeat.language.forward import Halves, Ids
+from offbeat.language.forward import Ids
 from offbeat.language.law import Law
 from offbeat.language.models import LanguageModel
 from offbeat.language.sampler import Completion
@@ -46,7 +47,7 @@ class Learner:
 
     def __init__(self, config: TuneConfig, model: LanguageModel, saved: Tensors | None = None) -> None:
         assert config.learning_rate is not None
-        self.config, self.model, self.halves = config, model, Halves(model.network)
+        self.config, self.model, self.halves = config, model, checked_halves(model)
         self.law, self._trained = Law(config.temperature, config.top_k, config.top_p), model.trained()
         self._optimiser = torch.optim.Adam(self._trained.values(), config.learning_rate, fused=True)
         self._start = {name: own.detach().clone() for name, own in self._trained.items()} if config.kl_coef else {}

@@ -3,8 +3,8 @@
 import contextlib
 import shutil
 import tempfile
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,9 @@ from torch import nn
 
 from offbeat import storage
 from offbeat.errors import InputError, RunError, import_extra
+from offbeat.language import checks
+from offbeat.language.architectures import longest_sequence, unadaptable_layers
+from offbeat.language.messages import check_template_kwargs
 from offbeat.policies.modules import usable_device
 from offbeat.policies.seeding import seeded_torch
 
@@ -30,9 +33,7 @@ class Recipe:
     revision: str | None = None
     lora_rank: int | None = None
     """None if all of its weights train."""
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class LanguageModel:
     tokenizer: Any
     saveable: Any
     """peft's wrapper around the network, or the network."""
+    renders_whole_turns: bool = True
+    """False in a run that began in format 1, which goes on as it began: with no tools, and replies as text."""
 
     @property
     def device(self) -> torch.device:
@@ -55,7 +58,16 @@ class LanguageModel:
 
     @cached_property
     def positions(self) -> int | None:
-        return getattr(self.network.config.get_text_config(), "max_position_embeddings", None)
+        return longest_sequence(self.network.config)
+
+    @cached_property
+    def can_be_padded(self) -> bool:
+        """Whether prompts of unequal length can be sampled together. It raises if not even one alone can be."""
+        if checks.sampling_fault(self) is None:
+            return True
+        if fault := checks.sampling_fault(self, is_padded=False):
+            raise checks.refusal(self, "sample from", fault)
+        return False
 
     @cached_property
     def stop_ids(self) -> list[int]:
@@ -63,6 +75,12 @@ class LanguageModel:
         usual = self.network.generation_config.eos_token_id
         ids = [self.tokenizer.eos_token_id, *(usual if isinstance(usual, list) else [usual])]
         return list(dict.fromkeys(own for own in ids if own is not None))
+
+    @cached_property
+    def frozen_checksum(self) -> int:
+        """Of the weights that do not train. A sum of their bits survives their being renamed or fused."""
+        frozen = (weights for weights in self.network.parameters() if not weights.requires_grad)
+        return sum(int(weights.float().view(torch.int32).sum(dtype=torch.int32)) for weights in frozen) % 2**32
 
     def trained(self) -> dict[str, nn.Parameter]:
         return {name: own for name, own in self.network.named_parameters() if own.requires_grad}
@@ -100,6 +118,7 @@ def located(name: str) -> str:
 def open_model(recipe: Recipe, device: str, *, seed: int = 0, trust_remote_code: bool = False) -> LanguageModel:
     """In float32. Weights come only from safetensors files, since the other format is a pickle."""
     transformers, peft = import_extra("transformers", "language"), import_extra("peft", "language")
+    check_template_kwargs(recipe.chat_template_kwargs)
     name, place = located(recipe.name), usable_device(device)
     try:
         revision = _commit_of(name, recipe.revision)
@@ -122,6 +141,7 @@ def open_model(recipe: Recipe, device: str, *, seed: int = 0, trust_remote_code:
             r=recipe.lora_rank,
             lora_alpha=LORA_SCALE * recipe.lora_rank,
             target_modules="all-linear",
+            exclude_modules=unadaptable_layers(network) or None,
             fan_in_fan_out=any(isinstance(own, transformers.pytorch_utils.Conv1D) for own in network.modules()),
         )
         try:
@@ -129,7 +149,7 @@ def open_model(recipe: Recipe, device: str, *, seed: int = 0, trust_remote_code:
                 saveable = peft.get_peft_model(network, lora, revision=revision)
         except ValueError as error:
             raise InputError(f"peft cannot put an adapter on {name} ({error!s:.300}). Use --full-weights.") from error
-    return LanguageModel(Recipe(name, revision, recipe.lora_rank), network.to(place).eval(), tokenizer, saveable)
+    return LanguageModel(replace(recipe, name=name, revision=revision), network.to(place).eval(), tokenizer, saveable)
 
 
 def _commit_of(name: str, revision: str | None) -> str | None:

@@ -1,14 +1,20 @@
 """Prompts to completions and their rewards, for training and for evaluation."""
 
+import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from offbeat.errors import InputError
+from offbeat.language.chat import parsed_reply
+from offbeat.language.config import TuneConfig
 from offbeat.language.forward import Halves
 from offbeat.language.law import Law
 from offbeat.language.models import LanguageModel
 from offbeat.language.prompts import Prompt
+from offbeat.language.records import Text, template_inputs
+from offbeat.language.reward_log import RewardLog
 from offbeat.language.rewards import Reward, combined, judge
 from offbeat.language.sampler import Completion, sample
 from offbeat.sampling.scoring import Evaluation, summary
@@ -25,25 +31,70 @@ def complete(
     model: LanguageModel, prompts: Sequence[Sequence[int]], length: int, law: Law, rng: np.random.Generator | None
 ) -> list[Completion]:
     """One for each prompt, by the float32 weights: those that are saved, whatever sampled in training."""
+    at_once = PROMPTS_AT_ONCE if model.can_be_padded else 1
     halves = Halves(model.network)
     return [
         own
-        for first in range(0, len(prompts), PROMPTS_AT_ONCE)
-        for own in sample(halves, prompts[first : first + PROMPTS_AT_ONCE], 1, length, model.stop_ids, law, rng)
+        for first in range(0, len(prompts), at_once)
+        for own in sample(halves, prompts[first : first + at_once], 1, length, model.stop_ids, law, rng)
     ]
 
 
+class Rewarded(NamedTuple):
+    rewards: np.ndarray
+    """One for each completion."""
+    means: dict[str, float]
+    """Of each function, if there are several."""
+    logged: dict[str, float]
+    """What the functions gave `log_metric`."""
+    table: list[dict[str, Any]]
+    """The completions with what the functions gave `log_extra`, if they gave any."""
+
+
+def trainer_state(config: TuneConfig, steps: int, train_prompts: int | None) -> Any:
+    """transformers' `TrainerState` after so many optimiser steps, in a run that trains on so many prompts."""
+    from transformers.trainer_callback import TrainerState
+
+    prompts_a_step = config.batch_prompts / config.updates_per_batch
+
+    def epochs(steps: int) -> float:
+        return steps * prompts_a_step / train_prompts if train_prompts else 0.0
+
+    return TrainerState(
+        global_step=steps,
+        max_steps=config.steps,
+        epoch=epochs(steps),
+        num_train_epochs=math.ceil(epochs(config.steps)),
+        train_batch_size=config.batch_prompts * config.group_size,
+        logging_steps=config.updates_per_batch,
+        eval_steps=config.eval_every or 0,
+    )
+
+
 def rewarded(
-    model: LanguageModel, rewards: Sequence[Reward], prompts: Sequence[Prompt], done: Sequence[Completion], step: int
-) -> tuple[np.ndarray, dict[str, float]]:
-    """Each completion's reward, and each function's mean if there are several."""
-    values = judge(rewards, prompts, [text_of(model, own) for own in done], [own.ids for own in done], step)
+    model: LanguageModel, rewards: Sequence[Reward], prompts: Sequence[Prompt], done: Sequence[Completion], state: Any
+) -> Rewarded:
+    """There is a prompt for each completion, and `state` is from `trainer_state`."""
+    texts, log = [text_of(model, completion) for completion in done], RewardLog()
+    completions = [_as_given_to_rewards(model, *row) for row in zip(prompts, done, texts, strict=True)]
+    ids = [completion.ids for completion in done]
+    values = judge(rewards, prompts, texts, {"completions": completions, "completion_ids": ids}, state, log)
     means = {
         f"reward/{reward.name}": float(np.nanmean(own))
         for reward, own in zip(rewards, values.T, strict=True)
         if len(rewards) > 1 and not np.isnan(own).all()
     }
-    return combined(rewards, values), means
+    totals = combined(rewards, values)
+    known = [None if math.isnan(total) else total for total in totals.tolist()]
+    table = log.table({"prompt": [prompt.text for prompt in prompts], "completion": completions, "reward": known})
+    return Rewarded(totals, means, log.metrics(), table)
+
+
+def _as_given_to_rewards(model: LanguageModel, prompt: Prompt, completion: Completion, text: str) -> Text:
+    if isinstance(prompt.text, str):
+        return text
+    reply = parsed_reply(model, prompt.ids, completion.ids, template_inputs(prompt.columns))
+    return [reply or {"role": "assistant", "content": text}]
 
 
 def evaluation(rewards: np.ndarray, done: Sequence[Completion], prompts: Sequence[Prompt]) -> Evaluation:

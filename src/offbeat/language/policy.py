@@ -12,9 +12,11 @@ from offbeat import settings, storage
 from offbeat.data.blocks import canonical
 from offbeat.errors import InputError
 from offbeat.language import records
+from offbeat.language.base import base_header, base_recipe, check_same_weights
 from offbeat.language.decisions import Decisions, Head, label_of
 from offbeat.language.law import Law
-from offbeat.language.models import LanguageModel, Recipe, open_model
+from offbeat.language.messages import TemplateInputs
+from offbeat.language.models import LanguageModel, open_model
 from offbeat.language.playing import PROMPTS_AT_ONCE, complete, text_of
 from offbeat.policies.seeding import seeded_torch
 from offbeat.policies.tensors import arrays_of, load_into
@@ -33,10 +35,18 @@ class TextPolicy:
         self._rng = np.random.default_rng(seed)
 
     def act(
-        self, prompt: Any, deterministic: bool = True, *, max_new_tokens: int | None = None, temperature: float = 1.0
+        self,
+        prompt: Any,
+        deterministic: bool = True,
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float = 1.0,
+        tools: Sequence[Any] | None = None,
     ) -> str:
         """The completion of a text, or of chat messages. Deterministic means the likeliest token at each step."""
-        return self.act_batch([prompt], deterministic, max_new_tokens=max_new_tokens, temperature=temperature)[0]
+        return self.act_batch(
+            [prompt], deterministic, max_new_tokens=max_new_tokens, temperature=temperature, tools=tools
+        )[0]
 
     def act_batch(
         self,
@@ -45,14 +55,16 @@ class TextPolicy:
         *,
         max_new_tokens: int | None = None,
         temperature: float = 1.0,
+        tools: Sequence[Any] | None = None,
     ) -> list[str]:
         if isinstance(prompts, str):
             raise InputError("act_batch takes a list of prompts. For one, use act.")
         length = settings.convert("max_new_tokens", max_new_tokens, int | None, {"at least": 1}) or self.max_new_tokens
         law, ids = Law(settings.convert("temperature", temperature, float, {"above": 0})), []
+        inputs = TemplateInputs(records.structured(tools))
         for index, prompt in enumerate(prompts):
             with records.at(f"Prompt {index}"):
-                ids.append(records.prompt_ids(self.model, records.text_of(prompt, "prompt"), length))
+                ids.append(records.prompt_ids(self.model, records.text_of(prompt, "prompt"), length, inputs=inputs))
         done = complete(self.model, ids, length, law, None if deterministic else self._rng)
         return [text_of(self.model, own) for own in done]
 
@@ -129,9 +141,17 @@ def observed_ids(model: LanguageModel, row: Mapping[str, Any], limit: int | None
 
 
 def restore_policy(
-    tensors: Tensors, header: dict[str, Any], seed: int | None, device: str, *, trust_remote_code: bool = False
+    tensors: Tensors, header: dict[str, Any], seed: int | None, device: str, path: Path | None = None
 ) -> TextPolicy | DecisionPolicy:
-    model = open_model(Recipe(**header["base"]), device, trust_remote_code=trust_remote_code)
+    """`path` is the policy's file, from which a model's folder is looked for first."""
+    return policy_on(open_model(base_recipe(header["base"], path), device), tensors, header, seed)
+
+
+def policy_on(
+    model: LanguageModel, tensors: Tensors, header: dict[str, Any], seed: int | None
+) -> TextPolicy | DecisionPolicy:
+    """A saved policy, on a model that was opened for it."""
+    check_same_weights(model, header["base"])
     policy: TextPolicy | DecisionPolicy
     if "decisions" in header:
         policy = DecisionPolicy(model, Decisions.from_json(header["decisions"]), header["metadata"], seed)
@@ -142,5 +162,5 @@ def restore_policy(
 
 
 def _save(policy: TextPolicy | DecisionPolicy, path: Path, own: dict[str, Any]) -> None:
-    header = {"kind": KIND, "base": policy.model.recipe.to_json(), "metadata": policy.metadata}
+    header = {"kind": KIND, "base": base_header(policy.model, path), "metadata": policy.metadata}
     storage.save_tensors(path, arrays_of(policy.trained()), header | own)

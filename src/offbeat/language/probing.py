@@ -1,6 +1,5 @@
 """Auditing a running server: it samples, the local model scores the same ids, and its draws are tested too."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,13 +10,15 @@ from scipy import stats
 
 from offbeat.auditing.dumps import Dump, dump_of_arrays
 from offbeat.errors import InputError, RunError, notify
+from offbeat.language.chat import check_kwargs_are_read
+from offbeat.language.checks import checked_halves
 from offbeat.language.config import ProbeConfig
-from offbeat.language.forward import Halves
 from offbeat.language.law import Law
 from offbeat.language.models import Recipe, open_model
 from offbeat.language.prompts import read_prompts, tokenised
+from offbeat.language.repeats import Repeats
 from offbeat.language.scoring import score
-from offbeat.language.servers import RIVALS, Server, Token
+from offbeat.language.servers import Server, Token, likeliest
 from offbeat.mismatch.causes import BUGS, FEWEST_TOKENS, Verdict
 from offbeat.seeds import Stream, generator
 
@@ -32,9 +33,11 @@ def probe_server(config: ProbeConfig) -> tuple[Dump, Callable[[Verdict], Verdict
     if "temperature" in (config.request or {}):
         raise InputError("request (--request) has a temperature. Give it as --temperature, so that both sides use it.")
     server, read = Server(config), read_prompts(config.prompts or OPENINGS)[: config.sequences]
-    model = open_model(Recipe(config.model, config.revision), config.device, trust_remote_code=config.trust_remote_code)
-    prompts, halves = tokenised(model, read, config.max_new_tokens), Halves(model.network)
-    rng, answers, scores = generator(config.seed, Stream.ACTIONS), [], []
+    recipe = Recipe(config.model, config.revision, chat_template_kwargs=config.chat_template_kwargs or {})
+    model = open_model(recipe, config.device, trust_remote_code=config.trust_remote_code)
+    check_kwargs_are_read(model)
+    prompts, halves = tokenised(model, read, config.max_new_tokens), checked_halves(model)
+    rng, answers, scores, repeats = generator(config.seed, Stream.ACTIONS), [], [], Repeats()
     for number in range(config.sequences):
         prompt = prompts[number % len(prompts)].ids
         if tokens := server.complete(prompt, int(rng.integers(2**31))):
@@ -44,6 +47,7 @@ def probe_server(config: ProbeConfig) -> tuple[Dump, Callable[[Verdict], Verdict
             with torch.no_grad():
                 scores.append(score(halves, [prompt], [ids], Law(config.temperature)).logp[0].cpu().numpy())
             answers.append(tokens)
+            repeats.add(prompt, tokens)
     _account_for_gaps(config, server, answers)
     arrays = {
         "logp_train": scores,
@@ -51,7 +55,7 @@ def probe_server(config: ProbeConfig) -> tuple[Dump, Callable[[Verdict], Verdict
         "mask": [[token.logp is not None for token in own] for own in answers],
     }
     places = places_in_law([token for own in answers for token in own], rng)
-    return replace(dump_of_arrays(arrays), name=server.url), partial(_amended, places=places)
+    return replace(dump_of_arrays(arrays), name=server.url), partial(_amended, places=places, repeats=repeats)
 
 
 def places_in_law(tokens: Sequence[Token], rng: np.random.Generator) -> np.ndarray:
@@ -62,9 +66,8 @@ def places_in_law(tokens: Sequence[Token], rng: np.random.Generator) -> np.ndarr
     """
     places = []
     for token in tokens:
-        ranked = sorted(token.rivals, key=lambda own: (-token.rivals[own], own))[:RIVALS]
-        if token.logp is not None and ranked:
-            edges = np.cumsum([0, *(math.exp(token.rivals[own]) for own in ranked), 1]).clip(None, 1)
+        if probabilities := likeliest(token):
+            ranked, edges = list(probabilities), np.cumsum([0, *probabilities.values(), 1]).clip(None, 1)
             rank = ranked.index(token.id) if token.id in ranked else len(ranked)
             places.append(rng.uniform(edges[rank], edges[rank + 1]))
     return np.array(places)
@@ -84,19 +87,21 @@ def _account_for_gaps(config: ProbeConfig, server: Server, answers: list[list[To
         notify(f"{has_entry.count(False)} of {len(has_entry)} tokens came with no log-probability, and are masked.")
 
 
-def _amended(verdict: Verdict, places: np.ndarray) -> Verdict:
+def _amended(verdict: Verdict, places: np.ndarray, repeats: Repeats) -> Verdict:
     if len(places) < FEWEST_TOKENS:
         told = f"Only {len(places)} tokens came with their rivals' probabilities: too few to test the server's draws."
         return replace(verdict, evidence=(*verdict.evidence, told))
     chance = float(stats.kstest(places, "uniform").pvalue)
-    details = verdict.details | {"samples_as_reported": chance >= FALSE_ALARMS, "sampling_p_value": chance}
-    if chance >= FALSE_ALARMS:
-        told = f"Its {len(places):,} draws fit the probabilities that it reports (p = {chance:.2g})."
-        return replace(verdict, evidence=(*verdict.evidence, told), details=details)
     told = (
         f"It draws {'likelier' if places.mean() < 0.5 else 'rarer'} tokens than it reports: their mean place in the "
         f"reported law is {places.mean():.2f}, where 0.50 is honest (p = {chance:.1g})."
     )
+    if chance >= FALSE_ALARMS:
+        chance, told = min((chance, told), *repeats.tests())
+    details = verdict.details | {"samples_as_reported": chance >= FALSE_ALARMS, "sampling_p_value": chance}
+    if chance >= FALSE_ALARMS:
+        told = f"Its {len(places):,} draws fit the probabilities that it reports (p = {chance:.2g})."
+        return replace(verdict, evidence=(*verdict.evidence, told), details=details)
     remedy = (
         "Switch off whatever the server applies after it takes log-probabilities, or have it report the final ones: "
         "post_sampling_probs in a llama-server request, or --logprobs-mode processed_logprobs for vLLM."

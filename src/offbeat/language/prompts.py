@@ -36,7 +36,7 @@ def read_prompts(source: Any, name: str = "prompts") -> list[Prompt]:
         for row in range(len(block)):
             with records.at(block.where(row)):
                 text = records.text_of(block.columns[column][row], "prompt")
-                own = {key: records.plain(cells[row]) for key, cells in others.items()}
+                own = {key: records.cell_of(key, cells[row]) for key, cells in others.items()}
             if column == "messages" and isinstance(text, list) and text[1:] and text[-1]["role"] == "assistant":
                 text = text[:-1]  # in a whole conversation, that is the answer
             prompts.append(Prompt(text, own, block.where(row)))
@@ -51,7 +51,8 @@ def read_prompts(source: Any, name: str = "prompts") -> list[Prompt]:
 def tokenised(model: "LanguageModel", prompts: Sequence[Prompt], room: int, limit: int | None = None) -> list[Prompt]:
     def one(prompt: Prompt) -> Prompt:
         with records.at(prompt.where):
-            return replace(prompt, ids=tuple(records.prompt_ids(model, prompt.text, room, limit)))
+            ids = records.prompt_ids(model, prompt.text, room, limit, records.template_inputs(prompt.columns))
+            return replace(prompt, ids=tuple(ids))
 
     return list(map(one, prompts))
 

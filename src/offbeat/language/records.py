@@ -1,7 +1,6 @@
 """Tables whose cells are text, chat messages or token ids."""
 
 import contextlib
-import json
 import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,12 +10,14 @@ import numpy as np
 from offbeat.data.blocks import Block, canonical
 from offbeat.data.tables import read_blocks
 from offbeat.errors import InputError, did_you_mean
+from offbeat.language.chat import ChatTemplate
+from offbeat.language.messages import TEMPLATE_COLUMNS, Message, TemplateInputs, from_json_text, is_chat
 from offbeat.settings import DEEPEST_NESTING
 
 if TYPE_CHECKING:
     from offbeat.language.models import LanguageModel
 
-Text = str | list[dict[str, Any]]
+Text = str | list[Message]
 """Plain text, or chat messages."""
 
 
@@ -62,45 +63,69 @@ def plain(cell: Any, room: int = DEEPEST_NESTING) -> Any:
     return cell.decode(errors="replace") if isinstance(cell, bytes) else cell
 
 
+def structured(cell: Any) -> Any:
+    """Messages or tools, as they were written.
+
+    Parquet gives each object every key that any other has, with null, and whole numbers beside a null come as floats.
+    """
+
+    def restored(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: restored(inner) for key, inner in value.items() if inner is not None}
+        if isinstance(value, list):
+            return list(map(restored, value))
+        return int(value) if isinstance(value, float) and value.is_integer() else value
+
+    return restored(plain(cell)) if isinstance(cell, np.ndarray) else plain(cell)
+
+
+def cell_of(column: str, cell: Any) -> Any:
+    return (
+        structured(cell)
+        if canonical(column) in ("prompt", "completion", "messages", *TEMPLATE_COLUMNS)
+        else plain(cell)
+    )
+
+
 def text_of(cell: Any, what: str) -> Text:
     """A spreadsheet holds chat messages as JSON inside a cell."""
-    cell = plain(cell)
-    if isinstance(cell, str) and cell.lstrip().startswith("["):
-        with contextlib.suppress(ValueError, RecursionError):
-            cell = parsed if _is_chat(parsed := json.loads(cell)) else cell
+    cell = structured(cell)
+    if is_chat(parsed := from_json_text(cell)):
+        return plain(parsed)
     if isinstance(cell, int | float) and not isinstance(cell, bool) and cell == cell:
         return str(cell)
     if cell is None or cell == "" or cell == []:
         raise InputError(f"the {what} is missing or empty.")
-    if not (isinstance(cell, str) or _is_chat(cell)):
+    if not isinstance(cell, str) or _has_roles(parsed):
         raise InputError(
             f"the {what} is {cell!r:.80}, but must be text, or messages that each have a role and content."
         )
     return cell
 
 
-def prompt_ids(model: "LanguageModel", prompt: Text, room: int, limit: int | None = None) -> list[int]:
+def template_inputs(row: Mapping[str, Any]) -> TemplateInputs:
+    """From a row's cells, however the file spells their columns."""
+    cells = {canonical(name): cell for name, cell in row.items()}
+    return TemplateInputs(*(cells.get(name) for name in TEMPLATE_COLUMNS))
+
+
+def prompt_ids(
+    model: "LanguageModel", prompt: Text, room: int, limit: int | None = None, inputs: TemplateInputs | None = None
+) -> list[int]:
     """Text is read as it stands, and messages through the chat template. `room` more tokens must fit after it."""
     if isinstance(prompt, str):
         return fitting(model, model.tokenizer(prompt, verbose=False)["input_ids"], room, limit)
-    is_begun = prompt[-1]["role"] == "assistant"
-    text = chat_text(model, prompt, add_generation_prompt=not is_begun, continue_final_message=is_begun)
+    text = ChatTemplate(model, inputs or TemplateInputs()).prompt_text(prompt, continues=is_begun(model, prompt))
     return fitting(model, bare_ids(model, text), room, limit)
+
+
+def is_begun(model: "LanguageModel", prompt: list[Message]) -> bool:
+    """Whether the prompt ends with the start of the assistant's reply. A tool call ends its turn."""
+    return prompt[-1]["role"] == "assistant" and not (model.renders_whole_turns and prompt[-1].get("tool_calls"))
 
 
 def bare_ids(model: "LanguageModel", text: str) -> list[int]:
     return model.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-
-
-def chat_text(model: "LanguageModel", messages: list[dict[str, Any]], **options: bool) -> str:
-    from jinja2 import TemplateError
-
-    if not model.tokenizer.chat_template:
-        raise InputError(f"these are chat messages, but {model.recipe.name} has no chat template. Give plain text.")
-    try:
-        return model.tokenizer.apply_chat_template(messages, tokenize=False, **options)
-    except (TemplateError, TypeError, ValueError) as error:
-        raise InputError(f"the chat template refuses these messages: {error}") from error
 
 
 def fitting(model: "LanguageModel", ids: list[int], room: int, limit: int | None = None) -> list[int]:
@@ -113,7 +138,7 @@ def fitting(model: "LanguageModel", ids: list[int], room: int, limit: int | None
     if model.positions is not None and len(ids) + room > model.positions:
         raise InputError(
             f"the prompt is too long: its {len(ids):,} tokens and {room:,} more do not fit in the model's "
-            f"{model.positions:,} positions. Shorten it, or what follows it."
+            f"{model.positions:,} usable positions. Shorten it, or what follows it."
         )
     return ids
 
@@ -127,8 +152,8 @@ def at(where: str) -> Iterator[None]:
         raise InputError(f"{where}: {error}") from error
 
 
-def _is_chat(cell: Any) -> bool:
-    def is_message(own: Any) -> bool:
-        return isinstance(own, dict) and isinstance(own.get("role"), str) and own.get("content") is not None
-
-    return isinstance(cell, list) and bool(cell) and all(map(is_message, cell))
+def _has_roles(cell: Any) -> bool:
+    """Whether it was meant as messages, so that reading it as text would hide a faulty one."""
+    return isinstance(cell, list) and any(
+        isinstance(item, dict) and {"role", "content"} <= item.keys() for item in cell
+    )

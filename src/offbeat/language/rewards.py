@@ -6,9 +6,8 @@ import functools
 import inspect
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,11 +15,12 @@ import numpy as np
 from offbeat.envs.user_files import is_file_reference, load_callable
 from offbeat.errors import InputError, RewardError, RunError, did_you_mean
 from offbeat.language.prompts import Prompt
+from offbeat.language.reward_log import RewardLog
 from offbeat.sentry import sentry
 
 RewardLike = str | Callable[..., Any]
 
-_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state")
+_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
 @dataclass(frozen=True)
@@ -58,26 +58,33 @@ def rewards_of(
 
 
 def judge(
-    rewards: Sequence[Reward], prompts: Sequence[Prompt], texts: Sequence[str], ids: Sequence[list[int]], step: int
+    rewards: Sequence[Reward],
+    prompts: Sequence[Prompt],
+    texts: Sequence[str],
+    arguments: Mapping[str, Sequence[Any]],
+    trainer_state: Any,
+    log: RewardLog,
 ) -> np.ndarray:
-    """(completions, functions), unweighted, with NaN where a function gave None. There is a prompt for each text."""
+    """(completions, functions), unweighted, with NaN where a function gave None.
+
+    There is a prompt for each text, and `arguments` has their `completions` and `completion_ids`.
+    """
     columns = {key: [prompt.columns.get(key) for prompt in prompts] for key in prompts[0].columns}
-    columns["prompts"], columns["completion_ids"] = [prompt.text for prompt in prompts], list(ids)
-    columns["completions"] = [
-        text if isinstance(prompt.text, str) else [{"role": "assistant", "content": text}]
-        for prompt, text in zip(prompts, texts, strict=True)
-    ]
+    columns["prompts"] = [prompt.text for prompt in prompts]
+    columns |= {key: list(cells) for key, cells in arguments.items()}
 
     def call(reward: Reward, rows: slice) -> Any:
-        given = {key: copy.deepcopy(cells[rows]) for key, cells in columns.items()}  # it may edit what it is given
+        # Copies, since it may edit what it is given.
+        given: dict[str, Any] = {key: copy.deepcopy(cells[rows]) for key, cells in columns.items()}
+        given |= {"trainer_state": copy.deepcopy(trainer_state), **log.functions_for(reward.name)}
         with sentry(f"The reward function {reward.name}", reward.timeout) as watched:
-            return watched(_called)(reward, given | {"trainer_state": SimpleNamespace(global_step=step)})
+            return watched(_called)(reward, given)
 
     by_function = []
     for reward in rewards:
         try:
             answer = call(reward, slice(None))
-        except RunError:
+        except (RunError, RewardError):
             raise
         except Exception as error:
             error.add_note(f"The reward function {reward.name} raised this {_culprit(reward, call, prompts, texts)}.")
@@ -97,6 +104,13 @@ def _keywords(name: str, function: Callable[..., Any], example: Prompt) -> tuple
     except (TypeError, ValueError):
         return None
     offered, named = (*_ALWAYS_GIVEN, *example.columns), [p for p in parameters if "VAR" not in p.kind.name]
+    if "solution_str" not in offered and any(parameter.name == "solution_str" for parameter in named):
+        raise InputError(
+            f"The reward function {name} takes solution_str, as verl's do, but offbeat calls one as TRL does: once for "
+            "the batch, with a list for each column. Give a function that wraps it, such as `def reward(completions, "
+            f"data_source, reward_model, **_): return [{name}(source, reply[0]['content'], model['ground_truth']) for "
+            "reply, source, model in zip(completions, data_source, reward_model)]`."
+        )
     if needed := [own.name for own in named if own.default is own.empty and own.name not in offered]:
         raise InputError(
             f"{example.where}: the column {needed[0]!r} is missing, and the reward function {name} takes it."

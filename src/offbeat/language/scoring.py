@@ -62,7 +62,8 @@ def _predicting(
     """(B, T, width): entry t is the state that predicts token t. A prompt that rows share is read once."""
     numbers: dict[tuple[int, ...], int] = {}
     owners = torch.tensor([numbers.setdefault(tuple(own), len(numbers)) for own in prompts], device=halves.device)
-    if len(numbers) < len(prompts) and halves.has_differentiable_cache:
+    fits_with_padding = halves.positions is None or max(map(len, prompts)) + ids.shape[1] <= halves.positions
+    if len(numbers) < len(prompts) and halves.has_differentiable_cache and fits_with_padding:
         last, past = halves.start(list(numbers))
         if ids.shape[1] == 1:
             return last[owners, None]

@@ -10,13 +10,14 @@ from typing import Any
 from offbeat import settings, storage
 from offbeat.envs.user_files import absolute_reference
 from offbeat.errors import InputError, notify
+from offbeat.language.checks import check_sampling
 from offbeat.language.config import TuneConfig
 from offbeat.language.loop import Task, run_tuning
 from offbeat.language.models import LanguageModel
 from offbeat.language.policy import DecisionPolicy
 from offbeat.language.prompts import Prompt, fingerprint, read_prompts, split, tokenised
 from offbeat.language.rewards import RewardLike, name_of, rewards_of
-from offbeat.language.starting import as_chosen, pinned, starting_model
+from offbeat.language.starting import WHOLE_TURNS, as_chosen, pinned, starting_model
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.journal import Watch
 from offbeat.runs.result import Result
@@ -46,6 +47,7 @@ def start_run(asked: TuneConfig, given: Mapping[str, Any], launch: Launch, rewar
         notify("There are too few prompts to hold any out, so there is no evaluation. --eval-prompts gives some.")
     record = new_record(KIND, None, as_chosen(asked, config), config, launch.metadata)
     record |= {"env_name": Path(tasks[0].model.recipe.name).name, "has_env": False}
+    record |= {WHOLE_TURNS: True, "train_prompts": len(tasks[0].prompts)}
 
     def run(folder: RunFolder, seed: int) -> Result:
         own = replace(config, seed=seed)
@@ -67,7 +69,8 @@ def continue_run(folder: RunFolder, env: Any, changes: Mapping[str, Any], watch:
     config = settings.build(TuneConfig, {**record["settings"], **changes, "reward": list(map(name_of, functions))})
     folder.check_new_total(config.steps)
     check_runnable(config)
-    task = _task_of(config, _model(replace(config, init=None) if checkpoint else config), _tables_of(folder), functions)
+    model = _model(replace(config, init=None) if checkpoint else config, bool(record.get(WHOLE_TURNS)))
+    task = _task_of(config, model, _tables_of(folder), functions)
     if checkpoint and checkpoint[1]["prompts"] != fingerprint(task.prompts):
         raise InputError(
             f"The prompts have changed since {folder.path} began. Restore them, or go on with the new ones as a "
@@ -100,12 +103,13 @@ def _task_of(config: TuneConfig, model: LanguageModel, tables: Tables, functions
     return Task(model, *split(read["prompts"], read.get("eval_prompts"), config), rewards)
 
 
-def _model(config: TuneConfig) -> LanguageModel:
-    model, policy = starting_model(config)
+def _model(config: TuneConfig, renders_whole_turns: bool = True) -> LanguageModel:
+    model, policy = starting_model(config, renders_whole_turns)
     if isinstance(policy, DecisionPolicy):
         raise InputError(
             f"{config.init} picks actions with a head. To tune from a clone, clone prompts and completions."
         )
+    check_sampling(model)
     return model
 
 
