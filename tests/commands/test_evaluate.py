@@ -50,6 +50,7 @@ def test_the_runs_arguments_hold_in_another_environment():
     assert offbeat.record(run.run / "policy.safetensors", env=copy).mean_return == 7
     assert offbeat.train(copy, init=run, steps=64, **SMALL).mean_return == 7
     assert offbeat.train(copy, init=run, steps=64, env_kwargs={"length": 3}, **SMALL).mean_return == 3
+    assert offbeat.clone(offbeat.record(run), env=copy, init=run, steps=1, progress=False).mean_return == 7
 
 
 def test_an_environment_that_rejects_the_runs_arguments_is_refused_by_name():

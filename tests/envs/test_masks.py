@@ -112,6 +112,13 @@ def test_tianshous_mask_is_obeyed_and_a_lookalike_is_mentioned():
         offbeat.train(partial(Tianshou, "legal_moves"), steps=32, **SMALL)
 
 
+@pytest.mark.parametrize("file", ["demos.npz", "demos.csv"])
+def test_a_clone_obeys_tianshous_mask(file):
+    demos = offbeat.record(lambda obs: obs["mask"].argmax(), env=Tianshou, out=file)
+    run = offbeat.clone(demos, env=Tianshou, steps=1, learning_rate=0, progress=False)
+    assert offbeat.evaluate(run, env=Tianshou, deterministic=False).mean_return == 5
+
+
 @pytest.mark.parametrize("place", ["info", "obs"])
 def test_gymnasiums_mask_of_bits(place):
     run = offbeat.train(partial(Bits, place), steps=64, **SMALL)

@@ -25,7 +25,7 @@ MORE = {
 
 
 def make_portable(file):
-    """Runs name their inputs by absolute paths. These become relative."""
+    """A language policy and a clone's account also name files by absolute paths. These become relative."""
     here = f"{Path.cwd()}/"
     if file.suffix == ".json":
         file.write_text(file.read_text().replace(here, ""))
@@ -43,7 +43,7 @@ if __name__ == "__main__":
             assert main([*map(str, words), "--out", f"runs/{name}", "--metadata", '{"made": "once"}']) == 0
             # What is written anew at every save need not be kept.
             shutil.rmtree(f"runs/{name}/model", ignore_errors=True)
-            for own in ("report.html", ".lock"):
+            for own in ("report.html", ".lock", "checkpoint.previous.safetensors"):
                 Path("runs", name, own).unlink(missing_ok=True)
         Path("runs/images/policy.safetensors").rename("images.safetensors")  # its checkpoint is not tiny
         shutil.rmtree("runs/images")

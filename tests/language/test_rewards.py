@@ -1,4 +1,5 @@
 import json
+import sys
 import warnings
 from pathlib import Path
 
@@ -119,3 +120,11 @@ def test_a_nan_among_the_samplers_log_probabilities_counts_as_no_mismatch(tune, 
     spoiled = tune(alternating, correction=correction)
     for name, expected in load_tensors(clean.run / "policy.safetensors")[0].items():
         np.testing.assert_allclose(load_tensors(spoiled.run / "policy.safetensors")[0][name], expected, atol=1e-5)
+
+
+def test_a_reward_function_that_exits_fails_the_run(tune):
+    def quits(completions):
+        sys.exit(0)
+
+    with pytest.raises(offbeat.RunError, match=r"quits called sys.exit\(0\)"):
+        tune(quits)

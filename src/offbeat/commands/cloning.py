@@ -15,7 +15,7 @@ from offbeat.language.config import ImitationConfig
 from offbeat.runs.folder import policy_path
 from offbeat.runs.journal import Callback, Watch
 from offbeat.runs.result import Result
-from offbeat.runs.starting import Launch, asked_settings, training_command
+from offbeat.runs.starting import Launch, asked_settings, training_command, with_env_settings_of
 
 
 @training_command
@@ -49,5 +49,7 @@ def clone(
     for_mlps, for_language = ({own.name for own in fields(kind)} for kind in (CloneConfig, ImitationConfig))
     if misplaced := values.keys() & ({"encoder", *for_mlps} - for_language if is_language else for_language - for_mlps):
         raise InputError(f"{min(misplaced)} is a setting for cloning with{'out' * is_language} --model. Leave it out.")
+    if isinstance(init, str | os.PathLike):
+        values = with_env_settings_of(policy_path(init), values, env)
     start_run = (import_extra("offbeat.language.imitation", "language") if is_language else training).start_run
     return start_run(data, env, values, launch)

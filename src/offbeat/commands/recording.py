@@ -129,7 +129,7 @@ class _Tape:
 
     def acting(self, envs: Envs, obs: Leaves, actions: Leaves, masks: np.ndarray | None, counts: np.ndarray) -> None:
         self.envs, self._counts = envs, counts
-        is_observed = bool(mask_leaves(envs.obs_layout))
+        is_observed = bool(mask_leaves(envs.obs_layout, envs.action_layout))
         self._masks = [None] * envs.count if masks is None or is_observed else masks
         self._obs, self._actions = ([leaf.copy() for leaf in leaves] for leaves in (obs, actions))
         self._size += sum(leaf[counts].nbytes for leaf in (*obs, *actions))

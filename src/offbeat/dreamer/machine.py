@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-import psutil  # type: ignore[import-untyped, unused-ignore]
+import psutil
 import torch
 
 from offbeat.errors import notify

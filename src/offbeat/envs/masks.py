@@ -29,24 +29,24 @@ _FREE_BIT = 2
 _MASK_WORDS = re.compile("mask|legal|valid|avail|allowed|feasible", re.IGNORECASE)
 
 
-def mask_leaves(obs: Layout, action: Layout | None = None) -> list[int]:
+def mask_leaves(obs: Layout, action: Layout) -> list[int]:
     """The observation's leaves that hold the mask: `action_mask`, or Tianshou's `mask` beside `obs`."""
     keys = [leaf.path[0] if leaf.path else None for leaf in obs.leaves]
     if MASK_KEY in keys:
         return [index for index, key in enumerate(keys) if key == MASK_KEY]
-    if action is not None and "mask" in keys and {"obs", "observation"} & set(keys):
+    if "mask" in keys and {"obs", "observation"} & set(keys):
         index = keys.index("mask")
         return [index] if _has_a_flag_for_each_option(obs.leaves[index], action) else []
     return []
 
 
-def mask_in(obs: Layout, leaves: Leaves, action: Layout | None = None) -> np.ndarray | None:
+def mask_in(obs: Layout, leaves: Leaves, action: Layout) -> np.ndarray | None:
     """The masks that a batch of observations holds, if it does."""
     parts = [leaves[index].reshape(len(leaves[index]), -1) for index in mask_leaves(obs, action)]
     if not parts:
         return None
     masks = np.concatenate(parts, axis=1)
-    if action is not None and can_free_bits(obs, action):
+    if can_free_bits(obs, action):
         masks = _with_bits_as_flags(action, masks)
     return masks != 0
 

@@ -1,6 +1,5 @@
 """Cloning into a language model: the weighted epoch, on decisions or on completions."""
 
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +13,7 @@ from offbeat.cloning.config import Usual, with_defaults
 from offbeat.cloning.learner import Learner, Lesson
 from offbeat.cloning.loop import Course, run_rounds
 from offbeat.cloning.rows import confusion
-from offbeat.cloning.training import data_record, env_of
+from offbeat.cloning.training import data_record, env_of, show_account
 from offbeat.data.demos.episodes import TRAIN, VALIDATION
 from offbeat.envs.sources import EnvLike, EnvSource
 from offbeat.errors import InputError
@@ -28,7 +27,6 @@ from offbeat.language.law import Law
 from offbeat.language.policy import DecisionPolicy, TextPolicy
 from offbeat.language.scoring import score
 from offbeat.language.starting import WHOLE_TURNS, as_chosen, pinned, starting_model
-from offbeat.pages.plain import printable
 from offbeat.policies.tensors import standing_in
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.journal import Watch
@@ -68,7 +66,7 @@ def start_run(data: Any, env: EnvLike | None, values: dict[str, Any], launch: La
     pupils = [_pupil(found, asked, source)]
     policy, examples = pupils[0].policy, pupils[0].examples
     if launch.watch.progress:
-        print(*map(printable, examples.account), sep="\n", file=sys.stderr, flush=True)
+        show_account(examples.account)
     config = pinned(asked, policy.model, values)
     usual = replace(USUAL, learning_rate=FULL_RATE) if config.full_weights else USUAL
     config = with_defaults(config, usual, examples.parts.counts["train_rows"])
@@ -93,7 +91,7 @@ def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, A
     folder.check_new_total(config.steps)
     check_runnable(config)
     source = None if env is None and record["env"] is None else folder.env_source(env, config.timeout)
-    start = replace(config, init=None) if folder.checkpoint.exists() else config
+    start = replace(config, init=None) if folder.read_checkpoint() else config
     decisions = record["policy"] and Decisions.from_json(record["policy"])
     pupil = _pupil(found_in(folder.data_paths()), start, source, decisions, bool(record.get(WHOLE_TURNS)))
     return _run(folder, config, pupil, source, watch)

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from offbeat.envs.guarding import guarded
 from offbeat.envs.user_files import is_file_reference, load_callable
 from offbeat.errors import InputError, RewardError, RunError, did_you_mean
 from offbeat.language.prompts import Prompt
 from offbeat.language.reward_log import RewardLog
-from offbeat.sentry import sentry
 
 RewardLike = str | Callable[..., Any]
 
@@ -77,7 +77,7 @@ def judge(
         # Copies, since it may edit what it is given.
         given: dict[str, Any] = {key: copy.deepcopy(cells[rows]) for key, cells in columns.items()}
         given |= {"trainer_state": copy.deepcopy(trainer_state), **log.functions_for(reward.name)}
-        with sentry(f"The reward function {reward.name}", reward.timeout) as watched:
+        with guarded(f"The reward function {reward.name}", reward.timeout) as watched:
             return watched(_called)(reward, given)
 
     by_function = []

@@ -10,7 +10,7 @@ from offbeat.errors import InputError
 
 def masks_of(sheet: Sheet, obs_layout: Layout, obs: Leaves, layout: Layout, actions: Leaves) -> np.ndarray | None:
     """A row whose own action is illegal is rejected."""
-    masks = mask_in(obs_layout, obs)
+    masks = mask_in(obs_layout, obs, layout)
     if masks is None and sheet.roles.mask:
         masks = np.concatenate([sheet.columns[name].reshape(len(sheet), -1) != 0 for name in sheet.roles.mask], axis=1)
     if masks is None or not layout.options:

@@ -18,7 +18,7 @@ from offbeat.data.demos.sheet import Faults, Sheet
 from offbeat.data.folders import some_of
 from offbeat.envs.images import is_image
 from offbeat.envs.layout import Layout, Leaves, layout_of
-from offbeat.envs.masks import mask_leaves
+from offbeat.envs.stepping import MASK_KEY
 from offbeat.errors import notify
 from offbeat.policies.spec import PolicySpec
 
@@ -186,11 +186,8 @@ def _mention_weights(sheets: list[Sheet], *, is_used: bool) -> None:
 
 def _ordered(sheet: Sheet, obs_layout: Layout, action_layout: Layout) -> Sheet:
     own = sheet.roles
-    observed = (
-        own.obs + own.mask
-        if mask_leaves(obs_layout) and not any("action_mask" in name for name in own.obs)
-        else own.obs
-    )
+    has_mask_field = any(leaf.path[:1] == (MASK_KEY,) for leaf in obs_layout.leaves)
+    observed = own.obs + own.mask if has_mask_field and not any(MASK_KEY in name for name in own.obs) else own.obs
     obs, action = fitting.ordered(sheet, observed, obs_layout), fitting.ordered(sheet, own.action, action_layout)
     used = {*obs, *action}
     ignored = [*own.ignored, *(name for name in own.obs + own.action if name not in used)]
