@@ -63,6 +63,7 @@ def hint_for_setting(name: str, known: Collection[str], *, as_flag: bool = False
     # Only `tune` has groups, and elsewhere TRL's names are too ordinary to be taken for its own.
     library = "TRL" if "group_size" in known else "Stable-Baselines3"
     ours = _OURS[library].get(keyword)
-    if ours in known or (not as_flag and ours in ("progress", "encoder")):  # those two are no settings, but keywords
+    keywords = () if as_flag else ("progress", "encoder")  # Python takes these beside the settings
+    if ours is not None and (ours in known or ours in keywords):
         return f" {library}'s {keyword} is {spelled(ours)!r} here."
     return did_you_mean(name, map(spelled, known))

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 import offbeat
-from offbeat.language.policy import restore_policy
 from offbeat.storage import load_tensors, save_tensors
 
 TUNE = {"prompts": ["a"], "reward": lambda prompts: [0, 1], "batch_prompts": 1, "group_size": 2, "steps": 1}
@@ -22,7 +21,7 @@ def project(folder_of, in_scratch_folder):
 
 
 def base_of(file):
-    policy = restore_policy(*load_tensors(Path(file)), None, "cpu", path=Path(file))
+    policy = offbeat.load(file)
     return Path(policy.model.recipe.name).relative_to(Path.cwd()).as_posix()
 
 

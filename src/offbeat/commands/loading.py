@@ -23,7 +23,7 @@ def load(run: str | os.PathLike, *, device: str = "cpu", encoder: Any = None, se
     restore = handler(POLICY_READERS, header.get("kind"), path)
     seed = settings.convert("seed", seed, int | None, {"at least": 0})
     with storage.expected_whole(path):
-        policy = restore(tensors, header, seed, device)
+        policy = restore(path, tensors, header, seed, device)
     if hasattr(policy, "take_encoder"):
         policy.take_encoder(encoder, path)
     elif encoder is not None:

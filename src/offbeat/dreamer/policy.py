@@ -171,7 +171,9 @@ class DreamerPolicy:
         return self.spec.to_env(memory.action.cpu().numpy()), memory
 
 
-def restore_policy(tensors: Tensors, header: dict[str, Any], seed: int | None, device: str) -> DreamerPolicy:
+def restore_policy(
+    path: Path, tensors: Tensors, header: dict[str, Any], seed: int | None, device: str
+) -> DreamerPolicy:
     spec = AgentSpec.from_json(header)
     with seeded_torch(0):
         encoder = Encoder(spec.senses, spec.size)

@@ -22,11 +22,11 @@ def base_header(model: LanguageModel, policy_file: Path) -> dict[str, Any]:
     return header | {"checksum": model.frozen_checksum}
 
 
-def base_recipe(header: Mapping[str, Any], policy_file: Path | None, named: str | None = None) -> Recipe:
+def base_recipe(header: Mapping[str, Any], policy_file: Path, named: str | None = None) -> Recipe:
     """The model that `base_header` described. `named` is the model that the user gave, which must be that one."""
     stored = header["name"]
     folders = [Path(stored)]
-    if policy_file is not None and "relative_path" in header:
+    if "relative_path" in header:
         folders.insert(0, (policy_file.resolve().parent / header["relative_path"]).resolve())
     found = [str(folder.resolve()) for folder in folders if (folder / "config.json").is_file()]
     is_lost = not found and (Path(stored).is_absolute() or "relative_path" in header)
@@ -38,7 +38,7 @@ def base_recipe(header: Mapping[str, Any], policy_file: Path | None, named: str 
         name = named
     elif is_lost:
         places = " or at ".join(dict.fromkeys(map(str, folders)))
-        raise InputError(f"The model under {policy_file or 'this policy'} is not at {places}. Put its folder there.")
+        raise InputError(f"The model under {policy_file} is not at {places}. Put its folder there.")
     return Recipe(name, header["revision"], header["lora_rank"], header.get("chat_template_kwargs", {}))
 
 

@@ -141,7 +141,7 @@ def observed_ids(model: LanguageModel, row: Mapping[str, Any], limit: int | None
 
 
 def restore_policy(
-    tensors: Tensors, header: dict[str, Any], seed: int | None, device: str, path: Path | None = None
+    path: Path, tensors: Tensors, header: dict[str, Any], seed: int | None, device: str
 ) -> TextPolicy | DecisionPolicy:
     """`path` is the policy's file, from which a model's folder is looked for first."""
     return policy_on(open_model(base_recipe(header["base"], path), device), tensors, header, seed)

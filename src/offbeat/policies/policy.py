@@ -240,7 +240,9 @@ def with_encoder_again(spec: PolicySpec, encoder: Any, weights: Tensors, whose: 
     return spec
 
 
-def restore_policy(tensors: Tensors, header: dict[str, Any], seed: int | None, device: str = "cpu") -> Policy:
+def restore_policy(
+    path: Path, tensors: Tensors, header: dict[str, Any], seed: int | None, device: str = "cpu"
+) -> Policy:
     """Only a trunk runs on `device`. If it has an encoder, `take_encoder` must follow."""
     spec = PolicySpec.from_json(header)
     weights = {name: tensors[name].reshape(shape) for net in NETWORKS for name, shape in spec.shapes(net).items()}

@@ -107,7 +107,7 @@ class RunFolder:
         """For a run that goes on with these, and in this environment if it has a name to be found by."""
         stored = read_stored_config(self.config)
         before = references.with_absolute_paths(stored, self.path)
-        record = before | {"format": FORMAT_VERSION, "settings": asdict(config)}
+        record: dict[str, Any] = before | {"format": FORMAT_VERSION, "settings": asdict(config)}
         record.setdefault("id", uuid.uuid4().hex)
         if source is not None and source.text is not None:
             if source.name != record["env_name"] and record.pop("has_env", True):

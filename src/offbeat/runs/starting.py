@@ -125,7 +125,7 @@ def starting_policy(values: Mapping[str, Any], encoder: Any) -> tuple[policy_fil
     if header.get("kind") != policy_files.KIND:
         raise InputError(f"{path} is of the kind {header.get('kind')!r}, but --init takes a cloned or a PPO policy.")
     with storage.expected_whole(path):
-        policy = policy_files.restore_policy(tensors, header, None)
+        policy = policy_files.restore_policy(path, tensors, header, None)
     policy.take_encoder(encoder, path)
     own = settings_of(policy.spec) | {"normalise_obs": bool(policy.normaliser)}
     asked = settings.build(NetworkConfig, {name: values.get(name, value) for name, value in own.items()})

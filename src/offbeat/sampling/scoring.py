@@ -80,8 +80,8 @@ def score(
                 observer.acting(envs, obs, actions, masks, played < shares)
             try:
                 step = envs.step(actions)
-            except Unusable as fault:
-                raise _unusable(source, fault.what, lengths[fault.env] + 1) from None
+            except Unusable as error:
+                raise _unusable(source, error.what, lengths[error.env] + 1) from None
             obs = step.obs
             _add_step(step, returns, lengths, source)
             if observer is not None:
