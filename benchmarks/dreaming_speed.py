@@ -19,7 +19,7 @@ from offbeat.dreamer import defaults
 from offbeat.dreamer.config import DreamConfig
 from offbeat.dreamer.learner import Learner
 from offbeat.dreamer.replay import blank_rows
-from offbeat.envs.layout import layout_of
+from offbeat.envs.layout import make_layout
 
 ENV = "Pendulum-v1"
 SHEEPRL = f"""
@@ -42,11 +42,11 @@ def matrix_rate() -> float:
 
 def operations(preset: str) -> int:
     with gym.make(ENV) as env:
-        obs, action = layout_of(env.observation_space, "observation"), layout_of(env.action_space, "action")
+        obs, action = make_layout(env.observation_space, "observation"), make_layout(env.action_space, "action")
     config = defaults.resolve(DreamConfig(preset=preset, compile=False), obs, None, can_evaluate=True)
     learner = Learner(config, defaults.spec_of(config, obs, action))
     with FlopCounterMode(display=False) as counter:
-        learner.learn(blank_rows(learner.spec, config.batch_length + 1, config.batch_size))
+        learner.update(blank_rows(learner.spec, config.batch_length + 1, config.batch_size))
     return counter.get_total_flops()
 
 

@@ -21,9 +21,9 @@ from harness import HERE, measure, metrics, peer_python, print_machine, print_ta
 from sealed import sealed
 
 import offbeat
-from offbeat.envs.sources import source_of
-from offbeat.sampling.local import Assignment, LocalSampler
-from offbeat.sampling.rollout import Request, draw_noise
+from offbeat.envs.sources import make_env_source
+from offbeat.sampling.local import LocalSampler, SamplerSpec
+from offbeat.sampling.rollout import RolloutRequest, draw_noise
 
 REPEATS, WARM_UPDATES = 3, 2
 # The learner's share is set by its epochs, so that it about equals the 0.64 s that a rollout waits.
@@ -87,8 +87,8 @@ def costs() -> None:
             policy = offbeat.load(offbeat.train(env, steps=8, out=out, progress=False))
         spec = policy.spec
         noise = draw_noise(spec.action, settings["rollout_steps"], 1, np.random.default_rng(0))
-        with closing(LocalSampler(Assignment(source_of(env), spec, 0, range(1), 1))) as sampler:
-            sampler.submit(request := Request(policy.weights, policy.normaliser, 0, noise, 0))
+        with closing(LocalSampler(SamplerSpec(make_env_source(env), spec, 0, range(1), 1))) as sampler:
+            sampler.submit(request := RolloutRequest(policy.weights, policy.normaliser, 0, noise, 0))
             return len(pickle.dumps(request)), len(pickle.dumps(sampler.collect())) // len(noise)
 
     def rows() -> Iterator[list[str]]:

@@ -32,33 +32,33 @@ def sampling(precisions: list[str]) -> Iterator[list[str]]:
     """No sequence may stop early, on either side. int8 is calibrated on other prompts."""
     import torch
 
-    from offbeat.language.forward import Halves, padded
-    from offbeat.language.law import Law
+    from offbeat.language.causal_lm import CausalLM, padded
     from offbeat.language.linear import calibrated
+    from offbeat.language.local_engine import LocalEngine
     from offbeat.language.models import Recipe, open_model
     from offbeat.language.playing import complete
     from offbeat.language.records import prompt_ids
     from offbeat.language.sampler import sample
-    from offbeat.language.scoring import score
-    from offbeat.language.twin import Twin
+    from offbeat.language.sampling_params import SamplingParams
+    from offbeat.language.scoring import score_completions
 
     model, plain = (open_model(Recipe(MODEL, lora_rank=rank), "cpu") for rank in (16, None))
     prompts, others = ([prompt_ids(model, chat(own), NEW_TOKENS) for own in part] for part in (TOPICS[:4], TOPICS[4:]))
     rng, owners = np.random.default_rng(0), [own for own in prompts for _ in range(GROUP)]
-    texts = [[*a, *b.ids] for a, b in zip(others, complete(model, others, 16, Law(), rng), strict=True)]
+    texts = [[*a, *b.ids] for a, b in zip(others, complete(model, others, 16, SamplingParams(), rng), strict=True)]
     ids, mask = padded(owners, model.device, left=True)
 
-    def own(twin: Twin) -> Any:
-        twin.take_weights()
-        with twin.running() as reader:
-            return sample(reader, prompts, GROUP, NEW_TOKENS, [], Law(), rng)
+    def own(engine: LocalEngine) -> Any:
+        engine.take_weights()
+        with engine.running() as reader:
+            return sample(reader, prompts, GROUP, NEW_TOKENS, [], SamplingParams(), rng)
 
     options = {"do_sample": True, "top_k": 0, "min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
     engines: dict[str, Callable[[], Any]] = {
         "generate": partial(plain.network.generate, ids, attention_mask=mask, **options)
     }
     engines |= {
-        name: partial(own, Twin(model.network, name, 7, calibrated(model.network, texts))) for name in precisions
+        name: partial(own, LocalEngine(model.network, name, 7, calibrated(model.network, texts))) for name in precisions
     }
     rates, last = {name: [] for name in engines}, {}
     for _ in range(3):
@@ -69,7 +69,11 @@ def sampling(precisions: list[str]) -> Iterator[list[str]]:
         rate, k3 = statistics.median(rates[name]), ""
         if name != "generate":
             with torch.no_grad():
-                logp = score(Halves(model.network), owners, [it.ids for it in done], Law()).logp.double().numpy()
+                logp = (
+                    score_completions(CausalLM(model.network), owners, [it.ids for it in done], SamplingParams())
+                    .logp.double()
+                    .numpy()
+                )
             gap = logp - np.stack([it.logp_sampler for it in done])
             k3 = f"{np.mean(np.expm1(gap) - gap):.2g}"
         yield [name, f"{rate:.0f}", f"{rate / statistics.median(rates['generate']):.1f}x", k3]

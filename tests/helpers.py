@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from offbeat.envs.layout import layout_of
+from offbeat.envs.layout import make_layout
 from offbeat.policies.spec import NETWORKS, PolicySpec
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -36,7 +36,7 @@ def wait_until(condition, seconds=120):
 
 def spec_of(observation_space, action_space, hidden=(8,), activation="tanh"):
     return PolicySpec(
-        layout_of(observation_space, "observation"), layout_of(action_space, "action"), hidden, activation
+        make_layout(observation_space, "observation"), make_layout(action_space, "action"), hidden, activation
     )
 
 

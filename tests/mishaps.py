@@ -16,7 +16,7 @@ from kinds import KINDS, command
 import offbeat
 from offbeat import storage
 from offbeat.data import json_rows, text
-from offbeat.sentry import sentry
+from offbeat.timeouts import call_timeout
 
 CHECKPOINT, POLICY = Path("run/checkpoint.safetensors"), Path("run/policy.safetensors")
 NOT_PERMITTED = 77
@@ -68,7 +68,7 @@ def without_roots_powers(*words):
 
 
 def stopped_in_a_call():
-    with sentry("it", 0.2) as watched:
+    with call_timeout("it", 0.2) as watched:
         watched(os.kill)(os.getpid(), signal.SIGSTOP)
 
 

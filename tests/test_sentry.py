@@ -8,26 +8,30 @@ import pytest
 
 from offbeat import RunError
 from offbeat.runs.interrupts import held_interrupts
-from offbeat.sentry import sentry
+from offbeat.timeouts import call_timeout
 
 
 def test_a_later_sentry_does_not_take_away_an_earlier_ones_limit():
-    with sentry("First", 0.2) as first, sentry("Second", 0.2) as second:
+    with call_timeout("First", 0.2) as first, call_timeout("Second", 0.2) as second:
         for watched, name in ((first, "First"), (second, "Second")):
             with pytest.raises(RunError, match=f"{name} has not answered"):
                 watched(time.sleep)(600)
 
 
 def test_a_calls_limit_holds_inside_a_call_with_a_longer_one():
-    with sentry("Outer", 0.2) as outer, sentry("Inner", 600) as inner, pytest.raises(RunError, match="Outer has not"):
+    with (
+        call_timeout("Outer", 0.2) as outer,
+        call_timeout("Inner", 600) as inner,
+        pytest.raises(RunError, match="Outer has not"),
+    ):
         outer(inner(time.sleep))(600)
 
 
 def test_sentries_can_close_in_any_order():
     usual = signal.getsignal(signal.SIGVTALRM)
     with contextlib.ExitStack() as earlier:
-        earlier.enter_context(sentry("First", 0.2))
-        with sentry("Second", 0.2) as second, pytest.raises(RunError, match="Second has not answered"):
+        earlier.enter_context(call_timeout("First", 0.2))
+        with call_timeout("Second", 0.2) as second, pytest.raises(RunError, match="Second has not answered"):
             earlier.close()
             second(time.sleep)(600)
     assert signal.getsignal(signal.SIGVTALRM) == usual

@@ -129,7 +129,7 @@ def kind_of(path: Path) -> object:
 
 
 @contextlib.contextmanager
-def expected_whole(path: Path) -> Iterator[None]:
+def reporting_damage(path: Path) -> Iterator[None]:
     """For reading a file's tensors and header: if one is missing or misshapen, the file is to blame."""
     try:
         yield
@@ -139,12 +139,12 @@ def expected_whole(path: Path) -> Iterator[None]:
         raise InputError(f"{path} does not describe a whole policy ({error!r}). Restore it from a copy.") from error
 
 
-def prefixed(prefix: str, tensors: Mapping[str, np.ndarray]) -> Tensors:
+def with_prefix(prefix: str, tensors: Mapping[str, np.ndarray]) -> Tensors:
     return {prefix + name: array for name, array in tensors.items()}
 
 
-def under(prefix: str, tensors: Mapping[str, np.ndarray]) -> Tensors:
-    """The inverse of `prefixed`: the tensors whose names start with `prefix`, without it."""
+def without_prefix(prefix: str, tensors: Mapping[str, np.ndarray]) -> Tensors:
+    """The inverse of `with_prefix`: the tensors whose names start with `prefix`, without it."""
     return {name.removeprefix(prefix): array for name, array in tensors.items() if name.startswith(prefix)}
 
 

@@ -7,9 +7,9 @@ import pytest
 from planted import plant, synthetic_bank
 
 import offbeat
+from offbeat.auditing.analysis import audit_dump
 from offbeat.auditing.dumps import read_dump
-from offbeat.auditing.inspection import inspect
-from offbeat.auditing.telling import as_text
+from offbeat.auditing.report import format_audit
 
 BANK = synthetic_bank(np.random.default_rng(0), rows=500)
 NASTY = "<img src=x onerror=document.title='ran'>\x1b[2J[red]"
@@ -71,9 +71,9 @@ def test_the_page_never_replaces_the_prompts_or_the_runs_report():
 
 def test_a_password_in_the_source_is_shown_nowhere(cli):
     url = "http://me:hunter2@127.0.0.1:1/v1"
-    result = inspect(replace(read_dump(dump("drift")), name=url), 2.0, Path("audit.html"), strict=False)
+    result = audit_dump(replace(read_dump(dump("drift")), name=url), 2.0, Path("audit.html"), strict=False)
     assert result.source == "http://me:***@127.0.0.1:1/v1"
-    assert "hunter2" not in as_text(result) + Path("audit.html").read_text()
+    assert "hunter2" not in format_audit(result) + Path("audit.html").read_text()
     refusal = cli("audit", url)
     assert refusal.status == 2
     assert "--server" in refusal.err and "hunter2" not in refusal.err

@@ -6,7 +6,7 @@ import pytest
 from planted import plant, synthetic_bank
 
 import offbeat
-from offbeat.auditing.watchdog import Watchdog
+from offbeat.auditing.monitor import MismatchMonitor
 
 RNG = np.random.default_rng(0)
 BANK = synthetic_bank(RNG, rows=500)
@@ -15,11 +15,11 @@ WINDOWS = {letter: plant(cause, BANK, RNG, 32) for letter, cause in {".": "match
 
 def watch(letters, saved=None):
     """A step for each letter, each a whole window. Returns the state for a checkpoint."""
-    watchdog = Watchdog(Path("logprobs"), saved, 0)
+    monitor = MismatchMonitor(Path("logprobs"), saved, 0)
     for step, letter in enumerate(letters, start=1):
-        watchdog.add(WINDOWS[letter].logp_train, WINDOWS[letter].logp_sampler, step)
-        watchdog.sound_alarm(stops=True)
-    return json.loads(json.dumps(watchdog.flush()))
+        monitor.add(WINDOWS[letter].logp_train, WINDOWS[letter].logp_sampler, step)
+        monitor.report_bug(stops=True)
+    return json.loads(json.dumps(monitor.flush()))
 
 
 @pytest.mark.parametrize(("letters", "stops"), [("sss", True), ("s...s....s", True), ("s....s...." * 3, False)])
@@ -44,13 +44,13 @@ def test_the_counts_in_a_checkpoint_of_format_1_hold_and_then_expire():
 def test_a_nan_in_every_window_is_counted_and_neither_is_a_bug_nor_hides_one(letter):
     sampler = [row.copy() for row in WINDOWS[letter].logp_sampler]
     sampler[0][5] = sampler[3][0] = np.nan
-    watchdog = Watchdog(Path("logprobs"), None, 0)
+    monitor = MismatchMonitor(Path("logprobs"), None, 0)
     for step in range(3):
-        metrics = watchdog.add(WINDOWS[letter].logp_train, sampler, step)
+        metrics = monitor.add(WINDOWS[letter].logp_train, sampler, step)
     assert metrics["mismatch_missing_tokens"] == 2
     assert np.isfinite(list(metrics.values())).all()
     if letter == "s":
         with pytest.raises(offbeat.RunError, match="shift"):
-            watchdog.sound_alarm(stops=True)
+            monitor.report_bug(stops=True)
     else:
-        assert watchdog.flush() == [None] * 3
+        assert monitor.flush() == [None] * 3

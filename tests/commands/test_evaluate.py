@@ -12,7 +12,7 @@ from scipy import stats
 from toys import Faulty, Spaces, Toy, toy
 
 import offbeat
-from offbeat.sampling import scoring
+from offbeat.sampling import evaluation
 
 
 def test_the_interval_is_students(run):
@@ -71,7 +71,7 @@ def test_a_lone_file_needs_an_environment_that_fits(run):
 
 
 def test_an_episode_that_never_ends_is_reported(monkeypatch):
-    monkeypatch.setattr(scoring, "LONGEST_UNBOUNDED_EPISODE", 100)
+    monkeypatch.setattr(evaluation, "LONGEST_UNBOUNDED_EPISODE", 100)
     run = offbeat.train(toy("Toy"), steps=32, env_kwargs={"length": 10**9}, **SMALL)
     assert run.mean_return is None
     with pytest.warns(UserWarning, match="--max-episode-steps"):

@@ -66,7 +66,9 @@ def assert_acts_alike(run, encoder=None):
                 spec.action.leaves, spec.action.split(action), results.values(), strict=False
             ):
                 assert theirs.dtype == leaf.dtype and theirs[row].shape == leaf.shape
-                np.testing.assert_allclose(theirs[row], ours, rtol=1e-4, atol=2e-3 * bool(spec.senses.pictures))
+                np.testing.assert_allclose(
+                    theirs[row], ours, rtol=1e-4, atol=2e-3 * bool(spec.preprocessor.image_fields)
+                )
             distinct.add(str(action))
     assert len(distinct) > 1
 

@@ -14,7 +14,7 @@ import offbeat
 from offbeat import InputError
 from offbeat.data.demos.config import DemoConfig
 from offbeat.data.demos.reading import read_demonstrations
-from offbeat.envs.layout import layout_of
+from offbeat.envs.layout import make_layout
 
 
 def parity(obs):
@@ -49,7 +49,7 @@ def test_minari_itself_opens_the_dataset(monkeypatch):
 def test_every_format_reads_back_exactly(out):
     shown = []
     offbeat.record(lambda obs: shown.append(obs[0]["wanted"]) or shown[-1], env=Mimic, episodes=3, out=out)
-    layouts = layout_of(Mimic.observation_space, "observation"), layout_of(Mimic.action_space, "action")
+    layouts = make_layout(Mimic.observation_space, "observation"), make_layout(Mimic.action_space, "action")
     demos = read_demonstrations(out, DemoConfig(), layouts)
     for leaves in (demos.obs, demos.actions):
         for leaf, wanted in zip(leaves, zip(*map(layouts[1].split, shown), strict=True), strict=True):

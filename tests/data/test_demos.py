@@ -121,7 +121,7 @@ def test_every_layout_gives_the_same_rows(layout):
     np.testing.assert_array_equal(demos.actions[0], ACTIONS)
     # The returns are 3, 10 and 2, whose deviation is 3.559.
     np.testing.assert_allclose(demos.weights / demos.weights[3], np.exp([-11.8] * 3 + [0] * 2 + [-13.487]), rtol=1e-2)
-    assert "6 rows in 3 episodes, mean return 5" in demos.account[0]
+    assert "6 rows in 3 episodes, mean return 5" in demos.summary[0]
     assert not Path("unpickled").exists()
 
 
@@ -377,7 +377,7 @@ def test_names_are_never_swapped_silently():
     tree = spaces.Dict(pos=PLANE, vel=PLANE)
     demos = read(table("vel_x,vel_y,pos_x,pos_y,action\n1,2,3,4,0\n"), tree)
     assert [leaf.tolist() for leaf in demos.obs] == [[[3, 4]], [[1, 2]]]
-    assert "observation['pos']: pos_x, pos_y. observation['vel']: vel_x, vel_y." in demos.account
+    assert "observation['pos']: pos_x, pos_y. observation['vel']: vel_x, vel_y." in demos.summary
     for first, second in [
         ("angle,speed (m/s),action", "speed,angle,action"),
         ("x,action.steer,action.gas", "x,action.throttle,action.steer"),

@@ -15,7 +15,7 @@ from toys import Counter, Mimic, Spaces, Toy, toy
 
 import offbeat
 from offbeat import InputError, RunError
-from offbeat.storage import load_tensors, save_tensors, under
+from offbeat.storage import load_tensors, save_tensors, without_prefix
 
 TINY = {"size": "nano", "batch_size": 4, "batch_length": 4, "horizon": 3, "learning_starts": 20, "train_ratio": 1}
 TINY |= {"envs": 2, "progress": False}
@@ -313,8 +313,8 @@ def test_a_relabelled_run_goes_on_from_its_previous_checkpoint_without_the_run_i
 def test_init_takes_an_explorer_and_an_ensemble_only_where_they_fit():
     world = offbeat.dream(Counter, steps=10, explore="pure", eval_every=0, **TINY)
     run = offbeat.dream(Counter, init=world, steps=2, explore="bonus", ensemble_size=3, seed=1, **TINY)
-    before, after = (under("weights.", checkpoint(each)) for each in (world, run))
-    assert_same_weights(under("world.", before), under("world.", after))
+    before, after = (without_prefix("weights.", checkpoint(each)) for each in (world, run))
+    assert_same_weights(without_prefix("world.", before), without_prefix("world.", after))
     assert len(after["ensemble.weights.0"]) == 3
 
 

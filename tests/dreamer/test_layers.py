@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 from offbeat.dreamer import CategoricalLatent, Disagreement, maths
 from offbeat.dreamer.actor import Actor
-from offbeat.dreamer.behaviour import Behaviour
+from offbeat.dreamer.actor_critic import ActorCritic
 from offbeat.dreamer.optimiser import LaProp
 from offbeat.dreamer.rssm import RSSM
 from offbeat.dreamer.spec import SIZES, AgentSpec
 from offbeat.dreamer.world import WorldModel
-from offbeat.envs.layout import layout_of
+from offbeat.envs.layout import make_layout
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,7 @@ def seeded():
 
 
 def spec_of(obs, action, size="nano"):
-    return AgentSpec(layout_of(obs, "observation"), layout_of(action, "action"), SIZES[size])
+    return AgentSpec(make_layout(obs, "observation"), make_layout(action, "action"), SIZES[size])
 
 
 def with_logits(logits):
@@ -58,7 +58,7 @@ def test_the_sample_carries_the_gradient_of_the_probabilities():
 
 def test_the_1m_agent_has_the_published_parameter_counts():
     spec = spec_of(spaces.Box(-1, 1, (24,)), spaces.Box(-1, 1, (6,)), "1m")
-    parts = dict(WorldModel(spec).named_children()) | dict(Behaviour(spec).named_children())
+    parts = dict(WorldModel(spec).named_children()) | dict(ActorCritic(spec).named_children())
     counts = {name: sum(own.numel() for own in part.parameters() if own.requires_grad) for name, part in parts.items()}
     assert list(counts.values()) == [10_112, 364_416, 51_096, 57_663, 41_153, 50_316, 66_111, 0]
     assert sum(counts.values()) == 640_867

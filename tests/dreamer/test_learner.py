@@ -6,17 +6,17 @@ from scipy import stats
 from torch._subclasses import FakeTensorMode
 
 from offbeat.dreamer import defaults
-from offbeat.dreamer.actor import Law
-from offbeat.dreamer.behaviour import Dream
+from offbeat.dreamer.actor import ActionDistribution
+from offbeat.dreamer.actor_critic import ImaginedTrajectory
 from offbeat.dreamer.codecs import Observed
 from offbeat.dreamer.config import DreamConfig
 from offbeat.dreamer.disagreement import Disagreement
 from offbeat.dreamer.learner import Learner
 from offbeat.dreamer.maths import mixed_softmax
 from offbeat.dreamer.replay import blank_rows
-from offbeat.envs.layout import layout_of
+from offbeat.envs.layout import make_layout
 
-OBS, ACTION = layout_of(spaces.Box(-1, 1, (3,)), "observation"), layout_of(spaces.Discrete(3), "action")
+OBS, ACTION = make_layout(spaces.Box(-1, 1, (3,)), "observation"), make_layout(spaces.Discrete(3), "action")
 
 
 def learner_of(**settings):
@@ -40,7 +40,7 @@ def changed_by_rewards(explore):
     for scale in (1, -30):
         learner = learner_of(explore=explore)
         for seed in range(4):
-            learner.learn(rows_of(learner, seed, reward=scale * np.random.default_rng(seed).random((6, 4))))
+            learner.update(rows_of(learner, seed, reward=scale * np.random.default_rng(seed).random((6, 4))))
         states.append(learner.networks.state_dict())
     names = [name for name in states[0] if not torch.equal(states[0][name], states[1][name])]
     return {".".join(name.split(".")[: 1 + name.startswith("world")]) for name in names}
@@ -73,20 +73,20 @@ def test_the_bonus_is_centred_on_the_steps_that_a_dream_really_reaches(monkeypat
     learner = learner_of(explore="bonus")
     learner.networks.world.continues[-1].weight.data.zero_()  # every step goes on with a chance of a half
     monkeypatch.setattr("offbeat.dreamer.learner._bonus", lambda *_: torch.tensor([[0.0], [0.0], [7.0]]).repeat(1, 20))
-    assert learner.learn(rows_of(learner))[0]["intrinsic_reward"] == pytest.approx(7 * 0.125 / (0.5 + 0.25 + 0.125))
+    assert learner.update(rows_of(learner))[0]["intrinsic_reward"] == pytest.approx(7 * 0.125 / (0.5 + 0.25 + 0.125))
 
 
 def test_the_frontiers_dreams_do_not_raise_the_mean_that_is_subtracted(monkeypatch):
     learner = learner_of(explore="bonus", batch_size=4, frontier_share=0.5)
     monkeypatch.setattr("offbeat.dreamer.learner._bonus", lambda *_: torch.tensor([1.0, 1.0, 9.0, 9.0]).repeat(3, 5))
-    assert learner.learn(rows_of(learner))[0]["intrinsic_reward"] == pytest.approx(1)
+    assert learner.update(rows_of(learner))[0]["intrinsic_reward"] == pytest.approx(1)
 
 
 def test_annealing_scales_the_step():
     moves = []
     for learner, factor in ((learner_of(), 1.0), (learner_of(), 0.25)):
         before = learner.networks.world.continues[-1].bias.item()
-        learner.learn(rows_of(learner), factor)
+        learner.update(rows_of(learner), factor)
         moves.append(abs(learner.networks.world.continues[-1].bias.item() - before))
     assert moves == pytest.approx([3e-3, 7.5e-4], rel=1e-3)  # LaProp's first step is its rate
 
@@ -96,7 +96,7 @@ def test_paired_dreams_are_fair_samples_with_the_same_latents_and_opposite_actio
     noise = learner.batch_of(rows_of(learner)).dream_noise[0]
     first, second = noise.chunk(2, dim=1)
     assert first.shape == (500, 8, 5) and torch.equal(first[..., :4], second[..., :4])
-    law = Law(torch.zeros(500, 8, 1), torch.ones(500, 8, 1), [])
+    law = ActionDistribution(torch.zeros(500, 8, 1), torch.ones(500, 8, 1), [])
     actions = [law.sample(own[..., 4:]) for own in (first, second)]
     torch.testing.assert_close(actions[0], -actions[1], atol=1e-2, rtol=0)
     assert stats.kstest(actions[1].flatten(), "norm").pvalue > 0.01
@@ -112,7 +112,7 @@ def test_the_replays_returns_lean_on_dreams_where_there_are_any():
 
 def test_the_barrier_revives_an_action_that_the_entropy_has_lost():
     logits = torch.tensor([[0.0, -30.0]], requires_grad=True)
-    law = Law(torch.zeros(1, 0), torch.ones(1, 0), [mixed_softmax(logits, 0.01)], [logits])
+    law = ActionDistribution(torch.zeros(1, 0), torch.ones(1, 0), [mixed_softmax(logits, 0.01)], [logits])
     assert law.barrier().item() == pytest.approx(15)
     pulls = (torch.autograd.grad(own.sum(), logits)[0][0, 1].item() for own in (law.entropy(), -law.barrier()))
     assert list(pulls) == pytest.approx([0, 0.5], abs=1e-6)
@@ -130,7 +130,7 @@ def test_free_nats_floor_each_step_and_each_kl_trains_its_own_side():
 
 
 def test_the_vector_weight_is_for_real_numbers_alone():
-    obs = layout_of(spaces.Tuple([spaces.Box(-9, 9, (2,)), spaces.Discrete(4)]), "observation")
+    obs = make_layout(spaces.Tuple([spaces.Box(-9, 9, (2,)), spaces.Discrete(4)]), "observation")
     config = defaults.resolve(DreamConfig(size="nano"), obs, None, can_evaluate=True)
     decoder = Learner(config, defaults.spec_of(config, obs, ACTION)).networks.world.decoder
     torch.nn.init.zeros_(decoder.vector[-1].weight)
@@ -142,7 +142,9 @@ def test_the_vector_weight_is_for_real_numbers_alone():
 def test_a_worked_dream():
     # A fresh critic says 0, so the returns are 1 + 0.5 * 0.8 * 4 = 2.6 and 4; the steps are reached with 0.9 and 0.45.
     task, states = learner_of().networks.task, torch.zeros(3, 1, 48)
-    dream = Dream(states, torch.zeros(2, 1, 1), torch.tensor([[1.0], [4.0]]), torch.tensor([[0.9], [0.5], [0.7]]))
+    dream = ImaginedTrajectory(
+        states, torch.zeros(2, 1, 1), torch.tensor([[1.0], [4.0]]), torch.tensor([[0.9], [0.5], [0.7]])
+    )
     judgement = task.judge(dream, trace=0.8, entropy_coef=0.1)
     assert judgement.first_returns.item() == pytest.approx(2.6)
     assert judgement.return_range.tolist() == pytest.approx([0.026, 0.04])
@@ -159,7 +161,7 @@ def test_only_a_true_end_stops_the_value(terminal, expected):
     rows = rows_of(learner, first=age == 0, last=age == length, terminal=(age == length) & terminal, reward=age > 0)
     rows["obs.0"][...] = rows["terminal"][..., None]
     for _ in range(150):
-        learner.learn(rows)
+        learner.update(rows)
     [(_, judgement)] = learner.losses(learner.batch_of(rows))[3]
     assert judgement.first_returns.view(5, 4)[0].mean().item() == pytest.approx(expected, abs=0.25)
 
@@ -178,7 +180,7 @@ def test_an_update_reads_nothing_on_the_host(explore, has_masks):
 
 def test_bfloat16_gives_about_the_same_losses():
     half, full = (learner_of(precision=own, explore="pure") for own in ("bf16", "fp32"))
-    half, full = (own.learn(rows_of(own))[0] for own in (half, full))
+    half, full = (own.update(rows_of(own))[0] for own in (half, full))
     assert half != full and half["reconstruction_loss"] == pytest.approx(full["reconstruction_loss"], rel=0.1)
 
 
@@ -186,5 +188,5 @@ def test_bfloat16_gives_about_the_same_losses():
 def test_a_compiled_update_equals_an_eager_one():
     found = []
     for own in (learner_of(compile=True, explore="bonus"), learner_of(explore="bonus")):
-        found.append([own.learn(rows_of(own, seed, reward=seed))[0] for seed in range(2)][-1])
+        found.append([own.update(rows_of(own, seed, reward=seed))[0] for seed in range(2)][-1])
     assert found[0] == pytest.approx(found[1], rel=2e-3, abs=1e-4)

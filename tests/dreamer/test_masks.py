@@ -15,7 +15,7 @@ import offbeat
 from offbeat import InputError, RunError
 from offbeat.dreamer.masks import MaskHead
 from offbeat.dreamer.spec import SIZES, AgentSpec
-from offbeat.envs.layout import layout_of
+from offbeat.envs.layout import make_layout
 from offbeat.storage import load_tensors, save_tensors
 
 TINY = {"size": "nano", "batch_size": 4, "batch_length": 4, "horizon": 3, "learning_starts": 20, "train_ratio": 1}
@@ -175,8 +175,8 @@ def test_a_state_with_no_legal_action_stops_the_run_which_is_saved():
 
 
 def test_imagined_masks_follow_the_chances_and_leave_each_choice_an_option():
-    action = layout_of(spaces.MultiDiscrete([3, 2]), "action")
-    head = MaskHead(AgentSpec(layout_of(spaces.Discrete(2), "observation"), action, SIZES["nano"]))
+    action = make_layout(spaces.MultiDiscrete([3, 2]), "action")
+    head = MaskHead(AgentSpec(make_layout(spaces.Discrete(2), "observation"), action, SIZES["nano"]))
     head.layers[-1].bias.data = torch.tensor([30, -np.log(3), -30, -30, -90], dtype=torch.float32)
     masks = head.sample(torch.zeros(20_000, 48), torch.rand(20_000, 5, generator=torch.Generator().manual_seed(0)))
     assert masks.float().mean(dim=0).tolist() == pytest.approx([1, 0.25, 0, 1, 0], abs=0.02)

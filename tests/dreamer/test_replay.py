@@ -11,12 +11,12 @@ from toys import Toy
 from offbeat.dreamer.actor import Actor
 from offbeat.dreamer.collector import Collector
 from offbeat.dreamer.policy import Agent
-from offbeat.dreamer.replay import Replay
-from offbeat.dreamer.senses import Senses
+from offbeat.dreamer.preprocessing import ObsPreprocessor
+from offbeat.dreamer.replay import ReplayBuffer
 from offbeat.dreamer.spec import SIZES, AgentSpec
 from offbeat.dreamer.world import WorldModel
-from offbeat.envs.layout import layout_of
-from offbeat.envs.sources import open_envs, source_of
+from offbeat.envs.layout import make_layout
+from offbeat.envs.sources import make_env_source, make_vec_env
 
 
 class Echo(Toy):
@@ -37,14 +37,14 @@ class Echo(Toy):
 
 
 def spec_of(repeat=1):
-    layouts = layout_of(Echo.observation_space, "observation"), layout_of(Echo.action_space, "action")
+    layouts = make_layout(Echo.observation_space, "observation"), make_layout(Echo.action_space, "action")
     return AgentSpec(*layouts, SIZES["nano"], action_repeat=repeat)
 
 
 def collected(env, ticks, repeat=1, capacity=200, rewarder=None):
     spec = spec_of(repeat)
-    world, replay = WorldModel(spec), Replay(spec, 2, capacity, length=3)
-    with contextlib.closing(open_envs(source_of(env), 2, 0)) as envs:
+    world, replay = WorldModel(spec), ReplayBuffer(spec, 2, capacity, length=3)
+    with contextlib.closing(make_vec_env(make_env_source(env), 2, 0)) as envs:
         collector = Collector(
             envs,
             "Echo",
@@ -58,7 +58,7 @@ def collected(env, ticks, repeat=1, capacity=200, rewarder=None):
 
 def numbered(rows, capacity):
     """Each row's reward is its number, plus 1000 in the second stream."""
-    replay = Replay(spec_of(), 2, capacity, length=3)
+    replay = ReplayBuffer(spec_of(), 2, capacity, length=3)
     for row in range(rows):
         replay.add(np.arange(2), [np.zeros((2, 2))], reward=np.array([row, 1000 + row]), first=row == 0)
     return replay
@@ -112,7 +112,7 @@ def test_a_sample_is_a_copy_and_only_fresh_states_go_back():
 
 
 def test_a_restored_replay_samples_alike_and_ends_the_episode_that_was_cut():
-    replay, again = numbered(25, capacity=20), Replay(spec_of(), 2, 100, length=3)
+    replay, again = numbered(25, capacity=20), ReplayBuffer(spec_of(), 2, 100, length=3)
     replay.sample(1, np.random.default_rng(0))
     again.restore(replay.tensors())
     np.testing.assert_array_equal(*(own.sample(9, np.random.default_rng(1))[1]["reward"] for own in (replay, again)))
@@ -148,9 +148,9 @@ def test_relabelling_while_collecting_equals_relabelling_afterwards(mode, repeat
 
 @pytest.mark.parametrize("shape", [(64, 32, 3), (3, 64, 32), (64, 32)])
 def test_images_are_averaged_down_whichever_axis_has_the_channels(shape):
-    senses = Senses(layout_of(spaces.Box(0, 255, shape, np.uint8), "observation"), 16)
+    preprocessor = ObsPreprocessor(make_layout(spaces.Box(0, 255, shape, np.uint8), "observation"), 16)
     stripes = np.tile(np.uint8([[0, 200]]), (64, 16)) + np.uint8(np.arange(64) // 4)[:, None]
     image = stripes[..., None] if shape[-1] == 3 else stripes
-    [kept] = senses.shrink([np.broadcast_to(image, shape)[None]])
+    [kept] = preprocessor.shrink([np.broadcast_to(image, shape)[None]])
     assert kept.shape == (1, 16, 16, 3 if len(shape) == 3 else 1) and kept[0, :, 5, 0].tolist() == list(range(100, 116))
-    assert senses.unshrink([kept])[0].shape[1:] == tuple(3 if side == 3 else 16 for side in shape)
+    assert preprocessor.unshrink([kept])[0].shape[1:] == tuple(3 if side == 3 else 16 for side in shape)

@@ -11,7 +11,7 @@ from toys import Toy
 
 import offbeat
 from offbeat.dreamer.scaling import Scaling
-from offbeat.storage import load_tensors, save_tensors, under
+from offbeat.storage import load_tensors, save_tensors, without_prefix
 
 TINY = {"size": "nano", "batch_size": 4, "batch_length": 4, "horizon": 3, "learning_starts": 20, "train_ratio": 1}
 TINY |= {"envs": 2, "progress": False}
@@ -103,7 +103,7 @@ def test_rewards_in_any_units_train_the_same_networks_and_are_shown_in_their_own
     ordinary, other = (offbeat.dream(Gauge, env_kwargs={"pay": each}, steps=40, **TINY) for each in (1.0, pay))
     for run in (ordinary, other):
         offbeat.resume(run, env=Gauge, steps=80, progress=False)
-    assert_same_weights(under("weights.", tensors(ordinary)), under("weights.", tensors(other)))
+    assert_same_weights(without_prefix("weights.", tensors(ordinary)), without_prefix("weights.", tensors(other)))
     assert metrics(other)[-1]["imagined_return"] == pay * metrics(ordinary)[-1]["imagined_return"] != 0
     relabelled = offbeat.dream(Gauge, init=other, relabel=lambda obs, *_: 50 * obs, updates=1, **TINY)
     assert "reward_unit" not in tensors(relabelled)
@@ -118,4 +118,4 @@ def test_a_run_from_before_scaling_goes_on_without_it():
     (run / "config.json").write_text(json.dumps(record))
     child = offbeat.dream(Gauge, init=run, updates=1, **TINY)
     offbeat.resume(run, env=Gauge, steps=200, progress=False)
-    assert not under("scaling.", tensors(run) | tensors(child)) and "reward_unit" not in tensors(run)
+    assert not without_prefix("scaling.", tensors(run) | tensors(child)) and "reward_unit" not in tensors(run)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from offbeat import InputError
-from offbeat.envs.layout import layout_of
+from offbeat.envs.layout import make_layout
 from offbeat.envs.spaces import space_from_json, space_to_json
 from offbeat.policies import heads
 from offbeat.policies.actions import ActionMap
@@ -36,12 +36,12 @@ trees = leaves | branches(leaves | branches(leaves))
 def test_spaces_survive_strict_json(space):
     restored = space_from_json(json.loads(json.dumps(space_to_json(space), allow_nan=False)))
     assert restored == space
-    assert layout_of(restored, "action").signature == layout_of(space, "action").signature
+    assert make_layout(restored, "action").signature == make_layout(space, "action").signature
 
 
 @given(trees, st.integers(0, 100))
 def test_any_output_becomes_a_legal_action(space, seed):
-    layout, rng = layout_of(space, "action"), np.random.default_rng(seed)
+    layout, rng = make_layout(space, "action"), np.random.default_rng(seed)
     outputs = rng.normal(0, 50, (4, layout.width)).astype(np.float32)
     raw = heads.choose(layout, outputs, np.zeros(layout.n_continuous), None, rng)
     assert all(space.contains(action) for action in layout.unbatch(ActionMap(layout).to_env(raw)))
@@ -50,7 +50,7 @@ def test_any_output_becomes_a_legal_action(space, seed):
 @given(trees)
 def test_features_hold_what_gymnasiums_own_flattening_does(space):
     space.seed(0)
-    layout, value = layout_of(space, "observation"), space.sample()
+    layout, value = make_layout(space, "observation"), space.sample()
     ours = features(layout, None, *layout.flatten(layout.split_checked(value, batched=False)))[0]
     theirs = spaces.flatten(space, value).astype(np.float32)
     # Ours puts continuous columns first, and spends two columns on each bit.
@@ -64,7 +64,7 @@ def test_features_hold_what_gymnasiums_own_flattening_does(space):
 
 def test_offsets_apply_in_both_directions():
     space = spaces.Tuple([spaces.Discrete(3, start=-1), spaces.MultiDiscrete([2, 2], start=[5, 10])])
-    layout = layout_of(space, "action")
+    layout = make_layout(space, "action")
     batch = layout.split_checked((1, [5, 11]), batched=False)
     assert features(layout, None, *layout.flatten(batch)).tolist() == [[0, 0, 1, 1, 0, 0, 1]]
     assert np.hstack(layout.unbatch(ActionMap(layout).to_env(np.float32([[0, 1, 0]])))[0]).tolist() == [
@@ -76,7 +76,7 @@ def test_offsets_apply_in_both_directions():
 
 def test_only_real_bounds_stretch_an_action():
     space = spaces.Box(np.float32([10, -np.inf, 0, -3e38]), np.float32([20, np.inf, np.inf, 3e38]))
-    action_map = ActionMap(layout_of(space, "action"))
+    action_map = ActionMap(make_layout(space, "action"))
     (actions,) = action_map.to_env(np.float32([[0.5] * 4, [-3] * 4]))
     assert actions.tolist() == [[17.5, 0.5, 0.5, 0.5], [10, -3, 0, -3]]
     assert action_map.to_raw([actions[:1]]).tolist() == [[0.5] * 4]
@@ -96,4 +96,4 @@ def test_only_real_bounds_stretch_an_action():
 )
 def test_unusable_spaces_are_named(space, role, message):
     with pytest.raises(InputError, match=message):
-        layout_of(space, role)
+        make_layout(space, role)

@@ -20,7 +20,7 @@ from offbeat.language.policy import DecisionPolicy, TextPolicy
 from offbeat.mismatch.calculator import Costs
 from offbeat.policies.policy import Policy
 from offbeat.runs.result import Result
-from offbeat.sampling.scoring import Evaluation
+from offbeat.sampling.evaluation import Evaluation
 from offbeat.settings import without_none
 
 SURFACE = Path(__file__).with_name("surface.txt")

@@ -10,9 +10,9 @@ from helpers import metrics
 import offbeat
 from offbeat.language import checks
 from offbeat.language.architectures import longest_sequence
-from offbeat.language.law import Law
 from offbeat.language.models import Recipe, open_model
-from offbeat.language.scoring import score
+from offbeat.language.sampling_params import SamplingParams
+from offbeat.language.scoring import score_completions
 
 TUNE = {
     "prompts": ["a", "bcd", "efghij"],
@@ -90,7 +90,9 @@ def test_a_model_whose_positions_count_padding_is_not_tuned_and_acts_on_each_pro
     assert policy.act_batch(prompts, max_new_tokens=5) == expected
 
     completions = [[5, 6, 7]] * 3
-    shared = score(checks.checked_halves(policy.model), [[8], [8], [9, 10, 11, 12]], completions, Law()).logp[0]
+    shared = score_completions(
+        checks.checked_causal_lm(policy.model), [[8], [8], [9, 10, 11, 12]], completions, SamplingParams()
+    ).logp[0]
     alone = network(input_ids=torch.tensor([[8, 5, 6]]), use_cache=False).logits[0].log_softmax(dim=1)
     torch.testing.assert_close(shared, alone[range(3), completions[0]], atol=1e-4, rtol=0)
 

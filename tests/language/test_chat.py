@@ -11,7 +11,7 @@ import pytest
 from helpers import metrics
 
 import offbeat
-from offbeat.language import playing
+from offbeat.language import batch_actor
 from offbeat.language.config import ImitationConfig
 from offbeat.language.examples import read_examples
 from offbeat.language.models import Recipe, open_model
@@ -67,8 +67,8 @@ def taught(with_template):
 @pytest.fixture
 def prompts_read(monkeypatch):
     """The ids of each prompt that is answered in an evaluation or by `act`."""
-    seen, sample = [], playing.sample
-    monkeypatch.setattr(playing, "sample", lambda *given: seen.extend(given[1]) or sample(*given))
+    seen, sample = [], batch_actor.sample
+    monkeypatch.setattr(batch_actor, "sample", lambda *given: seen.extend(given[1]) or sample(*given))
     return seen
 
 
@@ -238,7 +238,7 @@ def test_a_reply_is_parsed_for_rewards_if_the_tokenizer_says_how(with_template, 
     described = {"defaults": {"role": "assistant"}, "start_anchor": "a:", "fields": fields}
     model, seen = open_model(Recipe(with_template(response_template=described)), "cpu"), []
     prompts = tokenised(model, read_prompts([[QUESTION]]), 1)
-    rewards = playing.Reward("spy", lambda completions: seen.extend(completions), 1.0, ("completions",), 0)
-    done = playing.Completion(model.tokenizer(text + "</s>")["input_ids"], None, None, False)
-    playing.rewarded(model, [rewards], prompts, [done], None)
+    rewards = batch_actor.Reward("spy", lambda completions: seen.extend(completions), 1.0, ("completions",), 0)
+    done = batch_actor.Completion(model.tokenizer(text + "</s>")["input_ids"], None, None, False)
+    batch_actor.rewarded(model, [rewards], prompts, [done], None)
     assert seen == [[{"role": "assistant", **message}]]

@@ -34,7 +34,7 @@ def flat(gradients):
 
 
 def gradient(model, batch, **changes):
-    Learner(replace(CONFIG, **changes), model).learn(batch)
+    Learner(replace(CONFIG, **changes), model).update(batch)
     return flat(own.grad for own in model.trained().values())
 
 
@@ -81,7 +81,7 @@ def test_updates_do_not_depend_on_the_microbatch(model_of, shape, how):
     def after(microbatch):
         model = model_of(shape)
         changes = {"learning_rate": 3e-3, "kl_coef": 0.3, "correction": "seq_tis", "loss_normalisation": how}
-        metrics, _ = Learner(replace(CONFIG, microbatch=microbatch, **changes), model).learn(batch_of(model), 2)
+        metrics, _ = Learner(replace(CONFIG, microbatch=microbatch, **changes), model).update(batch_of(model), 2)
         return metrics, flat(own.grad for own in model.trained().values())
 
     (whole, expected), *others = map(after, (9, 1, 4))
@@ -97,7 +97,7 @@ def test_the_kl_is_to_the_starting_weights(model_of):
     learner = Learner(replace(CONFIG, kl_coef=1.0), model)
     for own in model.trained().values():
         own.data *= 0.5
-    metrics, _ = learner.learn(batch_of(model, np.zeros(9)))
+    metrics, _ = learner.update(batch_of(model, np.zeros(9)))
     gaps = torch.cat(
         [log_probs(start, *own) - log_probs(model, *own) for own in zip(PROMPTS, COMPLETIONS, strict=True)]
     )
@@ -111,11 +111,11 @@ def test_the_kl_is_to_the_starting_weights(model_of):
 def test_a_batch_with_nothing_to_teach_changes_nothing(model_of, fault):
     model = model_of("gpt2")
     learner = Learner(replace(CONFIG, learning_rate=0.01, mask_cut_off=True), model)
-    learner.learn(batch_of(model))  # so that Adam has momentum
+    learner.update(batch_of(model))  # so that Adam has momentum
     before = flat(model.trained().values()).detach()
     batch = batch_of(model, {"equal rewards": np.full(9, 0.1), "no rewards": np.full(9, np.nan)}.get(fault, REWARDS))
     if fault == "all masked":
         batch = replace(batch, completions=[own._replace(is_cut_off=True) for own in batch.completions])
-    metrics, logp_train = learner.learn(batch)
+    metrics, logp_train = learner.update(batch)
     assert np.isfinite([*metrics.values(), *np.concatenate(logp_train)]).all()
     assert torch.equal(flat(model.trained().values()), before)

@@ -7,13 +7,13 @@ from scipy import stats
 from tiny_models import SHAPES
 
 from offbeat.language import scoring
-from offbeat.language.forward import Halves
-from offbeat.language.fused import Fused
-from offbeat.language.law import Law
+from offbeat.language.causal_lm import CausalLM
 from offbeat.language.linear import calibrated
+from offbeat.language.local_engine import LocalEngine
+from offbeat.language.onnx_decoder import OnnxDecoder
 from offbeat.language.sampler import sample
-from offbeat.language.scoring import score
-from offbeat.language.twin import Twin
+from offbeat.language.sampling_params import SamplingParams
+from offbeat.language.scoring import score_completions
 
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [12], [20, 21, 22]]
 STOPS = list(range(30, 40))
@@ -25,15 +25,15 @@ def plainly(network, prompt, ids, temperature=1.0):
     return (logits / temperature).log_softmax(dim=1)[range(len(ids)), ids]
 
 
-def sampled(twin, law, length=8):
-    with twin.running() as reader:
-        done = sample(reader, PROMPTS, 8, length, STOPS, law, np.random.default_rng(0))
+def sampled(engine, sampling, length=8):
+    with engine.running() as reader:
+        done = sample(reader, PROMPTS, 8, length, STOPS, sampling, np.random.default_rng(0))
     return [prompt for prompt in PROMPTS for _ in range(8)], done
 
 
-def gaps(model, twin, temperature=1.0):
+def gaps(model, engine, temperature=1.0):
     with torch.no_grad():
-        pairs = zip(*sampled(twin, Law(temperature)), strict=True)
+        pairs = zip(*sampled(engine, SamplingParams(temperature)), strict=True)
         return np.concatenate(
             [plainly(model.network, a, b.ids, temperature).numpy() - b.logp_sampler for a, b in pairs]
         )
@@ -42,9 +42,9 @@ def gaps(model, twin, temperature=1.0):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_sampler_reports_the_tempered_law_whatever_the_padding_and_who_has_finished(model_of, shape):
     model = model_of(shape)
-    twin = Twin(model.network, "fp32", 7)
-    assert np.abs(gaps(model, twin, 0.7)).max() < 1e-4
-    _, done = sampled(twin, Law())
+    engine = LocalEngine(model.network, "fp32", 7)
+    assert np.abs(gaps(model, engine, 0.7)).max() < 1e-4
+    _, done = sampled(engine, SamplingParams())
     assert len({len(own.ids) for own in done}) > 3
     assert all(own.is_cut_off == (own.ids[-1] not in STOPS) and not set(own.ids[:-1]) & set(STOPS) for own in done)
 
@@ -54,7 +54,7 @@ def test_the_sampler_reports_the_tempered_law_whatever_the_padding_and_who_has_f
 def test_scores_and_their_gradients_equal_those_of_lone_sequences(model_of, monkeypatch, shape, prompts):
     monkeypatch.setattr(scoring, "LOGITS_A_CHUNK", 300)
     model, completions = model_of(shape), [[3, 4], [9, 8, 7, 6, 5, 4], [2]]
-    ours = score(Halves(model.network), prompts, completions, Law(1.3))
+    ours = score_completions(CausalLM(model.network), prompts, completions, SamplingParams(1.3))
     theirs = torch.cat([plainly(model.network, *pair, 1.3) for pair in zip(prompts, completions, strict=True)])
     torch.testing.assert_close(ours.logp[ours.mask], theirs, atol=1e-4, rtol=0)
     gradients = (torch.autograd.grad(own.sum(), list(model.trained().values())) for own in (ours.logp, theirs))
@@ -64,15 +64,15 @@ def test_scores_and_their_gradients_equal_those_of_lone_sequences(model_of, monk
 def test_logits_are_made_a_chunk_at_a_time_and_each_prompt_is_read_once(model_of, monkeypatch):
     monkeypatch.setattr(scoring, "LOGITS_A_CHUNK", 1000)
     model, logits, read = model_of("llama"), [], []
-    halves = Halves(model.network)
+    causal_lm = CausalLM(model.network)
     model.network.lm_head.register_forward_hook(lambda _, __, out: logits.append(out.numel()))
     model.network.model.embed_tokens.register_forward_hook(lambda _, ids, __: read.append(tuple(ids[0].shape)))
-    score(halves, [PROMPTS[0]] * 8, [[3] * 20] * 8, Law()).logp.sum().backward()
+    score_completions(causal_lm, [PROMPTS[0]] * 8, [[3] * 20] * 8, SamplingParams()).logp.sum().backward()
     assert 0 < max(logits) <= 1000
     assert read == [(1, 7), (8, 19)]
 
     read.clear()
-    done = sample(halves, PROMPTS, 8, 8, STOPS, Law(), np.random.default_rng(0))
+    done = sample(causal_lm, PROMPTS, 8, 8, STOPS, SamplingParams(), np.random.default_rng(0))
     assert read[0] == (3, 7)
     assert sum(rows for rows, _ in read[1:]) == sum(len(own.ids) - 1 for own in done)
 
@@ -104,11 +104,11 @@ def test_a_network_is_fused_only_where_that_gives_its_own_law(model_of, shape, c
     rng = torch.Generator().manual_seed(0)
     for own in model.network.parameters():  # a new model's biases are all 0, and its norms' weights 1
         own.data += 0.2 * torch.randn(own.shape, generator=rng) * (own.ndim == 1)
-    twin = Twin(model.network, "fp32", 7)
-    with twin.running() as reader:
-        assert isinstance(reader, Fused) == is_fused
-        (lone,) = sample(reader, [[12]], 1, 70, [], Law(), None)  # past the cache's first size
-    assert np.abs(gaps(model, twin)).max() < 1e-4
+    engine = LocalEngine(model.network, "fp32", 7)
+    with engine.running() as reader:
+        assert isinstance(reader, OnnxDecoder) == is_fused
+        (lone,) = sample(reader, [[12]], 1, 70, [], SamplingParams(), None)  # past the cache's first size
+    assert np.abs(gaps(model, engine)).max() < 1e-4
     assert plainly(model.network, [12], lone.ids).tolist() == pytest.approx(lone.logp_sampler, abs=1e-4)
 
 
@@ -119,34 +119,38 @@ def test_a_layer_of_another_kind_keeps_its_own_arithmetic(model_of):
 
     model = model_of("qwen3", rank=None)
     model.network.requires_grad_(False).model.layers[0].mlp.up_proj.__class__ = Doubled
-    assert np.abs(gaps(model, Twin(model.network, "fp32", 7))).max() < 1e-4
+    assert np.abs(gaps(model, LocalEngine(model.network, "fp32", 7))).max() < 1e-4
 
 
 def test_truncation_keeps_the_worked_sets():
     logits = torch.tensor([[0.1, 0.5, 0.15, 0.25]]).log()
-    assert Law(top_p=0.7).kept(logits).tolist() == [[False, True, False, True]]
-    assert Law(top_k=3).kept(logits).tolist() == [[False, True, True, True]]
-    assert Law(top_k=2, top_p=0.6).kept(logits).tolist() == [[False, True, False, False]]  # 0.5 of 0.75 is enough
-    assert Law(0.5, top_p=0.7).kept(logits).tolist() == [[False, True, False, False]]  # 0.25 of 0.345 is
+    assert SamplingParams(top_p=0.7).kept(logits).tolist() == [[False, True, False, True]]
+    assert SamplingParams(top_k=3).kept(logits).tolist() == [[False, True, True, True]]
+    assert SamplingParams(top_k=2, top_p=0.6).kept(logits).tolist() == [
+        [False, True, False, False]
+    ]  # 0.5 of 0.75 is enough
+    assert SamplingParams(0.5, top_p=0.7).kept(logits).tolist() == [[False, True, False, False]]  # 0.25 of 0.345 is
 
 
-@pytest.mark.parametrize("law", [Law(1.5), Law(2.0, top_k=3), Law(2.0, top_p=0.8)])
-def test_pairs_of_tokens_come_as_often_as_is_reported(model_of, law):
+@pytest.mark.parametrize("law", [SamplingParams(1.5), SamplingParams(2.0, top_k=3), SamplingParams(2.0, top_p=0.8)])
+def test_pairs_of_tokens_come_as_often_as_is_reported(model_of, sampling):
     model = model_of("llama", "ab")
-    done = sample(Halves(model.network), [[3, 4]], 4000, 2, [], law, np.random.default_rng(0))
+    done = sample(CausalLM(model.network), [[3, 4]], 4000, 2, [], sampling, np.random.default_rng(0))
     reported = {tuple(own.ids): np.exp(own.logp_sampler.sum(dtype=np.float64)) for own in done}
     counts = [sum(tuple(own.ids) == pair for own in done) for pair in reported]
     expected = np.array(list(reported.values()))
     assert expected.sum() == pytest.approx(1, abs=5e-3)
     assert stats.chisquare(counts, expected / expected.sum() * 4000).pvalue > 1e-3
-    assert (len(reported) < 20) == law.truncates
+    assert (len(reported) < 20) == sampling.truncates
 
 
 def test_the_trainer_renormalises_over_the_samplers_set_and_not_its_own(model_of):
-    model, law = model_of("llama"), Law(top_k=5)
-    prompts, done = sampled(Twin(model.network, "int8", 3, calibrated(model.network, PROMPTS)), law)
+    model, sampling = model_of("llama"), SamplingParams(top_k=5)
+    prompts, done = sampled(LocalEngine(model.network, "int8", 3, calibrated(model.network, PROMPTS)), sampling)
     with torch.no_grad():
-        ours = score(Halves(model.network), prompts, [own.ids for own in done], law, [own.kept for own in done]).logp
+        ours = score_completions(
+            CausalLM(model.network), prompts, [own.ids for own in done], sampling, [own.kept for own in done]
+        ).logp
         differing = 0
         for row, (prompt, own) in enumerate(zip(prompts, done, strict=True)):
             probs = model.network(input_ids=torch.tensor([prompt])).logits[0, -1].softmax(dim=0)
@@ -160,11 +164,11 @@ def test_the_trainer_renormalises_over_the_samplers_set_and_not_its_own(model_of
 @pytest.mark.parametrize(("precision", "least", "most"), [("fp32", 0, 1e-5), ("bf16", 1e-3, 0.06), ("int8", 1e-3, 0.1)])
 def test_every_sampler_stays_near_the_trainer_as_its_weights_move(model_of, shape, rank, precision, least, most):
     model = model_of(shape, rank=rank)
-    twin = Twin(model.network, precision, 7, calibrated(model.network, PROMPTS))
-    assert least <= np.abs(gaps(model, twin)).mean() < most
+    engine = LocalEngine(model.network, precision, 7, calibrated(model.network, PROMPTS))
+    assert least <= np.abs(gaps(model, engine)).mean() < most
     for own in model.trained().values():
         own.data = own.data + 0.05 * torch.randn(own.shape, generator=torch.Generator().manual_seed(own.numel()))
-    assert np.abs(gaps(model, twin)).mean() > 2 * most
-    twin.take_weights()
-    assert np.abs(gaps(model, twin)).mean() < most
+    assert np.abs(gaps(model, engine)).mean() > 2 * most
+    engine.take_weights()
+    assert np.abs(gaps(model, engine)).mean() < most
     assert all(own.dtype == torch.float32 for own in model.network.parameters())

@@ -13,7 +13,7 @@ from toys import Mimic
 import offbeat
 from offbeat.policies.compiled import CompiledActor
 from offbeat.policies.modules import ActorCritic
-from offbeat.policies.normaliser import Normaliser, features
+from offbeat.policies.normaliser import RunningMeanStd, features
 from offbeat.policies.policy import Policy
 from offbeat.policies.spec import initial_weights
 from offbeat.sampling.rollout import draw_noise
@@ -37,7 +37,7 @@ def test_first_weights_are_orthogonal_with_the_asked_gains():
 
 def test_running_moments_equal_those_of_all_the_rows():
     rows = np.random.default_rng(0).normal([1e9, 0, 5], [1, 1e-4, 0], (100, 3))
-    normaliser = Normaliser.identity(3)
+    normaliser = RunningMeanStd.identity(3)
     for chunk in np.split(rows, [1, 8, 60]):
         normaliser = normaliser.updated(chunk)
     np.testing.assert_allclose([normaliser.mean, normaliser.var], [rows.mean(0), rows.var(0)], rtol=1e-6, atol=1e-20)

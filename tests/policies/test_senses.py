@@ -15,15 +15,15 @@ from toys import Counter, Quiz
 
 import offbeat
 from offbeat.envs.atari import AtariSteps
-from offbeat.envs.layout import layout_of
-from offbeat.envs.sources import open_envs, source_of
-from offbeat.policies.senses import Preprocessing, Senses
-from offbeat.sampling.scene import Scene
+from offbeat.envs.layout import make_layout
+from offbeat.envs.sources import make_env_source, make_vec_env
+from offbeat.policies.preprocessing import ObsPreprocessor, Preprocessing
+from offbeat.sampling.transformed_env import TransformedEnv
 
 
 def seen(space, values, **preprocessing):
-    senses = Senses(layout_of(space, "observation"), Preprocessing(**preprocessing))
-    return senses.see([values[None]], None, np.ones(1, bool))[0][0, 0]
+    preprocessor = ObsPreprocessor(make_layout(space, "observation"), Preprocessing(**preprocessing))
+    return preprocessor.see([values[None]], None, np.ones(1, bool))[0][0, 0]
 
 
 def test_every_form_of_an_image_becomes_the_same_bytes():
@@ -47,8 +47,8 @@ def test_stacks_never_reach_into_another_episode(mode):
     factory = partial(Counter, length=3)
     env = factory if mode is None else SyncVectorEnv([factory], autoreset_mode=mode)
     spec = replace(spec_of(Counter.observation_space, Counter.action_space), preprocessing=Preprocessing(frames=3))
-    with closing(open_envs(source_of(env), 1, 0)) as envs:
-        scene, acted_on, finals = Scene(envs, spec, "it"), [], []
+    with closing(make_vec_env(make_env_source(env), 1, 0)) as envs:
+        scene, acted_on, finals = TransformedEnv(envs, spec, "it"), [], []
         while len(finals) < 2:
             before, step = scene.seen[0].ravel().tolist(), scene.step([np.zeros(1, int)])
             acted_on += [] if step.idle else [before]

@@ -14,8 +14,8 @@ from helpers import ROOT, SMALL, assert_same_weights, metrics, settings_of
 from toys import Counter, Quiz, Spaces, toy
 
 import offbeat
-from offbeat.envs.sources import probe, source_of
-from offbeat.policies.shaping import new_spec, with_own_encoder
+from offbeat.envs.sources import make_env_source, probe_env
+from offbeat.policies.building import new_spec, with_custom_encoder
 from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.defaults import resolve
 from offbeat.ppo.learner import Learner
@@ -35,10 +35,10 @@ of_every_kind = pytest.mark.parametrize(("quiz", "settings"), KINDS.values(), id
 
 
 def updates_of(env, count=3, encoder=None, **settings):
-    source, config = source_of(env), PPOConfig(workers=0, envs=2, rollout_steps=11, **settings)
-    found = probe(source, seeks_masks=True)
+    source, config = make_env_source(env), PPOConfig(workers=0, envs=2, rollout_steps=11, **settings)
+    found = probe_env(source, seeks_masks=True)
     spec = replace(new_spec(config, found.obs, found.action, is_atari=False), uses_masks=found.has_masks)
-    spec = with_own_encoder(spec, encoder, 0)
+    spec = with_custom_encoder(spec, encoder, 0)
     config = resolve(config, source, spec, None)
     with closing(Learner(config, spec)) as learner, closing(Pipeline(config, source, spec, 0)) as pipeline:
         for _ in range(count):
@@ -52,7 +52,7 @@ def test_the_learner_sees_what_the_sampler_saw(quiz, settings, mode):
     still = {"learning_rate": 0.0, "critic_learning_rate": 0.1, "normalise_obs": False, "actor_gain": 1.0}
     for learner, rollout in updates_of(env, correction="token", sequence_length=2, **still, **settings):
         np.testing.assert_allclose(learner.prepare(rollout).batch.weights, 1, atol=1e-4)
-        assert learner.learn(rollout)[0]["kl"] < 1e-8  # in shuffled pieces too
+        assert learner.update(rollout)[0]["kl"] < 1e-8  # in shuffled pieces too
         assert rollout.obs[-1].dtype == np.uint8
 
 
@@ -181,7 +181,7 @@ def test_images_are_recognised_in_data_without_an_environment():
     shown = np.arange(40) % 2
     pixels = np.zeros((40, 3, 16, 16), np.uint8) + (200 * shown).astype(np.uint8)[:, None, None, None]
     policy = offbeat.load(offbeat.clone({"obs": pixels, "action": shown}, steps=30, progress=False))
-    assert len(policy.spec.senses.pictures) == 1
+    assert len(policy.spec.preprocessor.image_fields) == 1
     assert policy.act_batch(pixels)[0].tolist() == shown.tolist()
 
 

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 from offbeat.policies import heads
-from offbeat.policies.inputs import Inputs
-from offbeat.ppo.autograd import TorchEngine
-from offbeat.ppo.contract import ACTOR_STATS, Batch, Demonstrations, Descent, Plan, Reference
-from offbeat.ppo.fused import FusedEngine
+from offbeat.policies.inputs import NetworkInputs
+from offbeat.ppo.engine import ACTOR_STATS, Batch, Demonstrations, Descent, Plan, Reference
+from offbeat.ppo.fused_engine import FusedEngine
+from offbeat.ppo.torch_engine import TorchEngine
 
 on_both_engines = pytest.mark.parametrize("engine", [FusedEngine, TorchEngine])
 UNCLIPPED = Descent(1e-3, 1e9)
@@ -54,7 +54,7 @@ def make_batch(spec, weights, rng, rows=12, masked=True, held=True, shown=5):
 
     features, actions, masks, logp = play(rows)
     batch = Batch(
-        Inputs(features),
+        NetworkInputs(features),
         actions,
         logp + floats(rows, scale=0.3),
         floats(rows),
@@ -67,7 +67,9 @@ def make_batch(spec, weights, rng, rows=12, masked=True, held=True, shown=5):
         batch = replace(batch, reference=reference)
     if shown:
         features, actions, masks, _ = play(shown)
-        batch = replace(batch, demonstrations=Demonstrations(Inputs(features), actions, abs(floats(shown)), masks))
+        batch = replace(
+            batch, demonstrations=Demonstrations(NetworkInputs(features), actions, abs(floats(shown)), masks)
+        )
     return batch
 
 
@@ -180,7 +182,7 @@ def coin(logp_train, advantages):
     spec, rows = make_spec(0, [2], hidden=()), len(advantages)
     weights = random_weights(spec, np.random.default_rng(0), scale=0)
     arrays = np.zeros((rows, 3)), np.zeros((rows, 1)), logp_train, advantages, np.full(rows, 3), np.ones(rows)
-    return spec, weights, Batch(Inputs(np.float32(arrays[0])), *map(np.float32, arrays[1:]))
+    return spec, weights, Batch(NetworkInputs(np.float32(arrays[0])), *map(np.float32, arrays[1:]))
 
 
 @on_both_engines

@@ -13,7 +13,7 @@ from helpers import SMALL, assert_same_weights, metrics, settings_of, spec_of, w
 from toys import Counter, Faulty
 
 import offbeat
-from offbeat.envs.sources import source_of
+from offbeat.envs.sources import make_env_source
 from offbeat.ppo import gae, vtrace
 from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.defaults import resolve
@@ -57,7 +57,7 @@ def test_vtrace_settles_on_the_value_of_the_truncated_policy():
 
 def prepared_with(gaps, **settings):
     """One environment's 7 steps in episodes of 3, as if the sampler had given them `gaps` less log-probability."""
-    source, spec = source_of(partial(Counter, length=3)), spec_of(Counter.observation_space, Counter.action_space)
+    source, spec = make_env_source(partial(Counter, length=3)), spec_of(Counter.observation_space, Counter.action_space)
     raw = {"normalise_advantages": False, "scale_rewards": False, "critic_gain": 0.0, "gamma": 1.0, "gae_lambda": 1.0}
     config = resolve(PPOConfig(envs=1, workers=0, rollout_steps=7, lag=1, **raw, **settings), source, spec, None)
     with closing(Learner(config, spec)) as learner, closing(Pipeline(config, source, spec, 0)) as pipeline:

@@ -12,12 +12,12 @@ from helpers import SMALL, metrics, spec_of
 from toys import Counter, Mimic, Timeless
 
 import offbeat
-from offbeat.envs.sources import source_of
+from offbeat.envs.sources import make_env_source
 from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.defaults import resolve
 from offbeat.ppo.learner import Learner
-from offbeat.sampling.local import Assignment, LocalSampler
-from offbeat.sampling.rollout import Request, draw_noise
+from offbeat.sampling.local import LocalSampler, SamplerSpec
+from offbeat.sampling.rollout import RolloutRequest, draw_noise
 
 in_every_mode = pytest.mark.parametrize("mode", [None, *AutoresetMode])
 
@@ -27,15 +27,15 @@ def in_mode(factory, mode):
 
 
 def learner_and_rollouts(env, probe, **settings):
-    source, spec = source_of(env), spec_of(probe.observation_space, probe.action_space)
+    source, spec = make_env_source(env), spec_of(probe.observation_space, probe.action_space)
     config = resolve(PPOConfig(envs=2, workers=0, **settings), source, spec, None)
     with (
         closing(Learner(config, spec)) as learner,
-        closing(LocalSampler(Assignment(source, spec, 0, range(2), 2))) as sampler,
+        closing(LocalSampler(SamplerSpec(source, spec, 0, range(2), 2))) as sampler,
     ):
         for seed in range(3):
             noise = draw_noise(spec.action, 23, 2, np.random.default_rng(seed))
-            sampler.submit(Request(learner.weights, learner.normaliser, learner.updates, noise, 0))
+            sampler.submit(RolloutRequest(learner.weights, learner.normaliser, learner.updates, noise, 0))
             yield learner, sampler.collect()
 
 
@@ -86,7 +86,7 @@ def test_on_policy_the_first_ratio_is_one(engine, factory):
         np.testing.assert_allclose(batch.logp_train, rollout.logp_sampler.ravel(), atol=2e-5)
         assert (batch.advantages.mean(), batch.advantages.std()) == pytest.approx((0, 1), abs=1e-5)
         assert rollout.version == learner.updates
-        learner.learn(rollout)
+        learner.update(rollout)
 
 
 def test_the_raw_sample_is_kept_for_its_log_probability():

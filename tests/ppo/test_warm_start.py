@@ -87,10 +87,12 @@ def test_resuming_keeps_the_choice_and_goes_on_from_the_learner(teacher):
     run = offbeat.train(Ledge, init=clone, steps=1024, envs=2, **QUICK)
     shutil.rmtree(clone)
     policy, steps_taken = (run.run / "policy.safetensors").read_bytes(), Ledge.steps_taken
-    learned = storage.under("weights.", storage.load_tensors(run.run / "checkpoint.safetensors")[0])
+    learned = storage.without_prefix("weights.", storage.load_tensors(run.run / "checkpoint.safetensors")[0])
     assert comparison_of(offbeat.resume(run, env=Ledge, progress=False)) == comparison_of(run)
     assert (run.run / "policy.safetensors").read_bytes() == policy and Ledge.steps_taken == steps_taken
-    assert_same_weights(storage.under("weights.", storage.load_tensors(run.run / "checkpoint.safetensors")[0]), learned)
+    assert_same_weights(
+        storage.without_prefix("weights.", storage.load_tensors(run.run / "checkpoint.safetensors")[0]), learned
+    )
     assert not np.array_equal(learned["actor.layers.1.bias"], actor_of(teacher)["actor.layers.1.bias"])
 
     assert not comparison_of(offbeat.resume(run, env=Slope, steps=6000, progress=False))["keeps_start"]
@@ -156,7 +158,7 @@ def test_a_format_1_run_is_compared_once_it_goes_on():
     for _ in range(2):
         assert comparison_of(offbeat.resume(run, env="sim.py:Cue", progress=False)) is None
     assert comparison_of(offbeat.resume(run, env="sim.py:Cue", steps=128, progress=False))["episodes"] == 20
-    kept = storage.under("start.", storage.load_tensors(run / "checkpoint.safetensors")[0])
+    kept = storage.without_prefix("start.", storage.load_tensors(run / "checkpoint.safetensors")[0])
     np.testing.assert_array_equal(kept["actor.layers.0.weight"], start.weights["actor.layers.0.weight"])
 
 

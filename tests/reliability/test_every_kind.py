@@ -27,8 +27,8 @@ from mishaps import (
 import offbeat
 from offbeat import storage
 from offbeat.formats import FORMAT_VERSION
-from offbeat.sampling import scoring
-from offbeat.sentry import sentry
+from offbeat.sampling import evaluation
+from offbeat.timeouts import call_timeout
 
 
 def contents():
@@ -103,7 +103,7 @@ def test_a_last_evaluation_that_was_cut_short_is_made_on_resuming(kind, cli, mon
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(scoring, "summary", interrupted)
+        patch.setattr(evaluation, "summary", interrupted)
         assert cli(*command(kind, 1)).status == 130
     assert saved_steps() == KINDS[kind][1] and not Path("run/best.safetensors").exists()
     result = offbeat.resume("run", progress=False)
@@ -180,7 +180,7 @@ def test_a_hang_is_not_hidden_by_the_users_own_except():
         with contextlib.suppress(BaseException):
             time.sleep(600)
 
-    with sentry("It", 0.2) as watched, pytest.raises(offbeat.RunError, match="It has not answered"):
+    with call_timeout("It", 0.2) as watched, pytest.raises(offbeat.RunError, match="It has not answered"):
         watched(careless)()
 
 

@@ -16,12 +16,12 @@ from offbeat.auditing.arrays import rows_of
 from offbeat.auditing.padding import find_padding, without_padding
 from offbeat.auditing.parts import Part, parts_of
 from offbeat.auditing.token_columns import holds_token_columns
-from offbeat.data.blocks import Block, canonical
-from offbeat.data.folders import distinct_files, some_of
+from offbeat.data.blocks import Block, canonical_name
+from offbeat.data.folders import abbreviate_names, distinct_files
 from offbeat.data.tables import EmptyTable, is_hidden, is_table, read_blocks
 from offbeat.errors import InputError, memory_explained, notify
 from offbeat.mismatch.fingerprints import ROUNDING_ABOVE_ZERO
-from offbeat.mismatch.paired import Paired
+from offbeat.mismatch.paired import PairedLogprobs
 from offbeat.redaction import redacted
 from offbeat.runs.folder import RunFolder
 
@@ -33,7 +33,7 @@ within_memory = memory_explained(InputError, "The log-probabilities do not fit i
 @dataclass(frozen=True)
 class Dump:
     name: str
-    paired: Paired
+    paired: PairedLogprobs
     firsts: list[int]
     """The number of each part's first sequence."""
     origins: list[Block]
@@ -58,9 +58,9 @@ def read_dump(name: str | os.PathLike) -> Dump:
     return _joined(str(path), _parts_of_folder(path) if path.is_dir() else _parts_of_file(path))
 
 
-def dump_of_arrays(arrays: Mapping[str, Any]) -> Dump:
+def dump_from_arrays(arrays: Mapping[str, Any]) -> Dump:
     """`arrays` has a dump's field names, and for each a padded array or a list of rows."""
-    named = {canonical(name): value for name, value in arrays.items() if value is not None}
+    named = {canonical_name(name): value for name, value in arrays.items() if value is not None}
     per_token = {*fields.SAMPLER, *fields.TRAINER, *fields.MASKS}
     columns = {name: rows_of(name, value) if name in per_token else None for name, value in named.items()}
     sizes = {name: len(rows) for name, rows in columns.items() if rows is not None}
@@ -88,7 +88,7 @@ def _with_token_columns(columns: Mapping[str, Any], arrays: Mapping[str, Any]) -
     return Block("the arrays", "row", [0], {**columns, **layout})
 
 
-def files_in(folder: Path) -> list[Path]:
+def list_files(folder: Path) -> list[Path]:
     """At any depth, but for hidden ones. A link to a folder is listed, and not followed."""
     entries = (entry for entry in sorted(folder.rglob("*")) if entry.is_symlink() or not entry.is_dir())
     return [entry for entry in entries if not any(is_hidden(Path(name)) for name in entry.relative_to(folder).parts)]
@@ -101,7 +101,7 @@ def _parts_of_file(path: Path) -> Iterator[Part]:
 
 
 def _parts_of_folder(folder: Path) -> Iterator[Part]:
-    files = files_in(folder)
+    files = list_files(folder)
     tables = {file for file in files if is_table(file)}
     skipped = [file for file in files if file not in tables and file.suffix.lower() != ".html"]  # an audit's own page
     has_logprobs = False
@@ -116,7 +116,7 @@ def _parts_of_folder(folder: Path) -> Iterator[Part]:
         except fields.NoLogProbs:
             skipped.append(file)
         yield from parts
-    names = some_of([str(file.relative_to(folder)) for file in sorted(skipped)])
+    names = abbreviate_names([str(file.relative_to(folder)) for file in sorted(skipped)])
     if not has_logprobs:
         others = f" It has {names}; audit one by its name to hear what it lacks." if skipped else ""
         raise InputError(f"{folder} holds no file with paired log-probabilities. offbeat.Recorder saves them.{others}")
@@ -130,7 +130,7 @@ def _joined(name: str, all_parts: Iterable[Part]) -> Dump:
         raise InputError(f"There are no tokens in {name}: every sequence is empty or masked.")
     origins, steps = [part.origin for part in parts], np.concatenate([part.steps for part in parts])
     firsts = [0, *itertools.accumulate(len(part.lengths) for part in parts[:-1])]
-    paired = Paired(
+    paired = PairedLogprobs(
         np.concatenate([part.logp_train for part in parts]),
         np.concatenate([part.logp_sampler for part in parts]),
         np.concatenate([part.lengths for part in parts]),

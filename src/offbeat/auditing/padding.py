@@ -4,7 +4,7 @@ import numpy as np
 
 from offbeat.auditing.parts import Part, masked_part
 from offbeat.errors import notify
-from offbeat.mismatch.paired import Paired
+from offbeat.mismatch.paired import PairedLogprobs
 
 _TELLING_RUNS = (4, 16, 64, 256)
 _SHARE_PADDED = 0.1
@@ -12,7 +12,7 @@ _SHARE_PADDED = 0.1
 _SHARE_AS_LONG_AS_THE_LAST = 0.7
 
 
-def find_padding(paired: Paired, name: str) -> np.ndarray | None:
+def find_padding(paired: PairedLogprobs, name: str) -> np.ndarray | None:
     """Which tokens are padding, if any: runs of one value, on both sides, that fill sequences up to a common length."""
     lengths = paired.lengths
     if len(lengths) < 2 or np.mean(lengths[1:] == lengths[:-1]) < _SHARE_AS_LONG_AS_THE_LAST:
@@ -54,7 +54,7 @@ def without_padding(parts: list[Part], is_padding: np.ndarray) -> list[Part]:
     ]
 
 
-def _usual_edge_value(paired: Paired) -> np.float64 | None:
+def _usual_edge_value(paired: PairedLogprobs) -> np.float64 | None:
     """The value that both sides most often repeat at a sequence's start or end, if enough sequences have it."""
     is_long = paired.lengths >= min(_TELLING_RUNS)
     firsts, lasts = paired.starts[is_long], (paired.starts + paired.lengths - 1)[is_long]

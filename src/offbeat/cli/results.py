@@ -6,8 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from offbeat.pages.markup import counted, percent, readable
-from offbeat.pages.plain import plain_table, printable
+from offbeat.pages.markup import format_count, format_number, format_percent
+from offbeat.pages.terminal import escape_controls, terminal_table
 
 if TYPE_CHECKING:
     from offbeat.auditing.result import Audit
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from offbeat.commands.recording import Recording
     from offbeat.mismatch.calculator import Costs
     from offbeat.runs.result import Result
-    from offbeat.sampling.scoring import Evaluation
+    from offbeat.sampling.evaluation import Evaluation
 
 Told = tuple[dict[str, Any], str]
 
@@ -38,7 +38,7 @@ def training(result: "Result") -> Told:
 def _training_lines(run: "Result") -> Iterator[str]:
     from offbeat.runs import warm_start
 
-    yield f"{_shown(run.run)}: {', '.join([counted(run.steps, 'step'), *_outcomes(run)])}"
+    yield f"{_shown(run.run)}: {', '.join([format_count(run.steps, 'step'), *_outcomes(run)])}"
     if comparison := run.details.get(warm_start.KEY):
         finding = warm_start.verdict(warm_start.StartComparison(**comparison))
         yield f"  {finding.title} {finding.detail}"
@@ -46,18 +46,18 @@ def _training_lines(run: "Result") -> Iterator[str]:
 
 def _outcomes(run: "Result") -> Iterator[str]:
     """Each kind of run is known by its details."""
-    details, mean = run.details, readable(run.mean_return)
+    details, mean = run.details, format_number(run.mean_return)
     if "validation_loss" in details:
         loss = details["validation_loss"]
-        yield "nothing held out" if loss is None else f"validation loss {readable(loss)}"
+        yield "nothing held out" if loss is None else f"validation loss {format_number(loss)}"
         if run.mean_return is not None:
             yield f"mean return {mean}"
     elif "model" in details:
         yield "no reward was given" if run.mean_return is None else f"mean reward {mean}"
         if details.get("eval_return") is not None:
-            yield f"{readable(details['eval_return'])} on held-out prompts"
+            yield f"{format_number(details['eval_return'])} on held-out prompts"
     elif "updates" in details and not run.steps:
-        yield f"{counted(details['updates'], 'update')} on the replay"
+        yield f"{format_count(details['updates'], 'update')} on the replay"
     elif run.mean_return is None:
         yield "no episode of the task policy ended" if "updates" in details else "no episode ended"
     else:
@@ -65,24 +65,24 @@ def _outcomes(run: "Result") -> Iterator[str]:
 
 
 def evaluation(result: "Evaluation") -> Told:
-    text = f"Mean return {readable(result.mean_return)}"
+    text = f"Mean return {format_number(result.mean_return)}"
     if result.ci95 is not None:
-        text += f" (95% interval {readable(result.ci95[0])} to {readable(result.ci95[1])})"
-    text += f" over {counted(result.episodes, 'episode')} of mean length {readable(result.mean_length)}"
+        text += f" (95% interval {format_number(result.ci95[0])} to {format_number(result.ci95[1])})"
+    text += f" over {format_count(result.episodes, 'episode')} of mean length {format_number(result.mean_length)}"
     if result.success_rate is not None:
-        text += f"; {percent(result.success_rate)} succeeded"
+        text += f"; {format_percent(result.success_rate)} succeeded"
     return asdict(result), text
 
 
 def recording(result: "Recording") -> Told:
-    size = f"{counted(result.episodes, 'episode')}, {counted(result.steps, 'step')}"
-    return asdict(result), f"{_shown(result.path)}: {size}, mean return {readable(result.mean_return)}"
+    size = f"{format_count(result.episodes, 'episode')}, {format_count(result.steps, 'step')}"
+    return asdict(result), f"{_shown(result.path)}: {size}, mean return {format_number(result.mean_return)}"
 
 
 def export(result: "Export") -> Told:
     sides = {"Input": result.inputs, "Output": result.outputs}
     rows = [[side, name, form] for side, own in sides.items() for name, form in own.items()]
-    return asdict(result), f"{_shown(result.path)}\n{plain_table(['', 'Name', 'Type and shape'], rows)}"
+    return asdict(result), f"{_shown(result.path)}\n{terminal_table(['', 'Name', 'Type and shape'], rows)}"
 
 
 def page(path: Path) -> Told:
@@ -90,9 +90,9 @@ def page(path: Path) -> Told:
 
 
 def audit(result: "Audit") -> Told:
-    from offbeat.auditing.telling import as_text
+    from offbeat.auditing.report import format_audit
 
-    return asdict(result), as_text(result)
+    return asdict(result), format_audit(result)
 
 
 def costs(result: "Costs") -> Told:
@@ -107,9 +107,9 @@ def costs(result: "Costs") -> Told:
         else "--out FILE.html also plots sweeps over mismatch, length and C."
     )
     return fields | {"report": result.report}, "\n\n".join(
-        [textwrap.fill(result.caption(), 100), plain_table(*result.table()), plots]
+        [textwrap.fill(result.caption(), 100), terminal_table(*result.table()), plots]
     )
 
 
 def _shown(path: Path | str) -> str:
-    return printable(str(path))
+    return escape_controls(str(path))

@@ -12,23 +12,23 @@ from torch import Tensor, nn
 
 from offbeat import storage
 from offbeat.cloning.config import CloneConfig
-from offbeat.cloning.learner import Learner, Lesson
+from offbeat.cloning.learner import Learner, SupervisedTask
 from offbeat.cloning.loop import Course, run_rounds
 from offbeat.cloning.rows import Rows, fit_normaliser, fit_of, prepare
-from offbeat.data.demos.reading import Demos
-from offbeat.data.demos.seeing import Sight
+from offbeat.data.demos.frame_stack import FrameStackView
+from offbeat.data.demos.reading import OfflineDataset
 from offbeat.envs.sources import EnvSource
 from offbeat.host import keep_freed_memory
-from offbeat.policies.inputs import Embed, Inputs
-from offbeat.policies.modules import ActorCritic, threads_for, usable_device
-from offbeat.policies.normaliser import Normaliser
+from offbeat.policies.inputs import Embed, NetworkInputs
+from offbeat.policies.modules import ActorCritic, limit_threads, usable_device
+from offbeat.policies.normaliser import RunningMeanStd
 from offbeat.policies.policy import Policy
 from offbeat.policies.spec import LOG_STD, TRUNK, PolicySpec, initial_weights, with_actions_mapped
-from offbeat.policies.trunk import embedded
+from offbeat.policies.trunk import embed_in_batches
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.journal import Watch
 from offbeat.runs.result import Result
-from offbeat.sampling.scoring import score
+from offbeat.sampling.evaluation import evaluate_policy
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
 
@@ -43,7 +43,7 @@ _ROWS_A_PASS, _IMAGES_A_PASS = 8192, 256
 def run_cloning(
     folder: RunFolder,
     config: CloneConfig,
-    demos: Demos,
+    demos: OfflineDataset,
     spec: PolicySpec,
     start: Policy | None,
     source: EnvSource | None,
@@ -52,14 +52,20 @@ def run_cloning(
     """Train from the folder's checkpoint, or from `start` or fresh weights if it has none."""
     assert config.effective_batch is not None
     checkpoint, metadata = folder.read_checkpoint(), folder.read_config()["metadata"]
-    if spec.senses.pictures:
+    if spec.preprocessor.image_fields:
         keep_freed_memory()
-    sight = Sight(demos, spec.senses)
-    normaliser = _normaliser(config, demos, sight, start, checkpoint[0] if checkpoint else None)
+    stacked_view = FrameStackView(demos, spec.preprocessor)
+    normaliser = _normaliser(config, demos, stacked_view, start, checkpoint[0] if checkpoint else None)
     rows = prepare(
-        demos, sight, normaliser, config.sequence_length if spec.memory else None, has_true_bounds=not spec.is_inferred
+        demos,
+        stacked_view,
+        normaliser,
+        config.sequence_length if spec.memory else None,
+        has_true_bounds=not spec.is_inferred,
     )
-    first = _first_weights(config, spec, rows, start) | storage.under("fixed.", checkpoint[0] if checkpoint else {})
+    first = _first_weights(config, spec, rows, start) | storage.without_prefix(
+        "fixed.", checkpoint[0] if checkpoint else {}
+    )
     lesson = _lesson(config, spec, rows, first)
     trained_as = _trained_names(lesson.module)
 
@@ -71,28 +77,28 @@ def run_cloning(
     def write(learner: Learner, provenance: dict[str, Any]) -> dict[str, Any]:
         policy = policy_of(learner)
         policy.save(folder.policy, provenance)
-        return {"account": demos.account, **fit_of(policy, rows, demos.action_names)}
+        return {"account": demos.summary, **fit_of(policy, rows, demos.action_names)}
 
     def play(learner: Learner, seed: int) -> float:
         assert source is not None
-        return score(policy_of(learner), source, config.eval_episodes, seed).mean_return
+        return evaluate_policy(policy_of(learner), source, config.eval_episodes, seed).mean_return
 
-    constants = storage.prefixed("normaliser.", normaliser.tensors() if normaliser else {})
+    constants = storage.with_prefix("normaliser.", normaliser.tensors() if normaliser else {})
     # An encoder's buffers and frozen weights, which the one that is given on resuming need not share.
     fixed = {name: own for name, own in first.items() if name.startswith(TRUNK) and name not in trained_as}
-    constants |= storage.prefixed("fixed.", fixed)
+    constants |= storage.with_prefix("fixed.", fixed)
     parameters = sum(values.size for name, values in first.items() if name.startswith("actor."))
-    pixels = sum(math.prod(picture.shape) for picture in spec.senses.pictures)
-    with threads_for((parameters + _WORK_A_PIXEL * pixels) * (config.microbatch or config.effective_batch)):
+    pixels = sum(math.prod(picture.shape) for picture in spec.preprocessor.image_fields)
+    with limit_threads((parameters + _WORK_A_PIXEL * pixels) * (config.microbatch or config.effective_batch)):
         course = Course(lesson, write, source, play, demos.fingerprint(), demos.counts, constants)
         return run_rounds(folder, config, course, checkpoint, watch)
 
 
-def _lesson(config: CloneConfig, spec: PolicySpec, rows: Rows, weights: Tensors) -> Lesson:
+def _lesson(config: CloneConfig, spec: PolicySpec, rows: Rows, weights: Tensors) -> SupervisedTask:
     device = usable_device(config.device)
     actor = ActorCritic(spec, weights).to(device).actor
 
-    def losses_at(inputs: Inputs, at: np.ndarray) -> Tensor:
+    def losses_at(inputs: NetworkInputs, at: np.ndarray) -> Tensor:
         actions, clipped, masks = (
             None if own is None else torch.from_numpy(own.take(at, axis=0)).to(device)
             for own in (rows.actions, rows.clipped, rows.masks)
@@ -101,33 +107,37 @@ def _lesson(config: CloneConfig, spec: PolicySpec, rows: Rows, weights: Tensors)
         return -actor.distribution(actor.embed(inputs), masks).log_prob(actions, clipped)
 
     special: dict[str, Any] = {"rate_factors": {"log_std": LOG_STD_RATE_FACTOR}, "floors": {"log_std": LOWEST_LOG_STD}}
-    a_pass = _IMAGES_A_PASS if spec.senses.pictures else _ROWS_A_PASS
-    lesson = Lesson(
+    a_pass = _IMAGES_A_PASS if spec.preprocessor.image_fields else _ROWS_A_PASS
+    lesson = SupervisedTask(
         actor, lambda at: losses_at(rows.inputs(at), at), rows.weights, rows.train, rows.validation, a_pass, **special
     )
     return (
         lesson
         if actor.trunk is None or not spec.memory
-        else _in_pieces(lesson, rows, losses_at, partial(embedded, actor.trunk, device=device), spec.memory)
+        else _in_pieces(lesson, rows, losses_at, partial(embed_in_batches, actor.trunk, device=device), spec.memory)
     )
 
 
 def _in_pieces(
-    lesson: Lesson, rows: Rows, losses_at: Callable[[Inputs, np.ndarray], Tensor], embed: Embed, width: int
-) -> Lesson:
+    lesson: SupervisedTask,
+    rows: Rows,
+    losses_at: Callable[[NetworkInputs, np.ndarray], Tensor],
+    embed: Embed,
+    width: int,
+) -> SupervisedTask:
     """The same loss, with pieces of episodes for rows. The memory before each is worked out anew for every round."""
-    pieces = rows.pieces
-    assert pieces is not None
-    memory, mean_length = np.zeros((len(pieces.lengths), width), np.float32), float(pieces.lengths.mean())
-    totals = np.add.reduceat(rows.weights[pieces.order], pieces.starts)
+    chunks = rows.chunks
+    assert chunks is not None
+    memory, mean_length = np.zeros((len(chunks.lengths), width), np.float32), float(chunks.lengths.mean())
+    totals = np.add.reduceat(rows.weights[chunks.order], chunks.starts)
 
     def losses_of(part: np.ndarray) -> Tensor:
-        at, owners = pieces.rows(part), np.repeat(np.arange(len(part)), pieces.lengths[part])
-        losses = losses_at(pieces.inputs(part, rows.inputs, memory), at)
+        at, owners = chunks.rows(part), np.repeat(np.arange(len(part)), chunks.lengths[part])
+        losses = losses_at(chunks.inputs(part, rows.inputs, memory), at)
         shares = torch.from_numpy(rows.weights[at] / totals[part][owners].clip(1e-30)).to(losses.device)
         return losses.new_zeros(len(part)).index_add(0, torch.from_numpy(owners).to(losses.device), shares * losses)
 
-    train, validation = (np.flatnonzero(np.isin(pieces.first_rows, own)) for own in (rows.train, rows.validation))
+    train, validation = (np.flatnonzero(np.isin(chunks.first_rows, own)) for own in (rows.train, rows.validation))
     return replace(
         lesson,
         losses_of=losses_of,
@@ -136,7 +146,7 @@ def _in_pieces(
         validation=validation,
         rows_a_pass=max(1, int(lesson.rows_a_pass / mean_length)),
         rows_a_unit=mean_length,
-        refresh=partial(pieces.recall, embed, rows.inputs, memory),
+        refresh=partial(chunks.unroll, embed, rows.inputs, memory),
     )
 
 
@@ -156,11 +166,15 @@ def _first_weights(config: CloneConfig, spec: PolicySpec, rows: Rows, start: Pol
 
 
 def _normaliser(
-    config: CloneConfig, demos: Demos, sight: Sight, start: Policy | None, saved: Tensors | None
-) -> Normaliser | None:
+    config: CloneConfig,
+    demos: OfflineDataset,
+    stacked_view: FrameStackView,
+    start: Policy | None,
+    saved: Tensors | None,
+) -> RunningMeanStd | None:
     if saved is not None:
-        moments = storage.under("normaliser.", saved)
-        return Normaliser.from_tensors(moments) if moments else None
+        moments = storage.without_prefix("normaliser.", saved)
+        return RunningMeanStd.from_tensors(moments) if moments else None
     if start is not None:
         return start.normaliser
-    return fit_normaliser(demos, sight) if config.normalise_obs else None
+    return fit_normaliser(demos, stacked_view) if config.normalise_obs else None

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from offbeat import storage
 from offbeat.cloning.config import EpochConfig
 from offbeat.cloning.descent import Batching, descend, plan_batches, weighted_sum
-from offbeat.policies.tensors import adam_state, arrays_of, load_into, restore_adam
+from offbeat.policies.tensors import adam_state, copy_into, restore_adam, to_numpy
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
 
@@ -22,7 +22,7 @@ ROUNDS_BEFORE_HALVING = 3
 
 
 @dataclass(frozen=True)
-class Lesson:
+class SupervisedTask:
     """A network, and the rows that it is to learn from."""
 
     module: nn.Module
@@ -44,7 +44,7 @@ class Lesson:
 
 
 @dataclass(frozen=True)
-class Plateau:
+class EarlyStopping:
     """Early stopping: how long the loss has failed to fall, and what that has done to the rate."""
 
     best: float = math.inf
@@ -54,18 +54,20 @@ class Plateau:
     stale_rounds: int = 0
     rate_factor: float = 1.0
 
-    def after(self, loss: float, step: int) -> "Plateau":
+    def after(self, loss: float, step: int) -> "EarlyStopping":
         own = replace(self, best=loss, best_step=step) if loss < self.best else self
         if loss < self.mark - SMALLEST_PROGRESS:
             return replace(own, mark=loss, stale_rounds=0)
-        halves = (self.stale_rounds + 1) % ROUNDS_BEFORE_HALVING == 0
-        return replace(own, stale_rounds=self.stale_rounds + 1, rate_factor=self.rate_factor / (2 if halves else 1))
+        is_time_to_halve = (self.stale_rounds + 1) % ROUNDS_BEFORE_HALVING == 0
+        return replace(
+            own, stale_rounds=self.stale_rounds + 1, rate_factor=self.rate_factor / (2 if is_time_to_halve else 1)
+        )
 
 
 class Learner:
     """`config` is resolved, and `saved` is an earlier learner's `state()`."""
 
-    def __init__(self, config: EpochConfig, lesson: Lesson, saved: Tensors | None) -> None:
+    def __init__(self, config: EpochConfig, lesson: SupervisedTask, saved: Tensors | None) -> None:
         assert config.effective_batch is not None
         self._config: Any = config
         size, microbatch = (
@@ -82,12 +84,14 @@ class Learner:
         self._optimiser = torch.optim.Adam(
             groups, fused=next(iter(self.trained.values())).device.type in ("cpu", "cuda")
         )
-        self.steps, self.plateau, self.best = 0, Plateau(), arrays_of(self.trained, copy=True)
+        self.steps, self.plateau, self.best = 0, EarlyStopping(), to_numpy(self.trained, copy=True)
         if saved:
-            self.steps, self.best = int(saved["steps"]), storage.under("best.", saved)
-            self.plateau = Plateau(**{name: value.item() for name, value in storage.under("plateau.", saved).items()})
-            load_into(self.trained, storage.under("weights.", saved))
-            restore_adam(self._optimiser, storage.under("adam.", saved))
+            self.steps, self.best = int(saved["steps"]), storage.without_prefix("best.", saved)
+            self.plateau = EarlyStopping(
+                **{name: value.item() for name, value in storage.without_prefix("plateau.", saved).items()}
+            )
+            copy_into(self.trained, storage.without_prefix("weights.", saved))
+            restore_adam(self._optimiser, storage.without_prefix("adam.", saved))
         self._batching = Batching(size, microbatch, config.max_grad_norm, config.loss_denominator)
         self._batches_an_epoch = math.ceil(len(lesson.train) / size)
         self._batches = self._endless_batches(self.steps)
@@ -96,13 +100,13 @@ class Learner:
     def state(self) -> Tensors:
         return {
             "steps": np.array(self.steps),
-            **storage.prefixed("plateau.", {name: np.array(value) for name, value in asdict(self.plateau).items()}),
-            **storage.prefixed("weights.", arrays_of(self.trained)),
-            **storage.prefixed("best.", self.best),
-            **storage.prefixed("adam.", adam_state(self._optimiser)),
+            **storage.with_prefix("plateau.", {name: np.array(value) for name, value in asdict(self.plateau).items()}),
+            **storage.with_prefix("weights.", to_numpy(self.trained)),
+            **storage.with_prefix("best.", self.best),
+            **storage.with_prefix("adam.", adam_state(self._optimiser)),
         }
 
-    def learn(self, steps: int) -> dict[str, float]:
+    def update(self, steps: int) -> dict[str, float]:
         """One round: `steps` optimiser steps, then the validation loss. Losses are means by weight."""
         lesson, rate = self._lesson, self._config.learning_rate * self.plateau.rate_factor
         for group in self._optimiser.param_groups:
@@ -125,7 +129,7 @@ class Learner:
             metrics.get("validation_loss", metrics.get("train_loss", math.inf)), self.steps
         )
         if self.plateau.best_step == self.steps or not len(lesson.validation):
-            self.best = arrays_of(self.trained, copy=True)
+            self.best = to_numpy(self.trained, copy=True)
         return metrics
 
     def _endless_batches(self, done: int) -> Iterator[np.ndarray]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from offbeat import storage
 from offbeat.cloning.config import EpochConfig
-from offbeat.cloning.learner import Learner, Lesson
+from offbeat.cloning.learner import Learner, SupervisedTask
 from offbeat.envs.sources import EnvSource
 from offbeat.errors import InputError
 from offbeat.runs.folder import RunFolder
@@ -22,7 +22,7 @@ from offbeat.storage import Tensors
 class Course:
     """A lesson, and what its kind of policy does with the learner's best weights."""
 
-    lesson: Lesson
+    lesson: SupervisedTask
     write: Callable[[Learner, dict[str, Any]], dict[str, Any]]
     """Saves the policy with this provenance, and returns its fit, for the report."""
     source: EnvSource | None
@@ -75,7 +75,7 @@ def run_rounds(
             while not is_over():
                 row = journal.begin_row(steps=min(interval, total - learner.steps))
                 with journal.timing("update_seconds"):
-                    row |= learner.learn(row["steps"] - learner.steps)
+                    row |= learner.update(row["steps"] - learner.steps)
                 mean_return = None
                 with journal.ending(row):
                     if (mean_return := last_score()) is not None:

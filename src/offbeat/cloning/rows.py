@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from offbeat.data.demos.episodes import TRAIN, VALIDATION
-from offbeat.data.demos.reading import Demos
-from offbeat.data.demos.seeing import Sight
+from offbeat.data.demos.frame_stack import FrameStackView
+from offbeat.data.demos.reading import OfflineDataset
 from offbeat.policies import heads
 from offbeat.policies.actions import ActionMap, centre_and_radius
-from offbeat.policies.inputs import Inputs, Pieces
-from offbeat.policies.normaliser import Normaliser, features
+from offbeat.policies.inputs import NetworkInputs, SequenceChunks
+from offbeat.policies.normaliser import RunningMeanStd, features
 from offbeat.policies.policy import Policy, mlp_outputs
 from offbeat.policies.spec import LOG_STD
 
@@ -23,8 +23,8 @@ _MOST_OPTIONS_SHOWN = 20
 @dataclass(frozen=True)
 class Rows:
     features: np.ndarray
-    sight: Sight
-    pieces: Pieces | None
+    stacked_view: FrameStackView
+    chunks: SequenceChunks | None
     """For a policy with memory."""
     masks: np.ndarray | None
     actions: np.ndarray
@@ -34,31 +34,39 @@ class Rows:
     weights: np.ndarray
     train: np.ndarray
     validation: np.ndarray
-    normaliser: Normaliser | None
+    normaliser: RunningMeanStd | None
     action_scale: np.ndarray
     action_centre: np.ndarray
 
-    def inputs(self, rows: np.ndarray) -> Inputs:
-        return Inputs(self.features.take(rows, axis=0), self.sight.images(rows) if self.sight.senses.pictures else ())
+    def inputs(self, rows: np.ndarray) -> NetworkInputs:
+        return NetworkInputs(
+            self.features.take(rows, axis=0),
+            self.stacked_view.images(rows) if self.stacked_view.preprocessor.image_fields else (),
+        )
 
 
-def fit_normaliser(demos: Demos, sight: Sight) -> Normaliser:
+def fit_normaliser(demos: OfflineDataset, stacked_view: FrameStackView) -> RunningMeanStd:
     """On the training rows that count. A column that never changes in them is centred, but not scaled."""
-    layout, rows = sight.senses.vectors, demos.rows(TRAIN)
-    moments = Normaliser.identity(layout.n_continuous)
+    layout, rows = stacked_view.preprocessor.vectors, demos.rows(TRAIN)
+    moments = RunningMeanStd.identity(layout.n_continuous)
     for part in _chunks(rows[demos.weights[rows] > 0], layout.width):
-        moments = moments.updated(sight.vectors(part)[0])
+        moments = moments.updated(stacked_view.vectors(part)[0])
     is_constant = np.sqrt(moments.var) <= 1e-12 * np.abs(moments.mean)
-    return Normaliser(moments.mean, np.where(is_constant, 1.0, moments.var), moments.count)
+    return RunningMeanStd(moments.mean, np.where(is_constant, 1.0, moments.var), moments.count)
 
 
 def prepare(
-    demos: Demos, sight: Sight, normaliser: Normaliser | None, sequence_length: int | None, *, has_true_bounds: bool
+    demos: OfflineDataset,
+    stacked_view: FrameStackView,
+    normaliser: RunningMeanStd | None,
+    sequence_length: int | None,
+    *,
+    has_true_bounds: bool,
 ) -> Rows:
-    layout, train = sight.senses.vectors, demos.rows(TRAIN)
+    layout, train = stacked_view.preprocessor.vectors, demos.rows(TRAIN)
     inputs = np.empty((len(demos.weights), layout.width), np.float32)
     for part in _chunks(np.arange(len(inputs)), layout.width):
-        inputs[part] = features(layout, normaliser, *sight.vectors(part))
+        inputs[part] = features(layout, normaliser, *stacked_view.vectors(part))
     actions = ActionMap(demos.action_layout).to_raw(demos.actions)
     continuous = actions[:, : demos.action_layout.n_continuous]
     counted = continuous[train[demos.weights[train] > 0]]
@@ -67,11 +75,11 @@ def prepare(
     continuous -= centre
     continuous /= scale
     clipped = _at_bounds(demos) if has_true_bounds else None
-    seen = inputs, sight, sight.pieces(sequence_length) if sequence_length else None, demos.masks
+    seen = inputs, stacked_view, stacked_view.chunks(sequence_length) if sequence_length else None, demos.masks
     return Rows(*seen, actions, clipped, demos.weights, train, demos.rows(VALIDATION), normaliser, scale, centre)
 
 
-def _at_bounds(demos: Demos) -> np.ndarray | None:
+def _at_bounds(demos: OfflineDataset) -> np.ndarray | None:
     """The teacher wanted at least that much. Taking it for exactly that much would make a timid clone."""
     sides = np.zeros((len(demos.weights), demos.action_layout.n_continuous), np.int8)
     for leaf, values in zip(demos.action_layout.leaves, demos.actions, strict=True):
@@ -112,11 +120,11 @@ def fit_of(policy: Policy, rows: Rows, names: tuple[str, ...]) -> dict[str, Any]
 
 def _embeddings(policy: Policy, rows: Rows, judged: np.ndarray) -> Iterator[np.ndarray]:
     sizes = policy.spec.sizes("actor")
-    if rows.pieces is None:
+    if rows.chunks is None:
         return (policy.embed(rows.inputs(part)) for part in _chunks(judged, max(sizes)))
     embedding = np.empty((len(rows.weights), sizes[0]), np.float32)
-    memory = np.zeros((len(rows.pieces.lengths), policy.spec.memory), np.float32)
-    rows.pieces.recall(policy.embed, rows.inputs, memory, embedding)
+    memory = np.zeros((len(rows.chunks.lengths), policy.spec.memory), np.float32)
+    rows.chunks.unroll(policy.embed, rows.inputs, memory, embedding)
     return (embedding[part] for part in _chunks(judged, max(sizes)))
 
 

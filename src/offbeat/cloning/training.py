@@ -9,13 +9,13 @@ from typing import Any
 
 from offbeat import settings as setting_tools
 from offbeat.cloning.config import CloneConfig, EpochConfig, Usual, with_defaults
-from offbeat.data.demos.formats import locate
-from offbeat.data.demos.reading import READING_RULES, Demos, read_demonstrations, was_read_as_format_1
-from offbeat.envs.sources import EnvLike, EnvSource, probe
+from offbeat.data.demos.formats import locate_data
+from offbeat.data.demos.reading import READING_RULES, OfflineDataset, read_demonstrations, was_read_as_format_1
+from offbeat.envs.sources import EnvLike, EnvSource, probe_env
 from offbeat.errors import InputError
-from offbeat.pages.plain import printable
+from offbeat.pages.terminal import escape_controls
+from offbeat.policies.building import new_spec, resolved_by, with_custom_encoder, with_masks
 from offbeat.policies.policy import Policy
-from offbeat.policies.shaping import new_spec, resolved_by, with_masks, with_own_encoder
 from offbeat.policies.spec import PolicySpec
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.journal import Watch
@@ -34,11 +34,11 @@ def start_run(data: Any, env: EnvLike | None, values: dict[str, Any], launch: La
     start, values = starting_policy(values, encoder)
     asked = setting_tools.build(CloneConfig, values)
     check_runnable(asked)
-    found = locate(data)
+    found = locate_data(data)
     source = env_of(env, asked)
     demos, spec, start = _read(found, asked, source, start, launch.watch.progress)
-    spec = spec if start else with_own_encoder(spec, encoder, asked.seed)
-    usual = WITH_IMAGES if spec.senses.pictures else WITH_A_TRUNK if spec.has_trunk else USUAL
+    spec = spec if start else with_custom_encoder(spec, encoder, asked.seed)
+    usual = WITH_IMAGES if spec.preprocessor.image_fields else WITH_A_TRUNK if spec.has_trunk else USUAL
     resolved = with_defaults(resolved_by(asked, spec, SEQUENCE_LENGTH), usual, demos.counts["train_rows"])
     record = new_record(KIND, source, asked, resolved, launch.metadata) | data_record(found, source)
     record["policy"] = spec.to_json()
@@ -49,7 +49,7 @@ def start_run(data: Any, env: EnvLike | None, values: dict[str, Any], launch: La
         own = replace(resolved, seed=seed)
         # The seed also picks the rows to validate on.
         rows = demos if seed == resolved.seed else _read(found, own, source, start, progress=False)[0]
-        own_spec = spec if start or seed == resolved.seed else with_own_encoder(spec, encoder, seed)
+        own_spec = spec if start or seed == resolved.seed else with_custom_encoder(spec, encoder, seed)
         return run_cloning(folder, own, rows, own_spec, start, source, launch.watch)
 
     return start_runs(launch, record, run)
@@ -77,7 +77,7 @@ def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, A
         is_format_1=was_read_as_format_1(record),
     )
     source = None if env is None and record["env"] is None else folder.env_source(env, config.timeout)
-    start = start and start.fitted_to(spec.obs, spec.action, "the data")
+    start = start and start.adapted_to(spec.obs, spec.action, "the data")
     return run_cloning(folder, config, demos, spec, start, source, watch)
 
 
@@ -99,20 +99,20 @@ def show_account(lines: Sequence[str]) -> None:
     """On stderr, whose reader may have gone."""
     if sys.stderr is not None:
         with contextlib.suppress(OSError, ValueError):
-            print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
+            print(*map(escape_controls, lines), sep="\n", file=sys.stderr, flush=True)
 
 
 def _read(
     data: list[Any], config: CloneConfig, source: EnvSource | None, start: Policy | None, progress: bool
-) -> tuple[Demos, PolicySpec, Policy | None]:
+) -> tuple[OfflineDataset, PolicySpec, Policy | None]:
     layouts, may_mask = None, config.masks is not False
     if source is not None:
-        found = probe(source, seeks_masks=may_mask)
+        found = probe_env(source, seeks_masks=may_mask)
         layouts, may_mask = (found.obs, found.action), found.has_masks
-        start = start and start.fitted_to(*layouts, source.name)
+        start = start and start.adapted_to(*layouts, source.name)
     demos = read_demonstrations(data, config, layouts, start.spec if start else None, reads_masks=may_mask)
     if progress:
-        show_account(demos.account)
+        show_account(demos.summary)
     is_inferred = source is None and (start is None or start.spec.is_inferred)
     if start is None:
         spec = new_spec(config, demos.obs_layout, demos.action_layout, is_atari=source is not None and source.is_atari)
@@ -121,4 +121,4 @@ def _read(
     has_masks = may_mask and (source is not None or demos.masks is not None)
     spec = with_masks(spec, config, has_masks, source.name if source else "the data")
     spec = replace(spec, obs_columns=demos.obs_columns, action_columns=demos.action_columns, is_inferred=is_inferred)
-    return demos, spec, start and start.fitted_to(spec.obs, spec.action, "the data")
+    return demos, spec, start and start.adapted_to(spec.obs, spec.action, "the data")

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from offbeat import settings, storage
-from offbeat.auditing.dumps import files_in
-from offbeat.auditing.inspection import dump_of, inspect
+from offbeat.auditing.analysis import audit_dump, load_dump
+from offbeat.auditing.dumps import list_files
 from offbeat.auditing.result import Audit
 from offbeat.data.tables import is_table
 from offbeat.errors import InputError, import_extra
@@ -48,17 +48,17 @@ def audit(
     if path is not None and path.exists():
         _refuse_to_replace_an_input(path, source, config.prompts)
     if config.server is None:
-        return inspect(dump_of(source, arrays), C, path, strict)
+        return audit_dump(load_dump(source, arrays), C, path, strict)
     if source is not None or arrays:
         raise InputError("Both a server and log-probabilities are given. Audit one or the other.")
     dump, amend = import_extra("offbeat.language.probing", "language").probe_server(config)
-    return inspect(dump, C, path, strict, amend)
+    return audit_dump(dump, C, path, strict, amend)
 
 
 def _refuse_to_replace_an_input(page: Path, *given: Any) -> None:
     """A table's content decides its format, so a file whose name ends in .html, or a link to one, can be an input."""
     for path in (Path(name).expanduser() for name in given if isinstance(name, str | os.PathLike)):
-        inputs = [file for file in files_in(path) if is_table(file)] if path.is_dir() else [path]
+        inputs = [file for file in list_files(path) if is_table(file)] if path.is_dir() else [path]
         if RunFolder(path).config.is_file() and RunFolder(path).logprobs.is_dir():
             inputs.append(RunFolder(path).report)
         if any(file.exists() and file.samefile(page) for file in inputs):

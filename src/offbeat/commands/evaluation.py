@@ -19,7 +19,7 @@ from offbeat.commands.video import filming
 from offbeat.envs.sources import EnvLike, with_rendering
 from offbeat.errors import InputError, RunError, import_extra, memory_explained
 from offbeat.runs.folder import policy_path
-from offbeat.sampling.scoring import Evaluation, score
+from offbeat.sampling.evaluation import Evaluation, evaluate_policy
 from offbeat.seeds import Stream, env_seed
 
 
@@ -78,7 +78,7 @@ def evaluate(
     player, source = player_and_source(run, where, seed, encoder, device)
     with contextlib.nullcontext() if video is None else filming(video, source.name) as camera:
         source = source if video is None else with_rendering(source)
-        return score(player, source, episodes, first_seed, deterministic=deterministic, watch=camera)
+        return evaluate_policy(player, source, episodes, first_seed, deterministic=deterministic, watch=camera)
 
 
 def _refuse(reason: str, **keywords: Any) -> None:

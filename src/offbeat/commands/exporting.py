@@ -82,9 +82,9 @@ def _is_an_export(path: Path) -> bool:
 def _traced(policy: policy_files.Policy) -> Any:
     import torch
 
-    from offbeat.policies.graph import Graph
+    from offbeat.policies.export_graph import ExportGraph
 
-    graph, rows = Graph(policy, _TRACED_ROWS).eval(), torch.export.Dim("n")
+    graph, rows = ExportGraph(policy, _TRACED_ROWS).eval(), torch.export.Dim("n")
     examples = tuple(map(torch.from_numpy, graph.examples.values()))
     names: dict[str, Any] = {"input_names": list(graph.examples), "output_names": graph.outputs}
     try:

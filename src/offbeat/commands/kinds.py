@@ -10,9 +10,9 @@ LANGUAGE_POLICY = "language"
 
 # Named rather than imported, so that opening one kind does not load the libraries of the others.
 POLICY_READERS = {
-    "actor_critic": "offbeat.policies.policy:restore_policy",
-    "dreamer": "offbeat.dreamer.policy:restore_policy",
-    LANGUAGE_POLICY: "offbeat.language.policy:restore_policy",
+    "actor_critic": "offbeat.policies.policy:load_policy",
+    "dreamer": "offbeat.dreamer.policy:load_policy",
+    LANGUAGE_POLICY: "offbeat.language.policy:load_policy",
 }
 RUN_CONTINUERS = {
     "ppo": "offbeat.ppo.training:continue_run",

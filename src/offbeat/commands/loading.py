@@ -22,10 +22,10 @@ def load(run: str | os.PathLike, *, device: str = "cpu", encoder: Any = None, se
     tensors, header = storage.load_tensors(path)
     restore = handler(POLICY_READERS, header.get("kind"), path)
     seed = settings.convert("seed", seed, int | None, {"at least": 0})
-    with storage.expected_whole(path):
+    with storage.reporting_damage(path):
         policy = restore(path, tensors, header, seed, device)
     if hasattr(policy, "take_encoder"):
-        policy.take_encoder(encoder, path)
+        policy.attach_encoder(encoder, path)
     elif encoder is not None:
         raise InputError(f"{path} was trained without an encoder. Leave it out.")
     return policy

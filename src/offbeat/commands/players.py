@@ -9,14 +9,14 @@ from typing import Any
 from offbeat import settings, storage
 from offbeat.commands.kinds import LANGUAGE_POLICY
 from offbeat.commands.loading import load
-from offbeat.envs.sources import EnvLike, EnvSource, source_of
+from offbeat.envs.sources import EnvLike, EnvSource, make_env_source
 from offbeat.envs.user_files import is_file_reference, load_callable
 from offbeat.errors import InputError
 from offbeat.runs.config import ControlConfig
 from offbeat.runs.folder import RunFolder, policy_path
 from offbeat.runs.starting import with_env_settings_of
 from offbeat.sampling.controllers import Controller
-from offbeat.sampling.scoring import Player
+from offbeat.sampling.evaluation import ActingPolicy
 
 OUT_OF_MEMORY = "Playing the episodes ran out of memory. If the policy is not a large one, the simulator may leak it."
 
@@ -61,7 +61,7 @@ def folder_of(run: Any) -> RunFolder | None:
     return None
 
 
-def player_and_source(run: Any, where: Where, seed: int, encoder: Any, device: str) -> tuple[Player, EnvSource]:
+def player_and_source(run: Any, where: Where, seed: int, encoder: Any, device: str) -> tuple[ActingPolicy, EnvSource]:
     if is_language_policy(run):
         raise InputError(f"{run} is a language policy, whose observations are text. Recordings hold only numbers.")
     text = os.fspath(run) if isinstance(run, str | os.PathLike) else None
@@ -77,13 +77,13 @@ def player_and_source(run: Any, where: Where, seed: int, encoder: Any, device: s
     if where.env is None:
         raise InputError(f"{name} has no environment of its own. Give --env.")
     player = run if hasattr(run, "playing") else Controller(run if text is None else load_callable(text), name)
-    return player, source_of(where.env, where.kwargs, where.limit, where.timeout)
+    return player, make_env_source(where.env, where.kwargs, where.limit, where.timeout)
 
 
 def source_for(policy_file: Path, where: Where) -> EnvSource:
     folder = folder_of(policy_file)
     if where.env is not None:
-        return source_of(where.env, where.kwargs, where.limit, where.timeout)
+        return make_env_source(where.env, where.kwargs, where.limit, where.timeout)
     if folder is None:
         raise InputError(f"{policy_file} is not in a run's folder, so its environment is unknown. Give --env.")
-    return source_of(folder.env(), where.kwargs, where.limit, where.timeout)
+    return make_env_source(folder.env(), where.kwargs, where.limit, where.timeout)

@@ -18,10 +18,10 @@ from offbeat.data.demos.writing import Format, Trajectory, minari_id, write_demo
 from offbeat.envs.layout import Leaves
 from offbeat.envs.masks import mask_leaves
 from offbeat.envs.sources import EnvLike, EnvSource
-from offbeat.envs.stepping import Envs, Step
+from offbeat.envs.stepping import VecEnv, VecStep
 from offbeat.errors import InputError, RunError, import_extra, memory_explained
 from offbeat.redaction import redacted
-from offbeat.sampling.scoring import score
+from offbeat.sampling.evaluation import evaluate_policy
 from offbeat.seeds import Stream, env_seed
 
 _FORMATS: dict[str, Format] = {".npz": "npz", ".csv": "csv", "": "minari"}
@@ -80,7 +80,7 @@ def record(
     player, source = player_and_source(run, where, seed, encoder, device)
     path, format = _destination(out, settings.convert("format", format, Format | None))
     tape = _Tape()
-    result = score(
+    result = evaluate_policy(
         player, source, episodes, env_seed(seed, Stream.RECORDING_ENVS), deterministic=deterministic, observer=tape
     )
     played = tape.finished()
@@ -120,14 +120,14 @@ def _registration(source: EnvSource) -> EnvSpec | None:
 class _Tape:
     """Gathers each environment's steps into trajectories."""
 
-    envs: Envs
+    envs: VecEnv
 
     def __init__(self) -> None:
         self._whole: list[Trajectory] = []
         self._steps: dict[int, list[tuple[Leaves, Leaves, float, Any]]] = defaultdict(list)
         self._size = 0
 
-    def acting(self, envs: Envs, obs: Leaves, actions: Leaves, masks: np.ndarray | None, counts: np.ndarray) -> None:
+    def acting(self, envs: VecEnv, obs: Leaves, actions: Leaves, masks: np.ndarray | None, counts: np.ndarray) -> None:
         self.envs, self._counts = envs, counts
         is_observed = bool(mask_leaves(envs.obs_layout, envs.action_layout))
         self._masks = [None] * envs.count if masks is None or is_observed else masks
@@ -135,7 +135,7 @@ class _Tape:
         self._size += sum(leaf[counts].nbytes for leaf in (*obs, *actions))
         check_size(self._size, "These episodes")
 
-    def stepped(self, step: Step) -> None:
+    def stepped(self, step: VecStep) -> None:
         self._next_obs = step.obs
         for env in np.flatnonzero(self._counts).tolist():
             if env not in step.idle:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from offbeat import storage
-from offbeat.envs.stepping import Envs
+from offbeat.envs.stepping import VecEnv
 from offbeat.errors import InputError, import_extra
 
 _FORMATS = {
@@ -21,7 +21,7 @@ _FORMATS = {
 
 
 @contextlib.contextmanager
-def filming(name: str | os.PathLike, env_name: str) -> Iterator[Callable[[Envs, int], None]]:
+def filming(name: str | os.PathLike, env_name: str) -> Iterator[Callable[[VecEnv, int], None]]:
     """Yield a watcher for `score`. Frames stream to ffmpeg, so none is kept in memory."""
     if Path(name).suffix.lower() not in _FORMATS:
         raise InputError(f"video (--video) is {str(name)!r}, but must end in one of {', '.join(_FORMATS)}.")
@@ -35,7 +35,7 @@ def filming(name: str | os.PathLike, env_name: str) -> Iterator[Callable[[Envs, 
 
     with storage.replacing(path) as scratch, contextlib.ExitStack() as stack:
 
-        def shoot(envs: Envs, episodes_finished: int) -> None:
+        def shoot(envs: VecEnv, episodes_finished: int) -> None:
             nonlocal encoder
             if episodes_finished:
                 return

@@ -31,7 +31,7 @@ class Rules:
     """Read it as a run of that format did, mistakes included, since a run resumes only on the same rows."""
 
 
-def canonical(name: Any) -> str:
+def canonical_name(name: Any) -> str:
     """A column's name, less the differences of case and spacing that people do not mean."""
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from offbeat.data import headers
-from offbeat.data.blocks import BadRowHook, Block, Rules, canonical
+from offbeat.data.blocks import BadRowHook, Block, Rules, canonical_name
 from offbeat.data.headers import Header, filled_width, is_number
 from offbeat.data.limits import LONGEST_DELIMITED_LINE, MOST_COLUMNS, check_columns
 from offbeat.data.numbers import DecimalMarks, format_1_mark
@@ -56,7 +56,7 @@ def read_delimited(batches: Iterator[list[bytes]], name: str, on_bad_row: BadRow
 
     def block() -> Block:
         spelled = headers.named_columns(names, rows)
-        columns = {canonical(column): cells for column, cells in spelled.items()}
+        columns = {canonical_name(column): cells for column, cells in spelled.items()}
         spellings = dict(zip(columns, spelled, strict=True))
         return Block(name, "line", places, columns, spellings, True, marks.of(columns), rules)
 

@@ -33,7 +33,7 @@ def tables_in(folder: Path, other_suffixes: Sequence[str], is_telling: Callable[
     chosen = set(files)
     skipped = [f"{entry.relative_to(folder)}{'/' * entry.is_dir()}" for entry in entries if entry not in chosen]
     if files and skipped:
-        notify(f"Skipped in {folder}: {some_of(skipped)}. To read one, name it too.")
+        notify(f"Skipped in {folder}: {abbreviate_names(skipped)}. To read one, name it too.")
     return files
 
 
@@ -57,7 +57,8 @@ def notify_of_copies(originals: dict[str, str]) -> None:
     if originals:
         first = next(iter(originals))
         notify(
-            f"Identical data counts once. Skipped: {some_of(list(originals))}. The first is {originals[first]!r} again."
+            f"Identical data counts once. Skipped: {abbreviate_names(list(originals))}. The first is "
+            f"{originals[first]!r} again."
         )
 
 
@@ -72,7 +73,7 @@ def has_no_rows(file: Path) -> bool:
     return False
 
 
-def some_of(names: Sequence[str]) -> str:
+def abbreviate_names(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:10])) + (f" and {len(names) - 10:,} more" if len(names) > 10 else "")
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from offbeat.data.blocks import canonical
+from offbeat.data.blocks import canonical_name
 from offbeat.data.numbers import BLANKS, NUMBER
 from offbeat.errors import InputError
 
@@ -72,7 +72,7 @@ def no_header(where: str) -> InputError:
 
 def column_names(header: Sequence[str], where: str) -> list[str]:
     names = [cell.lstrip("#\ufeff").strip() for cell in header[: filled_width(header)]]
-    repeated = [column for column, count in Counter(map(canonical, names)).items() if column and count > 1]
+    repeated = [column for column, count in Counter(map(canonical_name, names)).items() if column and count > 1]
     if repeated:
         raise InputError(f"{where}: two columns are called {repeated[0]!r}. Rename or remove one.")
     return names
@@ -94,7 +94,7 @@ def _has_row_names(header: list[str], rows: list[list[str]]) -> bool:
     rows = [row for row in rows if filled_width(row)]
     labels = [row[0].strip() for row in rows]
     # Rows that begin with a counter and end with a cell too many would look the same.
-    begins_with_a_counter = re.fullmatch(r"t|time|timestamp|step|index|id|frame|row", canonical(header[0]))
+    begins_with_a_counter = re.fullmatch(r"t|time|timestamp|step|index|id|frame|row", canonical_name(header[0]))
     return (
         sum(len(row) == len(header) + 1 for row in rows) >= 0.9 * len(rows)
         and len(set(labels)) == len(labels)

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import orjson
 
-from offbeat.data.blocks import BadRowHook, Block, Rules, canonical
+from offbeat.data.blocks import BadRowHook, Block, Rules, canonical_name
 from offbeat.data.json_layouts import frame_rows, wrapped_rows
 from offbeat.data.limits import check_columns, too_deep
 from offbeat.data.text import LONGEST_LINE, decoded, skip_cut_off
 from offbeat.errors import InputError
 from offbeat.settings import DEEPEST_NESTING, check_nesting
 
-_canonical = functools.lru_cache(4096)(canonical)
+_canonical = functools.lru_cache(4096)(canonical_name)
 _ROWS_A_BLOCK = 4096
 _MANY_FIELDS, _FEWEST_WIDE_ROWS, _LONG_LINE = 100, 32, 8 << 20
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))

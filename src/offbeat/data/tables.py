@@ -19,7 +19,7 @@ from typing import IO, Any
 import numpy as np
 
 from offbeat.data import workbooks
-from offbeat.data.blocks import BadRowHook, Block, Rules, canonical
+from offbeat.data.blocks import BadRowHook, Block, Rules, canonical_name
 from offbeat.data.delimited import read_delimited
 from offbeat.data.json_rows import read_json
 from offbeat.data.limits import check_columns, check_gzip
@@ -101,7 +101,7 @@ def _read(file: Any, name: str, wanted: Wanted, on_bad_row: BadRowHook, rules: R
         file = _seekable(file)
         with zipfile.ZipFile(file) as archive:
             if not workbooks.is_workbook(archive):
-                return rows_of_arrays(npz_columns(file, name, lambda key: wanted(canonical(key))), name)
+                return rows_of_arrays(npz_columns(file, name, lambda key: wanted(canonical_name(key))), name)
             workbooks.check_archive(archive, name)
         file.seek(0)
         return workbooks.read_workbook(file, name, on_bad_row)
@@ -172,8 +172,8 @@ def rows_of_arrays(arrays: Mapping[str, Any], name: str) -> Iterator[Block]:
 def _spellings(names: Iterable[str], file: str) -> dict[str, str]:
     spellings: dict[str, str] = {}
     for name in names:
-        if spellings.setdefault(canonical(name), name) != name:
-            raise InputError(f"{file}: two columns are called {canonical(name)!r}. Rename or remove one.")
+        if spellings.setdefault(canonical_name(name), name) != name:
+            raise InputError(f"{file}: two columns are called {canonical_name(name)!r}. Rename or remove one.")
     return spellings
 
 
@@ -184,11 +184,11 @@ def _read_parquet(file: IO[bytes], name: str, wanted: Wanted) -> Iterator[Block]
         names = [column for column in table.schema_arrow.names if not column.startswith("__index_level_")]  # pandas's
         check_columns(len(names), name)
         spellings = _spellings(names, name)
-        chosen, first = [column for column in names if wanted(canonical(column))], 1
+        chosen, first = [column for column in names if wanted(canonical_name(column))], 1
         for batch in table.iter_batches(_PARQUET_ROWS, columns=chosen):
             columns = dict.fromkeys(spellings)
             for column, cells in zip(batch.schema.names, batch.columns, strict=True):
-                columns[canonical(column)] = cells.to_numpy(zero_copy_only=False)
+                columns[canonical_name(column)] = cells.to_numpy(zero_copy_only=False)
             places = range(first, first + len(batch))
             yield Block(name, "row", places, columns, spellings, rows_in_file=table.metadata.num_rows)
             first += len(batch)

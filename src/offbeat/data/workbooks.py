@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from offbeat.data import headers
-from offbeat.data.blocks import BadRowHook, Block, canonical
+from offbeat.data.blocks import BadRowHook, Block, canonical_name
 from offbeat.data.limits import check_expansion
 from offbeat.errors import InputError, import_extra, notify
 
@@ -58,7 +58,7 @@ def read_workbook(file: IO[bytes], name: str, on_bad_row: BadRowHook) -> Iterato
             table = main if title == largest else _table(title, rows, name)
         except InputError:
             table = None
-        if table and set(map(canonical, table.names)) == set(map(canonical, main.names)):
+        if table and set(map(canonical_name, table.names)) == set(map(canonical_name, main.names)):
             tables.append(table)
         else:
             skipped.append(title)
@@ -109,7 +109,7 @@ def _blocks(table: _Table, name: str, on_bad_row: BadRowHook) -> Iterator[Block]
                 places.append(place)
         if rows:
             spelled = headers.named_columns(table.names, rows)
-            columns = {canonical(column): cells for column, cells in spelled.items()}
+            columns = {canonical_name(column): cells for column, cells in spelled.items()}
             yield Block(name, "row", places, columns, dict(zip(columns, spelled, strict=True)))
 
 

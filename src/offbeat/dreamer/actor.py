@@ -19,7 +19,7 @@ from offbeat.policies.heads import HALF_LOG_TWO_PI
 LOWEST_STD = 0.1
 
 
-class Law(NamedTuple):
+class ActionDistribution(NamedTuple):
     mean: Tensor
     std: Tensor
     choices: list[Tensor]
@@ -78,7 +78,7 @@ class Actor(nn.Module):
         self.layers = head(spec.size.state, spec.size.hidden, 3, self._gaussians + spec.action.width, scale=0.01)
         self.is_trained_with_masks = False
 
-    def forward(self, states: Tensor, mask: Tensor | None = None) -> Law:
+    def forward(self, states: Tensor, mask: Tensor | None = None) -> ActionDistribution:
         """`mask` flags the legal options of all choices, side by side."""
         widths = [self._gaussians, self._gaussians, *self._choice_sizes]
         mean, spread, *logits = self.layers(states).float().split(widths, dim=-1)
@@ -87,7 +87,9 @@ class Actor(nn.Module):
         else:
             legal = list(mask.split(self._choice_sizes, dim=-1))
             choices = [self._masked_probs(*pair) for pair in zip(logits, legal, strict=True)]
-        return Law(mean.tanh(), LOWEST_STD + (1 - LOWEST_STD) * (spread + 2).sigmoid(), choices, logits, legal)
+        return ActionDistribution(
+            mean.tanh(), LOWEST_STD + (1 - LOWEST_STD) * (spread + 2).sigmoid(), choices, logits, legal
+        )
 
     def encode(self, raw: Tensor) -> Tensor:
         choices = [one_hot(raw[..., at], size) for at, size in enumerate(self._choice_sizes, self._gaussians)]

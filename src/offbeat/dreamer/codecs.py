@@ -9,39 +9,39 @@ from torch import Tensor, nn
 
 from offbeat.dreamer.layers import Activation, BlockLinear, Convolution, head, mlp
 from offbeat.dreamer.maths import one_hot, symlog
+from offbeat.dreamer.preprocessing import ObsPreprocessor
 from offbeat.dreamer.scaling import Scaling
-from offbeat.dreamer.senses import Senses
 from offbeat.dreamer.spec import BLOCKS, Size
 
 _SMALLEST_SIDE = 4
 
 
 class Observed(NamedTuple):
-    """`senses.Sensed`, in torch."""
+    """`preprocessor.Sensed`, in torch."""
 
     vector: Tensor
     choices: Tensor
     image: Tensor
 
 
-def _depths(senses: Senses, size: Size) -> list[int]:
+def _depths(preprocessor: ObsPreprocessor, size: Size) -> list[int]:
     """The channels at each resolution, from the image's down to 4x4."""
-    stages = round(math.log2(senses.side / _SMALLEST_SIDE))
-    return [senses.channels, *(factor * size.channels for factor in (2, 3, 4, 4)[:stages])]
+    stages = round(math.log2(preprocessor.side / _SMALLEST_SIDE))
+    return [preprocessor.channels, *(factor * size.channels for factor in (2, 3, 4, 4)[:stages])]
 
 
 class Encoder(nn.Module):
-    def __init__(self, senses: Senses, size: Size) -> None:
+    def __init__(self, preprocessor: ObsPreprocessor, size: Size) -> None:
         super().__init__()
-        self._choice_sizes = senses.choice_sizes
-        inputs = senses.vector_width + sum(senses.choice_sizes)
-        depths = _depths(senses, size) if senses.images else [0]
+        self._choice_sizes = preprocessor.choice_sizes
+        inputs = preprocessor.vector_width + sum(preprocessor.choice_sizes)
+        depths = _depths(preprocessor, size) if preprocessor.images else [0]
         self.vector = mlp(inputs, size.hidden, 3) if inputs else None
         self.convolutions = nn.ModuleList(Convolution(*pair) for pair in itertools.pairwise(depths))
         self.activations = nn.ModuleList(map(Activation, depths[1:]))
         self.width = size.hidden * bool(inputs) + _SMALLEST_SIDE**2 * depths[-1]
-        self.scaling = Scaling.identity(senses.vector_width)
-        """For `Senses.sense`: the units that these weights were trained in."""
+        self.scaling = Scaling.identity(preprocessor.vector_width)
+        """For `ObsPreprocessor.sense`: the units that these weights were trained in."""
 
     def forward(self, obs: Observed) -> Tensor:
         parts = []
@@ -57,9 +57,9 @@ class Encoder(nn.Module):
 
 
 class ImageDecoder(nn.Module):
-    def __init__(self, senses: Senses, size: Size) -> None:
+    def __init__(self, preprocessor: ObsPreprocessor, size: Size) -> None:
         super().__init__()
-        depths = _depths(senses, size)[::-1]
+        depths = _depths(preprocessor, size)[::-1]
         width, self._recurrent = _SMALLEST_SIDE**2 * depths[0], size.recurrent
         self.from_h = BlockLinear(size.recurrent, width, BLOCKS)
         self.from_z = head(size.latent, 2 * size.hidden, 1, width)
@@ -79,11 +79,11 @@ class ImageDecoder(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, senses: Senses, size: Size) -> None:
+    def __init__(self, preprocessor: ObsPreprocessor, size: Size) -> None:
         super().__init__()
-        self._widths = [senses.vector_width, *senses.choice_sizes]
+        self._widths = [preprocessor.vector_width, *preprocessor.choice_sizes]
         self.vector = head(size.state, size.hidden, 3, sum(self._widths)) if sum(self._widths) else None
-        self.image = ImageDecoder(senses, size) if senses.images else None
+        self.image = ImageDecoder(preprocessor, size) if preprocessor.images else None
 
     def numbers(self, states: Tensor) -> tuple[Tensor, ...]:
         """The vector in symlog units, then the logits of each choice."""

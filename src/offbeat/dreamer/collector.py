@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offbeat.dreamer.policy import Agent, Memory
-from offbeat.dreamer.replay import Replay, Rewarder
+from offbeat.dreamer.policy import Agent, AgentState
+from offbeat.dreamer.replay import ReplayBuffer, Rewarder
 from offbeat.envs.layout import Leaves
-from offbeat.envs.masks import first_dead_end, mask_reader
-from offbeat.envs.stepping import Envs, Unusable
+from offbeat.envs.masks import first_row_without_legal_action, mask_reader
+from offbeat.envs.stepping import InvalidEnvValue, VecEnv
 from offbeat.errors import RunError
 from offbeat.sampling.episodes import Episode
-from offbeat.sampling.scene import DEAD_END
+from offbeat.sampling.transformed_env import NO_LEGAL_ACTION
 
 
 class Collected(NamedTuple):
@@ -31,10 +31,10 @@ class Collector:
 
     def __init__(
         self,
-        envs: Envs,
+        envs: VecEnv,
         env_name: str,
         agent: Agent,
-        replay: Replay,
+        replay: ReplayBuffer,
         rng: np.random.Generator,
         *,
         obeys_masks: bool = True,
@@ -42,7 +42,7 @@ class Collector:
     ) -> None:
         self._envs, self._env_name, self._agent, self._replay, self._rng = envs, env_name, agent, replay, rng
         self._rewarder = rewarder
-        self._memory: Memory | None = None
+        self._memory: AgentState | None = None
         self._first, self._ticks = np.ones(envs.count, bool), 0
         self._unwritten, self._returns, self._lengths = np.zeros((3, envs.count))
         obs = envs.reset()
@@ -60,7 +60,7 @@ class Collector:
         with waiting:
             try:
                 step = self._envs.step(self._agent.spec.to_env(actions))
-            except Unusable as fault:
+            except InvalidEnvValue as fault:
                 raise self._unusable(fault.what, fault.env) from None
             is_real = ~np.isin(np.arange(self._envs.count), step.idle)
             rewards = np.where(is_real, step.rewards, 0)
@@ -90,7 +90,7 @@ class Collector:
             self._unwritten[env], self._returns[env], self._lengths[env], self._first[env] = 0, 0, 0, True
         return Collected(int(is_real.sum()), len(chose), episodes, rewards[is_real])
 
-    def _write_choices(self, chose: np.ndarray, memory: Memory, rewards: np.ndarray) -> None:
+    def _write_choices(self, chose: np.ndarray, memory: AgentState, rewards: np.ndarray) -> None:
         z = memory.z.unflatten(1, (self._agent.spec.size.categoricals, -1)).argmax(dim=2)
         fields = {"reward": rewards, "first": self._first, "action": memory.action.cpu().numpy()}
         fields |= {"h": memory.h.cpu().numpy(), "z": z.cpu().numpy()}
@@ -118,14 +118,14 @@ class Collector:
 
     def _vetted_masks(self, obs: Leaves) -> np.ndarray | None:
         masks = None if self._read_masks is None else self._read_masks(obs)
-        if masks is not None and (env := first_dead_end(self._envs.action_layout, masks)) is not None:
-            raise self._unusable(DEAD_END, env)
+        if masks is not None and (env := first_row_without_legal_action(self._envs.action_layout, masks)) is not None:
+            raise self._unusable(NO_LEGAL_ACTION, env)
         return masks
 
     def _vetted(self, obs: Leaves, envs: np.ndarray) -> Leaves:
-        if fault := self._envs.obs_layout.first_fault(obs):
+        if fault := self._envs.obs_layout.first_invalid(obs):
             raise self._unusable(fault[1], envs[fault[0]])
-        return self._agent.spec.senses.shrink(obs)
+        return self._agent.spec.preprocessor.shrink(obs)
 
     def _unusable(self, what: str, env: int | np.intp) -> RunError:
         return RunError(

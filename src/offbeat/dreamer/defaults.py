@@ -6,8 +6,8 @@ from typing import Any
 
 from offbeat import host
 from offbeat.dreamer.config import DreamConfig
+from offbeat.dreamer.preprocessing import IMAGE_SIZES
 from offbeat.dreamer.replay import bytes_a_row
-from offbeat.dreamer.senses import IMAGE_SIZES
 from offbeat.dreamer.spec import SIZES, AgentSpec
 from offbeat.envs.images import is_image
 from offbeat.envs.layout import Layout

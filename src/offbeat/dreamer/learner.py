@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from offbeat import storage
 from offbeat.dreamer import machine
 from offbeat.dreamer.actor import Actor
-from offbeat.dreamer.behaviour import Behaviour, Dream, Judgement, dream_starts
+from offbeat.dreamer.actor_critic import ActorCritic, ImaginationLosses, ImaginedTrajectory, dream_starts
 from offbeat.dreamer.codecs import Observed
 from offbeat.dreamer.config import DreamConfig
 from offbeat.dreamer.disagreement import Disagreement
@@ -28,7 +28,7 @@ from offbeat.dreamer.world import LOSS_WEIGHTS, WorldModel
 from offbeat.errors import RunError
 from offbeat.policies.modules import usable_device
 from offbeat.policies.seeding import seeded_torch
-from offbeat.policies.tensors import arrays_of
+from offbeat.policies.tensors import to_numpy
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
 
@@ -65,18 +65,18 @@ class Networks(nn.Module):
     def __init__(self, config: DreamConfig, spec: AgentSpec) -> None:
         super().__init__()
         size = spec.size
-        self.world, self.task = WorldModel(spec), Behaviour(spec)
+        self.world, self.task = WorldModel(spec), ActorCritic(spec)
         shape = (size.recurrent, spec.action.width, size.categoricals, size.classes)
         options: dict[str, Any] = {"members": config.ensemble_size, "hidden": size.hidden, "unimix": UNIMIX}
         options["scale"] = config.intrinsic_scale
         self.ensemble = None if config.explore == "none" else Disagreement(*shape, **options)
-        self.explorer = Behaviour(spec, EXPLORER_LEAST_RANGE) if config.explore == "pure" else None
+        self.explorer = ActorCritic(spec, EXPLORER_LEAST_RANGE) if config.explore == "pure" else None
         self.mask_head: MaskHead | None = None
 
-    def behaviours(self) -> list[Behaviour]:
+    def behaviours(self) -> list[ActorCritic]:
         return [self.task] if self.explorer is None else [self.task, self.explorer]
 
-    def collector(self) -> Behaviour:
+    def collector(self) -> ActorCritic:
         """The one that acts in the real environment, and so the one that any intrinsic reward is for."""
         return self.explorer or self.task
 
@@ -119,13 +119,13 @@ class Learner:
         units = self.networks.world.encoder.scaling.tensors()
         if self.reward_unit != 1:
             units["reward_unit"] = np.array(self.reward_unit)
-        return arrays_of(tensors) | units | {"updates": np.array(self.updates)}
+        return to_numpy(tensors) | units | {"updates": np.array(self.updates)}
 
     def restore(self, saved: Tensors) -> None:
         """Raises ValueError unless `saved` has exactly this learner's tensors."""
         for prefix, part in {"weights.": self.networks, "optimiser.": self.optimiser}.items():
-            load_exactly(part.state_dict(), storage.under(prefix, saved))
-        self.networks.world.encoder.scaling = Scaling.from_tensors(saved, self.spec.senses.vector_width)
+            load_exactly(part.state_dict(), storage.without_prefix(prefix, saved))
+        self.networks.world.encoder.scaling = Scaling.from_tensors(saved, self.spec.preprocessor.vector_width)
         self.updates, self.reward_unit = int(saved["updates"]), float(saved.get("reward_unit", 1))
 
     def adopt(self, saved: Tensors, *, is_new_task: bool) -> None:
@@ -133,14 +133,14 @@ class Learner:
 
         Those must fit, as for `restore`. Its ensemble and explorer depend on its settings, and are taken if they fit.
         """
-        tensors, weights = self.networks.state_dict(), storage.under("weights.", saved)
+        tensors, weights = self.networks.state_dict(), storage.without_prefix("weights.", saved)
         fresh = [*_FOR_THE_TASK] if is_new_task else []
         if self.networks.mask_head is None:
             fresh.append("mask_head.")
         fresh += [prefix for prefix in _FOR_EXPLORING if first_misfit(tensors, weights, prefix)]
         load_exactly(tensors, weights, skipped=tuple(fresh))
         self.reward_unit = 1.0 if is_new_task else float(saved.get("reward_unit", 1))
-        self.networks.world.encoder.scaling = Scaling.from_tensors(saved, self.spec.senses.vector_width)
+        self.networks.world.encoder.scaling = Scaling.from_tensors(saved, self.spec.preprocessor.vector_width)
 
     def compile(self, rows: Tensors, interruptible: machine.Interruptible) -> None:
         """Compile the update for such rows, if that is still to do. Nothing is learned, so a signal may stop it."""
@@ -148,7 +148,7 @@ class Learner:
             self._compiler.compile(lambda: self._gradients(self.batch_of(rows)), interruptible)
             self._is_compiled = True
 
-    def learn(self, rows: Tensors, rate_factor: float = 1.0) -> tuple[dict[str, float], Tensors]:
+    def update(self, rows: Tensors, rate_factor: float = 1.0) -> tuple[dict[str, float], Tensors]:
         """One update on a sample of the replay. Returns metrics, and its rows' new h, z and novelty."""
         self.optimiser.factor.fill_(rate_factor)
         with machine.flushed_denormals():
@@ -161,7 +161,7 @@ class Learner:
                 "Lower the learning rate."
             )
         told["imagined_return"] *= self.reward_unit
-        return told, arrays_of(fresh)
+        return told, to_numpy(fresh)
 
     def batch_of(self, rows: Tensors) -> Batch:
         size, (length, count) = self.spec.size, rows["reward"][1:].shape
@@ -174,7 +174,7 @@ class Learner:
         if self.config.paired_dreams:
             dream_noise = with_mirror_images(dream_noise, action_columns)
         kept = [leaf[1:].reshape(-1, *leaf.shape[2:]) for leaf in obs_of(rows)]
-        obs = self.spec.senses.sense(kept, (length * count,), self.networks.world.encoder.scaling)
+        obs = self.spec.preprocessor.sense(kept, (length * count,), self.networks.world.encoder.scaling)
         arrays = (
             rows["reward"][1:] / np.float32(self.reward_unit),
             *(rows[name][1:] for name in ("first", "last", "terminal")),
@@ -194,7 +194,7 @@ class Learner:
 
     def losses(
         self, batch: Batch
-    ) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor], list[tuple[Behaviour, Judgement]]]:
+    ) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor], list[tuple[ActorCritic, ImaginationLosses]]]:
         """The one loss of all networks, its parts, what to store in the replay, and each behaviour's judgement."""
         config: Any = self.config
         nets, fast = self.networks, self._compiler
@@ -244,7 +244,7 @@ class Learner:
             judged.append((behaviour, judgement))
 
         # The replay critic also shapes the states, except where rewards must not reach them.
-        by_state = fast(Behaviour.replay_loss)(
+        by_state = fast(ActorCritic.replay_loss)(
             nets.task,
             states.detach() if is_pure else states,
             real_rewards,
@@ -259,20 +259,20 @@ class Learner:
     @torch.enable_grad()
     def _gradients(
         self, batch: Batch
-    ) -> tuple[tuple[Tensor, ...], dict[str, Tensor], dict[str, Tensor], list[tuple[Behaviour, Judgement]]]:
+    ) -> tuple[tuple[Tensor, ...], dict[str, Tensor], dict[str, Tensor], list[tuple[ActorCritic, ImaginationLosses]]]:
         """What `losses` returns, with the loss's gradients in its place."""
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.precision == "bf16"):
             loss, metrics, fresh, judged = self.losses(batch)
         return self.optimiser.gradients_of(loss), metrics, fresh, judged
 
-    def _judge(self, behaviour: Behaviour, dream: Dream) -> Judgement:
+    def _judge(self, behaviour: ActorCritic, dream: ImaginedTrajectory) -> ImaginationLosses:
         config: Any = self.config
         barrier_coef = config.barrier_coef
         if behaviour is self.networks.explorer:
             barrier_coef = config.explorer_barrier
             # The continue head has the task's discount inside.
             dream = dream._replace(discounts=dream.discounts * (config.explorer_gamma / config.gamma))
-        judge = self._compiler(Behaviour.judge)
+        judge = self._compiler(ActorCritic.judge)
         return judge(behaviour, dream, config.return_lambda, config.entropy_coef, barrier_coef)
 
     def _usual_bonus(self, bonus: Tensor, discounts: Tensor, sequences: int) -> Tensor:
@@ -300,7 +300,7 @@ class Learner:
         return torch.cat([all_h, all_z], dim=-1), posterior
 
     @torch.no_grad()
-    def _dream(self, actor: Actor, starts: Tensor, noise: Tensor, is_rewarded: bool) -> Dream:
+    def _dream(self, actor: Actor, starts: Tensor, noise: Tensor, is_rewarded: bool) -> ImaginedTrajectory:
         world, imagine = self.networks.world, self._compiler(_imagine)
         mask_head, size = self.networks.mask_head, self.spec.size
         first_mask_column = size.categoricals + self.spec.raw_action_width
@@ -314,7 +314,9 @@ class Learner:
                 imagine(world, actor, state, mask, step_noise[:, :first_mask_column], size.recurrent, is_rewarded)
             )
         states, actions, rewards, discounts = zip(*steps, strict=True)
-        dream = Dream(torch.stack(states), torch.stack(actions[1:]), torch.stack(rewards[1:]), torch.stack(discounts))
+        dream = ImaginedTrajectory(
+            torch.stack(states), torch.stack(actions[1:]), torch.stack(rewards[1:]), torch.stack(discounts)
+        )
         return dream._replace(masks=torch.stack(masks)) if masks else dream
 
     def _split(self, states: Tensor) -> tuple[Tensor, Tensor]:
@@ -360,7 +362,7 @@ def _imagine(
 
 
 @torch.no_grad()
-def _bonus(ensemble: Disagreement, actor: Actor, dream: Dream, recurrent: int) -> Tensor:
+def _bonus(ensemble: Disagreement, actor: Actor, dream: ImaginedTrajectory, recurrent: int) -> Tensor:
     """Credited to the action whose outcome is in doubt, so that the actor's score function sees it."""
     states = dream.states[:-1]
     return ensemble(states[..., :recurrent], states[..., recurrent:], actor.encode(dream.actions))[0]

@@ -11,23 +11,23 @@ import numpy as np
 
 from offbeat import host, storage
 from offbeat.dreamer import defaults
-from offbeat.dreamer.behaviour import Behaviour
+from offbeat.dreamer.actor_critic import ActorCritic
 from offbeat.dreamer.collector import Collector
 from offbeat.dreamer.config import DreamConfig
-from offbeat.dreamer.foresight import foresight
 from offbeat.dreamer.learner import Learner, frontier_sequences
+from offbeat.dreamer.open_loop import open_loop_prediction
 from offbeat.dreamer.policy import Agent, DreamerPolicy
-from offbeat.dreamer.replay import Replay, Rewarder
+from offbeat.dreamer.replay import ReplayBuffer, Rewarder
 from offbeat.dreamer.scaling import fitted_reward_unit
 from offbeat.dreamer.spec import AgentSpec
-from offbeat.envs.guarding import guarded
-from offbeat.envs.sources import EnvSource, open_envs
+from offbeat.envs.guarding import guard_calls
+from offbeat.envs.sources import EnvSource, make_vec_env
 from offbeat.errors import InputError, notify
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.journal import Journal, Row, Watch
 from offbeat.runs.progress import progress_display
 from offbeat.runs.result import Result
-from offbeat.sampling.episodes import RecentEpisodes, ZeroRewardNotice
+from offbeat.sampling.episodes import EpisodeStats, ZeroRewardNotice
 from offbeat.sampling.selection import keep_if_best, metrics_of, selection_score
 from offbeat.seeds import Stream, env_seed, generator, seeded_globals
 from offbeat.storage import Tensors
@@ -51,7 +51,7 @@ def run_dreamer(folder: RunFolder, config: DreamConfig, task: Task, watch: Watch
     tensors, saved = folder.read_checkpoint() or (None, {})
     with contextlib.ExitStack() as stack:
         if task.rewarder is not None:
-            watched = stack.enter_context(guarded(f"The function {config.relabel}", config.timeout))
+            watched = stack.enter_context(guard_calls(f"The function {config.relabel}", config.timeout))
             task = replace(task, rewarder=watched(task.rewarder))
         learner, replay = _restored(folder, config, task, tensors, saved.get("steps", 0))
         del tensors  # a second copy of the replay
@@ -68,16 +68,18 @@ def run_dreamer(folder: RunFolder, config: DreamConfig, task: Task, watch: Watch
 
 def _restored(
     folder: RunFolder, config: DreamConfig, task: Task, checkpoint: Tensors | None, steps: int
-) -> tuple[Learner, Replay]:
+) -> tuple[Learner, ReplayBuffer]:
     assert config.envs is not None and config.batch_length is not None
     learner, saved = Learner(config, task.spec), task.start if checkpoint is None else checkpoint
     if saved is None:
-        return learner, Replay(task.spec, config.envs, defaults.replay_capacity(config, task.spec), config.batch_length)
+        return learner, ReplayBuffer(
+            task.spec, config.envs, defaults.replay_capacity(config, task.spec), config.batch_length
+        )
     with _expected_to_fit(config.init if checkpoint is None else folder.path):
-        rows = storage.under("replay.", saved)
+        rows = storage.without_prefix("replay.", saved)
         kept = max(int(rows["lengths"].sum()), config.envs * int(rows["lengths"].max()))
         capacity = defaults.replay_capacity(config, task.spec, kept, steps)
-        replay = Replay(task.spec, config.envs, capacity, config.batch_length)
+        replay = ReplayBuffer(task.spec, config.envs, capacity, config.batch_length)
         if "mask" in rows and config.masks is not False:
             replay.start_keeping_masks()
             learner.start_predicting_masks()
@@ -114,14 +116,20 @@ def _expected_to_fit(run: object) -> Iterator[None]:
 
 class _Run:
     def __init__(
-        self, folder: RunFolder, task: Task, learner: Learner, replay: Replay, journal: Journal, saved: dict[str, Any]
+        self,
+        folder: RunFolder,
+        task: Task,
+        learner: Learner,
+        replay: ReplayBuffer,
+        journal: Journal,
+        saved: dict[str, Any],
     ) -> None:
         self._folder, self._task, self._learner, self._replay = folder, task, learner, replay
         self._journal, self.steps = journal, journal.steps
         self._config: Any = learner.config  # resolved, so the presets' settings are not None
         metadata = folder.read_config()["metadata"]
         self._policy = DreamerPolicy(self._agent(learner.networks.task), metadata, masks=self._config.masks)
-        self._episodes = RecentEpisodes(saved.get("episodes"))
+        self._episodes = EpisodeStats(saved.get("episodes"))
         self._sums: dict[str, list[float]] = defaultdict(list)
         self._owed: float = saved.get("owed", 0.0)
         """Updates that the steps so far have earned, and that are still to be made."""
@@ -149,7 +157,7 @@ class _Run:
         config, journal, replay, nets = self._config, self._journal, self._replay, self._learner.networks
         seed = env_seed(config.seed, Stream.TRAINING_ENVS, self.steps)
         with seeded_globals(seed):
-            envs = simulators.enter_context(contextlib.closing(open_envs(self._task.source, config.envs, seed)))
+            envs = simulators.enter_context(contextlib.closing(make_vec_env(self._task.source, config.envs, seed)))
             rng = generator(config.seed, Stream.ACTIONS, self.steps)
             env_name, rewarder = self._task.source.name, self._task.rewarder
             agent, obeys_masks = self._agent(nets.collector()), self._policy.obeys_masks
@@ -185,16 +193,16 @@ class _Run:
         """The weights, the optimiser, the replay and the counters are one file, and so one moment."""
         if self.steps > self._journal.steps:
             self._journal.end_row(self._row())
-        tensors = self._learner.state() | storage.prefixed("replay.", self._replay.tensors())
+        tensors = self._learner.state() | storage.with_prefix("replay.", self._replay.tensors())
         header = {"episodes": self._episodes.state(), "owed": self._owed, "mean_return": self.mean_return}
         self._journal.checkpoint(
             tensors, header | {"updates": self._learner.updates, "evaluated_at": self._evaluated_at}
         )
         self._policy.save(self._folder.policy, {"steps": self.steps})
         if self._replay.added[0]:
-            storage.save_tensors(self._folder.foresight, *foresight(self._learner, self._replay))
+            storage.save_tensors(self._folder.foresight, *open_loop_prediction(self._learner, self._replay))
 
-    def _agent(self, behaviour: Behaviour) -> Agent:
+    def _agent(self, behaviour: ActorCritic) -> Agent:
         world = self._learner.networks.world
         return Agent(self._task.spec, world.encoder, world.rssm, behaviour.actor)
 
@@ -224,7 +232,7 @@ class _Run:
             self._fit_units_if_due()
             left = max(0.0, 1 - self.steps / max(1, self._config.steps))
             factor = min(1.0, 2 * left) if self._config.anneal else 1.0
-            metrics, fresh = self._learner.learn(rows, factor)
+            metrics, fresh = self._learner.update(rows, factor)
             self._replay.store(place, fresh)
         metrics["learning_rate"] = factor * self._config.learning_rate
         for name, value in metrics.items():

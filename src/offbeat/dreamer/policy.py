@@ -16,19 +16,19 @@ from offbeat.dreamer.rssm import RSSM
 from offbeat.dreamer.scaling import Scaling
 from offbeat.dreamer.spec import AgentSpec
 from offbeat.envs.layout import Layout, Leaves
-from offbeat.envs.masks import first_dead_end, mask_in
+from offbeat.envs.masks import first_row_without_legal_action, mask_from_obs
 from offbeat.errors import InputError, notify
 from offbeat.policies.checks import checked, checked_first, checked_mask
 from offbeat.policies.modules import usable_device
-from offbeat.policies.policy import Play
+from offbeat.policies.policy import BatchActor
 from offbeat.policies.seeding import seeded_torch
-from offbeat.policies.tensors import arrays_of, load_into
+from offbeat.policies.tensors import copy_into, to_numpy
 from offbeat.storage import Tensors
 
 KIND = "dreamer"
 
 
-class Memory(NamedTuple):
+class AgentState(NamedTuple):
     """What n copies of an agent carry from one call to the next."""
 
     h: Tensor
@@ -50,17 +50,17 @@ class Agent(nn.Module):
     def forward(
         self,
         kept: Leaves,
-        memory: Memory | None,
+        memory: AgentState | None,
         first: np.ndarray,
         rng: np.random.Generator | None,
         mask: np.ndarray | None = None,
-    ) -> Memory:
+    ) -> AgentState:
         """The memory after observations that have been through `Senses.shrink`. Without `rng` it takes the modes."""
         size, count, device = self.spec.size, len(first), self.rssm.activation.gain.device
         if memory is None:
             widths = (size.recurrent, size.latent, self.spec.raw_action_width)
             h, z, action = (torch.zeros(count, width, device=device) for width in widths)
-            memory, first = Memory(h, z, action, np.zeros(count, np.int64)), np.ones(count, bool)
+            memory, first = AgentState(h, z, action, np.zeros(count, np.int64)), np.ones(count, bool)
         age = np.where(first, 0, (memory.age + 1) % self.spec.action_repeat)
         if mask is not None and age.any():  # an action that has become illegal is not repeated
             layout = self.spec.action
@@ -76,13 +76,15 @@ class Agent(nn.Module):
         def noise(width: int) -> Tensor | None:
             return None if rng is None else tensor(rng.random((count, width), np.float32))
 
-        embedding = self.encoder(Observed(*map(tensor, self.spec.senses.sense(kept, (count,), self.encoder.scaling))))
+        embedding = self.encoder(
+            Observed(*map(tensor, self.spec.preprocessor.sense(kept, (count,), self.encoder.scaling)))
+        )
         action = self.actor.encode(memory.action)
         h, z, _ = self.rssm.observe(memory.h, memory.z, action, embedding, tensor(first), noise(size.categoricals))
         law = self.actor(torch.cat([h, z], dim=1), None if mask is None else tensor(mask))
         new = h, z, law.sample(noise(self.spec.raw_action_width))
         h, z, action = (torch.where(tensor(age == 0)[:, None], *pair) for pair in zip(new, memory[:3], strict=True))
-        return Memory(h, z, action, age)
+        return AgentState(h, z, action, age)
 
 
 class DreamerPolicy:
@@ -100,7 +102,7 @@ class DreamerPolicy:
         self._masks = masks
         self.obeys_masks, self.needs_masks = masks is not False, masks is True
         self._rng = np.random.default_rng(seed)
-        self._memory: Memory | None = None
+        self._memory: AgentState | None = None
 
     @property
     def observation_space(self) -> Space:
@@ -122,18 +124,24 @@ class DreamerPolicy:
         return self.spec.action.unbatch(actions)[0]
 
     def act_batch(
-        self, obs: Any, state: Memory | None = None, *, first: Any = None, mask: Any = None, deterministic: bool = True
-    ) -> tuple[Any, Memory]:
+        self,
+        obs: Any,
+        state: AgentState | None = None,
+        *,
+        first: Any = None,
+        mask: Any = None,
+        deterministic: bool = True,
+    ) -> tuple[Any, AgentState]:
         """`(actions, state)` for a vector environment. `first` flags the rows that begin an episode."""
         leaves = checked(self.spec.obs, obs, batched=True)
         rows = len(leaves[0])
         starts = checked_first(first, rows)
-        if not (state is None or (isinstance(state, Memory) and len(state.age) == rows)):
+        if not (state is None or (isinstance(state, AgentState) and len(state.age) == rows)):
             raise InputError(f"state must be None, or what act_batch returned for {rows} observations.")
         actions, state = self._step(leaves, state, starts, deterministic, self._mask(leaves, mask))
         return self.spec.action.join(actions), state
 
-    def playing(self, obs: Layout, action: Layout, env_name: str, deterministic: bool) -> Play:
+    def batch_actor(self, obs: Layout, action: Layout, env_name: str, deterministic: bool) -> BatchActor:
         self.spec.check_fits(obs, action, env_name)
         memory = None
 
@@ -145,7 +153,7 @@ class DreamerPolicy:
         return play
 
     def save(self, path: Path, provenance: Mapping[str, Any]) -> None:
-        tensors = arrays_of(self._agent.state_dict()) | self._agent.encoder.scaling.tensors()
+        tensors = to_numpy(self._agent.state_dict()) | self._agent.encoder.scaling.tensors()
         header = {"kind": KIND, **self.spec.to_json(), "action_mapping": "scale_and_clip"}
         header |= {"masks": self._masks, "trained_with_masks": self._agent.actor.is_trained_with_masks}
         storage.save_tensors(path, tensors, header | {"provenance": provenance, "metadata": self.metadata})
@@ -154,10 +162,10 @@ class DreamerPolicy:
         """The caller's, or else the observation's."""
         action = self.spec.action
         if mask is None and self.obeys_masks:
-            observed = mask_in(self.spec.obs, obs, action)
+            observed = mask_from_obs(self.spec.obs, obs, action)
             if observed is not None and observed.shape[1] == action.options:
                 # A vector environment asks for an action on a final observation too, where none need be legal.
-                while (row := first_dead_end(action, observed)) is not None:
+                while (row := first_row_without_legal_action(action, observed)) is not None:
                     observed[row] = True
                 return observed
             if self.needs_masks:
@@ -165,20 +173,20 @@ class DreamerPolicy:
         return checked_mask(action, mask, len(obs[0]))
 
     def _step(
-        self, obs: Leaves, memory: Memory | None, first: np.ndarray, deterministic: bool, mask: np.ndarray | None
-    ) -> tuple[Leaves, Memory]:
-        memory = self._agent(self.spec.senses.shrink(obs), memory, first, None if deterministic else self._rng, mask)
+        self, obs: Leaves, memory: AgentState | None, first: np.ndarray, deterministic: bool, mask: np.ndarray | None
+    ) -> tuple[Leaves, AgentState]:
+        memory = self._agent(
+            self.spec.preprocessor.shrink(obs), memory, first, None if deterministic else self._rng, mask
+        )
         return self.spec.to_env(memory.action.cpu().numpy()), memory
 
 
-def restore_policy(
-    path: Path, tensors: Tensors, header: dict[str, Any], seed: int | None, device: str
-) -> DreamerPolicy:
+def load_policy(path: Path, tensors: Tensors, header: dict[str, Any], seed: int | None, device: str) -> DreamerPolicy:
     spec = AgentSpec.from_json(header)
     with seeded_torch(0):
-        encoder = Encoder(spec.senses, spec.size)
+        encoder = Encoder(spec.preprocessor, spec.size)
         agent = Agent(spec, encoder, RSSM(spec.size, spec.action.width, encoder.width), Actor(spec))
-    load_into(agent.state_dict(), tensors)
-    encoder.scaling = Scaling.from_tensors(tensors, spec.senses.vector_width)
+    copy_into(agent.state_dict(), tensors)
+    encoder.scaling = Scaling.from_tensors(tensors, spec.preprocessor.vector_width)
     agent.actor.is_trained_with_masks = header.get("trained_with_masks", False)
     return DreamerPolicy(agent.to(usable_device(device)), header["metadata"], seed, header.get("masks"))

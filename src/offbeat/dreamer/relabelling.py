@@ -17,7 +17,7 @@ def rewarder_of(function: Callable[[Any, Any, Any], Any], name: str, spec: Agent
         notify(f"{name} is called once for each action chosen, so its next_obs is {spec.action_repeat} transitions on.")
 
     def rewards_of(before: Leaves, actions: np.ndarray, after: Leaves) -> np.ndarray:
-        obs, next_obs = (spec.obs.join(spec.senses.unshrink(kept)) for kept in (before, after))
+        obs, next_obs = (spec.obs.join(spec.preprocessor.unshrink(kept)) for kept in (before, after))
         answer = function(obs, spec.action.join(spec.to_env(actions)), next_obs)
         try:
             rewards = np.asarray(answer, np.float64)

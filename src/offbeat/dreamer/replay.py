@@ -32,7 +32,7 @@ class Place(NamedTuple):
 
 
 def blank_rows(spec: AgentSpec, *leading: int) -> Tensors:
-    obs = spec.senses.shrink(spec.obs.zeros(0))
+    obs = spec.preprocessor.shrink(spec.obs.zeros(0))
     return {
         **{f"obs.{index}": np.zeros((*leading, *leaf.shape[1:]), leaf.dtype) for index, leaf in enumerate(obs)},
         "reward": np.zeros(leading, np.float32),
@@ -52,7 +52,7 @@ def obs_of(rows: Mapping[str, np.ndarray]) -> Leaves:
     return [values for name, values in rows.items() if name.startswith("obs.")]
 
 
-class Replay:
+class ReplayBuffer:
     """Windows have `length` rows to learn from, after one that only supplies the state and the action before."""
 
     def __init__(self, spec: AgentSpec, streams: int, capacity: int, length: int) -> None:
@@ -89,7 +89,7 @@ class Replay:
     def extremes(self) -> np.ndarray:
         """(2, columns): the lowest and highest value that is kept of each of the observation's real numbers."""
         by_stream = [
-            self._spec.senses.extremes([ring[stream, :added] for ring in obs_of(self._rows)])
+            self._spec.preprocessor.extremes([ring[stream, :added] for ring in obs_of(self._rows)])
             for stream, added in enumerate(self.added)
             if added
         ]

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from offbeat.dreamer.senses import Senses
-from offbeat.envs.layout import Layout, Leaf, Leaves, layout_of
+from offbeat.dreamer.preprocessing import ObsPreprocessor
+from offbeat.envs.layout import Layout, Leaf, Leaves, make_layout
 from offbeat.envs.spaces import space_from_json, space_to_json
 from offbeat.policies.actions import LARGEST_REAL_BOUND, ActionMap, bounds
 from offbeat.policies.checks import check_spaces
@@ -55,8 +55,8 @@ class AgentSpec:
     action_repeat: int = 1
 
     @cached_property
-    def senses(self) -> Senses:
-        return Senses(self.obs, self.image_size)
+    def preprocessor(self) -> ObsPreprocessor:
+        return ObsPreprocessor(self.obs, self.image_size)
 
     @property
     def raw_action_width(self) -> int:
@@ -91,8 +91,8 @@ class AgentSpec:
     @staticmethod
     def from_json(described: dict[str, Any]) -> "AgentSpec":
         return AgentSpec(
-            layout_of(space_from_json(described["observation_space"]), "observation"),
-            layout_of(space_from_json(described["action_space"]), "action"),
+            make_layout(space_from_json(described["observation_space"]), "observation"),
+            make_layout(space_from_json(described["action_space"]), "action"),
             Size(**described["network"]),
             **described["preprocessing"],
         )

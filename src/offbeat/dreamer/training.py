@@ -14,7 +14,7 @@ from offbeat.dreamer.loop import Task, run_dreamer
 from offbeat.dreamer.relabelling import rewarder_of
 from offbeat.dreamer.spec import AgentSpec
 from offbeat.envs.masks import MASK_PLACES
-from offbeat.envs.sources import EnvLike, EnvSource, probe
+from offbeat.envs.sources import EnvLike, EnvSource, probe_env
 from offbeat.envs.user_files import absolute_reference, is_file_reference, load_callable
 from offbeat.errors import InputError, notify
 from offbeat.policies.actions import LARGEST_REAL_BOUND
@@ -105,7 +105,7 @@ def _saved_settings(folder: RunFolder) -> dict[str, Any]:
 
 
 def _saved_spec(folder: RunFolder) -> AgentSpec:
-    with storage.expected_whole(folder.config):
+    with storage.reporting_damage(folder.config):
         return AgentSpec.from_json(folder.read_config()["policy"])
 
 
@@ -135,7 +135,9 @@ def _prepare(config: DreamConfig, source: EnvSource) -> tuple[DreamConfig, Agent
     """Look at one copy of the environment, and settle everything that can be wrong before a run is made."""
     check_runnable(config)
     seeks_masks = config.masks is not False
-    obs, action, fixed_envs, has_masks = probe(source, is_evaluated=bool(config.eval_every), seeks_masks=seeks_masks)
+    obs, action, fixed_envs, has_masks = probe_env(
+        source, is_evaluated=bool(config.eval_every), seeks_masks=seeks_masks
+    )
     if config.masks and not has_masks:
         raise InputError(
             f"masks is on, but {source.name} gives no action mask in {MASK_PLACES} at the start. For a new run, leave "

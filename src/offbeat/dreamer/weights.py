@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from offbeat.policies.tensors import load_into
+from offbeat.policies.tensors import copy_into
 from offbeat.storage import Tensors
 
 
@@ -14,7 +14,7 @@ def load_exactly(tensors: Mapping[str, Tensor], saved: Tensors, skipped: tuple[s
     given = {name: array for name, array in saved.items() if not name.startswith(skipped)}
     if misfit := first_misfit(wanted, given):
         raise ValueError(misfit)
-    load_into(wanted, given)
+    copy_into(wanted, given)
 
 
 def first_misfit(tensors: Mapping[str, Tensor], saved: Tensors, prefix: str = "") -> str | None:

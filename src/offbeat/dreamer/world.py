@@ -20,9 +20,9 @@ class WorldModel(nn.Module):
         super().__init__()
         size = spec.size
         self._recurrent = size.recurrent
-        self.encoder = Encoder(spec.senses, size)
+        self.encoder = Encoder(spec.preprocessor, size)
         self.rssm = RSSM(size, spec.action.width, self.encoder.width)
-        self.decoder = Decoder(spec.senses, size)
+        self.decoder = Decoder(spec.preprocessor, size)
         self.reward = head(size.state, size.hidden, 1, size.bins, scale=0.0)
         self.continues = head(size.state, size.hidden, 1, 1)
         self.register_buffer("bins", two_hot_bins(size.bins), persistent=False)

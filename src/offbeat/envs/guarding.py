@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from offbeat.errors import SIGNAL_STATUSES, early_exit
-from offbeat.sentry import Watched, sentry
+from offbeat.timeouts import CallGuard, call_timeout
 
 
 @contextlib.contextmanager
-def guarded(name: str, timeout: float) -> Iterator[Watched]:
+def guard_calls(name: str, timeout: float) -> Iterator[CallGuard]:
     """Yield a decorator. A call that takes over `timeout` seconds, or calls `sys.exit`, raises RunError."""
-    with sentry(name, timeout) as watched:
+    with call_timeout(name, timeout) as watched:
 
         def guard(function: Any) -> Any:
             limited = watched(function)

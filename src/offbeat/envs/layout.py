@@ -134,7 +134,7 @@ class Layout:
                 choices[:, leaf.columns] = flat - leaf.starts
         return continuous, choices
 
-    def first_fault(self, batch: Leaves) -> tuple[int, str] | None:
+    def first_invalid(self, batch: Leaves) -> tuple[int, str] | None:
         """The first row holding a non-finite number or an impossible choice, and what is wrong with it."""
         faults = []
         for leaf, array in zip(self.leaves, batch, strict=True):
@@ -150,7 +150,7 @@ class Layout:
         return min(faults, default=None)
 
 
-def layout_of(space: spaces.Space, role: str) -> Layout:
+def make_layout(space: spaces.Space, role: str) -> Layout:
     """Flatten `space`, whose `role` is "observation" or "action"."""
     leaves, skipped = [], []
     used = {True: 0, False: 0}

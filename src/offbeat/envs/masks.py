@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium import spaces
 
 from offbeat.envs.layout import Layout, Leaf, Leaves
-from offbeat.envs.stepping import MASK_KEY, Envs
+from offbeat.envs.stepping import MASK_KEY, VecEnv
 from offbeat.errors import InputError, notify
 
 MASK_PLACES = "obs['action_mask'], info['action_mask'] or an action_masks() method"
@@ -40,7 +40,7 @@ def mask_leaves(obs: Layout, action: Layout) -> list[int]:
     return []
 
 
-def mask_in(obs: Layout, leaves: Leaves, action: Layout) -> np.ndarray | None:
+def mask_from_obs(obs: Layout, leaves: Leaves, action: Layout) -> np.ndarray | None:
     """The masks that a batch of observations holds, if it does."""
     parts = [leaves[index].reshape(len(leaves[index]), -1) for index in mask_leaves(obs, action)]
     if not parts:
@@ -76,7 +76,7 @@ def bit_form(action: Layout) -> tuple[np.ndarray, np.ndarray]:
     return np.repeat(np.arange(len(options_a_column)), options_a_column), np.array(ruled_out_by)
 
 
-def gives_masks(envs: Envs) -> bool:
+def provides_masks(envs: VecEnv) -> bool:
     """Whether environments that have just been reset have a mask."""
     if not envs.action_layout.options:
         return False
@@ -85,7 +85,7 @@ def gives_masks(envs: Envs) -> bool:
     return _has_any(envs.masks_in_info()) or _has_any(envs.masks_by_method())
 
 
-def mention_unused_masks(envs: Envs, env_name: str) -> None:
+def mention_unused_masks(envs: VecEnv, env_name: str) -> None:
     """An observation field with a mask's name and size may mean something else, so it is not obeyed unasked."""
     for leaf in envs.obs_layout.leaves:
         if _MASK_WORDS.search(leaf.name) and _has_a_flag_for_each_option(leaf, envs.action_layout):
@@ -95,7 +95,7 @@ def mention_unused_masks(envs: Envs, env_name: str) -> None:
             )
 
 
-def mask_reader(envs: Envs, env_name: str) -> MaskReader | None:
+def mask_reader(envs: VecEnv, env_name: str) -> MaskReader | None:
     """For environments that have just been reset. None if the action has no discrete part.
 
     Where that reset gave a mask, every state needs one. Where it did not, a state without one allows any action.
@@ -105,12 +105,12 @@ def mask_reader(envs: Envs, env_name: str) -> MaskReader | None:
         return None
     is_observed = bool(mask_leaves(envs.obs_layout, action))
     has_method = envs.masks_by_method() is not None
-    has_seen_one = gives_masks(envs)
+    has_seen_one = provides_masks(envs)
     is_required = has_seen_one
 
     def given_masks(obs: Leaves) -> Any:
         if is_observed:
-            return mask_in(envs.obs_layout, obs, action)
+            return mask_from_obs(envs.obs_layout, obs, action)
         in_info = envs.masks_in_info()
         return envs.masks_by_method() if has_method and not _has_any(in_info) else in_info
 
@@ -151,7 +151,7 @@ def flat_mask(action: Layout, mask: Any) -> np.ndarray:
     return _with_bits_as_flags(action, flat)
 
 
-def first_dead_end(action: Layout, masks: np.ndarray) -> int | None:
+def first_row_without_legal_action(action: Layout, masks: np.ndarray) -> int | None:
     """The first row in which some choice has no legal option."""
     bounds = itertools.pairwise(action.choice_offsets - action.n_continuous)
     is_open = np.all([masks[:, first:last].any(axis=1) for first, last in bounds], axis=0)

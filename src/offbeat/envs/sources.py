@@ -20,11 +20,11 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
 from offbeat.envs.atari import AtariSteps
-from offbeat.envs.guarding import guarded
+from offbeat.envs.guarding import guard_calls
 from offbeat.envs.layout import Layout
-from offbeat.envs.masks import gives_masks, mention_unused_masks
-from offbeat.envs.stepping import ASYNCHRONOUS_POOL, Envs, SingleEnvs, VectorEnvs
-from offbeat.envs.user_files import absolute_reference, is_file_reference, load_callable, pickled
+from offbeat.envs.masks import mention_unused_masks, provides_masks
+from offbeat.envs.stepping import ASYNCHRONOUS_POOL, SingleEnvs, VecEnv, VectorEnvs
+from offbeat.envs.user_files import absolute_reference, is_file_reference, load_callable, pickle_for_worker
 from offbeat.errors import InputError, did_you_mean, import_extra, install_hint, missing_extra, notify
 from offbeat.seeds import seeded_globals
 from offbeat.settings import USUAL_TIMEOUT
@@ -78,7 +78,7 @@ class EnvSource:
         return self.registration is not None and str(self.registration.entry_point).startswith("gymnasium.")
 
 
-class Probe(NamedTuple):
+class EnvProbe(NamedTuple):
     obs: Layout
     action: Layout
     fixed_envs: int | None
@@ -87,7 +87,7 @@ class Probe(NamedTuple):
     """Whether its reset gives an action mask. One can still turn up later."""
 
 
-def source_of(
+def make_env_source(
     env: EnvLike,
     kwargs: Mapping[str, Any] | None = None,
     limit: int | None = None,
@@ -121,7 +121,7 @@ def inherited_kwargs(
 
     Where some are given, those of the run that `env` does not take are left out. Otherwise they are refused.
     """
-    source = source_of(env)
+    source = make_env_source(env)
     if not inherited or given == {} or source.is_ready:
         return dict(given or {})
     rejected = [] if source.is_envpool else [key for key in inherited if _rejection(_creator(source), {key: None})]
@@ -133,21 +133,21 @@ def inherited_kwargs(
     return {key: value for key, value in inherited.items() if key not in rejected} | dict(given or {})
 
 
-def identity_of(source: EnvSource) -> str | None:
+def env_digest(source: EnvSource) -> str | None:
     """A digest that tells two simulators of one name apart: of a file's content, or of a Python object."""
     if source.text is not None:
         file = Path(source.text.rpartition(":")[0])
         return hashlib.sha256(file.read_bytes()).hexdigest() if is_file_reference(source.text) else None
     if not source.is_ready:
         with contextlib.suppress(Exception):  # pickling runs the object's own code, which may raise anything
-            return hashlib.sha256(pickled(source.target)).hexdigest()
+            return hashlib.sha256(pickle_for_worker(source.target)).hexdigest()
     return uuid.uuid4().hex
 
 
-def open_envs(source: EnvSource, count: int, seed: int, info_keys: tuple[str, ...] = ()) -> Envs:
+def make_vec_env(source: EnvSource, count: int, seed: int, info_keys: tuple[str, ...] = ()) -> VecEnv:
     """Make `count` environments, seeded `seed`, `seed + 1`, ... A vector or ready one keeps its own count."""
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as on_failure:
-        watched = stack.enter_context(guarded(source.name, source.timeout))
+        watched = stack.enter_context(guard_calls(source.name, source.timeout))
 
         @watched
         def make() -> Any:
@@ -175,9 +175,9 @@ def open_envs(source: EnvSource, count: int, seed: int, info_keys: tuple[str, ..
 
 
 @contextlib.contextmanager
-def bare_env(source: EnvSource) -> Iterator[Any]:
+def single_env(source: EnvSource) -> Iterator[Any]:
     """One copy's `reset`, `step` and `action_space`, for a policy that reads what layouts leave out, such as text."""
-    with guarded(source.name, source.timeout) as watched:
+    with guard_calls(source.name, source.timeout) as watched:
         env = None if source.is_envpool else watched(_make)(source)
         if not isinstance(env, gym.Env):
             raise InputError(f"{source.name} is a vector environment, but a language policy plays a single one.")
@@ -188,20 +188,20 @@ def bare_env(source: EnvSource) -> Iterator[Any]:
                 watched(env.close)()
 
 
-def probe(source: EnvSource, *, is_evaluated: bool = False, seeks_masks: bool = False) -> Probe:
+def probe_env(source: EnvSource, *, is_evaluated: bool = False, seeks_masks: bool = False) -> EnvProbe:
     """Look at one copy. Only to seek masks is it reset."""
     if is_evaluated and source.is_ready:
         raise InputError("eval_every needs an environment of its own. Pass an id or a factory, not a ready one.")
-    with seeded_globals(0), contextlib.closing(open_envs(source, 1, 0)) as envs:
+    with seeded_globals(0), contextlib.closing(make_vec_env(source, 1, 0)) as envs:
         can_be_copied = source.is_envpool or (isinstance(envs, SingleEnvs) and not source.is_ready)
         if has_masks := seeks_masks and envs.action_layout.options > 0:
             envs.reset()
-            has_masks = gives_masks(envs)
+            has_masks = provides_masks(envs)
             if not has_masks:
                 mention_unused_masks(envs, source.name)
     if envs.obs_layout.skipped:
         notify(f"Skipping the text in {', '.join(envs.obs_layout.skipped)}: the policy reads only numbers.")
-    return Probe(envs.obs_layout, envs.action_layout, None if can_be_copied else envs.count, has_masks)
+    return EnvProbe(envs.obs_layout, envs.action_layout, None if can_be_copied else envs.count, has_masks)
 
 
 def with_rendering(source: EnvSource) -> EnvSource:

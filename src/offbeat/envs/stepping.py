@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import TransformObservation
 
-from offbeat.envs.layout import Layout, Leaf, Leaves, layout_of
+from offbeat.envs.layout import Layout, Leaf, Leaves, make_layout
 from offbeat.errors import InputError, RunError, notify
 
 # An observation of the wrong form this early is a mistake in the simulator's spaces, and so is bad input.
@@ -24,7 +24,7 @@ ASYNCHRONOUS_POOL = (
 )
 
 
-class Unusable(RunError):
+class InvalidEnvValue(RunError):
     """A value from environment number `env` that no learner could use. A caller that knows more says where."""
 
     def __init__(self, env: int, what: str, env_name: str = "The simulator") -> None:
@@ -42,7 +42,7 @@ class Ending(NamedTuple):
     """`info["is_success"]`, or NaN."""
 
 
-class Step(NamedTuple):
+class VecStep(NamedTuple):
     """What N environments answered. The arrays are only good until the next step."""
 
     obs: Leaves
@@ -55,13 +55,13 @@ class Step(NamedTuple):
     """(N, info keys), NaN where a key is absent."""
 
 
-class Envs(Protocol):
+class VecEnv(Protocol):
     count: int
     obs_layout: Layout
     action_layout: Layout
 
     def reset(self) -> Leaves: ...
-    def step(self, actions: Leaves) -> Step: ...
+    def step(self, actions: Leaves) -> VecStep: ...
     def masks_in_info(self) -> Sequence[Any]:
         """Each environment's action mask for its next step, as it gave it, or None."""
 
@@ -82,8 +82,8 @@ class SingleEnvs:
 
     def __init__(self, name: str, envs: list[gym.Env], info_keys: tuple[str, ...], *, owned: bool, seed: int) -> None:
         self.count, self._name = len(envs), name
-        self.obs_layout = layout_of(envs[0].observation_space, "observation")
-        self.action_layout = layout_of(envs[0].action_space, "action")
+        self.obs_layout = make_layout(envs[0].observation_space, "observation")
+        self.action_layout = make_layout(envs[0].action_space, "action")
         self._envs, self._info_keys, self._owned, self._seed = envs, info_keys, owned, seed
         self._obs = self.obs_layout.zeros(self.count)
         self._rewards = np.zeros(self.count)
@@ -106,7 +106,7 @@ class SingleEnvs:
             self._store(index, *answer)
         return self._obs
 
-    def step(self, actions: Leaves) -> Step:
+    def step(self, actions: Leaves) -> VecStep:
         endings = []
         self._steps += 1
         for index, action in enumerate(self.action_layout.unbatch(actions)):
@@ -124,7 +124,7 @@ class SingleEnvs:
                 success = _success(_number, info)
                 endings.append(Ending(index, bool(terminated), bool(truncated), final_obs, success))
                 self._store(index, *env.reset())
-        return Step(self._obs, self._rewards, endings, (), self._info)
+        return VecStep(self._obs, self._rewards, endings, (), self._info)
 
     def masks_in_info(self) -> Sequence[Any]:
         return [info.get(MASK_KEY) if info else None for info in self._latest_infos]
@@ -157,10 +157,10 @@ class SingleEnvs:
             else:
                 _store_leaf(self._first_leaf, self._obs[0], index, obs)
         except InputError as error:
-            raise Unusable(index, str(error), self._name) from None
+            raise InvalidEnvValue(index, str(error), self._name) from None
         except (LookupError, TypeError, ValueError, OverflowError) as error:
             what = f"the observation {obs!r:.200} does not fit {self.obs_layout.space} ({error!r})"
-            raise Unusable(index, what, self._name) from error
+            raise InvalidEnvValue(index, what, self._name) from error
 
     def _unusual_answer(self, index: int, answer: Any) -> tuple[Any, Any, Any, Any]:
         """Accept a reward wrapped in an array, and explain anything else."""
@@ -184,8 +184,8 @@ class VectorEnvs:
         if getattr(envs.unwrapped, "is_async", False):
             raise InputError(f"{name} {ASYNCHRONOUS_POOL}")
         self.count, self._name = envs.num_envs, name
-        self.obs_layout = layout_of(envs.single_observation_space, "observation")
-        self.action_layout = layout_of(envs.single_action_space, "action")
+        self.obs_layout = make_layout(envs.single_observation_space, "observation")
+        self.action_layout = make_layout(envs.single_action_space, "action")
         self._envs, self._info_keys, self._owned, self._seed = envs, info_keys, owned, seed
         self._mode = _reset_mode(envs)
         self._resetting: list[int] = []
@@ -204,7 +204,7 @@ class VectorEnvs:
         self.obs_layout.split_checked(obs, batched=True)
         return self._leaves(obs)
 
-    def step(self, actions: Leaves) -> Step:
+    def step(self, actions: Leaves) -> VecStep:
         obs, rewards, terminated, truncated, info = self._called(self._envs.step, self.action_layout.join(actions))
         idle, leaves = self._resetting, self._leaves(obs)
         rewards = self._column("reward", rewards)
@@ -224,7 +224,7 @@ class VectorEnvs:
             rewards = np.array(rewards)
             obs, fresh = self._called(self._envs.reset, options={"reset_mask": done})
             leaves, self._latest_infos = self._leaves(obs), [fresh if is_done else info for is_done in done]
-        return Step(leaves, rewards, endings, idle, values)
+        return VecStep(leaves, rewards, endings, idle, values)
 
     def masks_in_info(self) -> Sequence[Any]:
         if self._mode is not AutoresetMode.DISABLED and MASK_KEY not in (self._latest_infos[0] or {}):
@@ -267,21 +267,23 @@ class VectorEnvs:
             array, shape = np.asarray(value), (self.count, *leaf.shape)
             if array.shape != shape:
                 if leaf.shape != (1,) or array.shape != (self.count,):
-                    raise Unusable(0, f"the batch of {leaf.name} has shape {array.shape}, not {shape}", self._name)
+                    raise InvalidEnvValue(
+                        0, f"the batch of {leaf.name} has shape {array.shape}, not {shape}", self._name
+                    )
                 array = array[:, None]
             if array.dtype != leaf.dtype and leaf.dtype.kind != "f":
                 with np.errstate(invalid="ignore"):
                     changed = np.argwhere(array.astype(leaf.dtype) != array)
                 if len(changed):
                     row = int(changed[0, 0])
-                    raise Unusable(row, _does_not_hold(leaf, array[row]), self._name)
+                    raise InvalidEnvValue(row, _does_not_hold(leaf, array[row]), self._name)
             leaves.append(array)
         return leaves
 
     def _column(self, what: str, values: Any) -> np.ndarray:
         array = np.asarray(values)
         if array.size != self.count:
-            raise Unusable(0, f"the batch of {what} has shape {array.shape}, not {(self.count,)}", self._name)
+            raise InvalidEnvValue(0, f"the batch of {what} has shape {array.shape}, not {(self.count,)}", self._name)
         return array.reshape(self.count)
 
     def _last_of(self, index: int, obs: Leaves, info: dict[str, Any]) -> tuple[Leaves, float]:
@@ -294,7 +296,7 @@ class VectorEnvs:
             for leaf, stored, value in zip(self.obs_layout.leaves, copies, final_obs, strict=True):
                 _store_leaf(leaf, stored, 0, value)
         except InputError as error:
-            raise Unusable(index, f"the final {error}", self._name) from None
+            raise InvalidEnvValue(index, f"the final {error}", self._name) from None
         return copies, _success(partial(_entry, index=index), info)
 
 

@@ -58,7 +58,7 @@ def import_root(file: Path) -> Path:
     return next(folder for folder in file.parents if not (folder / "__init__.py").exists())
 
 
-def pickled(value: Any) -> bytes:
+def pickle_for_worker(value: Any) -> bytes:
     """For another process. That could not import a lone file by the name it has here, so its classes go by value."""
     modules = [module for name, module in _lone_files.items() if sys.modules.get(name) is module]
     with contextlib.ExitStack() as stack:

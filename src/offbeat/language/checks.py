@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from offbeat.errors import InputError
-from offbeat.language.forward import Halves, padded
+from offbeat.language.causal_lm import CausalLM, padded
 from offbeat.language.sampler import Reader
-from offbeat.policies.tensors import standing_in
+from offbeat.policies.tensors import swapped_parameters
 
 if TYPE_CHECKING:
     from offbeat.language.models import LanguageModel
@@ -36,7 +36,7 @@ def check_sampling(model: "LanguageModel") -> None:
 def sampling_fault(model: "LanguageModel", *, is_padded: bool = True) -> str | None:
     """What goes wrong when the model is sampled, or None if nothing does."""
     with _nonzero_adapter(model):
-        return _fault(model, lambda: _sampled(model, Halves(model.network), is_padded))
+        return _fault(model, lambda: _sampled(model, CausalLM(model.network), is_padded))
 
 
 def reader_fault(model: "LanguageModel", reader: Reader, *, is_exact: bool) -> str | None:
@@ -44,15 +44,15 @@ def reader_fault(model: "LanguageModel", reader: Reader, *, is_exact: bool) -> s
     return _fault(model, lambda: _sampled(model, reader, is_padded=True), is_exact=is_exact)
 
 
-def checked_halves(model: "LanguageModel") -> Halves:
+def checked_causal_lm(model: "LanguageModel") -> CausalLM:
     """The model, for scoring completions. It shares a prompt's cache among them only if that changes nothing."""
     with _nonzero_adapter(model):
         if fault := _fault(model, lambda: _scored(model)):
             raise refusal(model, "score tokens with", fault)
-        halves = Halves(model.network)
-        if halves.has_differentiable_cache and _fault(model, lambda: _scored_from_cache(model, halves)):
-            halves.has_differentiable_cache = False
-    return halves
+        causal_lm = CausalLM(model.network)
+        if causal_lm.has_differentiable_cache and _fault(model, lambda: _scored_from_cache(model, causal_lm)):
+            causal_lm.has_differentiable_cache = False
+    return causal_lm
 
 
 def fault_of(error: Exception) -> str:
@@ -102,18 +102,18 @@ def _sampled(model: "LanguageModel", reader: Reader, is_padded: bool) -> tuple[T
 def _scored(model: "LanguageModel") -> tuple[Tensor, Tensor]:
     """With padding on the right and no mask, which changes nothing only if the model is causal."""
     prompts, completions = _test_batch(model, is_padded=True)
-    halves = Halves(model.network)
+    causal_lm = CausalLM(model.network)
     ids, _ = padded([prompts[0] + completions[0], prompts[1] + completions[1]], model.device)
-    hidden = halves.hidden(input_ids=ids)[0, _SHORT_PROMPT - 1 : _SHORT_PROMPT + _NEW_TOKENS]
-    return halves.logits(hidden), _reference(model, prompts[:1], completions[:1])[0]
+    hidden = causal_lm.hidden(input_ids=ids)[0, _SHORT_PROMPT - 1 : _SHORT_PROMPT + _NEW_TOKENS]
+    return causal_lm.logits(hidden), _reference(model, prompts[:1], completions[:1])[0]
 
 
-def _scored_from_cache(model: "LanguageModel", halves: Halves) -> tuple[Tensor, Tensor]:
+def _scored_from_cache(model: "LanguageModel", causal_lm: CausalLM) -> tuple[Tensor, Tensor]:
     prompts, completions = _test_batch(model, is_padded=True)
-    _, past = halves.start(prompts[:2])
+    _, past = causal_lm.start(prompts[:2])
     past.select(torch.tensor([0, 1, 0], device=model.device))
-    hidden = halves.extend(past, *padded(completions, model.device))
-    return halves.logits(hidden.flatten(0, 1)), _reference(model, prompts, completions)[:, 1:].flatten(0, 1)
+    hidden = causal_lm.extend(past, *padded(completions, model.device))
+    return causal_lm.logits(hidden.flatten(0, 1)), _reference(model, prompts, completions)[:, 1:].flatten(0, 1)
 
 
 def _test_batch(model: "LanguageModel", is_padded: bool) -> tuple[list[list[int]], list[list[int]]]:
@@ -147,4 +147,4 @@ def _nonzero_adapter(model: "LanguageModel") -> contextlib.AbstractContextManage
         name: _ADAPTER_NOISE * torch.randn(matrix.shape, generator=generator) / matrix.shape[1] ** 0.5
         for name, matrix in zeros.items()
     }
-    return standing_in(zeros, noise)
+    return swapped_parameters(zeros, noise)

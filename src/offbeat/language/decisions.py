@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from offbeat.errors import InputError
-from offbeat.language.forward import Halves, Ids, padded
+from offbeat.language.causal_lm import CausalLM, Ids, padded
 from offbeat.language.models import LanguageModel
 
 MOST_CATEGORIES = 64
@@ -99,7 +99,7 @@ class Head(nn.Module):
 
     def __init__(self, model: LanguageModel, decisions: Decisions) -> None:
         super().__init__()
-        self._halves, embeddings = Halves(model.network), model.network.get_input_embeddings()
+        self._halves, embeddings = CausalLM(model.network), model.network.get_input_embeddings()
         usual = embeddings(torch.arange(min(1000, model.vocabulary), device=model.device)).detach()
         self.log_size = nn.Parameter(usual.std().log())
         self.question = nn.Parameter(torch.randn(1 + decisions.width, embeddings.embedding_dim))

@@ -9,18 +9,18 @@ import numpy as np
 from gymnasium import spaces
 
 from offbeat import settings, storage
-from offbeat.envs.sources import EnvSource, bare_env
+from offbeat.envs.sources import EnvSource, single_env
 from offbeat.errors import InputError, RunError
 from offbeat.language import tasks
 from offbeat.language.config import TuneConfig
-from offbeat.language.law import Law
 from offbeat.language.playing import complete, evaluation, rewarded, trainer_state
 from offbeat.language.policy import DecisionPolicy, TextPolicy
 from offbeat.language.prompts import read_prompts, tokenised
 from offbeat.language.rewards import rewards_of
+from offbeat.language.sampling_params import SamplingParams
 from offbeat.language.starting import WHOLE_TURNS
 from offbeat.runs.folder import RunFolder
-from offbeat.sampling.scoring import Evaluation, summary
+from offbeat.sampling.evaluation import Evaluation, summarise_episodes
 from offbeat.seeds import seeded_globals
 
 # Each step is a pass through the model, so an episode that never ends must be noticed soon.
@@ -28,7 +28,7 @@ LONGEST_UNBOUNDED_EPISODE = 2000
 
 
 def check_env(policy: DecisionPolicy, source: EnvSource) -> None:
-    with seeded_globals(0), bare_env(source) as env:
+    with seeded_globals(0), single_env(source) as env:
         space, actions = env.action_space, policy.decisions.actions
         if isinstance(space, spaces.Discrete) and not all(isinstance(own, int) and own in space for own in actions):
             raise InputError(f"The policy's actions are {actions!r:.200}, but {source.name} takes {space}.")
@@ -39,7 +39,7 @@ def play_episodes(
     policy: DecisionPolicy, source: EnvSource, episodes: int, seed: int, deterministic: bool
 ) -> Evaluation:
     results = []
-    with seeded_globals(seed), bare_env(source) as env:
+    with seeded_globals(seed), single_env(source) as env:
         for episode in range(episodes):
             obs, info = env.reset(seed=None if episode else seed)
             total, length, is_over = 0.0, 0, False
@@ -51,7 +51,7 @@ def play_episodes(
                 if not is_over and source.max_episode_steps is None and length >= LONGEST_UNBOUNDED_EPISODE:
                     raise RunError(f"An episode of {source.name} has run {length:,} steps. Give --max-episode-steps.")
             results.append((total, length, float(info.get("is_success", math.nan))))
-    return summary(*zip(*results, strict=True))
+    return summarise_episodes(*zip(*results, strict=True))
 
 
 def answer_held_out(
@@ -69,8 +69,8 @@ def answer_held_out(
     prompts = tokenised(model, read_prompts(file)[:most], config.max_new_tokens)
     functions, weights = (config.reward, config.reward_weights) if reward is None else (reward, ())
     rewards = rewards_of(tasks.listed_rewards(functions), weights, prompts[0], timeout)
-    law = Law(config.temperature, config.top_k, config.top_p)
-    done = complete(model, [own.ids for own in prompts], config.max_new_tokens, law, rng)
+    sampling = SamplingParams(config.temperature, config.top_k, config.top_p)
+    done = complete(model, [own.ids for own in prompts], config.max_new_tokens, sampling, rng)
     steps = storage.load_tensors(path)[1]["provenance"].get("steps", config.steps)
     state = trainer_state(config, steps, record.get("train_prompts"))
     return evaluation(rewarded(model, rewards, prompts, done, state).rewards, done, prompts)

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from offbeat.data.blocks import Block, canonical
+from offbeat.data.blocks import Block, canonical_name
 from offbeat.data.demos import episodes, roles
-from offbeat.data.demos.formats import Source, locate
+from offbeat.data.demos.file_table import BadRows, FileTable, read_file_table
+from offbeat.data.demos.formats import DataSource, locate_data
 from offbeat.data.demos.limit import check_size, within_memory
-from offbeat.data.demos.partition import Partition, partition_of
-from offbeat.data.demos.reading import described
-from offbeat.data.demos.sheet import Faults, Sheet, read_sheet
+from offbeat.data.demos.reading import describe_file
+from offbeat.data.demos.splitting import DatasetSplit, split_and_weight
 from offbeat.data.tables import read_blocks
 from offbeat.errors import InputError
 from offbeat.language import records
@@ -42,8 +42,8 @@ class Examples:
     rows: list[Example]
     decisions: Decisions | None
     """None for completions."""
-    parts: Partition
-    account: tuple[str, ...]
+    parts: DatasetSplit
+    summary: tuple[str, ...]
 
     def fingerprint(self) -> str:
         rows = json.dumps([(own.ids, own.target, own.sides) for own in self.rows]).encode()
@@ -53,7 +53,7 @@ class Examples:
 def found_in(data: Sequence[Any]) -> list[Any]:
     """Files, and lists of rows."""
     is_rows = [isinstance(own, list) and bool(own) and isinstance(own[0], Mapping) for own in data]
-    files = locate([own for own, flag in zip(data, is_rows, strict=True) if not flag])
+    files = locate_data([own for own, flag in zip(data, is_rows, strict=True) if not flag])
     if not all(isinstance(own, Path) for own in files) or not (files or any(is_rows)):
         raise InputError("A language model clones from files, or from a list of rows that are each a mapping.")
     return files + [own for own, flag in zip(data, is_rows, strict=True) if flag]
@@ -64,7 +64,7 @@ def read_examples(
     found: Sequence[Any], config: ImitationConfig, model: LanguageModel, decisions: Decisions | None = None
 ) -> Examples:
     """`decisions` are those of a policy that will go on learning."""
-    faults, sheets, by_sheet = Faults(config.drop_bad_rows), list[Sheet](), []
+    faults, sheets, by_sheet = BadRows(config.drop_bad_rows), list[FileTable](), []
     side = config.side if decisions is None else tuple(own.name for own in decisions.sides)
     for own in found:
         sheet, rows = _read(own, replace(config, side=side), model, faults)
@@ -85,29 +85,29 @@ def read_examples(
         decisions = decisions or _decisions(sound())
         for sheet, rows in zip(sheets, by_sheet, strict=True):
             _reject_strangers(sheet, rows, decisions)
-    parts = partition_of(sheets, marks, config, faults)
-    account = [line for pair in zip(sheets, marks, strict=True) for line in described(*pair)]
+    parts = split_and_weight(sheets, marks, config, faults)
+    summary = [line for pair in zip(sheets, marks, strict=True) for line in describe_file(*pair)]
     actions = [f"Actions: {decisions.actions!r:.300}."] if decisions else []
-    return Examples(sound(), decisions, parts, (*account, *actions, parts.account))
+    return Examples(sound(), decisions, parts, (*summary, *actions, parts.summary))
 
 
-def _completes(sheet: Sheet) -> bool:
+def _completes(sheet: FileTable) -> bool:
     return sheet.roles.obs[0] in ("prompt", "messages")
 
 
-def _side_inputs(sheet: Sheet) -> list[str] | None:
+def _side_inputs(sheet: FileTable) -> list[str] | None:
     """None for completions, whose files may differ in whether they have tools."""
     return None if _completes(sheet) else sheet.roles.obs[1:]
 
 
-def _read(found: Any, config: ImitationConfig, model: LanguageModel, faults: Faults) -> tuple[Sheet, list[Any]]:
+def _read(found: Any, config: ImitationConfig, model: LanguageModel, faults: BadRows) -> tuple[FileTable, list[Any]]:
     is_file = isinstance(found, Path)
     if is_file:
         check_size(found.stat().st_size, str(found))
     blocks = list(read_blocks(found, on_bad_row=faults.add) if is_file else records.blocks_of(found, "the rows"))
     own = _roles(blocks, config)
-    source = Source(blocks[0].file, "table", blocks)
-    sheet = replace(read_sheet(source, lambda _: replace(own, obs=[], action=[]), faults), roles=own)
+    source = DataSource(blocks[0].file, "table", blocks)
+    sheet = replace(read_file_table(source, lambda _: replace(own, obs=[], action=[]), faults), roles=own)
     rows: list[Any] = []
     for cells in _cells(blocks, [*own.obs, *own.action]):
         try:
@@ -135,8 +135,13 @@ def _roles(blocks: list[Block], config: ImitationConfig) -> roles.Roles:
         raise InputError(f"--action names {len(config.action)} columns, but a language model picks a single action.")
     if block.columns.keys() & {"target", "action", "ids"} or config.action:
         sides = ["facing"] * ("facing" in block.columns) if config.side is None else config.side
-        obs = [records.column_of(block, "ids", "text"), *(records.column_of(block, canonical(own)) for own in sides)]
-        action = [records.column_of(block, *(map(canonical, config.action) if config.action else ("target", "action")))]
+        obs = [
+            records.column_of(block, "ids", "text"),
+            *(records.column_of(block, canonical_name(own)) for own in sides),
+        ]
+        action = [
+            records.column_of(block, *(map(canonical_name, config.action) if config.action else ("target", "action")))
+        ]
     elif block.columns.keys() & {"prompt", "messages"}:
         is_conversation = "messages" in block.columns and not block.columns.keys() >= {"prompt", "completion"}
         obs, action = (["messages"], []) if is_conversation else (["prompt"], [records.column_of(block, "completion")])
@@ -151,7 +156,7 @@ def _roles(blocks: list[Block], config: ImitationConfig) -> roles.Roles:
     return roles.Roles(obs, action, notes, [name for name in block.columns if name not in (*obs, *action, *notes)])
 
 
-def _decision(model: LanguageModel, cells: dict[str, Any], sheet: Sheet, config: ImitationConfig) -> Example:
+def _decision(model: LanguageModel, cells: dict[str, Any], sheet: FileTable, config: ImitationConfig) -> Example:
     target, sides = label_of(cells[sheet.roles.action[0]]), sheet.roles.obs[1:]
     is_index = isinstance(target, int) and 0 <= target < MOST_ACTIONS
     if not (is_index or (isinstance(target, str) and target)):
@@ -176,7 +181,7 @@ def _decisions(rows: list[Example]) -> Decisions:
     return Decisions(list(range(max(targets) + 1)) if are_indices else sorted(targets, key=str), sides)
 
 
-def _reject_strangers(sheet: Sheet, rows: list[Any], decisions: Decisions) -> None:
+def _reject_strangers(sheet: FileTable, rows: list[Any], decisions: Decisions) -> None:
     problems = {}
     for index in np.flatnonzero(~sheet.is_bad).tolist():
         try:

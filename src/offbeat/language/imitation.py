@@ -10,24 +10,24 @@ from torch import Tensor, nn
 
 from offbeat import settings
 from offbeat.cloning.config import Usual, with_defaults
-from offbeat.cloning.learner import Learner, Lesson
+from offbeat.cloning.learner import Learner, SupervisedTask
 from offbeat.cloning.loop import Course, run_rounds
 from offbeat.cloning.rows import confusion
 from offbeat.cloning.training import data_record, env_of, show_account
 from offbeat.data.demos.episodes import TRAIN, VALIDATION
 from offbeat.envs.sources import EnvLike, EnvSource
 from offbeat.errors import InputError
-from offbeat.language.checks import checked_halves
+from offbeat.language.causal_lm import CausalLM
+from offbeat.language.checks import checked_causal_lm
 from offbeat.language.config import ImitationConfig
 from offbeat.language.decisions import Decisions
 from offbeat.language.evaluation import check_env, play_episodes
 from offbeat.language.examples import Examples, found_in, read_examples
-from offbeat.language.forward import Halves
-from offbeat.language.law import Law
 from offbeat.language.policy import DecisionPolicy, TextPolicy
-from offbeat.language.scoring import score
+from offbeat.language.sampling_params import SamplingParams
+from offbeat.language.scoring import score_completions
 from offbeat.language.starting import WHOLE_TURNS, as_chosen, pinned, starting_model
-from offbeat.policies.tensors import standing_in
+from offbeat.policies.tensors import swapped_parameters
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.journal import Watch
 from offbeat.runs.result import Result
@@ -45,7 +45,7 @@ MOST_ROWS_TO_JUDGE = 256
 class _Pupil:
     policy: TextPolicy | DecisionPolicy
     examples: Examples
-    halves: Halves
+    causal_lm: CausalLM
 
 
 class _Networks(nn.Module):
@@ -66,7 +66,7 @@ def start_run(data: Any, env: EnvLike | None, values: dict[str, Any], launch: La
     pupils = [_pupil(found, asked, source)]
     policy, examples = pupils[0].policy, pupils[0].examples
     if launch.watch.progress:
-        show_account(examples.account)
+        show_account(examples.summary)
     config = pinned(asked, policy.model, values)
     usual = replace(USUAL, learning_rate=FULL_RATE) if config.full_weights else USUAL
     config = with_defaults(config, usual, examples.parts.counts["train_rows"])
@@ -105,19 +105,19 @@ def _pupil(
     renders_whole_turns: bool = True,
 ) -> _Pupil:
     model, earlier = starting_model(config, renders_whole_turns)
-    halves = checked_halves(model)
+    causal_lm = checked_causal_lm(model)
     examples = read_examples(found, config, model, getattr(earlier, "decisions", known))
     if examples.decisions is None:
         if source is not None:
             raise InputError("These rows are prompts and completions, which play no environment. Leave --env out.")
         longest = max(len(row.target) for row in examples.rows)
-        return _Pupil(TextPolicy(model, longest + longest // 2, {}), examples, halves)
+        return _Pupil(TextPolicy(model, longest + longest // 2, {}), examples, causal_lm)
     policy = (
         earlier if isinstance(earlier, DecisionPolicy) else DecisionPolicy(model, examples.decisions, {}, config.seed)
     )
     if source is not None:
         check_env(policy, source)
-    return _Pupil(policy, examples, halves)
+    return _Pupil(policy, examples, causal_lm)
 
 
 def _run(folder: RunFolder, config: ImitationConfig, pupil: _Pupil, source: EnvSource | None, watch: Watch) -> Result:
@@ -127,11 +127,11 @@ def _run(folder: RunFolder, config: ImitationConfig, pupil: _Pupil, source: EnvS
     validation = _some(validation, examples)
     lengths = np.array([len(row.ids) + (0 if examples.decisions else len(row.target)) for row in examples.rows])
     size = config.microbatch or config.effective_batch or 1
-    lesson = Lesson(_Networks(policy), _losses(pupil), examples.parts.weights, train, validation, size, lengths)
+    lesson = SupervisedTask(_Networks(policy), _losses(pupil), examples.parts.weights, train, validation, size, lengths)
     fits: dict[int, dict[str, Any]] = {}
 
     def at_its_best(learner: Learner) -> Any:
-        return standing_in(learner.trained, {name: torch.from_numpy(own) for name, own in learner.best.items()})
+        return swapped_parameters(learner.trained, {name: torch.from_numpy(own) for name, own in learner.best.items()})
 
     def write(learner: Learner, provenance: dict[str, Any]) -> dict[str, Any]:
         with at_its_best(learner):
@@ -140,7 +140,7 @@ def _run(folder: RunFolder, config: ImitationConfig, pupil: _Pupil, source: EnvS
             if provenance["steps"] not in fits:
                 fits[provenance["steps"]] = _fit(pupil, validation if len(validation) else _some(train, examples))
         split = "validation" if len(validation) else "training"
-        return {"account": examples.account, "split": split, **fits[provenance["steps"]]}
+        return {"account": examples.summary, "split": split, **fits[provenance["steps"]]}
 
     def play(learner: Learner, seed: int) -> float:
         assert source is not None and isinstance(policy, DecisionPolicy)
@@ -157,12 +157,12 @@ def _some(rows: np.ndarray, examples: Examples) -> np.ndarray:
 
 
 def _losses(pupil: _Pupil) -> Callable[[np.ndarray], Tensor]:
-    policy, rows, halves = pupil.policy, pupil.examples.rows, pupil.halves
+    policy, rows, causal_lm = pupil.policy, pupil.examples.rows, pupil.causal_lm
 
     def losses_of(part: np.ndarray) -> Tensor:
         ids, targets = [rows[row].ids for row in part], [rows[row].target for row in part]
         if isinstance(policy, TextPolicy):
-            return -score(halves, ids, targets, Law()).logp.sum(dim=1)
+            return -score_completions(causal_lm, ids, targets, SamplingParams()).logp.sum(dim=1)
         logp = policy.head(ids, np.stack([policy.decisions.features(rows[row].sides) for row in part]))
         return -logp[range(len(part)), list(map(policy.decisions.actions.index, targets))]
 

@@ -11,15 +11,15 @@ from torch import Tensor
 from offbeat import storage
 from offbeat.errors import RunError
 from offbeat.language import objective
-from offbeat.language.checks import checked_halves
+from offbeat.language.causal_lm import Ids
+from offbeat.language.checks import checked_causal_lm
 from offbeat.language.config import TuneConfig
-from offbeat.language.forward import Ids
-from offbeat.language.law import Law
 from offbeat.language.models import LanguageModel
 from offbeat.language.sampler import Completion
-from offbeat.language.scoring import Scores, score
+from offbeat.language.sampling_params import SamplingParams
+from offbeat.language.scoring import Scores, score_completions
 from offbeat.mismatch.weights import importance_weights
-from offbeat.policies.tensors import adam_state, arrays_of, load_into, restore_adam, standing_in
+from offbeat.policies.tensors import adam_state, copy_into, restore_adam, swapped_parameters, to_numpy
 from offbeat.storage import Tensors
 
 
@@ -47,21 +47,21 @@ class Learner:
 
     def __init__(self, config: TuneConfig, model: LanguageModel, saved: Tensors | None = None) -> None:
         assert config.learning_rate is not None
-        self.config, self.model, self.halves = config, model, checked_halves(model)
-        self.law, self._trained = Law(config.temperature, config.top_k, config.top_p), model.trained()
+        self.config, self.model, self.causal_lm = config, model, checked_causal_lm(model)
+        self.sampling, self._trained = SamplingParams(config.temperature, config.top_k, config.top_p), model.trained()
         self._optimiser = torch.optim.Adam(self._trained.values(), config.learning_rate, fused=True)
         self._start = {name: own.detach().clone() for name, own in self._trained.items()} if config.kl_coef else {}
         if saved:
-            load_into(self._trained, storage.under("weights.", saved))
-            load_into(self._start, storage.under("start.", saved))
-            restore_adam(self._optimiser, storage.under("adam.", saved))
+            copy_into(self._trained, storage.without_prefix("weights.", saved))
+            copy_into(self._start, storage.without_prefix("start.", saved))
+            restore_adam(self._optimiser, storage.without_prefix("adam.", saved))
 
     def state(self) -> Tensors:
-        parts = {"weights.": arrays_of(self._trained), "start.": arrays_of(self._start)}
+        parts = {"weights.": to_numpy(self._trained), "start.": to_numpy(self._start)}
         parts["adam."] = adam_state(self._optimiser)
         return {prefix + name: own for prefix, part in parts.items() for name, own in part.items()}
 
-    def learn(self, batch: Batch, updates: int = 1) -> tuple[dict[str, float], list[np.ndarray]]:
+    def update(self, batch: Batch, updates: int = 1) -> tuple[dict[str, float], list[np.ndarray]]:
         """Returns the last update's metrics, and each completion's `logp_train`."""
         config = self.config
         groups = batch.rewards.reshape(-1, config.group_size)
@@ -103,7 +103,7 @@ class Learner:
                 part.train = part.train or self._score(batch, part.rows)
             return {"policy_loss": 0.0, "clip_fraction": 0.0}
         if config.kl_coef and part.logp_reference is None:
-            with torch.no_grad(), standing_in(self._trained, self._start):
+            with torch.no_grad(), swapped_parameters(self._trained, self._start):
                 part.logp_reference = self._score(batch, part.rows).logp
         with torch.enable_grad():
             live = self._score(batch, part.rows)
@@ -126,8 +126,8 @@ class Learner:
     def _score(self, batch: Batch, rows: np.ndarray) -> Scores:
         completions = [batch.completions[row] for row in rows]
         kept = [own.kept for own in completions if own.kept is not None] or None
-        return score(
-            self.halves, [batch.prompts[row] for row in rows], [own.ids for own in completions], self.law, kept
+        return score_completions(
+            self.causal_lm, [batch.prompts[row] for row in rows], [own.ids for own in completions], self.sampling, kept
         )
 
     def _step(self) -> float:

@@ -11,7 +11,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from offbeat.language.forward import Ids
+from offbeat.language.causal_lm import Ids
 
 
 def linear_layers(module: nn.Module) -> Iterator[nn.Module]:

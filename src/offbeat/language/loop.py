@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from offbeat import storage
-from offbeat.auditing.watchdog import Watchdog
+from offbeat.auditing.monitor import MismatchMonitor
 from offbeat.errors import InputError, notify
 from offbeat.language.checks import fault_of, reader_fault
 from offbeat.language.config import TuneConfig
-from offbeat.language.law import Law
 from offbeat.language.learner import Batch, Learner
 from offbeat.language.linear import calibrated
+from offbeat.language.local_engine import LocalEngine
 from offbeat.language.models import LanguageModel
 from offbeat.language.playing import Rewarded, complete, evaluation, rewarded, trainer_state
 from offbeat.language.policy import TextPolicy
@@ -22,7 +22,7 @@ from offbeat.language.prompts import Prompt, fingerprint
 from offbeat.language.reward_log import write_tables
 from offbeat.language.rewards import Reward
 from offbeat.language.sampler import sample
-from offbeat.language.twin import Twin
+from offbeat.language.sampling_params import SamplingParams
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.journal import Journal, Row, Watch
 from offbeat.runs.result import Result
@@ -46,12 +46,12 @@ def run_tuning(folder: RunFolder, config: TuneConfig, task: Task, watch: Watch) 
     """Train from the folder's checkpoint, or from the model's weights as they are if it has none."""
     eval_every = config.eval_every if task.held_out else 0
     model, (tensors, saved) = task.model, folder.read_checkpoint() or (None, {})
-    calibration = storage.under("calibration.", tensors) if tensors else _calibration(config, task)
+    calibration = storage.without_prefix("calibration.", tensors) if tensors else _calibration(config, task)
     sizes = [torch.tensor(calibration[str(index)]) for index in range(len(calibration))]
-    twin = _checked_twin(config, model, sizes)
+    engine = _checked_twin(config, model, sizes)
     learner = Learner(config, model, tensors)
     policy = TextPolicy(model, config.max_new_tokens, folder.read_config()["metadata"])
-    watchdog = Watchdog(folder.logprobs, saved.get("watchdog"), saved.get("steps", 0))
+    monitor = MismatchMonitor(folder.logprobs, saved.get("watchdog"), saved.get("steps", 0))
     latest: Row = saved.get("latest", {"mean_return": None})
     tables: dict[str, list[Row]] = {}  # from log_extra, since the last checkpoint
     first_rows: list[Row] = []
@@ -62,14 +62,16 @@ def run_tuning(folder: RunFolder, config: TuneConfig, task: Task, watch: Watch) 
             if journal.steps:  # a run that fails before its first step leaves nothing
                 write_tables(folder.path, tables)
                 tables.clear()
-            header = {"prompts": fingerprint(task.prompts), "latest": latest, "watchdog": watchdog.flush()}
-            journal.checkpoint(learner.state() | storage.prefixed("calibration.", calibration), header)
+            header = {"prompts": fingerprint(task.prompts), "latest": latest, "watchdog": monitor.flush()}
+            journal.checkpoint(learner.state() | storage.with_prefix("calibration.", calibration), header)
             policy.save(folder.policy, {"steps": journal.steps})
             model.export(folder.model)
 
         def evaluate(steps: int) -> Row:
             with journal.waiting("eval_seconds"):
-                done = complete(model, [own.ids for own in task.held_out], config.max_new_tokens, learner.law, None)
+                done = complete(
+                    model, [own.ids for own in task.held_out], config.max_new_tokens, learner.sampling, None
+                )
                 state = trainer_state(config, steps, len(task.prompts))
                 judged = rewarded(model, task.rewards, task.held_out, done, state)
                 scores = keep_if_best(policy, folder, evaluation(judged.rewards, done, task.held_out), steps)
@@ -92,51 +94,51 @@ def run_tuning(folder: RunFolder, config: TuneConfig, task: Task, watch: Watch) 
             while journal.steps < config.steps:
                 number = -(-journal.steps // config.updates_per_batch)
                 with journal.waiting("collect_seconds"):
-                    batch, seen, judged = _collect(config, task, twin, learner, number, journal.steps)
+                    batch, seen, judged = _collect(config, task, engine, learner, number, journal.steps)
                 row = journal.begin_row(steps=min(config.updates_per_batch, config.steps - journal.steps))
                 with journal.timing("update_seconds"):
-                    learned, logp_train = learner.learn(batch, row["steps"] - journal.steps)
+                    learned, logp_train = learner.update(batch, row["steps"] - journal.steps)
                 row |= seen | learned
                 tables[f"step-{row['steps']:06}"] = judged.table
-                row |= watchdog.add(logp_train, [own.logp_sampler for own in batch.completions], row["steps"])
+                row |= monitor.add(logp_train, [own.logp_sampler for own in batch.completions], row["steps"])
                 end_row(row)
                 if number < BATCHES_BEFORE_NOTICE:
                     first_rows.append(row)
                     if number + 1 == BATCHES_BEFORE_NOTICE or journal.steps == config.steps:
                         _notice_if_nothing_is_learned(first_rows)
-                watchdog.sound_alarm(stops=config.stop_on_bug)
+                monitor.report_bug(stops=config.stop_on_bug)
                 if not journal.goes_on(row):
                     break
     details = {"eval_return": latest.get("eval_return"), "model": str(folder.model)}
     return Result(folder.path, journal.steps, latest["mean_return"], details=details)
 
 
-def _checked_twin(config: TuneConfig, model: LanguageModel, input_sizes: Sequence[torch.Tensor]) -> Twin:
+def _checked_twin(config: TuneConfig, model: LanguageModel, input_sizes: Sequence[torch.Tensor]) -> LocalEngine:
     fault: str | None
     try:
-        twin = Twin(model.network, config.sampler, config.sampler_bits, input_sizes)
+        engine = LocalEngine(model.network, config.sampler, config.sampler_bits, input_sizes)
     except RuntimeError as error:  # as when a model mixes float32 buffers into bfloat16 layers
         fault = fault_of(error)
     else:
-        with twin.running() as reader:
+        with engine.running() as reader:
             fault = reader_fault(model, reader, is_exact=config.sampler == "fp32")
     if fault:
         raise InputError(
             f"The {config.sampler} sampler cannot run {model.recipe.name}, a {type(model.network).__name__}: {fault}. "
             "Use another --sampler."
         )
-    return twin
+    return engine
 
 
 def _collect(
-    config: TuneConfig, task: Task, twin: Twin, learner: Learner, number: int, steps: int
+    config: TuneConfig, task: Task, engine: LocalEngine, learner: Learner, number: int, steps: int
 ) -> tuple[Batch, Row, Rewarded]:
     """Batch `number`, which follows from the seed and the weights alone, and what there is to log about it."""
     chosen = _prompts_of_batch(config, task.prompts, number)
-    twin.take_weights()
-    with twin.running() as reader:
+    engine.take_weights()
+    with engine.running() as reader:
         ids, rng = [own.ids for own in chosen], generator(config.seed, Stream.ACTIONS, number)
-        done = sample(reader, ids, config.group_size, config.max_new_tokens, task.model.stop_ids, learner.law, rng)
+        done = sample(reader, ids, config.group_size, config.max_new_tokens, task.model.stop_ids, learner.sampling, rng)
     owners = [prompt for prompt in chosen for _ in range(config.group_size)]
     judged = rewarded(task.model, task.rewards, owners, done, trainer_state(config, steps, len(task.prompts)))
     rewards, seen = judged.rewards, judged.means | judged.logged
@@ -184,6 +186,6 @@ def _calibration(config: TuneConfig, task: Task) -> Tensors:
         return {}
     prompts = [own.ids for own in task.prompts[:: max(1, len(task.prompts) // CALIBRATION_PROMPTS)]]
     length, rng = min(CALIBRATION_TOKENS, config.max_new_tokens), generator(config.seed, Stream.DEMONSTRATIONS)
-    done = complete(task.model, prompts[:CALIBRATION_PROMPTS], length, Law(config.temperature), rng)
+    done = complete(task.model, prompts[:CALIBRATION_PROMPTS], length, SamplingParams(config.temperature), rng)
     texts = [[*prompt, *own.ids] for prompt, own in zip(prompts, done, strict=False)]
     return {str(index): own.numpy() for index, own in enumerate(calibrated(task.model.network, texts))}

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from offbeat.errors import InputError
+from offbeat.language.causal_lm import CausalLM
 from offbeat.language.chat import parsed_reply
 from offbeat.language.config import TuneConfig
-from offbeat.language.forward import Halves
-from offbeat.language.law import Law
 from offbeat.language.models import LanguageModel
 from offbeat.language.prompts import Prompt
 from offbeat.language.records import Text, template_inputs
 from offbeat.language.reward_log import RewardLog
-from offbeat.language.rewards import Reward, combined, judge
+from offbeat.language.rewards import Reward, combined, compute_rewards
 from offbeat.language.sampler import Completion, sample
-from offbeat.sampling.scoring import Evaluation, summary
+from offbeat.language.sampling_params import SamplingParams
+from offbeat.sampling.evaluation import Evaluation, summarise_episodes
 
 PROMPTS_AT_ONCE = 32
 
@@ -28,15 +28,19 @@ def text_of(model: LanguageModel, completion: Completion) -> str:
 
 
 def complete(
-    model: LanguageModel, prompts: Sequence[Sequence[int]], length: int, law: Law, rng: np.random.Generator | None
+    model: LanguageModel,
+    prompts: Sequence[Sequence[int]],
+    length: int,
+    sampling: SamplingParams,
+    rng: np.random.Generator | None,
 ) -> list[Completion]:
     """One for each prompt, by the float32 weights: those that are saved, whatever sampled in training."""
     at_once = PROMPTS_AT_ONCE if model.can_be_padded else 1
-    halves = Halves(model.network)
+    causal_lm = CausalLM(model.network)
     return [
         own
         for first in range(0, len(prompts), at_once)
-        for own in sample(halves, prompts[first : first + at_once], 1, length, model.stop_ids, law, rng)
+        for own in sample(causal_lm, prompts[first : first + at_once], 1, length, model.stop_ids, sampling, rng)
     ]
 
 
@@ -78,7 +82,7 @@ def rewarded(
     texts, log = [text_of(model, completion) for completion in done], RewardLog()
     completions = [_as_given_to_rewards(model, *row) for row in zip(prompts, done, texts, strict=True)]
     ids = [completion.ids for completion in done]
-    values = judge(rewards, prompts, texts, {"completions": completions, "completion_ids": ids}, state, log)
+    values = compute_rewards(rewards, prompts, texts, {"completions": completions, "completion_ids": ids}, state, log)
     means = {
         f"reward/{reward.name}": float(np.nanmean(own))
         for reward, own in zip(rewards, values.T, strict=True)
@@ -101,4 +105,4 @@ def evaluation(rewards: np.ndarray, done: Sequence[Completion], prompts: Sequenc
     known = [(float(own), len(it.ids), np.nan) for own, it in zip(rewards, done, strict=True) if not np.isnan(own)]
     if not known:
         raise InputError(f"The reward is None for every held-out prompt, such as {prompts[0].where}. Return numbers.")
-    return summary(*zip(*known, strict=True))
+    return summarise_episodes(*zip(*known, strict=True))

@@ -9,17 +9,17 @@ import torch
 from torch import nn
 
 from offbeat import settings, storage
-from offbeat.data.blocks import canonical
+from offbeat.data.blocks import canonical_name
 from offbeat.errors import InputError
 from offbeat.language import records
 from offbeat.language.base import base_header, base_recipe, check_same_weights
 from offbeat.language.decisions import Decisions, Head, label_of
-from offbeat.language.law import Law
 from offbeat.language.messages import TemplateInputs
 from offbeat.language.models import LanguageModel, open_model
 from offbeat.language.playing import PROMPTS_AT_ONCE, complete, text_of
+from offbeat.language.sampling_params import SamplingParams
 from offbeat.policies.seeding import seeded_torch
-from offbeat.policies.tensors import arrays_of, load_into
+from offbeat.policies.tensors import copy_into, to_numpy
 from offbeat.storage import Tensors
 
 KIND = "language"
@@ -60,12 +60,12 @@ class TextPolicy:
         if isinstance(prompts, str):
             raise InputError("act_batch takes a list of prompts. For one, use act.")
         length = settings.convert("max_new_tokens", max_new_tokens, int | None, {"at least": 1}) or self.max_new_tokens
-        law, ids = Law(settings.convert("temperature", temperature, float, {"above": 0})), []
+        sampling, ids = SamplingParams(settings.convert("temperature", temperature, float, {"above": 0})), []
         inputs = TemplateInputs(records.structured(tools))
         for index, prompt in enumerate(prompts):
             with records.at(f"Prompt {index}"):
                 ids.append(records.prompt_ids(self.model, records.text_of(prompt, "prompt"), length, inputs=inputs))
-        done = complete(self.model, ids, length, law, None if deterministic else self._rng)
+        done = complete(self.model, ids, length, sampling, None if deterministic else self._rng)
         return [text_of(self.model, own) for own in done]
 
     def trained(self) -> dict[str, nn.Parameter]:
@@ -125,7 +125,7 @@ class DecisionPolicy:
         obs = records.plain(obs)
         is_ids = isinstance(obs, list) and all(isinstance(own, int) for own in obs)
         named = obs if isinstance(obs, Mapping) else {"ids" if is_ids else "text": obs}
-        row = {canonical(name): value for name, value in named.items()}
+        row = {canonical_name(name): value for name, value in named.items()}
         with records.at(f"Observation {index}"):
             return observed_ids(self.model, row), self.decisions.features(row)
 
@@ -140,7 +140,7 @@ def observed_ids(model: LanguageModel, row: Mapping[str, Any], limit: int | None
     return records.fitting(model, list(map(label_of, ids)), 1, limit)
 
 
-def restore_policy(
+def load_policy(
     path: Path, tensors: Tensors, header: dict[str, Any], seed: int | None, device: str
 ) -> TextPolicy | DecisionPolicy:
     """`path` is the policy's file, from which a model's folder is looked for first."""
@@ -157,10 +157,10 @@ def policy_on(
         policy = DecisionPolicy(model, Decisions.from_json(header["decisions"]), header["metadata"], seed)
     else:
         policy = TextPolicy(model, header["max_new_tokens"], header["metadata"], seed)
-    load_into(policy.trained(), tensors)
+    copy_into(policy.trained(), tensors)
     return policy
 
 
 def _save(policy: TextPolicy | DecisionPolicy, path: Path, own: dict[str, Any]) -> None:
     header = {"kind": KIND, "base": base_header(policy.model, path), "metadata": policy.metadata}
-    storage.save_tensors(path, arrays_of(policy.trained()), header | own)
+    storage.save_tensors(path, to_numpy(policy.trained()), header | own)

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from scipy import stats
 
-from offbeat.auditing.dumps import Dump, dump_of_arrays
+from offbeat.auditing.dumps import Dump, dump_from_arrays
 from offbeat.errors import InputError, RunError, notify
 from offbeat.language.chat import check_kwargs_are_read
-from offbeat.language.checks import checked_halves
+from offbeat.language.checks import checked_causal_lm
 from offbeat.language.config import ProbeConfig
-from offbeat.language.law import Law
 from offbeat.language.models import Recipe, open_model
 from offbeat.language.prompts import read_prompts, tokenised
 from offbeat.language.repeats import Repeats
-from offbeat.language.scoring import score
+from offbeat.language.sampling_params import SamplingParams
+from offbeat.language.scoring import score_completions
 from offbeat.language.servers import Server, Token, likeliest
 from offbeat.mismatch.causes import BUGS, FEWEST_TOKENS, Verdict
 from offbeat.seeds import Stream, generator
@@ -36,7 +36,7 @@ def probe_server(config: ProbeConfig) -> tuple[Dump, Callable[[Verdict], Verdict
     recipe = Recipe(config.model, config.revision, chat_template_kwargs=config.chat_template_kwargs or {})
     model = open_model(recipe, config.device, trust_remote_code=config.trust_remote_code)
     check_kwargs_are_read(model)
-    prompts, halves = tokenised(model, read, config.max_new_tokens), checked_halves(model)
+    prompts, causal_lm = tokenised(model, read, config.max_new_tokens), checked_causal_lm(model)
     rng, answers, scores, repeats = generator(config.seed, Stream.ACTIONS), [], [], Repeats()
     for number in range(config.sequences):
         prompt = prompts[number % len(prompts)].ids
@@ -45,7 +45,12 @@ def probe_server(config: ProbeConfig) -> tuple[Dump, Callable[[Verdict], Verdict
             if not 0 <= min(ids) <= max(ids) < model.vocabulary:
                 raise InputError(f"{server.url} sampled ids that {config.model} lacks. Give the model that it serves.")
             with torch.no_grad():
-                scores.append(score(halves, [prompt], [ids], Law(config.temperature)).logp[0].cpu().numpy())
+                scores.append(
+                    score_completions(causal_lm, [prompt], [ids], SamplingParams(config.temperature))
+                    .logp[0]
+                    .cpu()
+                    .numpy()
+                )
             answers.append(tokens)
             repeats.add(prompt, tokens)
     _account_for_gaps(config, server, answers)
@@ -55,7 +60,7 @@ def probe_server(config: ProbeConfig) -> tuple[Dump, Callable[[Verdict], Verdict
         "mask": [[token.logp is not None for token in own] for own in answers],
     }
     places = places_in_law([token for own in answers for token in own], rng)
-    return replace(dump_of_arrays(arrays), name=server.url), partial(_amended, places=places, repeats=repeats)
+    return replace(dump_from_arrays(arrays), name=server.url), partial(_amended, places=places, repeats=repeats)
 
 
 def places_in_law(tokens: Sequence[Token], rng: np.random.Generator) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from offbeat.data.blocks import Block, canonical
+from offbeat.data.blocks import Block, canonical_name
 from offbeat.data.tables import read_blocks
 from offbeat.errors import InputError, did_you_mean
 from offbeat.language.chat import ChatTemplate
@@ -37,8 +37,8 @@ def blocks_of(source: Any, name: str) -> Iterator[Block]:
         name,
         "row",
         range(1, len(rows) + 1),
-        {canonical(key): [row.get(key) for row in rows] for key in keys},
-        spellings={canonical(key): key for key in keys},
+        {canonical_name(key): [row.get(key) for row in rows] for key in keys},
+        spellings={canonical_name(key): key for key in keys},
     )
 
 
@@ -82,7 +82,7 @@ def structured(cell: Any) -> Any:
 def cell_of(column: str, cell: Any) -> Any:
     return (
         structured(cell)
-        if canonical(column) in ("prompt", "completion", "messages", *TEMPLATE_COLUMNS)
+        if canonical_name(column) in ("prompt", "completion", "messages", *TEMPLATE_COLUMNS)
         else plain(cell)
     )
 
@@ -105,7 +105,7 @@ def text_of(cell: Any, what: str) -> Text:
 
 def template_inputs(row: Mapping[str, Any]) -> TemplateInputs:
     """From a row's cells, however the file spells their columns."""
-    cells = {canonical(name): cell for name, cell in row.items()}
+    cells = {canonical_name(name): cell for name, cell in row.items()}
     return TemplateInputs(*(cells.get(name) for name in TEMPLATE_COLUMNS))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from offbeat.envs.guarding import guarded
+from offbeat.envs.guarding import guard_calls
 from offbeat.envs.user_files import is_file_reference, load_callable
 from offbeat.errors import InputError, RewardError, RunError, did_you_mean
 from offbeat.language.prompts import Prompt
@@ -57,7 +57,7 @@ def rewards_of(
     return rewards
 
 
-def judge(
+def compute_rewards(
     rewards: Sequence[Reward],
     prompts: Sequence[Prompt],
     texts: Sequence[str],
@@ -77,7 +77,7 @@ def judge(
         # Copies, since it may edit what it is given.
         given: dict[str, Any] = {key: copy.deepcopy(cells[rows]) for key, cells in columns.items()}
         given |= {"trainer_state": copy.deepcopy(trainer_state), **log.functions_for(reward.name)}
-        with guarded(f"The reward function {reward.name}", reward.timeout) as watched:
+        with guard_calls(f"The reward function {reward.name}", reward.timeout) as watched:
             return watched(_called)(reward, given)
 
     by_function = []

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from offbeat.errors import RunError
-from offbeat.language.forward import Ids
-from offbeat.language.law import Law, draw, packed
+from offbeat.language.causal_lm import Ids
+from offbeat.language.sampling_params import SamplingParams, draw, packed
 
 
 class Reader(Protocol):
@@ -39,7 +39,7 @@ def sample(
     group_size: int,
     max_new_tokens: int,
     stop_ids: Sequence[int],
-    law: Law,
+    sampling: SamplingParams,
     rng: np.random.Generator | None,
 ) -> list[Completion]:
     """`group_size` for the first prompt, then for the next. Without `rng`, it takes the likeliest tokens."""
@@ -54,8 +54,8 @@ def sample(
     rows = torch.arange(len(prompts), device=device).repeat_interleave(group_size)
     logits = logits[rows]
     for position in range(max_new_tokens):
-        kept = law.kept(logits)
-        log_probs = law.log_probs(logits, kept)
+        kept = sampling.kept(logits)
+        log_probs = sampling.log_probs(logits, kept)
         if log_probs[:, 0].isnan().any():  # one bad logit spoils its whole row
             raise RunError("The sampler's logits are not finite. If training made them so, lower the learning rate.")
         tokens = log_probs.argmax(dim=1) if uniform is None else draw(log_probs, uniform[position, live])

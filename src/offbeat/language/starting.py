@@ -35,7 +35,7 @@ def starting_model(
     tensors, header = storage.load_tensors(path)
     if header.get("kind") != KIND:
         raise InputError(f"{path} is of the kind {header.get('kind')!r}, but --init takes a language policy here.")
-    with storage.expected_whole(path):
+    with storage.reporting_damage(path):
         recipe = base_recipe(header["base"], path, config.model)
         if config.chat_template_kwargs is not None:
             recipe = replace(recipe, chat_template_kwargs=config.chat_template_kwargs)

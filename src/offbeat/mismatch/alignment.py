@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from offbeat.mismatch.paired import Paired
+from offbeat.mismatch.paired import PairedLogprobs
 
 LAGS = (1, -1, 2, -2, 3, -3)
 """Lag k pairs the trainer's entry i with the sampler's entry i + k: for k > 0, the trainer is ahead."""
@@ -40,12 +40,12 @@ class Slips:
     """Whether the part before the slip is itself clearly aligned."""
 
 
-def aligned_gaps(paired: Paired) -> np.ndarray:
+def aligned_gaps(paired: PairedLogprobs) -> np.ndarray:
     """The absolute log-ratios, and NaN at missing tokens."""
     return np.where(paired.is_scored, np.abs(paired.log_ratio), np.nan)
 
 
-def lagged_gaps(paired: Paired, lag: int) -> np.ndarray:
+def lagged_gaps(paired: PairedLogprobs, lag: int) -> np.ndarray:
     """|logp_train[i] - logp_sampler[i + lag]|, and NaN where that leaves the sequence or either value is missing."""
     partner = paired.positions + lag
     train, sampler = (
@@ -56,7 +56,7 @@ def lagged_gaps(paired: Paired, lag: int) -> np.ndarray:
     return gaps
 
 
-def best_shift(paired: Paired) -> Shift | None:
+def best_shift(paired: PairedLogprobs) -> Shift | None:
     """A lag at which the sides, over all tokens, agree clearly better than as they stand."""
     gaps, found = np.abs(paired.log_ratio), []
     for lag in LAGS:
@@ -68,7 +68,7 @@ def best_shift(paired: Paired) -> Shift | None:
     return min(found, key=lambda shift: shift.lagged_gap, default=None)
 
 
-def are_unrelated(paired: Paired) -> bool:
+def are_unrelated(paired: PairedLogprobs) -> bool:
     """Whether a token's two scores are hardly closer than those of different tokens."""
     train, sampler = (side.clip(-10, 0) for side in (paired.logp_train, paired.logp_sampler))
     by_chance = np.abs(train - np.random.default_rng(0).permutation(sampler)).mean()
@@ -76,7 +76,7 @@ def are_unrelated(paired: Paired) -> bool:
     return bool(gap > 0.05 and gap > 0.8 * by_chance)
 
 
-def find_slips(paired: Paired, searched: int, noise: float) -> Slips:
+def find_slips(paired: PairedLogprobs, searched: int, noise: float) -> Slips:
     """`paired` holds the suspects among `searched` sequences, whose typical aligned gap is `noise`."""
     threshold = math.log(searched * (len(LAGS) + 1) / FALSE_ALARM)
     gaps = aligned_gaps(paired)
@@ -101,7 +101,7 @@ def _votes_for_lag(gaps: np.ndarray, lagged: np.ndarray, noise: float) -> np.nda
     return np.where(votes < 0, 2 * votes, votes)
 
 
-def _votes_for_nonsense(paired: Paired, gaps: np.ndarray, noise: float) -> np.ndarray:
+def _votes_for_nonsense(paired: PairedLogprobs, gaps: np.ndarray, noise: float) -> np.ndarray:
     """The log-likelihood ratio that wild gaps come at 40% of tokens, against their rate in the openings."""
     is_wild = gaps > max(1.0, 20 * noise)
     usual = min(0.4, max(0.02, float(is_wild[paired.positions < _OPENING].mean())))
@@ -112,7 +112,7 @@ def _votes_for_nonsense(paired: Paired, gaps: np.ndarray, noise: float) -> np.nd
     return votes * np.repeat((upward >= 0.25 * wild) & (upward <= 0.75 * wild), paired.lengths)
 
 
-def _best_tails(paired: Paired, votes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _best_tails(paired: PairedLogprobs, votes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each sequence: the largest sum of a tail, where that tail starts, and the sum before it."""
     running = np.cumsum(votes) - votes
     before = running - np.repeat(running[paired.starts], paired.lengths)

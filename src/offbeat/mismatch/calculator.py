@@ -16,8 +16,8 @@ from offbeat.errors import InputError
 from offbeat.mismatch.config import BiasConfig
 from offbeat.mismatch.enumeration import Cost, check_size, exact_costs, row_count
 from offbeat.mismatch.weights import MODES, to_numpy
-from offbeat.pages.charts import Line, key, line_chart
-from offbeat.pages.markup import document, grid, readable, section, table, tag
+from offbeat.pages.charts import Line, legend_entry, line_chart
+from offbeat.pages.markup import document, format_number, grid, section, table, tag
 
 _ZERO = 1e-12  # a relative bias under this is rounding
 _HEADER = ("Correction", "Bias", "Bias / |gradient|", "Variance", "MSE")
@@ -42,7 +42,7 @@ class Costs:
         return (
             f"Exact, over all {own.vocabulary**own.length:,} sequences: vocabulary {own.vocabulary}, length "
             f"{own.length}, logits per {own.policy}, {own.reward.replace('_', '-')} reward, C {own.C:g}, batch "
-            f"{own.batch}. The true gradient has norm {readable(self.gradient_norm)}."
+            f"{own.batch}. The true gradient has norm {format_number(self.gradient_norm)}."
         )
 
     def table(self) -> tuple[tuple[str, ...], list[list[str]]]:
@@ -137,4 +137,4 @@ def _sweep(title: str, x_label: str, points: dict[Any, Costs]) -> Markup:
         chart("Variance", 2, lambda at, mode: at.corrections[mode].variance),
         chart("Mean squared error", 2, lambda at, mode: at.corrections[mode].mse),
     ]
-    return section(title, tag("div", *(key(mode, colour) for colour, mode in enumerate(MODES))), grid(charts))
+    return section(title, tag("div", *(legend_entry(mode, colour) for colour, mode in enumerate(MODES))), grid(charts))

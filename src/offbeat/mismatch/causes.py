@@ -10,7 +10,7 @@ import numpy as np
 from offbeat.mismatch import alignment, fingerprints
 from offbeat.mismatch.advice import advice_for
 from offbeat.mismatch.diagnostics import Estimate, Totals
-from offbeat.mismatch.paired import Paired
+from offbeat.mismatch.paired import PairedLogprobs
 
 Cause = Literal[
     "match", "drift", "temperature", "truncation", "shift", "placeholder", "misaligned", "misreported", "unknown"
@@ -35,7 +35,7 @@ class Verdict:
     """The cause is unknown, but the two sides cannot be a sound sampler and its trainer."""
 
 
-def diagnose(paired: Paired, totals: Totals, estimates: Mapping[str, Estimate]) -> Verdict:
+def diagnose(paired: PairedLogprobs, totals: Totals, estimates: Mapping[str, Estimate]) -> Verdict:
     """Missing tokens are counted and the rest are judged, so that a NaN cannot hide a bug."""
     verdict = _judge_scored_tokens(paired, totals, estimates)
     if not totals.missing_tokens:
@@ -52,7 +52,7 @@ def diagnose(paired: Paired, totals: Totals, estimates: Mapping[str, Estimate]) 
     return replace(verdict, evidence=(*verdict.evidence, count))
 
 
-def _judge_scored_tokens(paired: Paired, totals: Totals, estimates: Mapping[str, Estimate]) -> Verdict:
+def _judge_scored_tokens(paired: PairedLogprobs, totals: Totals, estimates: Mapping[str, Estimate]) -> Verdict:
     """The order matters: each test assumes that the faults before it are absent."""
     tokens, sequences = int(totals.scored.sum()), len(paired.lengths)
     if filler := fingerprints.impossible_values(paired):
@@ -95,7 +95,9 @@ def _judge_scored_tokens(paired: Paired, totals: Totals, estimates: Mapping[str,
     return _drift(totals, estimates)
 
 
-def _misalignment(typical: Paired, suspects: Paired, numbers: np.ndarray, sequences: int) -> Verdict | None:
+def _misalignment(
+    typical: PairedLogprobs, suspects: PairedLogprobs, numbers: np.ndarray, sequences: int
+) -> Verdict | None:
     shift = alignment.best_shift(typical)
     gaps = alignment.lagged_gaps(typical, shift.lag) if shift else alignment.aligned_gaps(typical)
     slips = alignment.find_slips(suspects, sequences, noise=max(1e-3, float(np.nanmedian(gaps))))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from offbeat.intervals import critical95
-from offbeat.mismatch.paired import LOG_RATIO_LIMIT, Paired
+from offbeat.mismatch.paired import LOG_RATIO_LIMIT, PairedLogprobs
 
 _BINS = 40
 _MOST_STEP_BINS = 50
@@ -78,7 +78,7 @@ class Totals:
         return int(self.tokens.sum() - self.scored.sum())
 
 
-def totals_of(paired: Paired, C: float) -> Totals:
+def totals_of(paired: PairedLogprobs, C: float) -> Totals:
     rows, grid = [], np.zeros((4, _BINS * _BINS))
     for chunk in paired.chunks():
         log_ratio = chunk.log_ratio

@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from offbeat.mismatch.alignment import z_score
-from offbeat.mismatch.paired import Paired
+from offbeat.mismatch.paired import PairedLogprobs
 
 Side = Literal["sampler", "trainer"]
 
@@ -55,12 +55,12 @@ class Truncation:
     """The least that it ever keeps, if tokens crowd against such a floor, as under top-p."""
 
 
-def sides(paired: Paired) -> list[tuple[Side, np.ndarray, np.ndarray]]:
+def sides(paired: PairedLogprobs) -> list[tuple[Side, np.ndarray, np.ndarray]]:
     train, sampler = paired.logp_train, paired.logp_sampler
     return [("sampler", sampler, train), ("trainer", train, sampler)]
 
 
-def impossible_values(paired: Paired) -> Filler | None:
+def impossible_values(paired: PairedLogprobs) -> Filler | None:
     """A positive number, or for densities one that overflows float32: no sample has such a log-probability."""
     largest = np.finfo(np.float32).max if paired.is_control else ROUNDING_ABOVE_ZERO
     for side, own, _ in sides(paired):
@@ -70,7 +70,7 @@ def impossible_values(paired: Paired) -> Filler | None:
     return None
 
 
-def missing_as_filler(paired: Paired) -> Filler | None:
+def missing_as_filler(paired: PairedLogprobs) -> Filler | None:
     """Missing tokens, unless they are only a sampler's occasional NaN or infinity, which the weights pass over.
 
     One on the trainer's side alone ruins the loss, and a finite stand-in such as -9999 would be taken at its word.
@@ -87,7 +87,7 @@ def missing_as_filler(paired: Paired) -> Filler | None:
     return None
 
 
-def _are_systematic(paired: Paired, is_lost: np.ndarray) -> bool:
+def _are_systematic(paired: PairedLogprobs, is_lost: np.ndarray) -> bool:
     """Whether the lost tokens are a large share, or mostly come in runs of three or more in several sequences."""
     if is_lost.all() or is_lost.sum() >= max(3, _FILLER_SHARE_OF_TOKENS * len(is_lost)):
         return True
@@ -98,7 +98,7 @@ def _are_systematic(paired: Paired, is_lost: np.ndarray) -> bool:
     return bool(is_widespread and is_in_a_run.sum() > is_lost.sum() / 2)
 
 
-def repeated_filler(paired: Paired) -> Filler | None:
+def repeated_filler(paired: PairedLogprobs) -> Filler | None:
     """One exact value, where the other side disagrees far more often than it does at the values nearby.
 
     An honest 0.0 is common, but it means certainty, and then the other side is nearly certain too.
@@ -122,7 +122,7 @@ def repeated_filler(paired: Paired) -> Filler | None:
     return None
 
 
-def tempering(paired: Paired) -> Tempering | None:
+def tempering(paired: PairedLogprobs) -> Tempering | None:
     """A temperature multiplies logits, so the gap in log-odds grows in proportion to the log-odds.
 
     The sharper side is higher on likely tokens and lower on rare ones. Noise in the logits has no such
@@ -149,7 +149,7 @@ def tempering(paired: Paired) -> Tempering | None:
     return None
 
 
-def truncation(paired: Paired) -> Truncation | None:
+def truncation(paired: PairedLogprobs) -> Truncation | None:
     """Renormalising over a kept set of mass S makes w = S <= 1, whereas an honest sampler's w averages 1."""
     log_ratio, is_likely = paired.log_ratio, paired.logp_sampler >= np.median(paired.logp_sampler)
     for side, own, other in sides(paired):
@@ -170,7 +170,7 @@ def truncation(paired: Paired) -> Truncation | None:
     return None
 
 
-def overweight(paired: Paired) -> bool:
+def overweight(paired: PairedLogprobs) -> bool:
     """Whether w averages clearly more than 1. No sampler that reports the law it drew from can do that."""
     excess = np.expm1(paired.log_ratio.clip(None, 3))
     return bool(z_score(excess) > _SIGNIFICANT and excess.sum() > 0.15 * np.abs(excess).sum())

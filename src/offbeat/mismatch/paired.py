@@ -15,7 +15,7 @@ _TOKENS_A_CHUNK = 1 << 15
 
 
 @dataclass(frozen=True, eq=False)
-class Paired:
+class PairedLogprobs:
     """Sequences end to end. Masked tokens are gone, and no sequence is empty."""
 
     logp_train: np.ndarray
@@ -49,33 +49,35 @@ class Paired:
     def is_usable(self, logp: np.ndarray) -> np.ndarray:
         return (logp > (-np.inf if self.is_control else LOWEST_LOGP)) & (logp < np.inf)
 
-    def without_missing(self) -> "Paired":
+    def without_missing(self) -> "PairedLogprobs":
         """The scored tokens alone. Positions and sequences' numbers close up."""
         if self.is_scored.all():
             return self
         lengths = self.sums(self.is_scored)
         train, sampler = self.logp_train[self.is_scored], self.logp_sampler[self.is_scored]
-        return Paired(train, sampler, lengths[lengths > 0], is_control=self.is_control)
+        return PairedLogprobs(train, sampler, lengths[lengths > 0], is_control=self.is_control)
 
     def sums(self, values: np.ndarray) -> np.ndarray:
         """A value for each token, added up over each sequence."""
         return np.add.reduceat(values, self.starts, dtype=np.int64 if values.dtype == bool else None)
 
-    def take(self, sequences: np.ndarray) -> "Paired":
+    def take(self, sequences: np.ndarray) -> "PairedLogprobs":
         lengths = self.lengths[sequences]
         tokens = np.repeat(self.starts[sequences] - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
         steps = None if self.steps is None else self.steps[sequences]
-        return Paired(self.logp_train[tokens], self.logp_sampler[tokens], lengths, steps, self.is_control)
+        return PairedLogprobs(self.logp_train[tokens], self.logp_sampler[tokens], lengths, steps, self.is_control)
 
     def first_tokens(self, order: np.ndarray, tokens: int) -> np.ndarray:
         """As many of the sequences in `order` as it takes to have `tokens` tokens."""
         return order[: np.searchsorted(np.cumsum(self.lengths[order]), tokens) + 1]
 
-    def chunks(self) -> Iterator["Paired"]:
+    def chunks(self) -> Iterator["PairedLogprobs"]:
         """Whole sequences, in pieces that stay in the processor's cache."""
         total = len(self.logp_train)
         cuts = np.unique([*np.searchsorted(self.starts, range(0, total, _TOKENS_A_CHUNK)), len(self.lengths)])
         for first, last in itertools.pairwise(cuts):
             tokens = slice(self.starts[first], self.starts[last - 1] + self.lengths[last - 1])
             lengths = self.lengths[first:last]
-            yield Paired(self.logp_train[tokens], self.logp_sampler[tokens], lengths, is_control=self.is_control)
+            yield PairedLogprobs(
+                self.logp_train[tokens], self.logp_sampler[tokens], lengths, is_control=self.is_control
+            )

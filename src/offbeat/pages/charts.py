@@ -87,14 +87,14 @@ def line_chart(
         shapes, weight = _shapes(x_axis, y_axis, xs, ys, margins), "faint" if line.is_faint else "plain"
         parts.append(tag("g", tag("title", line.label), *shapes, style=_ink(colour), class_=weight))
         if not line.is_faint:
-            keys.append(key(line.label, colour))
+            keys.append(legend_entry(line.label, colour))
     caption = tag("figcaption", tag("strong", title), tag("span", note), *(keys if keyed else ()))
     return tag(
         "figure", caption, tag("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=redacted(title))
     )
 
 
-def key(label: str, colour: int) -> Markup:
+def legend_entry(label: str, colour: int) -> Markup:
     return tag("b", tag("i", style=_ink(colour)), label, class_="key") + " "
 
 

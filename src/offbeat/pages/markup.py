@@ -57,20 +57,20 @@ def document(title: str, subtitle: str, *sections: Markup) -> bytes:
     return f"<!doctype html>\n{page}\n".encode(errors="replace")
 
 
-def readable(value: float | None) -> str:
+def format_number(value: float | None) -> str:
     """About four significant digits, with no exponent for ordinary sizes."""
     if value is None or value != value:
         return "n/a"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
-def percent(share: float) -> str:
+def format_percent(share: float) -> str:
     """A whole number, except that only none is 0% and only all is 100%."""
     if 0 < share < 0.01:
         return "under 1%"
     return "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
-def counted(number: int, noun: str, plural: str | None = None) -> str:
+def format_count(number: int, noun: str, plural: str | None = None) -> str:
     """As in "1 step" and "2,000 steps"."""
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

@@ -8,7 +8,7 @@ import numpy as np
 from markupsafe import Markup
 
 
-def picture(pixels: np.ndarray, description: str) -> Markup:
+def image_tag(pixels: np.ndarray, description: str) -> Markup:
     """An element for (height, width, 3) bytes. A PNG takes a few lines, and the core has no imaging library."""
 
     def chunk(kind: bytes, content: bytes) -> bytes:

@@ -6,7 +6,7 @@ import numpy as np
 
 from offbeat.envs.images import image_scales
 from offbeat.envs.layout import Layout, Leaves
-from offbeat.envs.masks import first_dead_end, flat_mask
+from offbeat.envs.masks import first_row_without_legal_action, flat_mask
 from offbeat.errors import InputError
 
 
@@ -24,7 +24,7 @@ def check_spaces(
 
 def checked(layout: Layout, tree: Any, *, batched: bool) -> Leaves:
     leaves = layout.split_checked(tree, batched=batched)
-    if fault := layout.first_fault(leaves):
+    if fault := layout.first_invalid(leaves):
         raise InputError(f"{fault[1]}, in row {fault[0]}." if batched else f"{fault[1]}.")
     return leaves
 
@@ -41,7 +41,7 @@ def checked_mask(layout: Layout, mask: Any, rows: int) -> np.ndarray | None:
     if not options or legal.shape not in ((options,), (rows, options)):
         raise InputError(f"The mask has shape {legal.shape}, but {layout.space} has {options} options.")
     legal = np.broadcast_to(legal, (rows, options))
-    if (row := first_dead_end(layout, legal)) is not None:
+    if (row := first_row_without_legal_action(layout, legal)) is not None:
         raise InputError(f"The mask leaves no legal action in row {row}.")
     return legal
 

@@ -8,7 +8,7 @@ import numpy as np
 from offbeat.envs.layout import Leaves
 from offbeat.errors import RunError
 from offbeat.policies import kernels
-from offbeat.policies.normaliser import FEATURE_CLIP, Normaliser
+from offbeat.policies.normaliser import FEATURE_CLIP, RunningMeanStd
 from offbeat.policies.policy import embed_step
 from offbeat.policies.spec import PolicySpec
 from offbeat.storage import Tensors
@@ -48,8 +48,8 @@ class CompiledActor:
         shapes, sizes = spec.shapes("actor"), spec.sizes("actor")
         params = aligned_zeros(parameter_count(shapes))
         self._views = named_views(params, shapes)
-        self._spec, self._trunk, vectors = spec, None, spec.senses.vectors
-        self._normaliser: Normaliser | None = None
+        self._spec, self._trunk, vectors = spec, None, spec.preprocessor.vectors
+        self._normaliser: RunningMeanStd | None = None
         self.memory = np.zeros((envs, spec.memory), np.float32)
         if spec.has_trunk:
             from offbeat.policies.trunk import Embedder
@@ -68,7 +68,7 @@ class CompiledActor:
             aligned_zeros(2, 16 * math.ceil(max(sizes) / 16)),
         )
 
-    def load(self, weights: Tensors, normaliser: Normaliser | None) -> None:
+    def load(self, weights: Tensors, normaliser: RunningMeanStd | None) -> None:
         for name, view in self._views.items():
             view[...] = weights[name]
         if self._trunk is not None:
@@ -84,8 +84,8 @@ class CompiledActor:
         """Write `actions[t]` and `logp[t]` from `noise[t]`. False if an observation is unusable."""
         if self._trunk is None:
             return kernels.sample(*self._network, *self._flatten(seen), masks, noise, actions, logp, t)
-        vectors, rows = self._spec.senses.vectors, len(self.memory)
-        if vectors.first_fault(seen[: len(vectors.leaves)]):
+        vectors, rows = self._spec.preprocessor.vectors, len(self.memory)
+        if vectors.first_invalid(seen[: len(vectors.leaves)]):
             return False
         first = np.zeros(rows, bool)
         embedding, self.memory = embed_step(self._spec, self._trunk, self._normaliser, seen, self.memory, first)

@@ -22,9 +22,12 @@ _TRIAL_ROWS = 2
 
 def with_encoder(spec: PolicySpec, encoder: Any, seed: int = 0) -> PolicySpec:
     """`encoder` is a module, a class or function that makes one, or `file.py:name`. The user's own is not changed."""
-    senses = spec.senses
-    features = torch.zeros(_TRIAL_ROWS, senses.vectors.width)
-    images = [torch.zeros(_TRIAL_ROWS, senses.frames, *own.shape, dtype=torch.uint8) for own in senses.pictures]
+    preprocessor = spec.preprocessor
+    features = torch.zeros(_TRIAL_ROWS, preprocessor.vectors.width)
+    images = [
+        torch.zeros(_TRIAL_ROWS, preprocessor.frames, *own.shape, dtype=torch.uint8)
+        for own in preprocessor.image_fields
+    ]
     tree = observation_tree(spec, features, images)
     with seeded_torch(seed), torch.no_grad():
         module = copy.deepcopy(_made(encoder, _space_of(tree))).to("cpu").float().eval()

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from offbeat.envs.layout import Layout
 from offbeat.errors import InputError
 from offbeat.policies.heads import HALF_LOG_TWO_PI, ILLEGAL_LOGIT
-from offbeat.policies.inputs import Inputs
+from offbeat.policies.inputs import NetworkInputs
 from offbeat.policies.spec import Network, PolicySpec
-from offbeat.policies.tensors import arrays_of, load_into
+from offbeat.policies.tensors import copy_into, to_numpy
 from offbeat.policies.trunk import new_trunk
 from offbeat.storage import Tensors
 
@@ -78,7 +78,7 @@ class Actor(MLP):
         # The critic reads it too. It is the actor's so that a frozen actor keeps its actions.
         self.trunk = new_trunk(spec) if spec.has_trunk else None
 
-    def embed(self, inputs: Inputs) -> Tensor:
+    def embed(self, inputs: NetworkInputs) -> Tensor:
         device = self.log_std.device
         return torch.from_numpy(inputs.features).to(device) if self.trunk is None else self.trunk(inputs, device)
 
@@ -92,14 +92,14 @@ class ActorCritic(nn.Module):
     def __init__(self, spec: PolicySpec, weights: Tensors) -> None:
         super().__init__()
         self.actor, self.critic = Actor(spec), MLP(spec, "critic")
-        load_into(self.state_dict(), weights)
+        copy_into(self.state_dict(), weights)
 
     def weights(self) -> Tensors:
-        return arrays_of(self.state_dict(), copy=True)
+        return to_numpy(self.state_dict(), copy=True)
 
 
 @contextlib.contextmanager
-def threads_for(work: int) -> Iterator[None]:
+def limit_threads(work: int) -> Iterator[None]:
     usual = torch.get_num_threads()
     torch.set_num_threads(usual if work >= _WORK_FOR_THREADS else 1)
     try:

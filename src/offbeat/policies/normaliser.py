@@ -16,7 +16,7 @@ _FORMAT_1_VARIANCE_FLOOR = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
-class Normaliser:
+class RunningMeanStd:
     """Mean and variance of every row seen. It is immutable: whoever holds one holds it frozen."""
 
     mean: np.ndarray
@@ -26,8 +26,8 @@ class Normaliser:
     """The scale in the file that this was read from, so that a stored policy acts as it did when it was saved."""
 
     @staticmethod
-    def identity(columns: int) -> "Normaliser":
-        return Normaliser(np.zeros(columns), np.ones(columns))
+    def identity(columns: int) -> "RunningMeanStd":
+        return RunningMeanStd(np.zeros(columns), np.ones(columns))
 
     @cached_property
     def scale(self) -> np.ndarray:
@@ -36,7 +36,7 @@ class Normaliser:
             return self.saved_scale
         return 1 / np.hypot(np.sqrt(self.var), _LEAST_RELATIVE_STD * np.abs(self.mean) + _LEAST_STD)
 
-    def updated(self, rows: np.ndarray) -> "Normaliser":
+    def updated(self, rows: np.ndarray) -> "RunningMeanStd":
         """Merge in the moments of `rows` (n, columns), by Chan's formula."""
         total = self.count + len(rows)
         share = len(rows) / total
@@ -44,18 +44,20 @@ class Normaliser:
         centred, shift = rows - rows_mean, rows_mean - self.mean
         rows_var = np.einsum("ij,ij->j", centred, centred) / len(rows)
         var = (1 - share) * self.var + share * rows_var + share * (1 - share) * shift**2
-        return Normaliser(self.mean + share * shift, var, total)
+        return RunningMeanStd(self.mean + share * shift, var, total)
 
     def tensors(self) -> Tensors:
         return {"mean": self.mean, "var": self.var, "scale": self.scale, "count": np.array(self.count, np.int64)}
 
     @staticmethod
-    def from_tensors(tensors: Tensors) -> "Normaliser":
+    def from_tensors(tensors: Tensors) -> "RunningMeanStd":
         scale = tensors["scale"] if "scale" in tensors else 1 / np.sqrt(tensors["var"] + _FORMAT_1_VARIANCE_FLOOR)
-        return Normaliser(tensors["mean"], tensors["var"], int(tensors["count"]), scale)
+        return RunningMeanStd(tensors["mean"], tensors["var"], int(tensors["count"]), scale)
 
 
-def features(layout: Layout, normaliser: Normaliser | None, continuous: np.ndarray, choices: np.ndarray) -> np.ndarray:
+def features(
+    layout: Layout, normaliser: RunningMeanStd | None, continuous: np.ndarray, choices: np.ndarray
+) -> np.ndarray:
     """float32 (n, layout.width): the continuous columns, standardised and clipped, then one-hot choices."""
     result = np.zeros((len(continuous), layout.width), np.float32)
     if normaliser is not None:

@@ -10,19 +10,19 @@ from gymnasium import Space
 
 from offbeat import storage
 from offbeat.envs.layout import Layout, Leaves
-from offbeat.envs.masks import mask_in
+from offbeat.envs.masks import mask_from_obs
 from offbeat.errors import InputError, notify
 from offbeat.policies import heads
 from offbeat.policies.actions import ActionMap, change_of_bounds
 from offbeat.policies.checks import checked, checked_first, checked_mask
-from offbeat.policies.inputs import Embed, Inputs
-from offbeat.policies.normaliser import Normaliser, features
+from offbeat.policies.inputs import Embed, NetworkInputs
+from offbeat.policies.normaliser import RunningMeanStd, features
 from offbeat.policies.spec import LOG_STD, NETWORKS, TRUNK, Network, PolicySpec, with_actions_mapped
 from offbeat.storage import Tensors
 
 KIND = "actor_critic"
 
-Play = Callable[[Leaves, np.ndarray, np.ndarray | None], Leaves]
+BatchActor = Callable[[Leaves, np.ndarray, np.ndarray | None], Leaves]
 """From a batch of observations, a flag for each that begins an episode, and any masks, to actions."""
 
 
@@ -43,7 +43,7 @@ class Policy:
         self,
         spec: PolicySpec,
         weights: Tensors,
-        normaliser: Normaliser | None,
+        normaliser: RunningMeanStd | None,
         *,
         value_scale: float | None = 1.0,
         metadata: Mapping[str, Any] | None = None,
@@ -58,7 +58,7 @@ class Policy:
 
     @cached_property
     def embed(self) -> Embed:
-        return embedder(self.spec, self.weights, self._device)
+        return make_embedder(self.spec, self.weights, self._device)
 
     @property
     def observation_space(self) -> Space:
@@ -121,10 +121,10 @@ class Policy:
         logp = heads.log_prob(self.spec.action, outputs, self.weights[LOG_STD], raw, self._mask(leaves, mask))
         return logp if batched else float(logp[0])
 
-    def take_encoder(self, encoder: Any, whose: object) -> None:
-        self.spec = with_encoder_again(self.spec, encoder, self.weights, whose)
+    def attach_encoder(self, encoder: Any, whose: object) -> None:
+        self.spec = with_saved_encoder(self.spec, encoder, self.weights, whose)
 
-    def fitted_to(self, obs: Layout, action: Layout, env_name: str) -> "Policy":
+    def adapted_to(self, obs: Layout, action: Layout, env_name: str) -> "Policy":
         """The same policy for these spaces, which may differ from its own only in bounds that it had to guess."""
         self.spec.check_fits(obs, action, env_name)
         if not self.spec.is_inferred:
@@ -133,8 +133,8 @@ class Policy:
         spec = self.spec.in_spaces(obs, action)
         return Policy(spec, weights, self.normaliser, value_scale=self.value_scale, seed=self._rng, device=self._device)
 
-    def playing(self, obs: Layout, action: Layout, env_name: str, deterministic: bool) -> Play:
-        own, state = self.fitted_to(obs, action, env_name), None
+    def batch_actor(self, obs: Layout, action: Layout, env_name: str, deterministic: bool) -> BatchActor:
+        own, state = self.adapted_to(obs, action, env_name), None
 
         def play(leaves: Leaves, first: np.ndarray, mask: np.ndarray | None) -> Leaves:
             nonlocal state
@@ -147,7 +147,7 @@ class Policy:
         """`provenance` says where in its run the policy comes from."""
         tensors = dict(self.weights)
         if self.normaliser is not None:
-            tensors |= storage.prefixed("normaliser.", self.normaliser.tensors())
+            tensors |= storage.with_prefix("normaliser.", self.normaliser.tensors())
         header = {
             "kind": KIND,
             **self.spec.to_json(),
@@ -167,7 +167,7 @@ class Policy:
         return self._action_map.to_env(raw), state if self.spec.is_stateful else None
 
     def _advance(self, obs: Leaves, state: State | None, first: np.ndarray) -> tuple[np.ndarray, State]:
-        seen = self.spec.senses.see(obs, state and state.seen, first)
+        seen = self.spec.preprocessor.see(obs, state and state.seen, first)
         memory = np.zeros((len(first), self.spec.memory), np.float32) if state is None else state.memory
         embedding, memory = embed_step(self.spec, self.embed, self.normaliser, seen, memory, first)
         return embedding, State(seen, memory)
@@ -180,7 +180,7 @@ class Policy:
 
     def _mask(self, obs: Leaves, mask: Any) -> np.ndarray | None:
         if mask is None and self.spec.uses_masks:
-            mask = mask_in(self.spec.obs, obs, self.spec.action)
+            mask = mask_from_obs(self.spec.obs, obs, self.spec.action)
         if mask is None and self.spec.needs_masks:
             notify("This policy was trained with action masks. Without mask= it may choose an illegal action.")
         return checked_mask(self.spec.action, mask, len(obs[0]))
@@ -201,7 +201,7 @@ def mlp_outputs(spec: PolicySpec, weights: Tensors, network: Network, inputs: np
     return x
 
 
-def embedder(spec: PolicySpec, weights: Tensors, device: str = "cpu") -> Embed:
+def make_embedder(spec: PolicySpec, weights: Tensors, device: str = "cpu") -> Embed:
     if not spec.has_trunk:
         return lambda inputs: inputs.features
     from offbeat.policies.trunk import Embedder
@@ -209,22 +209,30 @@ def embedder(spec: PolicySpec, weights: Tensors, device: str = "cpu") -> Embed:
     return Embedder(spec, weights, device)
 
 
-def inputs_of(spec: PolicySpec, normaliser: Normaliser | None, seen: Leaves) -> Inputs:
-    return Inputs(features(spec.senses.vectors, normaliser, *spec.senses.flatten(seen)), spec.senses.images(seen))
+def network_inputs(spec: PolicySpec, normaliser: RunningMeanStd | None, seen: Leaves) -> NetworkInputs:
+    return NetworkInputs(
+        features(spec.preprocessor.vectors, normaliser, *spec.preprocessor.flatten(seen)),
+        spec.preprocessor.images(seen),
+    )
 
 
 def embed_step(
-    spec: PolicySpec, embed: Embed, normaliser: Normaliser | None, seen: Leaves, memory: np.ndarray, first: np.ndarray
+    spec: PolicySpec,
+    embed: Embed,
+    normaliser: RunningMeanStd | None,
+    seen: Leaves,
+    memory: np.ndarray,
+    first: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """One step of n episodes: their embedding, and the memory after it."""
-    inputs = inputs_of(spec, normaliser, seen)
+    inputs = network_inputs(spec, normaliser, seen)
     if spec.memory:
-        inputs = Inputs(inputs.features, inputs.images, np.ones(len(first), int), memory * ~first[:, None])
+        inputs = NetworkInputs(inputs.features, inputs.images, np.ones(len(first), int), memory * ~first[:, None])
     embedding = embed(inputs)
     return embedding, embedding[:, spec.encoded_width :]
 
 
-def with_encoder_again(spec: PolicySpec, encoder: Any, weights: Tensors, whose: object) -> PolicySpec:
+def with_saved_encoder(spec: PolicySpec, encoder: Any, weights: Tensors, whose: object) -> PolicySpec:
     """A saved spec, with the encoder that it needs. `weights` are the saved ones, or empty."""
     if (encoder is None) != (spec.encoder_width == 0):
         how = "with an encoder of your own. Give it again" if spec.encoder_width else "without an encoder. Leave it out"
@@ -240,15 +248,13 @@ def with_encoder_again(spec: PolicySpec, encoder: Any, weights: Tensors, whose: 
     return spec
 
 
-def restore_policy(
-    path: Path, tensors: Tensors, header: dict[str, Any], seed: int | None, device: str = "cpu"
-) -> Policy:
-    """Only a trunk runs on `device`. If it has an encoder, `take_encoder` must follow."""
+def load_policy(path: Path, tensors: Tensors, header: dict[str, Any], seed: int | None, device: str = "cpu") -> Policy:
+    """Only a trunk runs on `device`. If it has an encoder, `attach_encoder` must follow."""
     spec = PolicySpec.from_json(header)
     weights = {name: tensors[name].reshape(shape) for net in NETWORKS for name, shape in spec.shapes(net).items()}
     weights |= {name: values for name, values in tensors.items() if name.startswith(TRUNK)}
-    moments = storage.under("normaliser.", tensors)
-    normaliser = Normaliser.from_tensors(moments) if moments else None
+    moments = storage.without_prefix("normaliser.", tensors)
+    normaliser = RunningMeanStd.from_tensors(moments) if moments else None
     if spec.has_trunk and device != "cpu":
         from offbeat.policies.modules import usable_device
 

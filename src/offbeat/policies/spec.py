@@ -14,10 +14,10 @@ from typing import Any, Literal
 import numpy as np
 
 from offbeat.envs.images import image_scales
-from offbeat.envs.layout import Layout, layout_of
+from offbeat.envs.layout import Layout, make_layout
 from offbeat.envs.spaces import space_from_json, space_to_json
 from offbeat.policies.checks import check_spaces
-from offbeat.policies.senses import Preprocessing, Senses
+from offbeat.policies.preprocessing import ObsPreprocessor, Preprocessing
 from offbeat.storage import Tensors
 
 Activation = Literal["tanh", "relu"]
@@ -58,12 +58,12 @@ class PolicySpec:
     """The user's module, if `encoder_width` says that there is one. No file holds more of it than its weights."""
 
     @cached_property
-    def senses(self) -> Senses:
-        return Senses(self.obs, self.preprocessing)
+    def preprocessor(self) -> ObsPreprocessor:
+        return ObsPreprocessor(self.obs, self.preprocessing)
 
     @property
     def has_trunk(self) -> bool:
-        return bool(self.senses.pictures or self.encoder_width or self.memory)
+        return bool(self.preprocessor.image_fields or self.encoder_width or self.memory)
 
     @property
     def needs_masks(self) -> bool:
@@ -75,8 +75,8 @@ class PolicySpec:
 
     @property
     def encoded_width(self) -> int:
-        images = sum(cnn_plan(picture.shape)[1] for picture in self.senses.pictures)
-        return self.encoder_width or self.senses.vectors.width + images
+        images = sum(cnn_plan(picture.shape)[1] for picture in self.preprocessor.image_fields)
+        return self.encoder_width or self.preprocessor.vectors.width + images
 
     def sizes(self, network: Network) -> tuple[int, ...]:
         return (self.encoded_width + self.memory, *self.hidden, self.action.width if network == "actor" else 1)
@@ -120,8 +120,8 @@ class PolicySpec:
     def from_json(described: dict[str, Any]) -> "PolicySpec":
         columns = described["columns"]
         return PolicySpec(
-            layout_of(space_from_json(described["observation_space"]), "observation"),
-            layout_of(space_from_json(described["action_space"]), "action"),
+            make_layout(space_from_json(described["observation_space"]), "observation"),
+            make_layout(space_from_json(described["action_space"]), "action"),
             tuple(described["network"]["hidden"]),
             described["network"]["activation"],
             tuple(columns["observation"]),

@@ -9,19 +9,19 @@ from torch import Tensor
 from offbeat.storage import Tensors
 
 
-def arrays_of(tensors: Mapping[str, Tensor], *, copy: bool = False) -> Tensors:
+def to_numpy(tensors: Mapping[str, Tensor], *, copy: bool = False) -> Tensors:
     """Without `copy`, those that are on the CPU share its memory."""
     return {name: own.detach().to("cpu", copy=copy).numpy() for name, own in tensors.items()}
 
 
 @torch.no_grad()
-def load_into(tensors: Mapping[str, Tensor], arrays: Tensors) -> None:
+def copy_into(tensors: Mapping[str, Tensor], arrays: Tensors) -> None:
     for name, own in tensors.items():
         own.copy_(torch.tensor(arrays[name].reshape(own.shape)))
 
 
 @contextlib.contextmanager
-def standing_in(parameters: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> Iterator[None]:
+def swapped_parameters(parameters: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> Iterator[None]:
     """Give the parameters other values for a while, with no copy."""
     live = {name: own.data for name, own in parameters.items()}
     try:
@@ -35,7 +35,7 @@ def standing_in(parameters: Mapping[str, Tensor], values: Mapping[str, Tensor]) 
 
 def adam_state(optimiser: torch.optim.Optimizer) -> Tensors:
     moments = optimiser.state_dict()["state"]
-    return arrays_of({f"{index}.{key}": own[key] for index, own in moments.items() for key in own})
+    return to_numpy({f"{index}.{key}": own[key] for index, own in moments.items() for key in own})
 
 
 def restore_adam(optimiser: torch.optim.Optimizer, saved: Tensors) -> None:

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from offbeat.envs.layout import Leaf
 from offbeat.errors import InputError
-from offbeat.policies.inputs import Inputs, spans
+from offbeat.policies.inputs import NetworkInputs, spans
 from offbeat.policies.seeding import seeded_torch
 from offbeat.policies.spec import TRUNK, PolicySpec, cnn_plan
-from offbeat.policies.tensors import arrays_of, load_into
+from offbeat.policies.tensors import copy_into, to_numpy
 from offbeat.storage import Tensors
 
 # Keeps a convolution's activations in the cache.
@@ -46,10 +46,10 @@ class Trunk(nn.Module):
 
     def __init__(self, spec: PolicySpec) -> None:
         super().__init__()
-        self._spec, senses = spec, spec.senses
+        self._spec, preprocessor = spec, spec.preprocessor
         self.encoder = copy.deepcopy(spec.encoder)
-        pictures = senses.pictures if spec.encoder is None else []
-        self.cnns = nn.ModuleList(CNN(senses.frames, own.shape) for own in pictures)
+        image_fields = preprocessor.image_fields if spec.encoder is None else []
+        self.cnns = nn.ModuleList(CNN(preprocessor.frames, own.shape) for own in image_fields)
         self.gru = nn.GRU(spec.encoded_width, spec.memory, batch_first=True) if spec.memory else None
         self.train()
 
@@ -59,16 +59,16 @@ class Trunk(nn.Module):
             self.gru.train()  # it has no dropout, and cuDNN refuses a backward pass otherwise
         return self
 
-    def forward(self, inputs: Inputs, device: torch.device) -> Tensor:
+    def forward(self, inputs: NetworkInputs, device: torch.device) -> Tensor:
         features, *images = (torch.from_numpy(own).to(device) for own in (inputs.features, *inputs.images))
         x = self.encode(features, images)
         if self.gru is None:
             return x
         assert inputs.lengths is not None and inputs.memory is not None
-        pieces, longest = len(inputs.lengths), int(inputs.lengths.max())
+        chunks, longest = len(inputs.lengths), int(inputs.lengths.max())
         # Padding comes after a piece's rows, and so never reaches them.
-        places = torch.from_numpy(spans(longest * np.arange(pieces), inputs.lengths)).to(device)
-        padded = x.new_zeros(pieces * longest, x.shape[1]).index_copy(0, places, x).view(pieces, longest, -1)
+        places = torch.from_numpy(spans(longest * np.arange(chunks), inputs.lengths)).to(device)
+        padded = x.new_zeros(chunks * longest, x.shape[1]).index_copy(0, places, x).view(chunks, longest, -1)
         states = self.gru(padded, torch.from_numpy(np.ascontiguousarray(inputs.memory)).to(device)[None])[0]
         return torch.cat([x, states.flatten(0, 1)[places]], dim=1)
 
@@ -88,14 +88,14 @@ class Embedder:
             self.load(weights)
 
     def load(self, weights: Tensors) -> None:
-        load_into(self.trunk.state_dict(prefix=TRUNK), weights)
+        copy_into(self.trunk.state_dict(prefix=TRUNK), weights)
 
-    def __call__(self, inputs: Inputs) -> np.ndarray:
-        return embedded(self.trunk, inputs, self._device)
+    def __call__(self, inputs: NetworkInputs) -> np.ndarray:
+        return embed_in_batches(self.trunk, inputs, self._device)
 
 
 @torch.no_grad()
-def embedded(trunk: Trunk, inputs: Inputs, device: torch.device) -> np.ndarray:
+def embed_in_batches(trunk: Trunk, inputs: NetworkInputs, device: torch.device) -> np.ndarray:
     parts = [inputs]
     if inputs.images and len(inputs) > IMAGES_A_PASS:
         count = min(inputs.units, math.ceil(len(inputs) / IMAGES_A_PASS))
@@ -114,12 +114,12 @@ def first_weights(spec: PolicySpec, seed: int) -> Tensors:
         trunk = Trunk(spec)
         for weight in trunk.cnns.parameters():
             nn.init.orthogonal_(weight, math.sqrt(2)) if weight.ndim > 1 else nn.init.zeros_(weight)
-    return arrays_of(trunk.state_dict(prefix=TRUNK), copy=True)
+    return to_numpy(trunk.state_dict(prefix=TRUNK), copy=True)
 
 
 def observation_tree(spec: PolicySpec, features: Tensor, images: list[Tensor]) -> Any:
     """What an encoder is given: the observation's own tree, with a batch of float32 at each leaf."""
-    senses, layout = spec.senses, spec.senses.vectors
+    preprocessor, layout = spec.preprocessor, spec.preprocessor.vectors
     features = features.clone()  # an encoder may work in place
 
     def vector(leaf: Leaf) -> Tensor:
@@ -127,10 +127,10 @@ def observation_tree(spec: PolicySpec, features: Tensor, images: list[Tensor]) -
             return features[:, leaf.columns].reshape(-1, *leaf.shape or (1,))
         first, last = layout.choice_offsets[[leaf.columns.start, leaf.columns.stop]].tolist()
         one_hot = features[:, first:last]
-        return one_hot.unflatten(1, (senses.frames, -1)) if senses.frames > 1 else one_hot
+        return one_hot.unflatten(1, (preprocessor.frames, -1)) if preprocessor.frames > 1 else one_hot
 
     seen = [*map(vector, layout.leaves), *(own.permute(0, 1, 4, 2, 3).flatten(1, 2).float() / 255 for own in images)]
-    return spec.obs.join([seen[senses.order.index(index)] for index in range(len(seen))])
+    return spec.obs.join([seen[preprocessor.order.index(index)] for index in range(len(seen))])
 
 
 def check_encoder_weights(spec: PolicySpec, weights: Tensors) -> None:

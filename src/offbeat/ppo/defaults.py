@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 from offbeat.envs.sources import EnvSource
 from offbeat.errors import InputError
 from offbeat.host import usable_cores
-from offbeat.policies.shaping import resolved_by
+from offbeat.policies.building import resolved_by
 from offbeat.policies.spec import PolicySpec
 from offbeat.ppo.config import PPOConfig
 from offbeat.sampling.workers import why_not_in_workers
@@ -30,7 +30,7 @@ def resolve(config: PPOConfig, source: EnvSource, spec: PolicySpec, fixed_envs: 
     """Fill in what the user left open. `fixed_envs` is the size of a vector or ready environment."""
     if fixed_envs is not None and config.envs not in (None, fixed_envs):
         raise InputError(f"envs is {config.envs}, but {source.name} comes as {fixed_envs}. Leave envs out.")
-    has_images = bool(spec.senses.pictures)
+    has_images = bool(spec.preprocessor.image_fields)
     config, rows = resolved_by(config, spec, SEQUENCE_LENGTH), _rollout_rows(config.steps, has_images)
     envs = fixed_envs or config.envs or max(8 if rows < 2048 else 16, config.workers or 0)
     rollout_steps = min(config.rollout_steps or max(16, math.ceil(rows / envs)), math.ceil(config.steps / envs))

@@ -11,7 +11,7 @@ from offbeat.envs.sources import EnvSource
 from offbeat.policies.policy import Policy
 from offbeat.runs import warm_start
 from offbeat.runs.warm_start import StartComparison, compare_returns
-from offbeat.sampling.pairing import paired_returns
+from offbeat.sampling.paired_evaluation import paired_returns
 from offbeat.seeds import Stream, env_seed
 from offbeat.storage import Tensors
 
@@ -32,16 +32,16 @@ class Fallback:
         """From the run's checkpoint, or from `start` if it has none. None for a run that began from no policy."""
         if tensors is None:
             return None if start is None else Fallback(start.weights, start.value_scale, 0, None)
-        if weights := storage.under("start.", tensors):
+        if weights := storage.without_prefix("start.", tensors):
             record = saved[warm_start.KEY]
             comparison = None if record is None else StartComparison(**record)
             return Fallback(weights, saved["start_value_scale"], saved["settled_at"], comparison)
         # Format 1 kept only the actor that the KL penalty holds to, whose deterministic actions are the start's.
-        held_actor = storage.under("anchor.held.", tensors)
+        held_actor = storage.without_prefix("anchor.held.", tensors)
         return Fallback(held_actor, None, saved["steps"], None) if held_actor else None
 
     def tensors(self) -> Tensors:
-        return storage.prefixed("start.", self._weights)
+        return storage.with_prefix("start.", self._weights)
 
     def header(self) -> dict[str, Any]:
         return {"start_value_scale": self._value_scale, "settled_at": self.settled_at, **self.record()}

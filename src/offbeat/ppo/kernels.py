@@ -1,6 +1,6 @@
 """PPO's losses with hand-derived gradients, compiled: all epochs of one network in one call.
 
-`offbeat.ppo.contract` states the losses, and `offbeat.policies.kernels` the layout of the buffers.
+`offbeat.ppo.engine` states the losses, and `offbeat.policies.kernels` the layout of the buffers.
 """
 
 import math
@@ -21,7 +21,7 @@ from offbeat.policies.kernels import (
     log_softmax,
     matrix,
 )
-from offbeat.ppo.contract import LOG_RATIO_LIMIT
+from offbeat.ppo.engine import LOG_RATIO_LIMIT
 
 # The columns of contract.ACTOR_STATS.
 POLICY_LOSS, ENTROPY, KL, CLIP_FRACTION, REFERENCE_KL, CLONE_LOSS, GRAD_NORM = range(7)

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from offbeat import storage
-from offbeat.data.demos.reading import Demos
+from offbeat.data.demos.reading import OfflineDataset
 from offbeat.errors import RunError
 from offbeat.policies import heads
 from offbeat.policies.actions import nearest_to_zero
-from offbeat.policies.inputs import Inputs
-from offbeat.policies.normaliser import Normaliser, features
+from offbeat.policies.inputs import NetworkInputs
+from offbeat.policies.normaliser import RunningMeanStd, features
 from offbeat.policies.policy import Policy
 from offbeat.policies.spec import LOG_STD, PolicySpec, initial_weights, with_actions_mapped, with_logits_scaled
-from offbeat.ppo import handover
+from offbeat.ppo import warm_start
 from offbeat.ppo.advantages import vtrace
 from offbeat.ppo.config import PPOConfig
-from offbeat.ppo.contract import ACTOR_STATS, CRITIC_STATS, Batch, Descent, Engine, Plan, Stats
+from offbeat.ppo.engine import ACTOR_STATS, CRITIC_STATS, Batch, Descent, Engine, Plan, Stats
 from offbeat.ppo.rewards import RewardScale
 from offbeat.ppo.sequences import Sequences, corrections, recalled
 from offbeat.sampling.rollout import Rollout
@@ -51,11 +51,11 @@ class Learner:
         spec: PolicySpec,
         saved: Tensors | None = None,
         start: Policy | None = None,
-        demos: Demos | None = None,
+        demos: OfflineDataset | None = None,
     ) -> None:
         assert config.gamma is not None
         self.config, self.spec, self.gamma = config, spec, config.gamma
-        self._anchor: handover.Anchor | None = None
+        self._anchor: warm_start.ReferencePolicy | None = None
         if saved is None:
             gains = {"actor_gain": config.actor_gain, "critic_gain": config.critic_gain}
             self.weights = initial_weights(
@@ -65,25 +65,28 @@ class Learner:
             ones = np.ones(spec.action.n_continuous)
             self.weights = with_actions_mapped(spec, self.weights, ones, nearest_to_zero(spec.action))
             self.updates = 0
-            self._obs_moments, self._reward_scale = Normaliser.identity(spec.senses.vectors.n_continuous), RewardScale()
+            self._obs_moments, self._reward_scale = (
+                RunningMeanStd.identity(spec.preprocessor.vectors.n_continuous),
+                RewardScale(),
+            )
             if start is not None:
-                self._anchor = handover.anchor_at(start, demos, config)
+                self._anchor = warm_start.anchor_at(start, demos, config)
                 self.weights |= ({} if start.value_scale is None else start.weights) | self._anchor.actor
                 self._obs_moments = start.normaliser or self._obs_moments
                 self._reward_scale = RewardScale(inherited_unit=start.value_scale or 0.0)
         else:
-            self.weights = storage.under("weights.", saved)
+            self.weights = storage.without_prefix("weights.", saved)
             self.updates = int(saved["updates"])
-            self._obs_moments = Normaliser.from_tensors(storage.under("obs_moments.", saved))
-            self._reward_scale = RewardScale.from_tensors(storage.under("reward_scale.", saved))
+            self._obs_moments = RunningMeanStd.from_tensors(storage.without_prefix("obs_moments.", saved))
+            self._reward_scale = RewardScale.from_tensors(storage.without_prefix("reward_scale.", saved))
             if saved.get("has_late_masks", False):
                 self._note_late_masks()
-            if anchor := storage.under("anchor.", saved):
-                self._anchor = handover.Anchor.from_tensors(anchor)
-        self._engine = _engine(config, spec, self.weights, storage.under("optimiser.", saved or {}))
+            if anchor := storage.without_prefix("anchor.", saved):
+                self._anchor = warm_start.ReferencePolicy.from_tensors(anchor)
+        self._engine = _engine(config, spec, self.weights, storage.without_prefix("optimiser.", saved or {}))
 
     @property
-    def normaliser(self) -> Normaliser | None:
+    def normaliser(self) -> RunningMeanStd | None:
         return self._obs_moments if self.config.normalise_obs else None
 
     def policy(self, metadata: Mapping[str, Any] | None = None) -> Policy:
@@ -94,17 +97,17 @@ class Learner:
         return {
             "updates": np.array(self.updates),
             "has_late_masks": np.array(self.spec.has_late_masks),
-            **storage.prefixed("weights.", self.weights),
-            **storage.prefixed("optimiser.", self._engine.optimiser_state()),
-            **storage.prefixed("obs_moments.", self._obs_moments.tensors()),
-            **storage.prefixed("reward_scale.", self._reward_scale.tensors()),
-            **storage.prefixed("anchor.", self._anchor.tensors() if self._anchor else {}),
+            **storage.with_prefix("weights.", self.weights),
+            **storage.with_prefix("optimiser.", self._engine.optimiser_state()),
+            **storage.with_prefix("obs_moments.", self._obs_moments.tensors()),
+            **storage.with_prefix("reward_scale.", self._reward_scale.tensors()),
+            **storage.with_prefix("anchor.", self._anchor.tensors() if self._anchor else {}),
         }
 
     def close(self) -> None:
         self._engine.close()
 
-    def learn(self, rollout: Rollout, rate_factor: float = 1.0) -> tuple[dict[str, float], Sequences | None]:
+    def update(self, rollout: Rollout, rate_factor: float = 1.0) -> tuple[dict[str, float], Sequences | None]:
         """One PPO update, with both rates multiplied by `rate_factor`."""
         if rollout.masks is not None and not self.spec.uses_masks:
             self._note_late_masks()
@@ -116,9 +119,9 @@ class Learner:
         staleness = {} if sequences is None else self._staleness(rollout)
         plan = self._plan(batch.inputs, rate_factor)
         if self._anchor is not None:
-            ramp, hold = handover.schedule(self.config, self._anchor.steps, len(batch.inputs))
+            ramp, hold = warm_start.schedule(self.config, self._anchor.steps, len(batch.inputs))
             plan = replace(plan, actor=plan.actor._replace(rate=ramp * plan.actor.rate))
-            batch = handover.held(batch, self._anchor, self.spec, self.config, hold, self.weights)
+            batch = warm_start.held(batch, self._anchor, self.spec, self.config, hold, self.weights)
         stats = self._engine.update(batch, plan)
         self.weights = _finite(self._engine.weights(), self.weights, self.updates + 1)
         if self._anchor is None:
@@ -138,8 +141,10 @@ class Learner:
         config: Any = self.config  # resolved, so none of these is None
         spec, (length, envs) = self.spec, rollout.rewards.shape
         seen = [np.concatenate([_rows(obs), final]) for obs, final in zip(rollout.obs, rollout.final_obs, strict=True)]
-        continuous, choices = spec.senses.flatten(seen)
-        rows = Inputs(features(spec.senses.vectors, self.normaliser, continuous, choices), spec.senses.images(seen))
+        continuous, choices = spec.preprocessor.flatten(seen)
+        rows = NetworkInputs(
+            features(spec.preprocessor.vectors, self.normaliser, continuous, choices), spec.preprocessor.images(seen)
+        )
         kept: Any = slice(length * envs) if rollout.valid.all() else rollout.valid.ravel().nonzero()[0]
         if spec.memory:
             embedding, inputs, kept = recalled(rollout, rows, self._engine.embed, spec, config.sequence_length)
@@ -192,17 +197,22 @@ class Learner:
         return told
 
     def _advance(
-        self, anchor: handover.Anchor, embedding: np.ndarray, masks: np.ndarray | None, *, has_actor_moved: bool
+        self,
+        anchor: warm_start.ReferencePolicy,
+        embedding: np.ndarray,
+        masks: np.ndarray | None,
+        *,
+        has_actor_moved: bool,
     ) -> None:
-        self._anchor = handover.advanced(anchor, self.weights, len(embedding), self.config)
+        self._anchor = warm_start.advanced(anchor, self.weights, len(embedding), self.config)
         if has_actor_moved and not anchor.is_softened:
-            factor = handover.softening(self.spec, self.weights, embedding, masks, self.config.min_noise)
-            self._anchor = handover.softened(self._anchor, self.spec, factor)
+            factor = warm_start.softening(self.spec, self.weights, embedding, masks, self.config.min_noise)
+            self._anchor = warm_start.softened(self._anchor, self.spec, factor)
             self.weights = with_logits_scaled(self.spec, self.weights, factor)
             self._engine.close()
             self._engine = _engine(self.config, self.spec, self.weights, self._engine.optimiser_state())
 
-    def _plan(self, inputs: Inputs, rate_factor: float) -> Plan:
+    def _plan(self, inputs: NetworkInputs, rate_factor: float) -> Plan:
         config: Any = self.config  # resolved, so none of these is None
         rng = generator(config.seed, Stream.MINIBATCHES, self.updates)
         return Plan(
@@ -219,10 +229,10 @@ class Learner:
 
 def _engine(config: PPOConfig, spec: PolicySpec, weights: Tensors, optimiser_state: Tensors) -> Engine:
     if config.engine == "torch":
-        from offbeat.ppo.autograd import TorchEngine
+        from offbeat.ppo.torch_engine import TorchEngine
 
         return TorchEngine(spec, weights, optimiser_state, config.device, config.minibatch_size or 1)
-    from offbeat.ppo.fused import FusedEngine
+    from offbeat.ppo.fused_engine import FusedEngine
 
     return FusedEngine(spec, weights, optimiser_state)
 

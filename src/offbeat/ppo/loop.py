@@ -3,12 +3,12 @@
 import contextlib
 import sys
 
-from offbeat.auditing.logbook import MismatchLog
-from offbeat.data.demos.reading import Demos
+from offbeat.auditing.mismatch_log import MismatchLog
+from offbeat.data.demos.reading import OfflineDataset
 from offbeat.envs.sources import EnvSource
 from offbeat.errors import notify
 from offbeat.host import keep_freed_memory
-from offbeat.pages.plain import printable
+from offbeat.pages.terminal import escape_controls
 from offbeat.policies.policy import Policy
 from offbeat.policies.spec import PolicySpec
 from offbeat.ppo.config import PPOConfig
@@ -18,7 +18,7 @@ from offbeat.ppo.pipeline import Pipeline
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.journal import Journal, Watch
 from offbeat.runs.result import Result
-from offbeat.sampling.episodes import OpenEpisodes, RecentEpisodes, info_metrics
+from offbeat.sampling.episodes import EpisodeStats, OpenEpisodes, info_metrics
 from offbeat.sampling.selection import keep_if_best, selection_score
 
 
@@ -29,14 +29,14 @@ def run_ppo(
     spec: PolicySpec,
     watch: Watch,
     start: Policy | None = None,
-    demos: Demos | None = None,
+    demos: OfflineDataset | None = None,
 ) -> Result:
     """Train up to `config.steps`: from the folder's checkpoint, or from `start` or fresh weights if it has none."""
     assert config.envs is not None and config.rollout_steps is not None
     tensors, saved = folder.read_checkpoint() or (None, {})
     metadata = folder.read_config()["metadata"]
     fallback = Fallback.of_run(start, tensors, saved)
-    if spec.senses.pictures:
+    if spec.preprocessor.image_fields:
         keep_freed_memory()
 
     with contextlib.ExitStack() as stack:
@@ -44,7 +44,7 @@ def run_ppo(
         pipeline = sampling.enter_context(contextlib.closing(Pipeline(config, source, spec, saved.get("steps", 0))))
         learner = stack.enter_context(contextlib.closing(Learner(config, spec, tensors, start, demos)))
         journal = stack.enter_context(Journal(folder, config, config.steps, saved, watch))
-        episodes, unfinished = RecentEpisodes(saved.get("episodes")), OpenEpisodes(config.envs)
+        episodes, unfinished = EpisodeStats(saved.get("episodes")), OpenEpisodes(config.envs)
         mismatch = MismatchLog(folder.logprobs, journal.steps, is_control=True)
         evaluated_at = saved.get("evaluated_at")
 
@@ -74,7 +74,11 @@ def run_ppo(
             save()  # the play may be long, or hang
             sampling.close()  # a simulator may allow only so many copies at once
             if watch.progress:
-                print(f"{printable(str(folder.path))}: comparing with the starting policy", file=sys.stderr, flush=True)
+                print(
+                    f"{escape_controls(str(folder.path))}: comparing with the starting policy",
+                    file=sys.stderr,
+                    flush=True,
+                )
             mean_length = episodes.metrics().get("mean_length", 0.0)
             with journal.interrupts.allowed():
                 fallback.compare(learner.policy(metadata), source, config.seed, journal.steps, mean_length)
@@ -98,7 +102,7 @@ def run_ppo(
             annealing = 1 - journal.steps / config.steps if config.anneal else 1.0
             with journal.timing("update_seconds"):
                 # The short rollout that ends a run takes a step to match.
-                learned, sequences = learner.learn(rollout, annealing * len(rollout.valid) / config.rollout_steps)
+                learned, sequences = learner.update(rollout, annealing * len(rollout.valid) / config.rollout_steps)
                 learned |= mismatch.add(*sequences, row["steps"]) if sequences else {}
             episodes.add(unfinished.ended_in(rollout))
             row |= episodes.metrics() | info_metrics(rollout, config.info_keys) | learned

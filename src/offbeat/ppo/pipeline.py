@@ -15,8 +15,8 @@ from offbeat.policies.spec import PolicySpec
 from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.learner import Learner
 from offbeat.sampling.episodes import ZeroRewardNotice
-from offbeat.sampling.local import Assignment, LocalSampler
-from offbeat.sampling.rollout import Request, Rollout, Sampler, draw_noise
+from offbeat.sampling.local import LocalSampler, SamplerSpec
+from offbeat.sampling.rollout import Rollout, RolloutRequest, Sampler, draw_noise
 from offbeat.sampling.workers import WorkerSampler
 from offbeat.seeds import Stream, env_seed, generator
 
@@ -36,7 +36,7 @@ class Pipeline:
             rng = generator(config.seed, Stream.ACTIONS, learner.updates + len(self._asked))
             noise = draw_noise(learner.spec.action, length, config.envs, rng)
             self._asked.append(length * config.envs)
-            self._sampler.submit(Request(learner.weights, learner.normaliser, learner.updates, noise, steps))
+            self._sampler.submit(RolloutRequest(learner.weights, learner.normaliser, learner.updates, noise, steps))
         rollout = self._sampler.collect()
         self._zero_rewards.see(rollout.rewards, steps_done + self._asked.popleft())
         return rollout
@@ -49,7 +49,7 @@ def _sampler(config: PPOConfig, source: EnvSource, spec: PolicySpec, steps_done:
     assert config.envs is not None
     seed = env_seed(config.seed, Stream.TRAINING_ENVS, steps_done)
     source = replace(source, has_atari_steps=spec.preprocessing.atari)
-    assignment = Assignment(source, spec, seed, range(config.envs), config.envs, config.info_keys)
+    assignment = SamplerSpec(source, spec, seed, range(config.envs), config.envs, config.info_keys)
     if config.ray is not None:
         return import_extra("offbeat.sampling.cluster", "ray").RaySampler(assignment, config.ray, config.workers)
     return WorkerSampler(assignment, config.workers) if config.workers else LocalSampler(assignment, config.device)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from offbeat.policies.normaliser import Normaliser
+from offbeat.policies.normaliser import RunningMeanStd
 from offbeat.ppo.advantages import returns_so_far
 from offbeat.sampling.rollout import Rollout
 from offbeat.storage import Tensors
@@ -14,7 +14,7 @@ LARGEST_SCALED_REWARD = 10.0
 
 @dataclass(frozen=True, eq=False)
 class RewardScale:
-    returns: Normaliser = field(default_factory=lambda: Normaliser.identity(1))
+    returns: RunningMeanStd = field(default_factory=lambda: RunningMeanStd.identity(1))
     largest_reward: float = 0.0
     running: np.ndarray = field(default_factory=lambda: np.zeros(()))
     """Each environment's discounted return so far. Episodes start afresh on resuming, so it is not saved."""
@@ -58,4 +58,4 @@ class RewardScale:
     @staticmethod
     def from_tensors(tensors: Tensors) -> "RewardScale":
         inherited = float(tensors.get("inherited", 0.0))  # format 1 has none
-        return RewardScale(Normaliser.from_tensors(tensors), float(tensors["largest"]), inherited_unit=inherited)
+        return RewardScale(RunningMeanStd.from_tensors(tensors), float(tensors["largest"]), inherited_unit=inherited)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from offbeat.mismatch.weights import importance_weights
-from offbeat.policies.inputs import Embed, Inputs, Pieces
+from offbeat.policies.inputs import Embed, NetworkInputs, SequenceChunks
 from offbeat.policies.spec import PolicySpec
-from offbeat.ppo.contract import LOG_RATIO_LIMIT
+from offbeat.ppo.engine import LOG_RATIO_LIMIT
 from offbeat.sampling.rollout import Rollout
 
 
@@ -39,23 +39,23 @@ def corrections(rollout: Rollout, logp_train: np.ndarray, mode: str, C: float) -
 
 
 def recalled(
-    rollout: Rollout, rows: Inputs, embed: Embed, spec: PolicySpec, longest: int
-) -> tuple[np.ndarray, Inputs, np.ndarray]:
+    rollout: Rollout, rows: NetworkInputs, embed: Embed, spec: PolicySpec, longest: int
+) -> tuple[np.ndarray, NetworkInputs, np.ndarray]:
     """For a policy with memory: every row's embedding, the transitions as pieces, and the rows that those hold."""
     assert rollout.memory is not None
     parts, (ended_at, ended_in), envs = _parts(rollout), rollout.done.nonzero(), rollout.valid.shape[1]
     part = np.append(parts, parts[ended_at, ended_in])
     order = np.lexsort((np.append(np.arange(parts.size) // envs, ended_at + 1), part))
-    pieces = Pieces.cut(order, np.diff(part[order], prepend=-1) != 0, longest)
+    chunks = SequenceChunks.cut(order, np.diff(part[order], prepend=-1) != 0, longest)
 
-    memory, is_resumed = np.zeros((len(pieces.lengths), spec.memory), np.float32), pieces.first_rows < envs
-    memory[is_resumed] = rollout.memory[pieces.first_rows[is_resumed]]
+    memory, is_resumed = np.zeros((len(chunks.lengths), spec.memory), np.float32), chunks.first_rows < envs
+    memory[is_resumed] = rollout.memory[chunks.first_rows[is_resumed]]
     embedding = np.empty((len(rows), spec.sizes("actor")[0]), np.float32)
-    pieces.recall(embed, rows.rows, memory, embedding)
+    chunks.unroll(embed, rows.rows, memory, embedding)
 
     # The rows that are only there for their value all come last in their pieces.
     is_transition = np.append(rollout.valid, np.zeros(len(rows) - rollout.valid.size, bool))[order]
-    lengths, kept = np.add.reduceat(is_transition, pieces.starts, dtype=np.int64), order[is_transition]
+    lengths, kept = np.add.reduceat(is_transition, chunks.starts, dtype=np.int64), order[is_transition]
     return embedding, replace(rows.rows(kept), lengths=lengths[lengths > 0], memory=memory[lengths > 0]), kept
 
 

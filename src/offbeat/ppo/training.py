@@ -8,12 +8,12 @@ from typing import Any
 
 from offbeat import settings as setting_tools
 from offbeat.data.demos.config import DemoConfig
-from offbeat.data.demos.reading import Demos, read_demonstrations
-from offbeat.envs.sources import EnvLike, EnvSource, Probe, probe
+from offbeat.data.demos.reading import OfflineDataset, read_demonstrations
+from offbeat.envs.sources import EnvLike, EnvProbe, EnvSource, probe_env
 from offbeat.errors import InputError, import_extra, notify
 from offbeat.policies.actions import check_explorable
+from offbeat.policies.building import new_spec, with_custom_encoder, with_masks
 from offbeat.policies.heads import largest_entropy
-from offbeat.policies.shaping import new_spec, with_masks, with_own_encoder
 from offbeat.policies.spec import PolicySpec
 from offbeat.ppo import defaults
 from offbeat.ppo.config import PPOConfig
@@ -73,9 +73,11 @@ def train(
     found = _probe(asked, source)
     check_explorable(found.action)
     if start is None:
-        spec = with_own_encoder(new_spec(asked, found.obs, found.action, is_atari=source.is_atari), encoder, asked.seed)
+        spec = with_custom_encoder(
+            new_spec(asked, found.obs, found.action, is_atari=source.is_atari), encoder, asked.seed
+        )
     else:
-        start = start.fitted_to(found.obs, found.action, source.name)
+        start = start.adapted_to(found.obs, found.action, source.name)
         spec = replace(start.spec, is_inferred=False)
     spec = with_masks(spec, asked, found.has_masks, source.name)
     resolved, demos = _resolved(asked, source, spec, found), _demonstrations(asked, spec)
@@ -87,7 +89,7 @@ def train(
     }
 
     def run(folder: RunFolder, seed: int) -> Result:
-        own = spec if start or seed == asked.seed else with_own_encoder(spec, encoder, seed)
+        own = spec if start or seed == asked.seed else with_custom_encoder(spec, encoder, seed)
         return run_ppo(folder, replace(resolved, seed=seed), source, own, launch.watch, start, demos)
 
     return start_runs(launch, record, run)
@@ -110,17 +112,17 @@ def continue_run(folder: RunFolder, env: EnvLike | None, changes: Mapping[str, A
     config = _resolved(asked, source, spec, found)
     folder.check_new_total(config.steps)
     start = None if folder.read_checkpoint() else starting_policy(values, encoder)[0]
-    start = start and start.fitted_to(found.obs, found.action, source.name)
+    start = start and start.adapted_to(found.obs, found.action, source.name)
     demos = None if start is None else _demonstrations(config, spec)
     folder.write_settings(config, source)
     return run_ppo(folder, config, source, spec, watch, start, demos)
 
 
-def _probe(config: PPOConfig, source: EnvSource) -> Probe:
-    return probe(source, is_evaluated=bool(config.eval_every), seeks_masks=config.masks is not False)
+def _probe(config: PPOConfig, source: EnvSource) -> EnvProbe:
+    return probe_env(source, is_evaluated=bool(config.eval_every), seeks_masks=config.masks is not False)
 
 
-def _resolved(asked: PPOConfig, source: EnvSource, spec: PolicySpec, found: Probe) -> PPOConfig:
+def _resolved(asked: PPOConfig, source: EnvSource, spec: PolicySpec, found: EnvProbe) -> PPOConfig:
     config = defaults.resolve(asked, source, spec, found.fixed_envs)
     check_runnable(config)
     if config.ray is not None:
@@ -128,7 +130,7 @@ def _resolved(asked: PPOConfig, source: EnvSource, spec: PolicySpec, found: Prob
     return config
 
 
-def _demonstrations(config: PPOConfig, spec: PolicySpec) -> Demos | None:
+def _demonstrations(config: PPOConfig, spec: PolicySpec) -> OfflineDataset | None:
     if not config.demos:
         return None
     data, reading = [], DemoConfig(validation=0)

@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from offbeat import settings
 from offbeat.errors import InputError
-from offbeat.pages.markup import Finding, readable, section, table, tag
+from offbeat.pages.markup import Finding, format_number, section, table, tag
 from offbeat.runs.groups import Group, Run
 from offbeat.runs.return_findings import how_to_go_on
 
@@ -42,7 +42,7 @@ def findings_of(run: Run) -> Iterator[Finding]:
 def _validation(run: Run) -> Finding:
     steps, losses = run.curves["validation_loss"]
     best = int(losses.argmin())
-    first, lowest, last = (readable(loss) for loss in (losses[0], losses[best], losses[-1]))
+    first, lowest, last = (format_number(loss) for loss in (losses[0], losses[best], losses[-1]))
     if len(losses) == 1:
         return Finding("note", "Too short to judge.", f"The validation loss was {first} after the only round so far.")
     if _is_still_falling(run) and lowest != first:
@@ -104,7 +104,10 @@ def _explained(column: dict[str, Any]) -> float:
 
 
 def _errors(errors: list[dict[str, Any]]) -> Markup | None:
-    rows = [[own["name"], readable(own["error"]), readable(own["spread"]), f"{_explained(own):.1%}"] for own in errors]
+    rows = [
+        [own["name"], format_number(own["error"]), format_number(own["spread"]), f"{_explained(own):.1%}"]
+        for own in errors
+    ]
     header = ["Action dimension", "RMS error", "Deviation of the demonstrations", "Variance explained"]
     return table(header, rows) if rows else None
 

@@ -7,8 +7,8 @@ from markupsafe import Markup
 
 from offbeat import storage
 from offbeat.pages.charts import Line, line_chart
-from offbeat.pages.markup import Finding, grid, readable, section, tag
-from offbeat.pages.pictures import picture
+from offbeat.pages.markup import Finding, format_number, grid, section, tag
+from offbeat.pages.pictures import image_tag
 from offbeat.runs.groups import Group, Run
 from offbeat.runs.return_findings import Remedies, no_episode_ended, return_finding, return_trend
 from offbeat.runs.trend import trend_of
@@ -39,10 +39,16 @@ def findings_of(run: Run) -> Iterator[Finding]:
     if "intrinsic_reward" in run.curves and (trend := trend_of(run.curves["intrinsic_reward"], None)):
         peak, last = trend.from_peak.before, trend.from_peak.after
         if trend.from_peak.is_fall and last < 0.5 * peak:
-            detail = f"It went from {readable(peak)} at its peak to {readable(last)}: less of what it reaches is new."
+            detail = (
+                f"It went from {format_number(peak)} at its peak to {format_number(last)}: less of what it reaches "
+                "is new."
+            )
             yield Finding("note", "The ensemble's disagreement has fallen.", detail)
         else:
-            detail = f"It ended at {readable(last)}, and was {readable(peak)} at its peak. More steps may find more."
+            detail = (
+                f"It ended at {format_number(last)}, and was {format_number(peak)} at its peak. More steps may find "
+                "more."
+            )
             yield Finding("note", "The ensemble still disagrees.", detail)
 
 
@@ -89,5 +95,5 @@ def _frames(real: np.ndarray, imagined: np.ndarray) -> Markup:
     spaced = np.pad(both, [(0, 0), (0, 0), (0, 1), (0, 1), (0, 0)], constant_values=127)
     caption = tag("figcaption", tag("strong", "Frames"), tag("span", "Real above, and imagined below."))
     return tag(
-        "figure", caption, picture(np.vstack([np.hstack(list(row)) for row in spaced]), "Real and imagined frames")
+        "figure", caption, image_tag(np.vstack([np.hstack(list(row)) for row in spaced]), "Real and imagined frames")
     )

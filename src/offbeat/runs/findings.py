@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from offbeat.intervals import difference_margin95
-from offbeat.pages.markup import Finding, counted, percent, readable
+from offbeat.pages.markup import Finding, format_count, format_number, format_percent
 from offbeat.runs.groups import Group, Run, thinned
 from offbeat.runs.return_findings import (
     Remedies,
@@ -32,7 +32,7 @@ def findings_of(run: Run) -> Iterator[Finding]:
         return
     if updates < _FEWEST_UPDATES:
         if against_start is None:
-            yield Finding("note", "Too short to judge.", f"The run has {counted(updates, 'update')} so far.")
+            yield Finding("note", "Too short to judge.", f"The run has {format_count(updates, 'update')} so far.")
         return
     trend = return_trend(run)
     if against_start is None:
@@ -72,7 +72,7 @@ def _duel(first: Group, second: Group) -> Finding:
     gap, margin = float(np.mean(ahead) - np.mean(behind)), difference_margin95(ahead, behind)
     if gap == 0:
         return Finding("note", "No clear winner.", f"[{first.label}] and [{second.label}] have the same final return.")
-    lead = f"[{first.label}] leads [{second.label}] by {readable(gap)}"
+    lead = f"[{first.label}] leads [{second.label}] by {format_number(gap)}"
     caveats = "".join(caveat for group in (first, second) for caveat in _caveats(group))
     if len({str(group.runs[0].record.get("env_identity") or "") for group in (first, second)} - {""}) > 1:
         caveats += " Their environments share a name, but may not be the same."
@@ -81,16 +81,16 @@ def _duel(first: Group, second: Group) -> Finding:
         detail = f"{lead}, which may be luck. An interval needs more seeds of {lone}.{caveats}"
         return Finding("note", "Too few seeds to compare.", detail)
     if gap > margin:
-        return Finding("good", "One setting is clearly ahead.", f"{lead} ± {readable(margin)}.{caveats}")
+        return Finding("good", "One setting is clearly ahead.", f"{lead} ± {format_number(margin)}.{caveats}")
     return Finding(
-        "note", "No clear winner.", f"{lead} ± {readable(margin)}, which seeds alone could explain.{caveats}"
+        "note", "No clear winner.", f"{lead} ± {format_number(margin)}, which seeds alone could explain.{caveats}"
     )
 
 
 def _caveats(group: Group) -> Iterator[str]:
     run = group.runs[0]
     if not run.is_finished and run.number("steps") is not None:
-        yield f" [{group.label}] is unfinished, at {counted(run.steps, 'step')}."
+        yield f" [{group.label}] is unfinished, at {format_count(run.steps, 'step')}."
     comparisons = (
         read_comparison(run.folder) for run in group.runs if run.setting("init") and run.record["kind"] == "ppo"
     )
@@ -142,9 +142,9 @@ def _stretches(run: Run, metric: str) -> np.ndarray:
 def _lost_exploration(run: Run) -> Finding | None:
     entropies, largest, noises = _stretches(run, "entropy"), run.record.get("largest_entropy"), run.values("action_std")
     if entropies.size and largest and entropies[-1] < 0.02 * largest:
-        evidence = f"Its entropy is {readable(entropies[-1])} of a possible {readable(largest)}."
+        evidence = f"Its entropy is {format_number(entropies[-1])} of a possible {format_number(largest)}."
     elif noises.size and noises[-1] < _LEAST_ACTION_NOISE:
-        evidence = f"Its actions' standard deviation is {readable(noises[-1])}."
+        evidence = f"Its actions' standard deviation is {format_number(noises[-1])}."
     else:
         return None
     if _is_all_warm_up(run):  # it is the starting policy, whose logits are softened only after the warm-up
@@ -182,7 +182,7 @@ def _small_steps(run: Run) -> Finding | None:
     kl = _stretches(run, "kl")
     if not kl.size or kl.max() >= 1e-5 or _is_all_warm_up(run):
         return None
-    detail = f"An update's KL averaged {readable(kl.max())} at most, in any stretch. Raise --learning-rate."
+    detail = f"An update's KL averaged {format_number(kl.max())} at most, in any stretch. Raise --learning-rate."
     return Finding("problem", "The policy barely moves.", detail)
 
 
@@ -191,7 +191,7 @@ def _slow_simulator(run: Run) -> Finding | None:
     if collecting <= max(30.0, 2 * learning) or run.setting("workers") != 0:
         return None
     share = collecting / max(collecting + learning, run.last("seconds") or 0)
-    detail = f"Collecting took {percent(share)} of the time, in one process."
+    detail = f"Collecting took {format_percent(share)} of the time, in one process."
     if not run.record["env_name"].startswith("envpool:") and run.setting("envs") != 1:
         detail += " Unless it is a vector environment, --workers runs its copies in parallel."
     return Finding("note", "The simulator is the bottleneck.", detail)

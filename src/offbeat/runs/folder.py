@@ -17,7 +17,7 @@ from typing import Any
 import filelock
 
 from offbeat import settings, storage
-from offbeat.envs.sources import EnvLike, EnvSource, source_of
+from offbeat.envs.sources import EnvLike, EnvSource, make_env_source
 from offbeat.errors import DamagedFileError, InputError, notify
 from offbeat.formats import FORMAT_VERSION, check_format
 from offbeat.redaction import secrets_in
@@ -176,7 +176,7 @@ class RunFolder:
     def env_source(self, env: EnvLike | None, timeout: float) -> EnvSource:
         """The environment that the run trained on. `env` stands in for it, and gets the same arguments."""
         kwargs, limit = map(self.read_config()["settings"].get, ("env_kwargs", "max_episode_steps"))
-        return source_of(self.env() if env is None else env, kwargs, limit, timeout)
+        return make_env_source(self.env() if env is None else env, kwargs, limit, timeout)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

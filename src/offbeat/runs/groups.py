@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from offbeat.intervals import margin95
-from offbeat.pages.markup import counted
+from offbeat.pages.markup import format_count
 from offbeat.redaction import redacted
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.metrics import Curve, read_curves
@@ -155,7 +155,7 @@ def _by_progress(label: str, runs: list[Run]) -> list[Group]:
         pooled = [run for run in left if run.steps >= least] or left
         left = [run for run in left if not any(run is other for other in pooled)]
         steps = min(run.steps for run in pooled)
-        progress = f"unfinished at {counted(steps, 'step')}" if steps else "not begun"
+        progress = f"unfinished at {format_count(steps, 'step')}" if steps else "not begun"
         cut = [_up_to(run, steps) for run in pooled] if len(pooled) > 1 else pooled
         groups.append(Group(f"{label}, {progress}" if groups else label, cut, is_behind=bool(groups)))
     return groups

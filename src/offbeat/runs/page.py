@@ -10,8 +10,8 @@ from markupsafe import Markup
 
 from offbeat import storage
 from offbeat.intervals import margin95
-from offbeat.pages.charts import Line, key, line_chart
-from offbeat.pages.markup import Finding, counted, document, finding_list, grid, readable, section, table, tag
+from offbeat.pages.charts import Line, legend_entry, line_chart
+from offbeat.pages.markup import Finding, document, finding_list, format_count, format_number, grid, section, table, tag
 from offbeat.redaction import redacted
 from offbeat.runs import cloning_page, dreaming_page, tuning_page
 from offbeat.runs.findings import comparison, findings_of
@@ -107,7 +107,12 @@ def _summary(groups: list[Group]) -> Markup:
     }
     columns = {metric: title for metric, title in columns.items() if any(g.finals(metric) for g in groups)}
     rows = (
-        [key(group.label, colour), len(group.runs), _steps(group), *(_final(group, metric) for metric in columns)]
+        [
+            legend_entry(group.label, colour),
+            len(group.runs),
+            _steps(group),
+            *(_final(group, metric) for metric in columns),
+        ]
         for colour, group in enumerate(groups)
     )
     return table(["Settings", "Seeds", "Steps", *columns.values()], rows)
@@ -116,23 +121,28 @@ def _summary(groups: list[Group]) -> Markup:
 def _steps(group: Group) -> str:
     """Seeds that stop early, on reaching a target or a plateau, each stop at a step of their own."""
     steps = sorted(run.steps for run in group.runs)
-    return readable(steps[0]) if steps[0] == steps[-1] else f"{readable(steps[0])} to {readable(steps[-1])}"
+    return (
+        format_number(steps[0]) if steps[0] == steps[-1] else f"{format_number(steps[0])} to {format_number(steps[-1])}"
+    )
 
 
 def _final(group: Group, metric: str) -> str:
     values = group.finals(metric)
     if not values:
-        return readable(None)
+        return format_number(None)
     mean, margin = float(np.mean(values)), float(margin95(values))
     if len(values) == 1:
-        text = readable(mean)
+        text = format_number(mean)
     elif not _is_a_rate([group], metric):
-        text = f"{readable(mean)} ± {readable(margin)}"
+        text = f"{format_number(mean)} ± {format_number(margin)}"
     elif min(values) == max(values):  # an interval of no width would claim to know the rate exactly
-        text = f"{readable(mean)} in each"
+        text = f"{format_number(mean)} in each"
     else:
-        text = f"{readable(mean)} ({readable(max(0.0, mean - margin))} to {readable(min(1.0, mean + margin))})"
-    return text if len(values) == len(group.runs) else f"{text}, from {counted(len(values), 'seed')}"
+        text = (
+            f"{format_number(mean)} ({format_number(max(0.0, mean - margin))} to "
+            f"{format_number(min(1.0, mean + margin))})"
+        )
+    return text if len(values) == len(group.runs) else f"{text}, from {format_count(len(values), 'seed')}"
 
 
 def _is_a_rate(groups: list[Group], metric: str) -> bool:
@@ -195,7 +205,7 @@ def _times(groups: list[Group]) -> Markup:
         total = sum(group.finals("seconds"))
         if total:
             shares = [sum(run.values(phase).sum() for run in group.runs) / total for phase in _PHASES]
-            speed = [readable(total / len(group.runs)), readable(sum(group.finals("steps")) / total)]
+            speed = [format_number(total / len(group.runs)), format_number(sum(group.finals("steps")) / total)]
             rows.append([group.label, *speed, *(f"{share:.0%}" for share in (*shares, max(0, 1 - sum(shares))))])
     return table(["Settings", "Seconds a run", "Steps a second", *_PHASES.values(), "The rest"], rows)
 

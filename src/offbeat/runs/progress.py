@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from offbeat.pages.markup import readable
-from offbeat.pages.plain import printable
+from offbeat.pages.markup import format_number
+from offbeat.pages.terminal import escape_controls
 
 Listener = Callable[[Mapping[str, Any]], None]
 
@@ -22,7 +22,7 @@ _SHOWN = {
 
 
 def progress_display(name: str, first: int, total: int) -> contextlib.AbstractContextManager[Listener]:
-    return (_bar if sys.stderr.isatty() else _lines)(printable(name), total, _Status(first))
+    return (_bar if sys.stderr.isatty() else _lines)(escape_controls(name), total, _Status(first))
 
 
 class _Status:
@@ -37,8 +37,8 @@ class _Status:
 
     def __str__(self) -> str:
         rate = (self.steps - self.first) / max(time.monotonic() - self._started, 1e-9)
-        shown = [f"{label} {readable(value)}" for label, value in self._latest.items()]
-        return ", ".join([*shown, f"{readable(rate)} steps/s"])
+        shown = [f"{label} {format_number(value)}" for label, value in self._latest.items()]
+        return ", ".join([*shown, f"{format_number(rate)} steps/s"])
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import gymnasium as gym
 import numpy as np
 
-from offbeat.pages.markup import Finding, counted, readable
+from offbeat.pages.markup import Finding, format_count, format_number
 from offbeat.runs.groups import Run
 from offbeat.runs.trend import FEWEST_ROWS, SMALLEST_CHANGE, WINDOW, Change, Trend, trend_of
 
@@ -53,7 +53,8 @@ def return_finding(run: Run, trend: Trend | None, remedies: Remedies, noun: str 
     overall, lately, path = trend.overall, trend.lately, f"It went {from_to(trend.overall)}"
     if has_collapsed(trend):
         fall = (
-            f"The {noun} reached {readable(trend.from_peak.before)} and then fell to {readable(trend.from_peak.after)}."
+            f"The {noun} reached {format_number(trend.from_peak.before)} and then fell to "
+            f"{format_number(trend.from_peak.after)}."
         )
         return Finding("problem", "The policy collapsed.", f"{fall} {remedies.for_a_fall}{_best_policy(run)}")
     late_rise = f"over about the last third it rose {from_to(lately)}. {how_to_go_on(run)}"
@@ -61,16 +62,16 @@ def return_finding(run: Run, trend: Trend | None, remedies: Remedies, noun: str 
         advice = f"But {late_rise}" if lately.is_rise else remedies.for_a_fall
         return Finding("problem", f"The {noun} fell.", f"{path}. {advice}{_best_policy(run)}")
     if lately.is_rise:
-        detail = f"It averaged {readable(overall.before)} early on, and {late_rise}"
+        detail = f"It averaged {format_number(overall.before)} early on, and {late_rise}"
         if overall.is_rise:
             return Finding("good", f"The {noun} was still rising at the end.", detail)
         return Finding("note", f"The {noun} rose lately, but not clearly above its start.", detail)
     if overall.is_rise:
         return Finding("good", f"The {noun} rose.", f"{path}. {_after_the_rise(run, trend)}")
-    looks_higher = overall.after > overall.before and readable(overall.after) != readable(overall.before)
+    looks_higher = overall.after > overall.before and format_number(overall.after) != format_number(overall.before)
     title = f"The {noun} did not {'clearly ' if looks_higher else ''}improve."
     if np.ptp(returns := run.values("mean_return")) == 0:
-        return Finding("problem", title, f"It was {readable(returns[0])} throughout. {remedies.for_no_rise}")
+        return Finding("problem", title, f"It was {format_number(returns[0])} throughout. {remedies.for_no_rise}")
     detail = f"{path}{_why_unclear(overall)}. {remedies.for_no_rise}"
     # A policy that began well has no need to improve.
     return Finding("note" if run.setting("init") else "problem", title, detail)
@@ -80,7 +81,7 @@ def no_episode_ended(run: Run) -> Finding:
     envs = max(1, int(run.number("envs") or 1))
     steps_each, limit = run.steps // envs, _episode_limit(run)
     who = f"Each of the {envs:,} copies of the environment" if envs > 1 else "The environment"
-    detail = f"{who} has taken {counted(steps_each, 'step')}"
+    detail = f"{who} has taken {format_count(steps_each, 'step')}"
     detail += f", and an episode can last {limit:,.0f}." if limit else ", and its episodes are longer than that."
     if run.is_finished:
         detail += " A larger --steps would reach further."
@@ -98,12 +99,12 @@ def how_to_go_on(run: Run) -> str:
 
 
 def from_to(change: Change) -> str:
-    return f"from {readable(change.before)} to {readable(change.after)}"
+    return f"from {format_number(change.before)} to {format_number(change.after)}"
 
 
 def _why_unclear(change: Change) -> str:
     if abs(change.after - change.before) <= change.noise and change.noise > 0:
-        return f", and noise alone could move it by {readable(change.noise)}"
+        return f", and noise alone could move it by {format_number(change.noise)}"
     return f", a change of at most {SMALLEST_CHANGE:.1%}"
 
 
@@ -111,7 +112,7 @@ def _after_the_rise(run: Run, trend: Trend) -> str:
     """A flat end is never called a limit: the data show only that no further rise stands out."""
     if trend.from_peak.is_fall:
         peak = trend.from_peak
-        return f"It was higher, {readable(peak.before)}, around step {peak.steps_before:,.0f}.{_best_policy(run)}"
+        return f"It was higher, {format_number(peak.before)}, around step {peak.steps_before:,.0f}.{_best_policy(run)}"
     if trend.lately.is_fall:
         return f"Over about the last third it slipped {from_to(trend.lately)}."
     if run.has_reached_its_target or (not run.is_finished and run.number("steps") is not None):

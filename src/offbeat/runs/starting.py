@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 from gymnasium.vector import VectorEnv
 
 from offbeat import settings, storage
-from offbeat.envs.sources import EnvLike, EnvSource, identity_of, inherited_kwargs, source_of
+from offbeat.envs.sources import EnvLike, EnvSource, env_digest, inherited_kwargs, make_env_source
 from offbeat.errors import InputError
 from offbeat.policies import policy as policy_files
+from offbeat.policies.building import network_settings
 from offbeat.policies.config import NetworkConfig
-from offbeat.policies.shaping import settings_of
 from offbeat.policies.spec import PolicySpec
 from offbeat.runs import references
 from offbeat.runs.config import ControlConfig, RunConfig
@@ -112,7 +112,7 @@ def with_env_settings_of(run: str | os.PathLike, values: Mapping[str, Any], env:
 
 
 def source_for(env: EnvLike, config: ControlConfig) -> EnvSource:
-    return source_of(env, config.env_kwargs, config.max_episode_steps, config.timeout)
+    return make_env_source(env, config.env_kwargs, config.max_episode_steps, config.timeout)
 
 
 def starting_policy(values: Mapping[str, Any], encoder: Any) -> tuple[policy_files.Policy | None, dict[str, Any]]:
@@ -124,10 +124,10 @@ def starting_policy(values: Mapping[str, Any], encoder: Any) -> tuple[policy_fil
     tensors, header = storage.load_tensors(path)
     if header.get("kind") != policy_files.KIND:
         raise InputError(f"{path} is of the kind {header.get('kind')!r}, but --init takes a cloned or a PPO policy.")
-    with storage.expected_whole(path):
-        policy = policy_files.restore_policy(path, tensors, header, None)
-    policy.take_encoder(encoder, path)
-    own = settings_of(policy.spec) | {"normalise_obs": bool(policy.normaliser)}
+    with storage.reporting_damage(path):
+        policy = policy_files.load_policy(path, tensors, header, None)
+    policy.attach_encoder(encoder, path)
+    own = network_settings(policy.spec) | {"normalise_obs": bool(policy.normaliser)}
     asked = settings.build(NetworkConfig, {name: values.get(name, value) for name, value in own.items()})
     for name, value in own.items():
         if (given := getattr(asked, name)) not in (None, value):
@@ -138,9 +138,9 @@ def starting_policy(values: Mapping[str, Any], encoder: Any) -> tuple[policy_fil
 def saved_spec(folder: RunFolder, encoder: Any) -> PolicySpec:
     """Of a PPO or cloning run that is to go on."""
     weights = storage.load_tensors(folder.policy)[0] if encoder is not None and folder.policy.exists() else {}
-    with storage.expected_whole(folder.config):
+    with storage.reporting_damage(folder.config):
         spec = PolicySpec.from_json(folder.read_config()["policy"])
-    return policy_files.with_encoder_again(spec, encoder, weights, folder.path)
+    return policy_files.with_saved_encoder(spec, encoder, weights, folder.path)
 
 
 def new_record(
@@ -151,7 +151,7 @@ def new_record(
         "kind": kind,
         "env": source and source.text,
         "env_name": source and source.name,
-        "env_identity": source and identity_of(source),
+        "env_identity": source and env_digest(source),
         "settings": asdict(resolved),
         "automatic": [name for name, value in asdict(asked).items() if value != getattr(resolved, name)],
         "internal": settings.internal_names(resolved),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from offbeat.pages.markup import Finding, counted, percent, readable
+from offbeat.pages.markup import Finding, format_count, format_number, format_percent
 from offbeat.runs.groups import Run
 from offbeat.runs.return_findings import Remedies, return_finding, return_trend
 
@@ -23,7 +23,7 @@ _SEVERE_K3 = 0.1
 def findings_of(run: Run) -> Iterator[Finding]:
     batches = len(run.values("mean_return"))
     if batches < _FEWEST_BATCHES:
-        detail = f"The run has {counted(batches, 'batch', 'batches')} with a reward so far."
+        detail = f"The run has {format_count(batches, 'batch', 'batches')} with a reward so far."
         yield Finding("note", "Too short to judge.", detail)
         return
     remedies = Remedies(
@@ -34,7 +34,9 @@ def findings_of(run: Run) -> Iterator[Finding]:
     yield return_finding(run, trend, remedies, noun="training reward")
     held_out, has_risen = run.values("eval_return"), trend is not None and trend.overall.is_rise
     if len(held_out) > 1 and has_risen and held_out[-1] <= held_out[0]:
-        detail = f"It went from {readable(held_out[0])} to {readable(held_out[-1])}, with the likeliest tokens."
+        detail = (
+            f"It went from {format_number(held_out[0])} to {format_number(held_out[-1])}, with the likeliest tokens."
+        )
         yield Finding("note", "The held-out reward did not rise with it.", detail)
     if not has_risen:
         yield from _equal_rewards(run)
@@ -49,7 +51,8 @@ def _equal_rewards(run: Run) -> Iterator[Finding]:
         yield Finding(
             "problem",
             "Few groups teach anything.",
-            f"The rewards were all equal in {percent(shares.mean())} of them, so the prompts are too hard or too "
+            f"The rewards were all equal in {format_percent(shares.mean())} of them, so the prompts are too "
+            "hard or too "
             f"easy. If too hard, try a larger --group-size or --temperature{start}, or a reward with partial credit.",
         )
 
@@ -58,7 +61,7 @@ def _cut_off(run: Run) -> Iterator[Finding]:
     shares = run.values("cut_off_share")[-_FEWEST_BATCHES:]
     if shares.size and shares.mean() > 0.5:
         effect = "they were left out of the loss" if run.setting("mask_cut_off") else "the reward saw only their start"
-        detail = f"Of the latest, {percent(shares.mean())} reached --max-new-tokens, so {effect}."
+        detail = f"Of the latest, {format_percent(shares.mean())} reached --max-new-tokens, so {effect}."
         yield Finding("note", "Most completions are cut off.", detail)
 
 
@@ -67,5 +70,7 @@ def _mismatch(run: Run) -> Iterator[Finding]:
     if k3.size and np.median(k3) > _SEVERE_K3:
         is_finest = run.setting("sampler") == "fp32"
         advice = "`offbeat audit` on the run looks for the cause." if is_finest else "Use a finer --sampler."
-        detail = f"k3 is usually {readable(float(np.median(k3)))}, which leaves bias under any correction. {advice}"
+        detail = (
+            f"k3 is usually {format_number(float(np.median(k3)))}, which leaves bias under any correction. {advice}"
+        )
         yield Finding("problem", "The sampler is far from the trainer.", detail)

@@ -8,7 +8,7 @@ import numpy as np
 from offbeat import storage
 from offbeat.errors import InputError
 from offbeat.intervals import margin95, sign_test, t_test_below_zero
-from offbeat.pages.markup import Finding, counted, readable
+from offbeat.pages.markup import Finding, format_count, format_number
 from offbeat.runs.folder import RunFolder
 
 KEY = "start_comparison"
@@ -78,12 +78,13 @@ def verdict(comparison: StartComparison) -> Finding:
         )
     gain = trained - start
     is_clear = abs(gain) > margin and comparison.episodes >= _FEWEST_FOR_A_VERDICT
-    episodes = counted(comparison.episodes, "paired episode")
+    episodes = format_count(comparison.episodes, "paired episode")
     if comparison.cut_off_at is not None:
         episodes += f" of at most {comparison.cut_off_at:,} steps"
     detail = (
-        f"On {episodes} it scored {readable(trained)} against {readable(start)}, a difference of "
-        f"{readable(gain)} ± {readable(margin)}: better in {comparison.better:,}, worse in {comparison.worse:,}."
+        f"On {episodes} it scored {format_number(trained)} against {format_number(start)}, a difference of "
+        f"{format_number(gain)} ± {format_number(margin)}: better in {comparison.better:,}, worse in "
+        f"{comparison.worse:,}."
     )
     if comparison.keeps_start:
         title = f"The trained policy {'is' if is_clear else 'may be'} worse than the starting policy."

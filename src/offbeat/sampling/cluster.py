@@ -14,11 +14,11 @@ import ray
 from ray.exceptions import ActorUnschedulableError, ObjectLostError, OutOfMemoryError, RayActorError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from offbeat.envs.user_files import pickled
+from offbeat.envs.user_files import pickle_for_worker
 from offbeat.errors import InputError, RunError, notify
 from offbeat.sampling.connecting import LOCAL, connected
-from offbeat.sampling.local import Assignment, LocalSampler
-from offbeat.sampling.rollout import Request, Rollout, side_by_side
+from offbeat.sampling.local import LocalSampler, SamplerSpec
+from offbeat.sampling.rollout import Rollout, RolloutRequest, side_by_side
 from offbeat.sampling.shipping import Parcel, parcel_for
 from offbeat.seeds import Stream, env_seed
 from offbeat.version import __version__
@@ -64,7 +64,7 @@ class _Actor:
 
 @dataclass
 class _Member:
-    assignment: Assignment
+    assignment: SamplerSpec
     actor: Any = None
     node: str | None = None
     answers: deque[ray.ObjectRef] = field(default_factory=deque)
@@ -73,8 +73,8 @@ class _Member:
 class RaySampler:
     """`workers` is None for one actor for each of the cluster's CPUs."""
 
-    def __init__(self, assignment: Assignment, address: str, workers: int | None) -> None:
-        self._requests: deque[Request] = deque()
+    def __init__(self, assignment: SamplerSpec, address: str, workers: int | None) -> None:
+        self._requests: deque[RolloutRequest] = deque()
         self._members: list[_Member] = []
         # A local cluster is started under another home folder, which is not for the user's simulator.
         self._home = os.environ.get("HOME") if address == LOCAL else None
@@ -88,7 +88,7 @@ class RaySampler:
                 self._members.append(self._started(_Member(share)))
             self.close = stack.pop_all().close
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: RolloutRequest) -> None:
         self._requests.append(request)
         for member in self._members:
             self._ask(member, request)
@@ -110,11 +110,11 @@ class RaySampler:
         member.node = node = max(cpus, key=lambda node: (node != member.node, cpus[node] / (1 + load[node])))
         # Ray ignores a soft affinity for an actor that reserves nothing, and places it at random.
         placed = self._class.options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
-        member.actor = placed.remote(self._parcel, pickled(member.assignment), __version__, self._home)
+        member.actor = placed.remote(self._parcel, pickle_for_worker(member.assignment), __version__, self._home)
         member.answers.clear()
         return member
 
-    def _ask(self, member: _Member, request: Request) -> None:
+    def _ask(self, member: _Member, request: RolloutRequest) -> None:
         message = pickle.dumps(request.share(member.assignment.envs), pickle.HIGHEST_PROTOCOL)
         member.answers.append(member.actor.answer.remote(message))
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from offbeat.envs.layout import Layout, Leaves
 from offbeat.errors import InputError, notify
-from offbeat.policies.policy import Play
+from offbeat.policies.policy import BatchActor
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Controller:
     obeys_masks: ClassVar[bool] = False
     """It is given the observation alone."""
 
-    def playing(self, obs: Layout, action: Layout, env_name: str, deterministic: bool) -> Play:
+    def batch_actor(self, obs: Layout, action: Layout, env_name: str, deterministic: bool) -> BatchActor:
         deciders: dict[int, Callable[[Any], Any]] = {}
         has_clipped = False
 
@@ -72,7 +72,7 @@ class Controller:
     def _checked(self, layout: Layout, answer: Any, env_name: str) -> Leaves:
         try:
             leaves = layout.split_checked(answer, batched=False)
-            if fault := layout.first_fault(leaves):
+            if fault := layout.first_invalid(leaves):
                 raise InputError(f"{fault[1]}.")
         except InputError as error:
             raise InputError(f"{self.name} returned {answer!r:.200}, which {env_name} cannot take: {error}") from None

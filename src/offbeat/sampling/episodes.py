@@ -16,7 +16,7 @@ Episode = tuple[float, float, float]
 """Its return, its length, and `info["is_success"]` or NaN."""
 
 
-class RecentEpisodes:
+class EpisodeStats:
     """Averages the last `RECENT` episodes, or all of the latest batch if they are more."""
 
     def __init__(self, saved: dict[str, Any] | None = None) -> None:

@@ -8,18 +8,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from offbeat.envs.sources import EnvSource, open_envs
-from offbeat.envs.stepping import Unusable
+from offbeat.envs.sources import EnvSource, make_vec_env
+from offbeat.envs.stepping import InvalidEnvValue
 from offbeat.errors import RunError
 from offbeat.policies.actions import ActionMap
 from offbeat.policies.spec import PolicySpec
-from offbeat.sampling.rollout import Request, Rollout
-from offbeat.sampling.scene import Scene
+from offbeat.sampling.rollout import Rollout, RolloutRequest
+from offbeat.sampling.transformed_env import TransformedEnv
 from offbeat.seeds import seeded_globals
 
 
 @dataclass(frozen=True)
-class Assignment:
+class SamplerSpec:
     """Some of a run's environments, and the policy to run in them."""
 
     source: EnvSource
@@ -30,49 +30,53 @@ class Assignment:
     total_envs: int
     info_keys: tuple[str, ...] = ()
 
-    def split(self, count: int) -> list["Assignment"]:
+    def split(self, count: int) -> list["SamplerSpec"]:
         cuts = [self.total_envs * index // count for index in range(count + 1)]
         return [replace(self, envs=range(first, last)) for first, last in itertools.pairwise(cuts)]
 
 
 class LocalSampler:
-    def __init__(self, assignment: Assignment, device: str = "cpu") -> None:
+    def __init__(self, assignment: SamplerSpec, device: str = "cpu") -> None:
         # Imported here, so that a parent can start its workers before it pays for Numba itself.
         from offbeat.policies.compiled import CompiledActor
 
         self._assignment = assignment
         self._action_map = ActionMap(assignment.spec.action)
-        self._requests: deque[Request] = deque()
+        self._requests: deque[RolloutRequest] = deque()
         self._steps_taken = 0
         seed = assignment.seed + assignment.envs.start
         with contextlib.ExitStack() as stack:
             stack.enter_context(seeded_globals(seed))
-            self._envs = open_envs(assignment.source, len(assignment.envs), seed, assignment.info_keys)
+            self._envs = make_vec_env(assignment.source, len(assignment.envs), seed, assignment.info_keys)
             stack.callback(self._envs.close)
             self._actor = CompiledActor(assignment.spec, self._envs.count, device)
             try:
-                self._scene = Scene(self._envs, assignment.spec, assignment.source.name)
-            except Unusable as fault:
+                self._scene = TransformedEnv(self._envs, assignment.spec, assignment.source.name)
+            except InvalidEnvValue as fault:
                 raise self._unusable(0, fault.env, fault.what, 0) from None
             self._obs = self._scene.seen
             self.close = stack.pop_all().close
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: RolloutRequest) -> None:
         self._requests.append(request)
 
     def collect(self) -> Rollout:
         request = self._requests.popleft()
         self._actor.load(request.weights, request.normaliser)
         # Images are scaled by NumPy, whose idle threads would spin against torch's.
-        with threadpool_limits(1, "blas") if self._assignment.spec.senses.pictures else contextlib.nullcontext():
+        with (
+            threadpool_limits(1, "blas")
+            if self._assignment.spec.preprocessor.image_fields
+            else contextlib.nullcontext()
+        ):
             rollout = self._play(request)
         self._check(rollout, request.steps_before)
         self._steps_taken += len(request.noise)
         return rollout
 
-    def _play(self, request: Request) -> Rollout:
+    def _play(self, request: RolloutRequest) -> Rollout:
         noise, spec, scene = request.noise, self._assignment.spec, self._scene
-        shape, layout = noise.shape[:2], spec.senses.seen
+        shape, layout = noise.shape[:2], spec.preprocessor.seen
         masks = None
         memory = self._actor.memory.copy() if spec.memory else None
         history = layout.zeros(shape[0] + 1, shape[1])
@@ -93,7 +97,7 @@ class LocalSampler:
                 masks[t] = scene.masks
             try:
                 obs, rewards[t], endings, idle, step_info = step(to_env(actions[t]))
-            except Unusable as fault:
+            except InvalidEnvValue as fault:
                 raise self._unusable(t + 1, fault.env, fault.what, request.steps_before) from None
             if memory is not None:
                 self._actor.memory[scene.first] = 0
@@ -125,13 +129,13 @@ class LocalSampler:
 
     def _check(self, rollout: Rollout, steps_before: int) -> None:
         """Raise for the earliest value that no learner could use."""
-        layout, count = self._assignment.spec.senses.vectors, self._envs.count
+        layout, count = self._assignment.spec.preprocessor.vectors, self._envs.count
         faults = []
-        if fault := layout.first_fault(
+        if fault := layout.first_invalid(
             [leaf.reshape(-1, *leaf.shape[2:]) for leaf in rollout.obs[: len(layout.leaves)]]
         ):
             faults.append((*divmod(fault[0], count), fault[1]))
-        if fault := layout.first_fault(rollout.final_obs[: len(layout.leaves)]):
+        if fault := layout.first_invalid(rollout.final_obs[: len(layout.leaves)]):
             t, env = np.argwhere(rollout.done)[fault[0]]
             faults.append((t + 1, env, f"the final {fault[1]}"))
         if not np.isfinite(rollout.rewards).all():

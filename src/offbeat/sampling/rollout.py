@@ -8,16 +8,16 @@ from typing import Protocol
 import numpy as np
 
 from offbeat.envs.layout import Layout, Leaves
-from offbeat.policies.normaliser import Normaliser
+from offbeat.policies.normaliser import RunningMeanStd
 from offbeat.storage import Tensors
 
 
 @dataclass(frozen=True)
-class Request:
+class RolloutRequest:
     """Act with these weights for T steps."""
 
     weights: Tensors
-    normaliser: Normaliser | None
+    normaliser: RunningMeanStd | None
     version: int
     """The number of updates behind the weights and the normaliser."""
     noise: np.ndarray
@@ -25,7 +25,7 @@ class Request:
     steps_before: int
     """The run's step count so far, for messages."""
 
-    def share(self, envs: range) -> "Request":
+    def share(self, envs: range) -> "RolloutRequest":
         return replace(self, noise=self.noise[:, envs.start : envs.stop].copy())
 
 
@@ -50,7 +50,7 @@ class Rollout:
     info: np.ndarray
     """(T, N, info keys), NaN where a key is absent."""
     version: int
-    normaliser: Normaliser | None
+    normaliser: RunningMeanStd | None
     masks: np.ndarray | None = None
     """(T, N, options): the legal actions, if the actor was restricted."""
     memory: np.ndarray | None = None
@@ -64,7 +64,7 @@ class Rollout:
 
 
 class Sampler(Protocol):
-    def submit(self, request: Request) -> None: ...
+    def submit(self, request: RolloutRequest) -> None: ...
 
     def collect(self) -> Rollout:
         """The answer to the oldest request."""

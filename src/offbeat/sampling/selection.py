@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from offbeat.envs.sources import EnvSource
 from offbeat.runs.folder import RunFolder
-from offbeat.sampling.scoring import Evaluation, Player, score
+from offbeat.sampling.evaluation import ActingPolicy, Evaluation, evaluate_policy
 from offbeat.seeds import Stream, env_seed
 from offbeat.storage import load_tensors
 
@@ -16,9 +16,9 @@ class Saveable(Protocol):
     def save(self, path: Path, provenance: Mapping[str, Any]) -> None: ...
 
 
-def selection_score(policy: Player, source: EnvSource, episodes: int, seed: int) -> Evaluation:
+def selection_score(policy: ActingPolicy, source: EnvSource, episodes: int, seed: int) -> Evaluation:
     """On seeds that neither training nor `offbeat eval` uses."""
-    return score(policy, source, episodes, env_seed(seed, Stream.SELECTION_ENVS))
+    return evaluate_policy(policy, source, episodes, env_seed(seed, Stream.SELECTION_ENVS))
 
 
 def keep_if_best(policy: Saveable, folder: RunFolder, result: Evaluation, steps: int) -> dict[str, float]:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from offbeat.envs.user_files import import_root, is_file_reference
 from offbeat.errors import InputError, notify
-from offbeat.sampling.local import Assignment
+from offbeat.sampling.local import SamplerSpec
 
 MOST_BYTES = 100 * 2**20
 _NOT_SHIPPED = ("__pycache__", "site-packages", "node_modules")
@@ -37,7 +37,7 @@ class Parcel:
         with contextlib.suppress(OSError):
             os.chdir(self._moved(self.working_folder, folder))
 
-    def relocated(self, assignment: Assignment, folder: Path) -> Assignment:
+    def relocated(self, assignment: SamplerSpec, folder: Path) -> SamplerSpec:
         text = assignment.source.text
         if text is None or not is_file_reference(text):
             return assignment
@@ -50,7 +50,7 @@ class Parcel:
         return path
 
 
-def parcel_for(assignment: Assignment, *, stays_here: bool) -> Parcel:
+def parcel_for(assignment: SamplerSpec, *, stays_here: bool) -> Parcel:
     roots = tuple(dict.fromkeys(str(import_root(file)) for file in _user_files(assignment)))
     if stays_here or not roots:
         return Parcel(roots, None, str(Path.cwd()))
@@ -69,7 +69,7 @@ def parcel_for(assignment: Assignment, *, stays_here: bool) -> Parcel:
     return Parcel(roots, content.getvalue(), str(Path.cwd()))
 
 
-def _user_files(assignment: Assignment) -> Iterator[Path]:
+def _user_files(assignment: SamplerSpec) -> Iterator[Path]:
     """What is installed here is taken to be installed there."""
     source = assignment.source
     if source.text is not None and is_file_reference(source.text):

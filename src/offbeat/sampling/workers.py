@@ -16,10 +16,10 @@ from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
 from offbeat.envs.sources import EnvSource
-from offbeat.envs.user_files import pickled
+from offbeat.envs.user_files import pickle_for_worker
 from offbeat.errors import InputError, RunError, notify
-from offbeat.sampling.local import Assignment
-from offbeat.sampling.rollout import Request, Rollout, side_by_side
+from offbeat.sampling.local import SamplerSpec
+from offbeat.sampling.rollout import Rollout, RolloutRequest, side_by_side
 
 _SECONDS_TO_CLOSE, _SECONDS_TO_STOP = 60.0, 3.0
 # The parent's import path comes as arguments, so that the worker finds the same offbeat and user code.
@@ -34,7 +34,7 @@ def why_not_in_workers(source: EnvSource, encoder: Any = None) -> str | None:
         return "the environment is already made; pass a factory instead"
     for name, sent in (("factory", source), ("encoder", encoder)):
         try:
-            pickled(sent)
+            pickle_for_worker(sent)
         except Exception as error:
             return f"the {name} cannot be sent to another process ({error})"
     return None
@@ -49,7 +49,7 @@ class _Worker:
 
 
 class WorkerSampler:
-    def __init__(self, assignment: Assignment, workers: int) -> None:
+    def __init__(self, assignment: SamplerSpec, workers: int) -> None:
         self._workers: list[_Worker] = []
         self._unanswered = 0
         shares = assignment.split(workers)
@@ -57,12 +57,12 @@ class WorkerSampler:
             for number, share in enumerate(shares):
                 self._workers.append(_start(number, share.envs))
             for worker, share in zip(self._workers, shares, strict=True):
-                _send(worker, pickled(share))
+                _send(worker, pickle_for_worker(share))
         except BaseException:
             self.close()
             raise
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: RolloutRequest) -> None:
         self._unanswered += 1
         for worker in self._workers:
             _send(worker, pickle.dumps(request.share(worker.envs), pickle.HIGHEST_PROTOCOL))

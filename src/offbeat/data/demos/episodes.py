@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from offbeat.data.demos.evidence import FLAG_CODES
-from offbeat.data.demos.sheet import Sheet
+from offbeat.data.demos.file_table import FileTable
 
 TRAIN, VALIDATION, UNUSED = range(3)
 SPLITS = dict.fromkeys(("train", "training"), TRAIN) | dict.fromkeys(("test", "testing"), UNUSED)
@@ -24,7 +24,7 @@ class Marks:
     """NaN where there are no rewards."""
 
 
-def marks_of(sheet: Sheet) -> Marks:
+def marks_of(sheet: FileTable) -> Marks:
     """Found before any row is dropped, since a bad row may be the one that ends an episode."""
     episode = _episodes(sheet)
     given = sheet.note("weight")
@@ -33,11 +33,11 @@ def marks_of(sheet: Sheet) -> Marks:
     return Marks(episode, _split(sheet, episode), weight, _returns(sheet, episode)[episode])
 
 
-def has_episodes(sheet: Sheet) -> bool:
+def has_episodes(sheet: FileTable) -> bool:
     return any(sheet.notes(role) for role in ("episode", "start", "end", "step"))
 
 
-def levels_of(sheet: Sheet, numbering: dict[str, int]) -> np.ndarray:
+def levels_of(sheet: FileTable, numbering: dict[str, int]) -> np.ndarray:
     """`numbering` is shared by all files, in which the same name means the same level."""
     names = next((sheet.labels[name] for name in sheet.notes("level")), [""])
     numbers = np.array([numbering.setdefault(name, len(numbering)) for name in names], np.int32)
@@ -45,12 +45,12 @@ def levels_of(sheet: Sheet, numbering: dict[str, int]) -> np.ndarray:
     return numbers[np.zeros(len(sheet), np.int32) if own is None else own]
 
 
-def reject_odd_flags(sheet: Sheet) -> None:
+def reject_odd_flags(sheet: FileTable) -> None:
     for name in (*sheet.notes("start"), *sheet.notes("end")):
         _reject_odd_flags(sheet, name)
 
 
-def _reject_odd_flags(sheet: Sheet, name: str) -> None:
+def _reject_odd_flags(sheet: FileTable, name: str) -> None:
     flags = sheet.columns[name]
     sheet.reject(
         ~np.isin(flags, FLAG_CODES),
@@ -61,7 +61,7 @@ def _reject_odd_flags(sheet: Sheet, name: str) -> None:
     )
 
 
-def evenly_rising(sheet: Sheet, episode: np.ndarray) -> list[str]:
+def evenly_rising(sheet: FileTable, episode: np.ndarray) -> list[str]:
     """Observed columns that rise by about the same amount in every row, as a clock does."""
     is_inside, found = np.diff(episode[:10_001]) == 0, []
     for name in sheet.roles.obs if is_inside.sum() >= 20 else ():
@@ -74,7 +74,7 @@ def evenly_rising(sheet: Sheet, episode: np.ndarray) -> list[str]:
     return found
 
 
-def _episodes(sheet: Sheet) -> np.ndarray:
+def _episodes(sheet: FileTable) -> np.ndarray:
     label, level, split, step = (sheet.note(role) for role in ("episode", "level", "split", "step"))
     if label is not None:
         keys = label.astype(np.int64)
@@ -101,7 +101,7 @@ def _restarts_with_levels(label: np.ndarray, level: np.ndarray) -> bool:
     return bool((level[both_change] != first_level[label[both_change]]).any())
 
 
-def _earlier_uses(sheet: Sheet, keys: np.ndarray) -> np.ndarray:
+def _earlier_uses(sheet: FileTable, keys: np.ndarray) -> np.ndarray:
     """How many episodes had each row's label before, as when logs are joined. It is 0 for shuffled rows too."""
     order = keys.argsort(kind="stable")
     is_new_key = np.diff(keys[order], prepend=-1) != 0
@@ -119,11 +119,11 @@ def _earlier_uses(sheet: Sheet, keys: np.ndarray) -> np.ndarray:
     return uses
 
 
-def _flagged(sheet: Sheet, role: str) -> np.ndarray:
+def _flagged(sheet: FileTable, role: str) -> np.ndarray:
     return np.any([np.zeros(len(sheet), bool), *(sheet.columns[name] > 0 for name in sheet.notes(role))], axis=0)
 
 
-def _split(sheet: Sheet, episode: np.ndarray) -> np.ndarray:
+def _split(sheet: FileTable, episode: np.ndarray) -> np.ndarray:
     codes = sheet.note("split")
     if codes is None:
         return np.full(len(sheet), TRAIN, np.int8)
@@ -146,7 +146,7 @@ def _split(sheet: Sheet, episode: np.ndarray) -> np.ndarray:
     return split
 
 
-def _returns(sheet: Sheet, episode: np.ndarray) -> np.ndarray:
+def _returns(sheet: FileTable, episode: np.ndarray) -> np.ndarray:
     reward = sheet.note("reward")
     if reward is None:
         return np.full(episode.max() + 1, np.nan)

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 from gymnasium import Space, spaces
 
-from offbeat.data.blocks import canonical
+from offbeat.data.blocks import canonical_name
 from offbeat.data.demos.config import ActionType
+from offbeat.data.demos.file_table import FileTable
 from offbeat.data.demos.roles import stem
-from offbeat.data.demos.sheet import Sheet
 from offbeat.envs.images import is_image
-from offbeat.envs.layout import Layout, Leaf, Leaves, layout_of
+from offbeat.envs.layout import Layout, Leaf, Leaves, make_layout
 from offbeat.envs.stepping import MASK_KEY
 from offbeat.errors import InputError, notify
 
@@ -22,7 +22,7 @@ _FEW_OPTIONS = 10
 _ROUNDING = 1e-4  # of a bound's size: how far outside it a number saved with few digits may fall
 
 
-def infer_observation_space(sheet: Sheet) -> Space:
+def infer_observation_space(sheet: FileTable) -> Space:
     if sheet.source.observation_space is not None:
         return sheet.source.observation_space
     boxes = {sheet.spelled(name): _observed_box(sheet.columns[name]) for name in sheet.roles.obs}
@@ -44,11 +44,11 @@ def infer_observation_space(sheet: Sheet) -> Space:
 def _observed_box(column: np.ndarray) -> spaces.Box:
     """Only bytes are taken for an image."""
     pixels = spaces.Box(0, 255, column.shape[1:], np.uint8)
-    is_picture = column.dtype == np.uint8 and column.size and is_image(layout_of(pixels, "observation").leaves[0])
+    is_picture = column.dtype == np.uint8 and column.size and is_image(make_layout(pixels, "observation").leaves[0])
     return pixels if is_picture else _unbounded(column.shape[1:])
 
 
-def infer_action_space(sheets: Sequence[Sheet], known: Space | None, action_type: ActionType) -> Space:
+def infer_action_space(sheets: Sequence[FileTable], known: Space | None, action_type: ActionType) -> Space:
     """Whole numbers in a small range are choices. Others get the range seen, widened to a `known` Box's."""
     declared = known or sheets[0].source.action_space
     if declared is not None and not (known and isinstance(known, spaces.Box)):
@@ -74,7 +74,7 @@ def infer_action_space(sheets: Sequence[Sheet], known: Space | None, action_type
     return _box(low - (low == high), high + (low == high))
 
 
-def _are_choices(actions: np.ndarray, sheet: Sheet, action_type: ActionType, *, has_masks: bool) -> bool:
+def _are_choices(actions: np.ndarray, sheet: FileTable, action_type: ActionType, *, has_masks: bool) -> bool:
     """Options are often saved as 0.0, 1.0 and 2.0, but set-points such as 14.0 and 26.0 are amounts."""
     if action_type == "auto" and sheet.source.has_discrete_actions is not None:
         action_type = "discrete" if sheet.source.has_discrete_actions else "continuous"
@@ -104,9 +104,9 @@ def _are_choices(actions: np.ndarray, sheet: Sheet, action_type: ActionType, *, 
     return are_choices
 
 
-def ordered(sheet: Sheet, names: list[str], layout: Layout) -> list[str]:
+def ordered(sheet: FileTable, names: list[str], layout: Layout) -> list[str]:
     """If the columns are named after a tree's keys, they are matched by name, since Gymnasium sorts a Dict."""
-    keys = [stem(canonical("_".join(map(str, leaf.path)))) for leaf in layout.leaves]
+    keys = [stem(canonical_name("_".join(map(str, leaf.path)))) for leaf in layout.leaves]
     if not isinstance(layout.space, spaces.Dict) or len(set(keys)) < len(keys):
         return names
 
@@ -121,13 +121,13 @@ def ordered(sheet: Sheet, names: list[str], layout: Layout) -> list[str]:
     return [name for group in groups for name in group] if fits else names
 
 
-def cell_names(sheet: Sheet, names: list[str]) -> list[str]:
+def cell_names(sheet: FileTable, names: list[str]) -> list[str]:
     """A name for each number in a row of these columns."""
     sizes = {sheet.spelled(name): math.prod(sheet.columns[name].shape[1:]) for name in names}
     return [name if size == 1 else f"{name}[{index}]" for name, size in sizes.items() for index in range(size)]
 
 
-def fitted(sheet: Sheet, names: list[str], layout: Layout, *, clips: bool = False) -> tuple[Leaves, np.ndarray]:
+def fitted(sheet: FileTable, names: list[str], layout: Layout, *, clips: bool = False) -> tuple[Leaves, np.ndarray]:
     """The layout's leaves, and which rows were clipped. Rows outside the space are rejected."""
     shapes = [sheet.columns[name].shape[1:] for name in names]
     widths, sizes = list(map(math.prod, shapes)), [math.prod(leaf.shape) for leaf in layout.leaves]
@@ -159,7 +159,7 @@ def fitted(sheet: Sheet, names: list[str], layout: Layout, *, clips: bool = Fals
 
 
 def _within(
-    sheet: Sheet, values: np.ndarray, leaf: Leaf, names: list[str], clips: bool, role: str
+    sheet: FileTable, values: np.ndarray, leaf: Leaf, names: list[str], clips: bool, role: str
 ) -> tuple[np.ndarray, np.ndarray]:
     if leaf.is_continuous:
         low, high = leaf.space.low.ravel().astype(np.float64), leaf.space.high.ravel().astype(np.float64)
@@ -179,7 +179,7 @@ def _within(
     return values.clip(low, high), beyond.any(axis=1)
 
 
-def flat(sheet: Sheet, names: list[str]) -> np.ndarray:
+def flat(sheet: FileTable, names: list[str]) -> np.ndarray:
     parts = [sheet.columns[name].reshape(len(sheet), -1) for name in names]
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 

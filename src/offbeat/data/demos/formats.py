@@ -16,12 +16,12 @@ from gymnasium import Space, spaces
 
 from offbeat import settings
 from offbeat.data import folders, workbooks
-from offbeat.data.blocks import BadRowHook, Block, Rules, canonical
+from offbeat.data.blocks import BadRowHook, Block, Rules, canonical_name
 from offbeat.data.demos import roles, vocabulary
 from offbeat.data.demos.limit import check_size
 from offbeat.data.limits import check_columns, too_deep
 from offbeat.data.tables import npz_columns, read_blocks, rows_of_arrays
-from offbeat.envs.layout import Layout, layout_of
+from offbeat.envs.layout import Layout, make_layout
 from offbeat.envs.stepping import MASK_KEY
 from offbeat.errors import InputError, did_you_mean, import_extra, notify
 
@@ -30,7 +30,7 @@ _NPZ_LAYOUTS = {"indices": "imitation NPZ", "episode_starts": "stable-baselines 
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     name: str
     format: str
     blocks: Iterable[Block]
@@ -43,7 +43,7 @@ class Source:
     unread: tuple[str, ...] = ()
 
 
-def locate(data: Any, *, is_settled: bool = False) -> list[Any]:
+def locate_data(data: Any, *, is_settled: bool = False) -> list[Any]:
     """The files, Minari folders and mappings of arrays that a DATA argument stands for, less copies and empty files.
 
     `is_settled` is for the list that a run has stored, which is taken as it is.
@@ -62,7 +62,7 @@ def locate(data: Any, *, is_settled: bool = False) -> list[Any]:
 
 def notify_of_empty(names: list[str]) -> None:
     if names:
-        notify(f"Skipped, as they have no rows: {folders.some_of(names)}.")
+        notify(f"Skipped, as they have no rows: {folders.abbreviate_names(names)}.")
 
 
 def _located(data: Any) -> list[Any]:
@@ -101,7 +101,7 @@ def _shows_data(column: str) -> bool:
 
 
 @contextlib.contextmanager
-def opened(found: Any, picked: Collection[str], on_bad_row: BadRowHook, rules: Rules) -> Iterator[Source]:
+def opened(found: Any, picked: Collection[str], on_bad_row: BadRowHook, rules: Rules) -> Iterator[DataSource]:
     """`picked` are the columns that the user asked for by name."""
     if not isinstance(found, Path):
         arrays = {name: _as_array(value) for name, value in _flattened(found, "")}
@@ -118,14 +118,16 @@ def opened(found: Any, picked: Collection[str], on_bad_row: BadRowHook, rules: R
                 yield _robomimic(name, file, picked) if "data" in file else _flat_hdf5(name, file, picked)
         else:
             check_size(found.stat().st_size, name)
-            yield Source(name, "table", read_blocks(found, on_bad_row=on_bad_row, rules=rules))
+            yield DataSource(name, "table", read_blocks(found, on_bad_row=on_bad_row, rules=rules))
     except (OSError, EOFError, zlib.error, zipfile.BadZipFile) as error:
         raise InputError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from error
 
 
 def _is_row(entry: Any) -> bool:
     """Rather than a mapping of whole arrays, whose first axes would all be the rows."""
-    arrays = {canonical(key): _as_array(value) for key, value in entry.items()} if isinstance(entry, Mapping) else {}
+    arrays = (
+        {canonical_name(key): _as_array(value) for key, value in entry.items()} if isinstance(entry, Mapping) else {}
+    )
     obs, action = arrays.get("obs", arrays.get("observation")), arrays.get("action")
     if action is None or action.ndim == 0:
         return action is not None
@@ -161,7 +163,7 @@ def _flattened(tree: Any, prefix: str) -> Iterator[tuple[str, Any]]:
             yield f"{prefix}{key}", value
 
 
-def _npz(path: Path, picked: Collection[str]) -> Source:
+def _npz(path: Path, picked: Collection[str]) -> DataSource:
     with zipfile.ZipFile(path) as archive:
         sizes = {member.filename.removesuffix(".npy"): member.file_size for member in archive.infolist()}
 
@@ -174,7 +176,7 @@ def _npz(path: Path, picked: Collection[str]) -> Source:
     return _from_arrays(str(path), layout, sizes, load, picked)
 
 
-def _flat_hdf5(name: str, file: Any, picked: Collection[str]) -> Source:
+def _flat_hdf5(name: str, file: Any, picked: Collection[str]) -> DataSource:
     datasets = {key: value for key, value in _flattened(file, "") if hasattr(value, "nbytes")}
 
     def load(names: list[str]) -> dict[str, Any]:
@@ -186,10 +188,10 @@ def _flat_hdf5(name: str, file: Any, picked: Collection[str]) -> Source:
 
 def _from_arrays(
     name: str, layout: str, names: Collection[str], load: Callable[[list[str]], dict[str, Any]], picked: Collection[str]
-) -> Source:
+) -> DataSource:
     """Beside an array that is called the observation, others such as `infos` or `qpos` are left unread."""
     check_columns(len(names), name)
-    has_observation = any(vocabulary.OBSERVATION_ARRAY.fullmatch(canonical(key)) for key in names)
+    has_observation = any(vocabulary.OBSERVATION_ARRAY.fullmatch(canonical_name(key)) for key in names)
     is_imitation = {"obs", "acts", "indices"} <= set(names)
 
     def is_needed(key: str) -> bool:
@@ -202,16 +204,16 @@ def _from_arrays(
     def may_be_needed(key: str) -> bool:
         return bool(vocabulary.synonym_of(key) or vocabulary.EPISODE_LENGTH.fullmatch(key) or key == "discrete_action")
 
-    needed = [key for key in names if is_needed(canonical(key))]
-    optional = [key for key in names if may_be_needed(canonical(key)) and not is_needed(canonical(key))]
+    needed = [key for key in names if is_needed(canonical_name(key))]
+    optional = [key for key in names if may_be_needed(canonical_name(key)) and not is_needed(canonical_name(key))]
     loaded = load(needed + optional * (not is_imitation))
     arrays = {key: loaded[key] for key in needed}
     if is_imitation:
-        return Source(name, layout, rows_of_arrays(_imitation_rows(name, arrays), name))
+        return DataSource(name, layout, rows_of_arrays(_imitation_rows(name, arrays), name))
     lengths = {np.shape(array)[:1] for array in arrays.values()} - {()}
     arrays |= {key: loaded[key] for key in optional if np.shape(loaded[key])[:1] in lengths}
     kind = loaded.get("discrete_action")  # d3rlpy's
-    return Source(
+    return DataSource(
         name,
         layout,
         rows_of_arrays(arrays, name),
@@ -235,11 +237,11 @@ def _imitation_rows(name: str, arrays: dict[str, Any]) -> dict[str, Any]:
     return {"obs": obs[rows + episode], "acts": actions, "episode": episode, **rewards}
 
 
-def _robomimic(name: str, file: Any, picked: Collection[str]) -> Source:
+def _robomimic(name: str, file: Any, picked: Collection[str]) -> DataSource:
     try:
         demos = sorted(file["data"], key=lambda demo: re.sub(r"\d+", lambda digits: digits[0].zfill(20), demo))
         first = file["data"][demos[0]]
-        keys = [key for key, array in first["obs"].items() if array.ndim < 4 or canonical(key) in picked]
+        keys = [key for key, array in first["obs"].items() if array.ndim < 4 or canonical_name(key) in picked]
         if images := sorted(first["obs"].keys() - keys):
             notify(f"{name}: skipping the images in {', '.join(images)}. --obs can pick them.")
         fields = [*(f"obs/{key}" for key in keys), "actions", *({"rewards"} & first.keys())]
@@ -257,7 +259,7 @@ def _robomimic(name: str, file: Any, picked: Collection[str]) -> Source:
             split = {"split": listed[0] if listed else "test" if "train" in masks else "train"} if masks else {}
             yield from rows_of_arrays(arrays | {"episode": demo} | split, f"{name}, {demo}")
 
-    return Source(name, "robomimic HDF5", blocks(), None, spaces.Box(-1.0, 1.0, first["actions"].shape[1:]))
+    return DataSource(name, "robomimic HDF5", blocks(), None, spaces.Box(-1.0, 1.0, first["actions"].shape[1:]))
 
 
 def minari_root() -> Path:
@@ -268,7 +270,7 @@ def _is_minari(folder: Path) -> bool:
     return (folder / "metadata.json").is_file() and any((folder / own).exists() for own in ("main_data.hdf5", "0"))
 
 
-def _minari(folder: Path) -> Source:
+def _minari(folder: Path) -> DataSource:
     minari, name = import_extra("minari", "data"), str(folder.parent)
 
     @contextlib.contextmanager
@@ -285,7 +287,7 @@ def _minari(folder: Path) -> Source:
         if not {"observation_space", "action_space"} <= json.loads(settings.read_text(folder / "metadata.json")).keys():
             raise InputError(f"{name} does not declare its spaces. Save it again with a current minari.")
         dataset = minari.MinariDataset(folder)
-        obs, action = layout_of(dataset.observation_space, "observation"), layout_of(dataset.action_space, "action")
+        obs, action = make_layout(dataset.observation_space, "observation"), make_layout(dataset.action_space, "action")
         check_size(dataset.total_steps * sum(leaf.nbytes for leaf in obs.zeros(1) + action.zeros(1)), name)
 
     def blocks() -> Iterator[Block]:
@@ -299,7 +301,7 @@ def _minari(folder: Path) -> Source:
                     arrays[MASK_KEY] = np.asarray(episode.infos[MASK_KEY])[:steps]
                 yield from rows_of_arrays(arrays, f"{name}, episode {episode.id}")
 
-    return Source(name, "Minari dataset", blocks(), obs.space, action.space)
+    return DataSource(name, "Minari dataset", blocks(), obs.space, action.space)
 
 
 def _named(layout: Layout, tree: Any, steps: int) -> dict[str, np.ndarray]:

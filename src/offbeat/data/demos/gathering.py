@@ -10,16 +10,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from offbeat.data.blocks import Block, Rules, canonical
+from offbeat.data.blocks import Block, Rules, canonical_name
 from offbeat.data.demos import formats, roles, stacks
 from offbeat.data.demos.config import DemoConfig
+from offbeat.data.demos.file_table import BadRows, FileTable, read_file_table, unnested, usual_shape
 from offbeat.data.demos.limit import check_size
 from offbeat.data.demos.roles import Hints, Roles
-from offbeat.data.demos.sheet import Faults, Sheet, read_sheet, unnested, usual_shape
 from offbeat.data.demos.vocabulary import has_role, synonym_of
 from offbeat.data.folders import notify_of_copies
 from offbeat.data.tables import EmptyTable
-from offbeat.envs.layout import Layout, layout_of
+from offbeat.envs.layout import Layout, make_layout
 from offbeat.errors import InputError
 from offbeat.policies.spec import PolicySpec
 
@@ -46,18 +46,18 @@ def read_sheets(
     config: DemoConfig,
     layouts: tuple[Layout, Layout] | None,
     start: PolicySpec | None,
-    faults: Faults,
+    faults: BadRows,
     *,
     is_format_1: bool,
-) -> list[Sheet]:
+) -> list[FileTable]:
     """Files without rows, and copies of other files, are left out."""
-    located = formats.locate(data, is_settled=is_format_1)
+    located = formats.locate_data(data, is_settled=is_format_1)
     expected = _Expected(start.obs_columns, start.action_columns, "the starting policy") if start else _Expected()
     expected = replace(expected, is_only_file=len(located) == 1, is_chosen=bool(config.obs or expected.obs))
     if known := layouts or (start and (start.obs, start.action)):
         expected = replace(expected, obs_width=_numbers_in(known[0]), action_width=_numbers_in(known[1]))
     rules = Rules(_DECIMAL_MARKS.get(config.decimal), is_format_1)
-    sheets: list[Sheet] = []
+    sheets: list[FileTable] = []
     originals: dict[bytes, str] = {}
     copies, empty, size = {}, [], 0
     for found in located:
@@ -88,7 +88,7 @@ def read_sheets(
     return sheets
 
 
-def _read(found: Any, config: DemoConfig, expected: _Expected, rules: Rules, faults: Faults) -> Sheet:
+def _read(found: Any, config: DemoConfig, expected: _Expected, rules: Rules, faults: BadRows) -> FileTable:
     names = (*config.obs, *config.action, *expected.obs, *expected.action, config.reward_column or "")
     first_columns: set[str] = set()
 
@@ -126,17 +126,17 @@ def _read(found: Any, config: DemoConfig, expected: _Expected, rules: Rules, fau
             return has_role(name)
         return bool(synonym_of(name)) or (not expected.is_chosen and roles.would_be_observed(name, first_columns))
 
-    with formats.opened(found, set(map(canonical, names)), faults.add, rules) as source:
+    with formats.opened(found, set(map(canonical_name, names)), faults.add, rules) as source:
         if expected.action_width is None and source.action_space is not None:
-            expected = replace(expected, action_width=_numbers_in(layout_of(source.action_space, "action")))
+            expected = replace(expected, action_width=_numbers_in(make_layout(source.action_space, "action")))
         blocks = iter(source.blocks)
         if config.each_row != "step" and not rules.is_format_1:
             blocks = _by_steps(map(unnested, blocks), assign, config, expected, faults)
-        return read_sheet(replace(source, blocks=blocks), assign_and_compare, faults, is_needed)
+        return read_file_table(replace(source, blocks=blocks), assign_and_compare, faults, is_needed)
 
 
 def _by_steps(
-    blocks: Iterator[Block], assign: Callable[[Block], Roles], config: DemoConfig, expected: _Expected, faults: Faults
+    blocks: Iterator[Block], assign: Callable[[Block], Roles], config: DemoConfig, expected: _Expected, faults: BadRows
 ) -> Iterator[Block]:
     """The blocks as they are, unless each row holds an episode."""
     first = next(blocks, None)
@@ -157,7 +157,7 @@ def _numbers_in(layout: Layout) -> int:
     return sum(math.prod(leaf.shape) for leaf in layout.leaves)
 
 
-def _digest(sheet: Sheet) -> bytes:
+def _digest(sheet: FileTable) -> bytes:
     """Of what would be learned from it, to the precision that the network reads."""
     digest = hashlib.sha256(
         repr([sheet.labels[name] for name in (*sheet.notes("split"), *sheet.notes("level"))]).encode()

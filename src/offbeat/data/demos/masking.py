@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from offbeat.data.demos.sheet import Sheet
+from offbeat.data.demos.file_table import FileTable
 from offbeat.envs.layout import Layout, Leaves
-from offbeat.envs.masks import mask_in
+from offbeat.envs.masks import mask_from_obs
 from offbeat.errors import InputError
 
 
-def masks_of(sheet: Sheet, obs_layout: Layout, obs: Leaves, layout: Layout, actions: Leaves) -> np.ndarray | None:
+def masks_of(sheet: FileTable, obs_layout: Layout, obs: Leaves, layout: Layout, actions: Leaves) -> np.ndarray | None:
     """A row whose own action is illegal is rejected."""
-    masks = mask_in(obs_layout, obs, layout)
+    masks = mask_from_obs(obs_layout, obs, layout)
     if masks is None and sheet.roles.mask:
         masks = np.concatenate([sheet.columns[name].reshape(len(sheet), -1) != 0 for name in sheet.roles.mask], axis=1)
     if masks is None or not layout.options:

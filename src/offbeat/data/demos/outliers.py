@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from offbeat.data.demos.file_table import FileTable
 from offbeat.data.demos.fitting import cell_names, flat
-from offbeat.data.demos.sheet import Sheet
 
 _FEW_ROWS = 10
 _MOST_LONE_ROWS = 3
 _SUMMARY_ROWS = 2
 
 
-def reject_summaries(sheet: Sheet) -> None:
+def reject_summaries(sheet: FileTable) -> None:
     """Last rows in which each observed number and the action is its column's sum, or each is its mean."""
     names = [*sheet.roles.obs, *sheet.roles.action]
     if any(sheet.columns[name].ndim > 1 for name in names):
@@ -25,7 +25,7 @@ def reject_summaries(sheet: Sheet) -> None:
                     sheet.reject(np.arange(len(sheet)) == row, lambda _, problem=problem: problem)  # type: ignore[misc]
 
 
-def _summarises(sheet: Sheet, names: list[str], row: int, end: int, word: str) -> bool:
+def _summarises(sheet: FileTable, names: list[str], row: int, end: int, word: str) -> bool:
     if not any(sheet.columns[name][:end].any() for name in sheet.roles.action):
         return False
     if word == "sum" and all(_is_a_count(sheet.columns[name], row, end) for name in sheet.roles.action):
@@ -52,7 +52,7 @@ def _is_a_count(actions: np.ndarray, row: int, end: int) -> bool:
     return bool(actions[row] == above.sum() > 2 * above.max() + 2 and (above % 1 == 0).all())
 
 
-def reject_lone_actions(sheets: Sequence[Sheet]) -> None:
+def reject_lone_actions(sheets: Sequence[FileTable]) -> None:
     parts = [flat(sheet, sheet.roles.action) for sheet in sheets]
     if len({part.shape[1] for part in parts}) > 1:
         return  # that is told when they are fitted to a space
@@ -67,7 +67,7 @@ def reject_lone_actions(sheets: Sequence[Sheet]) -> None:
             _reject_beyond(sheet, part[:, column], name, low, high)
 
 
-def _reject_beyond(sheet: Sheet, actions: np.ndarray, name: str, low: float, high: float) -> None:
+def _reject_beyond(sheet: FileTable, actions: np.ndarray, name: str, low: float, high: float) -> None:
     sheet.reject(
         (actions < low) | (actions > high),
         lambda row: (

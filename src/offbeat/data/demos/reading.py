@@ -11,13 +11,13 @@ import numpy as np
 
 from offbeat.data.demos import episodes, fitting, masking, outliers
 from offbeat.data.demos.config import DemoConfig
+from offbeat.data.demos.file_table import BadRows, FileTable
 from offbeat.data.demos.gathering import read_sheets
 from offbeat.data.demos.limit import check_size, within_memory
-from offbeat.data.demos.partition import partition_of, sound_rows
-from offbeat.data.demos.sheet import Faults, Sheet
-from offbeat.data.folders import some_of
+from offbeat.data.demos.splitting import sound_rows, split_and_weight
+from offbeat.data.folders import abbreviate_names
 from offbeat.envs.images import is_image
-from offbeat.envs.layout import Layout, Leaves, layout_of
+from offbeat.envs.layout import Layout, Leaves, make_layout
 from offbeat.envs.stepping import MASK_KEY
 from offbeat.errors import notify
 from offbeat.policies.spec import PolicySpec
@@ -28,7 +28,7 @@ _MOST_FILES_DESCRIBED = 5
 
 
 @dataclass(frozen=True)
-class Demos:
+class OfflineDataset:
     obs_layout: Layout
     action_layout: Layout
     obs_columns: tuple[str, ...]
@@ -43,7 +43,7 @@ class Demos:
     episode: np.ndarray
     time: np.ndarray
     """Rises within an episode."""
-    account: tuple[str, ...]
+    summary: tuple[str, ...]
     """What was understood, a sentence to a line."""
     counts: dict[str, int]
 
@@ -73,13 +73,13 @@ def read_demonstrations(
     reads_masks: bool = True,
     are_layouts_inferred: bool = False,
     is_format_1: bool = False,
-) -> Demos:
+) -> OfflineDataset:
     """`layouts` are the environment's. `start` is a policy that will go on learning, and that has its own columns.
 
     `are_layouts_inferred` is for a run that resumes, so that it finds the same bad rows as when it inferred them.
     `is_format_1` gives the rows that a run of that format learned from, even where the files are now read better.
     """
-    faults = Faults(config.drop_bad_rows)
+    faults = BadRows(config.drop_bad_rows)
     sheets = read_sheets(data, config, layouts, start, faults, is_format_1=is_format_1)
     if not is_format_1:
         is_inferring = are_layouts_inferred if layouts else start is None or start.is_inferred
@@ -99,20 +99,20 @@ def read_demonstrations(
         for sheet, own, (actions, _) in zip(sheets, obs, acted, strict=True)
     ]
 
-    sound, parts = partial(sound_rows, sheets), partition_of(sheets, marks, config, faults)
+    sound, parts = partial(sound_rows, sheets), split_and_weight(sheets, marks, config, faults)
     counts = parts.counts | {"clipped_rows": int(sound([clipped for _, clipped in acted]).sum())}
     if clipped := counts["clipped_rows"]:
         notify(f"Clipped the actions of {clipped:,} row{'s' * (clipped > 1)} to {action_layout.space}.")
 
     origin = "" if layouts else " (inferred)"
-    account = (
+    summary = (
         *_files_described(sheets, marks),
         f"Observation space{origin}: {obs_layout.space}. Action space{origin}: {action_layout.space}.",
         *_keys(sheets[0], sheets[0].roles.obs, obs_layout),
         *_keys(sheets[0], sheets[0].roles.action, action_layout),
-        parts.account,
+        parts.summary,
     )
-    return Demos(
+    return OfflineDataset(
         obs_layout,
         action_layout,
         tuple(map(sheets[0].spelled, sheets[0].roles.obs)),
@@ -125,12 +125,12 @@ def read_demonstrations(
         parts.split,
         parts.episode,
         sound([np.arange(len(own)) if (step := own.note("step")) is None else step for own in sheets]),
-        account,
+        summary,
         counts,
     )
 
 
-def _joined_masks(sheets: list[Sheet], masks: list[np.ndarray | None], action: Layout) -> np.ndarray | None:
+def _joined_masks(sheets: list[FileTable], masks: list[np.ndarray | None], action: Layout) -> np.ndarray | None:
     if all(own is None for own in masks):
         return None
     pairs = zip(sheets, masks, strict=True)
@@ -139,7 +139,7 @@ def _joined_masks(sheets: list[Sheet], masks: list[np.ndarray | None], action: L
     )
 
 
-def _reject_odd_rows(sheets: list[Sheet], config: DemoConfig, *, is_inferring: bool) -> None:
+def _reject_odd_rows(sheets: list[FileTable], config: DemoConfig, *, is_inferring: bool) -> None:
     for sheet in sheets:
         outliers.reject_summaries(sheet)
         episodes.reject_odd_flags(sheet)
@@ -147,24 +147,25 @@ def _reject_odd_rows(sheets: list[Sheet], config: DemoConfig, *, is_inferring: b
         outliers.reject_lone_actions(sheets)
 
 
-def _inferred(sheets: list[Sheet], start: PolicySpec | None, config: DemoConfig) -> tuple[Layout, Layout]:
+def _inferred(sheets: list[FileTable], start: PolicySpec | None, config: DemoConfig) -> tuple[Layout, Layout]:
     if start is not None and not start.is_inferred:
         return start.obs, start.action
     action = fitting.infer_action_space(sheets, start.action.space if start else None, config.action_type)
-    obs = start.obs if start else layout_of(fitting.infer_observation_space(sheets[0]), "observation")
-    return obs, layout_of(action, "action")
+    obs = start.obs if start else make_layout(fitting.infer_observation_space(sheets[0]), "observation")
+    return obs, make_layout(action, "action")
 
 
-def _warn(sheets: list[Sheet], marks: list[episodes.Marks], config: DemoConfig, *, is_new_policy: bool) -> None:
+def _warn(sheets: list[FileTable], marks: list[episodes.Marks], config: DemoConfig, *, is_new_policy: bool) -> None:
     first = sheets[0]
     if doubtful := [first.spelled(name) for name in first.roles.doubtful]:
         notify(
             f"{first.source.name}: not observed, since each looks like a clock or like something that is known only "
-            f"after the action: {some_of(doubtful)}. --obs can pick them."
+            f"after the action: {abbreviate_names(doubtful)}. --obs can pick them."
         )
     if is_new_policy and not config.obs and (rising := episodes.evenly_rising(first, marks[0].episode)):
         notify(
-            f"{first.source.name}: the observation has {some_of(rising)}, which rises evenly and so looks like a "
+            f"{first.source.name}: the observation has {abbreviate_names(rising)}, which rises evenly and so "
+            "looks like a "
             "clock. A policy may learn the time instead of the task; --obs can leave it out."
         )
     weighted = [sheet for sheet in sheets if sheet.notes("weight")]
@@ -172,7 +173,7 @@ def _warn(sheets: list[Sheet], marks: list[episodes.Marks], config: DemoConfig, 
         _mention_weights(weighted, is_used=config.weights == "given")
 
 
-def _mention_weights(sheets: list[Sheet], *, is_used: bool) -> None:
+def _mention_weights(sheets: list[FileTable], *, is_used: bool) -> None:
     """No values can tell a row's weight in the loss from a load's weight on a scale."""
     weights = sound_rows(sheets, [sheet.columns[sheet.notes("weight")[0]] for sheet in sheets])
     if (weights != 1).any():
@@ -184,7 +185,7 @@ def _mention_weights(sheets: list[Sheet], *, is_used: bool) -> None:
         )
 
 
-def _ordered(sheet: Sheet, obs_layout: Layout, action_layout: Layout) -> Sheet:
+def _ordered(sheet: FileTable, obs_layout: Layout, action_layout: Layout) -> FileTable:
     own = sheet.roles
     has_mask_field = any(leaf.path[:1] == (MASK_KEY,) for leaf in obs_layout.leaves)
     observed = own.obs + own.mask if has_mask_field and not any(MASK_KEY in name for name in own.obs) else own.obs
@@ -194,15 +195,15 @@ def _ordered(sheet: Sheet, obs_layout: Layout, action_layout: Layout) -> Sheet:
     return replace(sheet, roles=replace(own, obs=obs, action=action, ignored=ignored))
 
 
-def _files_described(sheets: list[Sheet], marks: list[episodes.Marks]) -> list[str]:
+def _files_described(sheets: list[FileTable], marks: list[episodes.Marks]) -> list[str]:
     shown = len(sheets) if len(sheets) <= _MOST_FILES_DESCRIBED else 1
-    lines = [line for pair in zip(sheets[:shown], marks[:shown], strict=True) for line in described(*pair)]
+    lines = [line for pair in zip(sheets[:shown], marks[:shown], strict=True) for line in describe_file(*pair)]
     if sheets[shown:]:
         lines.append(f"And {len(sheets) - shown:,} more files, with {sum(map(len, sheets[shown:])):,} rows.")
     return lines
 
 
-def described(sheet: Sheet, marks: episodes.Marks) -> list[str]:
+def describe_file(sheet: FileTable, marks: episodes.Marks) -> list[str]:
     size = f"{len(sheet):,} rows"
     if episodes.has_episodes(sheet):
         returns = marks.episode_return[np.unique(marks.episode, return_index=True)[1]]
@@ -218,7 +219,7 @@ def described(sheet: Sheet, marks: episodes.Marks) -> list[str]:
     return [f"{sheet.source.name}: {sheet.source.format}, {size}.", " ".join(told)]
 
 
-def _keys(sheet: Sheet, columns: list[str], layout: Layout) -> list[str]:
+def _keys(sheet: FileTable, columns: list[str], layout: Layout) -> list[str]:
     """For a tree of spaces, which columns went where."""
     cells = iter(fitting.cell_names(sheet, columns))
     told = [f"{leaf.name}: {_some([next(cells) for _ in np.ndindex(leaf.shape)])}." for leaf in layout.leaves]

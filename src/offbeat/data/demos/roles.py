@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from offbeat.data.blocks import Block, canonical
+from offbeat.data.blocks import Block, canonical_name
 from offbeat.data.demos import vocabulary
 from offbeat.data.demos.evidence import Evidence
 from offbeat.data.demos.vocabulary import ACTION, MASK, NOTE_OF, NUMBERED, OBSERVATION_ARRAY, has_role
@@ -176,11 +176,11 @@ def to_follow(block: Block, earlier: Sequence[str], whose: str, *, is_action: bo
 
     Nothing, for the usual rule, where one of the two has no real names, or both are the same tree.
     """
-    missing = [name for name in earlier if canonical(name) not in block.columns]
+    missing = [name for name in earlier if canonical_name(name) not in block.columns]
     if not missing:
         return earlier
     own = [name for name in block.columns if bool(ACTION.fullmatch(name)) == is_action]
-    theirs = list(map(canonical, earlier))
+    theirs = list(map(canonical_name, earlier))
     if all(map(NUMBERED.fullmatch, theirs)) or any(map(NUMBERED.fullmatch, own)):
         return ()
     if _keys([name for name in own if is_action or OBSERVATION_ARRAY.fullmatch(name)]) == _keys(theirs):
@@ -207,10 +207,10 @@ def _keys(names: list[str]) -> list[str]:
 def _picked(block: Block, names: Sequence[str], flag: str) -> list[str]:
     known = {stem(name): name for name in block.columns} | {name: name for name in block.columns}
     for name in names:
-        if canonical(name) not in known:
+        if canonical_name(name) not in known:
             hint = did_you_mean(name, map(block.spelled, block.columns))
             raise InputError(f"{flag} names {name!r}, but {block.file} has {_listed(block)}.{hint}")
-    return [known[canonical(name)] for name in names]
+    return [known[canonical_name(name)] for name in names]
 
 
 def _by_number(names: list[str]) -> list[str]:

@@ -14,7 +14,7 @@ from gymnasium.envs.registration import EnvSpec
 from offbeat import storage
 from offbeat.data.demos.formats import minari_root
 from offbeat.data.limits import MOST_COLUMNS
-from offbeat.envs.layout import Layout, Leaves, layout_of
+from offbeat.envs.layout import Layout, Leaves, make_layout
 from offbeat.envs.spaces import without_text
 from offbeat.envs.stepping import MASK_KEY
 from offbeat.errors import InputError, import_extra
@@ -89,7 +89,7 @@ def _write_minari(path: Path, played: Sequence[Trajectory], obs: Layout, action:
     from minari.data_collector import EpisodeBuffer
     from minari.dataset.minari_storage import MinariStorage
 
-    numeric = layout_of(without_text(obs.space), "observation")
+    numeric = make_layout(without_text(obs.space), "observation")
     buffers = [
         EpisodeBuffer(
             id=number,

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from offbeat import storage
-from offbeat.auditing.dumps import Dump, dump_of_arrays, read_dump, within_memory
+from offbeat.auditing.dumps import Dump, dump_from_arrays, read_dump, within_memory
+from offbeat.auditing.report import as_page
 from offbeat.auditing.result import Audit, Suspect
-from offbeat.auditing.telling import as_page
 from offbeat.errors import InputError, RunError
 from offbeat.mismatch import diagnostics
 from offbeat.mismatch.causes import BUGS, Verdict, diagnose
@@ -21,7 +21,7 @@ _WORST_SHOWN = 5
 
 
 @within_memory
-def inspect(
+def audit_dump(
     dump: Dump, C: float, path: Path | None, strict: bool, amend: Callable[[Verdict], Verdict] = lambda own: own
 ) -> Audit:
     """`amend` adds what is known beyond the log-probabilities. `path` is for the report."""
@@ -58,18 +58,18 @@ def inspect(
     return result
 
 
-def dump_of(source: Any, arrays: dict[str, Any]) -> Dump:
+def load_dump(source: Any, arrays: dict[str, Any]) -> Dump:
     if isinstance(source, str | os.PathLike):
         if arrays:
             raise InputError(f"Both a file and {next(iter(arrays))} are given. Audit a file, or arrays.")
         return read_dump(source)
     if isinstance(source, Mapping):
-        return dump_of_arrays({**source, **arrays})
+        return dump_from_arrays({**source, **arrays})
     if (source is None) == ("logp_train" not in arrays) or "logp_sampler" not in arrays:
         raise InputError(
             "Give a file, --server URL, or both sides' arrays, as in audit(logp_train, logp_sampler, mask)."
         )
-    return dump_of_arrays({"logp_train": source, **arrays})
+    return dump_from_arrays({"logp_train": source, **arrays})
 
 
 def _worst(dump: Dump, totals: diagnostics.Totals) -> list[Suspect]:

@@ -4,33 +4,33 @@ from functools import cached_property
 
 import numpy as np
 
-from offbeat.data.demos.reading import Demos
+from offbeat.data.demos.reading import OfflineDataset
 from offbeat.envs.layout import Leaves
-from offbeat.policies.inputs import Pieces
-from offbeat.policies.senses import Senses
+from offbeat.policies.inputs import SequenceChunks
+from offbeat.policies.preprocessing import ObsPreprocessor
 
 
-class Sight:
-    def __init__(self, demos: Demos, senses: Senses) -> None:
-        self._demos, self.senses = demos, senses
-        self._frames = senses.frames_of(demos.obs)
+class FrameStackView:
+    def __init__(self, demos: OfflineDataset, preprocessor: ObsPreprocessor) -> None:
+        self._demos, self.preprocessor = demos, preprocessor
+        self._frames = preprocessor.frames_of(demos.obs)
 
     def seen(self, rows: np.ndarray, leaves: slice = slice(None)) -> Leaves:
         """Stacks are made on demand, so that each image is held once."""
-        stacks = rows if self.senses.frames == 1 else self._stacks[rows]
-        pairs = list(zip(self._frames, self.senses.seen.leaves, strict=True))[leaves]
+        stacks = rows if self.preprocessor.frames == 1 else self._stacks[rows]
+        pairs = list(zip(self._frames, self.preprocessor.seen.leaves, strict=True))[leaves]
         return [frames[stacks].reshape(len(rows), *leaf.shape) for frames, leaf in pairs]
 
     def vectors(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """As `Layout.flatten` gives them."""
-        layout = self.senses.vectors
+        layout = self.preprocessor.vectors
         return layout.flatten(self.seen(rows, slice(len(layout.leaves))) or [rows])
 
     def images(self, rows: np.ndarray) -> tuple[np.ndarray, ...]:
-        return tuple(self.seen(rows, slice(len(self.senses.vectors.leaves), None)))
+        return tuple(self.seen(rows, slice(len(self.preprocessor.vectors.leaves), None)))
 
-    def pieces(self, longest: int) -> Pieces:
-        return Pieces.cut(*self._episodes, longest)
+    def chunks(self, longest: int) -> SequenceChunks:
+        return SequenceChunks.cut(*self._episodes, longest)
 
     @cached_property
     def _episodes(self) -> tuple[np.ndarray, np.ndarray]:
@@ -44,6 +44,6 @@ class Sight:
         """(rows, frames): the rows whose observations each one sees, oldest first."""
         (order, is_first), places = self._episodes, np.arange(len(self._demos.split))
         began = np.maximum.accumulate(np.where(is_first, places, 0))
-        stacks = np.empty((len(order), self.senses.frames), np.int64)
-        stacks[order] = order[np.maximum(places[:, None] + np.arange(1 - self.senses.frames, 1), began[:, None])]
+        stacks = np.empty((len(order), self.preprocessor.frames), np.int64)
+        stacks[order] = order[np.maximum(places[:, None] + np.arange(1 - self.preprocessor.frames, 1), began[:, None])]
         return stacks

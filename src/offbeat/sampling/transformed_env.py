@@ -5,45 +5,45 @@ from collections.abc import Callable
 import numpy as np
 
 from offbeat.envs.layout import Leaves
-from offbeat.envs.masks import MASK_PLACES, MaskReader, first_dead_end, gives_masks, mask_reader
-from offbeat.envs.stepping import Envs, Step, Unusable
+from offbeat.envs.masks import MASK_PLACES, MaskReader, first_row_without_legal_action, mask_reader, provides_masks
+from offbeat.envs.stepping import InvalidEnvValue, VecEnv, VecStep
 from offbeat.errors import InputError
 from offbeat.policies.spec import PolicySpec
 
-DEAD_END = "the action mask leaves no legal action"
+NO_LEGAL_ACTION = "the action mask leaves no legal action"
 
 
-def masks_for(player: object, envs: Envs, env_name: str) -> MaskReader | None:
+def masks_for(player: object, envs: VecEnv, env_name: str) -> MaskReader | None:
     """The reader of the masks that a policy, or its spec, obeys in environments that have just been reset."""
-    if getattr(player, "needs_masks", False) and not gives_masks(envs):
+    if getattr(player, "needs_masks", False) and not provides_masks(envs):
         raise InputError(f"The policy was trained with action masks, but {env_name} gives none in {MASK_PLACES}.")
     return mask_reader(envs, env_name) if getattr(player, "obeys_masks", True) else None
 
 
-class Scene:
+class TransformedEnv:
     """`seen` and `masks` are what to act on next, and `first` flags the episodes that begin there.
 
     `masks` has no rows until the environment first gives one.
     """
 
-    def __init__(self, envs: Envs, spec: PolicySpec, env_name: str) -> None:
-        self._envs, self._senses = envs, spec.senses
-        self._has_float_images = any(own.leaf.dtype.kind == "f" for own in spec.senses.pictures)
+    def __init__(self, envs: VecEnv, spec: PolicySpec, env_name: str) -> None:
+        self._envs, self._senses = envs, spec.preprocessor
+        self._has_float_images = any(own.leaf.dtype.kind == "f" for own in spec.preprocessor.image_fields)
         obs = envs.reset()
         self._read_masks = masks_for(spec, envs, env_name)
         self.first, self.masks = np.ones(envs.count, bool), np.empty((0, 0), bool)
         self._arrive(obs, None)
-        self.step: Callable[[Leaves], Step] = self._step
+        self.step: Callable[[Leaves], VecStep] = self._step
         """Its observations are what is seen. Where nothing else is needed, it keeps only `masks` up to date."""
-        if spec.senses.is_identity and not spec.memory:
+        if spec.preprocessor.is_identity and not spec.memory:
             self.step = envs.step if self._read_masks is None else self._step_with_masks
 
-    def _step_with_masks(self, actions: Leaves) -> Step:
+    def _step_with_masks(self, actions: Leaves) -> VecStep:
         step = self._envs.step(actions)
         self._update_masks(step.obs)
         return step
 
-    def _step(self, actions: Leaves) -> Step:
+    def _step(self, actions: Leaves) -> VecStep:
         step, earlier = self._envs.step(actions), self.seen
         self.first = np.zeros(self._envs.count, bool)
         self.first[[*step.idle, *(ending.env for ending in step.endings)]] = True
@@ -64,11 +64,11 @@ class Scene:
         masks = None if self._read_masks is None else self._read_masks(obs)
         if masks is not None:
             self.masks = masks
-            if (env := first_dead_end(self._envs.action_layout, masks)) is not None:
-                raise Unusable(env, DEAD_END)
+            if (env := first_row_without_legal_action(self._envs.action_layout, masks)) is not None:
+                raise InvalidEnvValue(env, NO_LEGAL_ACTION)
 
     def _see(self, obs: Leaves, earlier: Leaves | None, first: np.ndarray, first_env: int = 0) -> Leaves:
         # Bytes cannot hold a NaN, so it would be lost.
-        if self._has_float_images and (fault := self._envs.obs_layout.first_fault(obs)):
-            raise Unusable(first_env + fault[0], fault[1])
+        if self._has_float_images and (fault := self._envs.obs_layout.first_invalid(obs)):
+            raise InvalidEnvValue(first_env + fault[0], fault[1])
         return self._senses.see(obs, earlier, first)

@@ -35,7 +35,7 @@ class Past:
         self.mask = self.mask[rows]
 
 
-class Halves:
+class CausalLM:
     def __init__(self, network: Any) -> None:
         self.network, self.device = network, network.device
         self._head = network.get_output_embeddings()

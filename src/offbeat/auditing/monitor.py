@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from offbeat.auditing.logbook import MismatchLog, paired_of
+from offbeat.auditing.mismatch_log import MismatchLog, paired_of
 from offbeat.errors import RunError, notify
 from offbeat.mismatch import diagnostics
 from offbeat.mismatch.causes import BUGS, Verdict, diagnose
@@ -17,7 +17,7 @@ WINDOWS_TO_STOP = 3
 RECENT_WINDOWS = 10
 
 
-class Watchdog:
+class MismatchMonitor:
     """`saved` is what `flush` returned at the checkpoint of `steps`."""
 
     def __init__(self, folder: Path, saved: Mapping[str, int] | Sequence[str | None] | None, steps: int) -> None:
@@ -36,7 +36,7 @@ class Watchdog:
             self._judge_window()
         return self._log.add(logp_train, logp_sampler, step)
 
-    def sound_alarm(self, *, stops: bool) -> None:
+    def report_bug(self, *, stops: bool) -> None:
         """If the last step made the third recent window with one bug. The count then starts again."""
         verdict, self._alarm = self._alarm, None
         if verdict is None:

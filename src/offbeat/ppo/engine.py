@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from offbeat.policies.inputs import Inputs
+from offbeat.policies.inputs import NetworkInputs
 from offbeat.policies.spec import Network
 from offbeat.storage import Tensors
 
@@ -47,7 +47,7 @@ class Reference:
 class Demonstrations:
     """Rows to imitate. Each epoch deals them out, in order, over its minibatches."""
 
-    inputs: Inputs
+    inputs: NetworkInputs
     actions: np.ndarray
     weights: np.ndarray
     masks: np.ndarray | None = None
@@ -57,7 +57,7 @@ class Demonstrations:
 class Batch:
     """n transitions, as float32."""
 
-    inputs: Inputs
+    inputs: NetworkInputs
     actions: np.ndarray
     logp_train: np.ndarray
     advantages: np.ndarray
@@ -98,7 +98,7 @@ class Stats(NamedTuple):
 
 
 class Engine(Protocol):
-    def embed(self, inputs: Inputs) -> np.ndarray: ...
+    def embed(self, inputs: NetworkInputs) -> np.ndarray: ...
     def outputs(self, network: Network, embedding: np.ndarray) -> np.ndarray: ...
     def update(self, batch: Batch, plan: Plan) -> Stats: ...
 

@@ -9,29 +9,29 @@ from typing import Protocol
 import numpy as np
 
 from offbeat.envs.layout import Layout, Leaves
-from offbeat.envs.masks import first_dead_end
-from offbeat.envs.sources import EnvSource, open_envs
-from offbeat.envs.stepping import Envs, Step, Unusable
+from offbeat.envs.masks import first_row_without_legal_action
+from offbeat.envs.sources import EnvSource, make_vec_env
+from offbeat.envs.stepping import InvalidEnvValue, VecEnv, VecStep
 from offbeat.errors import RunError, notify
 from offbeat.intervals import margin95
-from offbeat.policies.policy import Play, Policy
-from offbeat.sampling.scene import DEAD_END, masks_for
+from offbeat.policies.policy import BatchActor, Policy
+from offbeat.sampling.transformed_env import NO_LEGAL_ACTION, masks_for
 from offbeat.seeds import seeded_globals
 
 # An episode this long, with no limit given, is taken for one that never ends.
 LONGEST_UNBOUNDED_EPISODE = 200_000
 
 
-class Player(Protocol):
-    def playing(self, obs: Layout, action: Layout, env_name: str, deterministic: bool) -> Play:
+class ActingPolicy(Protocol):
+    def batch_actor(self, obs: Layout, action: Layout, env_name: str, deterministic: bool) -> BatchActor:
         """Raises InputError if it cannot act in these spaces."""
 
 
 class Observer(Protocol):
-    def acting(self, envs: Envs, obs: Leaves, actions: Leaves, masks: np.ndarray | None, counts: np.ndarray) -> None:
+    def acting(self, envs: VecEnv, obs: Leaves, actions: Leaves, masks: np.ndarray | None, counts: np.ndarray) -> None:
         """Before each step. `counts` flags the environments whose current episode is one of those asked for."""
 
-    def stepped(self, step: Step) -> None: ...
+    def stepped(self, step: VecStep) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -46,21 +46,21 @@ class Evaluation:
     returns: tuple[float, ...]
 
 
-def score(
-    player: Player,
+def evaluate_policy(
+    player: ActingPolicy,
     source: EnvSource,
     episodes: int,
     seed: int,
     *,
     deterministic: bool = True,
-    watch: Callable[[Envs, int], None] | None = None,
+    watch: Callable[[VecEnv, int], None] | None = None,
     observer: Observer | None = None,
 ) -> Evaluation:
     """`watch` is called before each step, with the number of episodes that environment 0 has finished."""
     spec = player.spec if isinstance(player, Policy) else None
     source = replace(source, has_atari_steps=spec is not None and spec.preprocessing.atari)
-    with seeded_globals(seed), contextlib.closing(open_envs(source, 1, seed)) as envs:
-        play = player.playing(envs.obs_layout, envs.action_layout, source.name, deterministic)
+    with seeded_globals(seed), contextlib.closing(make_vec_env(source, 1, seed)) as envs:
+        play = player.batch_actor(envs.obs_layout, envs.action_layout, source.name, deterministic)
         # Each environment plays a fixed share. Taking whichever episodes end first would favour short ones.
         shares = np.array([len(range(env, episodes, envs.count)) for env in range(envs.count)])
         played, returns, lengths = np.zeros_like(shares), np.zeros(envs.count), np.zeros_like(shares)
@@ -68,11 +68,11 @@ def score(
         obs = envs.reset()
         read_masks = masks_for(spec or player, envs, source.name)
         while len(results) < episodes:
-            if fault := envs.obs_layout.first_fault(obs):
+            if fault := envs.obs_layout.first_invalid(obs):
                 raise _unusable(source, fault[1], lengths[fault[0]])
             masks = None if read_masks is None else read_masks(obs)
-            if masks is not None and (stuck := first_dead_end(envs.action_layout, masks)) is not None:
-                raise _unusable(source, DEAD_END, lengths[stuck])
+            if masks is not None and (stuck := first_row_without_legal_action(envs.action_layout, masks)) is not None:
+                raise _unusable(source, NO_LEGAL_ACTION, lengths[stuck])
             if watch is not None:
                 watch(envs, played[0])
             actions = play(obs, lengths == 0, masks)
@@ -80,7 +80,7 @@ def score(
                 observer.acting(envs, obs, actions, masks, played < shares)
             try:
                 step = envs.step(actions)
-            except Unusable as error:
+            except InvalidEnvValue as error:
                 raise _unusable(source, error.what, lengths[error.env] + 1) from None
             obs = step.obs
             _add_step(step, returns, lengths, source)
@@ -98,10 +98,10 @@ def score(
                     results.append((float(returns[env]), float(lengths[env]), success))
                     played[env] += 1
                 returns[env], lengths[env] = 0, 0
-    return summary(*zip(*results, strict=True))
+    return summarise_episodes(*zip(*results, strict=True))
 
 
-def _add_step(step: Step, returns: np.ndarray, lengths: np.ndarray, source: EnvSource) -> None:
+def _add_step(step: VecStep, returns: np.ndarray, lengths: np.ndarray, source: EnvSource) -> None:
     for env, reward in enumerate(step.rewards.tolist()):
         if env in step.idle:
             continue
@@ -115,7 +115,9 @@ def _unusable(source: EnvSource, what: str, step: int) -> RunError:
     return RunError(f"{source.name} returned an unusable value: {what}, at step {step} of an evaluation episode.")
 
 
-def summary(returns: tuple[float, ...], lengths: tuple[float, ...], successes: tuple[float, ...]) -> Evaluation:
+def summarise_episodes(
+    returns: tuple[float, ...], lengths: tuple[float, ...], successes: tuple[float, ...]
+) -> Evaluation:
     mean, margin = float(np.mean(returns)), float(margin95(returns))
     reported = [success for success in successes if not math.isnan(success)]
     return Evaluation(

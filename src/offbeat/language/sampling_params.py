@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Law:
+class SamplingParams:
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0

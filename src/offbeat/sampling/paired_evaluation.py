@@ -8,14 +8,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from offbeat.envs.guarding import guarded
+from offbeat.envs.guarding import guard_calls
 from offbeat.envs.layout import Leaves
 from offbeat.envs.sources import EnvSource, _make
-from offbeat.envs.stepping import Envs, Step
+from offbeat.envs.stepping import VecEnv, VecStep
 from offbeat.policies.policy import Policy
-from offbeat.sampling.scoring import score
+from offbeat.sampling.evaluation import evaluate_policy
 from offbeat.seeds import seeded_globals
-from offbeat.sentry import Watched
+from offbeat.timeouts import CallGuard
 
 MOST_EPISODES, ENOUGH_EPISODES = 100, 20
 _SHORTEST_CUT_OFF = 1000
@@ -76,11 +76,11 @@ class _Round:
         self.returns, self.is_open = np.zeros(copies), np.ones(copies, bool)
         self.calls, self._limit = 0, limit
 
-    def acting(self, envs: Envs, obs: Leaves, actions: Leaves, masks: np.ndarray | None, counts: np.ndarray) -> None:
+    def acting(self, envs: VecEnv, obs: Leaves, actions: Leaves, masks: np.ndarray | None, counts: np.ndarray) -> None:
         if self.calls >= self._limit:
             raise _OutOfSteps
 
-    def stepped(self, step: Step) -> None:
+    def stepped(self, step: VecStep) -> None:
         self.calls += 1
         self.returns += np.where(self.is_open, step.rewards, 0.0)
         for ending in step.endings:
@@ -95,7 +95,7 @@ def _rounds(policy: Policy, source: EnvSource, copies: int, seed: int, budget: B
             return
         observer = _Round(copies, limit=min(budget.episode, budget.most - calls))
         try:
-            score(policy, source, copies, seed + episodes, observer=observer)
+            evaluate_policy(policy, source, copies, seed + episodes, observer=observer)
         except _OutOfSteps:
             if observer.calls < budget.episode:
                 return
@@ -110,7 +110,7 @@ def _made_once(source: EnvSource, policy: Policy, seed: int) -> Iterator[tuple[E
         yield source, 1
         return
     with contextlib.ExitStack() as stack:
-        watched = stack.enter_context(guarded(source.name, source.timeout))
+        watched = stack.enter_context(guard_calls(source.name, source.timeout))
         env = source.target
         if not source.is_ready:
             with seeded_globals(seed):
@@ -126,7 +126,7 @@ def _made_once(source: EnvSource, policy: Policy, seed: int) -> Iterator[tuple[E
 class _WatchedEnv(gym.Wrapper):
     """Under one timeout for all of its episodes. A process to watch each would cost as much as playing them."""
 
-    def __init__(self, env: gym.Env, name: str, watched: Watched) -> None:
+    def __init__(self, env: gym.Env, name: str, watched: CallGuard) -> None:
         super().__init__(env)
         self.__name__ = name
         self._reset, self._step = watched(env.reset), watched(env.step)

@@ -9,29 +9,31 @@ import numpy as np
 from offbeat.data.demos import episodes, weighting
 from offbeat.data.demos.config import DemoConfig, RowConfig
 from offbeat.data.demos.episodes import TRAIN, UNUSED, VALIDATION
-from offbeat.data.demos.sheet import Faults, Sheet
+from offbeat.data.demos.file_table import BadRows, FileTable
 from offbeat.errors import InputError, notify
 from offbeat.seeds import Stream, generator
 
 
 @dataclass(frozen=True)
-class Partition:
+class DatasetSplit:
     """Of the sound rows of all the sheets."""
 
     weights: np.ndarray
     split: np.ndarray
     episode: np.ndarray
     counts: dict[str, int]
-    account: str
+    summary: str
 
 
-def sound_rows(sheets: Sequence[Sheet], parts: Sequence[np.ndarray]) -> np.ndarray:
+def sound_rows(sheets: Sequence[FileTable], parts: Sequence[np.ndarray]) -> np.ndarray:
     """An array for each sheet, joined, less the bad rows."""
     kept = [part[~sheet.is_bad] if sheet.is_bad.any() else part for sheet, part in zip(sheets, parts, strict=True)]
     return kept[0] if len(kept) == 1 else np.concatenate(kept)
 
 
-def partition_of(sheets: list[Sheet], marks: list[episodes.Marks], config: RowConfig, faults: Faults) -> Partition:
+def split_and_weight(
+    sheets: list[FileTable], marks: list[episodes.Marks], config: RowConfig, faults: BadRows
+) -> DatasetSplit:
     """Once every bad row has been rejected."""
     sound, numbering = partial(sound_rows, sheets), dict[str, int]()
     level = sound([episodes.levels_of(sheet, numbering) for sheet in sheets])
@@ -49,15 +51,15 @@ def partition_of(sheets: list[Sheet], marks: list[episodes.Marks], config: RowCo
     counts |= {f"{name}_rows": int((split == code).sum()) for code, name in enumerate(("train", "validation", "test"))}
     if faults.dropped:
         notify(f"Dropped {faults.dropped:,} bad row{'s' * (faults.dropped > 1)}. The first: {faults.first}")
-    account = (
+    summary = (
         f"{counts['train_rows']:,} rows to train on and {counts['validation_rows']:,} to validate on ({how}). "
         f"Weights: {config.weights}."
     )
     weights = _weights(replace(joined, split=split), level, config)
-    return Partition(weights, split, joined.episode, counts | {"dropped_rows": faults.dropped}, account)
+    return DatasetSplit(weights, split, joined.episode, counts | {"dropped_rows": faults.dropped}, summary)
 
 
-def _require_returns(sheets: list[Sheet], *, can_name_reward: bool) -> None:
+def _require_returns(sheets: list[FileTable], *, can_name_reward: bool) -> None:
     for sheet in sheets:
         if not sheet.notes("reward") or not (episodes.has_episodes(sheet) or len(sheets) > 1):
             lacking = "an `episode` column or end flags" if sheet.notes("reward") else "a `reward` column"

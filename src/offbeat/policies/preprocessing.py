@@ -28,7 +28,7 @@ class Preprocessing:
 
 
 @dataclass(frozen=True, eq=False)
-class Picture:
+class ImageField:
     """An image leaf, and how it is shrunk."""
 
     leaf: Leaf
@@ -63,23 +63,25 @@ class Picture:
         return result
 
 
-class Senses:
+class ObsPreprocessor:
     def __init__(self, obs: Layout, preprocessing: Preprocessing) -> None:
         self.obs, self.frames = obs, preprocessing.frames
         is_picture = [preprocessing.images and is_image(leaf) for leaf in obs.leaves]
         self.order = sorted(range(len(obs.leaves)), key=is_picture.__getitem__)
         """For each leaf that is seen, its place in the observation."""
         leaves = [obs.leaves[index] for index in self.order]
-        self.pictures = [_picture(leaf, preprocessing) for leaf in itertools.compress(obs.leaves, is_picture)]
-        self.is_identity = self.frames == 1 and not self.pictures
-        self.vectors = _stacked_layout(obs, leaves[: len(leaves) - len(self.pictures)], self.frames)
-        images = (replace(own.leaf, shape=(self.frames, *own.shape), dtype=np.dtype(np.uint8)) for own in self.pictures)
+        self.image_fields = [_picture(leaf, preprocessing) for leaf in itertools.compress(obs.leaves, is_picture)]
+        self.is_identity = self.frames == 1 and not self.image_fields
+        self.vectors = _stacked_layout(obs, leaves[: len(leaves) - len(self.image_fields)], self.frames)
+        images = (
+            replace(own.leaf, shape=(self.frames, *own.shape), dtype=np.dtype(np.uint8)) for own in self.image_fields
+        )
         self.seen = replace(obs, leaves=(*self.vectors.leaves, *images))
 
     def frames_of(self, obs: Leaves) -> Leaves:
         """n observations, in the order and the form in which each of their frames is seen."""
         leaves, vectors = [obs[index] for index in self.order], len(self.vectors.leaves)
-        return [*leaves[:vectors], *map(Picture.shrunk, self.pictures, leaves[vectors:])]
+        return [*leaves[:vectors], *map(ImageField.shrunk, self.image_fields, leaves[vectors:])]
 
     def see(self, obs: Leaves, earlier: Leaves | None, first: np.ndarray) -> Leaves:
         """`earlier` is what was seen a step ago. An episode's `first` observation stands in for those before it."""
@@ -104,10 +106,10 @@ class Senses:
         return tuple(seen[len(self.vectors.leaves) :])
 
 
-def _picture(leaf: Leaf, preprocessing: Preprocessing) -> Picture:
+def _picture(leaf: Leaf, preprocessing: Preprocessing) -> ImageField:
     height, width, channels = image_shape(leaf)
     sides = (min(side, preprocessing.image_size or side) for side in (height, width))
-    return Picture(leaf, (*sides, 1 if preprocessing.atari and channels == 3 else channels))
+    return ImageField(leaf, (*sides, 1 if preprocessing.atari and channels == 3 else channels))
 
 
 def _areas(new: int, old: int) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 from offbeat.dreamer.scaling import Scaling
 from offbeat.envs.images import image_shape, is_channel_first, is_image
 from offbeat.envs.layout import Layout, Leaves
-from offbeat.policies.senses import Picture
+from offbeat.policies.preprocessing import ImageField
 
 IMAGE_SIZES = (16, 32, 64)
 
@@ -22,7 +22,7 @@ class Sensed(NamedTuple):
     """(..., side, side, channels) bytes."""
 
 
-class Senses:
+class ObsPreprocessor:
     def __init__(self, layout: Layout, largest_side: int) -> None:
         self.layout = layout
         self.images = [index for index, leaf in enumerate(layout.leaves) if is_image(leaf)]
@@ -32,7 +32,7 @@ class Senses:
         longest = max((max(shape[:2]) for shape in shapes), default=0)
         self.side = min([largest_side, *(side for side in IMAGE_SIZES if side >= longest)]) if shapes else 0
         self._pictures = {
-            index: Picture(layout.leaves[index], (self.side, self.side, shape[2]))
+            index: ImageField(layout.leaves[index], (self.side, self.side, shape[2]))
             for index, shape in zip(self.images, shapes, strict=True)
         }
         self.channels = sum(shape[2] for shape in shapes)

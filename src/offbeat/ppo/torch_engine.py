@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offbeat.policies.inputs import Inputs
-from offbeat.policies.modules import ActorCritic, Distribution, threads_for, usable_device
+from offbeat.policies.inputs import NetworkInputs
+from offbeat.policies.modules import ActorCritic, Distribution, limit_threads, usable_device
 from offbeat.policies.spec import ADAM_BETAS, ADAM_EPSILON, NETWORKS, Network, PolicySpec
-from offbeat.policies.trunk import embedded
-from offbeat.ppo.contract import (
+from offbeat.policies.trunk import embed_in_batches
+from offbeat.ppo.engine import (
     ACTOR_STATS,
     LOG_RATIO_LIMIT,
     Batch,
@@ -51,13 +51,13 @@ class TorchEngine:
         # The limit also holds for a trunk that acts in this process. The work of convolutions, or of the user's
         # encoder, is far more than their parameters tell.
         self._thread_limit = contextlib.ExitStack()
-        if not (spec.senses.pictures or spec.encoder_width):
+        if not (spec.preprocessor.image_fields or spec.encoder_width):
             parameters = sum(parameter.numel() for parameter in self._model.parameters())
-            self._thread_limit.enter_context(threads_for(parameters * minibatch_size))
+            self._thread_limit.enter_context(limit_threads(parameters * minibatch_size))
 
-    def embed(self, inputs: Inputs) -> np.ndarray:
+    def embed(self, inputs: NetworkInputs) -> np.ndarray:
         trunk = self._model.actor.trunk
-        return inputs.features if trunk is None else embedded(trunk, inputs, self._device)
+        return inputs.features if trunk is None else embed_in_batches(trunk, inputs, self._device)
 
     @torch.no_grad()
     def outputs(self, network: Network, embedding: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from offbeat.envs.layout import Layout, Leaf
 from offbeat.envs.masks import MASK_PLACES
 from offbeat.errors import InputError, notify
 from offbeat.policies.config import NetworkConfig
-from offbeat.policies.senses import Preprocessing
+from offbeat.policies.preprocessing import Preprocessing
 from offbeat.policies.spec import PolicySpec
 
 Config = TypeVar("Config", bound=NetworkConfig)
@@ -61,7 +61,7 @@ def with_masks(spec: PolicySpec, config: NetworkConfig, has_masks: bool, where: 
     return replace(spec, obeys_masks=config.masks is not False, uses_masks=has_masks, has_late_masks=False)
 
 
-def with_own_encoder(spec: PolicySpec, encoder: Any, seed: int) -> PolicySpec:
+def with_custom_encoder(spec: PolicySpec, encoder: Any, seed: int) -> PolicySpec:
     if encoder is None:
         return spec
     from offbeat.policies.encoders import with_encoder
@@ -69,7 +69,7 @@ def with_own_encoder(spec: PolicySpec, encoder: Any, seed: int) -> PolicySpec:
     return with_encoder(spec, encoder, seed)
 
 
-def settings_of(spec: PolicySpec) -> dict[str, Any]:
+def network_settings(spec: PolicySpec) -> dict[str, Any]:
     """Those that a policy's weights fix."""
     own = {"hidden": spec.hidden, "activation": spec.activation, **vars(spec.preprocessing)}
     return own | ({"memory": "gru", "memory_size": spec.memory} if spec.memory else {"memory": "none"})
@@ -78,4 +78,4 @@ def settings_of(spec: PolicySpec) -> dict[str, Any]:
 def resolved_by(config: Config, spec: PolicySpec, sequence_length: int) -> Config:
     length = (config.sequence_length or sequence_length) if spec.memory else config.sequence_length
     masks = True if spec.needs_masks else config.masks  # left open where one could still turn up
-    return replace(config, **settings_of(spec), masks=masks, sequence_length=length)
+    return replace(config, **network_settings(spec), masks=masks, sequence_length=length)

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from offbeat.data.blocks import AmbiguousNumber, Block, canonical
-from offbeat.data.demos.formats import Source
+from offbeat.data.blocks import AmbiguousNumber, Block, canonical_name
+from offbeat.data.demos.formats import DataSource
 from offbeat.data.demos.limit import check_size
 from offbeat.data.demos.roles import Roles
 from offbeat.data.demos.vocabulary import follows_the_action, has_role
@@ -25,7 +25,7 @@ _LARGEST_FLOAT32 = np.float64(np.finfo(np.float32).max)
 
 
 @dataclass
-class Faults:
+class BadRows:
     """Refuses the first bad row, or counts them all if they are to be dropped."""
 
     drops: bool
@@ -39,15 +39,15 @@ class Faults:
 
 
 @dataclass(frozen=True)
-class Sheet:
-    source: Source
+class FileTable:
+    source: DataSource
     roles: Roles
     columns: dict[str, np.ndarray]
     """Numbers, with a row first. For episode, level and split, indices into `labels`."""
     labels: dict[str, list[str]]
     origins: list[Block]
     """Each block's places, without its cells."""
-    faults: Faults
+    faults: BadRows
     is_bad: np.ndarray = field(repr=False)
     has_float_actions: bool = False
     """Whether they are written as 14.0 rather than as 14."""
@@ -76,9 +76,9 @@ class Sheet:
             self.is_bad[rows] = True
 
 
-def read_sheet(
-    source: Source, assign: Callable[[Block], Roles], faults: Faults, is_needed: Callable[[str], bool] = has_role
-) -> Sheet:
+def read_file_table(
+    source: DataSource, assign: Callable[[Block], Roles], faults: BadRows, is_needed: Callable[[str], bool] = has_role
+) -> FileTable:
     """`is_needed` says whether a field would have been used, had the first rows had it."""
     blocks = map(unnested, source.blocks)
     first = next(blocks, None)
@@ -119,7 +119,7 @@ def read_sheet(
     labels = {name: list(numbering) for name, numbering in numberings.items()}
     is_bad = np.zeros(sum(map(len, origins)), bool)
     has_float_actions = any(_is_written_as_float(first.columns[name][:1]) for name in roles.action)
-    sheet = Sheet(source, roles, columns, labels, origins, faults, is_bad, has_float_actions)
+    sheet = FileTable(source, roles, columns, labels, origins, faults, is_bad, has_float_actions)
     for name in columns:
         _reject_holes(sheet, name)
     return sheet
@@ -137,7 +137,7 @@ def _joined(pieces: list[np.ndarray]) -> np.ndarray:
     return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
 
-def _reject_holes(sheet: Sheet, name: str) -> None:
+def _reject_holes(sheet: FileTable, name: str) -> None:
     values, column = sheet.columns[name], f"column {sheet.spelled(name)!r}"
     if name in sheet.labels:
         sheet.reject(np.array([not label for label in sheet.labels[name]])[values], lambda _: f"{column} is empty.")
@@ -163,7 +163,7 @@ def unnested(block: Block) -> Block:
             raise too_deep(block.file)
         objects = [cell if isinstance(cell, dict) else {} for cell in cells]
         # An `info` may have other keys in every row.
-        is_unread = follows_the_action(canonical(spelling), ())
+        is_unread = follows_the_action(canonical_name(spelling), ())
         keys = sample if is_unread else dict.fromkeys(itertools.chain.from_iterable(objects))
         check_columns(len(columns) + len(keys), block.file)
         for key in keys:
@@ -173,7 +173,7 @@ def unnested(block: Block) -> Block:
         return block
     for name, cells in block.columns.items():
         for spelling, inner in spread(block.spelled(name), cells, 0):
-            columns[canonical(spelling)], spellings[canonical(spelling)] = inner, spelling
+            columns[canonical_name(spelling)], spellings[canonical_name(spelling)] = inner, spelling
     return replace(block, columns=columns, spellings=spellings)
 
 
@@ -202,7 +202,7 @@ def usual_shape(block: Block, name: str) -> tuple[int, ...]:
     return shapes.most_common(1)[0][0] if shapes else ()
 
 
-def _numbers(block: Block, name: str, shape: tuple[int, ...], faults: Faults, *, is_observed: bool) -> np.ndarray:
+def _numbers(block: Block, name: str, shape: tuple[int, ...], faults: BadRows, *, is_observed: bool) -> np.ndarray:
     """(rows, *shape). Where bad rows are dropped, theirs are NaN."""
     try:
         return _parsed(block, name, shape)

@@ -30,13 +30,13 @@ class _Overdue(BaseException):
     """No Exception, which the user's code might catch and carry on from."""
 
 
-class Watched(Protocol):
+class CallGuard(Protocol):
     def __call__(self, function: Function, /) -> Function:
         """The same function, with a limit on each call."""
 
 
 @contextlib.contextmanager
-def sentry(name: str, seconds: float) -> Iterator[Watched]:
+def call_timeout(name: str, seconds: float) -> Iterator[CallGuard]:
     """A call that takes over `seconds` raises RunError. There is no limit at 0, or where no signal can be received."""
     import subprocess  # here, so that the watching process starts sooner
     import tempfile

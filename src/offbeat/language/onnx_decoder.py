@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from offbeat.language.forward import Ids
+from offbeat.language.causal_lm import Ids
 from offbeat.language.linear import adapter_of, base_of, linear_layers
 from offbeat.language.products import Quantisation, times
 from offbeat.language.runtime import OWN_OPERATORS, Graph
@@ -39,7 +39,7 @@ def can_be_fused(network: Any) -> bool:
 
 
 @dataclass
-class Past:
+class KVCache:
     """Each row's tokens start at 0, and its padding comes last."""
 
     caches: list[np.ndarray]
@@ -53,7 +53,7 @@ class Past:
         self.lengths = self.lengths[rows.numpy()]
 
 
-class Fused:
+class OnnxDecoder:
     """Adapters are inputs of the graph, so new ones need no packing."""
 
     device = torch.device("cpu")
@@ -78,19 +78,19 @@ class Fused:
             self._adapters[f"down{number}"] = torch.cat(downs, dim=1).contiguous().numpy()
             self._adapters[f"up{number}"] = torch.block_diag(*ups).contiguous().numpy()
 
-    def first_logits(self, prompts: Sequence[Ids]) -> tuple[Tensor, Past]:
+    def first_logits(self, prompts: Sequence[Ids]) -> tuple[Tensor, KVCache]:
         lengths, attention = np.array([len(own) for own in prompts], np.int32), self._body.layers[0].self_attn
         ids = np.zeros((len(prompts), lengths.max()), np.int64)
         ids[np.arange(ids.shape[1]) < lengths[:, None]] = np.concatenate(prompts)
         empty = np.zeros((len(prompts), attention.config.num_key_value_heads, 0, attention.head_dim), np.float32)
-        past = Past([empty] * len(self._caches), lengths)
+        past = KVCache([empty] * len(self._caches), lengths)
         return self._run(past, ids, np.arange(len(ids)) * ids.shape[1] + lengths - 1), past
 
-    def next_logits(self, past: Past, tokens: Tensor) -> Tensor:
+    def next_logits(self, past: KVCache, tokens: Tensor) -> Tensor:
         past.lengths += 1
         return self._run(past, tokens.numpy()[:, None], np.arange(len(tokens)))
 
-    def _make_room(self, past: Past) -> None:
+    def _make_room(self, past: KVCache) -> None:
         """A little at a time, since most completions end long before their limit."""
         (_, _, had, width), capacity = past.caches[0].shape, int(past.lengths.max()) + _ROOM
         for index, own in enumerate(past.caches):
@@ -98,7 +98,7 @@ class Fused:
         doubled = self._body.rotary_emb(torch.zeros(1), torch.arange(capacity)[None])
         past.angles["cos"], past.angles["sin"] = (own[0, :, : width // 2].numpy().copy() for own in doubled)
 
-    def _run(self, past: Past, ids: np.ndarray, last: np.ndarray) -> Tensor:
+    def _run(self, past: KVCache, ids: np.ndarray, last: np.ndarray) -> Tensor:
         if past.lengths.max() > past.caches[0].shape[2]:
             self._make_room(past)
         embedding = self._body.embed_tokens.weight.detach().numpy()

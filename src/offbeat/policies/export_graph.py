@@ -17,13 +17,13 @@ from offbeat.policies.actions import bounds, centre_and_radius
 from offbeat.policies.modules import ActorCritic
 from offbeat.policies.normaliser import FEATURE_CLIP
 from offbeat.policies.policy import Policy
-from offbeat.policies.senses import LUMINANCE, Picture
+from offbeat.policies.preprocessing import LUMINANCE, ImageField
 from offbeat.policies.spec import PolicySpec
 
 MASK, FIRST, MEMORY, VALID = "mask", "first", "state.memory", "valid"
 
 
-class Graph(nn.Module):
+class ExportGraph(nn.Module):
     """`examples` has an array for each of its inputs, by name and in order, and `outputs` the names of its results."""
 
     def __init__(self, policy: Policy, rows: int) -> None:
@@ -31,25 +31,29 @@ class Graph(nn.Module):
         spec = self._spec = policy.spec
         self._normaliser, self.actor = policy.normaliser, ActorCritic(spec, policy.weights).actor
         self._obs_names = _names(spec.obs, "obs")
-        stacked = spec.senses.order if spec.senses.frames > 1 else []
+        stacked = spec.preprocessor.order if spec.preprocessor.frames > 1 else []
         self._stack_names = [f"state.{self._obs_names[index]}" for index in stacked]
         self.examples = dict(zip(self._obs_names, spec.obs.zeros(rows), strict=True))
         self._mask_leaves = mask_leaves(spec.obs, spec.action) if spec.uses_masks else []
         self._bit_form = bit_form(spec.action) if self._mask_leaves and can_free_bits(spec.obs, spec.action) else None
         if spec.uses_masks and not self._mask_leaves:
             self.examples[MASK] = np.ones((rows, spec.action.options), bool)
-        state = dict(zip(self._stack_names, spec.senses.seen.zeros(rows), strict=False))
+        state = dict(zip(self._stack_names, spec.preprocessor.seen.zeros(rows), strict=False))
         state |= {MEMORY: np.zeros((rows, spec.memory), np.float32)} if spec.memory else {}
         self.examples |= {FIRST: np.ones(rows, bool), **state} if state else {}
         self.outputs = [*_names(spec.action, "action"), *(f"next_{name}" for name in state), VALID]
         # Only so that torch, which traces what follows, meets no lazy attribute.
-        _ = spec.action.width, spec.senses.vectors.width, [(own.scalers, own.gain) for own in spec.senses.pictures]
+        _ = (
+            spec.action.width,
+            spec.preprocessor.vectors.width,
+            [(own.scalers, own.gain) for own in spec.preprocessor.image_fields],
+        )
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         spec, given = self._spec, dict(zip(self.examples, inputs, strict=True))
-        obs, vectors = [given[name] for name in self._obs_names], len(spec.senses.vectors.leaves)
-        frames = [obs[index] for index in spec.senses.order]
-        frames[vectors:] = map(_shrunk, spec.senses.pictures, frames[vectors:])
+        obs, vectors = [given[name] for name in self._obs_names], len(spec.preprocessor.vectors.leaves)
+        frames = [obs[index] for index in spec.preprocessor.order]
+        frames[vectors:] = map(_shrunk, spec.preprocessor.image_fields, frames[vectors:])
         seen = [frame[:, None] for frame in frames]
         for index, name in enumerate(self._stack_names):
             seen[index] = _pushed(given[name], seen[index], given[FIRST])
@@ -74,7 +78,7 @@ class Graph(nn.Module):
 
     def _features(self, seen: Sequence[Tensor], rows: int) -> Tensor:
         continuous, one_hot = [], []
-        for leaf, values in zip(self._spec.senses.vectors.leaves, seen, strict=True):
+        for leaf, values in zip(self._spec.preprocessor.vectors.leaves, seen, strict=True):
             flat = values.flatten(1)
             if leaf.is_continuous:
                 continuous.append(self._standardised(flat, leaf.columns))
@@ -92,7 +96,7 @@ class Graph(nn.Module):
         return ((flat.double() - mean) * scale).float().clamp(-FEATURE_CLIP, FEATURE_CLIP)
 
 
-def _shrunk(picture: Picture, values: Tensor) -> Tensor:
+def _shrunk(picture: ImageField, values: Tensor) -> Tensor:
     x = values.float()
     x = x[:, None] if x.ndim == 3 else x if is_channel_first(picture.leaf) else x.permute(0, 3, 1, 2)
     if picture.turns_grey:

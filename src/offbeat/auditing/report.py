@@ -10,8 +10,8 @@ from markupsafe import Markup
 from offbeat.auditing.result import Audit
 from offbeat.mismatch.diagnostics import Bin
 from offbeat.pages.charts import Line, line_chart
-from offbeat.pages.markup import Finding, document, finding_list, grid, readable, section, table, tag
-from offbeat.pages.plain import plain_table, printable
+from offbeat.pages.markup import Finding, document, finding_list, format_number, grid, section, table, tag
+from offbeat.pages.terminal import escape_controls, terminal_table
 
 Table = tuple[str, list[str], list[list[str]]]
 
@@ -29,18 +29,18 @@ _MEASURES = {
 _MOST_ROWS_IN_A_TERMINAL = 12
 
 
-def as_text(audit: Audit) -> str:
+def format_audit(audit: Audit) -> str:
     """The verdict comes last, where it stays on the screen."""
-    parts = [printable(_caption(audit))]
+    parts = [escape_controls(_caption(audit))]
     for title, header, rows in (_estimates(audit), *_breakdowns(audit), _corrections(audit), _worst(audit)):
         stride = math.ceil(len(rows) / _MOST_ROWS_IN_A_TERMINAL)
         title += f" (one row in {stride})" if stride > 1 else ""
-        parts.append(f"{title}\n{plain_table(header, rows[::-stride][::-1])}")
+        parts.append(f"{title}\n{terminal_table(header, rows[::-stride][::-1])}")
     verdict = [f"Cause: {audit.cause}. {audit.summary}", *(f"Evidence: {line}" for line in audit.evidence)]
     lines = [textwrap.fill(line, 100, subsequent_indent="  ") for line in (*verdict, f"Remedy: {audit.remedy}")]
     parts.append(
         "\n".join(
-            [*lines, *_trainer_settings(audit), *([printable(f"Report: {audit.report}")] if audit.report else [])]
+            [*lines, *_trainer_settings(audit), *([escape_controls(f"Report: {audit.report}")] if audit.report else [])]
         )
     )
     return "\n\n".join(parts)
@@ -94,8 +94,8 @@ def _estimates(audit: Audit) -> Table:
     rows = []
     for name, label in _MEASURES.items():
         estimate = audit.estimates[name]
-        interval = "n/a" if estimate.ci95 is None else " to ".join(map(readable, estimate.ci95))
-        rows.append([label, readable(estimate.value), interval])
+        interval = "n/a" if estimate.ci95 is None else " to ".join(map(format_number, estimate.ci95))
+        rows.append([label, format_number(estimate.value), interval])
     return "Size of the gap", ["Measure", "Estimate", "95% interval over sequences"], rows
 
 
@@ -136,8 +136,8 @@ def _worst(audit: Audit) -> Table:
             str(own.tokens),
             f"{own.rms_gap:.3g}",
             str(own.position),
-            readable(own.logp_train),
-            readable(own.logp_sampler),
+            format_number(own.logp_train),
+            format_number(own.logp_sampler),
             own.text,
         ]
         for own in audit.worst

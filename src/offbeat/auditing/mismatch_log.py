@@ -9,15 +9,17 @@ import orjson
 from offbeat import storage
 from offbeat.auditing import fields
 from offbeat.mismatch import diagnostics
-from offbeat.mismatch.paired import Paired
+from offbeat.mismatch.paired import PairedLogprobs
 
 MOST_TOKENS_KEPT_A_STEP, MOST_ACTIONS_KEPT_A_STEP = 4096, 256
 _LOGGED = ("k1", "k3", "mean_weight", "token_ess", "sequence_ess")
 
 
-def paired_of(logp_train: Sequence[np.ndarray], logp_sampler: Sequence[np.ndarray], is_control: bool = False) -> Paired:
+def paired_of(
+    logp_train: Sequence[np.ndarray], logp_sampler: Sequence[np.ndarray], is_control: bool = False
+) -> PairedLogprobs:
     train, sampler = (np.concatenate(side, dtype=np.float64) for side in (logp_train, logp_sampler))
-    return Paired(train, sampler, np.array([len(own) for own in logp_train]), is_control=is_control)
+    return PairedLogprobs(train, sampler, np.array([len(own) for own in logp_train]), is_control=is_control)
 
 
 class MismatchLog:

@@ -11,15 +11,15 @@ import numpy as np
 
 from offbeat import storage
 from offbeat.data.demos.episodes import TRAIN
-from offbeat.data.demos.reading import Demos
-from offbeat.data.demos.seeing import Sight
+from offbeat.data.demos.frame_stack import FrameStackView
+from offbeat.data.demos.reading import OfflineDataset
 from offbeat.policies import heads
 from offbeat.policies.actions import ActionMap
-from offbeat.policies.inputs import Inputs
-from offbeat.policies.policy import Policy, embedder, inputs_of, mlp_outputs
+from offbeat.policies.inputs import NetworkInputs
+from offbeat.policies.policy import Policy, make_embedder, mlp_outputs, network_inputs
 from offbeat.policies.spec import LOG_STD, PolicySpec, with_logits_scaled
 from offbeat.ppo.config import PPOConfig
-from offbeat.ppo.contract import Batch, Demonstrations, Reference
+from offbeat.ppo.engine import Batch, Demonstrations, Reference
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
 
@@ -29,13 +29,13 @@ DEMONSTRATIONS_A_ROW = 0.25
 
 
 @dataclass(frozen=True)
-class Anchor:
+class ReferencePolicy:
     """What a run that began from a policy is held to."""
 
     actor: Tensors
     mean_actor: Tensors
     demos: Tensors
-    """Their `Inputs`, raw `actions` and any `masks`, or nothing."""
+    """Their `NetworkInputs`, raw `actions` and any `masks`, or nothing."""
     steps: int = 0
     is_softened: bool = False
 
@@ -45,38 +45,38 @@ class Anchor:
         return counters | {prefix + name: values for prefix, part in parts.items() for name, values in part.items()}
 
     @staticmethod
-    def from_tensors(saved: Tensors) -> "Anchor":
-        actor, mean_actor, demos = (storage.under(prefix, saved) for prefix in ("held.", "mean.", "demos."))
-        return Anchor(actor, mean_actor, demos, int(saved["steps"]), bool(saved["is_softened"]))
+    def from_tensors(saved: Tensors) -> "ReferencePolicy":
+        actor, mean_actor, demos = (storage.without_prefix(prefix, saved) for prefix in ("held.", "mean.", "demos."))
+        return ReferencePolicy(actor, mean_actor, demos, int(saved["steps"]), bool(saved["is_softened"]))
 
 
-def anchor_at(start: Policy, demos: Demos | None, config: PPOConfig) -> Anchor:
+def anchor_at(start: Policy, demos: OfflineDataset | None, config: PPOConfig) -> ReferencePolicy:
     """The starting actor, with at least `min_noise` on each Gaussian."""
     actor = {name: values for name, values in start.weights.items() if name.startswith("actor.")}
     if config.min_noise:
         actor[LOG_STD] = np.maximum(actor[LOG_STD], np.float32(np.log(config.min_noise)))
-    return Anchor(actor, actor, {} if demos is None else _drawn(demos, start, config))
+    return ReferencePolicy(actor, actor, {} if demos is None else _drawn(demos, start, config))
 
 
-def _drawn(demos: Demos, start: Policy, config: PPOConfig) -> Tensors:
+def _drawn(demos: OfflineDataset, start: Policy, config: PPOConfig) -> Tensors:
     """Training rows, drawn by their weights. With memory they are pieces, begun in the starting policy's states."""
     spec, rng = start.spec, generator(config.seed, Stream.DEMONSTRATIONS)
-    sight, rows = Sight(demos, spec.senses), demos.rows(TRAIN)
-    row_bytes = sum(image.nbytes for image in sight.images(rows[:1]))
+    stacked_view, rows = FrameStackView(demos, spec.preprocessor), demos.rows(TRAIN)
+    row_bytes = sum(image.nbytes for image in stacked_view.images(rows[:1]))
     count = min(MOST_DEMONSTRATIONS, 4 * len(rows), MOST_BYTES_OF_IMAGES // max(1, row_bytes))
 
-    def inputs_at(rows: np.ndarray) -> Inputs:
-        return inputs_of(spec, start.normaliser, sight.seen(rows))
+    def inputs_at(rows: np.ndarray) -> NetworkInputs:
+        return network_inputs(spec, start.normaliser, stacked_view.seen(rows))
 
     if spec.memory:
         assert config.sequence_length is not None
-        pieces = sight.pieces(config.sequence_length)
-        memory = np.zeros((len(pieces.lengths), spec.memory), np.float32)
-        pieces.recall(start.embed, inputs_at, memory)
-        totals = np.add.reduceat((demos.weights * (demos.split == TRAIN))[pieces.order], pieces.starts, dtype=float)
-        chances = totals / pieces.lengths
-        chosen = rng.choice(len(chances), 1 + int(count / pieces.lengths.mean()), p=chances / chances.sum())
-        inputs, rows = pieces.inputs(chosen, inputs_at, memory), pieces.rows(chosen)
+        chunks = stacked_view.chunks(config.sequence_length)
+        memory = np.zeros((len(chunks.lengths), spec.memory), np.float32)
+        chunks.unroll(start.embed, inputs_at, memory)
+        totals = np.add.reduceat((demos.weights * (demos.split == TRAIN))[chunks.order], chunks.starts, dtype=float)
+        chances = totals / chunks.lengths
+        chosen = rng.choice(len(chances), 1 + int(count / chunks.lengths.mean()), p=chances / chances.sum())
+        inputs, rows = chunks.inputs(chosen, inputs_at, memory), chunks.rows(chosen)
     else:
         chances = demos.weights[rows].astype(np.float64)
         rows = rng.choice(rows, count, p=chances / chances.sum())
@@ -94,14 +94,18 @@ def schedule(config: PPOConfig, steps: int, rows: int) -> tuple[float, float]:
     return min(1.0, (since + rows) / max(1, config.warmup_steps)), max(0.0, 1 - since / max(1, config.hold_steps))
 
 
-def held(batch: Batch, anchor: Anchor, spec: PolicySpec, config: PPOConfig, hold: float, weights: Tensors) -> Batch:
+def held(
+    batch: Batch, anchor: ReferencePolicy, spec: PolicySpec, config: PPOConfig, hold: float, weights: Tensors
+) -> Batch:
     """The batch with its reference distribution and its share of demonstrations. `weights` are the live ones."""
     if hold * config.kl_coef:
-        outputs = mlp_outputs(spec, anchor.actor, "actor", embedder(spec, anchor.actor, config.device)(batch.inputs))
+        outputs = mlp_outputs(
+            spec, anchor.actor, "actor", make_embedder(spec, anchor.actor, config.device)(batch.inputs)
+        )
         batch = replace(batch, reference=Reference(outputs, anchor.actor[LOG_STD], hold * config.kl_coef))
     if hold * config.demo_coef and anchor.demos:
         rng, gaussians = generator(config.seed, Stream.DEMONSTRATIONS, 1 + anchor.steps), spec.action.n_continuous
-        kept = Inputs.from_tensors(anchor.demos)
+        kept = NetworkInputs.from_tensors(anchor.demos)
         count = 1 + int(DEMONSTRATIONS_A_ROW * len(batch.inputs) * (kept.units / len(kept)))
         inputs, rows = kept.take(rng.integers(kept.units, size=count))
         actions = anchor.demos["actions"][rows]
@@ -132,12 +136,12 @@ def softening(
     return factor
 
 
-def softened(anchor: Anchor, spec: PolicySpec, factor: float) -> Anchor:
+def softened(anchor: ReferencePolicy, spec: PolicySpec, factor: float) -> ReferencePolicy:
     actor, mean_actor = (with_logits_scaled(spec, own, factor) for own in (anchor.actor, anchor.mean_actor))
     return replace(anchor, actor=actor, mean_actor=mean_actor, is_softened=True)
 
 
-def advanced(anchor: Anchor, weights: Tensors, rows: int, config: PPOConfig) -> Anchor:
+def advanced(anchor: ReferencePolicy, weights: Tensors, rows: int, config: PPOConfig) -> ReferencePolicy:
     """After an update on `rows` steps that led to `weights`."""
     share = 1 / (config.averaged_updates or 1)
     moved = {name: mean for name, mean in anchor.mean_actor.items() if not np.array_equal(mean, weights[name])}

@@ -16,7 +16,7 @@ RANGE_RATE = 0.01
 RANGE_PERCENTILES = (0.05, 0.95)
 
 
-class Dream(NamedTuple):
+class ImaginedTrajectory(NamedTuple):
     """H steps from each of n states."""
 
     states: Tensor
@@ -31,7 +31,7 @@ class Dream(NamedTuple):
     """(H, n, options): those that the actions were chosen under."""
 
 
-class Judgement(NamedTuple):
+class ImaginationLosses(NamedTuple):
     losses: dict[str, Tensor]
     """Means, and with them what is only logged."""
     first_returns: Tensor
@@ -45,7 +45,7 @@ def dream_starts(length: int, every: int) -> slice:
     return slice((length - 1) % every, None, every)
 
 
-class Behaviour(nn.Module):
+class ActorCritic(nn.Module):
     """Advantages are divided by the range of the returns, but never by less than `least_range`."""
 
     bins: Tensor
@@ -60,7 +60,9 @@ class Behaviour(nn.Module):
         self.register_buffer("return_range", torch.zeros(2))
         self.register_buffer("bins", two_hot_bins(spec.size.bins), persistent=False)
 
-    def judge(self, dream: Dream, trace: float, entropy_coef: float, barrier_coef: float = 0.0) -> Judgement:
+    def judge(
+        self, dream: ImaginedTrajectory, trace: float, entropy_coef: float, barrier_coef: float = 0.0
+    ) -> ImaginationLosses:
         states, logits = dream.states[:-1], self.critic(dream.states)
         with torch.no_grad():
             values = two_hot_mean(logits, self.bins)
@@ -79,7 +81,7 @@ class Behaviour(nn.Module):
             "entropy": entropy.detach(),
             "imagined_return": returns[0],
         }
-        return Judgement({name: rows.mean() for name, rows in losses.items()}, returns[0], return_range)
+        return ImaginationLosses({name: rows.mean() for name, rows in losses.items()}, returns[0], return_range)
 
     def replay_loss(
         self, states: Tensor, rewards: Tensor, discounts: Tensor, traces: Tensor, dreamt: Tensor, every: int

@@ -10,10 +10,10 @@ from threadpoolctl import threadpool_limits
 from offbeat import storage
 from offbeat.policies import heads
 from offbeat.policies.compiled import aligned_zeros, named_views, parameter_count
-from offbeat.policies.inputs import Inputs
+from offbeat.policies.inputs import NetworkInputs
 from offbeat.policies.kernels import predict
 from offbeat.policies.spec import NETWORKS, Network, PolicySpec
-from offbeat.ppo.contract import ACTOR_STATS, CRITIC_STATS, Batch, Plan, Stats
+from offbeat.ppo.engine import ACTOR_STATS, CRITIC_STATS, Batch, Plan, Stats
 from offbeat.ppo.kernels import ActorRows, Net, Objective, fit_actor, fit_critic
 from offbeat.storage import Tensors
 
@@ -27,7 +27,7 @@ class FusedEngine:
         self._weights = self._views(0)
         self._optimiser_state = {f"steps.{network}": net.steps for network, net in self._nets.items()}
         for row, moment in ((1, "first."), (2, "second.")):
-            self._optimiser_state |= storage.prefixed(moment, self._views(row))
+            self._optimiser_state |= storage.with_prefix(moment, self._views(row))
         for name, view in self._weights.items():
             view[...] = weights[name]
         for name, saved in (optimiser_state or {}).items():
@@ -36,7 +36,7 @@ class FusedEngine:
         # Products this small lose by being split, and their sums would depend on the core count.
         self._blas_limit = threadpool_limits(1, user_api="blas")
 
-    def embed(self, inputs: Inputs) -> np.ndarray:
+    def embed(self, inputs: NetworkInputs) -> np.ndarray:
         return inputs.features
 
     def outputs(self, network: Network, embedding: np.ndarray) -> np.ndarray:

@@ -8,14 +8,14 @@ import torch
 from offbeat.dreamer.codecs import Observed
 from offbeat.dreamer.learner import Learner
 from offbeat.dreamer.maths import one_hot, symexp
-from offbeat.dreamer.replay import Replay, obs_of
+from offbeat.dreamer.replay import ReplayBuffer, obs_of
 from offbeat.storage import Tensors
 
 SEEN_ROWS, MOST_ROWS, MOST_COLUMNS = 5, 25, 8
 
 
 @torch.no_grad()
-def foresight(learner: Learner, replay: Replay) -> tuple[Tensors, dict[str, Any]]:
+def open_loop_prediction(learner: Learner, replay: ReplayBuffer) -> tuple[Tensors, dict[str, Any]]:
     """The model sees the first rows, and then only the actions. It takes the mode of each latent."""
     spec, world, rows = learner.spec, learner.networks.world, replay.latest_stretch(MOST_ROWS)
     length = len(rows["reward"])
@@ -25,7 +25,7 @@ def foresight(learner: Learner, replay: Replay) -> tuple[Tensors, dict[str, Any]
         return torch.from_numpy(array).to(learner.device)
 
     scaling = world.encoder.scaling
-    sensed = spec.senses.sense([leaf[:, 0] for leaf in obs_of(rows)], (length,), scaling)
+    sensed = spec.preprocessor.sense([leaf[:, 0] for leaf in obs_of(rows)], (length,), scaling)
     embeddings = world.encoder(Observed(*map(tensor, sensed)))[:, None]
     actions = learner.networks.task.actor.encode(tensor(rows["action"]))
     h, z = tensor(rows["h"][0]), one_hot(tensor(rows["z"][0]), spec.size.classes).flatten(1)
@@ -45,7 +45,7 @@ def foresight(learner: Learner, replay: Replay) -> tuple[Tensors, dict[str, Any]
         scaling.undo(symexp(vector).cpu().numpy()),
         *(logits.argmax(dim=1)[:, None].cpu().numpy() for logits in choices),
     ]
-    names = ["reward", *spec.senses.vector_names(), *(f"choice {index}" for index in range(len(choices)))]
+    names = ["reward", *spec.preprocessor.vector_names(), *(f"choice {index}" for index in range(len(choices)))]
     tensors = {
         "real": np.hstack([rows["reward"], scaling.undo(sensed.vector), sensed.choices])[:, :MOST_COLUMNS],
         "imagined": np.hstack(imagined)[:, :MOST_COLUMNS],

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from offbeat.errors import notify
+from offbeat.language.causal_lm import CausalLM
 from offbeat.language.config import Precision
-from offbeat.language.forward import Halves
-from offbeat.language.fused import Fused, can_be_fused
 from offbeat.language.linear import adapter_of, base_of, linear_layers, matrix_of
+from offbeat.language.onnx_decoder import OnnxDecoder, can_be_fused
 from offbeat.language.products import Product, Quantisation, products_of
 from offbeat.language.sampler import Reader
 
@@ -47,7 +47,7 @@ class Linear(nn.Module):
         return (y if self.bias is None else y.add_(self.bias)).view(*x.shape[:-1], y.shape[1])
 
 
-class Twin:
+class LocalEngine:
     """int8 needs `input_sizes`, from `calibrated`."""
 
     def __init__(self, network: Any, precision: Precision, bits: int, input_sizes: Sequence[Tensor] = ()) -> None:
@@ -85,7 +85,7 @@ class Twin:
         self._has_stale_copies, threads = False, torch.get_num_threads()
         self._reader: Reader
         if self._has_products and can_be_fused(self._trainer):
-            self._reader = fused = Fused(self._trainer, self._quantisation, threads)
+            self._reader = fused = OnnxDecoder(self._trainer, self._quantisation, threads)
             self._adapter_takers = [fused.take_adapters]
             return
         dtype = torch.bfloat16 if self._precision == "bf16" else torch.float32
@@ -100,5 +100,5 @@ class Twin:
             for own in module.parameters(recurse=False) if id(module) not in replaced else ():
                 memo[id(own)] = nn.Parameter(own.detach().to(dtype), requires_grad=False)
                 self._has_stale_copies |= own.requires_grad and own.dtype != dtype
-        self._reader = Halves(copy.deepcopy(self._trainer, memo))
+        self._reader = CausalLM(copy.deepcopy(self._trainer, memo))
         self._adapter_takers = [own.take_adapter for own in stand_ins]
