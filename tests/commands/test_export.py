@@ -106,7 +106,8 @@ def test_an_encoder_that_fixes_the_batch_is_refused():
 
 def test_the_command_tells_the_inputs_and_keeps_this_machine_out(run, cli):
     told = json.loads(cli("export", run, "--json").out)
-    assert (told["inputs"], told["outputs"]) == ({"obs": "float32 (n, 4)"}, {"action": "int64 (n)"})
+    assert told["inputs"] == {"obs": "float32 (n, 4)"}
+    assert told["outputs"] == {"action": "int64 (n)", "valid": "bool (n)"}
     assert str(ROOT).encode() not in (run / "policy.onnx").read_bytes()
     result = cli("export", run, "--out", run / "policy.safetensors")
     assert result.status == 2 and "must end in .onnx" in result.err

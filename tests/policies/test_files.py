@@ -31,7 +31,7 @@ def test_a_pickle_is_never_opened(cli):
     Path("model.pkl").write_bytes(pickle.dumps(Trap()))
     result = cli("eval", "model.pkl", "--env", "CartPole-v1")
     assert result.status == 2
-    assert "model.pkl is damaged or is not an offbeat file" in result.err
+    assert "model.pkl is no offbeat policy" in result.err
     assert not Path("sprung").exists()
 
 

@@ -59,7 +59,7 @@ def test_a_run_holds_its_files_and_every_automatic_choice(run):
     assert {path.name for path in run.iterdir()} - {".lock"} == names
     left_open = {name for name, value in settings_of(run).items() if value in (None, "auto")}
     of_init = {"init", "warmup_steps", "hold_steps", "averaged_updates"}
-    unused = {"image_size", "ray", "sequence_length"}
+    unused = {"image_size", "ray", "sequence_length", "masks"}
     assert left_open == {"stop_at_return", "env_kwargs", "max_episode_steps", "eval_every", *unused, *of_init}
     logged = {
         "kl",

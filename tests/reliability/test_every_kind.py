@@ -142,7 +142,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(kind, cli):
     CHECKPOINT.write_bytes(CHECKPOINT.read_bytes()[:-9])
     result = cli("resume", "run", "--steps", 5 * rows)
     assert result.status == 0 and result.err.count("is damaged, so the checkpoint before it is used") == 1
-    assert [row["steps"] for row in metrics("run")] == [rows * (1 + index) for index in range(5)]
+    assert_whole(kind, 5 * rows)
 
 
 @pytest.mark.parametrize(("how", "status"), [("sleep", 1), ("freeze", -signal.SIGKILL)])

@@ -27,15 +27,21 @@ def bomb(opening, piece, megabytes):
 
 @pytest.mark.parametrize("reader", READERS.values(), ids=READERS)
 def test_a_file_that_does_not_fit_in_memory(reader):
-    words = reader.format(bomb(b"[\n", ROW % b"1", 900)).split()
+    words = reader.format(bomb(b"[\n", ROW % b"1", 120)).split()
     assert_refused(finished(under_a_memory_cap, 100, *words), "not fit in memory")
+
+
+@pytest.mark.parametrize("reader", READERS.values(), ids=READERS)
+def test_a_file_that_expands_too_far_is_refused_unread(reader):
+    words = reader.format(bomb(b"", ROW % b"1", 900)).split()
+    assert_refused(finished(under_a_memory_cap, 100, *words), "expands to over 128 MiB")
 
 
 @pytest.mark.parametrize(
     ("opening", "piece", "told"), [(b"a", b"a", "has a line of over"), (b"[\n", b"1,\n", "one JSON")]
 )
 def test_a_line_or_a_document_without_end(opening, piece, told):
-    assert_refused(finished(with_a_small_limit, "audit", bomb(opening, piece, 900)), told)
+    assert_refused(finished(with_a_small_limit, "audit", bomb(opening, piece, 120)), told)
 
 
 @pytest.mark.parametrize("reader", READERS.values(), ids=READERS)
