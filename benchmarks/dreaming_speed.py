@@ -16,7 +16,6 @@ from harness import measure, metrics, offbeat, peer_python, print_machine, print
 from torch.utils.flop_counter import FlopCounterMode
 
 from offbeat.dreamer import defaults
-from offbeat.dreamer.config import DreamConfig
 from offbeat.dreamer.learner import Learner
 from offbeat.dreamer.replay import blank_rows
 from offbeat.envs.layout import make_layout
@@ -43,8 +42,8 @@ def matrix_rate() -> float:
 def operations(preset: str) -> int:
     with gym.make(ENV) as env:
         obs, action = make_layout(env.observation_space, "observation"), make_layout(env.action_space, "action")
-    config = defaults.resolve(DreamConfig(preset=preset, compile=False), obs, None, can_evaluate=True)
-    learner = Learner(config, defaults.spec_of(config, obs, action))
+    config = defaults.resolve({"preset": preset, "compile": False}, obs, None, can_evaluate=True)
+    learner = Learner(config, defaults.agent_spec(config, obs, action))
     with FlopCounterMode(display=False) as counter:
         learner.update(blank_rows(learner.spec, config.batch_length + 1, config.batch_size))
     return counter.get_total_flops()

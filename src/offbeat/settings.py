@@ -1,4 +1,8 @@
-"""Settings: declared once on a dataclass, and read alike from flags, keywords and files."""
+"""Settings are declared once on a frozen dataclass, and read alike from flags, keywords and files.
+
+What the user gave stays a mapping, which `parse_settings` checks. A method layers that over its automatic choices with
+`resolve_config`, and from then on reads only the dataclass, in which every field has a value.
+"""
 
 import dataclasses
 import json
@@ -9,16 +13,19 @@ import os
 import tomllib
 import types
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from offbeat.errors import InputError
 from offbeat.foreign_names import hint_for_setting
 
-Config = TypeVar("Config")
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
-USUAL_TIMEOUT = 600.0
+Config = TypeVar("Config", bound="DataclassInstance")
+
+DEFAULT_TIMEOUT = 600.0
 LARGEST_TEXT, DEEPEST_NESTING = 64 << 20, 64
 _BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le}
 _MULTIPLIERS = {"k": 1e3, "m": 1e6}
@@ -33,41 +40,57 @@ def setting(
     above: float | None = None,
     at_most: float | None = None,
     placeholder: str | None = None,
-    is_internal: bool = False,
 ) -> Any:
-    """A dataclass field with its help text and bounds. The bounds of a tuple apply to each element.
-
-    An internal one is chosen by a rule and saved with the run, but is no flag or keyword, so it may change.
-    """
+    """A dataclass field with its help text and bounds. The bounds of a tuple apply to each element."""
     bounds = {"at least": at_least, "above": above, "at most": at_most}
     metadata = {
         "help": help,
         "placeholder": placeholder,
-        "is_internal": is_internal,
         "bounds": {words: limit for words, limit in bounds.items() if limit is not None},
     }
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def build(config_class: type[Config], values: Mapping[str, Any]) -> Config:
+def automatic(help: str, **bounds: Any) -> Any:
+    """A `setting` with no fixed default: a rule chooses it, unless the user gives a value other than None."""
+    return setting(dataclasses.MISSING, help, **bounds)
+
+
+def parse_settings(config_class: type, values: Mapping[str, Any]) -> dict[str, Any]:
     """Check and convert `values`, which may be text as typed on a command line."""
-    fields = {field.name: field for field in dataclasses.fields(config_class)}  # type: ignore[arg-type]
-    checked = {}
+    fields = {field.name: field for field in dataclasses.fields(config_class)}
+    parsed = {}
     for name, value in values.items():
         if name not in fields:
             raise InputError(f"There is no setting {name!r}.{hint_for_setting(name, fields)}")
-        checked[name] = convert(name, value, fields[name].type, fields[name].metadata["bounds"])
-    return config_class(**checked)
+        kind: Any = fields[name].type
+        is_automatic = fields[name].default is dataclasses.MISSING
+        converted = convert(name, value, kind | None if is_automatic else kind, fields[name].metadata["bounds"])
+        if converted is not None or not is_automatic:
+            parsed[name] = converted
+    return parsed
 
 
-def internal_names(config: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(config) if field.metadata["is_internal"]]
+def resolve_config(config_class: type[Config], *layers: Mapping[str, Any]) -> Config:
+    """Make a config from layers of checked values. Later layers win, and names that it lacks are ignored."""
+    merged = {name: value for layer in layers for name, value in layer.items()}
+    names = (field.name for field in dataclasses.fields(config_class))
+    return config_class(**{name: merged[name] for name in names if name in merged})
 
 
-def refuse_internal(config_class: Any, given: Collection[str]) -> None:
-    for name in internal_names(config_class):
-        if name in given:
-            raise InputError(f"There is no setting {name!r}. The preset decides that.")
+def parse_config(config_class: type[Config], values: Mapping[str, Any]) -> Config:
+    """`parse_settings` and `resolve_config` in one, for a config that has no automatic setting."""
+    return resolve_config(config_class, parse_settings(config_class, values))
+
+
+def automatic_choices(config: "DataclassInstance", given: Mapping[str, Any]) -> list[str]:
+    """The names of the settings whose value is neither one that the user gave nor a fixed default."""
+    names = []
+    for field in dataclasses.fields(config):
+        default = None if field.default is dataclasses.MISSING else field.default
+        if given.get(field.name) is None and getattr(config, field.name) != given.get(field.name, default):
+            names.append(field.name)
+    return names
 
 
 def convert(name: str, value: Any, kind: Any, bounds: Mapping[str, float] | None = None) -> Any:
@@ -110,7 +133,7 @@ def without_none(kind: Any) -> Any:
     return kind
 
 
-def read_file(path: Path) -> dict[str, Any]:
+def read_settings_file(path: Path) -> dict[str, Any]:
     """The settings in a TOML file or a JSON object. A run's config.json comes back whole."""
     text = read_text(path)
     try:

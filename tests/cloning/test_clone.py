@@ -13,7 +13,7 @@ from toys import Mimic
 
 import offbeat
 from offbeat import InputError
-from offbeat.cloning.training import show_account
+from offbeat.training.progress import show_lines
 
 QUICK = {"steps": 200, "progress": False}
 
@@ -121,7 +121,7 @@ def test_the_account_neither_drives_the_terminal_nor_needs_a_reader(capsys, monk
     os.close(reader)
     with io.TextIOWrapper(io.FileIO(writer, "w"), write_through=True) as broken, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", broken)
-        show_account(["Nobody reads this."])
+        show_lines(["Nobody reads this."])
         with pytest.raises(BrokenPipeError):
             print("Nor this.", file=sys.stderr)
 

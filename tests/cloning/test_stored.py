@@ -10,7 +10,7 @@ import pytest
 
 import offbeat
 from offbeat import InputError, storage
-from offbeat.cloning import training
+from offbeat.cloning import method
 from offbeat.data.demos.reading import read_demonstrations
 
 pytestmark = pytest.mark.filterwarnings("ignore::offbeat.errors.Notice")
@@ -58,8 +58,8 @@ FINGERPRINTS = {
 def start_as_format_1(monkeypatch, *data, columns=()):
     """With the rows and the record that such a run has."""
     with monkeypatch.context() as patch:
-        patch.setattr(training, "locate", lambda data: list(map(Path, data)))
-        patch.setattr(training, "read_demonstrations", partial(read_demonstrations, is_format_1=True))
+        patch.setattr(method, "locate", lambda data: list(map(Path, data)))
+        patch.setattr(method, "read_demonstrations", partial(read_demonstrations, is_format_1=True))
         offbeat.clone(*data, obs=columns, steps=1, out="run", progress=False)
     record = json.loads(Path("run/config.json").read_text())
     del record["reading_rules"]

@@ -224,18 +224,18 @@ def test_a_runs_name_cannot_drive_the_terminal(cli):
 
 
 @pytest.mark.parametrize(
-    ("mean_return", "details", "words"),
+    ("kind", "mean_return", "details", "words"),
     [
-        (None, {"validation_loss": None}, "nothing held out"),
-        (0.5, {"model": "m", "eval_return": 0.25}, "mean reward 0.5, 0.25 on held-out prompts"),
-        (None, {"model": "m", "eval_return": None}, "no reward was given"),
-        (None, {}, "no episode ended"),
+        ("clone", None, {"validation_loss": None}, "nothing held out"),
+        ("tune", 0.5, {"model": "m", "eval_return": 0.25}, "mean reward 0.5, 0.25 on held-out prompts"),
+        ("tune", None, {"model": "m", "eval_return": None}, "no reward was given"),
+        ("ppo", None, {}, "no episode ended"),
     ],
 )
-def test_the_terminal_names_what_each_kind_of_run_measures(mean_return, details, words):
-    assert results.training(Result(Path("run"), 1, mean_return, details=details))[1].startswith(
-        f"run: 1 step, {words}\n"
-    )
+def test_the_terminal_names_what_each_kind_of_run_measures(kind, mean_return, details, words):
+    run = Path(logged_run("run", record={"kind": kind}))
+    _, text = results.training(Result(run, 1, mean_return, details=details))
+    assert text.startswith(f"run: 1 step, {words}\n")
 
 
 def test_one_failure_in_many_is_not_rounded_away():

@@ -9,7 +9,6 @@ from offbeat.dreamer import defaults
 from offbeat.dreamer.actor import ActionDistribution
 from offbeat.dreamer.actor_critic import ImaginedTrajectory
 from offbeat.dreamer.codecs import Observed
-from offbeat.dreamer.config import DreamConfig
 from offbeat.dreamer.disagreement import Disagreement
 from offbeat.dreamer.learner import Learner
 from offbeat.dreamer.maths import mixed_softmax
@@ -22,8 +21,8 @@ OBS, ACTION = make_layout(spaces.Box(-1, 1, (3,)), "observation"), make_layout(s
 def learner_of(**settings):
     usual = {"size": "nano", "horizon": 3, "compile": False, "warmup_updates": 0, "learning_rate": 3e-3}
     usual |= {"batch_length": 5, "imagine_every": 1, "paired_dreams": False}
-    config = defaults.resolve(DreamConfig(**usual | settings), OBS, None, can_evaluate=True)
-    return Learner(config, defaults.spec_of(config, OBS, ACTION))
+    config = defaults.resolve(usual | settings, OBS, None, can_evaluate=True)
+    return Learner(config, defaults.agent_spec(config, OBS, ACTION))
 
 
 def rows_of(learner, seed=0, **given):
@@ -131,8 +130,8 @@ def test_free_nats_floor_each_step_and_each_kl_trains_its_own_side():
 
 def test_the_vector_weight_is_for_real_numbers_alone():
     obs = make_layout(spaces.Tuple([spaces.Box(-9, 9, (2,)), spaces.Discrete(4)]), "observation")
-    config = defaults.resolve(DreamConfig(size="nano"), obs, None, can_evaluate=True)
-    decoder = Learner(config, defaults.spec_of(config, obs, ACTION)).networks.world.decoder
+    config = defaults.resolve({"size": "nano"}, obs, None, can_evaluate=True)
+    decoder = Learner(config, defaults.agent_spec(config, obs, ACTION)).networks.world.decoder
     torch.nn.init.zeros_(decoder.vector[-1].weight)
     # It now says 0 for the numbers, which are 1 and -2 in symlog units, and a quarter for each option.
     seen = Observed(torch.tensor([[np.e - 1, 1 - np.e**2]]), torch.tensor([[3]]), torch.empty(0))

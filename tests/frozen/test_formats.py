@@ -10,8 +10,8 @@ from behaviour import behaviour_of
 from helpers import metrics
 
 import offbeat
-from offbeat.commands.kinds import RUN_CONTINUERS
 from offbeat.formats import FORMAT_VERSION
+from offbeat.registry import METHODS
 
 HERE = Path(__file__).parent
 FORMATS = [HERE / f"format-{number}" for number in range(1, FORMAT_VERSION + 1)]
@@ -26,7 +26,7 @@ def named(path):
 
 def test_every_kind_is_frozen_in_todays_format():
     kinds = {json.loads(own.read_text())["kind"] for own in FORMATS[-1].glob("runs/*/config.json")}
-    assert kinds == RUN_CONTINUERS.keys()
+    assert kinds == METHODS.keys()
 
 
 @pytest.mark.parametrize("stored", FORMATS, ids=named)

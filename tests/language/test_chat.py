@@ -11,11 +11,11 @@ import pytest
 from helpers import metrics
 
 import offbeat
-from offbeat.language import batch_actor
-from offbeat.language.config import ImitationConfig
-from offbeat.language.examples import read_examples
+from offbeat.language import generation
 from offbeat.language.models import Recipe, open_model
 from offbeat.language.prompts import read_prompts, tokenised
+from offbeat.sft.config import ExampleConfig
+from offbeat.sft.examples import read_examples
 
 TEMPLATE = (
     "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}"
@@ -58,7 +58,7 @@ def taught(with_template):
 
     def read(rows, template=TEMPLATE, **kwargs):
         model = open_model(Recipe(with_template(template), chat_template_kwargs=kwargs), "cpu")
-        examples = read_examples([rows], ImitationConfig(validation=0), model)
+        examples = read_examples([rows], ExampleConfig(validation=0), model)
         return [(model.tokenizer.decode(row.ids), model.tokenizer.decode(row.target)) for row in examples.rows]
 
     return read
@@ -67,8 +67,8 @@ def taught(with_template):
 @pytest.fixture
 def prompts_read(monkeypatch):
     """The ids of each prompt that is answered in an evaluation or by `act`."""
-    seen, sample = [], batch_actor.sample
-    monkeypatch.setattr(batch_actor, "sample", lambda *given: seen.extend(given[1]) or sample(*given))
+    seen, sample = [], generation.sample
+    monkeypatch.setattr(generation, "sample", lambda *given: seen.extend(given[1]) or sample(*given))
     return seen
 
 
@@ -238,7 +238,7 @@ def test_a_reply_is_parsed_for_rewards_if_the_tokenizer_says_how(with_template, 
     described = {"defaults": {"role": "assistant"}, "start_anchor": "a:", "fields": fields}
     model, seen = open_model(Recipe(with_template(response_template=described)), "cpu"), []
     prompts = tokenised(model, read_prompts([[QUESTION]]), 1)
-    rewards = batch_actor.Reward("spy", lambda completions: seen.extend(completions), 1.0, ("completions",), 0)
-    done = batch_actor.Completion(model.tokenizer(text + "</s>")["input_ids"], None, None, False)
-    batch_actor.rewarded(model, [rewards], prompts, [done], None)
+    rewards = generation.Reward("spy", lambda completions: seen.extend(completions), 1.0, ("completions",), 0)
+    done = generation.Completion(model.tokenizer(text + "</s>")["input_ids"], None, None, False)
+    generation.rewarded(model, [rewards], prompts, [done], None)
     assert seen == [[{"role": "assistant", **message}]]

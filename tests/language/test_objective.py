@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import torch
 
-from offbeat.language import objective
-from offbeat.language.config import TuneConfig
-from offbeat.language.learner import Batch, Learner
+from offbeat.grpo import objective
+from offbeat.grpo.config import GRPOConfig
+from offbeat.grpo.learner import Batch, Learner
 from offbeat.language.sampler import Completion
 
-CONFIG = TuneConfig(group_size=3, learning_rate=0.0, max_grad_norm=1e9, max_new_tokens=4)
+CONFIG = GRPOConfig(model="tiny", eval_every=0, group_size=3, learning_rate=0.0, max_grad_norm=1e9, max_new_tokens=4)
 PROMPTS = [[5, 6, 7]] * 3 + [[8]] * 3 + [[9, 9]] * 3
 COMPLETIONS = [[3, 4, 2], [2], [7, 7, 7, 7], [4, 2], [5, 6, 7, 8], [9, 2], [2], [3, 2], [4, 4, 2]]
 REWARDS = np.array([1, 0, 0.5, 0, 2, 2, 0.1, 0.1, 0.1])

@@ -11,7 +11,7 @@ import transformers
 from helpers import metrics
 
 import offbeat
-from offbeat.language import loop
+from offbeat.grpo import trainer
 from offbeat.storage import load_tensors
 
 REWARDS = """
@@ -229,12 +229,12 @@ def test_a_hub_models_commit_is_kept(folder_of, tmp_path, monkeypatch):
 
 
 def test_the_third_window_with_a_bug_stops_the_run(tune, monkeypatch):
-    honest = loop.sample
+    honest = trainer.sample
 
     def forgets_the_temperature(*arguments):
-        return honest(*arguments[:5], loop.Law(), arguments[6])
+        return honest(*arguments[:5], trainer.SamplingParams(), arguments[6])
 
-    monkeypatch.setattr(loop, "sample", forgets_the_temperature)
+    monkeypatch.setattr(trainer, "sample", forgets_the_temperature)
     changes = {"temperature": 0.6, "batch_prompts": 32, "max_new_tokens": 20, "learning_rate": 0, "steps": 5}
     with pytest.raises(offbeat.RunError, match=r"3 separate windows .*temperature.* --no-stop-on-bug"):
         tune(out="run", **changes)

@@ -16,7 +16,6 @@ from toys import Counter, Quiz, Spaces, toy
 import offbeat
 from offbeat.envs.sources import make_env_source, probe_env
 from offbeat.policies.building import new_spec, with_custom_encoder
-from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.defaults import resolve
 from offbeat.ppo.learner import Learner
 from offbeat.ppo.pipeline import Pipeline
@@ -35,11 +34,11 @@ of_every_kind = pytest.mark.parametrize(("quiz", "settings"), KINDS.values(), id
 
 
 def updates_of(env, count=3, encoder=None, **settings):
-    source, config = make_env_source(env), PPOConfig(workers=0, envs=2, rollout_steps=11, **settings)
+    source, given = make_env_source(env), {"workers": 0, "envs": 2, "rollout_steps": 11, **settings}
     found = probe_env(source, seeks_masks=True)
-    spec = replace(new_spec(config, found.obs, found.action, is_atari=False), uses_masks=found.has_masks)
+    spec = replace(new_spec(given, found.obs, found.action, is_atari=False), uses_masks=found.has_masks)
     spec = with_custom_encoder(spec, encoder, 0)
-    config = resolve(config, source, spec, None)
+    config = resolve(given, source, spec)
     with closing(Learner(config, spec)) as learner, closing(Pipeline(config, source, spec, 0)) as pipeline:
         for _ in range(count):
             yield learner, pipeline.next_rollout(learner, 0)

@@ -15,7 +15,6 @@ from toys import Counter, Faulty
 import offbeat
 from offbeat.envs.sources import make_env_source
 from offbeat.ppo import gae, vtrace
-from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.defaults import resolve
 from offbeat.ppo.learner import Learner
 from offbeat.ppo.pipeline import Pipeline
@@ -59,7 +58,7 @@ def prepared_with(gaps, **settings):
     """One environment's 7 steps in episodes of 3, as if the sampler had given them `gaps` less log-probability."""
     source, spec = make_env_source(partial(Counter, length=3)), spec_of(Counter.observation_space, Counter.action_space)
     raw = {"normalise_advantages": False, "scale_rewards": False, "critic_gain": 0.0, "gamma": 1.0, "gae_lambda": 1.0}
-    config = resolve(PPOConfig(envs=1, workers=0, rollout_steps=7, lag=1, **raw, **settings), source, spec, None)
+    config = resolve({"envs": 1, "workers": 0, "rollout_steps": 7, "lag": 1, **raw, **settings}, source, spec)
     with closing(Learner(config, spec)) as learner, closing(Pipeline(config, source, spec, 0)) as pipeline:
         rollout = pipeline.next_rollout(learner, 0)
         stale = replace(rollout, logp_sampler=rollout.logp_sampler - np.float32(gaps)[:, None])

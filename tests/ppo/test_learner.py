@@ -13,7 +13,6 @@ from toys import Counter, Mimic, Timeless
 
 import offbeat
 from offbeat.envs.sources import make_env_source
-from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.defaults import resolve
 from offbeat.ppo.learner import Learner
 from offbeat.sampling.local import LocalSampler, SamplerSpec
@@ -28,7 +27,7 @@ def in_mode(factory, mode):
 
 def learner_and_rollouts(env, probe, **settings):
     source, spec = make_env_source(env), spec_of(probe.observation_space, probe.action_space)
-    config = resolve(PPOConfig(envs=2, workers=0, **settings), source, spec, None)
+    config = resolve({"envs": 2, "workers": 0, **settings}, source, spec)
     with (
         closing(Learner(config, spec)) as learner,
         closing(LocalSampler(SamplerSpec(source, spec, 0, range(2), 2))) as sampler,

@@ -58,9 +58,7 @@ def test_a_run_holds_its_files_and_every_automatic_choice(run):
     names = {"config.json", "metrics.jsonl", "policy.safetensors", "checkpoint.safetensors", "report.html"}
     assert {path.name for path in run.iterdir()} - {".lock"} == names
     left_open = {name for name, value in settings_of(run).items() if value in (None, "auto")}
-    of_init = {"init", "warmup_steps", "hold_steps", "averaged_updates"}
-    unused = {"image_size", "ray", "sequence_length", "masks"}
-    assert left_open == {"stop_at_return", "env_kwargs", "max_episode_steps", "eval_every", *unused, *of_init}
+    assert left_open == {"stop_at_return", "env_kwargs", "max_episode_steps", "image_size", "ray", "masks", "init"}
     logged = {
         "kl",
         "clip_fraction",
@@ -81,6 +79,12 @@ def test_a_runs_config_reproduces_it(run):
 def test_overriding_a_runs_config_makes_its_automatic_choices_again(run):
     again = offbeat.train("CartPole-v1", config=run, learning_rate=0.01, progress=False)
     assert settings_of(again).items() >= {"critic_learning_rate": 0.01, "envs": 2, "hidden": [8]}.items()
+
+
+def test_a_repeated_runs_choices_stay_automatic(run):
+    repeat = offbeat.train("CartPole-v1", config=run, progress=False)
+    warm = offbeat.train("CartPole-v1", config=repeat.run, init=run, progress=False)
+    assert settings_of(repeat)["warmup_steps"] == 0 and settings_of(warm)["warmup_steps"] == 4 * 2 * 16
 
 
 @pytest.mark.parametrize(("hidden", "engine"), [((64, 64), "fused"), ((2048, 2048), "torch")])

@@ -14,7 +14,7 @@ from toys import Quiz, Toy, toy
 
 import offbeat
 from offbeat import storage
-from offbeat.runs.warm_start import compare_returns, verdict
+from offbeat.ppo.start_comparison import compare_returns, verdict
 
 QUICK = {"rollout_steps": 64, "learning_rate": 0.01, "warmup_steps": 0, "kl_coef": 0, "progress": False}
 STATES = np.arange(5.0)[:, None]

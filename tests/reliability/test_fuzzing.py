@@ -22,9 +22,8 @@ from offbeat.language.config import ProbeConfig
 from offbeat.language.prompts import read_prompts
 from offbeat.language.servers import Server
 from offbeat.ppo.config import PPOConfig
-from offbeat.runs.journal import Watch
-from offbeat.runs.starting import Launch, asked_settings
-from offbeat.settings import build
+from offbeat.runs.inheritance import read_config_file
+from offbeat.settings import parse_settings
 
 pytestmark = pytest.mark.filterwarnings("ignore::offbeat.errors.Notice")
 in_one_folder = settings(
@@ -118,9 +117,9 @@ def test_a_file_of_settings(data):
     for content in (mutated(data, toml), json.dumps(changed(data, record)).encode()):
         Path("file").write_bytes(content)
         with contextlib.suppress(InputError):
-            assert (
-                build(PPOConfig, asked_settings("file", {"steps": 1}, Launch(None, None, None, Watch()))[0]).steps >= 1
-            )
+            values, _ = read_config_file(Path("file"), {}, trust=False)
+            values.pop("seeds", None)
+            assert parse_settings(PPOConfig, values).get("steps", 1) >= 1
 
 
 @in_one_folder

@@ -17,8 +17,8 @@ from helpers import OFFBEAT, SMALL, metrics, wait_until
 from toys import Faulty, Toy, toy
 
 import offbeat
-from offbeat.runs.interrupts import held_interrupts
 from offbeat.storage import load_tensors
+from offbeat.training.interrupts import held_interrupts
 
 SIZES = ["--envs", "2", "--rollout-steps", "16", "--hidden", "8", "--out", "run"]
 

@@ -11,7 +11,7 @@ from logged import RISE, logged_run, told
 from toys import Toy
 
 import offbeat
-from offbeat.runs.trend import trend_of
+from offbeat.reporting.trend import trend_of
 
 ROWS = np.arange(100)
 COLLAPSE = np.where(ROWS < 70, RISE, 9)

@@ -148,6 +148,15 @@ def test_every_kind_of_code_in_the_settings_needs_trust(named, run, cli):
     assert not Path("imported").exists()
 
 
+@pytest.mark.parametrize("name", ["env", "encoder"])
+@pytest.mark.parametrize("words", ["resume run", "train CartPole-v1 --config run"])
+def test_code_cannot_hide_among_a_runs_settings(name, words, run, cli):
+    write_simulator("sim.py")
+    edit_config(run, lambda record: record["settings"].update({name: "sim.py:Sim"}))
+    assert cli(*words.split()).status == 2
+    assert not Path("imported").exists()
+
+
 def test_a_run_cannot_pass_for_plain_settings(run, cli):
     write_simulator("sim.py")
     (run / "config.json").write_text(json.dumps({"relabel": "sim.py:Sim", "init": "run"}))

@@ -1,11 +1,11 @@
 """Each kind of result, as the fields of --json and as text."""
 
 import textwrap
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from offbeat import registry
 from offbeat.pages.markup import format_count, format_number, format_percent
 from offbeat.pages.terminal import escape_controls, terminal_table
 
@@ -31,37 +31,15 @@ def training(result: "Result") -> Told:
     }
     if result.runs:
         fields["runs"] = [training(run)[0] for run in result.runs]
-    lines = [line for run in result.runs or [result] for line in _training_lines(run)]
+    lines = map(_training_line, result.runs or [result])
     return fields, "\n".join([*lines, f"Report: {_shown(report)}"])
 
 
-def _training_lines(run: "Result") -> Iterator[str]:
-    from offbeat.runs import warm_start
+def _training_line(result: "Result") -> str:
+    from offbeat.runs.folder import RunFolder
 
-    yield f"{_shown(run.run)}: {', '.join([format_count(run.steps, 'step'), *_outcomes(run)])}"
-    if comparison := run.details.get(warm_start.KEY):
-        finding = warm_start.verdict(warm_start.StartComparison(**comparison))
-        yield f"  {finding.title} {finding.detail}"
-
-
-def _outcomes(run: "Result") -> Iterator[str]:
-    """Each kind of run is known by its details."""
-    details, mean = run.details, format_number(run.mean_return)
-    if "validation_loss" in details:
-        loss = details["validation_loss"]
-        yield "nothing held out" if loss is None else f"validation loss {format_number(loss)}"
-        if run.mean_return is not None:
-            yield f"mean return {mean}"
-    elif "model" in details:
-        yield "no reward was given" if run.mean_return is None else f"mean reward {mean}"
-        if details.get("eval_return") is not None:
-            yield f"{format_number(details['eval_return'])} on held-out prompts"
-    elif "updates" in details and not run.steps:
-        yield f"{format_count(details['updates'], 'update')} on the replay"
-    elif run.mean_return is None:
-        yield "no episode of the task policy ended" if "updates" in details else "no episode ended"
-    else:
-        yield f"mean return {mean}"
+    method = registry.get_method(RunFolder(result.run).read_config()["kind"])
+    return f"{_shown(result.run)}: {format_count(result.steps, 'step')}, {method.report.describe_result(result)}"
 
 
 def evaluation(result: "Evaluation") -> Told:

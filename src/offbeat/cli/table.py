@@ -2,25 +2,20 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any
 
 from offbeat.cli import results
 from offbeat.cloning.config import CloneConfig
-from offbeat.data.demos.config import DemoConfig, RowConfig
-from offbeat.dreamer.config import DreamConfig
-from offbeat.language.config import (
-    MODEL_FORMS,
-    ImitationConfig,
-    ModelConfig,
-    ProbeConfig,
-    TrainedModelConfig,
-    TuneConfig,
-)
+from offbeat.data.demos.config import DatasetConfig, DemoConfig
+from offbeat.dreamer.config import DreamerConfig, ExplorationConfig
+from offbeat.grpo.config import GRPOConfig
+from offbeat.language.config import MODEL_HELP, HubConfig, ModelConfig, ProbeConfig
 from offbeat.mismatch.config import BiasConfig
 from offbeat.policies.config import NetworkConfig
-from offbeat.ppo.config import PPOConfig
-from offbeat.runs.config import ControlConfig, RunConfig
+from offbeat.ppo.config import PPOConfig, SamplingConfig, WarmStartConfig
+from offbeat.runs.config import EnvConfig, RunConfig
+from offbeat.sft.config import SFTConfig
 
 
 @dataclass(frozen=True)
@@ -48,26 +43,31 @@ class Command:
 
 _GROUPS = {
     RunConfig: "running",
-    ControlConfig: "the environment",
+    EnvConfig: "the environment",
     NetworkConfig: "the network",
-    RowConfig: "the data",
+    SamplingConfig: "sampling",
+    WarmStartConfig: "warm start",
+    ExplorationConfig: "exploration",
+    DatasetConfig: "the data",
     DemoConfig: "the data",
-    ImitationConfig: "the language model",
-    TrainedModelConfig: "the language model",
+    SFTConfig: "the language model",
+    HubConfig: "the language model",
     ModelConfig: "the language model",
 }
 
 
 def _flags_of(config_class: Any) -> dict[str, Flag]:
-    """A class's own settings come before those that it inherits."""
-    homes = {name: own for own in config_class.__mro__ for name in inspect.get_annotations(own)}
-    return {
-        own.name: Flag(
-            own.metadata["placeholder"] or own.type, own.metadata["help"], own.default, _GROUPS.get(homes[own.name])
+    """A flag for each setting, under the heading of the class that declares it. Inherited ones come last."""
+    declared_by = {name: base for base in config_class.__mro__ for name in inspect.get_annotations(base)}
+    by_name = {field.name: field for field in fields(config_class)}
+    flags = {}
+    for name, base in declared_by.items():
+        field = by_name[name]
+        default = None if field.default is MISSING else field.default
+        flags[name] = Flag(
+            field.metadata["placeholder"] or field.type, field.metadata["help"], default, _GROUPS.get(base)
         )
-        for own in sorted(fields(config_class), key=lambda own: list(homes).index(own.name))
-        if not own.metadata["is_internal"]
-    }
+    return flags
 
 
 def _training_flags(config_class: Any) -> dict[str, Flag]:
@@ -120,7 +120,7 @@ COMMANDS = {
             "env": Flag("ENV", f"{_ENV_FORMS} (default: none, and the spaces are inferred)"),
             **_training_flags(CloneConfig),
             "encoder": _ENCODER,
-            **_flags_of(ImitationConfig),
+            **_flags_of(SFTConfig),
         },
         results.training,
     ),
@@ -128,14 +128,14 @@ COMMANDS = {
         "dream",
         "Train a DreamerV3 agent, which learns in a world model's imagination.",
         ("ENV", _ENV_FORMS),
-        _training_flags(DreamConfig),
+        _training_flags(DreamerConfig),
         results.training,
     ),
     "tune": Command(
         "tune",
         "Reinforce a language model with reward functions.",
-        ("MODEL", MODEL_FORMS),
-        {name: flag for name, flag in _training_flags(TuneConfig).items() if name != "model"},
+        ("MODEL", MODEL_HELP),
+        {name: flag for name, flag in _training_flags(GRPOConfig).items() if name != "model"},
         results.training,
     ),
     "resume": Command(

@@ -1,70 +1,73 @@
-"""Cloning's settings. None means that the size of the data decides, or that the feature is off."""
+"""Behaviour cloning's settings, and the rules for the automatic ones."""
 
 import math
 import sys
-from dataclasses import dataclass, replace
-from typing import Literal, TypeVar
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from offbeat.data.demos.config import DemoConfig, RowConfig
+from offbeat.data.demos.config import DatasetConfig, DemoConfig
 from offbeat.errors import InputError
 from offbeat.policies.config import NetworkConfig
-from offbeat.runs.config import ControlConfig
-from offbeat.settings import setting
+from offbeat.runs.config import EnvConfig
+from offbeat.settings import automatic, setting
 
 Denominator = Literal["effective_batch", "actual_batch"]
-Config = TypeVar("Config", bound="EpochConfig")
 
 
 @dataclass(frozen=True, kw_only=True)
-class EpochConfig(ControlConfig, RowConfig):
-    steps: int | None = setting(
-        None, "most optimiser steps (default: 5 epochs, but 20k or more; with model, 3 epochs)", at_least=1
-    )
-    init: str | None = setting(None, "a run or policy file to go on from, as a second stage", placeholder="RUN")
+class SupervisedConfig(EnvConfig, DatasetConfig):
+    """What cloning into an MLP and into a language model share."""
 
-    effective_batch: int | None = setting(
-        None, "rows in an optimiser step (default: 256; with images, 64; with model, 16)", at_least=1
+    steps: int = automatic(
+        "maximum optimiser steps (default: 5 epochs, but 20k or more; with --model, 3 epochs)", at_least=1
     )
-    microbatch: int | None = setting(None, "rows in a forward pass (default: the whole batch)", at_least=1)
-    loss_denominator: Denominator = setting("effective_batch", "what a step's weighted loss is divided by")
-    learning_rate: float | None = setting(
-        None, "Adam's first rate, halved whenever progress stalls (default: by the network)", at_least=0
+    init: str | None = setting(None, "run or policy file to continue from, as a second stage", placeholder="RUN")
+    effective_batch: int = automatic(
+        "examples in an optimiser step (default: 256; with images, 64; with --model, 16)", at_least=1
     )
-    max_grad_norm: float = setting(1.0, "the gradient is clipped to this norm", above=0)
-    validate_every: int | None = setting(
-        None, "steps in a round (default: a quarter epoch, but 100 or more; with model, 10 to 100)", at_least=1
+    microbatch: int | None = setting(
+        None, "examples in a forward pass, for gradient accumulation (default: the whole batch)", at_least=1
     )
-    patience: int | None = setting(10, "stop after this many rounds without progress, or none", at_least=1)
-
-    eval_episodes: int = setting(10, "episodes to play at the end, if there is an environment", at_least=0)
+    loss_denominator: Denominator = setting("effective_batch", "what a batch's weighted loss is divided by")
+    learning_rate: float = automatic(
+        "Adam's initial learning rate, halved whenever the loss plateaus (default: by the network)", at_least=0
+    )
+    max_grad_norm: float = setting(1.0, "clip the gradient to this norm", above=0)
+    validate_every: int = automatic(
+        "optimiser steps between validations (default: a quarter epoch, but 100 or more; with --model, 10 to 100)",
+        at_least=1,
+    )
+    patience: int | None = setting(10, "stop early after this many validations without progress, or none", at_least=1)
+    eval_episodes: int = setting(10, "episodes to evaluate on at the end, if there is an environment", at_least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
-class CloneConfig(EpochConfig, NetworkConfig, DemoConfig):
-    """For a control policy."""
+class CloneConfig(SupervisedConfig, NetworkConfig, DemoConfig):
+    """For an MLP policy."""
 
 
 @dataclass(frozen=True)
-class Usual:
+class Preset:
     """The defaults that depend on the kind of network."""
 
     effective_batch: int
     learning_rate: float
     epochs: int
-    least_steps: int
-    least_round: int
-    most_round: int = sys.maxsize
+    min_steps: int
+    min_validate_every: int
+    max_validate_every: int = sys.maxsize
 
 
-def with_defaults(config: Config, usual: Usual, train_rows: int) -> Config:
-    batch = config.effective_batch or usual.effective_batch
-    if config.microbatch and config.microbatch > batch:
-        raise InputError(f"microbatch is {config.microbatch}, but must be at most effective_batch, {batch}.")
-    epoch = math.ceil(train_rows / batch)
-    return replace(
-        config,
-        effective_batch=batch,
-        learning_rate=usual.learning_rate if config.learning_rate is None else config.learning_rate,
-        steps=config.steps or max(usual.least_steps, usual.epochs * epoch),
-        validate_every=config.validate_every or min(usual.most_round, max(usual.least_round, epoch // 4)),
-    )
+def automatic_settings(given: Mapping[str, Any], preset: Preset, train_examples: int) -> dict[str, Any]:
+    """The values of `SupervisedConfig`'s automatic settings, for the user's `given` ones to be layered over."""
+    batch_size = given.get("effective_batch", preset.effective_batch)
+    if (given.get("microbatch") or 0) > batch_size:
+        raise InputError(f"microbatch is {given['microbatch']}, but must be at most effective_batch, {batch_size}.")
+    steps_per_epoch = math.ceil(train_examples / batch_size)
+    return {
+        "effective_batch": batch_size,
+        "learning_rate": preset.learning_rate,
+        "steps": max(preset.min_steps, preset.epochs * steps_per_epoch),
+        "validate_every": min(preset.max_validate_every, max(preset.min_validate_every, steps_per_epoch // 4)),
+    }

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from offbeat import storage
 from offbeat.cloning.config import CloneConfig
 from offbeat.cloning.learner import Learner, SupervisedTask
-from offbeat.cloning.loop import Course, run_rounds
 from offbeat.cloning.rows import Rows, fit_normaliser, fit_of, prepare
 from offbeat.data.demos.frame_stack import FrameStackView
 from offbeat.data.demos.reading import OfflineDataset
@@ -25,12 +24,11 @@ from offbeat.policies.normaliser import RunningMeanStd
 from offbeat.policies.policy import Policy
 from offbeat.policies.spec import LOG_STD, TRUNK, PolicySpec, initial_weights, with_actions_mapped
 from offbeat.policies.trunk import embed_in_batches
-from offbeat.runs.folder import RunFolder
-from offbeat.runs.journal import Watch
-from offbeat.runs.result import Result
+from offbeat.runs.folder import Checkpoint
 from offbeat.sampling.evaluation import evaluate_policy
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
+from offbeat.training.trainer import RunContext
 
 # A teacher with no noise would drive the deviation, and the loss with it, down for ever.
 LOWEST_LOG_STD = -5.0
@@ -40,58 +38,56 @@ _WORK_A_PIXEL = 100
 _ROWS_A_PASS, _IMAGES_A_PASS = 8192, 256
 
 
-def run_cloning(
-    folder: RunFolder,
-    config: CloneConfig,
-    demos: OfflineDataset,
-    spec: PolicySpec,
-    start: Policy | None,
-    source: EnvSource | None,
-    watch: Watch,
-) -> Result:
-    """Train from the folder's checkpoint, or from `start` or fresh weights if it has none."""
-    assert config.effective_batch is not None
-    checkpoint, metadata = folder.read_checkpoint(), folder.read_config()["metadata"]
-    if spec.preprocessor.image_fields:
-        keep_freed_memory()
-    stacked_view = FrameStackView(demos, spec.preprocessor)
-    normaliser = _normaliser(config, demos, stacked_view, start, checkpoint[0] if checkpoint else None)
-    rows = prepare(
-        demos,
-        stacked_view,
-        normaliser,
-        config.sequence_length if spec.memory else None,
-        has_true_bounds=not spec.is_inferred,
-    )
-    first = _first_weights(config, spec, rows, start) | storage.without_prefix(
-        "fixed.", checkpoint[0] if checkpoint else {}
-    )
-    lesson = _lesson(config, spec, rows, first)
-    trained_as = _trained_names(lesson.module)
+class ControlModel:
+    """A `ClonedModel` for an MLP policy. Without a checkpoint it begins from `start`, or from fresh weights."""
 
-    def policy_of(learner: Learner) -> Policy:
-        weights = first | {name: learner.best[own] for name, own in trained_as.items()}
-        weights = with_actions_mapped(spec, weights, rows.action_scale, rows.action_centre)
-        return Policy(spec, weights, normaliser, value_scale=None, metadata=metadata)
+    def __init__(
+        self,
+        config: CloneConfig,
+        dataset: OfflineDataset,
+        spec: PolicySpec,
+        start: Policy | None,
+        context: RunContext,
+        checkpoint: Checkpoint | None,
+    ) -> None:
+        saved = checkpoint.tensors if checkpoint else None
+        self._dataset, self._spec, self._context = dataset, spec, context
+        self.data_fingerprint, self.data_counts = dataset.fingerprint(), dataset.counts
+        if spec.preprocessor.image_fields:
+            keep_freed_memory()
 
-    def write(learner: Learner, provenance: dict[str, Any]) -> dict[str, Any]:
-        policy = policy_of(learner)
-        policy.save(folder.policy, provenance)
-        return {"account": demos.summary, **fit_of(policy, rows, demos.action_names)}
+        stacked_view = FrameStackView(dataset, spec.preprocessor)
+        self._normaliser = normaliser = _normaliser(config, dataset, stacked_view, start, saved)
+        sequence_length = config.sequence_length if spec.memory else None
+        self._rows = prepare(dataset, stacked_view, normaliser, sequence_length, has_true_bounds=not spec.is_inferred)
+        weights = _first_weights(config, spec, self._rows, start) | storage.without_prefix("fixed.", saved or {})
+        self._initial_weights = weights
+        self.task = _lesson(config, spec, self._rows, weights)
+        self._learner_names = _trained_names(self.task.module)
 
-    def play(learner: Learner, seed: int) -> float:
-        assert source is not None
-        return evaluate_policy(policy_of(learner), source, config.eval_episodes, seed).mean_return
+        # An encoder's buffers and frozen weights, which the one that is given on resuming need not share.
+        frozen = {name: weights[name] for name in weights if name.startswith(TRUNK) and name not in self._learner_names}
+        self.constants = storage.with_prefix("fixed.", frozen)
+        self.constants |= storage.with_prefix("normaliser.", normaliser.tensors() if normaliser else {})
 
-    constants = storage.with_prefix("normaliser.", normaliser.tensors() if normaliser else {})
-    # An encoder's buffers and frozen weights, which the one that is given on resuming need not share.
-    fixed = {name: own for name, own in first.items() if name.startswith(TRUNK) and name not in trained_as}
-    constants |= storage.with_prefix("fixed.", fixed)
-    parameters = sum(values.size for name, values in first.items() if name.startswith("actor."))
-    pixels = sum(math.prod(picture.shape) for picture in spec.preprocessor.image_fields)
-    with limit_threads((parameters + _WORK_A_PIXEL * pixels) * (config.microbatch or config.effective_batch)):
-        course = Course(lesson, write, source, play, demos.fingerprint(), demos.counts, constants)
-        return run_rounds(folder, config, course, checkpoint, watch)
+        parameters = sum(values.size for name, values in weights.items() if name.startswith("actor."))
+        pixels = sum(math.prod(field.shape) for field in spec.preprocessor.image_fields)
+        work_per_pass = (parameters + _WORK_A_PIXEL * pixels) * (config.microbatch or config.effective_batch)
+        context.resources.enter_context(limit_threads(work_per_pass))
+
+    def save_policy(self, learner: Learner, steps: int) -> dict[str, Any]:
+        policy = self._best_policy(learner)
+        policy.save(self._context.folder.policy, {"steps": steps})
+        return {"account": self._dataset.summary, **fit_of(policy, self._rows, self._dataset.action_names)}
+
+    def mean_return(self, learner: Learner, source: EnvSource, episodes: int, seed: int) -> float:
+        return evaluate_policy(self._best_policy(learner), source, episodes, seed).mean_return
+
+    def _best_policy(self, learner: Learner) -> Policy:
+        trained = {name: learner.best[learner_name] for name, learner_name in self._learner_names.items()}
+        weights = self._initial_weights | trained
+        weights = with_actions_mapped(self._spec, weights, self._rows.action_scale, self._rows.action_centre)
+        return Policy(self._spec, weights, self._normaliser, value_scale=None, metadata=self._context.metadata)
 
 
 def _lesson(config: CloneConfig, spec: PolicySpec, rows: Rows, weights: Tensors) -> SupervisedTask:

@@ -4,14 +4,13 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from offbeat import storage
-from offbeat.cloning.config import EpochConfig
+from offbeat.cloning.config import SupervisedConfig
 from offbeat.cloning.descent import Batching, descend, plan_batches, weighted_sum
 from offbeat.policies.tensors import adam_state, copy_into, restore_adam, to_numpy
 from offbeat.seeds import Stream, generator
@@ -65,11 +64,10 @@ class EarlyStopping:
 
 
 class Learner:
-    """`config` is resolved, and `saved` is an earlier learner's `state()`."""
+    """`saved` is an earlier learner's `state()`."""
 
-    def __init__(self, config: EpochConfig, lesson: SupervisedTask, saved: Tensors | None) -> None:
-        assert config.effective_batch is not None
-        self._config: Any = config
+    def __init__(self, config: SupervisedConfig, lesson: SupervisedTask, saved: Tensors | None) -> None:
+        self._config = config
         size, microbatch = (
             max(1, round(rows / lesson.rows_a_unit))
             for rows in (config.effective_batch, config.microbatch or config.effective_batch)

@@ -1,1 +1,1 @@
-"""What works on any run, whichever method made it."""
+"""The public functions, one for each command. None of them knows how a method learns."""

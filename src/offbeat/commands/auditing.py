@@ -42,7 +42,7 @@ def audit(
     C = settings.convert("C", C, float, {"at least": 1})
     arrays = {"logp_train": logp_train, "logp_sampler": logp_sampler, "mask": mask, "step": step}
     arrays = {name: array for name, array in arrays.items() if array is not None}
-    path, config = None if out is None else storage.page_path(out), settings.build(ProbeConfig, probe)
+    path, config = None if out is None else storage.page_path(out), settings.parse_config(ProbeConfig, probe)
     if config.server is None and probe:
         raise InputError(f"{min(probe)} is for auditing a server. Give --server URL too, or leave it out.")
     if path is not None and path.exists():

@@ -69,7 +69,7 @@ def evaluate(
         policy = load(path, device=device, seed=seed)
         if not hasattr(policy, "decisions"):
             _refuse(f"{run} completes text", env=env, env_kwargs=env_kwargs, max_episode_steps=max_episode_steps)
-            return language.answer_held_out(
+            return import_extra("offbeat.grpo.evaluation", "language").evaluate_on_held_out(
                 policy, path, episodes, reward, where.timeout, None if deterministic else seed
             )
         _refuse(f"{run} plays an environment", reward=reward)

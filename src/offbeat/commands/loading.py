@@ -3,8 +3,7 @@
 import os
 from typing import Any
 
-from offbeat import settings, storage
-from offbeat.commands.kinds import POLICY_READERS, handler
+from offbeat import registry, settings, storage
 from offbeat.errors import InputError
 from offbeat.runs.folder import policy_path
 
@@ -20,11 +19,11 @@ def load(run: str | os.PathLike, *, device: str = "cpu", encoder: Any = None, se
     """
     path = policy_path(run)
     tensors, header = storage.load_tensors(path)
-    restore = handler(POLICY_READERS, header.get("kind"), path)
+    load_policy = registry.get_policy_loader(registry.check_kind(header.get("kind"), registry.POLICY_FORMATS, path))
     seed = settings.convert("seed", seed, int | None, {"at least": 0})
     with storage.reporting_damage(path):
-        policy = restore(path, tensors, header, seed, device)
-    if hasattr(policy, "take_encoder"):
+        policy = load_policy(path, tensors, header, seed, device)
+    if hasattr(policy, "attach_encoder"):
         policy.attach_encoder(encoder, path)
     elif encoder is not None:
         raise InputError(f"{path} was trained without an encoder. Leave it out.")

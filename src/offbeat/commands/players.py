@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from offbeat import settings, storage
-from offbeat.commands.kinds import LANGUAGE_POLICY
 from offbeat.commands.loading import load
 from offbeat.envs.sources import EnvLike, EnvSource, make_env_source
 from offbeat.envs.user_files import is_file_reference, load_callable
 from offbeat.errors import InputError
-from offbeat.runs.config import ControlConfig
+from offbeat.registry import LANGUAGE_POLICY
+from offbeat.runs.config import EnvConfig
 from offbeat.runs.folder import RunFolder, policy_path
-from offbeat.runs.starting import with_env_settings_of
+from offbeat.runs.inheritance import inherit_env_settings
 from offbeat.sampling.controllers import Controller
 from offbeat.sampling.evaluation import ActingPolicy
 
@@ -49,8 +49,8 @@ def where_of(
         timeout = record["settings"].get("timeout") if timeout is None else timeout
         if env is None:
             folder.check_trust({"env"}, trust)
-        asked = with_env_settings_of(folder.path, asked, record["env"] if env is None else env)
-    config = settings.build(ControlConfig, asked | ({} if timeout is None else {"timeout": timeout}))
+        asked = inherit_env_settings(folder.path, asked, record["env"] if env is None else env)
+    config = settings.parse_config(EnvConfig, asked | ({} if timeout is None else {"timeout": timeout}))
     return Where(env, config.env_kwargs or {}, config.max_episode_steps, config.timeout)
 
 
@@ -76,7 +76,7 @@ def player_and_source(run: Any, where: Where, seed: int, encoder: Any, device: s
     name = getattr(run, "__name__", type(run).__name__) if text is None else Path(text).name
     if where.env is None:
         raise InputError(f"{name} has no environment of its own. Give --env.")
-    player = run if hasattr(run, "playing") else Controller(run if text is None else load_callable(text), name)
+    player = run if hasattr(run, "batch_actor") else Controller(run if text is None else load_callable(text), name)
     return player, make_env_source(where.env, where.kwargs, where.limit, where.timeout)
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from offbeat import storage
 from offbeat.errors import InputError
+from offbeat.reporting.groups import seeds_folder
+from offbeat.reporting.page import report_page
 from offbeat.runs.folder import RunFolder, find_runs
-from offbeat.runs.groups import seeds_folder
-from offbeat.runs.page import report_page
 
 
 def report(*runs: str | os.PathLike, out: str | os.PathLike | None = None) -> Path:

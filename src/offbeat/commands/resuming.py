@@ -4,13 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from offbeat.commands.kinds import RUN_CHANGES, RUN_CONTINUERS, handler
 from offbeat.envs.sources import EnvLike
-from offbeat.errors import InputError
 from offbeat.runs.folder import RunFolder, find_runs, not_resumable
-from offbeat.runs.journal import Callback, Watch
 from offbeat.runs.result import Result
-from offbeat.runs.supervision import see_through
+from offbeat.training.launch import resume_runs
+from offbeat.training.runner import Callback
 
 
 def resume(
@@ -52,19 +50,19 @@ def resume(
     if path.is_file() and path == RunFolder(path.parent).policy:
         raise not_resumable(path)
     folders = find_runs(path)
-    own = {"env": env, "encoder": encoder, "reward": reward, "relabel": relabel}
-    own |= {"stop_on_bug": stop_on_bug, "workers": workers, "ray": ray}
-    given = own | {"steps": steps, "device": device, "timeout": timeout}
-    changes = {name: value for name, value in given.items() if value is not None and name != "env"}
+    arguments = {
+        "steps": steps,
+        "env": env,
+        "encoder": encoder,
+        "reward": reward,
+        "relabel": relabel,
+        "stop_on_bug": stop_on_bug,
+        "workers": workers,
+        "ray": ray,
+        "device": device,
+        "timeout": timeout,
+    }
+    changes = {name: value for name, value in arguments.items() if value is not None}
     for folder in folders:
-        folder.check_trust({key for key in ("env", "reward", "relabel", "ray", "model") if own.get(key) is None}, trust)
-
-    def go_on(folder: RunFolder) -> Result:
-        kind = folder.read_config()["kind"]
-        continue_run = handler(RUN_CONTINUERS, kind, folder.config)
-        for name in own.keys() - RUN_CHANGES[kind]:
-            if own[name] is not None:
-                raise InputError(f"{folder.path} is a {kind} run, which takes no {name}. Leave it out.")
-        return continue_run(folder, env, changes, Watch(callback, progress))
-
-    return see_through(path if path.is_dir() else path.parent, folders, go_on)
+        folder.check_trust({"env", "reward", "relabel", "ray", "model"} - changes.keys(), trust)
+    return resume_runs(path if path.is_dir() else path.parent, folders, changes, callback, progress)

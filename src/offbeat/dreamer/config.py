@@ -1,88 +1,105 @@
-"""Dreamer's settings. None means that `offbeat.dreamer.defaults` chooses, or that the feature is off."""
+"""DreamerV3's settings. `offbeat.dreamer.defaults` has the presets and rules for the automatic ones."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from offbeat.runs.config import ControlConfig
-from offbeat.settings import setting
+from offbeat.policies.config import MASKS_HELP
+from offbeat.runs.config import EnvConfig
+from offbeat.settings import automatic, setting
 
 SizeName = Literal["nano", "micro", "mini", "1m", "12m", "25m", "50m", "100m", "200m", "400m"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class DreamConfig(ControlConfig):
-    steps: int | None = setting(
-        None, "transitions to collect, counting every repeat (default: 30k, or none after --updates)", at_least=0
-    )
-    preset: Literal["cpu", "paper"] | None = setting(None, "the defaults of what follows (default: by the device)")
-
-    envs: int | None = setting(None, "copies of the environment", at_least=1)
-    action_repeat: int = setting(1, "hold each action for this many transitions", at_least=1)
-    masks: bool | None = setting(None, "obey action masks (default: if there are any)")
-    normalise_obs: bool = setting(True, "rescale observed numbers that are tiny, huge or far from 0")
-    scale_rewards: bool = setting(True, "rescale rewards that are all tiny, or huge")
-    precision: Literal["fp32", "bf16"] | None = setting(None, "of the matrix products (default: by the device)")
-    compile: bool | None = setting(None, "use torch.compile (default: where the run is long enough to repay it)")
-
-    size: SizeName | None = setting(None, "of the networks")
-    categoricals: int | None = setting(None, "variables in the latent (default: by the size)", at_least=1)
-    classes: int | None = setting(None, "values of each (default: by the size)", at_least=2, at_most=256)
-    image_size: int | None = setting(None, "larger images are scaled down to this: 16, 32 or 64")
-
-    batch_size: int | None = setting(None, "sequences in an update", at_least=1)
-    batch_length: int | None = setting(None, "rows in each", at_least=2)
-    imagine_every: int | None = setting(None, "imagine from one row in this many", at_least=1, is_internal=True)
-    paired_dreams: bool | None = setting(
-        None, "imagine twice from each, with mirrored noise on the actions", is_internal=True
-    )
-    horizon: int = setting(15, "steps to imagine", at_least=1)
-    train_ratio: float | None = setting(None, "rows replayed for each action chosen", at_least=0)
-    learning_starts: int | None = setting(None, "rows to collect before the first update", at_least=0)
-    replay_size: int | None = setting(None, "most rows to keep (default: all, up to the preset's limit)", at_least=1)
-    learning_rate: float | None = setting(None, "LaProp's rate", at_least=0)
-    warmup_updates: int | None = setting(None, "the rate rises from 0 over this many updates", at_least=0)
-    anneal: bool | None = setting(None, "and falls to 0 over the run's second half (default: by the preset)")
-    gamma: float = setting(1 - 1 / 333, "discount", above=0, at_most=1)
-    return_lambda: float = setting(0.95, "trace decay of the returns", at_least=0, at_most=1)
-    entropy_coef: float = setting(3e-4, "entropy bonus", at_least=0)
-    barrier_coef: float | None = setting(
-        None, "weight of a log barrier against ruling out a discrete action", at_least=0, is_internal=True
-    )
-    vector_weight: float | None = setting(
-        None, "weight of the squared error on an observation's real numbers", at_least=0, is_internal=True
-    )
-    free_nats: float = setting(1.0, "a step's KL under this is not reduced further", at_least=0)
-
+class ExplorationConfig:
     explore: Literal["none", "bonus", "pure"] = setting(
-        "none", "add the ensemble's disagreement to the reward, or collect with an explorer that seeks only that"
+        "none",
+        "Plan2Explore: add the ensemble's disagreement to the reward (bonus), or collect with an explorer that "
+        "maximises only that (pure)",
     )
     ensemble_size: int = setting(8, "networks whose disagreement is the intrinsic reward", at_least=2)
-    intrinsic_scale: float = setting(1.0, "factor on that disagreement", at_least=0)
-    explorer_gamma: float | None = setting(
-        None, "for pure: the explorer's own discount", above=0, at_most=1, is_internal=True
+    intrinsic_scale: float = setting(1.0, "coefficient of the intrinsic reward", at_least=0)
+    centre_intrinsic: bool = automatic("subtract the batch's mean from the intrinsic reward (default: for bonus)")
+    explorer_gamma: float = automatic(
+        "with --explore pure, the explorer's discount factor (default: by --preset)", above=0, at_most=1
     )
-    explorer_barrier: float | None = setting(
-        None, "and the weight of its barrier against ruling an action out", at_least=0, is_internal=True
+    explorer_barrier: float = automatic(
+        "with --explore pure, the explorer's --barrier-coef (default: by --preset)", at_least=0
     )
-    frontier_share: float | None = setting(
-        None,
-        "when exploring: the share of replayed sequences that end where the ensemble disagrees",
+    frontier_share: float = automatic(
+        "when exploring, the share of replayed sequences that end where the ensemble disagrees (default: by --preset)",
         at_least=0,
         at_most=1,
-        is_internal=True,
     )
-    centre_intrinsic: bool | None = setting(None, "subtract its mean over the batch (default: for bonus)")
 
-    init: str | None = setting(None, "a dream run whose world model and replay to start from", placeholder="RUN")
-    relabel: str | None = setting(
-        None, "with init: a new task's rewards, from batches of (obs, action, next_obs)", placeholder="FILE.py:FN"
+
+@dataclass(frozen=True, kw_only=True)
+class DreamerConfig(EnvConfig, ExplorationConfig):
+    steps: int = automatic(
+        "transitions to collect, counting every action repeat (default: 30k, or 0 with --updates)", at_least=0
     )
-    updates: int = setting(0, "with init: updates on the replay, before any new step", at_least=0)
+    preset: Literal["cpu", "paper"] = automatic(
+        "set of defaults: small and quick, or the paper's (default: by --device)"
+    )
+    envs: int = automatic("parallel copies of the environment (default: by --preset)", at_least=1)
+    action_repeat: int = setting(1, "repeat each action for this many transitions", at_least=1)
+    masks: bool | None = setting(None, MASKS_HELP)
+    normalise_obs: bool = setting(True, "rescale observed numbers that are tiny, huge or far from 0")
+    scale_rewards: bool = setting(True, "rescale rewards that are all tiny, or huge")
+    precision: Literal["fp32", "bf16"] = automatic("precision of the matrix products (default: bf16 on CUDA)")
+    compile: bool = automatic("use torch.compile (default: where the run is long enough to repay it)")
 
-    log_every: int | None = setting(None, "steps between rows of metrics (default: by the budget)", at_least=1)
-    eval_every: int | None = setting(
-        None,
-        "evaluate at this interval, keeping the best (default: for pure, a tenth of the run; 0 for never)",
+    size: SizeName = automatic("size of the networks (default: by --preset)")
+    categoricals: int = automatic("categorical variables in the latent state (default: by --size)", at_least=1)
+    classes: int = automatic("classes of each latent variable (default: by --size)", at_least=2, at_most=256)
+    image_size: int = automatic("scale larger images down to this side: 16, 32 or 64 (default: by --preset)")
+
+    batch_size: int = automatic("sequences in an update (default: by --preset)", at_least=1)
+    batch_length: int = automatic("steps in each replayed sequence (default: by --preset)", at_least=2)
+    train_ratio: float = automatic("steps replayed for each action chosen (default: by --preset)", at_least=0)
+    learning_starts: int = automatic(
+        "steps in the replay buffer before the first update (default: by --preset)", at_least=0
+    )
+    replay_size: int | None = setting(
+        None, "capacity of the replay buffer (default: the whole run, up to the preset's limit)", at_least=1
+    )
+    learning_rate: float = automatic("learning rate of the LaProp optimiser (default: by --preset)", at_least=0)
+    warmup_updates: int = automatic(
+        "updates over which the learning rate rises from 0 (default: by --preset)", at_least=0
+    )
+    anneal: bool = automatic("decay the learning rate to 0 over the second half of --steps (default: by --preset)")
+    free_nats: float = setting(1.0, "free bits: a step's KL loss is clipped from below at this many nats", at_least=0)
+    vector_weight: float = automatic(
+        "coefficient of the reconstruction loss on an observation's real numbers (default: by --preset)", at_least=0
+    )
+
+    horizon: int = setting(15, "steps in an imagined rollout", at_least=1)
+    imagine_every: int = automatic(
+        "start an imagined rollout from one replayed step in this many (default: by --preset)", at_least=1
+    )
+    paired_dreams: bool = automatic("imagine rollouts in pairs, with antithetic action noise (default: by --preset)")
+    gamma: float = setting(1 - 1 / 333, "discount factor", above=0, at_most=1)
+    return_lambda: float = setting(0.95, "lambda of the lambda-returns", at_least=0, at_most=1)
+    entropy_coef: float = setting(3e-4, "coefficient of the entropy bonus", at_least=0)
+    barrier_coef: float = automatic(
+        "coefficient of a log barrier that keeps discrete actions' probabilities above 0 (default: by --preset)",
         at_least=0,
     )
-    eval_episodes: int | None = setting(None, "episodes in each (default: 10, or 2 if it is automatic)", at_least=1)
+
+    init: str | None = setting(None, "Dreamer run whose world model and replay buffer to start from", placeholder="RUN")
+    relabel: str | None = setting(
+        None,
+        "with --init, a new task's reward function of batches of (obs, action, next_obs)",
+        placeholder="FILE.py:FN",
+    )
+    updates: int = setting(0, "with --init, updates on the replay buffer before any new step", at_least=0)
+
+    log_every: int = automatic("steps between rows of metrics (default: by --steps)", at_least=1)
+    eval_every: int = automatic(
+        "evaluate after every so many steps, keeping the best policy (default: 0, never; with --explore pure, a "
+        "tenth of the run)",
+        at_least=0,
+    )
+    eval_episodes: int = automatic(
+        "episodes in each evaluation (default: 10, or 2 if --eval-every is automatic)", at_least=1
+    )

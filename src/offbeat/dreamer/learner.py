@@ -15,7 +15,7 @@ from offbeat.dreamer import machine
 from offbeat.dreamer.actor import Actor
 from offbeat.dreamer.actor_critic import ActorCritic, ImaginationLosses, ImaginedTrajectory, dream_starts
 from offbeat.dreamer.codecs import Observed
-from offbeat.dreamer.config import DreamConfig
+from offbeat.dreamer.config import DreamerConfig
 from offbeat.dreamer.disagreement import Disagreement
 from offbeat.dreamer.masks import MaskHead
 from offbeat.dreamer.maths import one_hot
@@ -62,7 +62,7 @@ class Batch(NamedTuple):
 
 
 class Networks(nn.Module):
-    def __init__(self, config: DreamConfig, spec: AgentSpec) -> None:
+    def __init__(self, config: DreamerConfig, spec: AgentSpec) -> None:
         super().__init__()
         size = spec.size
         self.world, self.task = WorldModel(spec), ActorCritic(spec)
@@ -82,19 +82,16 @@ class Networks(nn.Module):
 
 
 class Learner:
-    """`config` has been through `defaults.resolve`."""
-
-    def __init__(self, config: DreamConfig, spec: AgentSpec) -> None:
-        own: Any = config
-        self._starts = dream_starts(own.batch_length, own.imagine_every)
+    def __init__(self, config: DreamerConfig, spec: AgentSpec) -> None:
+        self._starts = dream_starts(config.batch_length, config.imagine_every)
         self.config, self.spec, self.device = config, spec, usable_device(config.device)
         with seeded_torch(int(generator(config.seed, Stream.WEIGHTS).integers(2**63))):
             self.networks = Networks(config, spec).to(self.device)
-        self.optimiser = LaProp(self.networks.parameters(), own.learning_rate, own.warmup_updates)
+        self.optimiser = LaProp(self.networks.parameters(), config.learning_rate, config.warmup_updates)
         self.updates = 0
         self.reward_unit = 1.0
         """The networks' rewards and values are multiples of this."""
-        self._compiler = machine.Compiler(bool(config.compile))
+        self._compiler = machine.Compiler(config.compile)
         self._is_compiled = False
 
     def start_predicting_masks(self) -> None:
@@ -196,7 +193,7 @@ class Learner:
         self, batch: Batch
     ) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor], list[tuple[ActorCritic, ImaginationLosses]]]:
         """The one loss of all networks, its parts, what to store in the replay, and each behaviour's judgement."""
-        config: Any = self.config
+        config = self.config
         nets, fast = self.networks, self._compiler
         actions, is_pure = nets.task.actor.encode(batch.actions), nets.explorer is not None
         states, posterior = self._observe(batch, actions[:-1])
@@ -266,7 +263,7 @@ class Learner:
         return self.optimiser.gradients_of(loss), metrics, fresh, judged
 
     def _judge(self, behaviour: ActorCritic, dream: ImaginedTrajectory) -> ImaginationLosses:
-        config: Any = self.config
+        config = self.config
         barrier_coef = config.barrier_coef
         if behaviour is self.networks.explorer:
             barrier_coef = config.explorer_barrier
@@ -326,9 +323,8 @@ class Learner:
         return torch.from_numpy(array).to(self.device)
 
 
-def frontier_sequences(config: DreamConfig) -> int:
+def frontier_sequences(config: DreamerConfig) -> int:
     """How many of a batch's sequences, the last ones, end where the ensemble disagrees."""
-    assert config.frontier_share is not None and config.batch_size is not None
     return 0 if config.explore == "none" else round(config.frontier_share * config.batch_size)
 
 

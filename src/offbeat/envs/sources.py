@@ -27,7 +27,7 @@ from offbeat.envs.stepping import ASYNCHRONOUS_POOL, SingleEnvs, VecEnv, VectorE
 from offbeat.envs.user_files import absolute_reference, is_file_reference, load_callable, pickle_for_worker
 from offbeat.errors import InputError, did_you_mean, import_extra, install_hint, missing_extra, notify
 from offbeat.seeds import seeded_globals
-from offbeat.settings import USUAL_TIMEOUT
+from offbeat.settings import DEFAULT_TIMEOUT
 
 EnvLike = str | os.PathLike | Callable[..., Any] | gym.Env | VectorEnv
 
@@ -45,7 +45,7 @@ class EnvSource:
     registration: EnvSpec | None = None
     """Kept for workers, which never ran the caller's `gymnasium.register`."""
     has_atari_steps: bool = False
-    timeout: float = USUAL_TIMEOUT
+    timeout: float = DEFAULT_TIMEOUT
     """For making one copy, and for each reset, step or closing of all that one process has."""
 
     @property
@@ -91,7 +91,7 @@ def make_env_source(
     env: EnvLike,
     kwargs: Mapping[str, Any] | None = None,
     limit: int | None = None,
-    timeout: float = USUAL_TIMEOUT,
+    timeout: float = DEFAULT_TIMEOUT,
 ) -> EnvSource:
     """Resolve the `env` argument of a command. `limit` is `max_episode_steps`."""
     target = os.fspath(env) if isinstance(env, os.PathLike) else env

@@ -1,1 +1,1 @@
-"""Token policies: sampling, scoring, tuning, cloning, and probing inference servers."""
+"""Causal language models as policies: loading, chat templates, sampling, scoring, and inference servers."""

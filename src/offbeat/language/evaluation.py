@@ -1,25 +1,12 @@
-"""Scoring language policies: a tuned one on its held-out prompts, and one that picks actions in an environment."""
+"""Evaluating a language policy that picks actions in an environment."""
 
 import math
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
-import numpy as np
 from gymnasium import spaces
 
-from offbeat import settings, storage
 from offbeat.envs.sources import EnvSource, single_env
 from offbeat.errors import InputError, RunError
-from offbeat.language import tasks
-from offbeat.language.config import TuneConfig
-from offbeat.language.playing import complete, evaluation, rewarded, trainer_state
-from offbeat.language.policy import DecisionPolicy, TextPolicy
-from offbeat.language.prompts import read_prompts, tokenised
-from offbeat.language.rewards import rewards_of
-from offbeat.language.sampling_params import SamplingParams
-from offbeat.language.starting import WHOLE_TURNS
-from offbeat.runs.folder import RunFolder
+from offbeat.language.policy import DecisionPolicy
 from offbeat.sampling.evaluation import Evaluation, summarise_episodes
 from offbeat.seeds import seeded_globals
 
@@ -52,25 +39,3 @@ def play_episodes(
                     raise RunError(f"An episode of {source.name} has run {length:,} steps. Give --max-episode-steps.")
             results.append((total, length, float(info.get("is_success", math.nan))))
     return summarise_episodes(*zip(*results, strict=True))
-
-
-def answer_held_out(
-    policy: TextPolicy, path: Path, most: int, reward: Any, timeout: float, seed: int | None
-) -> Evaluation:
-    """`path` is the policy's file. Without a seed, it takes the likeliest tokens."""
-    folder, rng = RunFolder(path.parent), None if seed is None else np.random.default_rng(seed)
-    if not folder.config.is_file() or folder.read_config()["kind"] != tasks.KIND:
-        raise InputError(f"{path} completes text, so it is scored only on the held-out prompts of a `tune` run.")
-    record = folder.read_config()
-    config, file = settings.build(TuneConfig, record["settings"]), folder.inputs / tasks.HELD_OUT
-    model = replace(policy.model, renders_whole_turns=bool(record.get(WHOLE_TURNS)))
-    if not (file.exists() and file.stat().st_size):
-        raise InputError(f"{folder.path} held no prompts out, so there are none to score it on.")
-    prompts = tokenised(model, read_prompts(file)[:most], config.max_new_tokens)
-    functions, weights = (config.reward, config.reward_weights) if reward is None else (reward, ())
-    rewards = rewards_of(tasks.listed_rewards(functions), weights, prompts[0], timeout)
-    sampling = SamplingParams(config.temperature, config.top_k, config.top_p)
-    done = complete(model, [own.ids for own in prompts], config.max_new_tokens, sampling, rng)
-    steps = storage.load_tensors(path)[1]["provenance"].get("steps", config.steps)
-    state = trainer_state(config, steps, record.get("train_prompts"))
-    return evaluation(rewarded(model, rewards, prompts, done, state).rewards, done, prompts)

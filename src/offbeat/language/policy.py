@@ -14,9 +14,9 @@ from offbeat.errors import InputError
 from offbeat.language import records
 from offbeat.language.base import base_header, base_recipe, check_same_weights
 from offbeat.language.decisions import Decisions, Head, label_of
+from offbeat.language.generation import PROMPTS_AT_ONCE, complete, text_of
 from offbeat.language.messages import TemplateInputs
 from offbeat.language.models import LanguageModel, open_model
-from offbeat.language.playing import PROMPTS_AT_ONCE, complete, text_of
 from offbeat.language.sampling_params import SamplingParams
 from offbeat.policies.seeding import seeded_torch
 from offbeat.policies.tensors import copy_into, to_numpy

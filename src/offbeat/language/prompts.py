@@ -1,18 +1,14 @@
-"""The prompts of a tuning run, and which of them are held out."""
+"""Reading and tokenising a table of prompts."""
 
 import contextlib
-import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from offbeat.data.demos.episodes import SPLITS, TRAIN, VALIDATION
 from offbeat.errors import InputError, memory_explained, notify
 from offbeat.language import records
-from offbeat.language.config import TuneConfig
 from offbeat.language.records import Text
-from offbeat.seeds import Stream, generator
 
 if TYPE_CHECKING:
     from offbeat.language.models import LanguageModel
@@ -55,36 +51,6 @@ def tokenised(model: "LanguageModel", prompts: Sequence[Prompt], room: int, limi
             return replace(prompt, ids=tuple(ids))
 
     return list(map(one, prompts))
-
-
-def split(
-    prompts: list[Prompt], held_out: list[Prompt] | None, config: TuneConfig
-) -> tuple[list[Prompt], list[Prompt]]:
-    """Those to train on, and those to evaluate on. Copies of one prompt stay on one side."""
-    parts = [_part(prompt) for prompt in prompts]
-    train, given = ([own for own, part in zip(prompts, parts, strict=True) if part == n] for n in (TRAIN, VALIDATION))
-    if not train:
-        raise InputError(f"{prompts[0].where}: no prompt has the split 'train'.")
-    if held_out or given or not config.eval_episodes:
-        return train, (held_out or given)[: config.eval_episodes]
-    distinct = list(dict.fromkeys(prompt.ids for prompt in train))
-    count = min(config.eval_episodes, int(config.validation * len(distinct)))
-    chosen = {distinct[index] for index in generator(config.seed, Stream.SPLIT).permutation(len(distinct))[:count]}
-    return [own for own in train if own.ids not in chosen], list(
-        {own.ids: own for own in train if own.ids in chosen}.values()
-    )
-
-
-def fingerprint(prompts: Sequence[Prompt]) -> str:
-    return hashlib.sha256(json.dumps([prompt.ids for prompt in prompts]).encode()).hexdigest()
-
-
-def _part(prompt: Prompt) -> int:
-    label = next((cell for key, cell in prompt.columns.items() if key.strip().lower() == "split"), None)
-    part = SPLITS.get(str(label or "train").strip().lower())
-    if part is None:
-        raise InputError(f"{prompt.where}: column 'split' holds {label!r}, not train, validation or test.")
-    return part
 
 
 def _typed(name: str, cells: list[Any], prompts: list[Prompt]) -> list[Any]:

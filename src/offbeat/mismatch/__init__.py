@@ -4,16 +4,6 @@ mu is the sampler's law and pi the trainer's. For one token, the log-ratio is lo
 and the raw weight w is its exponential, pi / mu.
 """
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from offbeat.lazy import lazy_names
-
-if TYPE_CHECKING:
-    from offbeat.mismatch.calculator import bias
-    from offbeat.mismatch.weights import MODES, importance_weights, pg_estimate
-else:
-    __getattr__, __dir__ = lazy_names(
-        __name__, MODES="weights", bias="calculator", importance_weights="weights", pg_estimate="weights"
-    )
-
-__all__ = ["MODES", "bias", "importance_weights", "pg_estimate"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

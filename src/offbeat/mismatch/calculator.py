@@ -74,7 +74,7 @@ def bias(
         out: an HTML file for the table, and for sweeps over mismatch, length and C.
         settings: any flag of `offbeat bias --help`, with underscores for dashes.
     """
-    config = setting_tools.build(BiasConfig, settings)
+    config = setting_tools.parse_config(BiasConfig, settings)
     check_size(config.vocabulary, config.length)
     path = None if out is None else storage.page_path(out)
     shape = (row_count(config.vocabulary, config.length, config.policy), config.vocabulary)

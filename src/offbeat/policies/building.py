@@ -1,8 +1,9 @@
 """From settings and spaces to a policy's spec, and back."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,29 +15,36 @@ from offbeat.policies.config import NetworkConfig
 from offbeat.policies.preprocessing import Preprocessing
 from offbeat.policies.spec import PolicySpec
 
-Config = TypeVar("Config", bound=NetworkConfig)
-
 USUAL_IMAGE_SIZE, LARGEST_UNSCALED = 84, 128
 ATARI_FRAMES = 4
 
 
-def new_spec(config: NetworkConfig, obs: Layout, action: Layout, *, is_atari: bool) -> PolicySpec:
-    images = [leaf for leaf in obs.leaves if config.images and is_image(leaf)]
-    longest = max((max(image_shape(leaf)[:2]) for leaf in images), default=0)
-    for leaf in obs.leaves if config.images else ():
-        _mention_surprises(leaf)
-    if not longest and (config.atari or config.image_size):
+def new_spec(given: Mapping[str, Any], obs: Layout, action: Layout, *, is_atari: bool) -> PolicySpec:
+    """From those of `NetworkConfig`'s settings that the user has `given`. The spaces decide the automatic ones."""
+    reads_images = given.get("images", NetworkConfig.images)
+    images = [leaf for leaf in obs.leaves if reads_images and is_image(leaf)]
+    longest_side = max((max(image_shape(leaf)[:2]) for leaf in images), default=0)
+    if reads_images:
+        for leaf in obs.leaves:
+            _mention_surprises(leaf)
+    if not images and (given.get("atari") or given.get("image_size")):
         raise InputError(
-            f"{'atari' if config.atari else 'image_size'} is for images, but {obs.space} holds none. An image is a "
-            "Box of 16 by 16 or more, from 0 to 255 or to 1."
+            f"{'atari' if given.get('atari') else 'image_size'} is for images, but {obs.space} holds none. An image is "
+            "a Box of 16 by 16 or more, from 0 to 255 or to 1."
         )
-    atari = is_atari and longest > 0 if config.atari is None else config.atari
+    atari = given.get("atari", is_atari and bool(images))
     if atari and not is_atari:
         notify("This is no id of ale_py's, so atari changes what the policy sees, but skips no frames.")
-    image_size = config.image_size or (USUAL_IMAGE_SIZE if longest > LARGEST_UNSCALED else None)
-    preprocessing = Preprocessing(config.frames or (ATARI_FRAMES if atari else 1), config.images, image_size, atari)
-    memory = config.memory_size if config.memory == "gru" else 0
-    return PolicySpec(obs, action, config.hidden, config.activation, preprocessing=preprocessing, memory=memory)
+    frames = given.get("frames", ATARI_FRAMES if atari else 1)
+    image_size = given.get("image_size", USUAL_IMAGE_SIZE if longest_side > LARGEST_UNSCALED else None)
+    return PolicySpec(
+        obs,
+        action,
+        given.get("hidden", NetworkConfig.hidden),
+        given.get("activation", NetworkConfig.activation),
+        preprocessing=Preprocessing(frames, reads_images, image_size, atari),
+        memory=given.get("memory_size", NetworkConfig.memory_size) if given.get("memory") == "gru" else 0,
+    )
 
 
 def _mention_surprises(leaf: Leaf) -> None:
@@ -52,13 +60,14 @@ def _mention_surprises(leaf: Leaf) -> None:
         )
 
 
-def with_masks(spec: PolicySpec, config: NetworkConfig, has_masks: bool, where: str) -> PolicySpec:
-    if config.masks and not has_masks:
+def with_masks(spec: PolicySpec, masks: bool | None, has_masks: bool, where: str) -> PolicySpec:
+    """`masks` is the setting, and `has_masks` says whether `where`, an environment or a dataset, gives any."""
+    if masks and not has_masks:
         raise InputError(
             f"masks is on, but {where} gives no action mask in {MASK_PLACES} at the start. Leave --masks out: a mask "
             "that comes later is obeyed without it."
         )
-    return replace(spec, obeys_masks=config.masks is not False, uses_masks=has_masks, has_late_masks=False)
+    return replace(spec, obeys_masks=masks is not False, uses_masks=has_masks, has_late_masks=False)
 
 
 def with_custom_encoder(spec: PolicySpec, encoder: Any, seed: int) -> PolicySpec:
@@ -75,7 +84,6 @@ def network_settings(spec: PolicySpec) -> dict[str, Any]:
     return own | ({"memory": "gru", "memory_size": spec.memory} if spec.memory else {"memory": "none"})
 
 
-def resolved_by(config: Config, spec: PolicySpec, sequence_length: int) -> Config:
-    length = (config.sequence_length or sequence_length) if spec.memory else config.sequence_length
-    masks = True if spec.needs_masks else config.masks  # left open where one could still turn up
-    return replace(config, **network_settings(spec), masks=masks, sequence_length=length)
+def resolved_network_settings(spec: PolicySpec) -> dict[str, Any]:
+    """What a run's config records of its spec. Without masks at the start, `masks` stays open for a later one."""
+    return network_settings(spec) | ({"masks": True} if spec.needs_masks else {})

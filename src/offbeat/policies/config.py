@@ -1,25 +1,27 @@
-"""The settings that shape a policy, the same for PPO and for cloning. None means that the spaces decide."""
+"""The settings that shape an MLP policy, the same for PPO and for cloning."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from offbeat.settings import setting
+from offbeat.settings import automatic, setting
+
+MASKS_HELP = "require the environment's action masks, or with --no-masks ignore them (default: obey any that it gives)"
 
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkConfig:
     hidden: tuple[int, ...] = setting((64, 64), "widths of the hidden layers", at_least=1)
-    activation: Literal["tanh", "relu"] = setting("tanh", "of the hidden layers")
+    activation: Literal["tanh", "relu"] = setting("tanh", "activation function of the hidden layers")
     normalise_obs: bool = setting(True, "standardise Box observations other than images")
-    frames: int | None = setting(None, "observations to stack (default: 1, or 4 for Atari)", at_least=1, at_most=256)
-    images: bool = setting(True, "read grids of pixels as images, rather than as vectors")
-    image_size: int | None = setting(
-        None, "scale longer sides of images down to this (default: 84, if one is over 128)", at_least=16
+    frames: int = automatic("observations to stack (default: 1, or 4 for Atari)", at_least=1, at_most=256)
+    images: bool = setting(True, "read grids of pixels as images, with a CNN, rather than as vectors")
+    image_size: int | None = automatic(
+        "scale an image's sides down to at most this (default: 84, if a side is over 128)", at_least=16
     )
-    atari: bool | None = setting(None, "the usual preprocessing (default: for ale_py's games)")
-    memory: Literal["none", "gru"] = setting("none", "what the policy remembers an episode with")
-    memory_size: int = setting(64, "its width", at_least=1)
-    sequence_length: int | None = setting(
-        None, "steps that its gradients reach back (default: 16, or 32 in cloning)", at_least=1
+    atari: bool = automatic("apply the standard Atari preprocessing (default: for ale_py's games)")
+    memory: Literal["none", "gru"] = setting("none", "recurrent layer, for partially observed tasks")
+    memory_size: int = setting(64, "width of the recurrent layer", at_least=1)
+    sequence_length: int = automatic(
+        "steps of truncated backpropagation through time (default: 16, or 32 in cloning)", at_least=1
     )
-    masks: bool | None = setting(None, "obey action masks (default: if there are any)")
+    masks: bool | None = setting(None, MASKS_HELP)

@@ -1,12 +1,5 @@
 """Proximal policy optimisation."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from offbeat.lazy import lazy_names
-
-if TYPE_CHECKING:
-    from offbeat.ppo.advantages import gae, vtrace
-else:
-    __getattr__, __dir__ = lazy_names(__name__, gae="advantages", vtrace="advantages")
-
-__all__ = ["gae", "vtrace"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

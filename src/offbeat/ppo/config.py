@@ -1,80 +1,92 @@
-"""PPO's settings. None means that `offbeat.ppo.defaults` chooses, or that the feature is off."""
+"""PPO's settings. `offbeat.ppo.defaults` has the rules for the automatic ones."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from offbeat.mismatch.config import Correction
 from offbeat.policies.config import NetworkConfig
-from offbeat.runs.config import ControlConfig
-from offbeat.settings import setting
+from offbeat.runs.config import EnvConfig
+from offbeat.settings import automatic, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOConfig(ControlConfig, NetworkConfig):
-    steps: int = setting(100_000, "transitions to collect, summed over environments", at_least=1)
-    stop_at_return: float | None = setting(None, "stop once the last 20 episodes average this")
-
-    envs: int | None = setting(None, "copies of the environment (default: by the budget)", at_least=1)
-    workers: int | None = setting(
-        None, "processes that run them, or 0 for this one (default: the cores, where that pays)", at_least=0
+class SamplingConfig:
+    envs: int = automatic("parallel copies of the environment (default: 8 or 16, by --steps)", at_least=1)
+    workers: int | None = automatic(
+        "processes that step the environments, or 0 for this one (default: one a core, where that pays)", at_least=0
     )
+    """None only on Ray, where the size of the cluster decides."""
     ray: str | None = setting(
         None, "run the workers on the Ray cluster at HOST:PORT or auto, or on a local one", placeholder="ADDRESS"
     )
-    lag: int = setting(0, "workers act on weights up to this many updates old, while the learner works", at_least=0)
-    correction: Correction | None = setting(None, "the importance weight for that (default: token_tis, with a lag)")
-    C: float = setting(2.0, "the upper bound on the importance weight", at_least=1)
-    vtrace: bool = setting(False, "with a lag, estimate advantages and value targets by V-trace instead of GAE")
-    engine: Literal["auto", "fused", "torch"] = setting("auto", "compiled gradients, or autograd")
+    lag: int = setting(0, "let workers act on weights up to this many updates old, while the learner works", at_least=0)
+    correction: Correction = automatic("importance weight for lagged rollouts (default: token_tis, with --lag)")
+    C: float = setting(2.0, "upper bound on the importance weight", at_least=1)
+    vtrace: bool = setting(False, "with --lag, estimate advantages and value targets by V-trace instead of GAE")
 
-    log_std: float = setting(-0.5, "first log standard deviation of a Box action", at_least=-20, at_most=20)
-    actor_gain: float = setting(0.01, "scale of the actor's first output weights", at_least=0)
-    critic_gain: float = setting(1.0, "scale of the critic's first output weights", at_least=0)
-    scale_rewards: bool = setting(True, "divide rewards by the running deviation of the return")
 
-    rollout_steps: int | None = setting(
-        None, "steps of each environment between updates (default: by the budget)", at_least=1
-    )
-    epochs: int | None = setting(None, "passes over each rollout (default: 10, or 4 with images)", at_least=1)
-    minibatch_size: int | None = setting(
-        None, "most rows in a gradient step (default: by the rollout's size)", at_least=1
-    )
-    learning_rate: float | None = setting(None, "the actor's Adam rate (default: by the budget)", at_least=0)
-    critic_learning_rate: float | None = setting(
-        None, "the critic's (default: by the budget, or as the actor's)", at_least=0
-    )
-    anneal: bool = setting(True, "lower both rates linearly to 0 over the run")
-    gamma: float | None = setting(None, "discount (default: by the action space and the budget)", at_least=0, at_most=1)
-    gae_lambda: float = setting(0.95, "trace decay of the advantages", at_least=0, at_most=1)
-    normalise_advantages: bool = setting(True, "standardise advantages, once a rollout")
-    clip: float = setting(0.2, "how far the probability ratio may profitably move from 1", above=0)
-    entropy_coef: float | None = setting(None, "entropy bonus (default: by the action space)", at_least=0)
-    value_coef: float = setting(0.5, "weight of the squared value error", at_least=0)
-    target_kl: float | None = setting(0.02, "stop the actor's update at 1.5 times this KL, or none", above=0)
-    max_grad_norm: float = setting(0.5, "the actor's gradient is clipped to this norm", above=0)
-    critic_max_grad_norm: float | None = setting(None, "the critic's (default: the actor's)", above=0)
-
-    init: str | None = setting(None, "a cloned or PPO policy to start from", placeholder="RUN")
-    warmup_steps: int | None = setting(
-        None, "with init: steps in which only the critic learns (default: by the budget)", at_least=0
+@dataclass(frozen=True, kw_only=True)
+class WarmStartConfig:
+    init: str | None = setting(None, "cloned or PPO policy to start from", placeholder="RUN")
+    warmup_steps: int = automatic(
+        "with --init, steps in which only the critic learns (default: by --steps)", at_least=0
     )
     min_noise: float = setting(
-        0.3, "with init: least first deviation of a Box action, and share of a choice's largest entropy", at_least=0
+        0.3,
+        "with --init, minimum starting exploration: the standard deviation of a Box action, and the share of a "
+        "discrete action's maximum entropy",
+        at_least=0,
     )
-    kl_coef: float = setting(0.1, "with init: first weight of the KL from the starting policy", at_least=0)
-    hold_steps: int | None = setting(
-        None, "with init: steps over which that KL and the demos fade (default: by the budget)", at_least=0
+    kl_coef: float = setting(0.1, "with --init, initial coefficient of the KL from the starting policy", at_least=0)
+    hold_steps: int = automatic(
+        "with --init, steps over which --kl-coef and --demo-coef decay to 0 (default: a quarter of the run)", at_least=0
     )
-    averaged_updates: int | None = setting(
-        None, "with init: the saved actor is a running mean over this many updates (default: by the budget)", at_least=1
+    averaged_updates: int = automatic(
+        "with --init, save a moving average of the actor over this many updates (default: by --steps)", at_least=1
     )
     demos: tuple[str, ...] = setting(
-        (), "with init: data to keep imitating, or a cloning run for its own", placeholder="DATA"
+        (), "with --init, demonstrations to keep imitating: files, or a cloning run", placeholder="DATA"
     )
-    demo_coef: float = setting(0.1, "with demos: first weight of their log-likelihood", at_least=0)
+    demo_coef: float = setting(0.1, "with --demos, initial coefficient of the behaviour cloning loss", at_least=0)
 
-    eval_every: int | None = setting(
-        None, "evaluate at this interval, keeping the best (default: 0, never)", at_least=0
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig(EnvConfig, NetworkConfig, WarmStartConfig, SamplingConfig):
+    steps: int = setting(100_000, "transitions to collect, summed over environments", at_least=1)
+    stop_at_return: float | None = setting(None, "stop once the last 20 episodes average this return")
+    engine: Literal["auto", "fused", "torch"] = setting(
+        "auto", "compute gradients with compiled Numba kernels (fused) or with autograd (torch)"
     )
-    eval_episodes: int = setting(10, "episodes in each such evaluation", at_least=1)
-    info_keys: tuple[str, ...] = setting((), "numbers in the environment's info to log")
+
+    log_std: float = setting(-0.5, "initial log standard deviation of a Box action", at_least=-20, at_most=20)
+    actor_gain: float = setting(0.01, "orthogonal initialisation gain of the actor's output layer", at_least=0)
+    critic_gain: float = setting(1.0, "orthogonal initialisation gain of the critic's output layer", at_least=0)
+    scale_rewards: bool = setting(True, "divide rewards by the running standard deviation of the return")
+
+    rollout_steps: int = automatic("steps of each environment between updates (default: by --steps)", at_least=1)
+    epochs: int = automatic("passes over each rollout (default: 10, or 4 with images)", at_least=1)
+    minibatch_size: int = automatic(
+        "maximum transitions in a gradient step (default: by the rollout's size)", at_least=1
+    )
+    learning_rate: float = automatic("the actor's learning rate, for Adam (default: by --steps)", at_least=0)
+    critic_learning_rate: float = automatic(
+        "the critic's learning rate (default: --learning-rate if you give it, else by --steps)", at_least=0
+    )
+    anneal: bool = setting(True, "decay both learning rates linearly to 0 over the run")
+    gamma: float = automatic("discount factor (default: by the action space and --steps)", at_least=0, at_most=1)
+    gae_lambda: float = setting(0.95, "lambda of generalised advantage estimation", at_least=0, at_most=1)
+    normalise_advantages: bool = setting(True, "standardise the advantages of each rollout")
+    clip: float = setting(0.2, "clip range of the probability ratio, PPO's epsilon", above=0)
+    entropy_coef: float = automatic("coefficient of the entropy bonus (default: 0.01 if discrete, else 0)", at_least=0)
+    value_coef: float = setting(0.5, "coefficient of the value loss", at_least=0)
+    target_kl: float | None = setting(0.02, "stop the actor's epochs early at 1.5 times this KL, or none", above=0)
+    max_grad_norm: float = setting(0.5, "clip the actor's gradient to this norm", above=0)
+    critic_max_grad_norm: float = automatic(
+        "clip the critic's gradient to this norm (default: --max-grad-norm)", above=0
+    )
+
+    eval_every: int = automatic(
+        "evaluate after every so many steps, keeping the best policy (default: 0, never)", at_least=0
+    )
+    eval_episodes: int = setting(10, "episodes in each evaluation", at_least=1)
+    info_keys: tuple[str, ...] = setting((), "keys of numbers in the environment's info to log")

@@ -9,8 +9,8 @@ from typing import Any
 from offbeat import storage
 from offbeat.envs.sources import EnvSource
 from offbeat.policies.policy import Policy
-from offbeat.runs import warm_start
-from offbeat.runs.warm_start import StartComparison, compare_returns
+from offbeat.ppo import start_comparison
+from offbeat.ppo.start_comparison import StartComparison, compare_returns
 from offbeat.sampling.paired_evaluation import paired_returns
 from offbeat.seeds import Stream, env_seed
 from offbeat.storage import Tensors
@@ -33,7 +33,7 @@ class Fallback:
         if tensors is None:
             return None if start is None else Fallback(start.weights, start.value_scale, 0, None)
         if weights := storage.without_prefix("start.", tensors):
-            record = saved[warm_start.KEY]
+            record = saved[start_comparison.KEY]
             comparison = None if record is None else StartComparison(**record)
             return Fallback(weights, saved["start_value_scale"], saved["settled_at"], comparison)
         # Format 1 kept only the actor that the KL penalty holds to, whose deterministic actions are the start's.
@@ -47,7 +47,7 @@ class Fallback:
         return {"start_value_scale": self._value_scale, "settled_at": self.settled_at, **self.record()}
 
     def record(self) -> dict[str, Any]:
-        return {warm_start.KEY: None if self.comparison is None else asdict(self.comparison)}
+        return {start_comparison.KEY: None if self.comparison is None else asdict(self.comparison)}
 
     @property
     def keeps_start(self) -> bool:

@@ -40,7 +40,7 @@ class Prepared(NamedTuple):
 
 
 class Learner:
-    """`config` has been through `defaults.resolve`. `saved` is an earlier learner's `state()`.
+    """`saved` is an earlier learner's `state()`.
 
     Without one, it begins from `start` and is held to it and to `demos`, or else from fresh weights.
     """
@@ -53,7 +53,6 @@ class Learner:
         start: Policy | None = None,
         demos: OfflineDataset | None = None,
     ) -> None:
-        assert config.gamma is not None
         self.config, self.spec, self.gamma = config, spec, config.gamma
         self._anchor: warm_start.ReferencePolicy | None = None
         if saved is None:
@@ -138,7 +137,7 @@ class Learner:
         return metrics, sequences
 
     def prepare(self, rollout: Rollout) -> Prepared:
-        config: Any = self.config  # resolved, so none of these is None
+        config = self.config
         spec, (length, envs) = self.spec, rollout.rewards.shape
         seen = [np.concatenate([_rows(obs), final]) for obs, final in zip(rollout.obs, rollout.final_obs, strict=True)]
         continuous, choices = spec.preprocessor.flatten(seen)
@@ -213,7 +212,7 @@ class Learner:
             self._engine = _engine(self.config, self.spec, self.weights, self._engine.optimiser_state())
 
     def _plan(self, inputs: NetworkInputs, rate_factor: float) -> Plan:
-        config: Any = self.config  # resolved, so none of these is None
+        config = self.config
         rng = generator(config.seed, Stream.MINIBATCHES, self.updates)
         return Plan(
             order=rng.permuted(np.tile(np.arange(inputs.units), (config.epochs, 1)), axis=1),
@@ -231,7 +230,7 @@ def _engine(config: PPOConfig, spec: PolicySpec, weights: Tensors, optimiser_sta
     if config.engine == "torch":
         from offbeat.ppo.torch_engine import TorchEngine
 
-        return TorchEngine(spec, weights, optimiser_state, config.device, config.minibatch_size or 1)
+        return TorchEngine(spec, weights, optimiser_state, config.device, config.minibatch_size)
     from offbeat.ppo.fused_engine import FusedEngine
 
     return FusedEngine(spec, weights, optimiser_state)

@@ -7,7 +7,6 @@ known in advance, and a lagged run is as reproducible as any other.
 import math
 from collections import deque
 from dataclasses import replace
-from typing import Any
 
 from offbeat.envs.sources import EnvSource
 from offbeat.errors import import_extra
@@ -23,7 +22,7 @@ from offbeat.seeds import Stream, env_seed, generator
 
 class Pipeline:
     def __init__(self, config: PPOConfig, source: EnvSource, spec: PolicySpec, steps_done: int) -> None:
-        self._config: Any = config  # resolved, so its sizes are not None
+        self._config = config
         self._sampler = _sampler(config, source, spec, steps_done)
         self._asked: deque[int] = deque()
         """The steps of each rollout that is under way."""
@@ -46,7 +45,6 @@ class Pipeline:
 
 
 def _sampler(config: PPOConfig, source: EnvSource, spec: PolicySpec, steps_done: int) -> Sampler:
-    assert config.envs is not None
     seed = env_seed(config.seed, Stream.TRAINING_ENVS, steps_done)
     source = replace(source, has_atari_steps=spec.preprocessing.atari)
     assignment = SamplerSpec(source, spec, seed, range(config.envs), config.envs, config.info_keys)

@@ -69,7 +69,6 @@ def _drawn(demos: OfflineDataset, start: Policy, config: PPOConfig) -> Tensors:
         return network_inputs(spec, start.normaliser, stacked_view.seen(rows))
 
     if spec.memory:
-        assert config.sequence_length is not None
         chunks = stacked_view.chunks(config.sequence_length)
         memory = np.zeros((len(chunks.lengths), spec.memory), np.float32)
         chunks.unroll(start.embed, inputs_at, memory)
@@ -87,7 +86,6 @@ def _drawn(demos: OfflineDataset, start: Policy, config: PPOConfig) -> Tensors:
 
 def schedule(config: PPOConfig, steps: int, rows: int) -> tuple[float, float]:
     """For an update of `rows` more steps: the factor on the actor's rate, and that on the two holds."""
-    assert config.warmup_steps is not None and config.hold_steps is not None
     since = steps - config.warmup_steps
     if since < 0:
         return 0.0, 1.0
@@ -143,7 +141,7 @@ def softened(anchor: ReferencePolicy, spec: PolicySpec, factor: float) -> Refere
 
 def advanced(anchor: ReferencePolicy, weights: Tensors, rows: int, config: PPOConfig) -> ReferencePolicy:
     """After an update on `rows` steps that led to `weights`."""
-    share = 1 / (config.averaged_updates or 1)
+    share = 1 / config.averaged_updates
     moved = {name: mean for name, mean in anchor.mean_actor.items() if not np.array_equal(mean, weights[name])}
     mean_actor = anchor.mean_actor | {
         name: np.asarray(weights[name] + (1 - share) * (mean - weights[name])) for name, mean in moved.items()

@@ -1,1 +1,1 @@
-"""The run folder and what goes into it: checkpoints, metrics, progress and the report."""
+"""A run is a folder: its files, their formats, and the settings that every run has."""

@@ -1,36 +1,34 @@
-"""A run is a folder. This module knows its files, and how to make and find one."""
+"""A run is a folder. This module knows its files, and how to find one."""
 
 import contextlib
-import itertools
 import json
 import os
-import platform
 import re
-import shutil
 import uuid
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass
-from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 
 from offbeat import settings, storage
-from offbeat.envs.sources import EnvLike, EnvSource, make_env_source
+from offbeat.envs.sources import EnvSource
 from offbeat.errors import DamagedFileError, InputError, notify
 from offbeat.formats import FORMAT_VERSION, check_format
 from offbeat.redaction import secrets_in
 from offbeat.runs import references
 from offbeat.runs.migrations import migrated
 from offbeat.storage import Tensors
-from offbeat.version import __version__
 
-_RECORDED_PACKAGES = ("numpy", "numba", "scipy", "torch", "gymnasium")
-_LANGUAGE_PACKAGES = ("transformers", "peft", "onnxruntime")
-_LOCK = ".lock"
 _RECORD_TYPES: dict[str, Any] = {"kind": str, "env": str | None, "env_name": str, "settings": dict, "metadata": dict}
 _OF_SOME_KINDS = {"data": list | None, "policy": dict | None, "largest_entropy": float | None}
+
+
+class Checkpoint(NamedTuple):
+    tensors: Tensors
+    header: dict[str, Any]
+    """JSON values. The runner adds `steps`, among others."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +85,18 @@ class RunFolder:
     def report(self) -> Path:
         return self.path / "report.html"
 
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def lock(self) -> Path:
+        return self.path / ".lock"
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return self.checkpoint.exists() or self.previous_checkpoint.exists()
+
     def read_config(self) -> dict[str, Any]:
         """In today's format, and with absolute paths."""
         return references.with_absolute_paths(read_stored_config(self.config), self.path)
@@ -98,7 +108,7 @@ class RunFolder:
     def write_config(self, record: Mapping[str, Any], untrusted: Collection[str] = ()) -> None:
         """This user vouches for what the record names, except under the `untrusted` keys."""
         stored = references.with_relative_paths(record, self.path)
-        content = _as_json(stored)
+        content = encode_record(stored)
         trusted = [reference for reference in references.references_in(stored) if reference.key not in untrusted]
         references.remember(stored, self.path, trusted)
         storage.write_atomically(self.config, content, is_private=any(secrets_in(stored)))
@@ -116,15 +126,15 @@ class RunFolder:
         # Code that ran only by OFFBEAT_TRUST stays untrusted, unless the user has now named other code instead.
         keys = {reference.key for reference in references.untrusted_code(stored, self.path)}
         named_before, named_now = (
-            json.loads(_as_json(each["settings"] | {"env": each["env"]})) for each in (before, record)
+            json.loads(encode_record(each["settings"] | {"env": each["env"]})) for each in (before, record)
         )
         self.write_config(record, untrusted={key for key in keys if named_before.get(key) == named_now.get(key)})
 
-    def read_checkpoint(self) -> tuple[Tensors, dict[str, Any]] | None:
+    def read_checkpoint(self) -> Checkpoint | None:
         """The last one, or the one before if that is damaged or gone. None if the run stopped before its first."""
         if self.checkpoint.exists():
             try:
-                return storage.load_tensors(self.checkpoint)
+                return Checkpoint(*storage.load_tensors(self.checkpoint))
             except DamagedFileError:
                 with contextlib.suppress(InputError):  # the last one's fault is the one to tell
                     return self._read_previous_checkpoint("is damaged")
@@ -135,19 +145,19 @@ class RunFolder:
             raise InputError(f"{self.path} has a policy but no {self.checkpoint.name}. Restore it from a copy.")
         return None
 
-    def _read_previous_checkpoint(self, fault: str) -> tuple[Tensors, dict[str, Any]]:
+    def _read_previous_checkpoint(self, fault: str) -> Checkpoint:
         tensors, header = storage.load_tensors(self.previous_checkpoint)
         notify(f"{self.checkpoint} {fault}, so the checkpoint before it is used, from step {header['steps']:,}.")
-        return tensors, header
+        return Checkpoint(tensors, header)
 
     def steps_done(self) -> int:
         checkpoint = self.read_checkpoint()
-        return checkpoint[1]["steps"] if checkpoint else 0
+        return checkpoint.header["steps"] if checkpoint else 0
 
     def has_begun(self) -> bool:
         """Whether it has saved any progress. Dreamer can make updates before its first step."""
         checkpoint = self.read_checkpoint()
-        return checkpoint is not None and bool(checkpoint[1]["steps"] or checkpoint[1].get("updates"))
+        return checkpoint is not None and bool(checkpoint.header["steps"] or checkpoint.header.get("updates"))
 
     def check_new_total(self, steps: int | None) -> None:
         done = self.steps_done()
@@ -173,15 +183,10 @@ class RunFolder:
             )
         return record["env"]
 
-    def env_source(self, env: EnvLike | None, timeout: float) -> EnvSource:
-        """The environment that the run trained on. `env` stands in for it, and gets the same arguments."""
-        kwargs, limit = map(self.read_config()["settings"].get, ("env_kwargs", "max_episode_steps"))
-        return make_env_source(self.env() if env is None else env, kwargs, limit, timeout)
-
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """One writer at a time. The system frees the lock however its holder dies."""
-        lock = filelock.FileLock(self.path / _LOCK, timeout=0)
+        lock = filelock.FileLock(self.lock, timeout=0)
         try:
             lock.acquire()
         except filelock.Timeout:
@@ -213,6 +218,8 @@ def read_stored_config(path: Path) -> dict[str, Any]:
     for key in ("seed", "steps", "epochs"):
         if not isinstance(record["settings"].get(key, 0), int):
             raise InputError(f"{path} has no usable {key!r} in its settings. Give it a whole number.")
+    if unchecked := record["settings"].keys() & {"env", "encoder", "data"}:  # they would escape the check of trust
+        raise InputError(f"{path} has {min(unchecked)!r} among its settings, where it does not belong. Remove it.")
     return migrated(record)
 
 
@@ -256,80 +263,7 @@ def policy_path(run: str | os.PathLike) -> Path:
     return folders[0].policy
 
 
-def create_runs(
-    out: str | os.PathLike | None, record: Mapping[str, Any], seeds: Sequence[int] | str | None
-) -> tuple[Path, list[RunFolder]]:
-    """Make a new run, or one for each seed, all at once so that `resume` finds those that never began."""
-    packages = _LANGUAGE_PACKAGES if "model" in record["settings"] else ()
-    versions = {"offbeat": __version__, "python": platform.python_version()}
-    versions |= {package: _installed_version(package) for package in (*_RECORDED_PACKAGES, *packages)}
-    record = {"format": FORMAT_VERSION, "id": uuid.uuid4().hex, **record, "versions": versions}
-    _as_json(record)  # to refuse it before there is a folder
-    contents = {"": record}
-    if seeds is not None:
-        numbers = settings.convert("seeds", seeds, tuple[int, ...], {"at least": 0})
-        if not numbers or len(set(numbers)) < len(numbers):
-            raise InputError(f"seeds (--seeds) is {seeds!r}, but must list different seeds, as in 0,1,2.")
-        contents = {f"seed-{n}": record | {"settings": record["settings"] | {"seed": n}} for n in numbers}
-    try:
-        top = _unused_folder(record["env_name"]) if out is None else Path(out).expanduser()
-        top.mkdir(parents=True, exist_ok=True)
-        _check_empty(top)  # before locking too, which would leave a file in someone else's folder
-        with RunFolder(top).locked():
-            _check_empty(top)
-            for name, content in contents.items():
-                (top / name).mkdir(exist_ok=True)
-                RunFolder(top / name).write_config(content)
-    except OSError as error:
-        raise InputError(f"Cannot make the folder {error.filename}: {error.strerror}. Choose another --out.") from error
-    return top, [RunFolder(top / name) for name in contents]
-
-
-def discard_if_unbegun(top: Path, folders: Sequence[RunFolder], *, is_unnamed: bool) -> None:
-    """Undo `create_runs` if nothing was learned, so that the same command works once its fault is mended."""
-    with contextlib.suppress(OSError, InputError):
-        if any(folder.has_begun() for folder in folders):
-            return
-        for folder in dict.fromkeys([*folders, RunFolder(top)]):
-            for inner in (folder.path / "tensorboard", folder.model, folder.logprobs, folder.inputs):
-                shutil.rmtree(inner, ignore_errors=True)
-            for file in (
-                folder.policy,
-                folder.best,
-                folder.checkpoint,
-                folder.previous_checkpoint,
-                folder.metrics,
-                folder.fit,
-                folder.foresight,
-                folder.report,
-                folder.config,
-            ):
-                file.unlink(missing_ok=True)
-            (folder.path / _LOCK).unlink(missing_ok=True)
-            if folder.path != top or is_unnamed:
-                folder.path.rmdir()
-
-
-def _check_empty(path: Path) -> None:
-    # A process killed before it wrote config.json leaves only these.
-    if any(entry.name != _LOCK and not storage.is_partial(entry) for entry in path.iterdir()):
-        raise InputError(f"{path} is not empty. Choose another --out, or continue a run with `offbeat resume {path}`.")
-
-
-def _unused_folder(env_name: str) -> Path:
-    stem = re.sub(r"[^\w.-]+", "-", env_name).strip("-.") or "run"
-    for number in itertools.count(1):
-        path = Path("runs", f"{stem}-{number}")
-        if not path.exists():
-            with contextlib.suppress(FileExistsError):
-                path.parent.mkdir(exist_ok=True)
-            with contextlib.suppress(FileExistsError):  # another process took the name
-                path.mkdir()
-                break
-    return path
-
-
-def _as_json(record: Mapping[str, Any]) -> bytes:
+def encode_record(record: Mapping[str, Any]) -> bytes:
     try:
         return (json.dumps(record, indent=2, ensure_ascii=False) + "\n").encode()
     except (TypeError, ValueError) as error:
@@ -337,13 +271,6 @@ def _as_json(record: Mapping[str, Any]) -> bytes:
             f"env_kwargs and metadata are saved with the run, so they must be plain JSON values ({error}). "
             "To give an environment other objects, pass a factory."
         ) from error
-
-
-def _installed_version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "absent"
 
 
 def _natural_order(path: Path) -> str:

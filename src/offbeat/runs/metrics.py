@@ -14,6 +14,8 @@ import orjson
 from offbeat import storage
 from offbeat.errors import InputError
 
+Metrics = dict[str, Any]
+"""One row of `metrics.jsonl`, or a part of one."""
 Curve = tuple[np.ndarray, np.ndarray]
 """The steps of the rows that have a metric, rising, and its values there."""
 

@@ -16,7 +16,7 @@ from offbeat.errors import RunError, notify
 from offbeat.intervals import margin95
 from offbeat.policies.policy import BatchActor, Policy
 from offbeat.sampling.transformed_env import NO_LEGAL_ACTION, masks_for
-from offbeat.seeds import seeded_globals
+from offbeat.seeds import Stream, env_seed, seeded_globals
 
 # An episode this long, with no limit given, is taken for one that never ends.
 LONGEST_UNBOUNDED_EPISODE = 200_000
@@ -44,6 +44,16 @@ class Evaluation:
     success_rate: float | None
     """The mean of `info["is_success"]`, where the environment reports it."""
     returns: tuple[float, ...]
+
+    def metrics(self) -> dict[str, float]:
+        """As a training run logs it."""
+        success = {} if self.success_rate is None else {"eval_success_rate": self.success_rate}
+        return {"eval_return": self.mean_return, **success}
+
+
+def evaluate_during_training(policy: ActingPolicy, source: EnvSource, episodes: int, run_seed: int) -> Evaluation:
+    """On seeds that neither training nor `offbeat eval` uses."""
+    return evaluate_policy(policy, source, episodes, env_seed(run_seed, Stream.SELECTION_ENVS))
 
 
 def evaluate_policy(

@@ -11,7 +11,7 @@ EachRow = Literal["auto", "step", "episode"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class RowConfig:
+class DatasetConfig:
     seed: int = setting(0, "drives every random stream", at_least=0, at_most=2**63 - 1)
     action: tuple[str, ...] = setting((), "the action's columns (default: action, or action_0, action_1, ...)")
     drop_bad_rows: bool = setting(False, "leave out rows that would be refused")
@@ -20,7 +20,7 @@ class RowConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DemoConfig(RowConfig):
+class DemoConfig(DatasetConfig):
     obs: tuple[str, ...] = setting((), "the observation's columns, in order (default: all that have no other role)")
     clip_actions: bool = setting(False, "move actions that are outside the space to its edge")
     reward_column: str | None = setting(None, "the reward's column, which is then not observed (default: reward)")

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from offbeat.data.demos import episodes, weighting
-from offbeat.data.demos.config import DemoConfig, RowConfig
+from offbeat.data.demos.config import DatasetConfig, DemoConfig
 from offbeat.data.demos.episodes import TRAIN, UNUSED, VALIDATION
 from offbeat.data.demos.file_table import BadRows, FileTable
 from offbeat.errors import InputError, notify
@@ -32,7 +32,7 @@ def sound_rows(sheets: Sequence[FileTable], parts: Sequence[np.ndarray]) -> np.n
 
 
 def split_and_weight(
-    sheets: list[FileTable], marks: list[episodes.Marks], config: RowConfig, faults: BadRows
+    sheets: list[FileTable], marks: list[episodes.Marks], config: DatasetConfig, faults: BadRows
 ) -> DatasetSplit:
     """Once every bad row has been rejected."""
     sound, numbering = partial(sound_rows, sheets), dict[str, int]()
@@ -70,7 +70,7 @@ def _require_returns(sheets: list[FileTable], *, can_name_reward: bool) -> None:
 
 
 def _split(
-    marks: episodes.Marks, level: np.ndarray, config: RowConfig, is_marked: np.ndarray
+    marks: episodes.Marks, level: np.ndarray, config: DatasetConfig, is_marked: np.ndarray
 ) -> tuple[np.ndarray, str]:
     """`is_marked` flags the rows whose files mark their episodes."""
     if (marks.split == VALIDATION).any():
@@ -89,7 +89,7 @@ def _split(
     return split, "none held out"
 
 
-def _weights(marks: episodes.Marks, level: np.ndarray, config: RowConfig) -> np.ndarray:
+def _weights(marks: episodes.Marks, level: np.ndarray, config: DatasetConfig) -> np.ndarray:
     weights, is_train = np.ones(len(level)), marks.split == TRAIN
     if config.weights == "given":
         weights = marks.weight

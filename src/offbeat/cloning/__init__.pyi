@@ -1,0 +1,1 @@
+from .epoch import train_epoch as train_epoch

@@ -1,0 +1,111 @@
+"""Behaviour cloning's entry in the registry: from a request to a run that is ready to train an MLP policy."""
+
+from dataclasses import replace
+from typing import Any
+
+from offbeat.cloning.config import CloneConfig, Preset, automatic_settings
+from offbeat.cloning.origin import check_data_is_unchanged, data_record
+from offbeat.cloning.report import REPORT
+from offbeat.data.demos.config import DemoConfig
+from offbeat.data.demos.formats import locate_data
+from offbeat.data.demos.reading import OfflineDataset, read_demonstrations, was_read_as_format_1
+from offbeat.envs.sources import EnvSource, probe_env
+from offbeat.policies.building import new_spec, resolved_network_settings, with_custom_encoder, with_masks
+from offbeat.policies.policy import Policy
+from offbeat.policies.spec import PolicySpec
+from offbeat.runs.folder import Checkpoint, RunFolder
+from offbeat.settings import resolve_config
+from offbeat.training.method import BuildRequest, Method, Setup
+from offbeat.training.progress import show_lines
+from offbeat.training.saved_policies import load_saved_spec, load_starting_policy
+from offbeat.training.trainer import RunContext, Trainer
+
+MLP_PRESET = Preset(effective_batch=256, learning_rate=3e-3, epochs=5, min_steps=20_000, min_validate_every=100)
+TRUNK_PRESET = replace(MLP_PRESET, learning_rate=1e-3)
+IMAGE_PRESET = replace(MLP_PRESET, learning_rate=5e-4, effective_batch=64)
+SEQUENCE_LENGTH = 32
+
+
+def build(request: BuildRequest) -> Setup:
+    start, fixed_by_start = load_starting_policy(request)
+    source = request.optional_env_source()
+    if request.resumed is None:
+        data = locate_data(request.inputs["data"])
+        dataset, spec, start = _read_for_new_run(request, data, source, start)
+    else:
+        data = request.resumed.data_paths()
+        dataset, spec = _read_for_resumed_run(request, request.resumed)
+    if start is not None:
+        start = start.adapted_to(spec.obs, spec.action, "the data")
+
+    preset = IMAGE_PRESET if spec.preprocessor.image_fields else TRUNK_PRESET if spec.has_trunk else MLP_PRESET
+    automatic = automatic_settings(request.settings, preset, dataset.counts["train_rows"])
+    automatic["sequence_length"] = SEQUENCE_LENGTH
+    config = resolve_config(CloneConfig, automatic, request.settings, fixed_by_start, resolved_network_settings(spec))
+
+    def make_trainer(context: RunContext, checkpoint: Checkpoint | None) -> Trainer:
+        # Only now, so that bad input and reports do not wait for torch.
+        from offbeat.cloning.control import ControlModel
+        from offbeat.cloning.trainer import CloningTrainer
+
+        model = ControlModel(config, dataset, spec, start, context, checkpoint)
+        return CloningTrainer(config, model, source, context, checkpoint)
+
+    return Setup(config, make_trainer, source, data_record(data, source) | {"policy": spec.to_json()})
+
+
+def _read_for_new_run(
+    request: BuildRequest, data: list[Any], source: EnvSource | None, start: Policy | None
+) -> tuple[OfflineDataset, PolicySpec, Policy | None]:
+    """The spaces are the environment's, or else the starting policy's, or else inferred from the data."""
+    given = request.settings
+    demo_config = resolve_config(DemoConfig, given)
+    layouts, reads_masks = None, given.get("masks") is not False
+    if source is not None:
+        probe = probe_env(source, seeks_masks=reads_masks)
+        layouts, reads_masks = (probe.obs, probe.action), probe.has_masks
+        start = start and start.adapted_to(*layouts, source.name)
+    dataset = read_demonstrations(data, demo_config, layouts, start.spec if start else None, reads_masks=reads_masks)
+    if request.show_progress:
+        show_lines(dataset.summary)
+
+    if start is None:
+        spec = new_spec(
+            given, dataset.obs_layout, dataset.action_layout, is_atari=source is not None and source.is_atari
+        )
+    else:
+        spec = start.spec.in_spaces(dataset.obs_layout, dataset.action_layout)
+    has_masks = reads_masks and (source is not None or dataset.masks is not None)
+    spec = replace(
+        with_masks(spec, given.get("masks"), has_masks, source.name if source else "the data"),
+        obs_columns=dataset.obs_columns,
+        action_columns=dataset.action_columns,
+        is_inferred=source is None and (start is None or start.spec.is_inferred),
+    )
+    if start is None:
+        spec = with_custom_encoder(spec, request.inputs.get("encoder"), demo_config.seed)
+    return dataset, spec, start
+
+
+def _read_for_resumed_run(request: BuildRequest, folder: RunFolder) -> tuple[OfflineDataset, PolicySpec]:
+    spec = load_saved_spec(folder, request.inputs.get("encoder"))
+    dataset = read_demonstrations(
+        folder.data_paths(),
+        resolve_config(DemoConfig, request.settings),
+        (spec.obs, spec.action),
+        spec,
+        reads_masks=spec.uses_masks,
+        are_layouts_inferred=spec.is_inferred,
+        is_format_1=was_read_as_format_1(folder.read_config()),
+    )
+    check_data_is_unchanged(folder, dataset.fingerprint())
+    return dataset, spec
+
+
+METHOD = Method(
+    config=CloneConfig,
+    inputs=("data", "env", "encoder"),
+    resume_options=("env", "encoder"),
+    build=build,
+    report=REPORT,
+)

@@ -1,0 +1,2 @@
+from .disagreement import Disagreement as Disagreement
+from .latent import CategoricalLatent as CategoricalLatent

@@ -1,0 +1,148 @@
+"""DreamerV3's entry in the registry: from a request to a run that is ready to train."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from offbeat import settings, storage
+from offbeat.dreamer import defaults
+from offbeat.dreamer.config import DreamerConfig
+from offbeat.dreamer.relabelling import rewarder_of
+from offbeat.dreamer.replay import Rewarder
+from offbeat.dreamer.report import REPORT
+from offbeat.dreamer.spec import AgentSpec
+from offbeat.envs.masks import MASK_PLACES
+from offbeat.envs.sources import probe_env
+from offbeat.envs.user_files import absolute_reference, is_file_reference, load_callable
+from offbeat.errors import InputError, notify
+from offbeat.policies.actions import LARGEST_REAL_BOUND
+from offbeat.runs.folder import Checkpoint, RunFolder, find_runs
+from offbeat.storage import Tensors
+from offbeat.training.method import BuildRequest, Method, Setup
+from offbeat.training.trainer import RunContext, Trainer
+
+_FIXED_BY_WORLD_MODEL = ("size", "categoricals", "classes", "image_size", "action_repeat", "normalise_obs")
+
+
+def build(request: BuildRequest) -> Setup:
+    relabel, folder = request.inputs.get("relabel"), request.resumed
+    given = {**request.settings, "relabel": _function_name(relabel)}
+    if folder is None:
+        given |= _fixed_by_init(given)
+    elif relabel is not None and folder.read_config()["settings"]["relabel"] is None:
+        raise InputError(f"{folder.path} has the environment's rewards. For others, start a run with --init.")
+
+    source = request.env_source()
+    probe = probe_env(source, is_evaluated=bool(given.get("eval_every")), seeks_masks=given.get("masks") is not False)
+    if given.get("masks") and not probe.has_masks:
+        raise InputError(
+            f"masks is on, but {source.name} gives no action mask in {MASK_PLACES} at the start. For a new run, leave "
+            "--masks out: a mask that comes later is obeyed without it."
+        )
+    if probe.has_masks:
+        given["masks"] = True
+
+    config = defaults.resolve(given, probe.obs, probe.fixed_envs, can_evaluate=not source.is_ready)
+    spec = defaults.agent_spec(config, probe.obs, probe.action)
+    defaults.replay_capacity(config, spec)  # refuses a buffer that cannot fit in memory
+    if folder is not None:
+        _saved_spec(folder).check_fits(spec.obs, spec.action, source.name)
+    _check_action_bounds(spec, source.name, is_new_world_model=folder is None and config.init is None)
+
+    start = None if config.init is None or request.has_checkpoint else _read_start(config.init, spec, source.name)
+    has_nothing_to_relabel = request.has_checkpoint and config.steps == 0
+    rewarder = None if has_nothing_to_relabel else _load_rewarder(relabel, config, spec)
+
+    def make_trainer(context: RunContext, checkpoint: Checkpoint | None) -> Trainer:
+        from offbeat.dreamer.trainer import DreamerTrainer  # only now, so that reports do not wait for torch
+
+        return DreamerTrainer(config, source, spec, start, rewarder, context, checkpoint)
+
+    return Setup(config, make_trainer, source, {"policy": spec.to_json()})
+
+
+def _function_name(relabel: Any) -> str | None:
+    """How config.json names the function: by its file if it has one."""
+    if callable(relabel):
+        return getattr(relabel, "__name__", type(relabel).__name__)
+    reference = settings.convert("relabel", relabel, str | None)
+    return reference and absolute_reference(reference)
+
+
+def _fixed_by_init(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that the world model of the run in `init` has already fixed."""
+    name = given.get("init")
+    if name is None:
+        if given["relabel"] or given.get("updates"):
+            raise InputError("relabel and updates work on an earlier run's replay buffer. Name that run with --init.")
+        return {}
+    folder, *others = find_runs(name)
+    record = folder.read_config()
+    if others or record["kind"] != "dream":
+        raise InputError(f"{name} is not a single run of `offbeat dream`, which --init needs for its world model.")
+    earlier = record["settings"]
+    fixed = settings.parse_settings(DreamerConfig, {key: earlier[key] for key in _FIXED_BY_WORLD_MODEL})
+    for key, value in fixed.items():
+        if given.get(key, value) != value:
+            raise InputError(f"{key} is {given[key]}, but {name} has {value}. With --init, leave {key} out.")
+    collects_new_steps = given.get("steps") or not given.get("updates")
+    if earlier["relabel"] and given["relabel"] is None and collects_new_steps:
+        raise InputError(
+            f"The replay buffer of {name} has the rewards of {earlier['relabel']}, and new steps would have the "
+            f"environment's. Give --relabel too, or go on with `offbeat resume {name} --steps N`."
+        )
+    return fixed | {"init": str(folder.path.resolve())}
+
+
+def _saved_spec(folder: RunFolder) -> AgentSpec:
+    with storage.reporting_damage(folder.config):
+        return AgentSpec.from_json(folder.read_config()["policy"])
+
+
+def _check_action_bounds(spec: AgentSpec, env_name: str, *, is_new_world_model: bool) -> None:
+    """A world model that was trained without bounds goes on as it was: bounds would change what it has learned."""
+    if (leaf := spec.unbounded_action()) is None:
+        return
+    fault = (
+        f"In {env_name}, {leaf.name} is {leaf.space}, but Dreamer needs both bounds, within ±{LARGEST_REAL_BOUND:g}."
+    )
+    if is_new_world_model:
+        raise InputError(
+            f"{fault} It could reach only a small part of that range. Give the action_space the bounds that the task "
+            "needs, in the simulator or with `gymnasium.wrappers.TransformAction(env, lambda action: action, "
+            "Box(low, high, shape))`."
+        )
+    notify(
+        f"{fault} Where one is missing, this run's actions stay as near as they can to -1 to 1. A new run needs both."
+    )
+
+
+def _read_start(init: str, spec: AgentSpec, env_name: str) -> Tensors:
+    """The checkpoint of the run that `init` names."""
+    folder = RunFolder(Path(init))
+    _saved_spec(folder).check_fits(spec.obs, spec.action, env_name)
+    checkpoint = folder.read_checkpoint()
+    if checkpoint is None:
+        raise InputError(f"{folder.path} has saved nothing yet. Continue it with `offbeat resume {folder.path}`.")
+    return checkpoint.tensors
+
+
+def _load_rewarder(relabel: Any, config: DreamerConfig, spec: AgentSpec) -> Rewarder | None:
+    if config.relabel is None:
+        return None
+    if not (callable(relabel) or is_file_reference(config.relabel)):
+        raise InputError(
+            f"relabel (--relabel) is {config.relabel!r}, but must be path/file.py:name. A run that was given the "
+            "function itself cannot keep it: give it again, with relabel=."
+        )
+    function = relabel if callable(relabel) else load_callable(config.relabel)
+    return rewarder_of(function, Path(config.relabel).name, spec)
+
+
+METHOD = Method(
+    config=DreamerConfig,
+    inputs=("env", "relabel"),
+    resume_options=("env", "relabel"),
+    build=build,
+    report=REPORT,
+)

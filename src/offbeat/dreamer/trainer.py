@@ -1,0 +1,226 @@
+"""DreamerV3's training loop: act in the environment, store the step, and update on replayed sequences."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Generator
+
+import numpy as np
+
+from offbeat import host, storage
+from offbeat.dreamer import restoring
+from offbeat.dreamer.actor_critic import ActorCritic
+from offbeat.dreamer.collector import Collector
+from offbeat.dreamer.config import DreamerConfig
+from offbeat.dreamer.learner import frontier_sequences
+from offbeat.dreamer.open_loop import open_loop_prediction
+from offbeat.dreamer.policy import Agent, DreamerPolicy
+from offbeat.dreamer.replay import Rewarder
+from offbeat.dreamer.scaling import fitted_reward_unit
+from offbeat.dreamer.spec import AgentSpec
+from offbeat.envs.guarding import guard_calls
+from offbeat.envs.sources import EnvSource, make_vec_env
+from offbeat.runs.folder import Checkpoint
+from offbeat.runs.metrics import Metrics
+from offbeat.runs.result import Result
+from offbeat.sampling.episodes import EpisodeStats, ZeroRewardNotice
+from offbeat.sampling.evaluation import evaluate_during_training
+from offbeat.seeds import Stream, env_seed, generator, seeded_globals
+from offbeat.storage import Tensors
+from offbeat.training.progress import progress_display
+from offbeat.training.trainer import EvalResult, RunContext, Schedule
+
+_PRETRAINING_UPDATES_AVERAGED = 100
+_EXPLORER_METRICS = {
+    "mean_return": "explorer_return",
+    "mean_length": "explorer_length",
+    "success_rate": "explorer_success_rate",
+}
+
+
+class DreamerTrainer:
+    """`start` is the checkpoint of the run that `init` names. A `rewarder` replaces the environment's rewards."""
+
+    def __init__(
+        self,
+        config: DreamerConfig,
+        source: EnvSource,
+        spec: AgentSpec,
+        start: Tensors | None,
+        rewarder: Rewarder | None,
+        context: RunContext,
+        checkpoint: Checkpoint | None,
+    ) -> None:
+        header = checkpoint.header if checkpoint else {}
+        self._config, self._source, self._context = config, source, context
+        self.schedule = Schedule(
+            total_steps=config.steps,
+            log_every=config.log_every,
+            eval_every=config.eval_every,
+            eval_at_end=config.eval_every > 0,
+        )
+        self.steps: int = header.get("steps", 0)
+        host.keep_freed_memory()
+
+        if rewarder is not None:
+            guard = context.resources.enter_context(guard_calls(f"The function {config.relabel}", config.timeout))
+            rewarder = guard(rewarder)
+        self._rewarder = rewarder
+        if checkpoint is not None:
+            self._learner, self._replay = restoring.restore(config, spec, checkpoint, context.folder.path)
+        elif start is not None:
+            self._learner, self._replay = restoring.warm_start(config, spec, start, rewarder)
+        else:
+            self._learner, self._replay = restoring.create(config, spec)
+        self._policy = DreamerPolicy(self._agent(self._learner.networks.task), context.metadata, masks=config.masks)
+
+        self._updates_due: float = header.get("owed", 0.0)
+        """By the train ratio, for the steps so far."""
+        self._episodes = EpisodeStats(header.get("episodes"))
+        self._mean_return: float | None = header.get("mean_return")
+        self._update_metrics: dict[str, list[float]] = defaultdict(list)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.steps >= self._config.steps and not self._is_pretraining
+
+    def train(self) -> Generator[None]:
+        if self._is_pretraining:
+            yield from self._pretrain()
+        if self.steps < self._config.steps:
+            yield from self._collect_and_update()
+        self._make_due_updates()  # a run that was stopped after its last step may have some left
+
+    def _pretrain(self) -> Generator[None]:
+        """The `--updates` on an earlier run's replay buffer, before any new step."""
+        config, context, learner = self._config, self._context, self._learner
+        display = progress_display(f"{context.folder.path} (updates)", learner.updates, config.updates)
+        with display if context.show_progress else contextlib.nullcontext(lambda row: None) as show_progress:
+            while self._is_pretraining:
+                for values in self._update_metrics.values():
+                    del values[:-_PRETRAINING_UPDATES_AVERAGED]
+                self._update()
+                show_progress({"steps": learner.updates})
+                if self._is_pretraining:
+                    yield
+        yield
+
+    def _collect_and_update(self) -> Generator[None]:
+        config, context, replay = self._config, self._context, self._replay
+        steps_per_batch = config.batch_size * config.batch_length
+        zero_rewards = ZeroRewardNotice(self._source.name, config.steps)
+        expects_rewards = config.explore != "pure" and self._rewarder is None and replay.largest_reward == 0
+        seed = env_seed(config.seed, Stream.TRAINING_ENVS, self.steps)
+
+        with seeded_globals(seed):
+            collector = self._make_collector(seed)
+            while self.steps < config.steps:
+                with context.timed("collect"):
+                    collected = collector.step(context.interrupts.allowed())
+                self.steps += collected.transitions
+                self._episodes.add(collected.episodes)
+                if replay.has_masks:
+                    self._learner.start_predicting_masks()
+                if expects_rewards:
+                    zero_rewards.see(collected.rewards, self.steps)
+
+                if len(replay) >= config.learning_starts and replay.can_sample:
+                    self._updates_due += collected.decisions * config.train_ratio / steps_per_batch
+                self._make_due_updates()
+                yield
+
+    def _make_due_updates(self) -> None:
+        while self._updates_due >= 1:
+            self._update()
+            self._updates_due -= 1
+            self._context.interrupts.raise_pending()
+
+    def _update(self) -> None:
+        """One update of the world model, the actor and the critic, on one batch of sequences."""
+        config, context, learner = self._config, self._context, self._learner
+        with context.timed("update"):
+            rng = generator(config.seed, Stream.MINIBATCHES, learner.updates)
+            indices, sequences = self._replay.sample(config.batch_size, rng, frontier_sequences(config))
+            learner.compile(sequences, context.interrupts.allowed)
+
+        share_left = max(0.0, 1 - self.steps / max(1, config.steps))
+        learning_rate_factor = min(1.0, 2 * share_left) if config.anneal else 1.0
+        with context.updating():
+            self._fit_scaling_if_due()
+            metrics, latents = learner.update(sequences, learning_rate_factor)
+            self._replay.store(indices, latents)
+        metrics["learning_rate"] = learning_rate_factor * config.learning_rate
+        for name, value in metrics.items():
+            self._update_metrics[name].append(value)
+
+    def metrics(self) -> Metrics | None:
+        """Means over the updates since the last call. All of pretraining makes one row, at step 0."""
+        if self._is_pretraining:
+            return None
+        episode_metrics = self._episodes.metrics()
+        if self._config.explore == "pure":
+            episode_metrics = {_EXPLORER_METRICS.get(name, name): value for name, value in episode_metrics.items()}
+        else:
+            self._mean_return = self._episodes.mean_return
+        update_metrics = {name: float(np.mean(values)) for name, values in self._update_metrics.items()}
+        self._update_metrics.clear()
+        return {"updates": self._learner.updates, **episode_metrics, **update_metrics}
+
+    def evaluate(self) -> EvalResult:
+        config = self._config
+        evaluation = evaluate_during_training(self._policy, self._source, config.eval_episodes, config.seed)
+        metrics = evaluation.metrics()
+        if config.explore == "pure" or self._episodes.mean_return is None:  # the task policy has no other return
+            metrics["mean_return"] = self._mean_return = evaluation.mean_return
+        # The environment's own reward is no way to choose the best policy for a relabelled task.
+        return EvalResult(metrics, None if config.relabel else self._policy)
+
+    def checkpoint(self) -> Checkpoint:
+        tensors = self._learner.state() | storage.with_prefix("replay.", self._replay.tensors())
+        header = {
+            "episodes": self._episodes.state(),
+            "owed": self._updates_due,
+            "mean_return": self._mean_return,
+            "updates": self._learner.updates,
+        }
+        return Checkpoint(tensors, header)
+
+    def save_policy(self) -> None:
+        folder = self._context.folder
+        self._policy.save(folder.policy, {"steps": self.steps})
+        if self._replay.added[0]:
+            storage.save_tensors(folder.foresight, *open_loop_prediction(self._learner, self._replay))
+
+    def finish(self) -> Result:
+        details = {"updates": self._learner.updates}
+        return Result(self._context.folder.path, self.steps, self._mean_return, details=details)
+
+    @property
+    def _is_pretraining(self) -> bool:
+        return self._learner.updates < self._config.updates
+
+    def _agent(self, actor_critic: ActorCritic) -> Agent:
+        world = self._learner.networks.world
+        return Agent(self._learner.spec, world.encoder, world.rssm, actor_critic.actor)
+
+    def _make_collector(self, seed: int) -> Collector:
+        config = self._config
+        envs = self._context.resources.enter_context(contextlib.closing(make_vec_env(self._source, config.envs, seed)))
+        return Collector(
+            envs,
+            self._source.name,
+            self._agent(self._learner.networks.collector()),
+            self._replay,
+            generator(config.seed, Stream.ACTIONS, self.steps),
+            obeys_masks=self._policy.obeys_masks,
+            rewarder=self._rewarder,
+        )
+
+    def _fit_scaling_if_due(self) -> None:
+        """Before the first update, and then each time their number doubles, while half of the run is left to adapt."""
+        config, learner = self._config, self._learner
+        has_doubled = learner.updates.bit_count() == 1
+        if learner.updates == 0 or (has_doubled and 2 * self.steps < config.steps):
+            if config.normalise_obs:
+                learner.fit_scaling(*self._replay.extremes())
+            if config.scale_rewards:
+                learner.reward_unit = fitted_reward_unit(learner.reward_unit, self._replay.largest_reward)

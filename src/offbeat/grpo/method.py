@@ -1,0 +1,23 @@
+"""GRPO's entry in the registry. The rest of the package needs the `language` extra, which a report does not."""
+
+from offbeat.errors import InputError, import_extra
+from offbeat.grpo.config import GRPOConfig
+from offbeat.grpo.report import REPORT
+from offbeat.training.method import BuildRequest, Method, Setup
+
+
+def build(request: BuildRequest) -> Setup:
+    if "model" not in request.settings:
+        raise InputError("There is no model. Give its name on the Hugging Face Hub, or its folder.")
+    if "prompts" not in request.inputs and request.resumed is None:
+        raise InputError("There are no prompts. Give --prompts FILE.")
+    return import_extra("offbeat.grpo.building", "language").build(request)
+
+
+METHOD = Method(
+    config=GRPOConfig,
+    inputs=("prompts", "eval_prompts", "reward"),
+    resume_options=("reward", "stop_on_bug"),
+    build=build,
+    report=REPORT,
+)

@@ -1,0 +1,2 @@
+from .advantages import gae as gae
+from .advantages import vtrace as vtrace

@@ -1,0 +1,42 @@
+"""What a method contributes to the report, and to the terminal when its run ends."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from markupsafe import Markup
+
+from offbeat.pages.markup import Finding, format_number
+from offbeat.reporting.groups import Group, Run
+from offbeat.runs.result import Result
+
+
+class ChartText(NamedTuple):
+    title: str
+    note: str
+
+
+TRAINING_RETURN = ChartText("Return", "Recent training episodes.")
+
+
+def describe_mean_return(result: Result) -> str:
+    return "no episode ended" if result.mean_return is None else f"mean return {format_number(result.mean_return)}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodReport:
+    """A report is written without the method's own libraries, so these functions read only the run's files."""
+
+    title: str
+    """The method's name, as in "PPO"."""
+    findings: Callable[[Run], Iterable[Finding]] = lambda run: ()
+    return_chart: Callable[[Run], ChartText | None] = lambda run: TRAINING_RETURN
+    """The text for the chart of `mean_return`, or None if that is not logged during training."""
+    charts: Mapping[str, ChartText] = field(default_factory=dict)
+    """By metric: more charts, or other text for the common ones."""
+    sections: Callable[[Run, str], Iterable[Markup]] = lambda run, title_suffix: ()
+    """More sections about one run. The suffix for their titles names that run, on a page that has several."""
+    caveats: Callable[[Group], Iterable[str]] = lambda group: ()
+    """Sentences to add wherever a group's final return is compared with another's."""
+    describe_result: Callable[[Result], str] = describe_mean_return
+    """How the run did, for the terminal, where it follows the number of steps."""

@@ -1,0 +1,82 @@
+"""From a request to a supervised fine-tuning run that is ready to train: its model and its examples."""
+
+from dataclasses import replace
+
+from offbeat.cloning.config import Preset, automatic_settings
+from offbeat.cloning.origin import check_data_is_unchanged, data_record
+from offbeat.cloning.trainer import CloningTrainer
+from offbeat.envs.sources import EnvSource
+from offbeat.errors import InputError
+from offbeat.language.checks import checked_causal_lm
+from offbeat.language.decisions import Decisions
+from offbeat.language.evaluation import check_env
+from offbeat.language.policy import DecisionPolicy, TextPolicy
+from offbeat.language.starting import WHOLE_TURNS, StartingModel, open_starting_model
+from offbeat.runs.folder import Checkpoint
+from offbeat.settings import resolve_config
+from offbeat.sft.config import ExampleConfig, SFTConfig
+from offbeat.sft.examples import Examples, found_in, read_examples
+from offbeat.sft.model import SFTModel
+from offbeat.training.method import BuildRequest, Setup
+from offbeat.training.progress import show_lines
+from offbeat.training.trainer import RunContext, Trainer
+
+# Nothing is saved between validations, so they are frequent.
+LORA_PRESET = Preset(
+    effective_batch=16, learning_rate=5e-4, epochs=3, min_steps=1, min_validate_every=10, max_validate_every=100
+)
+FULL_PRESET = replace(LORA_PRESET, learning_rate=2e-5)
+
+
+def build(request: BuildRequest) -> Setup:
+    given, folder = request.settings, request.resumed
+    data = found_in(request.inputs["data"] if folder is None else folder.data_paths())
+    source = request.optional_env_source()
+    start = open_starting_model(request)
+    causal_lm = checked_causal_lm(start.model)
+
+    example_config = resolve_config(ExampleConfig, given)
+    examples = read_examples(data, example_config, start.model, _known_decisions(request, start))
+    check_data_is_unchanged(folder, examples.fingerprint())
+    policy = _make_policy(start, examples, source, example_config.seed)
+    if request.show_progress and folder is None:
+        show_lines(examples.summary)
+
+    preset = FULL_PRESET if start.model.recipe.lora_rank is None else LORA_PRESET
+    automatic = automatic_settings(given, preset, examples.parts.counts["train_rows"])
+    config = resolve_config(SFTConfig, automatic, given, start.settings)
+
+    def make_trainer(context: RunContext, checkpoint: Checkpoint | None) -> Trainer:
+        model = SFTModel(config, policy, causal_lm, examples, context)
+        return CloningTrainer(config, model, source, context, checkpoint)
+
+    record = data_record(data, source) | {
+        "policy": examples.decisions and examples.decisions.to_json(),
+        WHOLE_TURNS: True,
+    }
+    return Setup(config, make_trainer, source, record)
+
+
+def _known_decisions(request: BuildRequest, start: StartingModel) -> Decisions | None:
+    """The actions and side inputs, if an earlier stage or the resumed run has fixed them."""
+    if isinstance(start.policy, DecisionPolicy):
+        return start.policy.decisions
+    stored = request.resumed and request.resumed.read_config()["policy"]
+    return Decisions.from_json(stored) if stored else None
+
+
+def _make_policy(
+    start: StartingModel, examples: Examples, source: EnvSource | None, seed: int
+) -> TextPolicy | DecisionPolicy:
+    if examples.decisions is None:
+        if source is not None:
+            raise InputError("These rows are prompts and completions, which play no environment. Leave --env out.")
+        longest_target = max(len(example.target) for example in examples.rows)
+        return TextPolicy(start.model, longest_target + longest_target // 2, {})
+    if isinstance(start.policy, DecisionPolicy):
+        policy = start.policy
+    else:
+        policy = DecisionPolicy(start.model, examples.decisions, {}, seed)
+    if source is not None:
+        check_env(policy, source)
+    return policy

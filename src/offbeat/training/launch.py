@@ -1,0 +1,159 @@
+"""Starting and resuming runs of any method: build it, lock the run's folder, train, and write the report."""
+
+import contextlib
+import os
+import statistics
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from offbeat import registry, settings
+from offbeat.envs.sources import env_digest
+from offbeat.errors import InputError, RewardError, RunError, import_extra, memory_explained
+from offbeat.reporting.page import write_report
+from offbeat.runs.config import RunConfig
+from offbeat.runs.creation import create_runs, discard_if_unbegun
+from offbeat.runs.folder import RunFolder
+from offbeat.runs.inheritance import inherit_env_settings
+from offbeat.runs.result import Result
+from offbeat.training.method import BuildRequest, Method, Setup
+from offbeat.training.runner import Callback, run
+
+_ALWAYS_CHANGEABLE = ("steps", "device", "timeout")
+_OUT_OF_MEMORY = (
+    "The run ran out of memory. Use fewer environments, a smaller batch or a smaller network; if it ran well at "
+    "first, the simulator may leak memory."
+)
+
+
+@dataclass(frozen=True)
+class LaunchOptions:
+    """The arguments of a training command that are the same for every method, and do not affect what it learns."""
+
+    out: str | os.PathLike | None
+    seeds: Sequence[int] | str | None
+    metadata: Mapping[str, Any] | None
+    callback: Callback | None
+    progress: bool
+    automatic: Collection[str] = ()
+    """The settings that were copied from an earlier run, where a rule had chosen them."""
+
+
+def start_runs(kind: str, arguments: Mapping[str, Any], options: LaunchOptions) -> Result:
+    """Create and train a run, or one for each seed. `arguments` holds the method's settings and inputs."""
+    method = registry.get_method(kind)
+    if isinstance(arguments.get("init"), str | os.PathLike):
+        arguments = inherit_env_settings(arguments["init"], arguments, arguments.get("env"))
+    request = _make_request(method, arguments, options.progress)
+    first_setup = method.build(request)
+    record = _make_record(kind, method, request, first_setup, options)
+    top, folders = create_runs(options.out, record, options.seeds)
+
+    # Popped from a dict, so that a model that was loaded for one seed is freed before the next seed's is.
+    setups = {first_setup.config.seed: first_setup}
+    del first_setup
+
+    def train_seed(folder: RunFolder) -> Result:
+        seed = folder.read_config()["settings"]["seed"]
+        setup = setups.pop(seed, None)
+        setups.clear()
+        if setup is None:
+            resolved = settings.parse_settings(method.config, record["settings"] | {"seed": seed})
+            setup = method.build(replace(request, settings=resolved, show_progress=False))
+        return run(setup.make_trainer, folder, setup.config, options.callback, options.progress)
+
+    try:
+        return _train_each(top, folders, train_seed)
+    except Exception:
+        discard_if_unbegun(top, folders, is_unnamed=options.out is None)
+        raise
+
+
+def resume_runs(
+    top: Path, folders: Sequence[RunFolder], changes: Mapping[str, Any], callback: Callback | None, progress: bool
+) -> Result:
+    """Continue each run from its checkpoint, with `changes` to its settings and inputs."""
+
+    def resume_one(folder: RunFolder) -> Result:
+        record = folder.read_config()
+        method = registry.get_method(registry.check_kind(record["kind"], registry.METHODS, folder.config))
+        if refused := changes.keys() - {*_ALWAYS_CHANGEABLE, *method.resume_options}:
+            raise InputError(f"{folder.path} is a {record['kind']} run, which takes no {min(refused)}. Leave it out.")
+        request = _make_request(method, {**record["settings"], **changes}, progress)
+        folder.check_new_total(request.settings.get("steps"))
+        setup = method.build(replace(request, resumed=folder, changed=changes.keys()))
+        folder.write_settings(setup.config, setup.source)
+        return run(setup.make_trainer, folder, setup.config, callback, progress)
+
+    return _train_each(top, folders, resume_one)
+
+
+def _make_request(method: Method, arguments: Mapping[str, Any], show_progress: bool) -> BuildRequest:
+    inputs = {name: value for name, value in arguments.items() if name in method.inputs and value is not None}
+    unchecked = {name: value for name, value in arguments.items() if name not in method.inputs}
+    given = settings.parse_settings(method.config, unchecked)
+    _check_machine(settings.resolve_config(RunConfig, given))
+    return BuildRequest(given, inputs, show_progress)
+
+
+def _check_machine(config: RunConfig) -> None:
+    """Raise now for a device or an extra that this machine lacks."""
+    if config.device != "cpu":
+        from offbeat.policies.modules import usable_device
+
+        usable_device(config.device)
+    if config.tensorboard:
+        import_extra("tensorboard", "tensorboard")
+
+
+def _make_record(kind: str, method: Method, request: BuildRequest, setup: Setup, options: LaunchOptions) -> dict:
+    """The content of a new run's config.json."""
+    source = setup.source
+    automatic = {*settings.automatic_choices(setup.config, request.settings), *options.automatic} - {*method.inputs}
+    resolved = asdict(setup.config)
+    return {
+        "kind": kind,
+        "env": source and source.text,
+        "env_name": source and source.name,
+        "env_identity": source and env_digest(source),
+        "settings": resolved,
+        "automatic": [name for name in resolved if name in automatic],
+        "metadata": settings.convert("metadata", options.metadata or {}, dict[str, Any]),
+        **setup.record,
+    }
+
+
+def _train_each(top: Path, folders: Sequence[RunFolder], train: Callable[[RunFolder], Result]) -> Result:
+    """Call `train` on each folder in turn, under its lock. `top` is the only folder, or holds them all."""
+    results = []
+    for folder in folders:
+        with folder.locked(), _reporting_afterwards(folder, top, folders), memory_explained(RunError, _OUT_OF_MEMORY):
+            results.append(train(folder))
+    if folders[0].path == top:
+        return results[0]
+    returns = [result.mean_return for result in results if result.mean_return is not None]
+    mean_return = statistics.fmean(returns) if returns else None
+    return Result(top, min(result.steps for result in results), mean_return, tuple(results))
+
+
+@contextlib.contextmanager
+def _reporting_afterwards(folder: RunFolder, top: Path, folders: Sequence[RunFolder]) -> Iterator[None]:
+    """Write the reports however training ends, unless it was refused."""
+
+    def write_reports() -> None:
+        write_report([folder], folder.report)
+        if folder.path != top:
+            write_report(folders, RunFolder(top).report)
+
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, InputError) and not isinstance(error, RewardError):
+            raise
+        with contextlib.suppress(InputError, RunError):  # the first error is the one to show
+            if isinstance(error, KeyboardInterrupt | SystemExit) or folder.has_begun():
+                error.add_note(f"The last good checkpoint is kept. Continue with `offbeat resume {top}`.")
+            write_reports()
+        raise
+    write_reports()

@@ -1,0 +1,73 @@
+"""What a learning method gives the rest of offbeat. `offbeat.registry` says where each method's `METHOD` is."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from offbeat.envs.sources import EnvSource, make_env_source
+from offbeat.errors import InputError
+from offbeat.reporting.method_report import MethodReport
+from offbeat.runs.config import EnvConfig, RunConfig
+from offbeat.runs.folder import RunFolder
+from offbeat.settings import resolve_config
+from offbeat.training.trainer import TrainerFactory
+
+
+@dataclass(frozen=True)
+class BuildRequest:
+    """What the user asked for, whether to start a run or to resume one."""
+
+    settings: Mapping[str, Any]
+    """Checked and converted. On starting, those that the user gave; on resuming, all of the run's."""
+    inputs: Mapping[str, Any]
+    """The method's `inputs` that were given, unchecked."""
+    show_progress: bool
+    resumed: RunFolder | None = None
+    """The run to continue, or None for a new one."""
+    changed: Collection[str] = ()
+    """On resuming, the names of the settings and inputs that the user gave anew."""
+
+    @property
+    def has_checkpoint(self) -> bool:
+        """Whether the weights will come from a checkpoint, so that `--init` need not be read."""
+        return self.resumed is not None and self.resumed.has_checkpoint
+
+    def env_source(self) -> EnvSource:
+        """The environment that was given, or else the resumed run's."""
+        config = resolve_config(EnvConfig, self.settings)
+        env: Any = self.inputs.get("env")
+        if env is None and self.resumed is not None:
+            env = self.resumed.env()
+        return make_env_source(env, config.env_kwargs, config.max_episode_steps, config.timeout)
+
+    def optional_env_source(self) -> EnvSource | None:
+        """`env_source`, for a method that can learn without an environment."""
+        if "env" in self.inputs or (self.resumed is not None and self.resumed.read_config()["env"] is not None):
+            return self.env_source()
+        if self.resumed is None and (self.settings.get("env_kwargs") or self.settings.get("max_episode_steps")):
+            raise InputError("env_kwargs and max_episode_steps are for an environment, but none is given. Add --env.")
+        return None
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A run that is ready to train: its config is resolved, and its inputs have been read and checked."""
+
+    config: RunConfig
+    make_trainer: TrainerFactory
+    source: EnvSource | None
+    record: Mapping[str, Any] = field(default_factory=dict)
+    """The method's own entries for a new run's config.json."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    config: type[RunConfig]
+    """The dataclass that declares its settings."""
+    inputs: Collection[str]
+    """The keywords that may be Python objects, such as `env`. They reach `build` as they were given."""
+    resume_options: Collection[str]
+    """The keywords that `resume` may change, besides `steps`, `device` and `timeout`."""
+    build: Callable[[BuildRequest], Setup]
+    """Raises InputError for anything that is wrong with the request. It writes nothing."""
+    report: MethodReport

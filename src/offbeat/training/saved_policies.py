@@ -1,0 +1,39 @@
+"""The saved MLP policies that a run builds on: the one that `--init` names, and a resumed run's own."""
+
+from typing import Any
+
+from offbeat import storage
+from offbeat.errors import InputError
+from offbeat.policies.building import network_settings
+from offbeat.policies.policy import KIND, Policy, load_policy, with_saved_encoder
+from offbeat.policies.spec import PolicySpec
+from offbeat.runs.folder import RunFolder, policy_path
+from offbeat.training.method import BuildRequest
+
+
+def load_starting_policy(request: BuildRequest) -> tuple[Policy | None, dict[str, Any]]:
+    """The policy that `init` names, and the settings that it fixes. There is none once a run has a checkpoint."""
+    name = request.settings.get("init")
+    if name is None or request.has_checkpoint:
+        return None, {}
+    path = policy_path(name)
+    tensors, header = storage.load_tensors(path)
+    if header.get("kind") != KIND:
+        raise InputError(f"{path} is of the kind {header.get('kind')!r}, but --init takes a cloned or a PPO policy.")
+    with storage.reporting_damage(path):
+        policy = load_policy(path, tensors, header, None)
+    policy.attach_encoder(request.inputs.get("encoder"), path)
+
+    fixed = network_settings(policy.spec) | {"normalise_obs": policy.normaliser is not None}
+    for setting, value in fixed.items():
+        if (given := request.settings.get(setting, value)) != value:
+            raise InputError(f"{setting} is {given}, but {path} has {value}. With --init, leave {setting} out.")
+    return policy, fixed | {"init": str(path.resolve())}
+
+
+def load_saved_spec(folder: RunFolder, encoder: Any) -> PolicySpec:
+    """The spec of a run that is being resumed, with the user's `encoder` if the run has one."""
+    weights = storage.load_tensors(folder.policy)[0] if encoder is not None and folder.policy.exists() else {}
+    with storage.reporting_damage(folder.config):
+        spec = PolicySpec.from_json(folder.read_config()["policy"])
+    return with_saved_encoder(spec, encoder, weights, folder.path)
