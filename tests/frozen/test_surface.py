@@ -53,8 +53,9 @@ def surface():
     for name, kind in RESULTS.items():
         yield from (f"{name} result .{field.name}" for field in dataclasses.fields(kind))
     for name, kind in POLICIES.items():
-        for member in filter(vars(kind).__contains__, MEMBERS):
-            yield from lines_of(f"{name} policy .{member}", vars(kind)[member])
+        for member in MEMBERS:
+            if hasattr(kind, member):
+                yield from lines_of(f"{name} policy .{member}", getattr(kind, member))
     for name, command in COMMANDS.items():
         yield f"offbeat {name} {command.argument[0] if command.argument else ''}".strip()
         for keyword, flag in command.flags.items():

@@ -36,7 +36,7 @@ def build(request: BuildRequest) -> Setup:
         data = request.resumed.data_paths()
         dataset, spec = _read_for_resumed_run(request, request.resumed)
     if start is not None:
-        start = start.adapted_to(spec.obs, spec.action, "the data")
+        start = start.for_spaces(spec.obs, spec.action, "the data")
 
     preset = IMAGE_PRESET if spec.preprocessor.image_fields else TRUNK_PRESET if spec.has_trunk else MLP_PRESET
     automatic = automatic_settings(request.settings, preset, dataset.counts["train_rows"])
@@ -64,7 +64,7 @@ def _read_for_new_run(
     if source is not None:
         probe = probe_env(source, seeks_masks=reads_masks)
         layouts, reads_masks = (probe.obs, probe.action), probe.has_masks
-        start = start and start.adapted_to(*layouts, source.name)
+        start = start and start.for_spaces(*layouts, source.name)
     dataset = read_demonstrations(data, demo_config, layouts, start.spec if start else None, reads_masks=reads_masks)
     if request.show_progress:
         show_lines(dataset.summary)

@@ -1,5 +1,7 @@
 """Acting in real environments, and writing what happens into the replay."""
 
+import contextlib
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -8,11 +10,10 @@ import numpy as np
 from offbeat.dreamer.policy import Agent, AgentState
 from offbeat.dreamer.replay import ReplayBuffer, Rewarder
 from offbeat.envs.layout import Leaves
-from offbeat.envs.masks import first_row_without_legal_action, mask_reader
+from offbeat.envs.masks import mask_reader
 from offbeat.envs.stepping import InvalidEnvValue, VecEnv
-from offbeat.errors import RunError
-from offbeat.sampling.episodes import Episode
-from offbeat.sampling.transformed_env import NO_LEGAL_ACTION
+from offbeat.sampling.episodes import Episode, EpisodeTracker
+from offbeat.sampling.validation import check_observations, checked_masks, invalid_value_error, transition_rewards
 
 
 class Collected(NamedTuple):
@@ -44,11 +45,12 @@ class Collector:
         self._rewarder = rewarder
         self._memory: AgentState | None = None
         self._first, self._ticks = np.ones(envs.count, bool), 0
-        self._unwritten, self._returns, self._lengths = np.zeros((3, envs.count))
+        self._unwritten, self._episodes = np.zeros(envs.count), EpisodeTracker(envs.count)
         obs = envs.reset()
-        self._obs = self._vetted(obs, np.arange(envs.count))
         self._read_masks = mask_reader(envs, env_name) if obeys_masks else None
-        self._masks = self._vetted_masks(obs)
+        with self._locating_invalid_values():
+            self._obs = self._preprocess(obs)
+            self._masks = checked_masks(self._read_masks, envs.action_layout, obs)
         self._chosen_at = [leaf.copy() for leaf in self._obs] if rewarder else []
         """For the rewarder: the observations at which the actions now held were chosen."""
 
@@ -57,18 +59,13 @@ class Collector:
         memory = self._agent(self._obs, self._memory, self._first, self._rng, self._masks)
         actions = memory.action.cpu().numpy()
         self._ticks += 1
-        with waiting:
-            try:
-                step = self._envs.step(self._agent.spec.to_env(actions))
-            except InvalidEnvValue as fault:
-                raise self._unusable(fault.what, fault.env) from None
+        with waiting, self._locating_invalid_values():
+            step = self._envs.step(self._agent.spec.to_env(actions))
             is_real = ~np.isin(np.arange(self._envs.count), step.idle)
-            rewards = np.where(is_real, step.rewards, 0)
-            if not np.isfinite(rewards).all():
-                raise self._unusable(f"reward is {rewards[~np.isfinite(rewards)][0]}", np.isfinite(rewards).argmin())
-            finals = {ending.env: self._vetted(ending.final_obs, np.array([ending.env])) for ending in step.endings}
-            arrived = self._vetted(step.obs, np.arange(self._envs.count))
-            next_masks = self._vetted_masks(step.obs)
+            rewards = transition_rewards(step)
+            finals = {ending.env: self._preprocess(ending.final_obs, ending.env) for ending in step.endings}
+            arrived = self._preprocess(step.obs)
+            next_masks = checked_masks(self._read_masks, self._envs.action_layout, step.obs)
 
             chose = np.flatnonzero(is_real & (memory.age == 0))
             row_rewards = self._unwritten.copy()
@@ -79,15 +76,12 @@ class Collector:
                 row_rewards, final_rewards = self._relabelled(self._rewarder, chose, actions, finals)
 
         self._write_choices(chose, memory, row_rewards)
-        self._returns += rewards
-        self._lengths += is_real
+        episodes = list(self._episodes.add(step).values())
         self._obs, self._masks, self._memory, self._first = arrived, next_masks, memory, self._first & ~is_real
 
-        episodes = []
-        for env, terminated, _, _, success in step.endings:
+        for env, terminated, *_ in step.endings:
             self._replay.add(np.array([env]), finals[env], reward=final_rewards[env], last=True, terminal=terminated)
-            episodes.append((float(self._returns[env]), float(self._lengths[env]), success))
-            self._unwritten[env], self._returns[env], self._lengths[env], self._first[env] = 0, 0, 0, True
+            self._unwritten[env], self._first[env] = 0, True
         return Collected(int(is_real.sum()), len(chose), episodes, rewards[is_real])
 
     def _write_choices(self, chose: np.ndarray, memory: AgentState, rewards: np.ndarray) -> None:
@@ -116,18 +110,14 @@ class Collector:
             final_rewards[ended] = rewarder([leaf[ended] for leaf in self._chosen_at], actions[ended], after)
         return row_rewards, final_rewards
 
-    def _vetted_masks(self, obs: Leaves) -> np.ndarray | None:
-        masks = None if self._read_masks is None else self._read_masks(obs)
-        if masks is not None and (env := first_row_without_legal_action(self._envs.action_layout, masks)) is not None:
-            raise self._unusable(NO_LEGAL_ACTION, env)
-        return masks
-
-    def _vetted(self, obs: Leaves, envs: np.ndarray) -> Leaves:
-        if fault := self._envs.obs_layout.first_invalid(obs):
-            raise self._unusable(fault[1], envs[fault[0]])
+    def _preprocess(self, obs: Leaves, first_env: int = 0) -> Leaves:
+        check_observations(self._envs.obs_layout, obs, first_env)
         return self._agent.spec.preprocessor.shrink(obs)
 
-    def _unusable(self, what: str, env: int | np.intp) -> RunError:
-        return RunError(
-            f"{self._env_name} returned an unusable value: {what}, in environment {env} at its step {self._ticks}."
-        )
+    @contextlib.contextmanager
+    def _locating_invalid_values(self) -> Iterator[None]:
+        try:
+            yield
+        except InvalidEnvValue as error:
+            where = f"in environment {error.env} at its step {self._ticks}"
+            raise invalid_value_error(self._env_name, error.what, where) from None

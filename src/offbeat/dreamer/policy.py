@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium import Space
 from torch import Tensor, nn
 
 from offbeat import storage
@@ -16,11 +15,8 @@ from offbeat.dreamer.rssm import RSSM
 from offbeat.dreamer.scaling import Scaling
 from offbeat.dreamer.spec import AgentSpec
 from offbeat.envs.layout import Layout, Leaves
-from offbeat.envs.masks import first_row_without_legal_action, mask_from_obs
-from offbeat.errors import InputError, notify
-from offbeat.policies.checks import checked, checked_first, checked_mask
+from offbeat.policies.interface import ControlPolicy
 from offbeat.policies.modules import usable_device
-from offbeat.policies.policy import BatchActor
 from offbeat.policies.seeding import seeded_torch
 from offbeat.policies.tensors import copy_into, to_numpy
 from offbeat.storage import Tensors
@@ -87,8 +83,8 @@ class Agent(nn.Module):
         return AgentState(h, z, action, age)
 
 
-class DreamerPolicy:
-    """Acts on observations as the environment gives them, at every step: it repeats its actions itself."""
+class DreamerPolicy(ControlPolicy[AgentState]):
+    """Call it at every step, since it repeats actions itself. Deterministic means the modes of latent and action."""
 
     def __init__(
         self,
@@ -98,87 +94,32 @@ class DreamerPolicy:
         masks: bool | None = None,
     ) -> None:
         """`masks` is the run's setting, which is None if its environment gave none at the start."""
-        self.spec, self.metadata, self._agent = agent.spec, dict(metadata or {}), agent
-        self._masks = masks
-        self.obeys_masks, self.needs_masks = masks is not False, masks is True
+        super().__init__(agent.spec.obs, agent.spec.action, metadata)
+        self.spec, self._agent, self._masks = agent.spec, agent, masks
+        self.obeys_masks = self.reads_observed_masks = masks is not False
+        self.needs_masks = masks is True
         self._rng = np.random.default_rng(seed)
-        self._memory: AgentState | None = None
 
-    @property
-    def observation_space(self) -> Space:
-        return self.spec.obs.space
+    def step(
+        self, obs: Leaves, state: AgentState | None, first: np.ndarray, mask: np.ndarray | None, deterministic: bool
+    ) -> tuple[Leaves, AgentState]:
+        next_state = self._agent(
+            self.spec.preprocessor.shrink(obs), state, first, None if deterministic else self._rng, mask
+        )
+        return self.spec.to_env(next_state.action.cpu().numpy()), next_state
 
-    @property
-    def action_space(self) -> Space:
-        return self.spec.action.space
+    def accepts_state(self, state: object, batch_size: int) -> bool:
+        return isinstance(state, AgentState) and len(state.age) == batch_size
 
-    def reset(self) -> None:
-        """Clear the memory. Call it before each episode."""
-        self._memory = None
-
-    def act(self, obs: Any, deterministic: bool = True, *, mask: Any = None) -> Any:
-        """An action that the environment accepts. Deterministic means the modes of the latent and of the action."""
-        leaves = checked(self.spec.obs, obs, batched=False)
-        legal = self._mask(leaves, mask)
-        actions, self._memory = self._step(leaves, self._memory, np.zeros(1, bool), deterministic, legal)
-        return self.spec.action.unbatch(actions)[0]
-
-    def act_batch(
-        self,
-        obs: Any,
-        state: AgentState | None = None,
-        *,
-        first: Any = None,
-        mask: Any = None,
-        deterministic: bool = True,
-    ) -> tuple[Any, AgentState]:
-        """`(actions, state)` for a vector environment. `first` flags the rows that begin an episode."""
-        leaves = checked(self.spec.obs, obs, batched=True)
-        rows = len(leaves[0])
-        starts = checked_first(first, rows)
-        if not (state is None or (isinstance(state, AgentState) and len(state.age) == rows)):
-            raise InputError(f"state must be None, or what act_batch returned for {rows} observations.")
-        actions, state = self._step(leaves, state, starts, deterministic, self._mask(leaves, mask))
-        return self.spec.action.join(actions), state
-
-    def batch_actor(self, obs: Layout, action: Layout, env_name: str, deterministic: bool) -> BatchActor:
+    def for_spaces(self, obs: Layout, action: Layout, env_name: str) -> "DreamerPolicy":
         self.spec.check_fits(obs, action, env_name)
-        memory = None
-
-        def play(leaves: Leaves, first: np.ndarray, mask: np.ndarray | None) -> Leaves:
-            nonlocal memory
-            actions, memory = self._step(leaves, memory, first, deterministic, mask)
-            return actions
-
-        return play
+        return self
 
     def save(self, path: Path, provenance: Mapping[str, Any]) -> None:
         tensors = to_numpy(self._agent.state_dict()) | self._agent.encoder.scaling.tensors()
         header = {"kind": KIND, **self.spec.to_json(), "action_mapping": "scale_and_clip"}
         header |= {"masks": self._masks, "trained_with_masks": self._agent.actor.is_trained_with_masks}
         storage.save_tensors(path, tensors, header | {"provenance": provenance, "metadata": self.metadata})
-
-    def _mask(self, obs: Leaves, mask: Any) -> np.ndarray | None:
-        """The caller's, or else the observation's."""
-        action = self.spec.action
-        if mask is None and self.obeys_masks:
-            observed = mask_from_obs(self.spec.obs, obs, action)
-            if observed is not None and observed.shape[1] == action.options:
-                # A vector environment asks for an action on a final observation too, where none need be legal.
-                while (row := first_row_without_legal_action(action, observed)) is not None:
-                    observed[row] = True
-                return observed
-            if self.needs_masks:
-                notify("This policy was trained with action masks. Without mask= it may choose an illegal action.")
-        return checked_mask(action, mask, len(obs[0]))
-
-    def _step(
-        self, obs: Leaves, memory: AgentState | None, first: np.ndarray, deterministic: bool, mask: np.ndarray | None
-    ) -> tuple[Leaves, AgentState]:
-        memory = self._agent(
-            self.spec.preprocessor.shrink(obs), memory, first, None if deterministic else self._rng, mask
-        )
-        return self.spec.to_env(memory.action.cpu().numpy()), memory
 
 
 def load_policy(path: Path, tensors: Tensors, header: dict[str, Any], seed: int | None, device: str) -> DreamerPolicy:

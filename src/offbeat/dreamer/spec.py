@@ -10,7 +10,7 @@ from offbeat.dreamer.preprocessing import ObsPreprocessor
 from offbeat.envs.layout import Layout, Leaf, Leaves, make_layout
 from offbeat.envs.spaces import space_from_json, space_to_json
 from offbeat.policies.actions import LARGEST_REAL_BOUND, ActionMap, bounds
-from offbeat.policies.checks import check_spaces
+from offbeat.policies.interface import check_spaces
 
 BLOCKS = 8
 UNIMIX = 0.01

@@ -1,29 +1,24 @@
 """A PPO or cloned policy, and its file. Unless it has a trunk, it needs NumPy alone."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import Space
 
 from offbeat import storage
 from offbeat.envs.layout import Layout, Leaves
-from offbeat.envs.masks import mask_from_obs
-from offbeat.errors import InputError, notify
+from offbeat.errors import InputError
 from offbeat.policies import heads
 from offbeat.policies.actions import ActionMap, change_of_bounds
-from offbeat.policies.checks import checked, checked_first, checked_mask
 from offbeat.policies.inputs import Embed, NetworkInputs
+from offbeat.policies.interface import ControlPolicy, checked_values
 from offbeat.policies.normaliser import RunningMeanStd, features
 from offbeat.policies.spec import LOG_STD, NETWORKS, TRUNK, Network, PolicySpec, with_actions_mapped
 from offbeat.storage import Tensors
 
 KIND = "actor_critic"
-
-BatchActor = Callable[[Leaves, np.ndarray, np.ndarray | None], Leaves]
-"""From a batch of observations, a flag for each that begins an episode, and any masks, to actions."""
 
 
 class State(NamedTuple):
@@ -33,8 +28,8 @@ class State(NamedTuple):
     memory: np.ndarray
 
 
-class Policy:
-    """Acts on observations as the environment gives them. Its normaliser is frozen.
+class Policy(ControlPolicy[State]):
+    """An actor and a critic, with a frozen observation normaliser.
 
     `value_scale` is None for a clone, whose critic was never trained.
     """
@@ -50,61 +45,28 @@ class Policy:
         seed: int | np.random.Generator | None = None,
         device: str = "cpu",
     ) -> None:
+        super().__init__(spec.obs, spec.action, metadata)
         self.spec, self.weights, self.normaliser, self.value_scale = spec, weights, normaliser, value_scale
-        self.metadata = dict(metadata or {})
+        self.obeys_masks, self.needs_masks = spec.obeys_masks, spec.needs_masks
+        self.reads_observed_masks = spec.uses_masks
         self._action_map = ActionMap(spec.action)
         self._rng, self._device = np.random.default_rng(seed), device
-        self._state: State | None = None
 
     @cached_property
     def embed(self) -> Embed:
         return make_embedder(self.spec, self.weights, self._device)
 
     @property
-    def observation_space(self) -> Space:
-        return self.spec.obs.space
-
-    @property
-    def action_space(self) -> Space:
-        return self.spec.action.space
-
-    @property
     def columns(self) -> tuple[str, ...]:
         """For a clone, the columns that make up an observation, in order."""
         return self.spec.obs_columns
-
-    def reset(self) -> None:
-        """Clear the memory and the stacked frames. Call it before each episode."""
-        self._state = None
-
-    def act(self, obs: Any, deterministic: bool = True, *, mask: Any = None) -> Any:
-        """An action that the environment accepts. `mask` flags the legal options of each choice."""
-        leaves = checked(self.spec.obs, obs, batched=False)
-        actions, self._state = self._step(
-            leaves, self._state, np.zeros(1, bool), self._mask(leaves, mask), deterministic
-        )
-        return self.spec.action.unbatch(actions)[0]
-
-    def act_batch(
-        self, obs: Any, state: Any = None, *, first: Any = None, mask: Any = None, deterministic: bool = True
-    ) -> tuple[Any, State | None]:
-        """`(actions, state)` for a vector environment. `first` flags the rows that begin an episode.
-
-        A policy with no memory and one frame has no state.
-        """
-        leaves = checked(self.spec.obs, obs, batched=True)
-        rows = len(leaves[0])
-        if self.spec.is_stateful and not (state is None or (isinstance(state, State) and len(state.memory) == rows)):
-            raise InputError(f"state must be None, or what act_batch returned for {rows} observations.")
-        actions, state = self._step(leaves, state, checked_first(first, rows), self._mask(leaves, mask), deterministic)
-        return self.spec.action.join(actions), state
 
     def value(self, obs: Any) -> Any:
         """The expected discounted return, in the environment's units: a float, or an array for a batch."""
         if self.value_scale is None:
             raise InputError("A clone has no critic, and so no values. `offbeat train --init` trains one.")
         batched = self._is_batch(obs)
-        values = self._outputs("critic", checked(self.spec.obs, obs, batched=batched))[:, 0] * self.value_scale
+        values = self._outputs("critic", checked_values(self.spec.obs, obs, batched=batched))[:, 0] * self.value_scale
         return values if batched else float(values[0])
 
     def log_prob(self, obs: Any, action: Any, *, mask: Any = None) -> Any:
@@ -113,18 +75,18 @@ class Policy:
         For a Box it is the density of the Gaussian before clipping, on the scale where the bounds are -1 and 1.
         """
         batched = self._is_batch(obs)
-        leaves = checked(self.spec.obs, obs, batched=batched)
+        leaves = checked_values(self.spec.obs, obs, batched=batched)
         outputs = self._outputs("actor", leaves)
-        raw = self._action_map.to_raw(checked(self.spec.action, action, batched=batched))
+        raw = self._action_map.to_raw(checked_values(self.spec.action, action, batched=batched))
         if len(raw) != len(outputs):
             raise InputError(f"There are {len(outputs)} observations but {len(raw)} actions.")
-        logp = heads.log_prob(self.spec.action, outputs, self.weights[LOG_STD], raw, self._mask(leaves, mask))
+        logp = heads.log_prob(self.spec.action, outputs, self.weights[LOG_STD], raw, self._legal_actions(leaves, mask))
         return logp if batched else float(logp[0])
 
     def attach_encoder(self, encoder: Any, whose: object) -> None:
         self.spec = with_saved_encoder(self.spec, encoder, self.weights, whose)
 
-    def adapted_to(self, obs: Layout, action: Layout, env_name: str) -> "Policy":
+    def for_spaces(self, obs: Layout, action: Layout, env_name: str) -> "Policy":
         """The same policy for these spaces, which may differ from its own only in bounds that it had to guess."""
         self.spec.check_fits(obs, action, env_name)
         if not self.spec.is_inferred:
@@ -132,16 +94,6 @@ class Policy:
         weights = with_actions_mapped(self.spec, self.weights, *change_of_bounds(self.spec.action, action))
         spec = self.spec.in_spaces(obs, action)
         return Policy(spec, weights, self.normaliser, value_scale=self.value_scale, seed=self._rng, device=self._device)
-
-    def batch_actor(self, obs: Layout, action: Layout, env_name: str, deterministic: bool) -> BatchActor:
-        own, state = self.adapted_to(obs, action, env_name), None
-
-        def play(leaves: Leaves, first: np.ndarray, mask: np.ndarray | None) -> Leaves:
-            nonlocal state
-            actions, state = own._step(leaves, state, first, mask, deterministic)
-            return actions
-
-        return play
 
     def save(self, path: Path, provenance: Mapping[str, Any]) -> None:
         """`provenance` says where in its run the policy comes from."""
@@ -158,7 +110,10 @@ class Policy:
         }
         storage.save_tensors(path, tensors, header)
 
-    def _step(
+    def accepts_state(self, state: object, batch_size: int) -> bool:
+        return not self.spec.is_stateful or (isinstance(state, State) and len(state.memory) == batch_size)
+
+    def step(
         self, obs: Leaves, state: State | None, first: np.ndarray, mask: np.ndarray | None, deterministic: bool
     ) -> tuple[Leaves, State | None]:
         embedding, state = self._advance(obs, state if self.spec.is_stateful else None, first)
@@ -178,18 +133,11 @@ class Policy:
         embedding, _ = self._advance(obs, None, np.ones(len(obs[0]), bool))
         return mlp_outputs(self.spec, self.weights, network, embedding)
 
-    def _mask(self, obs: Leaves, mask: Any) -> np.ndarray | None:
-        if mask is None and self.spec.uses_masks:
-            mask = mask_from_obs(self.spec.obs, obs, self.spec.action)
-        if mask is None and self.spec.needs_masks:
-            notify("This policy was trained with action masks. Without mask= it may choose an illegal action.")
-        return checked_mask(self.spec.action, mask, len(obs[0]))
-
     def _is_batch(self, obs: Any) -> bool:
         try:
             return np.ndim(self.spec.obs.split(obs)[0]) > len(self.spec.obs.leaves[0].shape)
         except (LookupError, TypeError, ValueError):
-            return False  # `checked` explains
+            return False  # `checked_values` explains
 
 
 def mlp_outputs(spec: PolicySpec, weights: Tensors, network: Network, inputs: np.ndarray) -> np.ndarray:

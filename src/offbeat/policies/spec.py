@@ -16,7 +16,7 @@ import numpy as np
 from offbeat.envs.images import image_scales
 from offbeat.envs.layout import Layout, make_layout
 from offbeat.envs.spaces import space_from_json, space_to_json
-from offbeat.policies.checks import check_spaces
+from offbeat.policies.interface import check_spaces
 from offbeat.policies.preprocessing import ObsPreprocessor, Preprocessing
 from offbeat.storage import Tensors
 

@@ -37,7 +37,7 @@ def build(request: BuildRequest) -> Setup:
     source = request.env_source()
     probe = probe_env(source, is_evaluated=bool(given.get("eval_every")), seeks_masks=given.get("masks") is not False)
     if start is not None:
-        start = start.adapted_to(probe.obs, probe.action, source.name)
+        start = start.for_spaces(probe.obs, probe.action, source.name)
     spec = _policy_spec(request, start, source, probe)
 
     config = defaults.resolve(given, source, spec, probe.fixed_envs)

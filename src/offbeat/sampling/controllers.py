@@ -9,7 +9,7 @@ import numpy as np
 
 from offbeat.envs.layout import Layout, Leaves
 from offbeat.errors import InputError, notify
-from offbeat.policies.policy import BatchActor
+from offbeat.policies.interface import BatchActor
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Controller:
 
     target: Any
     name: str
+    needs_masks: ClassVar[bool] = False
     obeys_masks: ClassVar[bool] = False
     """It is given the observation alone."""
 

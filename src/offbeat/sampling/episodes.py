@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from offbeat.envs.stepping import VecStep
 from offbeat.errors import notify
 from offbeat.sampling.rollout import Rollout
+from offbeat.sampling.validation import transition_rewards
 
 RECENT = 20
 _MOST_STEPS_BEFORE_ZERO_REWARD_NOTICE = 4000
@@ -45,6 +47,24 @@ class EpisodeStats:
     def _mean(self, column: int) -> float | None:
         values = [episode[column] for episode in self._recent if not math.isnan(episode[column])]
         return sum(values) / len(values) if values else None
+
+
+class EpisodeTracker:
+    """Each environment's return and length so far, for a loop that sees one step at a time."""
+
+    def __init__(self, envs: int) -> None:
+        self.returns, self.lengths = np.zeros(envs), np.zeros(envs, np.int64)
+
+    def add(self, step: VecStep) -> dict[int, Episode]:
+        """Return the episodes that this step ended, by environment."""
+        self.returns += transition_rewards(step)
+        self.lengths += 1
+        self.lengths[list(step.idle)] -= 1
+        ended = {}
+        for ending in step.endings:
+            ended[ending.env] = (float(self.returns[ending.env]), float(self.lengths[ending.env]), ending.success)
+            self.returns[ending.env], self.lengths[ending.env] = 0, 0
+        return ended
 
 
 class OpenEpisodes:

@@ -9,20 +9,22 @@ from typing import Protocol
 import numpy as np
 
 from offbeat.envs.layout import Layout, Leaves
-from offbeat.envs.masks import first_row_without_legal_action
 from offbeat.envs.sources import EnvSource, make_vec_env
 from offbeat.envs.stepping import InvalidEnvValue, VecEnv, VecStep
-from offbeat.errors import RunError, notify
+from offbeat.errors import notify
 from offbeat.intervals import margin95
-from offbeat.policies.policy import BatchActor, Policy
-from offbeat.sampling.transformed_env import NO_LEGAL_ACTION, masks_for
+from offbeat.policies.interface import BatchActor
+from offbeat.policies.policy import Policy
+from offbeat.sampling.episodes import Episode, EpisodeTracker
+from offbeat.sampling.transformed_env import MaskUser, masks_for
+from offbeat.sampling.validation import check_observations, checked_masks, invalid_value_error
 from offbeat.seeds import Stream, env_seed, seeded_globals
 
 # An episode this long, with no limit given, is taken for one that never ends.
 LONGEST_UNBOUNDED_EPISODE = 200_000
 
 
-class ActingPolicy(Protocol):
+class ActingPolicy(MaskUser, Protocol):
     def batch_actor(self, obs: Layout, action: Layout, env_name: str, deterministic: bool) -> BatchActor:
         """Raises InputError if it cannot act in these spaces."""
 
@@ -67,62 +69,50 @@ def evaluate_policy(
     observer: Observer | None = None,
 ) -> Evaluation:
     """`watch` is called before each step, with the number of episodes that environment 0 has finished."""
-    spec = player.spec if isinstance(player, Policy) else None
-    source = replace(source, has_atari_steps=spec is not None and spec.preprocessing.atari)
+    uses_atari_steps = isinstance(player, Policy) and player.spec.preprocessing.atari
+    source = replace(source, has_atari_steps=uses_atari_steps)
     with seeded_globals(seed), contextlib.closing(make_vec_env(source, 1, seed)) as envs:
-        play = player.batch_actor(envs.obs_layout, envs.action_layout, source.name, deterministic)
+        act = player.batch_actor(envs.obs_layout, envs.action_layout, source.name, deterministic)
         # Each environment plays a fixed share. Taking whichever episodes end first would favour short ones.
         shares = np.array([len(range(env, episodes, envs.count)) for env in range(envs.count)])
-        played, returns, lengths = np.zeros_like(shares), np.zeros(envs.count), np.zeros_like(shares)
-        results: list[tuple[float, float, float]] = []
+        played, tracker = np.zeros_like(shares), EpisodeTracker(envs.count)
+        results: list[Episode] = []
+
         obs = envs.reset()
-        read_masks = masks_for(spec or player, envs, source.name)
+        read_masks = masks_for(player, envs, source.name)
         while len(results) < episodes:
-            if fault := envs.obs_layout.first_invalid(obs):
-                raise _unusable(source, fault[1], lengths[fault[0]])
-            masks = None if read_masks is None else read_masks(obs)
-            if masks is not None and (stuck := first_row_without_legal_action(envs.action_layout, masks)) is not None:
-                raise _unusable(source, NO_LEGAL_ACTION, lengths[stuck])
-            if watch is not None:
-                watch(envs, played[0])
-            actions = play(obs, lengths == 0, masks)
-            if observer is not None:
-                observer.acting(envs, obs, actions, masks, played < shares)
+            steps_ahead = 0  # of the tracker, for the message below
             try:
+                check_observations(envs.obs_layout, obs)
+                masks = checked_masks(read_masks, envs.action_layout, obs)
+                if watch is not None:
+                    watch(envs, played[0])
+                actions = act(obs, tracker.lengths == 0, masks)
+                if observer is not None:
+                    observer.acting(envs, obs, actions, masks, played < shares)
+                steps_ahead = 1
                 step = envs.step(actions)
+                ended = tracker.add(step)
             except InvalidEnvValue as error:
-                raise _unusable(source, error.what, lengths[error.env] + 1) from None
+                where = f"at step {tracker.lengths[error.env] + steps_ahead} of an evaluation episode"
+                raise invalid_value_error(source.name, error.what, where) from None
             obs = step.obs
-            _add_step(step, returns, lengths, source)
             if observer is not None:
                 observer.stepped(step)
-            if source.max_episode_steps is None and lengths.max() >= LONGEST_UNBOUNDED_EPISODE:
+
+            for env, episode in ended.items():
+                if played[env] < shares[env]:
+                    results.append(episode)
+                    played[env] += 1
+            if source.max_episode_steps is None and tracker.lengths.max() >= LONGEST_UNBOUNDED_EPISODE:
                 notify(
                     f"An episode of {source.name} had not ended after {LONGEST_UNBOUNDED_EPISODE:,} steps, so the "
                     "evaluation stopped there. Bound episodes with --max-episode-steps."
                 )
-                results.append((float(returns[lengths.argmax()]), float(lengths.max()), math.nan))
+                longest = tracker.lengths.argmax()
+                results.append((float(tracker.returns[longest]), float(tracker.lengths[longest]), math.nan))
                 break
-            for env, *_, success in step.endings:
-                if played[env] < shares[env]:
-                    results.append((float(returns[env]), float(lengths[env]), success))
-                    played[env] += 1
-                returns[env], lengths[env] = 0, 0
     return summarise_episodes(*zip(*results, strict=True))
-
-
-def _add_step(step: VecStep, returns: np.ndarray, lengths: np.ndarray, source: EnvSource) -> None:
-    for env, reward in enumerate(step.rewards.tolist()):
-        if env in step.idle:
-            continue
-        returns[env] += reward
-        lengths[env] += 1
-        if not math.isfinite(reward):
-            raise _unusable(source, f"reward is {reward}", lengths[env])
-
-
-def _unusable(source: EnvSource, what: str, step: int) -> RunError:
-    return RunError(f"{source.name} returned an unusable value: {what}, at step {step} of an evaluation episode.")
 
 
 def summarise_episodes(

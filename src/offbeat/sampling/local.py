@@ -15,6 +15,7 @@ from offbeat.policies.actions import ActionMap
 from offbeat.policies.spec import PolicySpec
 from offbeat.sampling.rollout import Rollout, RolloutRequest
 from offbeat.sampling.transformed_env import TransformedEnv
+from offbeat.sampling.validation import invalid_value_error
 from offbeat.seeds import seeded_globals
 
 
@@ -146,8 +147,7 @@ class LocalSampler:
             raise self._unusable(t, env, what, steps_before)
 
     def _unusable(self, t: int, env: int, what: str, steps_before: int) -> RunError:
-        own = self._assignment
-        return RunError(
-            f"{own.source.name} returned an unusable value: {what}, in environment {own.envs[env]} at its "
-            f"step {self._steps_taken + t} (step {steps_before + t * own.total_envs} of the run)."
-        )
+        assignment = self._assignment
+        env_step, run_step = self._steps_taken + t, steps_before + t * assignment.total_envs
+        where = f"in environment {assignment.envs[env]} at its step {env_step} (step {run_step} of the run)"
+        return invalid_value_error(assignment.source.name, what, where)

@@ -1,23 +1,33 @@
 """Environments as a policy sees them: through its senses, and with their action masks."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 
 from offbeat.envs.layout import Leaves
-from offbeat.envs.masks import MASK_PLACES, MaskReader, first_row_without_legal_action, mask_reader, provides_masks
-from offbeat.envs.stepping import InvalidEnvValue, VecEnv, VecStep
+from offbeat.envs.masks import MASK_PLACES, MaskReader, mask_reader, provides_masks
+from offbeat.envs.stepping import VecEnv, VecStep
 from offbeat.errors import InputError
 from offbeat.policies.spec import PolicySpec
+from offbeat.sampling.validation import check_observations, checked_masks
 
-NO_LEGAL_ACTION = "the action mask leaves no legal action"
+
+class MaskUser(Protocol):
+    """A policy, or its spec."""
+
+    @property
+    def obeys_masks(self) -> bool: ...
+
+    @property
+    def needs_masks(self) -> bool: ...
 
 
-def masks_for(player: object, envs: VecEnv, env_name: str) -> MaskReader | None:
-    """The reader of the masks that a policy, or its spec, obeys in environments that have just been reset."""
-    if getattr(player, "needs_masks", False) and not provides_masks(envs):
+def masks_for(policy: MaskUser, envs: VecEnv, env_name: str) -> MaskReader | None:
+    """The reader of the action masks that the policy obeys, in environments that have just been reset."""
+    if policy.needs_masks and not provides_masks(envs):
         raise InputError(f"The policy was trained with action masks, but {env_name} gives none in {MASK_PLACES}.")
-    return mask_reader(envs, env_name) if getattr(player, "obeys_masks", True) else None
+    return mask_reader(envs, env_name) if policy.obeys_masks else None
 
 
 class TransformedEnv:
@@ -61,14 +71,11 @@ class TransformedEnv:
         self._update_masks(obs)
 
     def _update_masks(self, obs: Leaves) -> None:
-        masks = None if self._read_masks is None else self._read_masks(obs)
-        if masks is not None:
+        if (masks := checked_masks(self._read_masks, self._envs.action_layout, obs)) is not None:
             self.masks = masks
-            if (env := first_row_without_legal_action(self._envs.action_layout, masks)) is not None:
-                raise InvalidEnvValue(env, NO_LEGAL_ACTION)
 
     def _see(self, obs: Leaves, earlier: Leaves | None, first: np.ndarray, first_env: int = 0) -> Leaves:
         # Bytes cannot hold a NaN, so it would be lost.
-        if self._has_float_images and (fault := self._envs.obs_layout.first_invalid(obs)):
-            raise InvalidEnvValue(first_env + fault[0], fault[1])
+        if self._has_float_images:
+            check_observations(self._envs.obs_layout, obs, first_env)
         return self._senses.see(obs, earlier, first)
