@@ -77,7 +77,6 @@ def test_every_keyword_is_a_flag(name):
         ("train CartPole-v1 --learning-rate -1e-3", "is '-1e-3'"),
         ("train CartPole-v1 --hidden 64,0", "--hidden) is '64,0'"),
         ("train CartPole-v1 --engine jax", "one of auto, fused, torch"),
-        ("train CartPole-v1 --engine fused --device cuda", "runs on the CPU"),
         ("train CartPole-v1 --device abacus", "'abacus' cannot be used"),
         ("train CartPole-v1 --env-kwargs {g:1}", "a JSON object"),
         ("train CartPole-v1 --envs 2 --workers 3", "envs is only 2"),

@@ -17,6 +17,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+from offbeat.decoding import decode
 from offbeat.errors import InputError
 from offbeat.foreign_names import hint_for_setting
 
@@ -165,10 +166,8 @@ def read_text(path: Path) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if len(content) > LARGEST_TEXT:
         raise InputError(f"{path} is over {LARGEST_TEXT >> 20} MiB, which is too large for settings. Check the path.")
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
+    if (text := decode(content)) is None:
+        raise InputError(f"{path} is not text. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

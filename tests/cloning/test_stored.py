@@ -58,7 +58,7 @@ FINGERPRINTS = {
 def start_as_format_1(monkeypatch, *data, columns=()):
     """With the rows and the record that such a run has."""
     with monkeypatch.context() as patch:
-        patch.setattr(method, "locate", lambda data: list(map(Path, data)))
+        patch.setattr(method, "locate_data", lambda data: list(map(Path, data)))
         patch.setattr(method, "read_demonstrations", partial(read_demonstrations, is_format_1=True))
         offbeat.clone(*data, obs=columns, steps=1, out="run", progress=False)
     record = json.loads(Path("run/config.json").read_text())

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from helpers import SMALL
-from logged import RISE, logged_run, summarise_episodes, told
+from logged import RISE, logged_run, summary, told
 from scipy import stats
 from toys import Lottery, Toy
 
@@ -111,9 +111,9 @@ def test_a_rates_interval_stays_between_0_and_1(visit):
     for seed, rate in enumerate([1, 1, 1, 1, 1, 0.1]):
         logged_run(f"many/{seed}", seed, mean_return=RISE, success_rate=rate)
     # Student's t for 6 samples is 2.571, and their standard error is 0.15.
-    assert summarise_episodes("many")[0][-1] == "0.85 (0.4644 to 1)"
-    assert summarise_episodes("many/4", "many/5")[0][-1] == "0.55 (0 to 1)"
-    assert summarise_episodes("many/0", "many/1")[0][-1] == "1 in each"
+    assert summary("many")[0][-1] == "0.85 (0.4644 to 1)"
+    assert summary("many/4", "many/5")[0][-1] == "0.55 (0 to 1)"
+    assert summary("many/0", "many/1")[0][-1] == "1 in each"
     chart = visit(offbeat.report("many")).locator("figure", has_text="Success rate")
     assert chart.locator("text[text-anchor=end]").all_text_contents() == ["0", "0.5", "1"]
     top, band = (shape.bounding_box()["y"] for shape in (chart.locator("line").last, chart.locator("polygon")))
@@ -123,7 +123,7 @@ def test_a_rates_interval_stays_between_0_and_1(visit):
 def test_seeds_that_are_behind_are_not_pooled_with_the_rest():
     for seed, rows in enumerate([100, 100, 1, 0]):
         logged_run(f"run/seed-{seed}", seed, rows=rows, mean_return=RISE)
-    assert summarise_episodes("run") == [
+    assert summary("run") == [
         ["Sim", "2", "10,000", "400 ± 0"],
         ["Sim, unfinished at 100 steps", "1", "100", "0"],
         ["Sim, not begun", "1", "0", "n/a"],
@@ -134,13 +134,13 @@ def test_seeds_that_are_behind_are_not_pooled_with_the_rest():
 def test_unfinished_seeds_are_pooled_at_the_steps_that_all_have_reached():
     for seed, rows in enumerate([30, 32]):
         logged_run(f"run/seed-{seed}", seed, rows=rows, mean_return=RISE)
-    assert summarise_episodes("run") == [["Sim", "2", "3,000", "290 ± 0"]]
+    assert summary("run") == [["Sim", "2", "3,000", "290 ± 0"]]
 
 
 def test_seeds_that_reached_their_target_are_pooled_and_their_mean_ends_with_the_first(visit):
     for seed, rows in enumerate([50, 100]):
         logged_run(f"run/seed-{seed}", seed, {"stop_at_return": 400}, rows=rows, mean_return=RISE)
-    assert summarise_episodes("run") == [["Sim", "2", "5,000 to 10,000", "400 ± 0"]]
+    assert summary("run") == [["Sim", "2", "5,000 to 10,000", "400 ± 0"]]
     shorter, longer, mean = visit(offbeat.report("run")).locator("svg").first.locator("polyline").all()
     assert mean.get_attribute("points") == shorter.get_attribute("points") != longer.get_attribute("points")
 
@@ -148,10 +148,8 @@ def test_seeds_that_reached_their_target_are_pooled_and_their_mean_ends_with_the
 def test_two_lambdas_are_pooled_only_as_the_seeds_of_one_call():
     offbeat.train(lambda: Toy(3), seed=0, out="short", steps=32, **SMALL)
     offbeat.train(lambda: Toy(7), seed=1, out="long", steps=32, **SMALL)
-    assert [row[1:] for row in summarise_episodes("short", "long")] == [["1", "32", "3"], ["1", "32", "7"]]
-    assert [row[1] for row in summarise_episodes(offbeat.train(lambda: Toy(3), seeds=[0, 1], steps=32, **SMALL))] == [
-        "2"
-    ]
+    assert [row[1:] for row in summary("short", "long")] == [["1", "32", "3"], ["1", "32", "7"]]
+    assert [row[1] for row in summary(offbeat.train(lambda: Toy(3), seeds=[0, 1], steps=32, **SMALL))] == ["2"]
 
 
 @pytest.mark.parametrize(
@@ -170,7 +168,7 @@ def test_two_lambdas_are_pooled_only_as_the_seeds_of_one_call():
 )
 def test_runs_are_pooled_only_if_known_to_be_alike(first, second, settings, groups):
     runs = logged_run("a", 0, settings, first, mean_return=1), logged_run("b", 1, settings, second, mean_return=2)
-    assert len(summarise_episodes(*runs)) == groups
+    assert len(summary(*runs)) == groups
 
 
 def test_only_runs_of_one_task_compete():
@@ -211,9 +209,7 @@ def test_secrets_are_masked_everywhere():
     short = [logged_run(f"short{n}", 0, {"env_kwargs": {"password": f"hunter{n}"}}, mean_return=1) for n in (1, 2)]
     page = offbeat.report(secretive("a", "hunter1"), secretive("b", "hunter2")).read_text()
     assert "hunter" not in page + offbeat.report(*short).read_text() and "tries" in page
-    assert [row[0] for row in summarise_episodes(*short)] == [
-        f'env_kwargs={{"password": ***}} in short{n}' for n in (1, 2)
-    ]
+    assert [row[0] for row in summary(*short)] == [f'env_kwargs={{"password": ***}} in short{n}' for n in (1, 2)]
 
 
 def test_a_runs_name_cannot_drive_the_terminal(cli):

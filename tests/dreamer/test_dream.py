@@ -151,7 +151,7 @@ def test_the_same_seed_gives_the_same_run_and_resuming_keeps_the_snapshot():
 
 def test_a_run_that_was_stopped_in_its_last_evaluation_makes_it_on_resuming(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("offbeat.dreamer.trainer.selection_score", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr("offbeat.dreamer.trainer.evaluate_during_training", lambda *_: signal.raise_signal(signal.SIGINT))
         offbeat.dream("CartPole-v1", steps=60, explore="pure", out="run", **TINY)
     assert offbeat.resume("run", progress=False).mean_return > 0
 

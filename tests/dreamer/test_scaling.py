@@ -115,7 +115,7 @@ def test_a_run_from_before_scaling_goes_on_without_it():
     ).run
     record = json.loads((run / "config.json").read_text())
     del record["settings"]["normalise_obs"], record["settings"]["scale_rewards"]
-    (run / "config.json").write_text(json.dumps(record))
+    (run / "config.json").write_text(json.dumps(record | {"format": 1}))
     child = offbeat.dream(Gauge, init=run, updates=1, **TINY)
     offbeat.resume(run, env=Gauge, steps=200, progress=False)
     assert not without_prefix("scaling.", tensors(run) | tensors(child)) and "reward_unit" not in tensors(run)

@@ -11,6 +11,7 @@ import pytest
 from helpers import metrics
 
 import offbeat
+from offbeat.grpo import scoring
 from offbeat.language import generation
 from offbeat.language.models import Recipe, open_model
 from offbeat.language.prompts import read_prompts, tokenised
@@ -238,7 +239,7 @@ def test_a_reply_is_parsed_for_rewards_if_the_tokenizer_says_how(with_template, 
     described = {"defaults": {"role": "assistant"}, "start_anchor": "a:", "fields": fields}
     model, seen = open_model(Recipe(with_template(response_template=described)), "cpu"), []
     prompts = tokenised(model, read_prompts([[QUESTION]]), 1)
-    rewards = generation.Reward("spy", lambda completions: seen.extend(completions), 1.0, ("completions",), 0)
-    done = generation.Completion(model.tokenizer(text + "</s>")["input_ids"], None, None, False)
-    generation.rewarded(model, [rewards], prompts, [done], None)
+    rewards = scoring.Reward("spy", lambda completions: seen.extend(completions), 1.0, ("completions",), 0)
+    done = scoring.Completion(model.tokenizer(text + "</s>")["input_ids"], None, None, False)
+    scoring.rewarded(model, [rewards], prompts, [done], None)
     assert seen == [[{"role": "assistant", **message}]]

@@ -132,7 +132,9 @@ def test_truncation_keeps_the_worked_sets():
     assert SamplingParams(0.5, top_p=0.7).kept(logits).tolist() == [[False, True, False, False]]  # 0.25 of 0.345 is
 
 
-@pytest.mark.parametrize("law", [SamplingParams(1.5), SamplingParams(2.0, top_k=3), SamplingParams(2.0, top_p=0.8)])
+@pytest.mark.parametrize(
+    "sampling", [SamplingParams(1.5), SamplingParams(2.0, top_k=3), SamplingParams(2.0, top_p=0.8)]
+)
 def test_pairs_of_tokens_come_as_often_as_is_reported(model_of, sampling):
     model = model_of("llama", "ab")
     done = sample(CausalLM(model.network), [[3, 4]], 4000, 2, [], sampling, np.random.default_rng(0))

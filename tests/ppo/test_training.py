@@ -6,11 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import SMALL, assert_same_weights, metrics, python, settings_of
+from helpers import SMALL, assert_same_weights, metrics, python, settings_of, spec_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toys import Careless, Counter, Spaces, Toy, toy
 
 import offbeat
+from offbeat.envs.sources import make_env_source
 from offbeat.ppo import defaults
 
 
@@ -79,6 +80,12 @@ def test_a_runs_config_reproduces_it(run):
 def test_overriding_a_runs_config_makes_its_automatic_choices_again(run):
     again = offbeat.train("CartPole-v1", config=run, learning_rate=0.01, progress=False)
     assert settings_of(again).items() >= {"critic_learning_rate": 0.01, "envs": 2, "hidden": [8]}.items()
+
+
+def test_the_fused_engine_refuses_another_device():
+    spec = spec_of(Toy.observation_space, Toy.action_space)
+    with pytest.raises(offbeat.InputError, match="runs on the CPU"):
+        defaults.resolve({"engine": "fused", "device": "cuda"}, make_env_source(Toy), spec)
 
 
 def test_a_repeated_runs_choices_stay_automatic(run):

@@ -103,7 +103,7 @@ def test_a_last_evaluation_that_was_cut_short_is_made_on_resuming(kind, cli, mon
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(evaluation, "summary", interrupted)
+        patch.setattr(evaluation, "summarise_episodes", interrupted)
         assert cli(*command(kind, 1)).status == 130
     assert saved_steps() == KINDS[kind][1] and not Path("run/best.safetensors").exists()
     result = offbeat.resume("run", progress=False)

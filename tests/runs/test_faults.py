@@ -18,7 +18,7 @@ from toys import Faulty, Toy, toy
 
 import offbeat
 from offbeat.storage import load_tensors
-from offbeat.training.interrupts import held_interrupts
+from offbeat.training.interrupts import Interrupts
 
 SIZES = ["--envs", "2", "--rollout-steps", "16", "--hidden", "8", "--out", "run"]
 
@@ -119,13 +119,13 @@ def test_a_signal_saves_and_exits(number, status, fault, workers):
 
 
 def test_a_signal_waits_for_a_safe_moment_unless_it_is_repeated():
-    reached = []
-    with pytest.raises(KeyboardInterrupt), held_interrupts() as interrupts:
+    reached, interrupts = [], Interrupts()
+    with pytest.raises(KeyboardInterrupt), interrupts.held():
         signal.raise_signal(signal.SIGINT)
         reached.append("held")
         with interrupts.allowed():
             reached.append("allowed")
-    with pytest.raises(KeyboardInterrupt), held_interrupts():
+    with pytest.raises(KeyboardInterrupt), Interrupts().held():
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)
         reached.append("repeated")
