@@ -24,7 +24,7 @@ installs: .venv/has-test
 	$(BIN)/python tests/installs.py python3.11 floors
 
 benchmarks: .venv/has-all
-	for script in speed time_to_return engines learning audit_speed audit_accuracy cloning cloning_speed handover \
+	for script in speed time_to_return engines learning audit_speed audit_accuracy cloning cloning_speed warm_start \
 			breadth lag sampling_speed dreaming_speed dreaming tuning_speed tuning tenfold; do \
 		$(BIN)/python benchmarks/$$script.py || exit; \
 	done

@@ -21,7 +21,7 @@ def cases(home: Path) -> dict[str, tuple[int, Callable[[int], Finished]]]:
     def tune(prompts: int) -> Finished:
         rng, file = random.Random(0), home / "prompts.jsonl"
         texts = ("".join(rng.choices("abcdefgh ", k=60)) for _ in range(prompts))
-        file.write_text("".join(json.dumps({"prompt": own}) + "\n" for own in texts))
+        file.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
         settings = {"reward": f"{__file__}:lengths", "max_new_tokens": 8, "steps": prompts // 500}
         return offbeat("tune", home / "tiny", prompts=file, out=home / f"tune-{prompts}", **settings)
 
@@ -51,7 +51,7 @@ def rows() -> Iterator[list[str]]:
         measure([sys.executable, "-c", making, Path(home, "tiny")], {"PYTHONPATH": str(HERE)}, prints_json=False)
         for name, (size, run) in cases(Path(home)).items():
             both = run(size), run(10 * size)
-            seconds, megabytes = [f"{own.seconds:.1f}" for own in both], [f"{own.peak_megabytes:,.0f}" for own in both]
+            seconds, megabytes = [f"{run.seconds:.1f}" for run in both], [f"{run.peak_megabytes:,.0f}" for run in both]
             yield [name, f"{size:,}", *seconds, *megabytes]
 
 

@@ -15,7 +15,7 @@ TUNED = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gae_lambda": 0.8, "g
 TUNED |= {"learning_rate": 1e-3, "clip_range": 0.2}
 
 
-def own(seed: int, cache: str) -> Finished:
+def offbeat_run(seed: int, cache: str) -> Finished:
     with tempfile.TemporaryDirectory() as out:
         finished = offbeat("train", ENV, out=out, seed=seed, stop_at_return=TARGET, env={"NUMBA_CACHE_DIR": cache})
     assert finished.output["mean_return"] >= TARGET
@@ -48,7 +48,9 @@ if __name__ == "__main__":
     results: dict[str, list[Finished]] = {"Stable-Baselines3": [], "offbeat, cold": [], "offbeat, warm": []}
     for seed in SEEDS:
         with tempfile.TemporaryDirectory() as cache:
-            for runs, finished in zip(results.values(), (peer(seed), own(seed, cache), own(seed, cache)), strict=True):
+            for runs, finished in zip(
+                results.values(), (peer(seed), offbeat_run(seed, cache), offbeat_run(seed, cache)), strict=True
+            ):
                 runs.append(finished)
     seconds = {name: statistics.median(run.seconds for run in runs) for name, runs in results.items()}
     print_table(

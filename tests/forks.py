@@ -10,14 +10,23 @@ from types import SimpleNamespace
 import psutil
 from helpers import wait_until
 
+from offbeat import registry
+
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        *(f"offbeat.{own}" for own in ("cli", "ppo.training", "ppo.fused", "cloning.control", "dreamer.training")),
-        *(f"offbeat.{own}" for own in ("language.tasks", "language.imitation", "commands.resuming")),
-        *("pytest", "torch._dynamo", "transformers.models.llama.modeling_llama"),
-    ]
-)
+_PRELOADED = [
+    *registry.METHODS.values(),
+    "offbeat.cli",
+    "offbeat.commands.training",
+    "offbeat.ppo.fused_engine",
+    "offbeat.cloning.control",
+    "offbeat.dreamer.trainer",
+    "offbeat.grpo.building",
+    "offbeat.sft.building",
+    "pytest",
+    "torch._dynamo",
+    "transformers.models.llama.modeling_llama",
+]
+_CONTEXT.set_forkserver_preload(_PRELOADED)
 
 
 @contextlib.contextmanager
@@ -55,4 +64,4 @@ def _main(function, arguments):
 
 def _alive_here():
     everyone = psutil.process_iter(["environ"])
-    return [own for own in everyone if (own.info["environ"] or {}).get("STARTED_IN") == str(Path.cwd())]
+    return [process for process in everyone if (process.info["environ"] or {}).get("STARTED_IN") == str(Path.cwd())]

@@ -44,8 +44,8 @@ EXTRAS = {
         "clone pictured-v0 --env sim.py:Pictured --steps 2",
     ],
     "envs": [
-        f"train {own} {SHORT}"
-        for own in (
+        f"train {env} {SHORT}"
+        for env in (
             "Hopper-v5",
             "LunarLander-v3",
             "envpool:CartPole-v1",
@@ -128,7 +128,7 @@ def walk(python, source, pins, home):
     subprocess.run([python, "-m", "venv", core], check=True)
     install(core, f"offbeat @ {sources[source]}", *pins)
     yield from (offbeat(core, words, home) for words in CORE)
-    yield from (offbeat(core, own[0], home, status=2) for own in EXTRAS.values())
+    yield from (offbeat(core, commands[0], home, status=2) for commands in EXTRAS.values())
     for extra, commands in EXTRAS.items():
         subprocess.run(["cp", "-al", core, home / extra], check=True)
         install(home / extra, f"offbeat[{extra}] @ {sources[source]}", *pins)

@@ -60,7 +60,7 @@ class Worded(Cue):
 
 def echoes(prompts, completions):
     hang_if_asked()
-    return [own.count(prompt[-1]) for prompt, own in zip(prompts, completions, strict=True)]
+    return [completion.count(prompt[-1]) for prompt, completion in zip(prompts, completions, strict=True)]
 '''
 _PPO = "train sim.py:Cue --envs 2 --rollout-steps 8 --epochs 2 --hidden 8 --eval-every 32 --eval-episodes 1"
 _CLONING = "--validate-every 1 --patience none --eval-episodes 1"
@@ -89,8 +89,8 @@ def write_inputs(folder):
     Path(folder, "sim.py").write_text(SIMULATOR)
     Path(folder, "demos.csv").write_text("x,y,action\n" + "".join(f"{x:.2f},{y:.2f},{x > 0:d}\n" for x, y in cues))
     for name, rows in {
-        "moves.jsonl": [{"text": own, "target": int(own[-1] == "b")} for own in texts],
-        "prompts.jsonl": [{"prompt": own} for own in texts],
+        "moves.jsonl": [{"text": text, "target": int(text[-1] == "b")} for text in texts],
+        "prompts.jsonl": [{"prompt": text} for text in texts],
     }.items():
         Path(folder, name).write_text("".join(json.dumps(row) + "\n" for row in rows))
     shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 16}

@@ -13,7 +13,7 @@ from helpers import OFFBEAT, python, settings_of
 from toys import toy
 
 import offbeat
-from offbeat.cli.table import COMMANDS
+from offbeat.cli.commands import COMMANDS
 
 PYTHON_ONLY = {"callback", "logp_train", "step", "logits_train", "logits_sampler"}  # functions and arrays
 

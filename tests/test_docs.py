@@ -14,7 +14,7 @@ from tiny_models import save_model
 
 from offbeat.cli.parser import parse
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALLER = {
     "train": "--steps 512",
@@ -64,7 +64,9 @@ def in_a_notebook(page):
     shown = []
     try:
         for cell in blocks(page, "python"):
-            reply = client.execute_interactive(cell, timeout=300, output_hook=lambda own: shown.append(own["content"]))
+            reply = client.execute_interactive(
+                cell, timeout=300, output_hook=lambda message: shown.append(message["content"])
+            )
             assert reply["content"]["status"] == "ok", "\n".join(reply["content"]["traceback"])
     finally:
         client.stop_channels()
@@ -75,7 +77,7 @@ def in_a_notebook(page):
 def test_smoke_the_simulator_job_runs_to_its_end(follow):
     """At this size it learns nothing."""
     assert re.search(r"Docked in \d+ of 20", follow("docs/jobs/simulator.md"))
-    assert all(own in Path("comparison.html").read_text() for own in ("6 runs", "[runs/improved]"))
+    assert all(text in Path("comparison.html").read_text() for text in ("6 runs", "[runs/improved]"))
     shown = in_a_notebook("docs/jobs/simulator.md")
     assert "policy.onnx" in shown and "3 runs" in shown
 
@@ -95,7 +97,7 @@ def test_the_language_job(follow):
     save_model(Path("tiny"), "qwen3", max_position_embeddings=256)
     assert "drift" in follow("docs/jobs/language.md")
     exec(blocks("docs/jobs/language.md", "python")[0], names := {})
-    assert any("lora_B" in name and own.any() for name, own in names["model"].named_parameters())
+    assert any("lora_B" in name and parameter.any() for name, parameter in names["model"].named_parameters())
 
 
 @pytest.mark.parametrize("page", ["docs/cloning.md", "docs/language.md"])
@@ -116,4 +118,4 @@ def test_every_command_parses_every_script_runs_and_every_link_leads_somewhere(p
         target = page.parent / file if file else page
         titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
         assert target.exists()
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in titles]
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]

@@ -107,15 +107,15 @@ def test_a_damaged_numba_cache_is_rebuilt(tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize(("fault", "told"), [("exit", "called sys.exit(0)"), ("leak", "ran out of memory")])
-def test_a_simulator_that_exits_or_leaks_fails_the_run_after_saving(fault, told, workers, cli):
+@pytest.mark.parametrize(("fault", "message"), [("exit", "called sys.exit(0)"), ("leak", "ran out of memory")])
+def test_a_simulator_that_exits_or_leaks_fails_the_run_after_saving(fault, message, workers, cli):
     kwargs = f'{{"fault": "{fault}", "when": 20}}'
     done = cli("train", toy("Faulty"), "--env-kwargs", kwargs, *TINY, "--workers", workers, "--json")
-    assert (done.status, done.out) == (1, "") and told in done.err and "Traceback" not in done.err
+    assert (done.status, done.out) == (1, "") and message in done.err and "Traceback" not in done.err
     assert "offbeat resume run" in done.err
     for command in ("eval", "record"):
         done = cli(command, "run")
-        assert done.status == 1 and told in done.err
+        assert done.status == 1 and message in done.err
 
 
 def test_other_libraries_files_and_keywords_are_recognised(cli):

@@ -11,7 +11,7 @@ from offbeat.timeouts import call_timeout
 from offbeat.training.interrupts import Interrupts
 
 
-def test_a_later_sentry_does_not_take_away_an_earlier_ones_limit():
+def test_a_later_timeout_does_not_take_away_an_earlier_ones_limit():
     with call_timeout("First", 0.2) as first, call_timeout("Second", 0.2) as second:
         for watched, name in ((first, "First"), (second, "Second")):
             with pytest.raises(RunError, match=f"{name} has not answered"):

@@ -21,7 +21,7 @@ class Clock(TrainerCallback):
 
 
 def characters(completions, **_):
-    return [float(len(own[0]["content"])) for own in completions]
+    return [float(len(completion[0]["content"])) for completion in completions]
 
 
 with tempfile.TemporaryDirectory() as out:

@@ -9,9 +9,9 @@ from .commands.exporting import export as export
 from .commands.loading import load as load
 from .commands.recording import record as record
 from .commands.reporting import report as report
-from .commands.resuming import resume as resume
 from .commands.training import clone as clone
 from .commands.training import dream as dream
+from .commands.training import resume as resume
 from .commands.training import train as train
 from .commands.training import tune as tune
 from .errors import InputError as InputError

@@ -15,7 +15,7 @@ SIGNAL_STATUSES = (129, 143)
 
 
 def safe_to_show(message: str) -> str:
-    """With secrets masked and control characters spelled out, since a message quotes the user's names and values."""
+    """The message with secrets masked and control characters escaped, since it quotes the user's names and values."""
     characters = (
         character if character.isprintable() or character == "\n" else repr(character)[1:-1]
         for character in redacted(message)
@@ -55,23 +55,24 @@ class Notice(UserWarning):
 
 
 def notify(message: str) -> None:
+    """Warn with a `Notice`, which the command line prints as one plain line."""
     warnings.warn(safe_to_show(message), Notice, stacklevel=3)
 
 
 @contextlib.contextmanager
-def memory_explained(kind: type[Exception], message: str) -> Iterator[None]:
-    """torch has no MemoryError, but says so in a RuntimeError."""
+def memory_explained(error_type: type[Exception], message: str) -> Iterator[None]:
+    """Raise `error_type` with the message if the block runs out of memory, which torch reports as a RuntimeError."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        is_from_torch = any(words in str(error) for words in ("can't allocate memory", "CUDA out of memory"))
+        is_from_torch = any(phrase in str(error) for phrase in ("can't allocate memory", "CUDA out of memory"))
         if not (isinstance(error, MemoryError) or is_from_torch):
             raise
-        raise kind(message) from error
+        raise error_type(message) from error
 
 
 def early_exit(who: str, error: SystemExit) -> RunError:
-    """For a `sys.exit` in the user's code, which would otherwise pass for the end of a finished run."""
+    """The error for a `sys.exit` in the user's code, which would otherwise pass for the end of a finished run."""
     place = traceback.extract_tb(error.__traceback__)[-1]
     return RunError(
         f"{who} called sys.exit({'' if error.code is None else repr(error.code)}) at line {place.lineno} of "

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from offbeat.errors import did_you_mean
 
-_OURS = {
+_OFFBEAT_NAMES = {
     "Stable-Baselines3": {
         "n_steps": "rollout_steps",
         "total_timesteps": "steps",
@@ -62,8 +62,8 @@ def hint_for_setting(name: str, known: Collection[str], *, as_flag: bool = False
     keyword = name.lstrip("-").replace("-", "_")
     # Only `tune` has groups, and elsewhere TRL's names are too ordinary to be taken for its own.
     library = "TRL" if "group_size" in known else "Stable-Baselines3"
-    ours = _OURS[library].get(keyword)
+    equivalent = _OFFBEAT_NAMES[library].get(keyword)
     keywords = () if as_flag else ("progress", "encoder")  # Python takes these beside the settings
-    if ours is not None and (ours in known or ours in keywords):
-        return f" {library}'s {keyword} is {spelled(ours)!r} here."
+    if equivalent is not None and (equivalent in known or equivalent in keywords):
+        return f" {library}'s {keyword} is {spelled(equivalent)!r} here."
     return did_you_mean(name, map(spelled, known))

@@ -25,7 +25,7 @@ def shorten_thread_spinning() -> None:
 
 
 def keep_freed_memory() -> None:
-    """glibc hands large blocks back at once, and every update would then fault the same pages in again."""
+    """Stop glibc from handing large blocks back at once, which makes every update fault the same pages in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
@@ -33,7 +33,7 @@ def keep_freed_memory() -> None:
 
 
 def memory_bytes() -> float:
-    """The machine's, or its container's if that is less. Infinite where neither can be found."""
+    """The machine's memory, or its container's if that is less. Infinite where neither can be found."""
     limits = [float("inf")]
     with contextlib.suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))

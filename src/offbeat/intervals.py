@@ -4,13 +4,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 
-def critical95(freedom: float) -> float:
+def critical95(degrees_of_freedom: float) -> float:
     """Student's t for a two-sided 95% interval."""
-    if freedom >= 200:  # good to 1e-4 from here, which spares the import
-        return 1.959964 + 2.372 / freedom
+    if degrees_of_freedom >= 200:  # good to 1e-4 from here, which spares the import
+        return 1.959964 + 2.372 / degrees_of_freedom
     from scipy.special import stdtrit
 
-    return float(stdtrit(freedom, 0.975))
+    return float(stdtrit(degrees_of_freedom, 0.975))
 
 
 def margin95(samples: ArrayLike) -> np.ndarray:
@@ -31,8 +31,8 @@ def difference_margin95(first: ArrayLike, second: ArrayLike) -> float:
     variances = np.array([sample.var(ddof=1) for sample in samples]) / counts
     if not variances.any():
         return 0.0
-    freedom = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum()
-    return float(critical95(freedom) * np.sqrt(variances.sum()))
+    degrees_of_freedom = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum()
+    return float(critical95(degrees_of_freedom) * np.sqrt(variances.sum()))
 
 
 def t_test_below_zero(samples: ArrayLike) -> float:

@@ -20,8 +20,8 @@ _ASSIGNMENT = re.compile(
 
 def is_secret_name(name: object) -> bool:
     """Whether a setting called `name`, such as `api_key`, `dbPassword` or `HF_TOKEN`, holds a secret."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z0-9]+", "_", str(name)).lower()
-    return _SECRET_WORDS.search(words) is not None
+    snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z0-9]+", "_", str(name)).lower()
+    return _SECRET_WORDS.search(snake_case) is not None
 
 
 def redacted(value: Any) -> Any:

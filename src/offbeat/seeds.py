@@ -13,6 +13,8 @@ import numpy as np
 
 
 class Stream(enum.IntEnum):
+    """What random numbers are for. Stored runs depend on these values, so they never change."""
+
     WEIGHTS = 0
     ACTIONS = 1
     MINIBATCHES = 2
@@ -26,6 +28,7 @@ class Stream(enum.IntEnum):
 
 
 def generator(seed: int, stream: Stream, counter: int = 0) -> np.random.Generator:
+    """An independent generator for each run's seed, purpose and counter."""
     return np.random.default_rng([stream, counter, seed])
 
 

@@ -29,8 +29,8 @@ Config = TypeVar("Config", bound="DataclassInstance")
 DEFAULT_TIMEOUT = 600.0
 LARGEST_TEXT, DEEPEST_NESTING = 64 << 20, 64
 _BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le}
-_MULTIPLIERS = {"k": 1e3, "m": 1e6}
-_NOUNS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
+_SUFFIX_MULTIPLIERS = {"k": 1e3, "m": 1e6}
+_TYPE_NAMES = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
 
 
 def setting(
@@ -47,7 +47,7 @@ def setting(
     metadata = {
         "help": help,
         "placeholder": placeholder,
-        "bounds": {words: limit for words, limit in bounds.items() if limit is not None},
+        "bounds": {relation: limit for relation, limit in bounds.items() if limit is not None},
     }
     return dataclasses.field(default=default, metadata=metadata)
 
@@ -64,9 +64,11 @@ def parse_settings(config_class: type, values: Mapping[str, Any]) -> dict[str, A
     for name, value in values.items():
         if name not in fields:
             raise InputError(f"There is no setting {name!r}.{hint_for_setting(name, fields)}")
-        kind: Any = fields[name].type
+        annotation: Any = fields[name].type
         is_automatic = fields[name].default is dataclasses.MISSING
-        converted = convert(name, value, kind | None if is_automatic else kind, fields[name].metadata["bounds"])
+        converted = convert(
+            name, value, annotation | None if is_automatic else annotation, fields[name].metadata["bounds"]
+        )
         if converted is not None or not is_automatic:
             parsed[name] = converted
     return parsed
@@ -94,44 +96,44 @@ def automatic_choices(config: "DataclassInstance", given: Mapping[str, Any]) -> 
     return names
 
 
-def convert(name: str, value: Any, kind: Any, bounds: Mapping[str, float] | None = None) -> Any:
-    """`value` as the annotated type `kind`, within `bounds`, or an InputError that says what would do."""
+def convert(name: str, value: Any, annotation: Any, bounds: Mapping[str, float] | None = None) -> Any:
+    """`value` as the annotated type `annotation`, within `bounds`, or an InputError that says what would do."""
     bounds = bounds or {}
     try:
-        return _convert(value, kind, bounds)
+        return _convert(value, annotation, bounds)
     except RecursionError:
         raise InputError(f"{name} is nested over {DEEPEST_NESTING} deep. Flatten it.") from None
     except (ValueError, TypeError, OverflowError):
-        limits = " and ".join(f"{words} {limit:g}" for words, limit in bounds.items())
-        wanted = describe(kind) + (f", {limits}" if limits else "")
+        limits = " and ".join(f"{relation} {limit:g}" for relation, limit in bounds.items())
+        wanted = describe(annotation) + (f", {limits}" if limits else "")
         raise InputError(f"{name} (--{name.replace('_', '-')}) is {value!r:.200}, but must be {wanted}.") from None
 
 
-def check_nesting(value: Any, room: int = DEEPEST_NESTING) -> None:
+def check_nesting(value: Any, depth_left: int = DEEPEST_NESTING) -> None:
     """Raises RecursionError well before whatever copies or prints the value would."""
     if isinstance(value, Mapping | list | tuple):
-        if not room:
+        if not depth_left:
             raise RecursionError(f"nested over {DEEPEST_NESTING} deep")
         for inner in value.values() if isinstance(value, Mapping) else value:
-            check_nesting(inner, room - 1)
+            check_nesting(inner, depth_left - 1)
 
 
-def describe(kind: Any) -> str:
-    kind = without_none(kind)
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+def describe(annotation: Any) -> str:
+    annotation = without_none(annotation)
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Literal:
         return "one of " + ", ".join(arguments)
     if origin is tuple:
         return f"a comma-separated list, each {describe(arguments[0])}"
     if origin is dict:
         return """a JSON object, such as '{"name": 1}'"""
-    return _NOUNS[kind]
+    return _TYPE_NAMES[annotation]
 
 
-def without_none(kind: Any) -> Any:
-    if typing.get_origin(kind) in (types.UnionType, typing.Union):
-        return next(option for option in typing.get_args(kind) if option is not type(None))
-    return kind
+def without_none(annotation: Any) -> Any:
+    if typing.get_origin(annotation) in (types.UnionType, typing.Union):
+        return next(option for option in typing.get_args(annotation) if option is not type(None))
+    return annotation
 
 
 def read_settings_file(path: Path) -> dict[str, Any]:
@@ -171,9 +173,9 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _convert(value: Any, kind: Any, bounds: Mapping[str, float]) -> Any:
-    is_optional, kind = without_none(kind) is not kind, without_none(kind)
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+def _convert(value: Any, annotation: Any, bounds: Mapping[str, float]) -> Any:
+    is_optional, annotation = without_none(annotation) is not annotation, without_none(annotation)
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if is_optional and (value is None or (isinstance(value, str) and value == "none" and value not in arguments)):
         return None
     if origin is tuple:
@@ -184,12 +186,12 @@ def _convert(value: Any, kind: Any, bounds: Mapping[str, float]) -> Any:
         acceptable = isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
     elif origin is Literal:
         acceptable = isinstance(value, str) and value in arguments
-    elif kind in (int, float):
-        value = _number(value, kind)
-        acceptable = all(_BOUNDS[words](value, limit) for words, limit in bounds.items())
+    elif annotation in (int, float):
+        value = _number(value, annotation)
+        acceptable = all(_BOUNDS[relation](value, limit) for relation, limit in bounds.items())
     else:
-        value = os.fspath(value) if kind is str and isinstance(value, os.PathLike) else value
-        acceptable = isinstance(value, kind)
+        value = os.fspath(value) if annotation is str and isinstance(value, os.PathLike) else value
+        acceptable = isinstance(value, annotation)
     if not acceptable:
         raise ValueError
     return dict(value) if origin is dict else value
@@ -201,14 +203,14 @@ def _items(value: Any) -> list[Any]:
     return [value] if isinstance(value, numbers.Number | os.PathLike) else list(value)
 
 
-def _number(value: Any, kind: type) -> Any:
+def _number(value: Any, annotation: type) -> Any:
     """Also reads 1e6, 1_000_000, 300k and 1.5M."""
     if isinstance(value, str):
-        multiplier = _MULTIPLIERS.get(value[-1:].lower())
+        multiplier = _SUFFIX_MULTIPLIERS.get(value[-1:].lower())
         if multiplier:
             value = round(float(value[:-1]) * multiplier, 6)
         else:
             value = int(value) if value.isdigit() else float(value)
-    if isinstance(value, bool) or not math.isfinite(value) or (kind is int and int(value) != value):
+    if isinstance(value, bool) or not math.isfinite(value) or (annotation is int and int(value) != value):
         raise ValueError
-    return kind(value)
+    return annotation(value)

@@ -60,7 +60,7 @@ def is_partial(path: Path) -> bool:
 
 
 def write_atomically(path: Path, content: bytes, *, is_private: bool = False, backup: Path | None = None) -> None:
-    """A private file is readable by its owner alone, from its first byte."""
+    """Replace the file whole or not at all. A private file is readable by its owner alone, from its first byte."""
     with replacing(path, backup=backup) as scratch, writing(path):
         if is_private:
             scratch.unlink(missing_ok=True)
@@ -81,7 +81,7 @@ def output_path(name: str | os.PathLike, setting: str) -> Path:
 
 
 def page_path(name: str | os.PathLike) -> Path:
-    """Insisting on the suffix means that a slip of the hand cannot overwrite a policy or a data file."""
+    """`output_path` for an HTML page. It must end in .html, so that a slip cannot overwrite a policy or a data file."""
     if Path(name).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"out (--out) is {str(name)!r}, but the page's name must end in .html.")
     return output_path(name, "out")
@@ -119,7 +119,7 @@ def load_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
 
 
 def kind_of(path: Path) -> object:
-    """From the header alone. None if that cannot be read, which `load_tensors` would explain."""
+    """The `kind` of a file of tensors, from its header alone. None if that cannot be read."""
     with (
         contextlib.suppress(OSError, safetensors.SafetensorError, ValueError, TypeError, LookupError, RecursionError),
         safetensors.safe_open(path, framework="numpy") as file,
@@ -130,7 +130,7 @@ def kind_of(path: Path) -> object:
 
 @contextlib.contextmanager
 def reporting_damage(path: Path) -> Iterator[None]:
-    """For reading a file's tensors and header: if one is missing or misshapen, the file is to blame."""
+    """Around the use of a file's tensors and header: if one is missing or misshapen, blame the file."""
     try:
         yield
     except InputError:
@@ -153,7 +153,7 @@ def _damaged(path: Path, reason: str) -> InputError:
 
 
 def _foreign(path: Path) -> InputError | None:
-    """For another program's model, which no copy would mend. It is told by its name, and never opened."""
+    """The error for another program's model, if the file's name shows it to be one. It is never opened."""
     if path.suffix.lower() == ".onnx":
         return InputError(f"{path} is an ONNX model, which onnxruntime runs. Give the run that it was exported from.")
     if path.suffix.lower() not in _FOREIGN_MODELS:

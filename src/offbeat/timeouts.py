@@ -17,17 +17,17 @@ from typing import Any, Protocol, TypeVar
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _CALLS, _OVERDUE = range(2)
-_SIZE, _LONGEST_TICK = 16, 1.0
-_SHORTEST_GRACE, _LONGEST_GRACE = 2.0, 10.0
+_COUNTER_BYTES, _MAX_TICK_SECONDS = 16, 1.0
+_MIN_GRACE_SECONDS, _MAX_GRACE_SECONDS = 2.0, 10.0
 
 _Check = Callable[[Any], None]
 _open_checks: list[_Check] = []
-"""One for each open sentry. They share a signal, and so its one handler."""
-_usual_handler: Any = None
+"""One for each open `call_timeout`. They share a signal, and so its one handler."""
+_previous_handler: Any = None
 
 
 class _Overdue(BaseException):
-    """No Exception, which the user's code might catch and carry on from."""
+    """Raised inside a call that hangs. It is no Exception, which the user's code might catch and carry on from."""
 
 
 class CallGuard(Protocol):
@@ -37,7 +37,10 @@ class CallGuard(Protocol):
 
 @contextlib.contextmanager
 def call_timeout(name: str, seconds: float) -> Iterator[CallGuard]:
-    """A call that takes over `seconds` raises RunError. There is no limit at 0, or where no signal can be received."""
+    """Yield a decorator, under which a call that takes over `seconds` raises RunError.
+
+    There is no limit at 0, or where no signal can be received.
+    """
     import subprocess  # here, so that the watching process starts sooner
     import tempfile
     import threading
@@ -47,66 +50,66 @@ def call_timeout(name: str, seconds: float) -> Iterator[CallGuard]:
     if not seconds or os.name != "posix" or threading.current_thread() is not threading.main_thread():
         yield lambda function: function
         return
-    complaint = f"{name} has not answered for {seconds:g} seconds"
-    places: list[str] = []
+    message = f"{name} has not answered for {seconds:g} seconds"
+    locations: list[str] = []
 
-    def give_up_if_overdue(frame: Any) -> None:
-        if board[_CALLS] == board[_OVERDUE] != 0:
-            places.append(f", and is at line {frame.f_lineno} of {frame.f_code.co_filename}")
+    def raise_if_overdue(frame: Any) -> None:
+        if counters[_CALLS] == counters[_OVERDUE] != 0:
+            locations.append(f", and is at line {frame.f_lineno} of {frame.f_code.co_filename}")
             raise _Overdue
 
-    def watched(function: Any) -> Any:
+    def with_timeout(function: Any) -> Any:
         def call(*arguments: Any, **keywords: Any) -> Any:
-            board[_CALLS] += 1
+            counters[_CALLS] += 1
             try:
-                answer = function(*arguments, **keywords)
+                result = function(*arguments, **keywords)
             except _Overdue:
-                if not places:  # the limit of an enclosing call
+                if not locations:  # the limit of an enclosing call
                     raise
             finally:
-                board[_CALLS] += 1
-            if places:  # even if a bare `except` caught it, since the answer is then of work that was cut short
-                raise RunError(f"{complaint}{places.pop()}. If it is only slow, give a larger --timeout, or 0.")
-            return answer
+                counters[_CALLS] += 1
+            if locations:  # even if a bare `except` caught it, since the answer is then of work that was cut short
+                raise RunError(f"{message}{locations.pop()}. If it is only slow, give a larger --timeout, or 0.")
+            return result
 
         return call
 
     with contextlib.ExitStack() as stack:
         try:
             file = stack.enter_context(tempfile.TemporaryFile(buffering=0))
-            file.write(bytes(_SIZE))
-            board = memoryview(mmap.mmap(file.fileno(), _SIZE)).cast("q")
+            file.write(bytes(_COUNTER_BYTES))
+            counters = memoryview(mmap.mmap(file.fileno(), _COUNTER_BYTES)).cast("q")
             # Blocked signals stay so in the child. Ctrl-C is for the owner, but Ctrl-Z must stop them both.
-            usual = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
+            previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
             try:
-                words = [sys.executable, "-I", "-S", __file__, file.fileno(), os.getpid(), seconds, complaint]
-                process = subprocess.Popen(list(map(str, words)), stdin=subprocess.PIPE, pass_fds=[file.fileno()])
+                command = [sys.executable, "-I", "-S", __file__, file.fileno(), os.getpid(), seconds, message]
+                process = subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, pass_fds=[file.fileno()])
             finally:
-                signal.pthread_sigmask(signal.SIG_SETMASK, usual)
+                signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
         except OSError:  # a full disk, say, which is better reported by whatever must write to it
             process = None
         if process is None:
             yield lambda function: function
             return
-        stack.enter_context(_checking_on_alarm(give_up_if_overdue))
+        stack.enter_context(_checking_on_alarm(raise_if_overdue))
         stack.enter_context(process)
         stack.callback(process.kill)
-        yield watched
+        yield with_timeout
 
 
 @contextlib.contextmanager
 def _checking_on_alarm(check: _Check) -> Iterator[None]:
-    """Sentries may overlap, and close in any order."""
-    global _usual_handler
+    """Timeouts may overlap, and close in any order."""
+    global _previous_handler
     if not _open_checks:
-        _usual_handler = signal.signal(signal.SIGVTALRM, _on_alarm) or signal.SIG_DFL
+        _previous_handler = signal.signal(signal.SIGVTALRM, _on_alarm) or signal.SIG_DFL
     _open_checks.append(check)
     try:
         yield
     finally:
         _open_checks.remove(check)
         if not _open_checks:
-            signal.signal(signal.SIGVTALRM, _usual_handler)
+            signal.signal(signal.SIGVTALRM, _previous_handler)
 
 
 def _on_alarm(_number: int, frame: Any) -> None:
@@ -114,21 +117,25 @@ def _on_alarm(_number: int, frame: Any) -> None:
         check(frame)
 
 
-def _keep_watch(descriptor: int, owner: int, seconds: float, complaint: str) -> None:
+def _watch_owner(descriptor: int, owner: int, seconds: float, message: str) -> None:
     """Ticks are counted rather than time, which would pass while the job is suspended."""
-    board, tick = memoryview(mmap.mmap(descriptor, _SIZE)).cast("q"), min(_LONGEST_TICK, seconds / 4)
-    seen, waited = 0, 0.0
+    counters, tick = memoryview(mmap.mmap(descriptor, _COUNTER_BYTES)).cast("q"), min(_MAX_TICK_SECONDS, seconds / 4)
+    last_count, waited = 0, 0.0
     while not select.select([sys.stdin], [], [], tick)[0] and os.getppid() == owner:
-        waited = waited + tick * (not _is_stopped(owner)) if board[_CALLS] == seen and seen % 2 else 0.0
-        seen = board[_CALLS]
-        if waited >= seconds + min(max(seconds, _SHORTEST_GRACE), _LONGEST_GRACE):
+        is_in_the_same_call = counters[_CALLS] == last_count and last_count % 2 == 1
+        if not is_in_the_same_call:
+            waited = 0.0
+        elif not _is_stopped(owner):
+            waited += tick
+        last_count = counters[_CALLS]
+        if waited >= seconds + min(max(seconds, _MIN_GRACE_SECONDS), _MAX_GRACE_SECONDS):
             with contextlib.suppress(OSError):
-                told = "and cannot be interrupted, so its process is killed. What was saved before is kept."
-                print(f"offbeat: {complaint} {told}", file=sys.stderr, flush=True)
+                consequence = "and cannot be interrupted, so its process is killed. What was saved before is kept."
+                print(f"offbeat: {message} {consequence}", file=sys.stderr, flush=True)
             os.kill(owner, signal.SIGKILL)
             return
-        if waited >= seconds and board[_OVERDUE] != seen:
-            board[_OVERDUE] = seen
+        if waited >= seconds and counters[_OVERDUE] != last_count:
+            counters[_OVERDUE] = last_count
             os.kill(owner, signal.SIGVTALRM)
 
 
@@ -139,4 +146,4 @@ def _is_stopped(process: int) -> bool:
 
 
 if __name__ == "__main__":
-    _keep_watch(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]), sys.argv[4])
+    _watch_owner(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]), sys.argv[4])

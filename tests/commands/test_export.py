@@ -40,7 +40,7 @@ def assert_acts_alike(run, encoder=None):
     )
     spec, rng, distinct = policies[0].spec, np.random.default_rng(0), set()
     spec.obs.space.seed(0)
-    forms = {own.name: own for own in session.get_inputs()}
+    forms = {value.name: value for value in session.get_inputs()}
     state = {
         name: np.zeros((ROWS, *forms[name].shape[1:]), form.split()[0])
         for name, form in exported.inputs.items()
@@ -54,7 +54,7 @@ def assert_acts_alike(run, encoder=None):
             tree |= {"action_mask": mask.astype(np.int8)} if "action_mask" in tree else {}
         leaves = zip(spec.obs.leaves, zip(*map(spec.obs.split, trees), strict=True), strict=True)
         given = {".".join(map(str, ("obs", *leaf.path))): np.array(values, leaf.dtype) for leaf, values in leaves}
-        given |= {name: own for name, own in {"mask": masks, "first": first, **state}.items() if name in forms}
+        given |= {name: array for name, array in {"mask": masks, "first": first, **state}.items() if name in forms}
         results = dict(zip(exported.outputs, session.run(None, given), strict=True))
         assert results["valid"].all()
         state = {name: results[f"next_{name}"] for name in state}
@@ -105,9 +105,9 @@ def test_an_encoder_that_fixes_the_batch_is_refused():
 
 
 def test_the_command_tells_the_inputs_and_keeps_this_machine_out(run, cli):
-    told = json.loads(cli("export", run, "--json").out)
-    assert told["inputs"] == {"obs": "float32 (n, 4)"}
-    assert told["outputs"] == {"action": "int64 (n)", "valid": "bool (n)"}
+    result_json = json.loads(cli("export", run, "--json").out)
+    assert result_json["inputs"] == {"obs": "float32 (n, 4)"}
+    assert result_json["outputs"] == {"action": "int64 (n)", "valid": "bool (n)"}
     assert str(ROOT).encode() not in (run / "policy.onnx").read_bytes()
     result = cli("export", run, "--out", run / "policy.safetensors")
     assert result.status == 2 and "must end in .onnx" in result.err

@@ -64,9 +64,9 @@ def test_a_run_is_recorded_and_never_overwritten(cli, run):
     policy = offbeat.load(run)
     assert len(rows) == result["steps"] == 2 * result["mean_return"]
     assert all(policy.act([float(row[f"obs_{i}"]) for i in range(4)]) == int(row["action"]) for row in rows)
-    for out, told in (("demos.csv", "never overwritten"), ("demos.xlsx", "must end in .npz or .csv")):
+    for out, message in (("demos.csv", "never overwritten"), ("demos.xlsx", "must end in .npz or .csv")):
         done = cli("record", run, "--out", out)
-        assert done.status == 2 and told in done.err
+        assert done.status == 2 and message in done.err
 
 
 def test_a_controller_in_a_file_is_teacher_and_baseline():

@@ -38,13 +38,13 @@ if __name__ == "__main__":
     (home := HERE / f"format-{FORMAT_VERSION}").mkdir()
     with contextlib.chdir(home):
         write_inputs(home)
-        commands = {kind: command(kind, 4) for kind in KINDS} | {name: own.split() for name, own in MORE.items()}
+        commands = {kind: command(kind, 4) for kind in KINDS} | {name: text.split() for name, text in MORE.items()}
         for name, words in commands.items():
             assert main([*map(str, words), "--out", f"runs/{name}", "--metadata", '{"made": "once"}']) == 0
             # What is written anew at every save need not be kept.
             shutil.rmtree(f"runs/{name}/model", ignore_errors=True)
-            for own in ("report.html", ".lock", "checkpoint.previous.safetensors"):
-                Path("runs", name, own).unlink(missing_ok=True)
+            for file_name in ("report.html", ".lock", "checkpoint.previous.safetensors"):
+                Path("runs", name, file_name).unlink(missing_ok=True)
         Path("runs/images/policy.safetensors").rename("images.safetensors")  # its checkpoint is not tiny
         shutil.rmtree("runs/images")
         for name in ("played.npz", "played.csv", "played-v0"):
@@ -52,5 +52,7 @@ if __name__ == "__main__":
         for file in (*Path("runs").glob("*/*"), Path("images.safetensors")):
             make_portable(file)
         policies = [*Path("runs").glob("*/policy.safetensors"), *Path("runs").glob("*/best.*"), "images.safetensors"]
-        lines = (f"{json.dumps(str(own))}: {json.dumps(behaviour_of(own))}" for own in sorted(map(str, policies)))
+        lines = (
+            f"{json.dumps(str(policy))}: {json.dumps(behaviour_of(policy))}" for policy in sorted(map(str, policies))
+        )
         Path("behaviour.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

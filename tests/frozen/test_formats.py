@@ -15,7 +15,7 @@ from offbeat.registry import METHODS
 
 HERE = Path(__file__).parent
 FORMATS = [HERE / f"format-{number}" for number in range(1, FORMAT_VERSION + 1)]
-RUNS = sorted(run for own in FORMATS for run in own.glob("runs/*"))
+RUNS = sorted(run for stored in FORMATS for run in stored.glob("runs/*"))
 CLONED = "validation_loss rows episodes train_rows validation_rows test_rows dropped_rows"
 DETAILS = {"clone": f"{CLONED} clipped_rows", "clone_language": CLONED, "dream": "updates", "tune": "eval_return model"}
 
@@ -25,7 +25,7 @@ def named(path):
 
 
 def test_every_kind_is_frozen_in_todays_format():
-    kinds = {json.loads(own.read_text())["kind"] for own in FORMATS[-1].glob("runs/*/config.json")}
+    kinds = {json.loads(config.read_text())["kind"] for config in FORMATS[-1].glob("runs/*/config.json")}
     assert kinds == METHODS.keys()
 
 
@@ -45,9 +45,9 @@ def test_a_run_resumes_from_its_own_state(stored, cli):
     shutil.copytree(stored.parents[1], Path.cwd(), dirs_exist_ok=True)
     run = Path("runs", stored.name)
     rows, before = metrics(run), behaviour_of(run)
-    told = json.loads(cli("resume", run, "--json", "--trust").out)
-    assert told["steps"] == rows[-1]["steps"]
-    assert {"run", "mean_return", "report", *DETAILS.get(run.name, "").split()} <= told.keys(), "a key has gone"
+    result_json = json.loads(cli("resume", run, "--json", "--trust").out)
+    assert result_json["steps"] == rows[-1]["steps"]
+    assert {"run", "mean_return", "report", *DETAILS.get(run.name, "").split()} <= result_json.keys(), "a key has gone"
     assert behaviour_of(run) == before  # the policy was written again, from the checkpoint
     assert offbeat.resume(run, steps=2 * rows[-1]["steps"], progress=False).steps == 2 * rows[-1]["steps"]
     assert metrics(run)[: len(rows)] == rows

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import offbeat
 from offbeat.auditing.result import Audit
-from offbeat.cli.table import COMMANDS
+from offbeat.cli.commands import COMMANDS
 from offbeat.commands.exporting import Export
 from offbeat.commands.recording import Recording
 from offbeat.dreamer.policy import DreamerPolicy
@@ -33,17 +33,19 @@ MEMBERS = ("act", "act_batch", "reset", "value", "log_prob", "observation_space"
 def lines_of(name, value):
     yield name
     if inspect.ismodule(value):
-        for own in value.__all__:
-            yield from lines_of(f"{name}.{own}", getattr(value, own))
+        for member in value.__all__:
+            yield from lines_of(f"{name}.{member}", getattr(value, member))
     elif isinstance(value, tuple):
-        yield from (f"{name} has {own}" for own in value)
+        yield from (f"{name} has {item}" for item in value)
     elif inspect.isclass(value) and issubclass(value, Exception):
         yield f"{name} is a {value.__base__.__name__}"
     elif callable(value):
-        parameters = [own for own in inspect.signature(value).parameters.values() if own.name != "self"]
-        for index, own in enumerate(parameters):
-            place = f"{index}: " if own.kind is own.POSITIONAL_OR_KEYWORD else ""
-            yield f"{name}({place}{own.replace(annotation=own.empty)})"
+        parameters = [
+            parameter for parameter in inspect.signature(value).parameters.values() if parameter.name != "self"
+        ]
+        for index, parameter in enumerate(parameters):
+            place = f"{index}: " if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else ""
+            yield f"{name}({place}{parameter.replace(annotation=parameter.empty)})"
         for member in ("add", "forward", "loss") if inspect.isclass(value) else ():
             yield from lines_of(f"{name}.{member}", vars(value)[member]) if member in vars(value) else ()
 

@@ -78,9 +78,9 @@ def test_a_read_only_folder_is_refused_but_can_be_read(kind, cli):
 def test_a_second_process_is_turned_away(kind, cli):
     with forked(command_line, *command(kind, 50_000)) as first:
         wait_until(saved_steps)
-        for words, told in ((["resume", "run"], "Another process is writing"), (command(kind, 3), "is not empty")):
+        for words, message in ((["resume", "run"], "Another process is writing"), (command(kind, 3), "is not empty")):
             refused = cli(*words)
-            assert (refused.status, told in refused.err) == (2, True)
+            assert (refused.status, message in refused.err) == (2, True)
         assert cli("report", "run", "--out", "meanwhile.html").status == 0
         first.terminate()
         first.join(60)
@@ -111,11 +111,11 @@ def test_a_last_evaluation_that_was_cut_short_is_made_on_resuming(kind, cli, mon
 
 
 def test_a_damaged_or_newer_file_is_named_and_nothing_is_touched(kind, cli):
-    def assert_refused(path, content, words, told):
+    def assert_refused(path, content, words, message):
         whole = path.read_bytes()
         path.write_bytes(content)
         before, result = contents(), cli(*words)
-        assert (result.status, str(path) in result.err, told in result.err) == (2, True, True), result.err
+        assert (result.status, str(path) in result.err, message in result.err) == (2, True, True), result.err
         assert contents() == before
         path.write_bytes(whole)
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import offbeat
 from offbeat import InputError, storage
+from offbeat.cli.commands import COMMANDS
 from offbeat.cli.parser import parse
-from offbeat.cli.table import COMMANDS
 from offbeat.data.demos.config import DemoConfig
 from offbeat.data.demos.reading import read_demonstrations
 from offbeat.language.config import ProbeConfig
@@ -35,7 +35,14 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["role", "content", "type"]), inner),
     max_leaves=5,
 )
-PIECES = [*(bytes([own]) for own in b',;\t\n\r"[]{}:.-e09 \0\xff='), b"nan", b"1e999", b"null", b"\xef\xbb\xbf", b"```"]
+PIECES = [
+    *(bytes([byte]) for byte in b',;\t\n\r"[]{}:.-e09 \0\xff='),
+    b"nan",
+    b"1e999",
+    b"null",
+    b"\xef\xbb\xbf",
+    b"```",
+]
 DUMP = [{"logp_train": [-1, -2], "logp_sampler": [-1, -3], "mask": [1, 1], "step": 1, "text": "a"}] * 3
 TOKENS = [{"sequence": n // 2, "position": n % 2, "logp_train": -1, "logp_sampler": -2, "step": 1} for n in range(4)]
 NOTES = {"reward": 1, "done": 0, "weight": 1, "split": "train", "level": "a", "action_mask": [1, 1]}
@@ -162,12 +169,12 @@ def test_the_answer_of_a_server(data, api, monkeypatch):
     monkeypatch.setattr(Server, "_call", lambda *_: (200, text))
     with contextlib.suppress(InputError):
         tokens = Server(ProbeConfig(server="127.0.0.1", api=api, served_model="it")).complete([1], 0)
-        assert all(isinstance(own.id, int) for own in tokens)
+        assert all(isinstance(token.id, int) for token in tokens)
 
 
 @given(st.data(), st.sampled_from(list(COMMANDS)))
 def test_a_command_line(data, name):
-    flags = [f"--{own.replace('_', '-')}" for own in COMMANDS[name].flags]
+    flags = [f"--{keyword.replace('_', '-')}" for keyword in COMMANDS[name].flags]
     words = st.sampled_from(flags) | st.sampled_from(["", "-", "--", "-1e3", "a", "--json", "--=", "%s", "-x"])
     with contextlib.suppress(InputError):
         assert parse([name, *data.draw(st.lists(words, max_size=5))])[2].keys() <= COMMANDS[name].flags.keys()

@@ -14,8 +14,8 @@ READERS = {"audit": "audit {}", "clone": "clone {}", "tune": "tune absent --prom
 ROW = b'{"logp_train": [-1], "logp_sampler": [-1], "prompt": "a", "x": 1, "action": 0, "more": %s}\n'
 
 
-def assert_refused(result, told, status=2):
-    assert (result.status, told in result.err, "Traceback" in result.err) == (status, True, False), result.err
+def assert_refused(result, message, status=2):
+    assert (result.status, message in result.err, "Traceback" in result.err) == (status, True, False), result.err
     assert not list(Path().glob("runs/*"))
 
 
@@ -38,10 +38,10 @@ def test_a_file_that_expands_too_far_is_refused_unread(reader):
 
 
 @pytest.mark.parametrize(
-    ("opening", "piece", "told"), [(b"a", b"a", "has a line of over"), (b"[\n", b"1,\n", "one JSON")]
+    ("opening", "piece", "message"), [(b"a", b"a", "has a line of over"), (b"[\n", b"1,\n", "one JSON")]
 )
-def test_a_line_or_a_document_without_end(opening, piece, told):
-    assert_refused(finished(with_a_small_limit, "audit", bomb(opening, piece, 120)), told)
+def test_a_line_or_a_document_without_end(opening, piece, message):
+    assert_refused(finished(with_a_small_limit, "audit", bomb(opening, piece, 120)), message)
 
 
 @pytest.mark.parametrize("reader", READERS.values(), ids=READERS)

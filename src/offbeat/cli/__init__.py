@@ -11,52 +11,58 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import offbeat
-from offbeat import streams
+from offbeat.cli import streams
+from offbeat.cli.commands import Command
 from offbeat.cli.parser import parse
-from offbeat.cli.table import Command
 from offbeat.errors import SIGNAL_STATUSES, InputError, Notice, RunError, early_exit, safe_to_show
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
     streams.reopen_closed_streams()
-    with streams.forgiving_stderr():
+    with streams.tolerant_stderr():
         try:
             return _run(sys.argv[1:] if argv is None else argv)
         except InputError as error:
-            return _fail(2, str(error), error)
+            return _print_error(2, str(error), error)
         except RunError as error:
-            return _fail(1, str(error), error)
+            return _print_error(1, str(error), error)
         except KeyboardInterrupt as error:
-            return _fail(130, "Interrupted.", error)
+            return _print_error(130, "Interrupted.", error)
         except MemoryError as error:
-            return _fail(1, "The command ran out of memory. If it ran well at first, the simulator may leak it.", error)
+            return _print_error(
+                1, "The command ran out of memory. If it ran well at first, the simulator may leak it.", error
+            )
         except Exception:
             sys.excepthook = _show_traceback
             raise
 
 
-def _run(words: Sequence[str]) -> int:
-    with streams.forgiving_stdout():  # for --help
-        command, positional, keywords, wants_json = parse(words)
+def _run(argv: Sequence[str]) -> int:
+    with streams.tolerant_stdout():  # for --help
+        command, positional, keywords, as_json = parse(argv)
     try:
-        with _stdout_kept_for_results(), _plain_notices():
+        with _stdout_redirected_to_stderr(), _plain_notices():
             result = operator.attrgetter(command.function)(offbeat)(*positional, **keywords)
     except RunError as error:
         if error.result is not None:
-            _tell(command, error.result, wants_json)
+            _print_result(command, error.result, as_json)
         raise
     except SystemExit as error:
         if isinstance(error.code, int) and error.code in SIGNAL_STATUSES:
-            return _fail(error.code, "Terminated.", error)
-        return _fail(1, str(early_exit("Your code", error)), error)
-    _tell(command, result, wants_json)
+            return _print_error(error.code, "Terminated.", error)
+        return _print_error(1, str(early_exit("Your code", error)), error)
+    _print_result(command, result, as_json)
     return 0
 
 
-def _tell(command: Command, result: Any, wants_json: bool) -> None:
+def _print_result(command: Command, result: Any, as_json: bool) -> None:
     fields, text = command.describe(result)
-    encoding = sys.stdout.encoding or "utf-8"
-    text = json.dumps(fields, default=str) if wants_json else text.encode(encoding, "backslashreplace").decode(encoding)
+    if as_json:
+        text = json.dumps(fields, default=str)
+    else:
+        encoding = sys.stdout.encoding or "utf-8"
+        text = text.encode(encoding, "backslashreplace").decode(encoding)
     try:
         print(text, flush=True)
     except OSError as error:
@@ -65,19 +71,19 @@ def _tell(command: Command, result: Any, wants_json: bool) -> None:
             raise RunError(f"Cannot write the result to stdout: {error.strerror}.") from error
 
 
-def _fail(status: int, message: str, error: BaseException) -> int:
+def _print_error(status: int, message: str, error: BaseException) -> int:
     print("offbeat:", message, *map(safe_to_show, getattr(error, "__notes__", ())), file=sys.stderr)
     return status
 
 
 def _show_traceback(_kind: type[BaseException], error: BaseException, _frames: object) -> None:
     """Gymnasium, for one, repeats an environment's keyword arguments in its errors, secrets included."""
-    with streams.forgiving_stderr():
+    with streams.tolerant_stderr():
         print(safe_to_show("".join(traceback.format_exception(error))), end="", file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
-def _stdout_kept_for_results() -> Iterator[None]:
+def _stdout_redirected_to_stderr() -> Iterator[None]:
     """Send what simulators print to stderr, whether from Python, from C or from a worker."""
     sys.stdout.flush()
     saved = os.dup(1)
@@ -105,12 +111,13 @@ def _flush_c_streams() -> None:
 
 @contextlib.contextmanager
 def _plain_notices() -> Iterator[None]:
-    usual = warnings.showwarning
+    """Print each of offbeat's notices once, without the file and line that Python gives a warning."""
+    default_showwarning = warnings.showwarning
     shown: set[str] = set()
 
     def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
         if not issubclass(category, Notice):
-            usual(safe_to_show(str(message)), category, *where, **more)
+            default_showwarning(safe_to_show(str(message)), category, *where, **more)
         elif str(message) not in shown:
             shown.add(str(message))
             print("offbeat:", message, file=sys.stderr)

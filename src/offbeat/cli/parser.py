@@ -1,4 +1,4 @@
-"""From words to a command and the keywords that were given. A flag is the Python keyword with dashes."""
+"""From the command line to a command and the keywords that were given. A flag is the Python keyword with dashes."""
 
 import argparse
 import re
@@ -6,7 +6,7 @@ import typing
 from collections.abc import Sequence
 from typing import Any, Literal, NoReturn
 
-from offbeat.cli.table import COMMANDS, Command, Flag
+from offbeat.cli.commands import COMMANDS, Command, Flag
 from offbeat.errors import InputError, did_you_mean
 from offbeat.foreign_names import hint_for_setting
 from offbeat.settings import without_none
@@ -20,11 +20,11 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
 
-def parse(words: Sequence[str]) -> tuple[Command, list[str], dict[str, Any], bool]:
+def parse(argv: Sequence[str]) -> tuple[Command, list[str], dict[str, Any], bool]:
     """The command, its positional arguments, its keywords, and whether --json was given."""
-    if words and not words[0].startswith("-") and words[0] not in COMMANDS:
-        raise InputError(f"There is no command {words[0]!r}.{did_you_mean(words[0], COMMANDS)} See `offbeat --help`.")
-    namespace, unknown = _parser().parse_known_args(_with_negative_values_attached(words) or ["--help"])
+    if argv and not argv[0].startswith("-") and argv[0] not in COMMANDS:
+        raise InputError(f"There is no command {argv[0]!r}.{did_you_mean(argv[0], COMMANDS)} See `offbeat --help`.")
+    namespace, unknown = _parser().parse_known_args(_with_negative_values_attached(argv) or ["--help"])
     keywords = vars(namespace)
     name = keywords.pop("command")
     if unknown:
@@ -37,39 +37,43 @@ def parse(words: Sequence[str]) -> tuple[Command, list[str], dict[str, Any], boo
 def _parser() -> _Parser:
     parser = _Parser(
         prog="offbeat",
-        description="Reinforcement learning that is fast on a plain CPU.",
+        description="Reinforcement learning that is fast on a plain CPU: PPO, behaviour cloning, DreamerV3 and GRPO.",
         epilog="Try `offbeat train CartPole-v1`. `offbeat COMMAND --help` lists a command's flags.",
     )
     parser.add_argument("--version", action="version", version=f"offbeat {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, command in COMMANDS.items():
-        argument = f" {command.argument[0]}" if command.argument else ""
-        own = commands.add_parser(
+        usage = " ".join(["offbeat", name, *([command.argument.placeholder] if command.argument else []), "[flags]"])
+        subparser = commands.add_parser(
             name,
             prog=f"offbeat {name}",
-            usage=f"offbeat {name}{argument} [flags]",
+            usage=usage,
             help=command.summary,
             description=command.summary,
             argument_default=argparse.SUPPRESS,  # so that only what was typed overrides a config file
             allow_abbrev=False,  # or a new flag could break an old command line
             formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=32),
         )
-        if command.argument:
-            placeholder, text = command.argument
-            count: Any = "+" if placeholder.endswith("...") else "?" if placeholder.startswith("[") else 1
-            own.add_argument("positional", metavar=placeholder.strip(".[]"), nargs=count, help=text)
-        titles = dict.fromkeys(flag.group for flag in command.flags.values())
-        groups = {title: own if title is None else own.add_argument_group(title) for title in titles}
-        for keyword, flag in command.flags.items():
-            groups[flag.group].add_argument(_dashed(keyword), dest=keyword, help=_help(flag), **_form(flag))
-        own.add_argument("--json", action="store_true", help="print the result as one JSON object")
+        _add_arguments(subparser, command)
     return parser
 
 
-def _with_negative_values_attached(words: Sequence[str]) -> list[str]:
+def _add_arguments(parser: argparse.ArgumentParser, command: Command) -> None:
+    if command.argument:
+        placeholder, help_text = command.argument
+        nargs: Any = "+" if placeholder.endswith("...") else "?" if placeholder.startswith("[") else 1
+        parser.add_argument("positional", metavar=placeholder.strip(".[]"), nargs=nargs, help=help_text)
+    titles = dict.fromkeys(flag.group for flag in command.flags.values())
+    groups = {title: parser if title is None else parser.add_argument_group(title) for title in titles}
+    for keyword, flag in command.flags.items():
+        groups[flag.group].add_argument(_flag_name(keyword), dest=keyword, help=_help(flag), **_argument_options(flag))
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+
+
+def _with_negative_values_attached(argv: Sequence[str]) -> list[str]:
     """argparse takes a value such as -1e3 for a flag, unless it is written --flag=-1e3."""
     joined: list[str] = []
-    for word in words:
+    for word in argv:
         if joined and re.fullmatch(r"--[\w-]+", joined[-1]) and re.match(r"-[\d.]", word):
             joined[-1] += f"={word}"
         else:
@@ -77,11 +81,11 @@ def _with_negative_values_attached(words: Sequence[str]) -> list[str]:
     return joined
 
 
-def _dashed(keyword: str) -> str:
+def _flag_name(keyword: str) -> str:
     return "--" + keyword.replace("_", "-")
 
 
-def _form(flag: Flag) -> dict[str, Any]:
+def _argument_options(flag: Flag) -> dict[str, Any]:
     kind = without_none(flag.kind)
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}

@@ -17,10 +17,11 @@ if TYPE_CHECKING:
     from offbeat.runs.result import Result
     from offbeat.sampling.evaluation import Evaluation
 
-Told = tuple[dict[str, Any], str]
+Description = tuple[dict[str, Any], str]
+"""The fields of --json, and the text for a terminal."""
 
 
-def training(result: "Result") -> Told:
+def training(result: "Result") -> Description:
     report = result.run / "report.html"
     fields = {
         "run": str(result.run),
@@ -32,17 +33,17 @@ def training(result: "Result") -> Told:
     if result.runs:
         fields["runs"] = [training(run)[0] for run in result.runs]
     lines = map(_training_line, result.runs or [result])
-    return fields, "\n".join([*lines, f"Report: {_shown(report)}"])
+    return fields, "\n".join([*lines, f"Report: {_format_path(report)}"])
 
 
 def _training_line(result: "Result") -> str:
     from offbeat.runs.folder import RunFolder
 
     method = registry.get_method(RunFolder(result.run).read_config()["kind"])
-    return f"{_shown(result.run)}: {format_count(result.steps, 'step')}, {method.report.describe_result(result)}"
+    return f"{_format_path(result.run)}: {format_count(result.steps, 'step')}, {method.report.describe_result(result)}"
 
 
-def evaluation(result: "Evaluation") -> Told:
+def evaluation(result: "Evaluation") -> Description:
     text = f"Mean return {format_number(result.mean_return)}"
     if result.ci95 is not None:
         text += f" (95% interval {format_number(result.ci95[0])} to {format_number(result.ci95[1])})"
@@ -52,35 +53,35 @@ def evaluation(result: "Evaluation") -> Told:
     return asdict(result), text
 
 
-def recording(result: "Recording") -> Told:
+def recording(result: "Recording") -> Description:
     size = f"{format_count(result.episodes, 'episode')}, {format_count(result.steps, 'step')}"
-    return asdict(result), f"{_shown(result.path)}: {size}, mean return {format_number(result.mean_return)}"
+    return asdict(result), f"{_format_path(result.path)}: {size}, mean return {format_number(result.mean_return)}"
 
 
-def export(result: "Export") -> Told:
-    sides = {"Input": result.inputs, "Output": result.outputs}
-    rows = [[side, name, form] for side, own in sides.items() for name, form in own.items()]
-    return asdict(result), f"{_shown(result.path)}\n{terminal_table(['', 'Name', 'Type and shape'], rows)}"
+def export(result: "Export") -> Description:
+    rows = [["Input", name, signature] for name, signature in result.inputs.items()]
+    rows += [["Output", name, signature] for name, signature in result.outputs.items()]
+    return asdict(result), f"{_format_path(result.path)}\n{terminal_table(['', 'Name', 'Type and shape'], rows)}"
 
 
-def page(path: Path) -> Told:
-    return {"report": str(path)}, f"Report: {_shown(path)}"
+def page(path: Path) -> Description:
+    return {"report": str(path)}, f"Report: {_format_path(path)}"
 
 
-def audit(result: "Audit") -> Told:
+def audit(result: "Audit") -> Description:
     from offbeat.auditing.report import format_audit
 
     return asdict(result), format_audit(result)
 
 
-def costs(result: "Costs") -> Told:
+def costs(result: "Costs") -> Description:
     corrections = {
         mode: {"bias": cost.bias, "variance": cost.variance, "mse": cost.mse}
         for mode, cost in result.corrections.items()
     }
     fields = {"settings": asdict(result.settings), "gradient": result.gradient.tolist(), "corrections": corrections}
     plots = (
-        f"Report: {_shown(result.report)}"
+        f"Report: {_format_path(result.report)}"
         if result.report
         else "--out FILE.html also plots sweeps over mismatch, length and C."
     )
@@ -89,5 +90,5 @@ def costs(result: "Costs") -> Told:
     )
 
 
-def _shown(path: Path | str) -> str:
+def _format_path(path: Path | str) -> str:
     return escape_controls(str(path))

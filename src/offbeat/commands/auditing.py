@@ -26,7 +26,7 @@ def audit(
     strict: bool = False,
     **probe: Any,
 ) -> Audit:
-    """Measure the gap between a sampler's and a trainer's log-probabilities, and name its cause.
+    """Measure the mismatch between a sampler's and a trainer's log-probabilities, and name its cause.
 
     Args:
         source: a file, a folder of files, a run, a mapping with a dump's field names, or the trainer's array.
@@ -34,7 +34,7 @@ def audit(
         mask: (N, T), 0 where a position does not count.
         logp_train: the trainer's array, by name.
         step: the training step of all the arrays' sequences, or of each.
-        C: the bound at which to show what each correction would clip or drop.
+        C: the upper bound on the importance weight, at which to show what each correction clips or drops.
         out: an HTML file for the report.
         strict: raise RunError if the cause is a bug, or an unknown fault. The error's `result` is the audit.
         probe: instead of a source, `server` and `model`, and the flags of `offbeat audit --help` that go with them.

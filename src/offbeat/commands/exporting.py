@@ -18,12 +18,12 @@ from offbeat.runs.folder import policy_path
 
 OPSET = 18
 # torch would fix an axis of 1 at that size.
-_TRACED_ROWS = 2
+_TRACED_BATCH_SIZE = 2
 
 
 @dataclass(frozen=True)
 class Export:
-    """It can stand for its file: `onnxruntime.InferenceSession(offbeat.export(run))`."""
+    """What `export` wrote. It can stand for its file: `onnxruntime.InferenceSession(offbeat.export(run))`."""
 
     path: Path
     inputs: dict[str, str]
@@ -40,7 +40,7 @@ def export(run: str | os.PathLike, *, out: str | os.PathLike | None = None, enco
     Args:
         run: a run's folder, or a policy file.
         out: an .onnx file. By default, one beside the policy and named like it.
-        encoder: for a policy that was trained with one.
+        encoder: the custom encoder that the policy was trained with, if any.
     """
     source = policy_path(run)
     if storage.kind_of(source) not in (None, policy_files.KIND):
@@ -57,16 +57,21 @@ def export(run: str | os.PathLike, *, out: str | os.PathLike | None = None, enco
         raise InputError(
             f"{path} exists, and offbeat did not write it. To replace it, or for another name, give --out."
         )
-    model = _traced(policy)
+    model = _trace(policy)
     onnx.helper.set_model_props(model, {"offbeat": json.dumps(policy.spec.to_json() | {"metadata": policy.metadata})})
     storage.write_atomically(path, model.SerializeToString())
+    inputs = {value.name: _signature(value) for value in model.graph.input}
+    outputs = {value.name: _signature(value) for value in model.graph.output}
+    return Export(path, inputs, outputs)
 
-    def form(value: Any) -> str:
-        tensor = value.type.tensor_type
-        sizes = ["n", *(str(axis.dim_value) for axis in tensor.shape.dim[1:])]
-        return f"{onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)} ({', '.join(sizes)})"
 
-    return Export(path, *({own.name: form(own) for own in side} for side in (model.graph.input, model.graph.output)))
+def _signature(value: Any) -> str:
+    """The type and shape of an ONNX input or output, as in "float32 (n, 4)"."""
+    import onnx
+
+    tensor = value.type.tensor_type
+    sizes = ["n", *(str(axis.dim_value) for axis in tensor.shape.dim[1:])]
+    return f"{onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)} ({', '.join(sizes)})"
 
 
 def _is_an_export(path: Path) -> bool:
@@ -79,17 +84,17 @@ def _is_an_export(path: Path) -> bool:
         return False
 
 
-def _traced(policy: policy_files.Policy) -> Any:
+def _trace(policy: policy_files.Policy) -> Any:
     import torch
 
     from offbeat.policies.export_graph import ExportGraph
 
-    graph, rows = ExportGraph(policy, _TRACED_ROWS).eval(), torch.export.Dim("n")
+    graph, batch_axis = ExportGraph(policy, _TRACED_BATCH_SIZE).eval(), torch.export.Dim("n")
     examples = tuple(map(torch.from_numpy, graph.examples.values()))
     names: dict[str, Any] = {"input_names": list(graph.examples), "output_names": graph.outputs}
     try:
-        with _quiet():
-            shapes = (tuple({0: rows} for _ in examples),)
+        with _exporter_silenced():
+            shapes = (tuple({0: batch_axis} for _ in examples),)
             program = torch.onnx.export(
                 graph, examples, dynamo=True, dynamic_shapes=shapes, opset_version=OPSET, verbose=False, **names
             )
@@ -101,14 +106,14 @@ def _traced(policy: policy_files.Policy) -> Any:
     assert program is not None
     for node in (model := program.model_proto).graph.node:
         del node.metadata_props[:]  # stack traces, with this machine's paths
-    if not all(own.type.tensor_type.shape.dim[0].dim_param for own in model.graph.input):
-        raise InputError("The encoder fixes the number of rows when it is traced. Write x.shape[0] for any len(x).")
+    if not all(value.type.tensor_type.shape.dim[0].dim_param for value in model.graph.input):
+        raise InputError("The encoder fixes the batch size when it is traced. Write x.shape[0] for any len(x).")
     return model
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter talks of its own internals."""
+def _exporter_silenced() -> Iterator[None]:
+    """torch's exporter logs and warns about its internals."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -13,9 +13,9 @@ def load(run: str | os.PathLike, *, device: str = "cpu", encoder: Any = None, se
 
     Args:
         run: the folder or the file.
-        device: where a torch network acts. A plain MLP acts in NumPy, on the CPU, whatever this says.
-        encoder: for a policy that was trained with one: the same kind of module, or whatever makes it.
-        seed: for the actions that the policy samples.
+        device: the torch device, for a policy that needs torch. A plain MLP acts in NumPy, on the CPU, whatever this says.
+        encoder: the custom encoder that the policy was trained with, if any: such a module, or its factory.
+        seed: the seed of the actions that the policy samples.
     """
     path = policy_path(run)
     tensors, header = storage.load_tensors(path)

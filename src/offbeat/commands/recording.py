@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from offbeat import settings, storage
-from offbeat.commands.players import OUT_OF_MEMORY, player_and_source, where_of
+from offbeat.commands.acting import OUT_OF_MEMORY, resolve_env_options, resolve_policy
 from offbeat.data.demos.limit import check_size
 from offbeat.data.demos.writing import Format, Trajectory, minari_id, write_demonstrations
 from offbeat.envs.layout import Leaves
@@ -29,7 +29,7 @@ _FORMATS: dict[str, Format] = {".npz": "npz", ".csv": "csv", "": "minari"}
 
 @dataclass(frozen=True)
 class Recording:
-    """It can stand wherever data is wanted: `offbeat.clone(offbeat.record(...))`."""
+    """What `record` wrote. It can stand wherever data is wanted: `offbeat.clone(offbeat.record(...))`."""
 
     path: Path
     episodes: int
@@ -57,35 +57,38 @@ def record(
     timeout: float | None = None,
     trust: bool = False,
 ) -> Recording:
-    """Play whole episodes, on seeds that neither training nor `evaluate` uses, and write them for `clone`.
+    """Run whole episodes, on seeds that neither training nor `evaluate` uses, and write them for `clone`.
 
     Args:
         run: a run's folder, a policy file, or a controller: `path/file.py:name`, a function or a class.
         out: a new .npz or .csv file, or a new folder for a Minari dataset. By default, `demos-N` here.
         format: npz, csv or minari. By default, as `out` ends.
-        episodes: how many to play.
-        env: an environment with the same spaces. By default, the run's own; a controller needs one.
+        episodes: the number of episodes.
+        env: an environment with the same spaces. By default, the run's; a controller needs one.
         env_kwargs: keyword arguments for the environment, on top of the run's. `{}` drops the run's.
-        max_episode_steps: cut episodes off at this length. By default, as in the run; "none" lifts its limit.
-        seed: picks the episodes, and the actions if they are sampled.
-        deterministic: take each action's mode instead of sampling it.
-        encoder: for a policy that was trained with one.
-        device: where a torch network acts.
-        timeout: seconds to wait for a call of the simulator or a reward function. By default, the run's own.
-        trust: import the code that the run names, though this user did not make the run. It is remembered.
+        max_episode_steps: truncate episodes at this length. By default, as in the run; "none" lifts its limit.
+        seed: the seed of the episodes, and of the actions if they are sampled.
+        deterministic: take the mode of the action distribution instead of sampling it.
+        encoder: the custom encoder that the policy was trained with, if any.
+        device: the torch device, for a policy that needs torch.
+        timeout: seconds to wait for a call of the simulator or a reward function. By default, as in the run.
+        trust: import the code that the run names, even if this user did not make the run. It is remembered.
     """
     episodes = settings.convert("episodes", episodes, int, {"at least": 1})
     seed = settings.convert("seed", seed, int, {"at least": 0})
-    where = where_of(run, env, env_kwargs, max_episode_steps, timeout, trust)
-    player, source = player_and_source(run, where, seed, encoder, device)
-    path, format = _destination(out, settings.convert("format", format, Format | None))
-    tape = _Tape()
-    result = evaluate_policy(
-        player, source, episodes, env_seed(seed, Stream.RECORDING_ENVS), deterministic=deterministic, observer=tape
+    options = resolve_env_options(
+        run, env, env_kwargs=env_kwargs, max_episode_steps=max_episode_steps, timeout=timeout, trust=trust
     )
-    played = tape.finished()
-    write_demonstrations(path, format, played, tape.envs.obs_layout, tape.envs.action_layout, _registration(source))
-    return Recording(path, len(played), sum(len(own.rewards) for own in played), result.mean_return)
+    policy, source = resolve_policy(run, options, seed, encoder, device)
+    path, format = _destination(out, settings.convert("format", format, Format | None))
+
+    recorder = _TrajectoryRecorder()
+    first_seed = env_seed(seed, Stream.RECORDING_ENVS)
+    evaluation = evaluate_policy(policy, source, episodes, first_seed, deterministic=deterministic, observer=recorder)
+    trajectories, envs = recorder.trajectories(), recorder.envs
+    write_demonstrations(path, format, trajectories, envs.obs_layout, envs.action_layout, _registration(source))
+    steps = sum(len(trajectory.rewards) for trajectory in trajectories)
+    return Recording(path, len(trajectories), steps, evaluation.mean_return)
 
 
 def _destination(out: str | os.PathLike | None, format: Format | None) -> tuple[Path, Format]:
@@ -93,8 +96,8 @@ def _destination(out: str | os.PathLike | None, format: Format | None) -> tuple[
         ending = "-v0" if format == "minari" else f".{format or 'npz'}"
         out = next(name for number in itertools.count(1) if not Path(name := f"demos-{number}{ending}").exists())
     path = Path(out).expanduser()
-    by_name = _FORMATS.get(path.suffix.lower())
-    if (chosen := format or by_name) is None or (path.suffix and by_name not in (None, chosen)):
+    by_suffix = _FORMATS.get(path.suffix.lower())
+    if (chosen := format or by_suffix) is None or (path.suffix and by_suffix not in (None, chosen)):
         raise InputError(
             f"out (--out) is {str(out)!r}, but must end in .npz or .csv, to match any --format, or be a folder's "
             "name for a Minari dataset."
@@ -117,40 +120,51 @@ def _registration(source: EnvSource) -> EnvSpec | None:
     return replace(spec, kwargs={**spec.kwargs, **redacted(source.kwargs)}, max_episode_steps=limit)
 
 
-class _Tape:
+class _Transition(NamedTuple):
+    obs: Leaves
+    action: Leaves
+    reward: float
+    mask: np.ndarray | None
+
+
+class _TrajectoryRecorder:
     """Gathers each environment's steps into trajectories."""
 
     envs: VecEnv
 
     def __init__(self) -> None:
-        self._whole: list[Trajectory] = []
-        self._steps: dict[int, list[tuple[Leaves, Leaves, float, Any]]] = defaultdict(list)
-        self._size = 0
+        self._finished: list[Trajectory] = []
+        self._open_episodes: dict[int, list[_Transition]] = defaultdict(list)
+        self._bytes = 0
 
     def acting(self, envs: VecEnv, obs: Leaves, actions: Leaves, masks: np.ndarray | None, counts: np.ndarray) -> None:
-        self.envs, self._counts = envs, counts
+        self.envs, self._is_recorded = envs, counts
         is_observed = bool(mask_leaves(envs.obs_layout, envs.action_layout))
         self._masks = [None] * envs.count if masks is None or is_observed else masks
-        self._obs, self._actions = ([leaf.copy() for leaf in leaves] for leaves in (obs, actions))
-        self._size += sum(leaf[counts].nbytes for leaf in (*obs, *actions))
-        check_size(self._size, "These episodes")
+        self._obs = [leaf.copy() for leaf in obs]
+        self._actions = [leaf.copy() for leaf in actions]
+        self._bytes += sum(leaf[counts].nbytes for leaf in (*obs, *actions))
+        check_size(self._bytes, "These episodes")
 
     def stepped(self, step: VecStep) -> None:
         self._next_obs = step.obs
-        for env in np.flatnonzero(self._counts).tolist():
+        for env in np.flatnonzero(self._is_recorded).tolist():
             if env not in step.idle:
-                obs, action = ([leaf[env] for leaf in leaves] for leaves in (self._obs, self._actions))
-                self._steps[env].append((obs, action, float(step.rewards[env]), self._masks[env]))
+                obs = [leaf[env] for leaf in self._obs]
+                action = [leaf[env] for leaf in self._actions]
+                self._open_episodes[env].append(_Transition(obs, action, float(step.rewards[env]), self._masks[env]))
         for ending in step.endings:
-            if ending.env in self._steps:
-                self._close(ending.env, [leaf[0] for leaf in ending.final_obs], ending.terminated, ending.truncated)
+            if ending.env in self._open_episodes:
+                self._finish_episode(
+                    ending.env, [leaf[0] for leaf in ending.final_obs], ending.terminated, ending.truncated
+                )
 
-    def finished(self) -> list[Trajectory]:
-        for env in list(self._steps):  # an episode that never ended
-            self._close(env, [leaf[env] for leaf in self._next_obs], terminated=False, truncated=True)
-        if all(episode.masks is None for episode in self._whole):
-            return self._whole
-        return [self._with_masks(episode) for episode in self._whole]
+    def trajectories(self) -> list[Trajectory]:
+        for env in list(self._open_episodes):  # an episode that never ended
+            self._finish_episode(env, [leaf[env] for leaf in self._next_obs], terminated=False, truncated=True)
+        if all(episode.masks is None for episode in self._finished):
+            return self._finished
+        return [self._with_masks(episode) for episode in self._finished]
 
     def _with_masks(self, episode: Trajectory) -> Trajectory:
         """Before the environment's first mask, every action was legal."""
@@ -159,9 +173,16 @@ class _Tape:
             masks[-len(episode.masks) :] = episode.masks
         return replace(episode, masks=masks)
 
-    def _close(self, env: int, last: Leaves, terminated: bool, truncated: bool) -> None:
-        obs, actions, rewards, masks = zip(*self._steps.pop(env), strict=True)
-        stacked = ([np.array(leaf) for leaf in zip(*rows, strict=True)] for rows in ((*obs, last), actions))
-        given = [mask for mask in masks if mask is not None]
-        legal = np.array(given) if given else None
-        self._whole.append(Trajectory(next(stacked), next(stacked), np.array(rewards), terminated, truncated, legal))
+    def _finish_episode(self, env: int, final_obs: Leaves, terminated: bool, truncated: bool) -> None:
+        transitions = self._open_episodes.pop(env)
+        obs = _stack([*(transition.obs for transition in transitions), final_obs])
+        actions = _stack([transition.action for transition in transitions])
+        rewards = np.array([transition.reward for transition in transitions])
+        masks = [transition.mask for transition in transitions if transition.mask is not None]
+        self._finished.append(
+            Trajectory(obs, actions, rewards, terminated, truncated, np.array(masks) if masks else None)
+        )
+
+
+def _stack(steps: list[Leaves]) -> Leaves:
+    return [np.array(leaf) for leaf in zip(*steps, strict=True)]

@@ -1,4 +1,4 @@
-"""One page for one run or several."""
+"""`report`: one HTML page for one run or several."""
 
 import contextlib
 import itertools
@@ -27,24 +27,24 @@ def report(*runs: str | os.PathLike, out: str | os.PathLike | None = None) -> Pa
     given = [Path(name).expanduser() for name in names]
     places = [path.parent if path.is_file() and RunFolder(path.parent).config.is_file() else path for path in given]
     folders = list({folder.path.resolve(): folder for place in places for folder in find_runs(place)}.values())
-    home = places[0] if len(places) == 1 else Path()
-    usual = RunFolder(home).report
-    is_refreshed = len(given) == 1 and _has_a_report_from_training(home, folders)
+    parent = places[0] if len(places) == 1 else Path()
+    default_path = RunFolder(parent).report
+    is_refreshed = len(given) == 1 and _has_a_report_from_training(parent, folders)
     if out is not None:
         path = storage.page_path(out)
         is_input = path.exists() and any(map(path.samefile, given))
-        if is_input and not (is_refreshed and path.resolve() == usual.resolve()):
+        if is_input and not (is_refreshed and path.resolve() == default_path.resolve()):
             raise InputError(f"out (--out) is {str(out)!r}, which is also an input. Give another name for the page.")
     page = report_page(folders)
     if out is None:
-        path = usual if is_refreshed else _new_file(usual)
+        path = default_path if is_refreshed else _new_file(default_path)
     storage.write_atomically(path, page)
     return path
 
 
-def _has_a_report_from_training(home: Path, folders: Sequence[RunFolder]) -> bool:
-    """Whether `home` is a run, or the folder of seeds that one training command made."""
-    return all(home in (folder.path, seeds_folder(folder)) for folder in folders)
+def _has_a_report_from_training(parent: Path, folders: Sequence[RunFolder]) -> bool:
+    """Whether `parent` is a run, or the folder of seeds that one training command made."""
+    return all(parent in (folder.path, seeds_folder(folder)) for folder in folders)
 
 
 def _new_file(wanted: Path) -> Path:

@@ -1,4 +1,4 @@
-"""The commands that start a run. Each gathers its arguments, and hands them to a method in `offbeat.registry`."""
+"""The commands that start or resume a run. Each gathers its arguments for a method in `offbeat.registry`."""
 
 import inspect
 import os
@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from offbeat import registry, storage
 from offbeat.envs.sources import EnvLike
 from offbeat.errors import InputError
-from offbeat.runs.folder import policy_path
+from offbeat.runs.folder import RunFolder, find_runs, not_resumable, policy_path
 from offbeat.runs.inheritance import read_config_file
 from offbeat.runs.result import Result
-from offbeat.training.launch import LaunchOptions, start_runs
+from offbeat.training.launch import LaunchOptions, resume_runs, start_runs
 from offbeat.training.runner import Callback
 
 Command = TypeVar("Command", bound=Callable[..., Result])
@@ -54,7 +54,7 @@ def train(
         encoder: a `torch.nn.Module` from observations to features, a factory for one, or `path/file.py:name`.
     """
     options = LaunchOptions(out, seeds, metadata, callback, progress)
-    return start_runs("ppo", *gather_arguments(config, settings, options, env=env, encoder=encoder))
+    return start_runs("ppo", *_gather_arguments(config, settings, options, env=env, encoder=encoder))
 
 
 @_with_shared_arguments_documented
@@ -80,7 +80,7 @@ def clone(
         model: a causal language model for supervised fine-tuning, instead of an MLP: its name on the Hub, or a folder.
     """
     options = LaunchOptions(out, seeds, metadata, callback, progress)
-    arguments, options = gather_arguments(config, settings, options, data=data, env=env, encoder=encoder, model=model)
+    arguments, options = _gather_arguments(config, settings, options, data=data, env=env, encoder=encoder, model=model)
     return start_runs(_cloning_kind(arguments), arguments, options)
 
 
@@ -105,7 +105,7 @@ def dream(
             `(obs, action, next_obs)` to rewards.
     """
     options = LaunchOptions(out, seeds, metadata, callback, progress)
-    return start_runs("dream", *gather_arguments(config, settings, options, env=env, relabel=relabel))
+    return start_runs("dream", *_gather_arguments(config, settings, options, env=env, relabel=relabel))
 
 
 @_with_shared_arguments_documented
@@ -133,10 +133,67 @@ def tune(
     """
     options = LaunchOptions(out, seeds, metadata, callback, progress)
     inputs = {"model": model, "prompts": prompts, "reward": reward, "eval_prompts": eval_prompts}
-    return start_runs("tune", *gather_arguments(config, settings, options, **inputs))
+    return start_runs("tune", *_gather_arguments(config, settings, options, **inputs))
 
 
-def gather_arguments(
+def resume(
+    run: str | os.PathLike,
+    *,
+    steps: int | None = None,
+    env: EnvLike | None = None,
+    encoder: Any = None,
+    reward: Any = None,
+    relabel: Any = None,
+    stop_on_bug: bool | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+    device: str | None = None,
+    timeout: float | None = None,
+    trust: bool = False,
+    callback: Callback | None = None,
+    progress: bool = True,
+) -> Result:
+    """Restore a run's learner, counters and generators, start fresh episodes, and train to its total.
+
+    Args:
+        run: a run's folder, or a folder of runs such as `seeds` makes.
+        steps: a new total of steps, which the learning rate then anneals against.
+        env: the environment, if the run began from a factory or a ready one, or can no longer find its file.
+        encoder: the custom encoder that the run was started with, if any.
+        reward: a GRPO run's reward functions, if they were Python objects or their file has moved.
+        relabel: a Dreamer run's relabelling function, if it was a Python object or its file has moved.
+        stop_on_bug: whether a bug in a GRPO run's log-probabilities stops it.
+        workers: a new number of worker processes, for PPO.
+        ray: a new Ray cluster's address, or "none" to go on without one.
+        device: a new torch device to train on.
+        timeout: seconds to wait for a call of the simulator or a reward function; 0 is for ever.
+        trust: import the code that the run names, even if this user did not make the run. It is remembered.
+        callback: gets each row of metrics. Returning False saves and stops.
+        progress: whether to show progress on stderr.
+    """
+    path = Path(run).expanduser()
+    if path.is_file() and path == RunFolder(path.parent).policy:
+        raise not_resumable(path)
+    folders = find_runs(path)
+    arguments = {
+        "steps": steps,
+        "env": env,
+        "encoder": encoder,
+        "reward": reward,
+        "relabel": relabel,
+        "stop_on_bug": stop_on_bug,
+        "workers": workers,
+        "ray": ray,
+        "device": device,
+        "timeout": timeout,
+    }
+    changes = {name: value for name, value in arguments.items() if value is not None}
+    for folder in folders:
+        folder.check_trust({"env", "reward", "relabel", "ray", "model"} - changes.keys(), trust)
+    return resume_runs(path if path.is_dir() else path.parent, folders, changes, callback, progress)
+
+
+def _gather_arguments(
     config_file: str | os.PathLike | None, settings: Mapping[str, Any], options: LaunchOptions, /, **inputs: Any
 ) -> tuple[dict[str, Any], LaunchOptions]:
     """Layer the `settings`, and the `inputs` that are not None, over the file's. The file may also give the seeds."""

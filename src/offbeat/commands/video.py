@@ -1,4 +1,4 @@
-"""Filming an evaluation's first episode."""
+"""Saving a video of an evaluation's first episode."""
 
 import contextlib
 import os
@@ -21,8 +21,8 @@ _FORMATS = {
 
 
 @contextlib.contextmanager
-def filming(name: str | os.PathLike, env_name: str) -> Iterator[Callable[[VecEnv, int], None]]:
-    """Yield a watcher for `score`. Frames stream to ffmpeg, so none is kept in memory."""
+def video_writer(name: str | os.PathLike, env_name: str) -> Iterator[Callable[[VecEnv, int], None]]:
+    """Yield a function for `evaluate_policy` to call before each step. Frames stream to ffmpeg."""
     if Path(name).suffix.lower() not in _FORMATS:
         raise InputError(f"video (--video) is {str(name)!r}, but must end in one of {', '.join(_FORMATS)}.")
     ffmpeg = import_extra("imageio_ffmpeg", "video")
@@ -31,26 +31,26 @@ def filming(name: str | os.PathLike, env_name: str) -> Iterator[Callable[[VecEnv
         os.environ.setdefault("MUJOCO_GL", "egl")
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-    encoder: Any = None
+    writer: Any = None
 
     with storage.replacing(path) as scratch, contextlib.ExitStack() as stack:
 
-        def shoot(envs: VecEnv, episodes_finished: int) -> None:
-            nonlocal encoder
+        def write_frame(envs: VecEnv, episodes_finished: int) -> None:
+            nonlocal writer
             if episodes_finished:
                 return
-            frame, rate = envs.render()
+            frame, fps = envs.render()
             if np.ndim(frame) != 3 or np.shape(frame)[2] != 3:
                 raise InputError(f"{env_name} draws no RGB frames. For a video it needs render_mode='rgb_array'.")
             with storage.writing(path):
-                if encoder is None:
-                    options = {"fps": rate, "macro_block_size": 2, "ffmpeg_log_level": "error", "quality": 7}
+                if writer is None:
+                    options = {"fps": fps, "macro_block_size": 2, "ffmpeg_log_level": "error", "quality": 7}
                     size = np.shape(frame)[1::-1]
-                    encoder = ffmpeg.write_frames(
+                    writer = ffmpeg.write_frames(
                         str(scratch.resolve()), size, **options, **_FORMATS[path.suffix.lower()]
                     )
-                    stack.callback(encoder.close)
-                    encoder.send(None)
-                encoder.send(np.ascontiguousarray(frame, np.uint8))
+                    stack.callback(writer.close)
+                    writer.send(None)
+                writer.send(np.ascontiguousarray(frame, np.uint8))
 
-        yield shoot
+        yield write_frame

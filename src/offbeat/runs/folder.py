@@ -22,7 +22,7 @@ from offbeat.runs.migrations import migrated
 from offbeat.storage import Tensors
 
 _RECORD_TYPES: dict[str, Any] = {"kind": str, "env": str | None, "env_name": str, "settings": dict, "metadata": dict}
-_OF_SOME_KINDS = {"data": list | None, "policy": dict | None, "largest_entropy": float | None}
+_OPTIONAL_RECORD_TYPES = {"data": list | None, "policy": dict | None, "largest_entropy": float | None}
 
 
 class Checkpoint(NamedTuple):
@@ -33,6 +33,8 @@ class Checkpoint(NamedTuple):
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The paths of a run's files, and the reading and writing of its config and checkpoint."""
+
     path: Path
 
     @property
@@ -61,10 +63,12 @@ class RunFolder:
 
     @property
     def fit(self) -> Path:
+        """How well a clone fits its data, for the report."""
         return self.path / "fit.json"
 
     @property
     def foresight(self) -> Path:
+        """A world model's open-loop prediction beside the real trajectory, for the report."""
         return self.path / "foresight.safetensors"
 
     @property
@@ -98,7 +102,7 @@ class RunFolder:
         return self.checkpoint.exists() or self.previous_checkpoint.exists()
 
     def read_config(self) -> dict[str, Any]:
-        """In today's format, and with absolute paths."""
+        """The content of config.json, in today's format and with absolute paths."""
         return references.with_absolute_paths(read_stored_config(self.config), self.path)
 
     def check_trust(self, keys: Collection[str], trust: bool) -> None:
@@ -106,15 +110,15 @@ class RunFolder:
         references.check_trust(read_stored_config(self.config), self.path, keys, trust)
 
     def write_config(self, record: Mapping[str, Any], untrusted: Collection[str] = ()) -> None:
-        """This user vouches for what the record names, except under the `untrusted` keys."""
+        """Write config.json, and note that this user trusts the code that it names, except under `untrusted` keys."""
         stored = references.with_relative_paths(record, self.path)
         content = encode_record(stored)
         trusted = [reference for reference in references.references_in(stored) if reference.key not in untrusted]
-        references.remember(stored, self.path, trusted)
+        references.remember_trust(stored, self.path, trusted)
         storage.write_atomically(self.config, content, is_private=any(secrets_in(stored)))
 
     def write_settings(self, config: Any, source: EnvSource | None = None) -> None:
-        """For a run that goes on with these, and in this environment if it has a name to be found by."""
+        """Record the config that a resumed run goes on with, and its environment if that has a name to be found by."""
         stored = read_stored_config(self.config)
         before = references.with_absolute_paths(stored, self.path)
         record: dict[str, Any] = before | {"format": FORMAT_VERSION, "settings": asdict(config)}
@@ -125,18 +129,16 @@ class RunFolder:
             record |= {"env": source.text, "env_name": source.name}
         # Code that ran only by OFFBEAT_TRUST stays untrusted, unless the user has now named other code instead.
         keys = {reference.key for reference in references.untrusted_code(stored, self.path)}
-        named_before, named_now = (
-            json.loads(encode_record(each["settings"] | {"env": each["env"]})) for each in (before, record)
-        )
+        named_before, named_now = _settings_and_env(before), _settings_and_env(record)
         self.write_config(record, untrusted={key for key in keys if named_before.get(key) == named_now.get(key)})
 
     def read_checkpoint(self) -> Checkpoint | None:
-        """The last one, or the one before if that is damaged or gone. None if the run stopped before its first."""
+        """The last checkpoint, or the one before if that is damaged or gone. None if the run has saved none."""
         if self.checkpoint.exists():
             try:
                 return Checkpoint(*storage.load_tensors(self.checkpoint))
             except DamagedFileError:
-                with contextlib.suppress(InputError):  # the last one's fault is the one to tell
+                with contextlib.suppress(InputError):  # the error to show is the last checkpoint's
                     return self._read_previous_checkpoint("is damaged")
                 raise
         if self.previous_checkpoint.exists():
@@ -145,9 +147,9 @@ class RunFolder:
             raise InputError(f"{self.path} has a policy but no {self.checkpoint.name}. Restore it from a copy.")
         return None
 
-    def _read_previous_checkpoint(self, fault: str) -> Checkpoint:
+    def _read_previous_checkpoint(self, problem: str) -> Checkpoint:
         tensors, header = storage.load_tensors(self.previous_checkpoint)
-        notify(f"{self.checkpoint} {fault}, so the checkpoint before it is used, from step {header['steps']:,}.")
+        notify(f"{self.checkpoint} {problem}, so the checkpoint before it is used, from step {header['steps']:,}.")
         return Checkpoint(tensors, header)
 
     def steps_done(self) -> int:
@@ -211,9 +213,9 @@ def read_stored_config(path: Path) -> dict[str, Any]:
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is damaged ({error}). Restore it from a copy.") from error
     check_format(path, record.get("format"))
-    whole: dict[str, Any] = dict.fromkeys(_OF_SOME_KINDS) | {"versions": {}} | record
-    for key, kind in (_RECORD_TYPES | _OF_SOME_KINDS | {"versions": dict}).items():
-        if key not in whole or not isinstance(whole[key], kind):
+    with_defaults: dict[str, Any] = dict.fromkeys(_OPTIONAL_RECORD_TYPES) | {"versions": {}} | record
+    for key, kind in (_RECORD_TYPES | _OPTIONAL_RECORD_TYPES | {"versions": dict}).items():
+        if key not in with_defaults or not isinstance(with_defaults[key], kind):
             raise InputError(f"{path} has no usable {key!r}. Restore it from a copy.")
     for key in ("seed", "steps", "epochs"):
         if not isinstance(record["settings"].get(key, 0), int):
@@ -226,8 +228,8 @@ def read_stored_config(path: Path) -> dict[str, Any]:
 def find_runs(name: str | os.PathLike) -> list[RunFolder]:
     """The run at `name`, or the runs in its subfolders."""
     path = Path(name).expanduser()
-    if path.is_file() and (home := RunFolder(path.parent)).config.is_file():
-        if path.suffix == ".safetensors" and path not in (home.checkpoint, home.policy):
+    if path.is_file() and (run := RunFolder(path.parent)).config.is_file():
+        if path.suffix == ".safetensors" and path not in (run.checkpoint, run.policy):
             raise not_resumable(path)
         path = path.parent
     if not path.is_dir():
@@ -248,6 +250,7 @@ def not_resumable(path: Path) -> InputError:
 
 
 def policy_path(run: str | os.PathLike) -> Path:
+    """The policy file that `run` is, or that the run's folder holds."""
     path = Path(run).expanduser()
     if path.is_file():
         return path
@@ -271,6 +274,11 @@ def encode_record(record: Mapping[str, Any]) -> bytes:
             f"env_kwargs and metadata are saved with the run, so they must be plain JSON values ({error}). "
             "To give an environment other objects, pass a factory."
         ) from error
+
+
+def _settings_and_env(record: Mapping[str, Any]) -> dict[str, Any]:
+    """As JSON gives them back, so that a tuple equals the list that was stored for it."""
+    return json.loads(encode_record(record["settings"] | {"env": record["env"]}))
 
 
 def _natural_order(path: Path) -> str:

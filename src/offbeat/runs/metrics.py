@@ -21,6 +21,7 @@ Curve = tuple[np.ndarray, np.ndarray]
 
 
 def read_curves(path: Path) -> dict[str, Curve]:
+    """A curve for each metric that is a number."""
     # Packed arrays, since a long run has too many rows to hold as dicts.
     columns: dict[str, array] = defaultdict(lambda: array("d"))
     for row, _ in _rows(path):
@@ -31,7 +32,7 @@ def read_curves(path: Path) -> dict[str, Curve]:
 
 
 def keep_rows_up_to(path: Path, steps: int | None) -> None:
-    """None keeps no row."""
+    """Cut the file back to the rows of at most `steps`, or to no row for None."""
     size = 0
     for row, end in () if steps is None else _rows(path):
         if row["steps"] <= steps:
@@ -58,7 +59,7 @@ def _rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
     if not path.exists():
         return
     with path.open("rb") as file:
-        end, lines = 0, (line for piece in file for line in piece.splitlines(keepends=True))
+        end, lines = 0, (line for chunk in file for line in chunk.splitlines(keepends=True))
         for number, line in enumerate(lines, start=1):
             end += len(line)
             text = line.removeprefix(b"\xef\xbb\xbf").strip()

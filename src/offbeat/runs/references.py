@@ -38,13 +38,13 @@ class Reference(NamedTuple):
 
 def with_relative_paths(record: Record, folder: Path) -> dict[str, Any]:
     """The record as it is stored. A path that shares only the root with the run is no part of its project."""
-    home = folder.resolve()
+    run_path = folder.resolve()
 
     def relative(reference: Reference) -> str:
         path, name = _split(reference.stored)
-        if not Path(path).is_absolute() or Path(path).parts[:2] != home.parts[:2]:
+        if not Path(path).is_absolute() or Path(path).parts[:2] != run_path.parts[:2]:
             return reference.stored
-        text = Path(os.path.relpath(path, home)).as_posix()
+        text = Path(os.path.relpath(path, run_path)).as_posix()
         return (text if text.startswith("../") else f"./{text}") + name
 
     return _with_paths_changed(record, relative)
@@ -52,16 +52,16 @@ def with_relative_paths(record: Record, folder: Path) -> dict[str, Any]:
 
 def with_absolute_paths(stored: Record, folder: Path) -> dict[str, Any]:
     """The inverse of `with_relative_paths`, for wherever the run is now."""
-    return _with_paths_changed(stored, lambda reference: _located(reference, stored, folder))
+    return _with_paths_changed(stored, lambda reference: _locate(reference, stored, folder))
 
 
-def remember(stored: Record, folder: Path, references: Collection[Reference]) -> None:
+def remember_trust(stored: Record, folder: Path, references: Collection[Reference]) -> None:
     """Note that this user vouches for these references of a run, and where they point."""
     try:
         for reference in references:
-            entry = _entry(reference, stored, folder)
-            entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            entry.write_text(json.dumps(_located(reference, stored, folder)))
+            trust_file = _trust_file(reference, stored, folder)
+            trust_file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            trust_file.write_text(json.dumps(_locate(reference, stored, folder)))
     except OSError as error:
         if set(references) & set(code_in(stored)):
             notify(
@@ -71,13 +71,13 @@ def remember(stored: Record, folder: Path, references: Collection[Reference]) ->
 
 
 def references_in(stored: Record) -> list[Reference]:
-    """Its relative paths and its code."""
+    """The relative paths and the code that a stored record names."""
     relative = [reference for reference in _paths_in(stored) if reference.stored.startswith(_RELATIVE_PREFIXES)]
     return list(dict.fromkeys([*relative, *code_in(stored)]))
 
 
 def code_in(stored: Record) -> Iterator[Reference]:
-    """Whatever in it would have Python code run. A Ray cluster counts, since its answers are unpickled."""
+    """The references that would have Python code run. A Ray cluster counts, since its answers are unpickled."""
     for reference in _paths_in(stored):
         is_function = reference.key in ("reward", "relabel") and is_file_reference(reference.stored)
         is_model_code = reference.key == "model" and stored["settings"].get("trust_remote_code")
@@ -90,55 +90,57 @@ def code_in(stored: Record) -> Iterator[Reference]:
 
 
 def untrusted_code(stored: Record, folder: Path) -> list[Reference]:
-    return [reference for reference in code_in(stored) if not _entry(reference, stored, folder).exists()]
+    return [reference for reference in code_in(stored) if not _trust_file(reference, stored, folder).exists()]
 
 
 def check_trust(stored: Record, folder: Path, keys: Collection[str], trust: object) -> None:
     """Raise unless this user made or trusts the run, if it names code under any of `keys`. `trust` is remembered."""
     untrusted = [reference for reference in untrusted_code(stored, folder) if reference.key in keys]
     if settings.convert("trust", trust, bool):
-        remember(stored, folder, untrusted)
+        remember_trust(stored, folder, untrusted)
     elif untrusted and os.environ.get(TRUST_VARIABLE, "").lower() not in ("1", "true", "yes"):
-        named = ", and ".join(_described(reference, stored, folder) for reference in untrusted)
+        named = ", and ".join(_describe(reference, stored, folder) for reference in untrusted)
         raise InputError(
             f"{folder} would run {named}, and you have neither made nor trusted this run. Read that code. Then give "
             f"--trust (trust=True, or {TRUST_VARIABLE}=1) to allow it, or name the code yourself, as with --env."
         )
     for reference in code_in(stored):
         is_relative = reference.stored.startswith(_RELATIVE_PREFIXES)
-        found = _located(reference, stored, folder)
-        if reference.key in keys and is_relative and found != _beside(reference, folder):
-            notify(f"{folder} has moved away from {found}, which it still uses.")
+        location = _locate(reference, stored, folder)
+        if reference.key in keys and is_relative and location != _relative_to_run(reference, folder):
+            notify(f"{folder} has moved away from {location}, which it still uses.")
 
 
-def _described(reference: Reference, stored: Record, folder: Path) -> str:
-    found = absolute_reference(_located(reference, stored, folder))
+def _describe(reference: Reference, stored: Record, folder: Path) -> str:
+    location = absolute_reference(_locate(reference, stored, folder))
     if reference.key == "ray":
-        return f"code on the Ray cluster at {found}"
-    return f"the Python code of the model {found}" if reference.key == "model" else f"{found} as its {reference.key}"
+        return f"code on the Ray cluster at {location}"
+    return (
+        f"the Python code of the model {location}" if reference.key == "model" else f"{location} as its {reference.key}"
+    )
 
 
-def _located(reference: Reference, stored: Record, folder: Path) -> str:
-    """Beside the run if it is there, and otherwise where it was when this user made the run."""
+def _locate(reference: Reference, stored: Record, folder: Path) -> str:
+    """Where the reference points: relative to the run if the file is there, or else where it first was."""
     if not reference.stored.startswith(_RELATIVE_PREFIXES):
         return reference.stored
-    beside = _beside(reference, folder)
-    if os.path.exists(_split(beside)[0]):  # noqa: PTH110 (Path.exists raises for a name that is too long)
-        return beside
+    near_run = _relative_to_run(reference, folder)
+    if os.path.exists(_split(near_run)[0]):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+        return near_run
     try:
-        earlier = str(json.loads(_entry(reference, stored, folder).read_text()))
+        earlier = str(json.loads(_trust_file(reference, stored, folder).read_text()))
     except (OSError, ValueError):
-        return beside
-    return earlier if Path(_split(earlier)[0]).exists() else beside
+        return near_run
+    return earlier if Path(_split(earlier)[0]).exists() else near_run
 
 
-def _beside(reference: Reference, folder: Path) -> str:
+def _relative_to_run(reference: Reference, folder: Path) -> str:
     path, name = _split(reference.stored)
     return os.path.normpath(folder.resolve() / path) + name
 
 
-def _entry(reference: Reference, stored: Record, folder: Path) -> Path:
-    """A run of format 1 has no id, and is known by its place."""
+def _trust_file(reference: Reference, stored: Record, folder: Path) -> Path:
+    """The file whose existence says that this user trusts the reference. Format 1 has no id, so its place serves."""
     text = reference.stored if reference.stored.startswith(_RELATIVE_PREFIXES) else absolute_reference(reference.stored)
     identity = json.dumps([stored.get("id") or [str(folder.resolve())], reference.key, text])
     return platformdirs.user_data_path("offbeat") / "trusted" / hashlib.sha256(identity.encode()).hexdigest()
@@ -151,14 +153,14 @@ def _split(text: str) -> tuple[str, str]:
 
 
 def _paths_in(record: Record) -> list[Reference]:
-    found = []
+    references = []
 
     def note(reference: Reference) -> str:
-        found.append(reference)
+        references.append(reference)
         return reference.stored
 
     _with_paths_changed(record, note)
-    return found
+    return references
 
 
 def _with_paths_changed(record: Record, change: Callable[[Reference], str]) -> dict[str, Any]:

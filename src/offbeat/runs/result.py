@@ -7,16 +7,16 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Result:
-    """It can stand wherever a run's path is wanted: `offbeat.load(offbeat.train(...))`."""
+    """How a run did. It can stand wherever a run's path is wanted: `offbeat.load(offbeat.train(...))`."""
 
     run: Path
     steps: int
     mean_return: float | None
-    """Of the latest episodes, or None if none ended. With several seeds, the mean over them."""
+    """The mean over the latest episodes, or None if none ended. With several seeds, the mean over them."""
     runs: tuple["Result", ...] = ()
     """With several seeds, each one's result."""
     details: dict[str, Any] = field(default_factory=dict)
-    """What only this kind of run has to tell."""
+    """What only this method reports."""
 
     def __fspath__(self) -> str:
         return str(self.run)

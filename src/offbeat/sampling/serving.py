@@ -11,7 +11,7 @@ import time
 import traceback
 from multiprocessing.connection import Connection
 
-from offbeat import streams
+from offbeat.cli import streams
 from offbeat.errors import InputError, RunError
 from offbeat.sampling.local import LocalSampler
 
@@ -31,7 +31,7 @@ def serve(descriptor: str) -> None:
     # A thread of its own, so that a lagged worker goes on while the learner is too busy to read.
     threading.Thread(target=_tell, args=(connection, outbox), daemon=True).start()
     try:
-        with streams.forgiving_stdout(), streams.forgiving_stderr():
+        with streams.tolerant_stdout(), streams.tolerant_stderr():
             _answer_requests(inbox, outbox, is_dismissed)
     except BaseException as error:
         is_explained = isinstance(error, InputError | RunError | MemoryError)

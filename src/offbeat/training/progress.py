@@ -12,7 +12,7 @@ from offbeat.pages.terminal import escape_controls
 Listener = Callable[[Mapping[str, Any]], None]
 
 _SECONDS_BETWEEN_LINES = 5.0
-_SHOWN = {
+_METRIC_LABELS = {
     "mean_return": "return",
     "explorer_return": "explorer's return",
     "eval_return": "eval",
@@ -21,8 +21,9 @@ _SHOWN = {
 }
 
 
-def progress_display(name: str, first: int, total: int) -> contextlib.AbstractContextManager[Listener]:
-    return (_bar if sys.stderr.isatty() else _lines)(escape_controls(name), total, _Status(first))
+def progress_display(name: str, first_step: int, total: int) -> contextlib.AbstractContextManager[Listener]:
+    """A context that yields a function to call with each row of metrics."""
+    return (_bar if sys.stderr.isatty() else _plain_lines)(escape_controls(name), total, _Status(first_step))
 
 
 def show_lines(lines: Iterable[str]) -> None:
@@ -33,38 +34,37 @@ def show_lines(lines: Iterable[str]) -> None:
 
 
 class _Status:
-    def __init__(self, first: int) -> None:
-        self.first = self.steps = first
+    def __init__(self, first_step: int) -> None:
+        self.first_step = self.steps = first_step
         self._started = time.monotonic()
         self._latest: dict[str, float] = {}
 
     def update(self, row: Mapping[str, Any]) -> None:
         self.steps = row["steps"]
-        self._latest |= {label: row[name] for name, label in _SHOWN.items() if name in row}
+        self._latest |= {label: row[name] for name, label in _METRIC_LABELS.items() if name in row}
 
     def __str__(self) -> str:
-        rate = (self.steps - self.first) / max(time.monotonic() - self._started, 1e-9)
+        steps_per_second = (self.steps - self.first_step) / max(time.monotonic() - self._started, 1e-9)
         shown = [f"{label} {format_number(value)}" for label, value in self._latest.items()]
-        return ", ".join([*shown, f"{format_number(rate)} steps/s"])
+        return ", ".join([*shown, f"{format_number(steps_per_second)} steps/s"])
 
 
 @contextlib.contextmanager
-def _lines(name: str, total: int, status: _Status) -> Iterator[Listener]:
-    due, printed = 0.0, status.steps
+def _plain_lines(name: str, total: int, status: _Status) -> Iterator[Listener]:
+    next_line_time, printed_steps = 0.0, status.steps
 
     def show() -> None:
-        nonlocal due, printed
-        due, printed = time.monotonic() + _SECONDS_BETWEEN_LINES, status.steps
-        with contextlib.suppress(OSError):  # nobody is reading, which is no reason to stop
-            print(f"{name}: {status.steps:,} of {total:,} steps, {status}", file=sys.stderr, flush=True)
+        nonlocal next_line_time, printed_steps
+        next_line_time, printed_steps = time.monotonic() + _SECONDS_BETWEEN_LINES, status.steps
+        show_lines([f"{name}: {status.steps:,} of {total:,} steps, {status}"])
 
     def listen(row: Mapping[str, Any]) -> None:
         status.update(row)
-        if time.monotonic() >= due:
+        if time.monotonic() >= next_line_time:
             show()
 
     yield listen
-    if printed != status.steps:
+    if printed_steps != status.steps:
         show()
 
 

@@ -1,9 +1,9 @@
 """From 10 episodes of a half-trained policy, through a clone, to PPO's full return.
 
 For each seed, PPO runs for 1M steps, and its last policy's mean over 20 episodes is the goal. The teacher is
-the first policy of that same run, among those scored every 25k steps, that has half of it. The clone then
-goes to PPO for 700k steps, with a score of 20 episodes every 25k. The control is plain fine-tuning: no
-warm-up, no added noise, no hold and no averaging.
+the first policy of that same run, among those evaluated every 25k steps, that has half of it. The clone then
+goes to PPO for 700k steps, and is evaluated on 20 episodes every 25k. The control is plain fine-tuning: no
+warm-up, no added noise, no KL penalty and no averaging.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from harness import metrics, print_machine, print_table
 import offbeat
 
 SEEDS, EPISODES, INTERVAL = (0, 1, 2), 20, 25_000
-METHODS = {"hand-over": {}, "plain": {"warmup_steps": 0, "min_noise": 0, "kl_coef": 0, "averaged_updates": 1}}
+METHODS = {"warm-start": {}, "plain": {"warmup_steps": 0, "min_noise": 0, "kl_coef": 0, "averaged_updates": 1}}
 
 
 def clone_of_half(env: str, seed: int, folder: Path) -> tuple[float, float, Path]:
@@ -28,8 +28,10 @@ def clone_of_half(env: str, seed: int, folder: Path) -> tuple[float, float, Path
         offbeat.train(env, out=full, **settings)
     goal = offbeat.evaluate(full, episodes=EPISODES).mean_return
     if not half.exists():
-        watched = {"eval_every": INTERVAL, "eval_episodes": EPISODES}
-        offbeat.train(env, out=half, callback=lambda row: row.get("eval_return", 0) < goal / 2, **watched, **settings)
+        evaluation = {"eval_every": INTERVAL, "eval_episodes": EPISODES}
+        offbeat.train(
+            env, out=half, callback=lambda row: row.get("eval_return", 0) < goal / 2, **evaluation, **settings
+        )
     if not clone.exists():
         demos = offbeat.record(half, episodes=10, seed=seed, out=folder / f"demos-{seed}.npz")
         offbeat.clone(demos, env=env, seed=seed, out=clone, eval_episodes=0, progress=False)
@@ -43,8 +45,8 @@ def rows(env: str, folder: Path) -> Iterator[list[str]]:
         for seed, (goal, teacher, clone) in starts.items():
             run = folder / f"{method}-{seed}"
             if not run.exists():
-                watched = {"eval_every": INTERVAL, "eval_episodes": EPISODES, "progress": False}
-                offbeat.train(env, init=clone, steps=700_000, seed=seed, out=run, **watched, **settings)
+                evaluation = {"eval_every": INTERVAL, "eval_episodes": EPISODES, "progress": False}
+                offbeat.train(env, init=clone, steps=700_000, seed=seed, out=run, **evaluation, **settings)
             scores = {row["steps"]: row["eval_return"] for row in metrics(run) if "eval_return" in row}
             curves.append([goal, teacher, offbeat.evaluate(clone, episodes=EPISODES).mean_return, *scores.values()])
             yield [env, method, str(seed), *summary(list(scores), *curves[-1])]

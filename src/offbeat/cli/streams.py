@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 
-class _Forgiving:
+class _BrokenPipeTolerant:
     """A text stream that goes silent once it cannot be written. Nobody reading is no reason to lose a run."""
 
     def __init__(self, stream: TextIO) -> None:
@@ -47,15 +47,15 @@ def reopen_closed_streams() -> None:
 
 
 @contextlib.contextmanager
-def forgiving_stderr() -> Iterator[None]:
-    stream: Any = _Forgiving(sys.stderr)
+def tolerant_stderr() -> Iterator[None]:
+    stream: Any = _BrokenPipeTolerant(sys.stderr)
     with contextlib.redirect_stderr(stream):
         yield
 
 
 @contextlib.contextmanager
-def forgiving_stdout() -> Iterator[None]:
-    stream: Any = _Forgiving(sys.stdout)
+def tolerant_stdout() -> Iterator[None]:
+    stream: Any = _BrokenPipeTolerant(sys.stdout)
     with contextlib.redirect_stdout(stream):
         try:
             yield

@@ -1,0 +1,241 @@
+"""Every command: its function, its flags, and how its result is shown."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, dataclass, fields, replace
+from typing import Any, NamedTuple
+
+from offbeat.cli import results
+from offbeat.cloning.config import CloneConfig
+from offbeat.data.demos.config import DatasetConfig, DemoConfig
+from offbeat.dreamer.config import DreamerConfig, ExplorationConfig
+from offbeat.grpo.config import GRPOConfig
+from offbeat.language.config import MODEL_HELP, HubConfig, ModelConfig, ProbeConfig
+from offbeat.mismatch.config import BiasConfig
+from offbeat.policies.config import NetworkConfig
+from offbeat.ppo.config import PPOConfig, SamplingConfig, WarmStartConfig
+from offbeat.runs.config import EnvConfig, RunConfig
+from offbeat.sft.config import SFTConfig
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A flag's value reaches the function as it was typed. The function checks it, as it does for Python callers."""
+
+    kind: Any
+    help: str
+    default: Any = None
+    group: str | None = None
+    """The heading that it stands under in the help."""
+
+
+class Argument(NamedTuple):
+    """A command's positional argument."""
+
+    placeholder: str
+    """NAME... takes several values, and [NAME] may be left out."""
+    help: str
+
+
+@dataclass(frozen=True)
+class Command:
+    function: str
+    """The name of the public function in the `offbeat` package."""
+    summary: str
+    argument: Argument | None
+    flags: Mapping[str, Flag]
+    describe: Callable[[Any], tuple[dict[str, Any], str]]
+    """The result as JSON fields and as text."""
+
+
+_GROUPS = {
+    RunConfig: "running",
+    EnvConfig: "the environment",
+    NetworkConfig: "the network",
+    SamplingConfig: "sampling",
+    WarmStartConfig: "warm start",
+    ExplorationConfig: "exploration",
+    DatasetConfig: "the data",
+    DemoConfig: "the data",
+    SFTConfig: "the language model",
+    HubConfig: "the language model",
+    ModelConfig: "the language model",
+}
+
+
+def _config_flags(config_class: Any) -> dict[str, Flag]:
+    """A flag for each setting, under the heading of the class that declares it. Inherited ones come last."""
+    declared_by = {name: base for base in config_class.__mro__ for name in inspect.get_annotations(base)}
+    by_name = {field.name: field for field in fields(config_class)}
+    flags = {}
+    for name, base in declared_by.items():
+        field = by_name[name]
+        default = None if field.default is MISSING else field.default
+        flags[name] = Flag(
+            field.metadata["placeholder"] or field.type, field.metadata["help"], default, _GROUPS.get(base)
+        )
+    return flags
+
+
+def _training_flags(config_class: Any) -> dict[str, Flag]:
+    return {
+        "out": Flag("FOLDER", "the run's folder, new or empty (default: a new one under runs/)"),
+        "config": Flag("FILE", "settings in TOML, or a run's config.json; flags override them"),
+        "trust": Flag(
+            bool, "run the code that --config names, even if it belongs to a run that you did not make", False
+        ),
+        "seeds": Flag(tuple[int, ...], "make one run for each of these seeds, as in 0,1,2"),
+        **_config_flags(config_class),
+        "metadata": Flag(dict[str, Any], "your own values, to keep in the policy file", group="running"),
+        "progress": replace(_PROGRESS, group="running"),
+    }
+
+
+_ENV_FORMS = "a Gymnasium id, module:Id, envpool:Id or path/file.py:name"
+_PROGRESS = Flag(bool, "show progress on stderr", True)
+_TRUST = Flag(bool, "run the code that the run names, even if you did not make it; this is remembered", False)
+_TIMEOUT = Flag(float, f"{_config_flags(RunConfig)['timeout'].help} (default: as in the run)")
+_ENCODER = Flag(
+    "FILE.py:NAME", "class or factory of your own torch module from observations to features", group="the network"
+)
+_SAVED_ENCODER = Flag("FILE.py:NAME", "the custom encoder that the policy was trained with, if any")
+_POLICY = Argument(
+    "RUN", "a run's folder, a policy file such as RUN/best.safetensors, or a controller as path/file.py:name"
+)
+_EPISODE_FLAGS = {
+    "episodes": Flag(int, "number of episodes", 20),
+    "env": Flag("ENV", f"{_ENV_FORMS} (default: the run's environment)"),
+    "env_kwargs": Flag(dict[str, Any], "keyword arguments for the environment, on top of the run's; {} drops those"),
+    "max_episode_steps": Flag(int, "truncate episodes at this length, or none (default: as in the run)"),
+    "seed": Flag(int, "seed of the episodes, and of sampled actions", 0),
+    "deterministic": Flag(bool, "take the mode of the action distribution instead of sampling it", True),
+    "encoder": _SAVED_ENCODER,
+    "device": Flag(str, "torch device for a policy that needs torch", "cpu"),
+    "timeout": _TIMEOUT,
+    "trust": _TRUST,
+}
+
+COMMANDS = {
+    "train": Command(
+        function="train",
+        summary="Train a policy with PPO.",
+        argument=Argument("ENV", _ENV_FORMS),
+        flags={**_training_flags(PPOConfig), "encoder": _ENCODER},
+        describe=results.training,
+    ),
+    "clone": Command(
+        function="clone",
+        summary="Learn a policy from demonstrations: behaviour cloning, or with --model supervised fine-tuning.",
+        argument=Argument(
+            "DATA...", "Minari datasets, NPZ or HDF5 arrays, or tables such as CSV, JSON Lines or Parquet"
+        ),
+        flags={
+            "env": Flag("ENV", f"{_ENV_FORMS} (default: none, and the spaces are inferred)"),
+            **_training_flags(CloneConfig),
+            "encoder": _ENCODER,
+            **_config_flags(SFTConfig),
+        },
+        describe=results.training,
+    ),
+    "dream": Command(
+        function="dream",
+        summary="Train a DreamerV3 agent, which learns from rollouts imagined by a world model.",
+        argument=Argument("ENV", _ENV_FORMS),
+        flags=_training_flags(DreamerConfig),
+        describe=results.training,
+    ),
+    "tune": Command(
+        function="tune",
+        summary="Train a language model with GRPO, on your reward functions.",
+        argument=Argument("MODEL", MODEL_HELP),
+        flags={name: flag for name, flag in _training_flags(GRPOConfig).items() if name != "model"},
+        describe=results.training,
+    ),
+    "resume": Command(
+        function="resume",
+        summary="Continue a run from its last checkpoint.",
+        argument=Argument("RUN", "a run's folder, or a folder of runs"),
+        flags={
+            "steps": Flag(int, "new total of steps, which the learning rate then anneals against"),
+            "env": Flag("ENV", "the environment, if the run can no longer find it"),
+            "reward": Flag("FILE.py:FN,...", "a GRPO run's reward functions, if it can no longer find them"),
+            "relabel": Flag("FILE.py:FN", "a Dreamer run's --relabel function, if it can no longer find it"),
+            "stop_on_bug": Flag(
+                bool, "whether a bug in a GRPO run's log-probabilities stops it (default: as in the run)"
+            ),
+            "encoder": _SAVED_ENCODER,
+            "workers": Flag(int, "new number of worker processes, for PPO"),
+            "ray": Flag("ADDRESS", "new Ray cluster for PPO's workers, or none"),
+            "device": Flag(str, "new torch device to train on"),
+            "timeout": _TIMEOUT,
+            "trust": _TRUST,
+            "progress": _PROGRESS,
+        },
+        describe=results.training,
+    ),
+    "eval": Command(
+        function="evaluate",
+        summary="Evaluate a policy on fresh episodes.",
+        argument=_POLICY,
+        flags={
+            **_EPISODE_FLAGS,
+            "video": Flag("FILE", "save a video of the first episode, as .mp4, .webm or .gif"),
+            "reward": Flag("FILE.py:FN,...", "reward functions, for a GRPO run (default: the run's)"),
+        },
+        describe=results.evaluation,
+    ),
+    "record": Command(
+        function="record",
+        summary="Write a policy's episodes as demonstrations.",
+        argument=_POLICY,
+        flags={
+            "out": Flag("FILE", "a new .npz or .csv file, or a folder for a Minari dataset (default: demos-N.npz)"),
+            "format": Flag("npz|csv|minari", "format of the recording (default: by the ending of --out)"),
+            **_EPISODE_FLAGS,
+        },
+        describe=results.recording,
+    ),
+    "export": Command(
+        function="export",
+        summary="Write a policy as ONNX, from raw observations to legal actions.",
+        argument=Argument("RUN", "a PPO or cloning run's folder, or a policy file"),
+        flags={
+            "out": Flag("FILE", "the ONNX file to write (default: policy.onnx, beside the policy)"),
+            "encoder": _SAVED_ENCODER,
+        },
+        describe=results.export,
+    ),
+    "report": Command(
+        function="report",
+        summary="Write one HTML page for one run or several.",
+        argument=Argument("RUN...", "folders of runs; those that differ only in seed are pooled"),
+        flags={
+            "out": Flag("FILE", "the HTML file to write (default: the run's report.html, or a new file for several)")
+        },
+        describe=results.page,
+    ),
+    "audit": Command(
+        function="audit",
+        summary="Measure the mismatch between a sampler's and a trainer's log-probabilities, and name its cause.",
+        argument=Argument(
+            "[FILE]", "paired log-probabilities: JSON Lines, JSON, NPZ, CSV, TSV or Parquet, a folder of them, or a run"
+        ),
+        flags={
+            "out": Flag("FILE", "also write an HTML report, with plots"),
+            "strict": Flag(bool, "exit 1 if the cause is a bug, or cannot be explained", False),
+            "C": Flag(float, "upper bound on the importance weight, at which to show what each correction clips", 2.0),
+            **_config_flags(ProbeConfig),
+        },
+        describe=results.audit,
+    ),
+    "bias": Command(
+        function="mismatch.bias",
+        summary="Compute the exact bias and variance of each importance-sampling correction, on a small policy.",
+        argument=None,
+        flags={
+            **_config_flags(BiasConfig),
+            "out": Flag("FILE", "also write an HTML page, which plots sweeps over mismatch, length and C"),
+        },
+        describe=results.costs,
+    ),
+}
