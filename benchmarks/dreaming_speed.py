@@ -1,7 +1,7 @@
-"""Seconds for one Dreamer update, beside the machine's matrix rate and beside sheeprl.
+"""Seconds for one DreamerV3 update, compared with the machine's matrix-multiplication rate and with sheeprl.
 
-An update includes sampling the replay and writing states back. The work is counted by torch on an eager
-update, so it is what offbeat really multiplies.
+An update includes sampling the replay buffer and writing model states back. torch counts the floating-point operations
+of an eager update, so they are the ones that offbeat really performs.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from offbeat.dreamer import defaults
 from offbeat.dreamer.learner import Learner
-from offbeat.dreamer.replay import blank_rows
+from offbeat.dreamer.replay import zero_steps
 from offbeat.envs.layout import make_layout
 
 ENV = "Pendulum-v1"
@@ -29,7 +29,7 @@ SHEEPRL = f"""
 """.split()
 
 
-def matrix_rate() -> float:
+def matmul_flops_per_second() -> float:
     """Floating-point operations a second, on all cores, for square float32 matrices."""
     matrix, seconds = torch.randn(2048, 2048), []
     for _ in range(15):
@@ -39,17 +39,18 @@ def matrix_rate() -> float:
     return 2 * 2048**3 / statistics.median(seconds)
 
 
-def operations(preset: str) -> int:
+def flops_per_update(preset: str) -> int:
     with gym.make(ENV) as env:
         obs, action = make_layout(env.observation_space, "observation"), make_layout(env.action_space, "action")
     config = defaults.resolve({"preset": preset, "compile": False}, obs, None, can_evaluate=True)
     learner = Learner(config, defaults.agent_spec(config, obs, action))
     with FlopCounterMode(display=False) as counter:
-        learner.update(blank_rows(learner.spec, config.batch_length + 1, config.batch_size))
+        learner.update(zero_steps(learner.spec, config.batch_length + 1, config.batch_size))
     return counter.get_total_flops()
 
 
-def own_seconds(preset: str, flag: str) -> float:
+def offbeat_seconds(preset: str, flag: str) -> float:
+    """The median time of an update in a short run, leaving out the first row of metrics."""
     with tempfile.TemporaryDirectory() as out:
         offbeat("dream", ENV, flag, out=out, preset=preset, envs=1, learning_starts=1100, steps=1140, log_every=5)
         rows = [row for row in metrics(out) if "update_seconds" in row]
@@ -57,8 +58,8 @@ def own_seconds(preset: str, flag: str) -> float:
     return statistics.median(row["update_seconds"] / count for row, count in zip(rows[1:], updates, strict=True))
 
 
-def peer_seconds() -> float:
-    """From two runs that differ only by 30 updates."""
+def sheeprl_seconds() -> float:
+    """The time of sheeprl's update, from two runs that differ only by 30 updates, after one that warms the caches."""
     command = peer_python("sheeprl").with_name("sheeprl")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         runs = [measure([command, *SHEEPRL, f"algo.total_steps={n}"], prints_json=False) for n in (1102, 1105, 1135)]
@@ -67,13 +68,15 @@ def peer_seconds() -> float:
 
 if __name__ == "__main__":
     print_machine()
-    rate, peer = matrix_rate(), peer_seconds()
-    print(f"Matrix rate {rate / 1e9:.0f} GFLOP/s. sheeprl takes {peer:.2f} s an update.")
+    peak_flops = matmul_flops_per_second()
+    sheeprl_time = sheeprl_seconds()
+    print(f"Matrix rate {peak_flops / 1e9:.0f} GFLOP/s. sheeprl takes {sheeprl_time:.2f} s an update.")
     rows = []
     for preset in ("paper", "cpu"):
-        work = operations(preset)
-        for how, flag in (("compiled", "--compile"), ("eager", "--no-compile")):
-            seconds = own_seconds(preset, flag)
-            over = f"{peer / seconds:.1f}x" if preset == "paper" else ""
-            rows.append([preset, how, f"{work / 1e9:.1f}", f"{seconds:.3f}", f"{work / seconds / rate:.0%}", over])
+        flops = flops_per_update(preset)
+        for mode, flag in (("compiled", "--compile"), ("eager", "--no-compile")):
+            seconds = offbeat_seconds(preset, flag)
+            speedup = f"{sheeprl_time / seconds:.1f}x" if preset == "paper" else ""
+            utilisation = flops / seconds / peak_flops
+            rows.append([preset, mode, f"{flops / 1e9:.1f}", f"{seconds:.3f}", f"{utilisation:.0%}", speedup])
     print_table(["Preset", "Update", "GFLOP", "Seconds", "Of the matrix rate", "Over sheeprl"], rows)

@@ -1,4 +1,4 @@
-"""A maze that pays nothing, with a patch of pure noise near its start. Explore it, then ask for a goal.
+"""A maze with no reward and a patch of pure noise near its start. Explore it, then ask for a goal.
 
 offbeat dream examples/maze.py:Maze --explore pure --steps 25k --out runs/maze
 offbeat dream examples/maze.py:Maze --init runs/maze --relabel examples/maze.py:at_goal --updates 3000
@@ -27,12 +27,13 @@ PLAN = """\
 #.#######.........#
 ###################""".splitlines()
 MOVES = np.array([(-1, 0), (1, 0), (0, -1), (0, 1)])
-START, GOAL = (next((y, row.index(mark)) for y, row in enumerate(PLAN) if mark in row) for mark in "SG")
-LONGEST_EPISODE = 100
+POSITIONS = {mark: (y, x) for y, row in enumerate(PLAN) for x, mark in enumerate(row)}
+START, GOAL = POSITIONS["S"], POSITIONS["G"]
+MAX_EPISODE_STEPS = 100
 
 
 class Maze(gym.Env):
-    """It shows the row, the column, and a screen that is blank except on `~`, where it is random."""
+    """The agent observes its row and column, and a screen that is blank except on `~`, where it is random."""
 
     def __init__(self) -> None:
         place = spaces.MultiDiscrete([len(PLAN), len(PLAN[0])])
@@ -41,7 +42,9 @@ class Maze(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self.place, self.steps, self.has_reached_goal = START, 0, False
+        self.place = START
+        self.steps = 0
+        self.has_reached_goal = False
         return self._observe(), {}
 
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -50,7 +53,7 @@ class Maze(gym.Env):
             self.place = y, x
         self.steps += 1
         self.has_reached_goal |= self.place == GOAL
-        return self._observe(), 0.0, False, self.steps >= LONGEST_EPISODE, {"is_success": self.has_reached_goal}
+        return self._observe(), 0.0, False, self.steps >= MAX_EPISODE_STEPS, {"is_success": self.has_reached_goal}
 
     def _observe(self) -> dict[str, Any]:
         is_noisy = PLAN[self.place[0]][self.place[1]] == "~"
@@ -58,4 +61,5 @@ class Maze(gym.Env):
 
 
 def at_goal(obs: dict[str, np.ndarray], action: np.ndarray, next_obs: dict[str, np.ndarray]) -> np.ndarray:
+    """The reward function for `--relabel`: 1 for each transition of the batch that ends at the goal."""
     return (next_obs["place"] == GOAL).all(axis=1)

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from helpers import assert_same_weights, metrics, settings_of
@@ -13,9 +12,6 @@ from toys import Quiz, Toy
 
 import offbeat
 from offbeat import InputError, RunError
-from offbeat.dreamer.masks import MaskHead
-from offbeat.dreamer.spec import SIZES, AgentSpec
-from offbeat.envs.layout import make_layout
 from offbeat.storage import load_tensors, save_tensors
 
 TINY = {"size": "nano", "batch_size": 4, "batch_length": 4, "horizon": 3, "learning_starts": 20, "train_ratio": 1}
@@ -103,12 +99,12 @@ def test_every_command_obeys_a_mask_wherever_it_is(place, explore):
 
 
 @pytest.mark.parametrize("mode", list(AutoresetMode))
-def test_a_row_holds_the_mask_that_its_action_was_chosen_under(mode):
+def test_a_stored_step_holds_the_mask_that_its_action_was_chosen_under(mode):
     env = SyncVectorEnv([lambda: Quiz(masks="obs", delay=2)] * 2, autoreset_mode=mode)
-    rows = checkpoint(offbeat.dream(env, steps=40, action_repeat=2, **TINY))
-    np.testing.assert_array_equal(rows["replay.mask"], rows["replay.obs.0"])
-    acted = ~rows["replay.last"]
-    assert np.take_along_axis(rows["replay.mask"], rows["replay.action"].astype(int), 1)[acted].all()
+    saved = checkpoint(offbeat.dream(env, steps=40, action_repeat=2, **TINY))
+    np.testing.assert_array_equal(saved["replay.mask"], saved["replay.obs.0"])
+    acted = ~saved["replay.last"]
+    assert np.take_along_axis(saved["replay.mask"], saved["replay.action"].astype(int), 1)[acted].all()
 
 
 def test_a_policy_reads_the_mask_in_the_observation_even_beside_a_final_one():
@@ -116,7 +112,7 @@ def test_a_policy_reads_the_mask_in_the_observation_even_beside_a_final_one():
     masks = np.vstack([np.eye(4, dtype=np.int8), np.zeros((1, 4), np.int8)])
     obs = {"action_mask": masks, "phase": np.zeros(5, int), "screen": np.zeros((5, 3))}
     assert policy.act_batch(obs, deterministic=False)[0][:4].tolist() == [1, 2, 3, 4]
-    assert [policy.act({key: part[row] for key, part in obs.items()}) for row in range(4)] == [1, 2, 3, 4]
+    assert [policy.act({key: part[i] for key, part in obs.items()}) for i in range(4)] == [1, 2, 3, 4]
 
 
 def test_a_policy_that_is_given_no_mask_says_so():
@@ -142,18 +138,16 @@ def test_no_masks_ignores_them_everywhere():
     Gates.illegal = 0
     offbeat.evaluate(run, env=Gates, episodes=10)
     assert Gates.illegal > 0
-    assert (
-        "mask_loss"
-        not in metrics(
-            offbeat.dream(Gates, init=offbeat.dream(Gates, steps=40, **TINY), steps=40, masks=False, **TINY)
-        )[-1]
-    )
+    masked_run = offbeat.dream(Gates, steps=40, **TINY)
+    child = offbeat.dream(Gates, init=masked_run, steps=40, masks=False, **TINY)
+    assert "mask_loss" not in metrics(child)[-1]
     Gates.illegal = 0
 
 
 def test_a_run_from_before_masks_obeys_them_from_now_on():
     run = offbeat.dream(Gates, steps=60, masks=False, **TINY).run
-    record, (tensors, header) = json.loads((run / "config.json").read_text()), load_tensors(run / "policy.safetensors")
+    record = json.loads((run / "config.json").read_text())
+    tensors, header = load_tensors(run / "policy.safetensors")
     del record["settings"]["masks"], header["masks"], header["trained_with_masks"]
     (run / "config.json").write_text(json.dumps(record))
     save_tensors(run / "policy.safetensors", tensors, header)
@@ -172,16 +166,6 @@ def test_a_state_with_no_legal_action_stops_the_run_which_is_saved():
     with pytest.raises(RunError, match="leaves no legal action, in environment 0 at its step 15"):
         offbeat.dream(lambda: Quiz(masks="info", delay=3, dead_end_at=15), steps=99, out="run", **TINY)
     assert metrics("run")[-1]["steps"] == 28
-
-
-def test_imagined_masks_follow_the_chances_and_leave_each_choice_an_option():
-    action = make_layout(spaces.MultiDiscrete([3, 2]), "action")
-    head = MaskHead(AgentSpec(make_layout(spaces.Discrete(2), "observation"), action, SIZES["nano"]))
-    head.layers[-1].bias.data = torch.tensor([30, -np.log(3), -30, -30, -90], dtype=torch.float32)
-    masks = head.sample(torch.zeros(20_000, 48), torch.rand(20_000, 5, generator=torch.Generator().manual_seed(0)))
-    assert masks.float().mean(dim=0).tolist() == pytest.approx([1, 0.25, 0, 1, 0], abs=0.02)
-    losses = head.loss(torch.zeros(2, 48), torch.tensor([[1, 1, 0, 1, 0], [0, 0, 0, 0, 0]], dtype=torch.bool))
-    assert losses.tolist() == pytest.approx([np.log(4) + 30, 0])
 
 
 def test_it_plans_for_the_masks_that_it_will_meet():

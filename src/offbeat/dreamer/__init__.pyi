@@ -1,2 +1,2 @@
 from .disagreement import Disagreement as Disagreement
-from .latent import CategoricalLatent as CategoricalLatent
+from .layers import CategoricalLatent as CategoricalLatent

@@ -1,110 +1,262 @@
-"""An actor and its critic, and their losses on imagined trajectories."""
+"""DreamerV3's actor and critic, and their losses.
+
+An action has a Gaussian for each continuous dimension, and a categorical for each discrete one. A raw action holds
+the unclipped Gaussian samples, then the class indices. An encoded action, which the world model and the ensemble
+read, holds those samples clipped to [-1, 1], then the classes one-hot.
+"""
 
 import copy
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from offbeat.dreamer.actor import Actor
-from offbeat.dreamer.layers import head
-from offbeat.dreamer.maths import lambda_returns, two_hot_bins, two_hot_loss, two_hot_mean
-from offbeat.dreamer.spec import AgentSpec
+from offbeat.dreamer.layers import mlp_head
+from offbeat.dreamer.maths import (
+    lambda_returns,
+    masked_unimix_softmax,
+    one_hot,
+    sample_categorical,
+    two_hot_bins,
+    two_hot_loss,
+    two_hot_mean,
+    unimix_softmax,
+)
+from offbeat.dreamer.spec import UNIMIX, AgentSpec
+from offbeat.policies.heads import HALF_LOG_TWO_PI
 
-SLOW_CRITIC_RATE = 0.02
-RANGE_RATE = 0.01
-RANGE_PERCENTILES = (0.05, 0.95)
+MIN_STD = 0.1
+SLOW_CRITIC_EMA_RATE = 0.02
+RETURN_PERCENTILES = (0.05, 0.95)
+RETURN_PERCENTILE_EMA_RATE = 0.01
+
+
+class ActionDistribution(NamedTuple):
+    """Independent Gaussians and categoricals. The last three fields have an entry for each discrete dimension."""
+
+    mean: Tensor
+    std: Tensor
+    probs: Sequence[Tensor]
+    logits: Sequence[Tensor] = ()
+    masks: Sequence[Tensor] = ()
+    """True for legal actions. Empty without action masks."""
+
+    def sample(self, noise: Tensor | None) -> Tensor:
+        """Draw raw actions with uniform `noise` of their shape, or take the mode if it is None."""
+        n_continuous = self.mean.shape[-1]
+        continuous = self.mean
+        if noise is not None:  # the inverse normal CDF, clamped to stay finite at a noise of 0
+            centred = (2 * noise[..., :n_continuous] - 1).clamp(min=-1 + 1e-7)
+            continuous = self.mean + self.std * math.sqrt(2) * centred.erfinv()
+
+        discrete = []
+        for i, probs in enumerate(self.probs):
+            index = sample_categorical(probs, None if noise is None else noise[..., n_continuous + i])
+            if self.masks:  # rounding in a GPU's cumulative sum can select an action of probability 0
+                is_legal = self.masks[i].gather(-1, index[..., None])[..., 0]
+                index = torch.where(is_legal, index, probs.argmax(dim=-1))
+            discrete.append(index[..., None].float())
+        return torch.cat([continuous, *discrete], dim=-1)
+
+    def log_prob(self, raw_actions: Tensor) -> Tensor:
+        n_continuous = self.mean.shape[-1]
+        standardised = (raw_actions[..., :n_continuous] - self.mean) / self.std
+        log_prob = -(0.5 * standardised.square() + self.std.log() + HALF_LOG_TWO_PI).sum(dim=-1)
+        for i, probs in enumerate(self.probs):
+            index = raw_actions[..., n_continuous + i, None].long()
+            log_prob = log_prob + probs.gather(-1, index)[..., 0].log()
+        return log_prob
+
+    def entropy(self) -> Tensor:
+        gaussian_entropy = (self.std.log() + 0.5 + HALF_LOG_TWO_PI).sum(dim=-1)
+        sum_p_log_p = sum(
+            (probs * self._fill_illegal(i, probs, 1).log()).sum(dim=-1) for i, probs in enumerate(self.probs)
+        )
+        return gaussian_entropy - sum_p_log_p
+
+    def log_barrier(self) -> Tensor:
+        """The mean of -log p over the legal actions, summed over the discrete dimensions.
+
+        Unlike the entropy's, its gradient does not vanish as a probability approaches 0.
+        """
+        barrier = self.mean.new_zeros(())
+        for i, logits in enumerate(self.logits):
+            log_probs = self._fill_illegal(i, logits, -torch.inf).log_softmax(dim=-1)
+            if self.masks:
+                barrier = barrier - self._fill_illegal(i, log_probs, 0).sum(dim=-1) / self.masks[i].sum(dim=-1)
+            else:
+                barrier = barrier - log_probs.mean(dim=-1)
+        return barrier
+
+    def _fill_illegal(self, dimension: int, values: Tensor, fill: float) -> Tensor:
+        return values.masked_fill(~self.masks[dimension], fill) if self.masks else values
+
+
+class Actor(nn.Module):
+    """An MLP from model states to action distributions."""
+
+    def __init__(self, spec: AgentSpec) -> None:
+        super().__init__()
+        self._n_continuous = spec.action.n_continuous
+        self._discrete_sizes = spec.action.choice_sizes.tolist()
+        outputs = 2 * self._n_continuous + sum(self._discrete_sizes)
+        self.layers = mlp_head(spec.size.state, spec.size.hidden, outputs, depth=3, output_scale=0.01)
+        self.is_trained_with_masks = False
+
+    def forward(self, states: Tensor, mask: Tensor | None = None) -> ActionDistribution:
+        """The action distribution at each state. `mask` joins the action masks of all discrete dimensions."""
+        widths = [self._n_continuous, self._n_continuous, *self._discrete_sizes]
+        raw_mean, raw_std, *logits = self.layers(states).float().split(widths, dim=-1)
+
+        if mask is None:
+            masks = []
+            probs = [unimix_softmax(part, UNIMIX) for part in logits]
+        else:
+            masks = list(mask.split(self._discrete_sizes, dim=-1))
+            probs = [self._masked_probs(*pair) for pair in zip(logits, masks, strict=True)]
+        mean = raw_mean.tanh()
+        std = MIN_STD + (1 - MIN_STD) * (raw_std + 2).sigmoid()
+        return ActionDistribution(mean, std, probs, logits, masks)
+
+    def encode(self, raw_actions: Tensor) -> Tensor:
+        """Clip the continuous dimensions to [-1, 1], and make the discrete ones one-hot."""
+        continuous, discrete = raw_actions[..., : self._n_continuous], raw_actions[..., self._n_continuous :]
+        one_hots = [one_hot(discrete[..., i], size) for i, size in enumerate(self._discrete_sizes)]
+        return torch.cat([continuous.clamp(-1, 1), *one_hots], dim=-1)
+
+    def _masked_probs(self, logits: Tensor, mask: Tensor) -> Tensor:
+        if self.is_trained_with_masks:
+            # Mask before mixing. If the likeliest action were illegal, only the uniform part would remain.
+            return masked_unimix_softmax(logits, mask, UNIMIX)
+        probs = unimix_softmax(logits, UNIMIX) * mask
+        return probs / probs.sum(dim=-1, keepdim=True)
 
 
 class ImaginedTrajectory(NamedTuple):
-    """H steps from each of n states."""
+    """N rollouts of H steps in the world model."""
 
     states: Tensor
-    """(H + 1, n, state)"""
+    """(H + 1, N, state)"""
     actions: Tensor
-    """(H, n, columns), raw: each taken from the state with its index."""
+    """(H, N, raw action): `actions[t]` is taken from `states[t]`."""
     rewards: Tensor
-    """(H, n): each for taking the action with its index."""
+    """(H, N): `rewards[t]` is the reward for `actions[t]`."""
     discounts: Tensor
-    """(H + 1, n)"""
+    """(H + 1, N): gamma times the probability of continuing from each state."""
     masks: Tensor | None = None
-    """(H, n, options): those that the actions were chosen under."""
+    """(H, N, mask): the masks that the actions were sampled under."""
+
+    def loss_weights(self) -> Tensor:
+        """(H, N): the discounted probability that the episode lasts until each action."""
+        return self.discounts[:-1].cumprod(dim=0)
 
 
 class ImaginationLosses(NamedTuple):
-    losses: dict[str, Tensor]
-    """Means, and with them what is only logged."""
-    first_returns: Tensor
-    """(n,): from each state that a dream began at."""
-    return_range: Tensor
-    """The running percentiles, with these returns taken in."""
+    """What an actor and its critic make of an `ImaginedTrajectory`."""
+
+    metrics: dict[str, Tensor]
+    """The means of `actor_loss` and `critic_loss`, and of two diagnostics."""
+    start_returns: Tensor
+    """(N,): the lambda-return from each start state."""
+    return_percentiles: Tensor
+    """The running 5th and 95th percentiles, updated with these returns but not yet stored."""
 
 
-def dream_starts(length: int, every: int) -> slice:
-    """The rows of a sequence to imagine from. The last is among them, since the replay's returns all lean on it."""
-    return slice((length - 1) % every, None, every)
+def imagination_starts(length: int, imagine_every: int) -> slice:
+    """The steps of a replayed sequence that imagined rollouts start from.
+
+    The last step is always one of them, since every return of the replay critic loss bootstraps from it.
+    """
+    return slice((length - 1) % imagine_every, None, imagine_every)
 
 
 class ActorCritic(nn.Module):
-    """Advantages are divided by the range of the returns, but never by less than `least_range`."""
+    """An actor, its two-hot critic, the slow critic that regularises it, and the state of return normalisation."""
 
     bins: Tensor
     return_range: Tensor
+    """Exponential moving averages of the returns' 5th and 95th percentiles."""
 
-    def __init__(self, spec: AgentSpec, least_range: float = 1.0) -> None:
+    def __init__(self, spec: AgentSpec, min_return_scale: float = 1.0) -> None:
         super().__init__()
-        self._least_range = least_range
+        self._min_return_scale = min_return_scale
         self.actor = Actor(spec)
-        self.critic = head(spec.size.state, spec.size.hidden, 3, spec.size.bins, scale=0.0)
+        self.critic = mlp_head(spec.size.state, spec.size.hidden, spec.size.bins, depth=3, output_scale=0.0)
         self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)
         self.register_buffer("return_range", torch.zeros(2))
         self.register_buffer("bins", two_hot_bins(spec.size.bins), persistent=False)
 
-    def judge(
-        self, dream: ImaginedTrajectory, trace: float, entropy_coef: float, barrier_coef: float = 0.0
+    def imagination_losses(
+        self, trajectory: ImaginedTrajectory, *, return_lambda: float, entropy_coef: float, barrier_coef: float = 0.0
     ) -> ImaginationLosses:
-        states, logits = dream.states[:-1], self.critic(dream.states)
-        with torch.no_grad():
-            values = two_hot_mean(logits, self.bins)
-            returns = lambda_returns(dream.rewards, dream.discounts[1:], values[1:], torch.full_like(values[1:], trace))
-            ordered = returns.flatten().sort().values
-            percentiles = torch.stack([ordered[round(share * (len(ordered) - 1))] for share in RANGE_PERCENTILES])
-            return_range = self.return_range.lerp(percentiles, RANGE_RATE)
-            advantages = (returns - values[:-1]) / (return_range[1] - return_range[0]).clamp(min=self._least_range)
-            reach = dream.discounts[:-1].cumprod(dim=0)
-        law = self.actor(states, dream.masks)
-        entropy = law.entropy()
-        spread = entropy_coef * entropy - barrier_coef * law.barrier()
-        losses = {
-            "actor_loss": -reach * (advantages * law.log_prob(dream.actions) + spread),
-            "critic_loss": reach * self._critic_loss(logits[:-1], states, returns),
-            "entropy": entropy.detach(),
-            "imagined_return": returns[0],
-        }
-        return ImaginationLosses({name: rows.mean() for name, rows in losses.items()}, returns[0], return_range)
+        """The actor's REINFORCE loss and the critic's loss, on imagined lambda-returns R.
 
-    def replay_loss(
-        self, states: Tensor, rewards: Tensor, discounts: Tensor, traces: Tensor, dreamt: Tensor, every: int
-    ) -> Tensor:
-        """The critic's loss on all but the last of (T, B) real states. The next three are for `lambda_returns`.
-
-        Returns bootstrap from `dreamt` at the rows that dreams began at, and from the critic at the others.
+        advantage  = (R - value) / max(min_return_scale, percentile(R, 95) - percentile(R, 5))
+        actor_loss = -weight * (advantage * log pi(action) + entropy_coef * entropy - barrier_coef * log_barrier)
         """
-        logits = self.critic(states)
+        states = trajectory.states[:-1]
+        value_logits = self.critic(trajectory.states)
         with torch.no_grad():
-            values = two_hot_mean(logits, self.bins)
-            values[dream_starts(len(states), every)] = dreamt.view(-1, states.shape[1])
-            returns = lambda_returns(rewards, discounts, values[1:], traces)
-        return self._critic_loss(logits[:-1], states[:-1], returns)
+            values = two_hot_mean(value_logits, self.bins)
+            lambdas = torch.full_like(values[1:], return_lambda)
+            returns = lambda_returns(trajectory.rewards, trajectory.discounts[1:], values[1:], lambdas)
+            percentiles = self._updated_percentiles(returns)
+            return_scale = (percentiles[1] - percentiles[0]).clamp(min=self._min_return_scale)
+            advantages = (returns - values[:-1]) / return_scale
+            weights = trajectory.loss_weights()
+
+        distribution = self.actor(states, trajectory.masks)
+        entropy = distribution.entropy()
+        regulariser = entropy_coef * entropy - barrier_coef * distribution.log_barrier()
+        actor_loss = -weights * (advantages * distribution.log_prob(trajectory.actions) + regulariser)
+        critic_loss = weights * self._critic_loss(value_logits[:-1], states, returns)
+
+        metrics = {
+            "actor_loss": actor_loss.mean(),
+            "critic_loss": critic_loss.mean(),
+            "entropy": entropy.detach().mean(),
+            "imagined_return": returns[0].mean(),
+        }
+        return ImaginationLosses(metrics, returns[0], percentiles)
+
+    def replay_critic_loss(
+        self,
+        states: Tensor,
+        *,
+        rewards: Tensor,
+        discounts: Tensor,
+        lambdas: Tensor,
+        imagined_returns: Tensor,
+        imagine_every: int,
+    ) -> Tensor:
+        """The critic's (T - 1, B) losses on the lambda-returns of all but the last of (T, B) replayed states.
+
+        `rewards`, `discounts` and `lambdas` are as for `lambda_returns`. The returns bootstrap from `imagined_returns`
+        at the steps that imagined rollouts started from, and from the critic's values at the others.
+        """
+        length, batch_size = states.shape[:2]
+        value_logits = self.critic(states)
+        with torch.no_grad():
+            values = two_hot_mean(value_logits, self.bins)
+            values[imagination_starts(length, imagine_every)] = imagined_returns.view(-1, batch_size)
+            returns = lambda_returns(rewards, discounts, values[1:], lambdas)
+        return self._critic_loss(value_logits[:-1], states[:-1], returns)
 
     @torch.no_grad()
-    def settle(self, return_range: Tensor) -> None:
-        """After the optimiser's step."""
-        self.return_range.copy_(return_range)
-        torch._foreach_lerp_(list(self.slow_critic.parameters()), list(self.critic.parameters()), SLOW_CRITIC_RATE)
+    def update_targets(self, return_percentiles: Tensor) -> None:
+        """Store the running return percentiles, and move the slow critic towards the critic."""
+        self.return_range.copy_(return_percentiles)
+        torch._foreach_lerp_(list(self.slow_critic.parameters()), list(self.critic.parameters()), SLOW_CRITIC_EMA_RATE)
 
-    def _critic_loss(self, logits: Tensor, states: Tensor, returns: Tensor) -> Tensor:
-        """The slow critic is only a second target, which steadies the first. Nothing bootstraps from it."""
+    def _updated_percentiles(self, returns: Tensor) -> Tensor:
+        ordered = returns.flatten().sort().values
+        percentiles = torch.stack([ordered[round(share * (len(ordered) - 1))] for share in RETURN_PERCENTILES])
+        return self.return_range.lerp(percentiles, RETURN_PERCENTILE_EMA_RATE)
+
+    def _critic_loss(self, value_logits: Tensor, states: Tensor, returns: Tensor) -> Tensor:
+        """The two-hot loss to the returns, plus that to the slow critic's values, which only regularise."""
         with torch.no_grad():
             slow_values = two_hot_mean(self.slow_critic(states), self.bins)
-        return two_hot_loss(logits, torch.stack([returns, slow_values], dim=-1), self.bins)
+        return two_hot_loss(value_logits, torch.stack([returns, slow_values], dim=-1), self.bins)

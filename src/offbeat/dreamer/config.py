@@ -12,12 +12,14 @@ SizeName = Literal["nano", "micro", "mini", "1m", "12m", "25m", "50m", "100m", "
 
 @dataclass(frozen=True, kw_only=True)
 class ExplorationConfig:
+    """The settings of Plan2Explore."""
+
     explore: Literal["none", "bonus", "pure"] = setting(
         "none",
         "Plan2Explore: add the ensemble's disagreement to the reward (bonus), or collect with an explorer that "
         "maximises only that (pure)",
     )
-    ensemble_size: int = setting(8, "networks whose disagreement is the intrinsic reward", at_least=2)
+    ensemble_size: int = setting(8, "networks in the ensemble, whose disagreement is the intrinsic reward", at_least=2)
     intrinsic_scale: float = setting(1.0, "coefficient of the intrinsic reward", at_least=0)
     centre_intrinsic: bool = automatic("subtract the batch's mean from the intrinsic reward (default: for bonus)")
     explorer_gamma: float = automatic(
@@ -35,6 +37,8 @@ class ExplorationConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class DreamerConfig(EnvConfig, ExplorationConfig):
+    """The resolved settings of a DreamerV3 run."""
+
     steps: int = automatic(
         "transitions to collect, counting every action repeat (default: 30k, or 0 with --updates)", at_least=0
     )
@@ -103,3 +107,8 @@ class DreamerConfig(EnvConfig, ExplorationConfig):
     eval_episodes: int = automatic(
         "episodes in each evaluation (default: 10, or 2 if --eval-every is automatic)", at_least=1
     )
+
+    @property
+    def frontier_sequences(self) -> int:
+        """The number of sequences in a batch, its last ones, that are drawn by the ensemble's disagreement."""
+        return 0 if self.explore == "none" else round(self.frontier_share * self.batch_size)

@@ -1,4 +1,4 @@
-"""The automatic choices. Each follows a fixed rule on the preset, the spaces and the budget."""
+"""DreamerV3's automatic settings. Each follows a fixed rule on the preset, the spaces and the number of steps."""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any
 from offbeat import host
 from offbeat.dreamer.config import DreamerConfig
 from offbeat.dreamer.preprocessing import IMAGE_SIZES
-from offbeat.dreamer.replay import bytes_a_row
+from offbeat.dreamer.replay import bytes_per_step
 from offbeat.dreamer.spec import SIZES, AgentSpec
 from offbeat.envs.images import is_image
 from offbeat.envs.layout import Layout
@@ -56,13 +56,13 @@ IMAGE_PRESETS: dict[str, dict[str, Any]] = {
     "cpu": {"batch_size": 8, "batch_length": 8, "imagine_every": 2, "train_ratio": 24},
     "paper": {"size": "200m", "train_ratio": 256},
 }
-# Novelty fades once it is met, so the explorer looks less far ahead than the task does.
+# Novelty fades once a state is visited, so the explorer looks less far ahead than the task policy does.
 CPU_EXPLORER_GAMMA = 0.99
-LARGEST_REPLAY = {"cpu": 1_000_000, "paper": 5_000_000}
+MAX_REPLAY_SIZE = {"cpu": 1_000_000, "paper": 5_000_000}
 DEFAULT_STEPS = 30_000
 # Compiling takes about as long as it saves on this many updates.
-UPDATES_THAT_REPAY_COMPILING = 2000
-# The replay, its rows in order, their bytes, and the checkpoint's.
+MIN_UPDATES_TO_COMPILE = 2000
+# The replay buffer, its steps in order, their serialised bytes, and the checkpoint's bytes.
 COPIES_WHILE_SAVING = 4
 
 
@@ -74,7 +74,9 @@ def resolve(
         raise InputError(f"envs is {given['envs']}, but the environment comes as {fixed_envs}. Leave envs out.")
     if "image_size" in given and given["image_size"] not in IMAGE_SIZES:
         raise InputError(f"image_size (--image-size) is {given['image_size']}, but must be 16, 32 or 64.")
-    device, explore = given.get("device", DreamerConfig.device), given.get("explore", DreamerConfig.explore)
+
+    device = given.get("device", DreamerConfig.device)
+    explore = given.get("explore", DreamerConfig.explore)
     pretraining_updates = given.get("updates", DreamerConfig.updates)
     preset = given.get("preset", "cpu" if device == "cpu" else "paper")
 
@@ -83,7 +85,7 @@ def resolve(
         **(IMAGE_PRESETS[preset] if any(map(is_image, obs.leaves)) else {}),
         "preset": preset,
         "steps": 0 if pretraining_updates else DEFAULT_STEPS,
-        # At the CPU preset's learning rate, a good policy drifts until it fails. An explorer must stay quick.
+        # At the CPU preset's learning rate, a good policy drifts until it fails. An explorer must keep adapting.
         "anneal": preset == "cpu" and explore != "pure",
         "explorer_gamma": CPU_EXPLORER_GAMMA if preset == "cpu" else given.get("gamma", DreamerConfig.gamma),
         "centre_intrinsic": explore == "bonus",
@@ -95,11 +97,12 @@ def resolve(
         raise InputError("steps (--steps) is 0, so there is nothing to do. Give --steps, or --init and --updates.")
 
     decisions = steps / values.get("action_repeat", DreamerConfig.action_repeat)
-    updates = pretraining_updates + decisions * values["train_ratio"] / (values["batch_size"] * values["batch_length"])
+    steps_per_batch = values["batch_size"] * values["batch_length"]
+    updates = pretraining_updates + decisions * values["train_ratio"] / steps_per_batch
     derived = {
         "categoricals": size.categoricals,
         "classes": size.classes,
-        "compile": updates >= UPDATES_THAT_REPAY_COMPILING,
+        "compile": updates >= MIN_UPDATES_TO_COMPILE,
         "log_every": min(5000, max(100, steps // 100)),
         "eval_every": 0,
         "eval_episodes": 10,
@@ -111,25 +114,35 @@ def resolve(
 
 
 def agent_spec(config: DreamerConfig, obs: Layout, action: Layout) -> AgentSpec:
+    """The agent that these settings give for these spaces."""
     size = replace(SIZES[config.size], categoricals=config.categoricals, classes=config.classes)
     return AgentSpec(obs, action, size, config.image_size, config.action_repeat)
 
 
-def replay_capacity(config: DreamerConfig, spec: AgentSpec, kept_rows: int = 0, steps_done: int = 0) -> int:
-    """Rows for the rest of the run, on top of `kept_rows`, up to the limit. It is refused if that cannot fit."""
-    least, rows = (
-        config.envs * 2 * (config.batch_length + 1),
-        kept_rows + max(0, config.steps - steps_done) // config.action_repeat,
-    )
-    if (config.replay_size or math.inf) < (needed := max(least, config.learning_starts)):
-        raise InputError(f"replay_size is {config.replay_size}, but these settings need at least {needed} rows.")
-    limit = config.replay_size or LARGEST_REPLAY[config.preset]
-    judged, row = config.replay_size or min(limit, rows), bytes_a_row(spec, bool(config.masks))
-    if COPIES_WHILE_SAVING * judged * row > (memory := host.memory_bytes()):
+def replay_capacity(config: DreamerConfig, spec: AgentSpec, stored_steps: int = 0, steps_done: int = 0) -> int:
+    """The replay buffer's capacity: room for `stored_steps` and for the rest of the run, up to the limit.
+
+    Raises InputError if `replay_size` is too small for the settings, or the buffer too large for the memory.
+    """
+    min_capacity = config.envs * 2 * (config.batch_length + 1)
+    min_replay_size = max(min_capacity, config.learning_starts)
+    if config.replay_size and config.replay_size < min_replay_size:
         raise InputError(
-            f"A replay of {judged:,} rows would take {judged * row / 2**30:,.1f} GiB, and {COPIES_WHILE_SAVING} times "
-            f"that while it is saved, but this machine has {memory / 2**30:,.1f} GiB of memory. Give a --replay-size "
-            f"under {math.floor(memory / COPIES_WHILE_SAVING / row):,}."
+            f"replay_size is {config.replay_size}, but these settings need at least {min_replay_size} steps."
         )
-    # Each episode has a row more than it has actions. Room that is never written takes no memory.
-    return max(least, min(limit, 2 * rows + least))
+
+    limit = config.replay_size or MAX_REPLAY_SIZE[config.preset]
+    expected_steps = stored_steps + max(0, config.steps - steps_done) // config.action_repeat
+    _check_memory(config.replay_size or min(limit, expected_steps), bytes_per_step(spec, bool(config.masks)))
+    # An episode has one step more than it has actions, so at most twice as many. Unwritten room takes no memory.
+    return max(min_capacity, min(limit, 2 * expected_steps + min_capacity))
+
+
+def _check_memory(steps: int, step_bytes: int) -> None:
+    memory = host.memory_bytes()
+    if COPIES_WHILE_SAVING * steps * step_bytes > memory:
+        raise InputError(
+            f"A replay buffer of {steps:,} steps would take {steps * step_bytes / 2**30:,.1f} GiB, and "
+            f"{COPIES_WHILE_SAVING} times that while it is saved, but this machine has {memory / 2**30:,.1f} GiB of "
+            f"memory. Give a --replay-size under {math.floor(memory / COPIES_WHILE_SAVING / step_bytes):,}."
+        )

@@ -1,4 +1,4 @@
-"""The layers that every network here is made of."""
+"""The layers that DreamerV3's networks are built from, with the official implementation's initialisation."""
 
 import itertools
 import math
@@ -6,66 +6,127 @@ import math
 import torch
 from torch import Tensor, nn
 
+from offbeat import settings
+from offbeat.dreamer.maths import one_hot, sample_categorical, unimix_softmax
+
 NORM_EPSILON = 1e-4
-_TRUNCATED_TO_UNIT = 1.1368  # a unit normal cut at 2 has the inverse of this as its deviation
+KERNEL_SIZE = 5
+_TRUNCATION_CORRECTION = 1.1368  # 1 / the standard deviation of a unit normal that is truncated at ±2
 
 
-def initial(*shape: int, fan_in: int, scale: float = 1.0) -> nn.Parameter:
-    return nn.Parameter(nn.init.trunc_normal_(torch.empty(shape)) * (scale * _TRUNCATED_TO_UNIT / math.sqrt(fan_in)))
+def init_weight(*shape: int, fan_in: int, scale: float = 1.0) -> nn.Parameter:
+    """A truncated normal weight whose standard deviation is scale / sqrt(fan_in)."""
+    factor = scale * _TRUNCATION_CORRECTION / math.sqrt(fan_in)
+    return nn.Parameter(nn.init.trunc_normal_(torch.empty(shape)) * factor)
 
 
 def linear(inputs: int, outputs: int, scale: float = 1.0, fan_in: int | None = None) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs, device="meta")
-    layer.weight = initial(outputs, inputs, fan_in=fan_in or inputs, scale=scale)
+    """A linear layer with a truncated normal weight and a zero bias."""
+    layer = nn.Linear(inputs, outputs, device="meta")  # which skips torch's initialisation and its random draws
+    layer.weight = init_weight(outputs, inputs, fan_in=fan_in or inputs, scale=scale)
     layer.bias = nn.Parameter(torch.zeros(outputs))
     return layer
 
 
-def activate(x: Tensor, gain: Tensor) -> Tensor:
-    """SiLU(RMSNorm(x)) over the last axis, worked in float32."""
-    wide = x.float()
-    normalised = wide * (wide.square().mean(dim=-1, keepdim=True) + NORM_EPSILON).rsqrt()
+def norm_silu(x: Tensor, gain: Tensor) -> Tensor:
+    """SiLU(RMSNorm(x)) over the last axis, computed in float32."""
+    x32 = x.float()
+    normalised = x32 * (x32.square().mean(dim=-1, keepdim=True) + NORM_EPSILON).rsqrt()
     return nn.functional.silu(normalised * gain).to(x.dtype)
 
 
-class Activation(nn.Module):
+class NormSiLU(nn.Module):
+    """RMSNorm with a learned gain, then SiLU. It follows every hidden layer."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.gain = nn.Parameter(torch.ones(width))
 
     def forward(self, x: Tensor) -> Tensor:
-        return activate(x, self.gain)
+        return norm_silu(x, self.gain)
 
 
-def mlp(inputs: int, width: int, depth: int) -> nn.Sequential:
-    pairs = itertools.pairwise([inputs] + [width] * depth)
-    return nn.Sequential(*(part for pair in pairs for part in (linear(*pair), Activation(width))))
+def mlp(inputs: int, width: int, *, depth: int) -> nn.Sequential:
+    """`depth` hidden layers, with no output layer."""
+    layers = nn.Sequential()
+    for layer_inputs, layer_outputs in itertools.pairwise([inputs] + [width] * depth):
+        layers.append(linear(layer_inputs, layer_outputs))
+        layers.append(NormSiLU(layer_outputs))
+    return layers
 
 
-def head(inputs: int, width: int, depth: int, outputs: int, scale: float = 1.0) -> nn.Sequential:
-    return mlp(inputs, width, depth).append(linear(width, outputs, scale))
+def mlp_head(inputs: int, width: int, outputs: int, *, depth: int, output_scale: float = 1.0) -> nn.Sequential:
+    """`depth` hidden layers, then a linear output layer whose initial weights are multiplied by `output_scale`."""
+    return mlp(inputs, width, depth=depth).append(linear(width, outputs, output_scale))
 
 
 class BlockLinear(nn.Module):
-    """A block-diagonal map from (n, inputs) to (n, blocks, outputs / blocks)."""
+    """A block-diagonal linear layer, from (N, inputs) to (N, blocks, outputs / blocks)."""
 
     def __init__(self, inputs: int, outputs: int, blocks: int, *, fan_in: int | None = None, bias: bool = True) -> None:
         super().__init__()
-        self.weight = initial(blocks, inputs // blocks, outputs // blocks, fan_in=fan_in or inputs)
+        self.weight = init_weight(blocks, inputs // blocks, outputs // blocks, fan_in=fan_in or inputs)
         self.bias = nn.Parameter(torch.zeros(blocks, outputs // blocks)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        y = torch.bmm(x.unflatten(1, self.weight.shape[:2]).transpose(0, 1), self.weight).transpose(0, 1)
+        blocks = x.unflatten(1, self.weight.shape[:2]).transpose(0, 1)
+        y = torch.bmm(blocks, self.weight).transpose(0, 1)
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
 
+def channels_first(images: Tensor) -> Tensor:
+    return images.permute(0, 3, 1, 2)
+
+
+def channels_last(images: Tensor) -> Tensor:
+    return images.permute(0, 2, 3, 1)
+
+
 class Convolution(nn.Module):
-    """5x5 and same-padded, on (n, height, width, channels)."""
+    """A convolution that keeps the height and width of (N, height, width, channels) images."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.weight = initial(outputs, inputs, 5, 5, fan_in=25 * inputs)
+        self.weight = init_weight(outputs, inputs, KERNEL_SIZE, KERNEL_SIZE, fan_in=KERNEL_SIZE**2 * inputs)
         self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.conv2d(x.permute(0, 3, 1, 2), self.weight, self.bias, padding=2).permute(0, 2, 3, 1)
+        return channels_last(nn.functional.conv2d(channels_first(x), self.weight, self.bias, padding=KERNEL_SIZE // 2))
+
+
+class CategoricalLatent(nn.Module):
+    """DreamerV3's stochastic latent: categorical variables, sampled with straight-through gradients.
+
+    One linear layer gives the logits of `categoricals` variables, of `classes` values each. Their probabilities are a
+    float32 softmax, mixed with `unimix` of the uniform distribution.
+    """
+
+    def __init__(self, in_features: int, categoricals: int = 32, classes: int = 32, unimix: float = 0.01) -> None:
+        super().__init__()
+        self.in_features = settings.convert("in_features", in_features, int, {"at least": 1})
+        self.categoricals = settings.convert("categoricals", categoricals, int, {"at least": 1})
+        self.classes = settings.convert("classes", classes, int, {"at least": 1})
+        self.unimix = settings.convert("unimix", unimix, float, {"at least": 0, "at most": 1})
+        self.linear = linear(self.in_features, self.categoricals * self.classes)
+
+    def forward(self, x: Tensor, *, deterministic: bool = False, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return `(sample, probs)`, each (..., categoricals, classes).
+
+        The sample is exactly one-hot, in the compute dtype, and carries the gradient of the probabilities.
+
+        Args:
+            x: (..., in_features) features.
+            deterministic: take each variable's mode.
+            noise: (..., categoricals) uniform numbers to sample with. By default they come from torch's generator.
+        """
+        logits = self.linear(x).unflatten(-1, (self.categoricals, self.classes))
+        probs = unimix_softmax(logits, self.unimix)
+
+        if deterministic:
+            noise = None
+        elif noise is None:
+            noise = torch.rand(probs.shape[:-1], device=probs.device)
+        sample = one_hot(sample_categorical(probs.detach(), noise), self.classes)
+        if probs.requires_grad:
+            sample = sample + (probs - probs.detach())  # straight-through; the brackets keep the sample exact
+        return sample.to(logits.dtype), probs

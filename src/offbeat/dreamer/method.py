@@ -7,8 +7,7 @@ from typing import Any
 from offbeat import settings, storage
 from offbeat.dreamer import defaults
 from offbeat.dreamer.config import DreamerConfig
-from offbeat.dreamer.relabelling import rewarder_of
-from offbeat.dreamer.replay import Rewarder
+from offbeat.dreamer.replay import RewardFunction, wrap_reward_function
 from offbeat.dreamer.report import REPORT
 from offbeat.dreamer.spec import AgentSpec
 from offbeat.envs.masks import MASK_PLACES
@@ -25,6 +24,7 @@ _FIXED_BY_WORLD_MODEL = ("size", "categoricals", "classes", "image_size", "actio
 
 
 def build(request: BuildRequest) -> Setup:
+    """Check a new or resumed run against its environment, and resolve its settings."""
     relabel, folder = request.inputs.get("relabel"), request.resumed
     given = {**request.settings, "relabel": _function_name(relabel)}
     if folder is None:
@@ -51,18 +51,18 @@ def build(request: BuildRequest) -> Setup:
 
     start = None if config.init is None or request.has_checkpoint else _read_start(config.init, spec, source.name)
     has_nothing_to_relabel = request.has_checkpoint and config.steps == 0
-    rewarder = None if has_nothing_to_relabel else _load_rewarder(relabel, config, spec)
+    reward_function = None if has_nothing_to_relabel else _load_reward_function(relabel, config, spec)
 
     def make_trainer(context: RunContext, checkpoint: Checkpoint | None) -> Trainer:
         from offbeat.dreamer.trainer import DreamerTrainer  # only now, so that reports do not wait for torch
 
-        return DreamerTrainer(config, source, spec, start, rewarder, context, checkpoint)
+        return DreamerTrainer(config, source, spec, start, reward_function, context, checkpoint)
 
     return Setup(config, make_trainer, source, {"policy": spec.to_json()})
 
 
 def _function_name(relabel: Any) -> str | None:
-    """How config.json names the function: by its file if it has one."""
+    """The name of the relabelling function in config.json: `path/file.py:name` if it was given that way."""
     if callable(relabel):
         return getattr(relabel, "__name__", type(relabel).__name__)
     reference = settings.convert("relabel", relabel, str | None)
@@ -80,11 +80,13 @@ def _fixed_by_init(given: Mapping[str, Any]) -> dict[str, Any]:
     record = folder.read_config()
     if others or record["kind"] != "dream":
         raise InputError(f"{name} is not a single run of `offbeat dream`, which --init needs for its world model.")
+
     earlier = record["settings"]
     fixed = settings.parse_settings(DreamerConfig, {key: earlier[key] for key in _FIXED_BY_WORLD_MODEL})
     for key, value in fixed.items():
         if given.get(key, value) != value:
             raise InputError(f"{key} is {given[key]}, but {name} has {value}. With --init, leave {key} out.")
+
     collects_new_steps = given.get("steps") or not given.get("updates")
     if earlier["relabel"] and given["relabel"] is None and collects_new_steps:
         raise InputError(
@@ -100,20 +102,20 @@ def _saved_spec(folder: RunFolder) -> AgentSpec:
 
 
 def _check_action_bounds(spec: AgentSpec, env_name: str, *, is_new_world_model: bool) -> None:
-    """A world model that was trained without bounds goes on as it was: bounds would change what it has learned."""
+    """Refuse unbounded actions. A stored world model only gets a notice, since bounds would change what it learned."""
     if (leaf := spec.unbounded_action()) is None:
         return
-    fault = (
+    problem = (
         f"In {env_name}, {leaf.name} is {leaf.space}, but Dreamer needs both bounds, within ±{LARGEST_REAL_BOUND:g}."
     )
     if is_new_world_model:
         raise InputError(
-            f"{fault} It could reach only a small part of that range. Give the action_space the bounds that the task "
+            f"{problem} It could reach only a small part of that range. Give the action_space the bounds that the task "
             "needs, in the simulator or with `gymnasium.wrappers.TransformAction(env, lambda action: action, "
             "Box(low, high, shape))`."
         )
     notify(
-        f"{fault} Where one is missing, this run's actions stay as near as they can to -1 to 1. A new run needs both."
+        f"{problem} Where one is missing, this run's actions stay as near as they can to -1 to 1. A new run needs both."
     )
 
 
@@ -127,7 +129,7 @@ def _read_start(init: str, spec: AgentSpec, env_name: str) -> Tensors:
     return checkpoint.tensors
 
 
-def _load_rewarder(relabel: Any, config: DreamerConfig, spec: AgentSpec) -> Rewarder | None:
+def _load_reward_function(relabel: Any, config: DreamerConfig, spec: AgentSpec) -> RewardFunction | None:
     if config.relabel is None:
         return None
     if not (callable(relabel) or is_file_reference(config.relabel)):
@@ -136,7 +138,7 @@ def _load_rewarder(relabel: Any, config: DreamerConfig, spec: AgentSpec) -> Rewa
             "function itself cannot keep it: give it again, with relabel=."
         )
     function = relabel if callable(relabel) else load_callable(config.relabel)
-    return rewarder_of(function, Path(config.relabel).name, spec)
+    return wrap_reward_function(function, Path(config.relabel).name, spec)
 
 
 METHOD = Method(

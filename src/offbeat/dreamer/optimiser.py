@@ -1,57 +1,80 @@
-"""LaProp with adaptive gradient clipping: Adam's two averages, but normalised first and smoothed second."""
+"""DreamerV3's optimiser: LaProp (Ziyin et al., 2020) with adaptive gradient clipping (Brock et al., 2021)."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-CLIP, LEAST_NORM = 0.3, 1e-3
-MOMENTUM, SQUARES_DECAY, EPSILON = 0.9, 0.999, 1e-20
+BETA1 = 0.9
+BETA2 = 0.999
+EPSILON = 1e-20
+CLIP_RATIO = 0.3
+MIN_PARAMETER_NORM = 1e-3
 
 
 class LaProp(nn.Module):
-    """Its state is its buffers. They are flat and on the device, so a step is a few kernels and no host read."""
+    """Like Adam, but it normalises the gradient g first, and applies momentum second:
+
+    squares    = BETA2 * squares + (1 - BETA2) * g^2
+    momentum   = BETA1 * momentum + (1 - BETA1) * g / (sqrt(squares / (1 - BETA2^t)) + EPSILON)
+    parameter -= learning_rate * momentum / (1 - BETA1^t)
+
+    Its state is in flat buffers on the device, so a step is a few kernels and reads nothing on the host.
+    """
 
     steps: Tensor
     momentum: Tensor
     squares: Tensor
-    factor: Tensor
-    """On the rate, for the caller to set."""
+    learning_rate_factor: Tensor
+    """Multiplies the learning rate. The caller sets it in place, to anneal."""
 
-    def __init__(self, parameters: Iterable[Tensor], rate: float, warmup: int) -> None:
+    def __init__(self, parameters: Iterable[Tensor], learning_rate: float, warmup_steps: int) -> None:
         super().__init__()
-        self._trained = [parameter for parameter in parameters if parameter.requires_grad]
-        self._rate, self._warmup = rate, warmup
-        sizes, device = [parameter.numel() for parameter in self._trained], self._trained[0].device
+        self._learning_rate, self._warmup_steps = learning_rate, warmup_steps
+        self._trainable = [parameter for parameter in parameters if parameter.requires_grad]
+        self._sizes = [parameter.numel() for parameter in self._trainable]
+
+        device = self._trainable[0].device
         self.register_buffer("steps", torch.zeros((), dtype=torch.float32, device=device))
-        self.register_buffer("momentum", torch.zeros(sum(sizes), device=device))
-        self.register_buffer("squares", torch.zeros(sum(sizes), device=device))
-        self.register_buffer("factor", torch.ones((), device=device), persistent=False)
-        self._split = sizes
+        self.register_buffer("momentum", torch.zeros(sum(self._sizes), device=device))
+        self.register_buffer("squares", torch.zeros(sum(self._sizes), device=device))
+        self.register_buffer("learning_rate_factor", torch.ones((), device=device), persistent=False)
 
     def add_parameters(self, parameters: Iterable[Tensor]) -> None:
-        """After the others, and as if their gradients had been 0 so far."""
+        """Train these parameters too, as if their gradients had been 0 so far."""
         added = list(parameters)
         sizes = [parameter.numel() for parameter in added]
-        self._trained += added
-        self._split += sizes
+        self._trainable += added
+        self._sizes += sizes
         self.momentum = nn.functional.pad(self.momentum, (0, sum(sizes)))
         self.squares = nn.functional.pad(self.squares, (0, sum(sizes)))
 
-    def gradients_of(self, loss: Tensor) -> tuple[Tensor, ...]:
-        return torch.autograd.grad(loss, self._trained, materialize_grads=True)
+    def compute_gradients(self, loss: Tensor) -> tuple[Tensor, ...]:
+        """The gradient for each parameter, which is 0 for those that the loss does not depend on."""
+        return torch.autograd.grad(loss, self._trainable, materialize_grads=True)
 
     @torch.no_grad()
-    def step(self, gradients: tuple[Tensor, ...]) -> Tensor:
-        """Returns the gradient's norm before clipping. Each tensor is clipped alone, against its own size."""
-        norms, sizes = (torch.stack(torch._foreach_norm(tensors)) for tensors in (gradients, self._trained))
-        excess = (norms / (CLIP * sizes.clamp(min=LEAST_NORM))).clamp(min=1)
-        flat = torch.cat([gradient.flatten() for gradient in torch._foreach_div(gradients, excess.unbind())])
-        rate = self._rate * self.factor * ((self.steps / self._warmup).clamp(max=1) if self._warmup else 1)
+    def step(self, gradients: Sequence[Tensor]) -> Tensor:
+        """Update the parameters, and return the gradient's global norm before clipping."""
+        gradient, gradient_norm = self._clip_and_flatten(gradients)
+        warmup_factor = (self.steps / self._warmup_steps).clamp(max=1) if self._warmup_steps else 1
+        learning_rate = self._learning_rate * self.learning_rate_factor * warmup_factor
+
         self.steps += 1
-        self.squares.lerp_(flat.square(), 1 - SQUARES_DECAY)
-        flat /= (self.squares / (1 - SQUARES_DECAY**self.steps)).sqrt_().add_(EPSILON)
-        self.momentum.lerp_(flat, 1 - MOMENTUM)
-        moves = (self.momentum * (rate / (1 - MOMENTUM**self.steps))).split(self._split)
-        torch._foreach_sub_(self._trained, [move.view_as(own) for move, own in zip(moves, self._trained, strict=True)])
-        return norms.norm()
+        self.squares.lerp_(gradient.square(), 1 - BETA2)
+        gradient /= (self.squares / (1 - BETA2**self.steps)).sqrt_().add_(EPSILON)
+        self.momentum.lerp_(gradient, 1 - BETA1)
+
+        flat_updates = (self.momentum * (learning_rate / (1 - BETA1**self.steps))).split(self._sizes)
+        updates = [update.view_as(parameter) for update, parameter in zip(flat_updates, self._trainable, strict=True)]
+        torch._foreach_sub_(self._trainable, updates)
+        return gradient_norm
+
+    def _clip_and_flatten(self, gradients: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Clip each gradient's norm to `CLIP_RATIO` of its parameter's. Also returns the global norm before that."""
+        gradient_norms = torch.stack(torch._foreach_norm(list(gradients)))
+        parameter_norms = torch.stack(torch._foreach_norm(self._trainable))
+        max_norms = CLIP_RATIO * parameter_norms.clamp(min=MIN_PARAMETER_NORM)
+        divisors = (gradient_norms / max_norms).clamp(min=1)
+        clipped = torch._foreach_div(list(gradients), divisors.unbind())
+        return torch.cat([gradient.flatten() for gradient in clipped]), gradient_norms.norm()

@@ -1,82 +1,181 @@
-"""Observations as the world model takes them: one vector, some choices, and one stack of images."""
+"""From an environment's observations and rewards to the world model's inputs.
+
+DreamerV3 needs no running normaliser, since symlog suits most numbers as they are. But symlog keeps tiny numbers
+tiny, and flattens those that are huge or far from 0. Only such numbers are shifted and scaled here.
+"""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from offbeat.dreamer.scaling import Scaling
 from offbeat.envs.images import image_shape, is_channel_first, is_image
 from offbeat.envs.layout import Layout, Leaves
 from offbeat.policies.preprocessing import ImageField
+from offbeat.storage import Tensors
 
 IMAGE_SIZES = (16, 32, 64)
 
+# In symlog units, a range must be at least this wide, and this times the square of its distance from 0.
+_MIN_SYMLOG_WIDTH = 0.05
+_MAX_UNSCALED_MAGNITUDE = 100.0
+# A scaled entry is fitted again once its range is this many times what it was.
+_MAX_RANGE_GROWTH = 4.0
+# Smaller rewards are lost between two-hot bins, and the returns of larger ones overflow the bins. A small cost per
+# step, before any goal is reached, is within this range.
+_MIN_UNSCALED_REWARD = 1e-3
+_MAX_UNSCALED_REWARD = 1e6
+_MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
-class Sensed(NamedTuple):
-    """Each has the observations' leading axes. What a space lacks has a last axis of 0."""
+
+@dataclass(frozen=True, eq=False)
+class ObsScaling:
+    """The change of units `(x - centre) / radius`, in float64, for each entry of an observation's vector part."""
+
+    centre: np.ndarray
+    radius: np.ndarray
+
+    @staticmethod
+    def identity(width: int) -> "ObsScaling":
+        return ObsScaling(np.zeros(width), np.ones(width))
+
+    @property
+    def is_scaled(self) -> np.ndarray:
+        return (self.centre != 0) | (self.radius != 1)
+
+    def apply(self, vectors: np.ndarray) -> np.ndarray:
+        """Scale, and only then round to float32, which may have too few digits for the original numbers."""
+        scaled = (vectors - self.centre) / self.radius
+        return scaled.clip(-_MAX_FLOAT32, _MAX_FLOAT32).astype(np.float32)
+
+    def invert(self, scaled: np.ndarray) -> np.ndarray:
+        return scaled * self.radius + self.centre
+
+    def refit(self, low: np.ndarray, high: np.ndarray, *, is_untrained: bool) -> "ObsScaling":
+        """A scaling for entries that range from `low` to `high`. Those that symlog would flatten go to [-1, 1].
+
+        A change of units undoes what has been learned about an entry. So once the networks are trained, its scaling
+        changes only if they cannot resolve it, or if its range has outgrown the scaling.
+        """
+        centre = low / 2 + high / 2
+        radius = high / 2 - low / 2
+        is_constant = radius == 0
+        suits_symlog = np.where(
+            is_constant,
+            np.abs(centre) <= _MAX_UNSCALED_MAGNITUDE,
+            ~_is_narrow_in_symlog(low, high) & (radius <= _MAX_UNSCALED_MAGNITUDE),
+        )
+        new_centre = np.where(suits_symlog, 0, centre)
+        new_radius = np.where(suits_symlog | is_constant, 1, radius)
+
+        is_unresolved = _is_narrow_in_symlog(self.apply(low), self.apply(high)) & ~is_constant
+        is_outgrown = self.is_scaled & (radius > _MAX_RANGE_GROWTH * self.radius)
+        changes = is_untrained | is_unresolved | is_outgrown
+        return ObsScaling(np.where(changes, new_centre, self.centre), np.where(changes, new_radius, self.radius))
+
+    def to_tensors(self) -> Tensors:
+        """The arrays to save, of which the identity has none."""
+        return {"scaling.centre": self.centre, "scaling.radius": self.radius} if self.is_scaled.any() else {}
+
+    @staticmethod
+    def from_tensors(saved: Tensors, width: int) -> "ObsScaling":
+        if not any(name.startswith("scaling.") for name in saved):
+            return ObsScaling.identity(width)
+        return ObsScaling(saved["scaling.centre"].reshape(width), saved["scaling.radius"].reshape(width))
+
+
+def _is_narrow_in_symlog(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    low = np.sign(low) * np.log1p(np.abs(low))
+    high = np.sign(high) * np.log1p(np.abs(high))
+    return high - low < _MIN_SYMLOG_WIDTH * np.maximum(1, np.square((low + high) / 2))
+
+
+def refit_reward_unit(unit: float, max_abs_reward: float) -> float:
+    """The number to divide rewards by. The current `unit` is kept for as long as it suits the largest reward."""
+    if max_abs_reward == 0 or _MIN_UNSCALED_REWARD <= max_abs_reward / unit <= _MAX_UNSCALED_REWARD:
+        return unit
+    return 1.0 if _MIN_UNSCALED_REWARD <= max_abs_reward <= _MAX_UNSCALED_REWARD else max_abs_reward
+
+
+class ObsArrays(NamedTuple):
+    """N observations as the world model reads them. A part that the space lacks has a last axis of size 0."""
 
     vector: np.ndarray
-    choices: np.ndarray
+    """(N, vector_width): all real numbers but the images', scaled."""
+    discrete: np.ndarray
+    """(N, discrete dimensions): class indices, from 0."""
     image: np.ndarray
-    """(..., side, side, channels) bytes."""
+    """(N, resolution, resolution, channels): all images' bytes, stacked along the channels."""
 
 
 class ObsPreprocessor:
-    def __init__(self, layout: Layout, largest_side: int) -> None:
+    """Converts a space's observations to the form that the replay buffer stores, and from that to `ObsArrays`."""
+
+    def __init__(self, layout: Layout, max_resolution: int) -> None:
         self.layout = layout
-        self.images = [index for index, leaf in enumerate(layout.leaves) if is_image(leaf)]
-        self._vectors = [i for i, leaf in enumerate(layout.leaves) if leaf.is_continuous and i not in self.images]
-        self._choices = [index for index, leaf in enumerate(layout.leaves) if not leaf.is_continuous]
-        shapes = [image_shape(layout.leaves[index]) for index in self.images]
-        longest = max((max(shape[:2]) for shape in shapes), default=0)
-        self.side = min([largest_side, *(side for side in IMAGE_SIZES if side >= longest)]) if shapes else 0
-        self._pictures = {
-            index: ImageField(layout.leaves[index], (self.side, self.side, shape[2]))
-            for index, shape in zip(self.images, shapes, strict=True)
+        leaves = dict(enumerate(layout.leaves))
+        image_shapes = {i: image_shape(leaf) for i, leaf in leaves.items() if is_image(leaf)}
+        self._vector_indices = [i for i, leaf in leaves.items() if leaf.is_continuous and i not in image_shapes]
+        self._discrete_indices = [i for i, leaf in leaves.items() if not leaf.is_continuous]
+        self.vector_width = sum(math.prod(leaves[i].shape) for i in self._vector_indices)
+        self.discrete_sizes: list[int] = layout.choice_sizes.tolist()
+
+        self.has_images = bool(image_shapes)
+        self.channels = sum(shape[2] for shape in image_shapes.values())
+        self.resolution = 0
+        if self.has_images:
+            longest_side = max(max(shape[:2]) for shape in image_shapes.values())
+            self.resolution = min([max_resolution, *(side for side in IMAGE_SIZES if side >= longest_side)])
+        self._image_fields = {
+            i: ImageField(leaves[i], (self.resolution, self.resolution, shape[2])) for i, shape in image_shapes.items()
         }
-        self.channels = sum(shape[2] for shape in shapes)
-        self.vector_width = sum(math.prod(layout.leaves[index].shape) for index in self._vectors)
-        self.choice_sizes: list[int] = layout.choice_sizes.tolist()
 
     def vector_names(self) -> list[str]:
-        leaves = [self.layout.leaves[index] for index in self._vectors]
-        return [f"{leaf.name}{list(at) or ''}" for leaf in leaves for at in np.ndindex(leaf.shape)]
+        """A name for each entry of the vector part, such as `observation['gauge'][1]`."""
+        leaves = [self.layout.leaves[i] for i in self._vector_indices]
+        return [f"{leaf.name}{list(index) or ''}" for leaf in leaves for index in np.ndindex(leaf.shape)]
 
-    def shrink(self, obs: Leaves) -> Leaves:
-        """New arrays for n observations, with images as the replay keeps them: (n, side, side, channels) bytes."""
-        return [
-            np.array(self._pictures[index].shrunk(values), order="C")
-            if index in self.images
-            else values.astype(leaf.dtype)
-            for index, (values, leaf) in enumerate(zip(obs, self.layout.leaves, strict=True))
-        ]
+    def to_stored(self, obs: Leaves) -> Leaves:
+        """Copy N observations, with each image resized to (N, resolution, resolution, channels) bytes."""
+        stored = []
+        for i, (values, leaf) in enumerate(zip(obs, self.layout.leaves, strict=True)):
+            if i in self._image_fields:
+                stored.append(np.array(self._image_fields[i].shrunk(values), order="C"))
+            else:
+                stored.append(values.astype(leaf.dtype))
+        return stored
 
-    def unshrink(self, kept: Leaves) -> Leaves:
-        """With images back in their own channel order and range, though still at the smaller size."""
-        obs = list(kept)
-        for index in self.images:
-            leaf, pixels = self.layout.leaves[index], kept[index]
-            pixels = (
-                pixels[..., 0] if len(leaf.shape) == 2 else np.moveaxis(pixels, 3, 1 if is_channel_first(leaf) else 3)
-            )
-            obs[index] = (pixels * (leaf.space.high.max() / 255)).astype(leaf.dtype)
+    def from_stored(self, stored: Leaves) -> Leaves:
+        """Give stored images back their space's axis order and range, though not their original size."""
+        obs = list(stored)
+        for i in self._image_fields:
+            leaf, pixels = self.layout.leaves[i], stored[i]
+            if len(leaf.shape) == 2:
+                pixels = pixels[..., 0]
+            elif is_channel_first(leaf):
+                pixels = np.moveaxis(pixels, 3, 1)
+            obs[i] = (pixels * (leaf.space.high.max() / 255)).astype(leaf.dtype)
         return obs
 
-    def extremes(self, kept: Leaves) -> np.ndarray:
-        """(2, vector_width): each column's lowest and highest value over n observations."""
-        parts = [np.array([kept[index].min(axis=0), kept[index].max(axis=0)]).reshape(2, -1) for index in self._vectors]
-        return np.concatenate([np.empty((2, 0)), *parts], axis=1)
+    def vector_range(self, stored: Leaves) -> np.ndarray:
+        """(2, vector_width): the minimum and maximum of each entry of the vector part, over N stored observations."""
+        ranges = [np.array([stored[i].min(axis=0), stored[i].max(axis=0)]).reshape(2, -1) for i in self._vector_indices]
+        return _concatenate(ranges, (2,), np.float64)
 
-    def sense(self, kept: Leaves, leading: tuple[int, ...], scaling: Scaling) -> Sensed:
-        """`kept` has been through `shrink`."""
-
-        def joined(parts: list[np.ndarray], dtype: type, *shape: int) -> np.ndarray:
-            return np.concatenate([np.empty((*leading, *shape, 0), dtype), *parts], axis=-1, dtype=dtype)
-
-        choices = [kept[index].reshape(*leading, -1) - self.layout.leaves[index].starts for index in self._choices]
-        return Sensed(
-            scaling.apply(joined([kept[index].reshape(*leading, -1) for index in self._vectors], np.float64)),
-            joined([part.astype(np.int64) for part in choices], np.int64),
-            joined([kept[index] for index in self.images], np.uint8, self.side, self.side),
+    def model_inputs(self, stored: Leaves, scaling: ObsScaling) -> ObsArrays:
+        """Gather N stored observations into new arrays for the encoder."""
+        count = len(stored[0])
+        vectors = [stored[i].reshape(count, -1) for i in self._vector_indices]
+        classes = [stored[i].reshape(count, -1) - self.layout.leaves[i].starts for i in self._discrete_indices]
+        images = [stored[i] for i in self._image_fields]
+        return ObsArrays(
+            vector=scaling.apply(_concatenate(vectors, (count,), np.float64)),
+            discrete=_concatenate([part.astype(np.int64) for part in classes], (count,), np.int64),
+            image=_concatenate(images, (count, self.resolution, self.resolution), np.uint8),
         )
+
+
+def _concatenate(parts: list[np.ndarray], leading_shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    """Concatenate along the last axis, which has size 0 if there are no parts."""
+    return np.concatenate([np.empty((*leading_shape, 0), dtype), *parts], axis=-1, dtype=dtype)

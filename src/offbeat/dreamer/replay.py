@@ -1,182 +1,273 @@
-"""Sequence replay: a ring of rows for each environment, with the latent state stored beside each.
+"""DreamerV3's replay buffer: a ring of steps for each environment, from which sequences are sampled.
 
-Row t holds an observation, the reward and flags of arriving at it, the action chosen after it, and the
-state (h, z) that it led to. An episode of N transitions is N + 1 rows: its last has no action.
-Once the environment has given an action mask, each row also holds the one that its action was chosen under.
-That is all false where it is unknown: in an episode's last row, and in those from before the first mask.
+Step t holds an observation, the reward and flags for arriving at it, the model state (h, z) after it, and the action
+taken from it. An episode of N transitions is N + 1 steps, of which the last has no action.
+
+Once the environment has given an action mask, each step also holds its action's mask. That is all false where it is
+unknown: at an episode's last step, and at the steps from before the first mask.
 """
 
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from offbeat.dreamer.spec import AgentSpec
 from offbeat.envs.layout import Leaves
+from offbeat.errors import RewardError, notify
 from offbeat.storage import Tensors
 
-Rewarder = Callable[[Leaves, np.ndarray, Leaves], np.ndarray]
-"""From stored observations, raw actions and next observations to rewards."""
+RewardFunction = Callable[[Leaves, np.ndarray, Leaves], np.ndarray]
+"""Computes a batch of rewards from stored observations, raw actions and stored next observations."""
 
-_ROWS_A_CALL = 4096
-# The frontier is sought among this many rows, so that an update costs the same in a replay of any size.
-_CANDIDATES, _NOVELTY_POWER = 4096, 4
+_RELABEL_BATCH_SIZE = 4096
+# Frontier sequences are chosen among this many, so that sampling costs the same in a buffer of any size.
+_FRONTIER_CANDIDATES = 4096
+_NOVELTY_EXPONENT = 4
+# `recent_segment` searches this many times its maximum length.
+_SEGMENT_SEARCH_FACTOR = 50
 
 
-class Place(NamedTuple):
-    """Indices into the rings, each (rows, windows)."""
+class ReplayIndices(NamedTuple):
+    """Where sampled steps are stored. Both are (steps, sequences)."""
 
-    stream: np.ndarray
+    env: np.ndarray
     slot: np.ndarray
 
 
-def blank_rows(spec: AgentSpec, *leading: int) -> Tensors:
-    obs = spec.preprocessor.shrink(spec.obs.zeros(0))
+def zero_steps(spec: AgentSpec, *shape: int) -> Tensors:
+    """An array of zeros for each field of a step, with these leading axes."""
+    obs = spec.preprocessor.to_stored(spec.obs.zeros(0))
     return {
-        **{f"obs.{index}": np.zeros((*leading, *leaf.shape[1:]), leaf.dtype) for index, leaf in enumerate(obs)},
-        "reward": np.zeros(leading, np.float32),
-        **{flag: np.zeros(leading, bool) for flag in ("first", "last", "terminal")},
-        "action": np.zeros((*leading, spec.raw_action_width), np.float32),
-        "novelty": np.zeros(leading, np.float32),
-        "h": np.zeros((*leading, spec.size.recurrent), np.float32),
-        "z": np.zeros((*leading, spec.size.categoricals), np.uint8),
+        **{f"obs.{i}": np.zeros((*shape, *leaf.shape[1:]), leaf.dtype) for i, leaf in enumerate(obs)},
+        "reward": np.zeros(shape, np.float32),
+        "first": np.zeros(shape, bool),
+        "last": np.zeros(shape, bool),
+        "terminal": np.zeros(shape, bool),
+        "action": np.zeros((*shape, spec.raw_action_width), np.float32),
+        "novelty": np.zeros(shape, np.float32),  # the ensemble's disagreement, when the step was last replayed
+        "h": np.zeros((*shape, spec.size.recurrent), np.float32),
+        "z": np.zeros((*shape, spec.size.categoricals), np.uint8),
     }
 
 
-def bytes_a_row(spec: AgentSpec, has_masks: bool) -> int:
-    return sum(values.nbytes for values in blank_rows(spec, 1).values()) + (spec.action.options if has_masks else 0)
+def bytes_per_step(spec: AgentSpec, has_masks: bool) -> int:
+    mask_bytes = spec.action.options if has_masks else 0
+    return sum(values.nbytes for values in zero_steps(spec, 1).values()) + mask_bytes
 
 
-def obs_of(rows: Mapping[str, np.ndarray]) -> Leaves:
-    return [values for name, values in rows.items() if name.startswith("obs.")]
+def obs_leaves(steps: Mapping[str, np.ndarray]) -> Leaves:
+    """The observation's arrays among the fields of some steps."""
+    return [values for name, values in steps.items() if name.startswith("obs.")]
 
 
 class ReplayBuffer:
-    """Windows have `length` rows to learn from, after one that only supplies the state and the action before."""
+    """Stores steps, and samples sequences of `batch_length` steps after one that supplies the initial state and action.
 
-    def __init__(self, spec: AgentSpec, streams: int, capacity: int, length: int) -> None:
-        self.window, self._ring = length + 1, math.ceil(capacity / streams)
-        self._spec, self._rows = spec, blank_rows(spec, streams, self._ring)
-        self.added = np.zeros(streams, np.int64)
-        self._fresh = np.zeros(streams, np.int64)
-        """In each stream, where the rows that no update has seen begin."""
+    A step's position is the number of steps that its environment added before it. Its slot is that modulo the
+    ring's size.
+    """
+
+    def __init__(self, spec: AgentSpec, envs: int, capacity: int, batch_length: int) -> None:
+        self.sequence_length = batch_length + 1
+        self.steps_added = np.zeros(envs, np.int64)
+        self._spec, self._envs = spec, envs
+        self._ring_size = math.ceil(capacity / envs)
+        self._rings = zero_steps(spec, envs, self._ring_size)
+        self._queue_starts = np.zeros(envs, np.int64)
+        """The paper's online queue: in each environment, the position from which no step has been replayed."""
 
     def __len__(self) -> int:
-        return int((self.added - self._oldest).sum())
+        return int(self._lengths.sum())
 
     @property
     def can_sample(self) -> bool:
-        return bool((self.added - self._oldest).max() >= self.window)
+        return bool(self._lengths.max() >= self.sequence_length)
 
     @property
-    def largest_reward(self) -> float:
-        """By absolute value."""
-        return float(np.abs(self._rows["reward"]).max())
+    def max_abs_reward(self) -> float:
+        return float(np.abs(self._rings["reward"]).max())
 
     @property
     def has_masks(self) -> bool:
-        return "mask" in self._rows
+        return "mask" in self._rings
 
     @property
     def _oldest(self) -> np.ndarray:
-        return np.maximum(0, self.added - self._ring)
+        """The position of each environment's oldest stored step."""
+        return np.maximum(0, self.steps_added - self._ring_size)
 
-    def start_keeping_masks(self) -> None:
+    @property
+    def _lengths(self) -> np.ndarray:
+        return self.steps_added - self._oldest
+
+    def enable_masks(self) -> None:
+        """Store action masks from now on."""
         if not self.has_masks:
-            self._rows["mask"] = np.zeros((len(self.added), self._ring, self._spec.action.options), bool)
+            self._rings["mask"] = np.zeros((self._envs, self._ring_size, self._spec.action.options), bool)
 
-    def extremes(self) -> np.ndarray:
-        """(2, columns): the lowest and highest value that is kept of each of the observation's real numbers."""
-        by_stream = [
-            self._spec.preprocessor.extremes([ring[stream, :added] for ring in obs_of(self._rows)])
-            for stream, added in enumerate(self.added)
+    def vector_range(self) -> tuple[np.ndarray, np.ndarray]:
+        """The minimum and maximum stored value of each entry of the observation's vector part."""
+        ranges = [
+            self._spec.preprocessor.vector_range([ring[env, :added] for ring in obs_leaves(self._rings)])
+            for env, added in enumerate(self.steps_added)
             if added
         ]
-        return np.array([np.min(by_stream, axis=(0, 1)), np.max(by_stream, axis=(0, 1))])
+        return np.min(ranges, axis=(0, 1)), np.max(ranges, axis=(0, 1))
 
-    def add(self, streams: np.ndarray, obs: Leaves, **fields: np.ndarray | bool) -> None:
-        """A row for each of these streams. What is not given is 0."""
-        given = {f"obs.{index}": values for index, values in enumerate(obs)} | fields
-        for name, ring in self._rows.items():
-            ring[streams, self.added[streams] % self._ring] = given.get(name, 0)
-        self.added[streams] += 1
+    def add(self, envs: np.ndarray, obs: Leaves, **fields: np.ndarray | bool) -> None:
+        """Append one step for each of these environments. A field that is not given is 0."""
+        step = {f"obs.{i}": values for i, values in enumerate(obs)} | fields
+        slots = self.steps_added[envs] % self._ring_size
+        for name, ring in self._rings.items():
+            ring[envs, slots] = step.get(name, 0)
+        self.steps_added[envs] += 1
 
-    def sample(self, windows: int, rng: np.random.Generator, at_frontier: int = 0) -> tuple[Place, Tensors]:
-        """Copies, (window, windows, ...). Rows that no update has seen come first, and the rest are uniform.
+    def sample(
+        self, batch_size: int, rng: np.random.Generator, frontier_sequences: int = 0
+    ) -> tuple[ReplayIndices, Tensors]:
+        """Copy (sequence_length, batch_size) steps: sequences from the online queue first, and then uniform ones.
 
-        But the last `at_frontier` end at novel rows. Those are a handful among thousands, and otherwise neither
-        the model nor the explorer would meet them often enough to go on from there. A window's last row is one
-        that dreams begin at.
+        The last `frontier_sequences` are drawn by the novelty of their last step, from which imagined rollouts start.
+        Novel steps are a handful among thousands, so uniform sampling would seldom let the explorer go on from them.
         """
-        counts = np.maximum(0, self.added - self._oldest - self.window + 1)
-        draws = rng.integers(counts.sum(), size=windows + _CANDIDATES * bool(at_frontier))
-        streams = np.searchsorted(counts.cumsum(), draws, side="right")
-        starts = self._oldest[streams] + draws - (counts.cumsum() - counts)[streams]
-        if at_frontier:
-            ends = (starts[windows:] + self.window - 1) % self._ring
-            odds = self._rows["novelty"][streams[windows:], ends].astype(np.float64) ** _NOVELTY_POWER + 1e-300
-            chosen = windows + rng.choice(_CANDIDATES, at_frontier, p=odds / odds.sum())
-            streams, starts = (np.concatenate([own[: windows - at_frontier], own[chosen]]) for own in (streams, starts))
-        self._fresh = np.maximum(self._fresh, self._oldest)
-        for index in range(windows):
-            stream = (self.added - self._fresh).argmax()
-            if self.added[stream] - self._fresh[stream] < self.window:
-                break
-            streams[index], starts[index] = stream, self._fresh[stream]
-            self._fresh[stream] += self.window - 1
-        return self._read(streams, starts, self.window)
+        candidates = _FRONTIER_CANDIDATES if frontier_sequences else 0
+        envs, starts = self._sample_uniformly(batch_size + candidates, rng)
+        if frontier_sequences:
+            frontier = self._sample_by_novelty(envs[batch_size:], starts[batch_size:], frontier_sequences, rng)
+            chosen = np.concatenate([np.arange(batch_size - frontier_sequences), batch_size + frontier])
+            envs, starts = envs[chosen], starts[chosen]
+        self._fill_from_online_queue(envs, starts)
+        return self._read(envs, starts, self.sequence_length)
 
-    def latest_stretch(self, most_rows: int) -> Tensors:
-        """(rows, 1, ...): the longest stretch within one episode among the first stream's recent rows."""
-        first = max(self._oldest[0], self.added[0] - 50 * most_rows)
-        flags = self._rows["first"][0, np.arange(first, self.added[0]) % self._ring]
-        cuts = np.unique([0, *np.flatnonzero(flags), len(flags)])
-        lengths = np.minimum(np.diff(cuts), most_rows)
-        best = len(lengths) - 1 - lengths[::-1].argmax()
-        return self._read(np.array([0]), np.array([first + cuts[best]]), lengths[best])[1]
+    def write_back(self, indices: ReplayIndices, fields: Tensors) -> None:
+        """Overwrite these fields, such as the model states, in all but the first step of each sampled sequence."""
+        for name, values in fields.items():
+            self._rings[name][indices.env[1:], indices.slot[1:]] = values
 
-    def store(self, place: Place, fresh: Tensors) -> None:
-        """The newest beliefs about a sample's rows, less the first."""
-        for name, values in fresh.items():
-            self._rows[name][place.stream[1:], place.slot[1:]] = values
+    def recent_segment(self, max_length: int) -> Tensors:
+        """(steps, 1): the longest segment of one episode among the first environment's recent steps."""
+        end = self.steps_added[0]
+        begin = max(self._oldest[0], end - _SEGMENT_SEARCH_FACTOR * max_length)
+        is_first = self._rings["first"][0, np.arange(begin, end) % self._ring_size]
+        boundaries = np.unique([0, *np.flatnonzero(is_first), len(is_first)])
+        lengths = np.minimum(np.diff(boundaries), max_length)
+        longest = np.flatnonzero(lengths == lengths.max())[-1]
+        _, segment = self._read(np.array([0]), np.array([begin + boundaries[longest]]), lengths[longest])
+        return segment
 
-    def relabel(self, rewarder: Rewarder) -> None:
-        """New rewards for every row. One that no transition led to gets 0."""
-        spans = [np.arange(*ends) for ends in zip(self._oldest, self.added, strict=True)]
-        streams, rows = np.repeat(np.arange(len(spans)), list(map(len, spans))), np.concatenate(spans)
-        self._rows["reward"][streams, rows % self._ring] = 0
-        is_arrival = (rows > self._oldest[streams]) & ~self._rows["first"][streams, rows % self._ring]
-        streams, rows = streams[is_arrival], rows[is_arrival]
-        for first in range(0, len(rows), _ROWS_A_CALL):
-            part = slice(first, first + _ROWS_A_CALL)
-            place, pairs = self._read(streams[part], rows[part] - 1, 2)
-            before, after = ([leaf[at] for leaf in obs_of(pairs)] for at in (0, 1))
-            self._rows["reward"][place.stream[1], place.slot[1]] = rewarder(before, pairs["action"][0], after)
+    def relabel(self, reward_function: RewardFunction) -> None:
+        """Replace every reward. A step that no stored transition leads to gets 0."""
+        envs, positions = self._all_positions()
+        slots = positions % self._ring_size
+        self._rings["reward"][envs, slots] = 0
 
-    def tensors(self) -> Tensors:
-        """Each stream's rows, oldest first, end to end."""
-        lengths = self.added - self._oldest
-        slots = np.concatenate([np.arange(*ends) for ends in zip(self._oldest, self.added, strict=True)]) % self._ring
-        streams = np.repeat(np.arange(len(lengths)), lengths)
-        rows = {name: ring[streams, slots] for name, ring in self._rows.items()}
-        return rows | {"lengths": lengths, "unseen": self.added - np.maximum(self._fresh, self._oldest)}
+        has_predecessor = (positions > self._oldest[envs]) & ~self._rings["first"][envs, slots]
+        envs, positions = envs[has_predecessor], positions[has_predecessor]
+        for begin in range(0, len(positions), _RELABEL_BATCH_SIZE):
+            part = slice(begin, begin + _RELABEL_BATCH_SIZE)
+            indices, pairs = self._read(envs[part], positions[part] - 1, length=2)
+            obs = [leaf[0] for leaf in obs_leaves(pairs)]
+            next_obs = [leaf[1] for leaf in obs_leaves(pairs)]
+            self._rings["reward"][indices.env[1], indices.slot[1]] = reward_function(obs, pairs["action"][0], next_obs)
 
-    def restore(self, saved: Tensors) -> None:
-        """Into an empty replay, which may have another capacity or number of streams."""
+    def state_dict(self) -> Tensors:
+        """Every environment's steps, oldest first and end to end, with their number and how many are still queued."""
+        envs, positions = self._all_positions()
+        slots = positions % self._ring_size
+        steps = {name: ring[envs, slots] for name, ring in self._rings.items()}
+        queued = self.steps_added - np.maximum(self._queue_starts, self._oldest)
+        return steps | {"lengths": self._lengths, "unseen": queued}
+
+    def load_state_dict(self, saved: Tensors) -> None:
+        """Fill an empty buffer, whose capacity and number of environments may differ from the saved one's."""
+        lengths = np.minimum(saved["lengths"], self._ring_size)
         ends = saved["lengths"].cumsum()
-        for old, (length, end) in enumerate(zip(np.minimum(saved["lengths"], self._ring), ends, strict=True)):
-            stream = old % len(self.added)
-            slots = (self.added[stream] + np.arange(length)) % self._ring
-            for name, ring in self._rows.items():
-                ring[stream, slots] = saved[name][end - length : end]
-            if self.added[stream]:  # it now follows another stream
-                self._rows["first"][stream, slots[:1]] = True
-            self.added[stream] += length
-            self._fresh[stream] = self.added[stream] - saved["unseen"][old]
+        for saved_env, (length, end) in enumerate(zip(lengths, ends, strict=True)):
+            env = saved_env % self._envs
+            slots = (self.steps_added[env] + np.arange(length)) % self._ring_size
+            for name, ring in self._rings.items():
+                ring[env, slots] = saved[name][end - length : end]
+            if self.steps_added[env]:  # these steps now follow another environment's
+                self._rings["first"][env, slots[:1]] = True
+            self.steps_added[env] += length
+            self._queue_starts[env] = self.steps_added[env] - saved["unseen"][saved_env]
 
-    def _read(self, streams: np.ndarray, starts: np.ndarray, rows: int) -> tuple[Place, Tensors]:
-        place = Place(*np.broadcast_arrays(streams, (starts + np.arange(rows)[:, None]) % self._ring))
-        taken = {name: ring[place] for name, ring in self._rows.items()}
-        taken["last"][:-1] |= taken["first"][1:]  # an episode that was cut off by stopping the run
-        return place, taken
+    def _sample_uniformly(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """The environments and start positions of `count` sequences, uniform over all that are stored."""
+        sequences_per_env = np.maximum(0, self._lengths - self.sequence_length + 1)
+        ends = sequences_per_env.cumsum()
+        draws = rng.integers(ends[-1], size=count)
+        envs = np.searchsorted(ends, draws, side="right")
+        offsets = draws - (ends - sequences_per_env)[envs]
+        return envs, self._oldest[envs] + offsets
+
+    def _sample_by_novelty(
+        self, envs: np.ndarray, starts: np.ndarray, count: int, rng: np.random.Generator
+    ) -> np.ndarray:
+        """The indices of `count` of these sequences, in proportion to a power of their last steps' novelty."""
+        last_slots = (starts + self.sequence_length - 1) % self._ring_size
+        novelty = self._rings["novelty"][envs, last_slots].astype(np.float64)
+        priorities = novelty**_NOVELTY_EXPONENT + 1e-300  # uniform while every novelty is 0
+        return rng.choice(len(envs), count, p=priorities / priorities.sum())
+
+    def _fill_from_online_queue(self, envs: np.ndarray, starts: np.ndarray) -> None:
+        """Replace the first sampled sequences, in place, with as many as there are that were never replayed."""
+        self._queue_starts = np.maximum(self._queue_starts, self._oldest)
+        for i in range(len(envs)):
+            queued = self.steps_added - self._queue_starts
+            env = queued.argmax()
+            if queued[env] < self.sequence_length:
+                break
+            envs[i], starts[i] = env, self._queue_starts[env]
+            self._queue_starts[env] += self.sequence_length - 1  # its last step is the next sequence's context
+
+    def _all_positions(self) -> tuple[np.ndarray, np.ndarray]:
+        """The environment and position of every stored step, by environment and oldest first."""
+        envs = np.repeat(np.arange(self._envs), self._lengths)
+        positions = [np.arange(begin, end) for begin, end in zip(self._oldest, self.steps_added, strict=True)]
+        return envs, np.concatenate(positions)
+
+    def _read(self, envs: np.ndarray, starts: np.ndarray, length: int) -> tuple[ReplayIndices, Tensors]:
+        slots = (starts + np.arange(length)[:, None]) % self._ring_size
+        indices = ReplayIndices(*np.broadcast_arrays(envs, slots))
+        steps = {name: ring[indices] for name, ring in self._rings.items()}
+        steps["last"][:-1] |= steps["first"][1:]  # an episode that was cut off by stopping the run
+        return indices, steps
+
+
+def wrap_reward_function(function: Callable[[Any, Any, Any], Any], name: str, spec: AgentSpec) -> RewardFunction:
+    """Adapt and check a user's function of `(obs, action, next_obs)`, batched as in a vector environment."""
+    if spec.action_repeat > 1:
+        notify(f"{name} is called once for each action chosen, so its next_obs is {spec.action_repeat} transitions on.")
+
+    def compute_rewards(obs: Leaves, raw_actions: np.ndarray, next_obs: Leaves) -> np.ndarray:
+        result = function(
+            spec.obs.join(spec.preprocessor.from_stored(obs)),
+            spec.action.join(spec.to_env(raw_actions)),
+            spec.obs.join(spec.preprocessor.from_stored(next_obs)),
+        )
+        return _check_rewards(result, len(raw_actions), name)
+
+    return compute_rewards
+
+
+def _check_rewards(result: Any, count: int, function_name: str) -> np.ndarray:
+    """Return a reward function's result as a (count,) array, or raise RewardError."""
+    try:
+        rewards = np.asarray(result, np.float64)
+    except (TypeError, ValueError):
+        rewards = np.array(np.nan)
+    if rewards.shape not in ((count,), (count, 1)):
+        description = f"shape {rewards.shape}" if rewards.ndim else f"{result!r:.80}"
+        raise RewardError(
+            f"{function_name} returned {description} for {count} transitions. Return one reward for each."
+        )
+
+    rewards = rewards.ravel()
+    fits_float32 = np.abs(rewards) < np.finfo(np.float32).max
+    if not fits_float32.all():
+        index = fits_float32.argmin()
+        raise RewardError(f"{function_name} returned {rewards[index]} for transition {index} of a batch.")
+    return rewards

@@ -18,56 +18,62 @@ from offbeat.runs.result import Result
 _CHARTS = {
     "explorer_return": ChartText(
         "Explorer's return",
-        "The task's reward in the episodes that it collects, which it never sees.",
+        "The task's return in the episodes that the explorer collects. It never sees that reward.",
     ),
     "intrinsic_reward": ChartText("Intrinsic reward", "The ensemble's disagreement, over imagined steps."),
-    "imagined_return": ChartText("Imagined return", "Discounted, from replayed states."),
+    "imagined_return": ChartText("Imagined return", "The lambda-return of rollouts from replayed states."),
     "reconstruction_loss": ChartText("Reconstruction loss", "Summed over an observation."),
-    "latent_kl": ChartText("Latent KL", "What an observation adds to the prediction, in nats."),
+    "latent_kl": ChartText("Latent KL", "From the posterior to the prior, in nats."),
     "reward_loss": ChartText("Reward loss", "Two-hot cross-entropy."),
-    "continue_loss": ChartText("Continue loss", "Cross-entropy of going on."),
+    "continue_loss": ChartText("Continue loss", "Cross-entropy of whether the episode continues."),
     "ensemble_loss": ChartText("Ensemble loss", "Cross-entropy to the next latent."),
-    "actor_loss": ChartText("Actor loss", "In imagination."),
-    "critic_loss": ChartText("Critic loss", "In imagination."),
+    "actor_loss": ChartText("Actor loss", "On imagined rollouts."),
+    "critic_loss": ChartText("Critic loss", "On imagined rollouts."),
 }
-_MOST_FRAMES = 16
+_MAX_FRAMES = 16
 
 
-def findings_of(run: Run) -> Iterator[Finding]:
+def _findings(run: Run) -> Iterator[Finding]:
     if "reconstruction_loss" not in run.curves:
         yield Finding("note", "No update yet.", "The run has only collected steps so far.")
         return
     yield _task_finding(run)
-    if "intrinsic_reward" in run.curves and (trend := trend_of(run.curves["intrinsic_reward"], None)):
-        peak, last = trend.from_peak.before, trend.from_peak.after
-        if trend.from_peak.is_fall and last < 0.5 * peak:
-            detail = (
-                f"It went from {format_number(peak)} at its peak to {format_number(last)}: less of what it reaches "
-                "is new."
-            )
-            yield Finding("note", "The ensemble's disagreement has fallen.", detail)
-        else:
-            detail = (
-                f"It ended at {format_number(last)}, and was {format_number(peak)} at its peak. More steps may find "
-                "more."
-            )
-            yield Finding("note", "The ensemble still disagrees.", detail)
+    if "intrinsic_reward" in run.curves and (finding := _exploration_finding(run)):
+        yield finding
+
+
+def _exploration_finding(run: Run) -> Finding | None:
+    """Whether the ensemble's disagreement has fallen from its peak, if there is enough of its curve to say."""
+    trend = trend_of(run.curves["intrinsic_reward"], None)
+    if not trend:
+        return None
+    peak, last = format_number(trend.from_peak.before), format_number(trend.from_peak.after)
+    if trend.from_peak.is_fall and trend.from_peak.after < 0.5 * trend.from_peak.before:
+        detail = f"It went from {peak} at its peak to {last}: less of what it reaches is new."
+        return Finding("note", "The ensemble's disagreement has fallen.", detail)
+    detail = f"It ended at {last}, and was {peak} at its peak. More steps may find more."
+    return Finding("note", "The ensemble still disagrees.", detail)
 
 
 def _task_finding(run: Run) -> Finding:
+    """How the task policy's return has developed, or why there is none."""
     if run.setting("relabel"):
-        detail = "The run learned from the rewards of --relabel, but every return here is by the environment's own."
+        detail = (
+            "The run learned from the rewards of --relabel, but every return here is from the environment's rewards."
+        )
         return Finding("note", "The return does not measure this task.", detail)
+
     is_pure = run.setting("explore") == "pure"
     if "mean_return" not in run.curves and (is_pure or not run.steps):
         detail = "It has played no episode so far. `offbeat eval` scores it."
         return Finding("note", "The task policy has no return.", detail)
     if "mean_return" not in run.curves:
         return no_episode_ended(run)
-    exploring = " or --explore bonus" if run.setting("explore") in (None, "none") else ""
+
+    exploration_hint = " or --explore bonus" if run.setting("explore") in (None, "none") else ""
     remedies = Remedies(
         "Lower --learning-rate." if run.setting("anneal") else "Lower --learning-rate, or add --anneal.",
-        f"Check that the reward depends on the actions, then try more --steps{exploring}.",
+        f"Check that the reward depends on the actions, then try more --steps{exploration_hint}.",
     )
     # With an explorer, and until a collected episode ends, the return is that of separate evaluations.
     is_rolling = not is_pure and run.last("episodes") != 0
@@ -75,6 +81,7 @@ def _task_finding(run: Run) -> Finding:
 
 
 def _sections(run: Run, title_suffix: str) -> Iterator[Markup]:
+    """The open-loop prediction, if the run has saved one."""
     if not run.folder.foresight.exists():
         return
     tensors, header = storage.load_tensors(run.folder.foresight)
@@ -84,18 +91,20 @@ def _sections(run: Run, title_suffix: str) -> Iterator[Markup]:
         for name, real, imagined in zip(header["names"], tensors["real"].T, tensors["imagined"].T, strict=True)
     )
     caption = f"The world model sees the first {header['seen']} observations, and after them only the actions."
-    frames = [_frames(tensors["real_frames"], tensors["imagined_frames"])] if "real_frames" in tensors else []
+    frames = [_frames_figure(tensors["real_frames"], tensors["imagined_frames"])] if "real_frames" in tensors else []
     yield section(f"Imagined against real{title_suffix}", tag("p", caption, class_="quiet"), *frames, grid(charts))
 
 
-def _frames(real: np.ndarray, imagined: np.ndarray) -> Markup:
-    both = np.stack([real, imagined])[:, :_MOST_FRAMES]
-    both = both[..., :3] if both.shape[-1] % 3 == 0 else both[..., [-1] * 3]
-    spaced = np.pad(both, [(0, 0), (0, 0), (0, 1), (0, 1), (0, 0)], constant_values=127)
+def _frames_figure(real: np.ndarray, imagined: np.ndarray) -> Markup:
+    """One picture of (T, height, width, channels) real frames above the imagined ones."""
+    frames = np.stack([real, imagined])[:, :_MAX_FRAMES]
+    is_colour = frames.shape[-1] % 3 == 0
+    rgb = frames[..., :3] if is_colour else frames[..., [-1, -1, -1]]
+    bordered = np.pad(rgb, [(0, 0), (0, 0), (0, 1), (0, 1), (0, 0)], constant_values=127)
+    picture = np.vstack([np.hstack(list(row)) for row in bordered])
+
     caption = tag("figcaption", tag("strong", "Frames"), tag("span", "Real above, and imagined below."))
-    return tag(
-        "figure", caption, image_tag(np.vstack([np.hstack(list(row)) for row in spaced]), "Real and imagined frames")
-    )
+    return tag("figure", caption, image_tag(picture, "Real and imagined frames"))
 
 
 def _return_chart(run: Run) -> ChartText:
@@ -112,7 +121,7 @@ def _describe_result(result: Result) -> str:
 
 REPORT = MethodReport(
     title="Dreamer",
-    findings=findings_of,
+    findings=_findings,
     return_chart=_return_chart,
     charts=_CHARTS,
     sections=_sections,

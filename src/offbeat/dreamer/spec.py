@@ -1,4 +1,4 @@
-"""What an agent looks like: its spaces and the sizes of its networks."""
+"""The description of a Dreamer agent that is saved with it: its spaces and the sizes of its networks."""
 
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -13,44 +13,54 @@ from offbeat.policies.actions import LARGEST_REAL_BOUND, ActionMap, bounds
 from offbeat.policies.interface import check_spaces
 
 BLOCKS = 8
+"""The number of blocks in a block-diagonal layer."""
 UNIMIX = 0.01
+"""The share of the uniform distribution in every categorical latent and action."""
 
 
 @dataclass(frozen=True)
-class Size:
+class ModelSize:
+    """The widths of the networks."""
+
     recurrent: int
     hidden: int
     categoricals: int
     classes: int
     channels: int
-    """The unit of the convolutions' depths."""
+    """The base number of channels, of which each convolution has a multiple."""
     bins: int = 255
-    """Of the two-hot heads. At the small sizes, 255 would be a third of an update."""
+    """The number of two-hot bins. At the small sizes, 255 would take a third of an update's time."""
 
     @property
     def latent(self) -> int:
+        """The width of the flattened z."""
         return self.categoricals * self.classes
 
     @property
     def state(self) -> int:
-        """The width of [h, z], which every head reads."""
+        """The width of the model state [h, z], which every head reads."""
         return self.recurrent + self.latent
 
 
-_OFFICIAL_WIDTHS = {"1m": 64, "12m": 256, "25m": 384, "50m": 512, "100m": 768, "200m": 1024, "400m": 1536}
+_PAPER_HIDDEN_WIDTHS = {"1m": 64, "12m": 256, "25m": 384, "50m": 512, "100m": 768, "200m": 1024, "400m": 1536}
 SIZES = {
-    "nano": Size(32, 16, 4, 4, 2, 63),
-    "micro": Size(64, 32, 8, 8, 4, 63),
-    "mini": Size(128, 64, 8, 8, 4, 63),
-    **{name: Size(8 * hidden, hidden, 32, hidden // 16, hidden // 16) for name, hidden in _OFFICIAL_WIDTHS.items()},
+    "nano": ModelSize(recurrent=32, hidden=16, categoricals=4, classes=4, channels=2, bins=63),
+    "micro": ModelSize(recurrent=64, hidden=32, categoricals=8, classes=8, channels=4, bins=63),
+    "mini": ModelSize(recurrent=128, hidden=64, categoricals=8, classes=8, channels=4, bins=63),
+    **{
+        name: ModelSize(recurrent=8 * width, hidden=width, categoricals=32, classes=width // 16, channels=width // 16)
+        for name, width in _PAPER_HIDDEN_WIDTHS.items()
+    },
 }
 
 
 @dataclass(frozen=True)
 class AgentSpec:
+    """All that is needed to build an agent's networks, and to connect them to an environment."""
+
     obs: Layout
     action: Layout
-    size: Size
+    size: ModelSize
     image_size: int = 64
     action_repeat: int = 1
 
@@ -60,24 +70,30 @@ class AgentSpec:
 
     @property
     def raw_action_width(self) -> int:
-        """A sample for each Gaussian, then an index for each choice."""
+        """The number of continuous and discrete dimensions in an action."""
         return self.action.n_continuous + len(self.action.choice_sizes)
 
     @cached_property
     def _action_map(self) -> ActionMap:
         return ActionMap(self.action)
 
-    def to_env(self, raw: np.ndarray) -> Leaves:
-        """Gaussians are clipped even where the space has no bounds, since that is what the world model is told."""
-        gaussians = self.action.n_continuous
-        return self._action_map.to_env(np.concatenate([raw[:, :gaussians].clip(-1, 1), raw[:, gaussians:]], axis=1))
+    def to_env(self, raw_actions: np.ndarray) -> Leaves:
+        """Convert the actor's raw actions to the environment's.
+
+        Continuous ones are clipped to [-1, 1] even if the space is unbounded, since the world model reads them so.
+        """
+        continuous, discrete = raw_actions[:, : self.action.n_continuous], raw_actions[:, self.action.n_continuous :]
+        return self._action_map.to_env(np.concatenate([continuous.clip(-1, 1), discrete], axis=1))
 
     def unbounded_action(self) -> Leaf | None:
-        """The first Box with a column whose range the actor's -1 to 1 cannot be stretched over."""
-        boxes = (leaf for leaf in self.action.leaves if leaf.is_continuous)
-        return next((leaf for leaf in boxes if (np.abs(bounds(leaf)) > LARGEST_REAL_BOUND).any()), None)
+        """The first Box action that lacks a bound to map the actor's -1 or 1 to, if there is one."""
+        for leaf in self.action.leaves:
+            if leaf.is_continuous and (np.abs(bounds(leaf)) > LARGEST_REAL_BOUND).any():
+                return leaf
+        return None
 
     def check_fits(self, obs: Layout, action: Layout, env_name: str) -> None:
+        """Raise InputError unless an environment with these spaces suits the agent."""
         check_spaces((self.obs, self.action), (obs, action), env_name)
 
     def to_json(self) -> dict[str, Any]:
@@ -89,10 +105,10 @@ class AgentSpec:
         }
 
     @staticmethod
-    def from_json(described: dict[str, Any]) -> "AgentSpec":
+    def from_json(record: dict[str, Any]) -> "AgentSpec":
         return AgentSpec(
-            make_layout(space_from_json(described["observation_space"]), "observation"),
-            make_layout(space_from_json(described["action_space"]), "action"),
-            Size(**described["network"]),
-            **described["preprocessing"],
+            obs=make_layout(space_from_json(record["observation_space"]), "observation"),
+            action=make_layout(space_from_json(record["action_space"]), "action"),
+            size=ModelSize(**record["network"]),
+            **record["preprocessing"],
         )

@@ -7,15 +7,14 @@ from collections.abc import Generator
 import numpy as np
 
 from offbeat import host, storage
-from offbeat.dreamer import restoring
+from offbeat.dreamer import checkpointing
 from offbeat.dreamer.actor_critic import ActorCritic
 from offbeat.dreamer.collector import Collector
 from offbeat.dreamer.config import DreamerConfig
-from offbeat.dreamer.learner import frontier_sequences
 from offbeat.dreamer.open_loop import open_loop_prediction
 from offbeat.dreamer.policy import Agent, DreamerPolicy
-from offbeat.dreamer.replay import Rewarder
-from offbeat.dreamer.scaling import fitted_reward_unit
+from offbeat.dreamer.preprocessing import refit_reward_unit
+from offbeat.dreamer.replay import RewardFunction
 from offbeat.dreamer.spec import AgentSpec
 from offbeat.envs.guarding import guard_calls
 from offbeat.envs.sources import EnvSource, make_vec_env
@@ -38,7 +37,10 @@ _EXPLORER_METRICS = {
 
 
 class DreamerTrainer:
-    """`start` is the checkpoint of the run that `init` names. A `rewarder` replaces the environment's rewards."""
+    """Trains DreamerV3 for the runner.
+
+    `start` is the checkpoint of the run that `init` names. A `reward_function` replaces the environment's rewards.
+    """
 
     def __init__(
         self,
@@ -46,7 +48,7 @@ class DreamerTrainer:
         source: EnvSource,
         spec: AgentSpec,
         start: Tensors | None,
-        rewarder: Rewarder | None,
+        reward_function: RewardFunction | None,
         context: RunContext,
         checkpoint: Checkpoint | None,
     ) -> None:
@@ -61,20 +63,22 @@ class DreamerTrainer:
         self.steps: int = header.get("steps", 0)
         host.keep_freed_memory()
 
-        if rewarder is not None:
+        if reward_function is not None:
             guard = context.resources.enter_context(guard_calls(f"The function {config.relabel}", config.timeout))
-            rewarder = guard(rewarder)
-        self._rewarder = rewarder
+            reward_function = guard(reward_function)
+        self._reward_function = reward_function
         if checkpoint is not None:
-            self._learner, self._replay = restoring.restore(config, spec, checkpoint, context.folder.path)
+            self._learner, self._replay = checkpointing.restore(config, spec, checkpoint, context.folder.path)
         elif start is not None:
-            self._learner, self._replay = restoring.warm_start(config, spec, start, rewarder)
+            self._learner, self._replay = checkpointing.warm_start(config, spec, start, reward_function)
         else:
-            self._learner, self._replay = restoring.create(config, spec)
-        self._policy = DreamerPolicy(self._agent(self._learner.networks.task), context.metadata, masks=config.masks)
+            self._learner, self._replay = checkpointing.create(config, spec)
+        self._policy = DreamerPolicy(
+            self._make_agent(self._learner.networks.task), context.metadata, masks=config.masks
+        )
 
         self._updates_due: float = header.get("owed", 0.0)
-        """By the train ratio, for the steps so far."""
+        """The updates that the train ratio still asks for, given the steps so far."""
         self._episodes = EpisodeStats(header.get("episodes"))
         self._mean_return: float | None = header.get("mean_return")
         self._update_metrics: dict[str, list[float]] = defaultdict(list)
@@ -108,7 +112,7 @@ class DreamerTrainer:
         config, context, replay = self._config, self._context, self._replay
         steps_per_batch = config.batch_size * config.batch_length
         zero_rewards = ZeroRewardNotice(self._source.name, config.steps)
-        expects_rewards = config.explore != "pure" and self._rewarder is None and replay.largest_reward == 0
+        expects_rewards = config.explore != "pure" and self._reward_function is None and replay.max_abs_reward == 0
         seed = env_seed(config.seed, Stream.TRAINING_ENVS, self.steps)
 
         with seeded_globals(seed):
@@ -119,7 +123,7 @@ class DreamerTrainer:
                 self.steps += collected.transitions
                 self._episodes.add(collected.episodes)
                 if replay.has_masks:
-                    self._learner.start_predicting_masks()
+                    self._learner.enable_masks()
                 if expects_rewards:
                     zero_rewards.see(collected.rewards, self.steps)
 
@@ -139,15 +143,15 @@ class DreamerTrainer:
         config, context, learner = self._config, self._context, self._learner
         with context.timed("update"):
             rng = generator(config.seed, Stream.MINIBATCHES, learner.updates)
-            indices, sequences = self._replay.sample(config.batch_size, rng, frontier_sequences(config))
+            indices, sequences = self._replay.sample(config.batch_size, rng, config.frontier_sequences)
             learner.compile(sequences, context.interrupts.allowed)
 
         share_left = max(0.0, 1 - self.steps / max(1, config.steps))
         learning_rate_factor = min(1.0, 2 * share_left) if config.anneal else 1.0
         with context.updating():
             self._fit_scaling_if_due()
-            metrics, latents = learner.update(sequences, learning_rate_factor)
-            self._replay.store(indices, latents)
+            metrics, replay_updates = learner.update(sequences, learning_rate_factor)
+            self._replay.write_back(indices, replay_updates)
         metrics["learning_rate"] = learning_rate_factor * config.learning_rate
         for name, value in metrics.items():
             self._update_metrics[name].append(value)
@@ -171,11 +175,11 @@ class DreamerTrainer:
         metrics = evaluation.metrics()
         if config.explore == "pure" or self._episodes.mean_return is None:  # the task policy has no other return
             metrics["mean_return"] = self._mean_return = evaluation.mean_return
-        # The environment's own reward is no way to choose the best policy for a relabelled task.
+        # The environment's reward is no way to choose the best policy for a relabelled task.
         return EvalResult(metrics, None if config.relabel else self._policy)
 
     def checkpoint(self) -> Checkpoint:
-        tensors = self._learner.state() | storage.with_prefix("replay.", self._replay.tensors())
+        tensors = checkpointing.to_tensors(self._learner, self._replay)
         header = {
             "episodes": self._episodes.state(),
             "owed": self._updates_due,
@@ -187,7 +191,7 @@ class DreamerTrainer:
     def save_policy(self) -> None:
         folder = self._context.folder
         self._policy.save(folder.policy, {"steps": self.steps})
-        if self._replay.added[0]:
+        if self._replay.steps_added[0]:
             storage.save_tensors(folder.foresight, *open_loop_prediction(self._learner, self._replay))
 
     def finish(self) -> Result:
@@ -198,7 +202,7 @@ class DreamerTrainer:
     def _is_pretraining(self) -> bool:
         return self._learner.updates < self._config.updates
 
-    def _agent(self, actor_critic: ActorCritic) -> Agent:
+    def _make_agent(self, actor_critic: ActorCritic) -> Agent:
         world = self._learner.networks.world
         return Agent(self._learner.spec, world.encoder, world.rssm, actor_critic.actor)
 
@@ -208,19 +212,19 @@ class DreamerTrainer:
         return Collector(
             envs,
             self._source.name,
-            self._agent(self._learner.networks.collector()),
+            self._make_agent(self._learner.networks.behaviour_policy()),
             self._replay,
             generator(config.seed, Stream.ACTIONS, self.steps),
             obeys_masks=self._policy.obeys_masks,
-            rewarder=self._rewarder,
+            reward_function=self._reward_function,
         )
 
     def _fit_scaling_if_due(self) -> None:
-        """Before the first update, and then each time their number doubles, while half of the run is left to adapt."""
+        """Fit the units of observations and rewards at updates 0, 1, 2, 4 and so on, during the run's first half."""
         config, learner = self._config, self._learner
         has_doubled = learner.updates.bit_count() == 1
         if learner.updates == 0 or (has_doubled and 2 * self.steps < config.steps):
             if config.normalise_obs:
-                learner.fit_scaling(*self._replay.extremes())
+                learner.fit_obs_scaling(*self._replay.vector_range())
             if config.scale_rewards:
-                learner.reward_unit = fitted_reward_unit(learner.reward_unit, self._replay.largest_reward)
+                learner.reward_unit = refit_reward_unit(learner.reward_unit, self._replay.max_abs_reward)

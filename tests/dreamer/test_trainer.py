@@ -1,3 +1,5 @@
+"""Whole runs of `offbeat.dream`: learning, resuming, warm starts and failures."""
+
 import json
 import os
 import shutil
@@ -92,9 +94,9 @@ def test_a_new_task_is_learned_from_an_explored_world_with_no_new_step():
     assert offbeat.evaluate(run, env=Slider).mean_return < -12  # the best is -15
 
     offbeat.resume(run, env=Slider, steps=20, progress=False)
-    rows = checkpoint(run)
+    saved = checkpoint(run)
     assert [row["steps"] for row in metrics(run)] == [0, 20]
-    np.testing.assert_array_equal(rows["replay.reward"], -rows["replay.obs.0"][:, 0])
+    np.testing.assert_array_equal(saved["replay.reward"], -saved["replay.obs.0"][:, 0])
 
     with pytest.raises(InputError, match=r"has the rewards of .*task\.py:left"):
         offbeat.dream(Slider, init=run, steps=20, **LEARNING)
@@ -123,7 +125,7 @@ def test_every_kind_of_space(observation_space):
         assert Mimic.action_space.contains(policy.act(observation_space.sample(), deterministic))
 
 
-def test_steps_count_every_repeat_and_the_policy_repeats_its_own_actions():
+def test_steps_count_every_repeat_and_the_policy_repeats_actions_itself():
     run = offbeat.dream("Pendulum-v1", steps=120, action_repeat=3, **TINY)
     assert run.steps == 120 and len(checkpoint(run)["replay.reward"]) == 40
     policy = offbeat.load(run, seed=0)
@@ -136,7 +138,7 @@ def test_masks_hold_even_against_a_repeat():
     assert [policy.act([0], mask=mask) for mask in ([1, 0], [0, 1], [1, 1], [1, 0])] == [0, 1, 1, 0]
 
 
-def test_the_same_seed_gives_the_same_run_and_resuming_keeps_the_snapshot():
+def test_the_same_seed_gives_the_same_run_and_resuming_keeps_the_checkpoint():
     first, second = (offbeat.dream("CartPole-v1", steps=100, log_every=20, **TINY) for _ in range(2))
     saved = checkpoint(first)
     assert_same_weights(saved, checkpoint(second))
@@ -144,8 +146,8 @@ def test_the_same_seed_gives_the_same_run_and_resuming_keeps_the_snapshot():
     assert_same_weights(saved, checkpoint(first))
     offbeat.resume(first, steps=164, progress=False)
     assert checkpoint(first)["updates"] == checkpoint(first)["optimiser.steps"] == saved["updates"] + 4
-    rows = saved["replay.lengths"][0]
-    np.testing.assert_array_equal(checkpoint(first)["replay.obs.0"][:rows], saved["replay.obs.0"][:rows])
+    length = saved["replay.lengths"][0]
+    np.testing.assert_array_equal(checkpoint(first)["replay.obs.0"][:length], saved["replay.obs.0"][:length])
     assert [row["steps"] for row in metrics(first)] == [*range(20, 161, 20), 164]
 
 
@@ -206,36 +208,40 @@ def test_the_command_and_a_fresh_process(cli):
     assert result["steps"] == 80 and settings_of(result["run"])["categoricals"] == 4
     env = gym.make("CartPole-v1")
     obs, best = env.reset(seed=0)[0], f"{result['run']}/best.safetensors"
-    assert int(python(f"import offbeat; print(offbeat.load({best!r}).act({obs.tolist()}))")) == offbeat.load(best).act(
-        obs
-    )
+    printed_action = python(f"import offbeat; print(offbeat.load({best!r}).act({obs.tolist()}))")
+    assert int(printed_action) == offbeat.load(best).act(obs)
+
+
+def test_the_method_is_imported_without_torch():
+    """Reports and the checks of a new run's settings need it, and should not wait for torch."""
+    assert python("import sys, offbeat.dreamer.method; print('torch' in sys.modules)").strip() == "False"
 
 
 def test_without_a_compiler_it_says_so_and_goes_on():
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in TINY.items() if name != "progress"]
     env = os.environ | {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(Path("cache").resolve())}
-    done = subprocess.run(
+    process = subprocess.run(
         [*OFFBEAT, "dream", "CartPole-v1", "--steps=60", "--compile", "--out=run", *flags],
         env=env,
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0 and "the updates run eagerly" in done.stderr and metrics("run")[-1]["updates"] > 0
+    assert process.returncode == 0 and "the updates run eagerly" in process.stderr and metrics("run")[-1]["updates"] > 0
 
 
 @pytest.mark.parametrize(
-    ("fault", "told"), [("nan", r"observation\['gauge'\]\[2\] is nan"), ("reward", "reward is inf")]
+    ("fault", "message"), [("nan", r"observation\['gauge'\]\[2\] is nan"), ("reward", "reward is inf")]
 )
-def test_an_unusable_value_stops_the_run_and_never_enters_the_replay(fault, told):
-    with pytest.raises(RunError, match=f"{told}, in environment 0 at its step 30"):
+def test_an_unusable_value_stops_the_run_and_never_enters_the_replay_buffer(fault, message):
+    with pytest.raises(RunError, match=f"{message}, in environment 0 at its step 30"):
         offbeat.dream(toy("Faulty"), env_kwargs={"fault": fault, "when": 30}, steps=200, out="run", **TINY)
-    assert metrics("run")[-1]["steps"] == 58 and all(np.isfinite(own).all() for own in checkpoint("run").values())
+    assert metrics("run")[-1]["steps"] == 58 and all(np.isfinite(array).all() for array in checkpoint("run").values())
 
 
 def test_bad_settings_make_no_run(run):
     world = offbeat.dream(Counter, steps=40, out="world", **TINY)
-    for settings, told in [
-        ({"replay_size": 10**11}, r"100,000,000,000 rows would take 14,06\d\.\d GiB"),
+    for settings, message in [
+        ({"replay_size": 10**11}, r"100,000,000,000 steps would take 14,06\d\.\d GiB"),
         ({"updates": 5}, "--init"),
         ({"init": run}, "not a single run of `offbeat dream`"),
         ({"init": world, "size": "1m"}, "has nano"),
@@ -245,7 +251,7 @@ def test_bad_settings_make_no_run(run):
         ),
         ({"init": world, "updates": 1, "relabel": lambda obs, *_: obs * np.nan}, "returned nan"),
     ]:
-        with pytest.raises(InputError, match=told):
+        with pytest.raises(InputError, match=message):
             offbeat.dream(Counter, out="refused", **TINY | settings)
     assert not list(Path("refused").glob("*"))
 
@@ -267,15 +273,17 @@ def test_the_report(visit):
 def test_a_slow_run_is_saved_between_the_rows_that_were_asked_for():
     saved = []
 
-    def note(row):
+    def record_steps(row):
         saved.append((row["steps"], load_tensors(Path("run/checkpoint.safetensors"))[1]["steps"]))
 
-    offbeat.dream("CartPole-v1", steps=40, log_every=40, checkpoint_seconds=1e-9, callback=note, out="run", **TINY)
+    offbeat.dream(
+        "CartPole-v1", steps=40, log_every=40, checkpoint_seconds=1e-9, callback=record_steps, out="run", **TINY
+    )
     assert saved[0] == (2, 2)
 
 
 @pytest.mark.parametrize(
-    ("name", "change", "told"),
+    ("name", "change", "message"),
     [
         ("weights.task.critic.0.weight", {}, "task.critic.0.weight is missing"),
         (
@@ -288,15 +296,15 @@ def test_a_slow_run_is_saved_between_the_rows_that_were_asked_for():
         ("replay.h", {}, "'h' is missing"),
     ],
 )
-def test_a_checkpoint_that_does_not_fit_is_refused(name, change, told):
+def test_a_checkpoint_that_does_not_fit_is_refused(name, change, message):
     path = offbeat.dream(Counter, steps=10, **TINY).run / "checkpoint.safetensors"
     tensors, header = load_tensors(path)
     tensors.pop(name, None)
     save_tensors(path, tensors | change, header)
     before = path.read_bytes()
-    with pytest.raises(InputError, match=told):
+    with pytest.raises(InputError, match=message):
         offbeat.resume(path.parent, env=Counter, steps=20, progress=False)
-    with pytest.raises(InputError, match=told):
+    with pytest.raises(InputError, match=message):
         offbeat.dream(Counter, init=path.parent, steps=10, **TINY)
     assert path.read_bytes() == before
 
@@ -313,7 +321,7 @@ def test_a_relabelled_run_goes_on_from_its_previous_checkpoint_without_the_run_i
 def test_init_takes_an_explorer_and_an_ensemble_only_where_they_fit():
     world = offbeat.dream(Counter, steps=10, explore="pure", eval_every=0, **TINY)
     run = offbeat.dream(Counter, init=world, steps=2, explore="bonus", ensemble_size=3, seed=1, **TINY)
-    before, after = (without_prefix("weights.", checkpoint(each)) for each in (world, run))
+    before, after = (without_prefix("weights.", checkpoint(result)) for result in (world, run))
     assert_same_weights(without_prefix("world.", before), without_prefix("world.", after))
     assert len(after["ensemble.weights.0"]) == 3
 
@@ -335,14 +343,14 @@ def test_init_never_imports_the_relabel_function_of_its_run():
 
 
 @pytest.mark.parametrize(
-    ("fault", "told"),
+    ("fault", "message"),
     [
         ("time.sleep(600)", "pay has not answered for 0.5 seconds"),
         ("return None", "returned None"),
         ("raise SystemExit", "sys.exit"),
     ],
 )
-def test_a_relabel_function_that_fails_in_mid_run_loses_nothing(fault, told):
+def test_a_relabel_function_that_fails_in_mid_run_loses_nothing(fault, message):
     Path("task.py").write_text(
         "import time\n"
         "def pay(obs, action, next_obs):\n"
@@ -350,11 +358,11 @@ def test_a_relabel_function_that_fails_in_mid_run_loses_nothing(fault, told):
         "    return -next_obs[:, 0]\n"
     )
     world = offbeat.dream(Counter, steps=20, env_kwargs={"length": 99}, **TINY)
-    with pytest.raises((RunError, InputError), match=told):
+    with pytest.raises((RunError, InputError), match=message):
         offbeat.dream(Counter, init=world, relabel="task.py:pay", steps=99, timeout=0.5, out="run", **TINY)
-    rows = checkpoint("run")
-    assert metrics("run")[-1]["steps"] == 28 and len(rows["replay.reward"]) == 48
-    np.testing.assert_array_equal(rows["replay.reward"], -rows["replay.obs.0"][:, 0])
+    saved = checkpoint("run")
+    assert metrics("run")[-1]["steps"] == 28 and len(saved["replay.reward"]) == 48
+    np.testing.assert_array_equal(saved["replay.reward"], -saved["replay.obs.0"][:, 0])
 
 
 class Unpaid(Toy):
@@ -388,8 +396,8 @@ class Breaking(Toy):
         return np.zeros(1 if self.lifetime == 23 else 3, np.float32)
 
 
-@pytest.mark.parametrize(("exits", "told"), [(True, "exit"), (False, r"shape \(1,\).*environment 0 at its step 23")])
-def test_a_simulator_that_exits_or_changes_its_shape_leaves_a_saved_run(exits, told):
-    with pytest.raises(RunError, match=told):
+@pytest.mark.parametrize(("exits", "message"), [(True, "exit"), (False, r"shape \(1,\).*environment 0 at its step 23")])
+def test_a_simulator_that_exits_or_changes_its_shape_leaves_a_saved_run(exits, message):
+    with pytest.raises(RunError, match=message):
         offbeat.dream(Breaking, env_kwargs={"exits": exits}, steps=200, out="run", **TINY)
     assert load_tensors(Path("run/checkpoint.safetensors"))[1]["steps"] == 44

@@ -1,4 +1,4 @@
-"""Observations and rewards are learned whatever their units."""
+"""Observations and rewards are learned whatever their units, and images whatever their layout."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,8 @@ from helpers import assert_same_weights, metrics
 from toys import Toy
 
 import offbeat
-from offbeat.dreamer.scaling import Scaling
+from offbeat.dreamer.preprocessing import ObsPreprocessor, ObsScaling
+from offbeat.envs.layout import make_layout
 from offbeat.storage import load_tensors, save_tensors, without_prefix
 
 TINY = {"size": "nano", "batch_size": 4, "batch_length": 4, "horizon": 3, "learning_starts": 20, "train_ratio": 1}
@@ -34,13 +35,13 @@ class Gauge(Toy):
         return self.pay * float([[1, -1], [0, 1]][self.is_high][action])
 
 
-def tensors(run, name="checkpoint"):
+def saved_tensors(run, name="checkpoint"):
     return load_tensors(Path(run, f"{name}.safetensors"))[0]
 
 
-def fitted(scaling, low, high, is_untrained):
-    found = scaling.fitted(np.array([low], float), np.array([high], float), is_untrained=is_untrained)
-    return found.centre.item(), found.radius.item()
+def refit(scaling, low, high, is_untrained):
+    result = scaling.refit(np.array([low], float), np.array([high], float), is_untrained=is_untrained)
+    return result.centre.item(), result.radius.item()
 
 
 def test_a_tiny_change_on_a_large_offset_is_learned_for_a_tiny_reward():
@@ -62,7 +63,7 @@ def test_in_any_units_the_networks_read_ordinary_numbers(scale, offset):
         policy = offbeat.load(policy, seed=0)
         states.append(policy.act_batch(readings * 50, deterministic=False)[1].z.tolist())
     assert states[0] == states[1]
-    assert np.abs(tensors(run, "foresight")["real"][:, 1] - offset) == pytest.approx(scale, rel=1e-6, abs=0)
+    assert np.abs(saved_tensors(run, "foresight")["real"][:, 1] - offset) == pytest.approx(scale, rel=1e-6, abs=0)
 
 
 @pytest.mark.parametrize(
@@ -79,34 +80,37 @@ def test_in_any_units_the_networks_read_ordinary_numbers(scale, offset):
         (1e9, 1e9, (1e9, 1)),
     ],
 )
-def test_only_what_symlog_would_hide_is_scaled(low, high, expected):
-    assert fitted(Scaling.identity(1), low, high, is_untrained=True) == pytest.approx(expected, rel=1e-9, abs=0)
+def test_only_what_symlog_would_flatten_is_scaled(low, high, expected):
+    assert refit(ObsScaling.identity(1), low, high, is_untrained=True) == pytest.approx(expected, rel=1e-9, abs=0)
 
 
-def test_trained_networks_keep_their_units_unless_a_column_is_hidden_or_has_outgrown_them():
-    magnified = Scaling(np.zeros(1), np.full(1, 1e-9))
-    assert fitted(Scaling.identity(1), 0, 5000, is_untrained=False) == (0, 1)
-    assert fitted(magnified, -1e-9, 3e-9, is_untrained=False) == (0, 1e-9)
-    assert fitted(magnified, -1e-6, 1e-6, is_untrained=False) == (0, 1e-6)
-    assert fitted(magnified, -1, 2, is_untrained=False) == (0, 1)
+def test_trained_networks_keep_their_units_unless_an_entry_is_unresolved_or_has_outgrown_them():
+    magnified = ObsScaling(np.zeros(1), np.full(1, 1e-9))
+    assert refit(ObsScaling.identity(1), 0, 5000, is_untrained=False) == (0, 1)
+    assert refit(magnified, -1e-9, 3e-9, is_untrained=False) == (0, 1e-9)
+    assert refit(magnified, -1e-6, 1e-6, is_untrained=False) == (0, 1e-6)
+    assert refit(magnified, -1, 2, is_untrained=False) == (0, 1)
 
 
-def test_a_column_that_first_moves_after_learning_has_begun_is_scaled_then_and_for_good():
+def test_an_entry_that_first_moves_after_learning_has_begun_is_scaled_then_and_for_good():
     run = offbeat.dream(Gauge, env_kwargs={"scale": 1e-9, "still_for": 20}, steps=200, **TINY)
     offbeat.resume(run, env=Gauge, steps=220, progress=False)
     child = offbeat.dream(Gauge, init=run, updates=1, **TINY)
-    assert tensors(run, "policy")["scaling.radius"] == tensors(child, "policy")["scaling.radius"] == 1e-9
+    assert saved_tensors(run, "policy")["scaling.radius"] == saved_tensors(child, "policy")["scaling.radius"] == 1e-9
 
 
 @pytest.mark.parametrize("pay", [2.0**-30, 2.0**40])
-def test_rewards_in_any_units_train_the_same_networks_and_are_shown_in_their_own(pay):
-    ordinary, other = (offbeat.dream(Gauge, env_kwargs={"pay": each}, steps=40, **TINY) for each in (1.0, pay))
+def test_rewards_in_any_units_train_the_same_networks_and_are_reported_in_the_environments(pay):
+    ordinary = offbeat.dream(Gauge, env_kwargs={"pay": 1.0}, steps=40, **TINY)
+    other = offbeat.dream(Gauge, env_kwargs={"pay": pay}, steps=40, **TINY)
     for run in (ordinary, other):
         offbeat.resume(run, env=Gauge, steps=80, progress=False)
-    assert_same_weights(without_prefix("weights.", tensors(ordinary)), without_prefix("weights.", tensors(other)))
+    assert_same_weights(
+        without_prefix("weights.", saved_tensors(ordinary)), without_prefix("weights.", saved_tensors(other))
+    )
     assert metrics(other)[-1]["imagined_return"] == pay * metrics(ordinary)[-1]["imagined_return"] != 0
     relabelled = offbeat.dream(Gauge, init=other, relabel=lambda obs, *_: 50 * obs, updates=1, **TINY)
-    assert "reward_unit" not in tensors(relabelled)
+    assert "reward_unit" not in saved_tensors(relabelled)
 
 
 def test_a_run_from_before_scaling_goes_on_without_it():
@@ -118,4 +122,18 @@ def test_a_run_from_before_scaling_goes_on_without_it():
     (run / "config.json").write_text(json.dumps(record | {"format": 1}))
     child = offbeat.dream(Gauge, init=run, updates=1, **TINY)
     offbeat.resume(run, env=Gauge, steps=200, progress=False)
-    assert not without_prefix("scaling.", tensors(run) | tensors(child)) and "reward_unit" not in tensors(run)
+    assert not without_prefix(
+        "scaling.", saved_tensors(run) | saved_tensors(child)
+    ) and "reward_unit" not in saved_tensors(run)
+
+
+@pytest.mark.parametrize("shape", [(64, 32, 3), (3, 64, 32), (64, 32)])
+def test_images_are_averaged_down_whichever_axis_has_the_channels(shape):
+    preprocessor = ObsPreprocessor(make_layout(spaces.Box(0, 255, shape, np.uint8), "observation"), 16)
+    stripes = np.tile(np.uint8([[0, 200]]), (64, 16)) + np.uint8(np.arange(64) // 4)[:, None]
+    image = stripes[..., None] if shape[-1] == 3 else stripes
+    [stored] = preprocessor.to_stored([np.broadcast_to(image, shape)[None]])
+    assert stored.shape == (1, 16, 16, 3 if len(shape) == 3 else 1) and stored[0, :, 5, 0].tolist() == list(
+        range(100, 116)
+    )
+    assert preprocessor.from_stored([stored])[0].shape[1:] == tuple(3 if side == 3 else 16 for side in shape)

@@ -1,3 +1,5 @@
+"""Flushing denormals, and interrupting torch.compile."""
+
 import contextlib
 import os
 import shutil
@@ -11,7 +13,7 @@ import torch
 from helpers import OFFBEAT, metrics, wait_until
 
 import offbeat
-from offbeat.dreamer.machine import flushed_denormals
+from offbeat.dreamer.acceleration import flush_denormals
 from offbeat.storage import load_tensors
 
 # Like g++, it leaves the work to a second process. That one never finishes.
@@ -24,17 +26,17 @@ exec g++ "$@"
 """
 
 
-def test_denormals_are_flushed_in_every_thread_and_only_for_a_while():
-    def survivors():
+def test_denormals_are_flushed_in_every_thread_and_only_inside_the_block():
+    def count_denormals():
         return (torch.full((400_000,), 1e-30) * 1e-10).view(torch.int32).count_nonzero().item()
 
     threads = torch.get_num_threads()
     torch.set_num_threads(3)
     try:
-        assert survivors() == 400_000  # which also starts the pool
-        with flushed_denormals():
-            assert survivors() == 0
-        assert survivors() == 400_000
+        assert count_denormals() == 400_000  # which also starts the pool
+        with flush_denormals():
+            assert count_denormals() == 0
+        assert count_denormals() == 400_000
     finally:
         torch.set_num_threads(threads)
 
@@ -53,13 +55,13 @@ def test_compiling_is_announced_and_a_signal_ends_it_with_the_steps_saved():
     try:
         wait_until(Path("stage").exists, seconds=300)
         assert "Compiling" in Path("stderr").read_text()
-        started = psutil.Process(process.pid).children(recursive=True)
+        children = psutil.Process(process.pid).children(recursive=True)
         process.terminate()
         assert process.wait(120) == 128 + signal.SIGTERM
     finally:
         process.kill()
-    assert int(Path("stage").read_text()) in [child.pid for child in started]
-    wait_until(lambda: not any(map(is_alive, started)), seconds=30)
+    assert int(Path("stage").read_text()) in [child.pid for child in children]
+    wait_until(lambda: not any(map(is_alive, children)), seconds=30)
     assert "Traceback" not in Path("stderr").read_text()
     assert load_tensors(Path("run/checkpoint.safetensors"))[1]["steps"] == metrics("run")[-1]["steps"] >= 20
     assert offbeat.load("run").act([0, 0, 0, 0]) in (0, 1)
