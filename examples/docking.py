@@ -1,4 +1,4 @@
-"""A simulator of one's own, in one file: steer a drifting craft onto a dock.
+"""A custom Gymnasium environment in one file: steer a drifting craft onto a dock.
 
 offbeat train examples/docking.py:Docking --steps 200k --info-keys distance
 """
@@ -9,11 +9,13 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-SECONDS_A_STEP = 0.1
-LONGEST_EPISODE = 150
+SECONDS_PER_STEP = 0.1
+MAX_EPISODE_STEPS = 150
 
 
 class Docking(gym.Env):
+    """A point mass in the plane. The action is its acceleration, and the goal is to reach the origin slowly."""
+
     def __init__(self, wind: float = 0.1) -> None:
         self.wind = wind
         plane = spaces.Box(-np.inf, np.inf, (2,), np.float64)
@@ -22,19 +24,21 @@ class Docking(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self.position, self.velocity = self.np_random.uniform(-2, 2, 2), self.np_random.uniform(-0.5, 0.5, 2)
+        self.position = self.np_random.uniform(-2, 2, 2)
+        self.velocity = self.np_random.uniform(-0.5, 0.5, 2)
         self.steps = 0
         return self._observe(), {}
 
     def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        self.velocity += SECONDS_A_STEP * (action + self.np_random.normal(0, self.wind, 2))
-        self.position += SECONDS_A_STEP * self.velocity
+        self.velocity += SECONDS_PER_STEP * (action + self.np_random.normal(0, self.wind, 2))
+        self.position += SECONDS_PER_STEP * self.velocity
         self.steps += 1
+
         distance = float(np.linalg.norm(self.position))
         docked = distance < 0.25 and float(np.linalg.norm(self.velocity)) < 0.5
-        reward = 10.0 if docked else -SECONDS_A_STEP * distance
+        reward = 10.0 if docked else -SECONDS_PER_STEP * distance
         info = {"is_success": docked, "distance": distance}
-        return self._observe(), reward, docked, self.steps >= LONGEST_EPISODE, info
+        return self._observe(), reward, docked, self.steps >= MAX_EPISODE_STEPS, info
 
     def _observe(self) -> dict[str, np.ndarray]:
         return {"position": self.position.copy(), "velocity": self.velocity.copy()}

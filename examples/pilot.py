@@ -1,4 +1,4 @@
-"""A simple controller for docking.py: safe, but slow. Clone it, then let PPO make it quick.
+"""A PD controller for docking.py: safe, but slow. Clone it, then let PPO make it quick.
 
 offbeat record examples/pilot.py:steer --env examples/docking.py:Docking --out flights.csv
 """

@@ -17,7 +17,7 @@ Denominator = Literal["effective_batch", "actual_batch"]
 
 @dataclass(frozen=True, kw_only=True)
 class SupervisedConfig(EnvConfig, DatasetConfig):
-    """What cloning into an MLP and into a language model share."""
+    """The settings that behaviour cloning shares with the supervised fine-tuning of a language model."""
 
     steps: int = automatic(
         "maximum optimiser steps (default: 5 epochs, but 20k or more; with --model, 3 epochs)", at_least=1
@@ -44,7 +44,7 @@ class SupervisedConfig(EnvConfig, DatasetConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class CloneConfig(SupervisedConfig, NetworkConfig, DemoConfig):
-    """For an MLP policy."""
+    """The settings for cloning into a control policy."""
 
 
 @dataclass(frozen=True)

@@ -1,149 +1,196 @@
-"""The cloning learner, for any kind of row: rounds of the weighted epoch. It touches no environment and no file."""
+"""The supervised learner: Adam on the weighted loss, with validation, learning-rate decay and early stopping."""
 
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from offbeat import storage
 from offbeat.cloning.config import SupervisedConfig
-from offbeat.cloning.descent import Batching, descend, plan_batches, weighted_sum
+from offbeat.cloning.epoch import LossFunction, StepConfig, make_batches, train_on_batches, weighted_sum
 from offbeat.policies.tensors import adam_state, copy_into, restore_adam, to_numpy
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
 
-SMALLEST_PROGRESS = 1e-3
-ROUNDS_BEFORE_HALVING = 3
+MIN_IMPROVEMENT = 1e-3
+VALIDATIONS_PER_HALVING = 3
+_EARLY_STOPPING_KEYS = {
+    "best_loss": "plateau.best",
+    "best_step": "plateau.best_step",
+    "reference_loss": "plateau.mark",
+    "bad_validations": "plateau.stale_rounds",
+    "learning_rate_factor": "plateau.rate_factor",
+}
+"""The key of each field of `EarlyStopping` in a checkpoint."""
 
 
 @dataclass(frozen=True)
 class SupervisedTask:
-    """A network, and the rows that it is to learn from."""
+    """A network, its loss, and the examples to fit, which are known only by index."""
 
     module: nn.Module
-    losses_of: Callable[[np.ndarray], Tensor]
-    """Each of those rows' negative log-likelihood."""
+    compute_losses: LossFunction
     weights: np.ndarray
+    """The weight of each example."""
     train: np.ndarray
+    """The indices of the training examples."""
     validation: np.ndarray
-    rows_a_pass: int
-    """In validation."""
+    """The indices of the validation examples."""
+    validation_batch_size: int
     lengths: np.ndarray | None = None
-    rate_factors: Mapping[str, float] = field(default_factory=dict)
-    floors: Mapping[str, float] = field(default_factory=dict)
-    """Both are by the parameter's name."""
-    rows_a_unit: float = 1.0
-    """Where the lesson's "rows" are pieces of episodes: their mean length."""
-    refresh: Callable[[], None] = lambda: None
-    """Called whenever a round is over, and before the first."""
+    """The length of each example, if those of similar length should share a batch."""
+    learning_rate_factors: Mapping[str, float] = field(default_factory=dict)
+    """By parameter name. The default is 1."""
+    lower_bounds: Mapping[str, float] = field(default_factory=dict)
+    """By parameter name: the value to clamp it to after each step."""
+    transitions_per_example: float = 1.0
+    """The mean length, if an example is a BPTT chunk. Batch sizes are divided by it."""
+    refresh_hidden_states: Callable[[], None] = lambda: None
+    """Called before training and before each validation."""
 
 
 @dataclass(frozen=True)
 class EarlyStopping:
-    """Early stopping: how long the loss has failed to fall, and what that has done to the rate."""
+    """Tracks the best loss and the validations since it last improved, and halves the learning rate on a plateau."""
 
-    best: float = math.inf
+    best_loss: float = math.inf
     best_step: int = 0
-    mark: float = math.inf
-    """The loss when it last fell by `SMALLEST_PROGRESS`."""
-    stale_rounds: int = 0
-    rate_factor: float = 1.0
+    reference_loss: float = math.inf
+    """The loss at its last improvement of more than `MIN_IMPROVEMENT`."""
+    bad_validations: int = 0
+    """The number of validations since that improvement."""
+    learning_rate_factor: float = 1.0
 
-    def after(self, loss: float, step: int) -> "EarlyStopping":
-        own = replace(self, best=loss, best_step=step) if loss < self.best else self
-        if loss < self.mark - SMALLEST_PROGRESS:
-            return replace(own, mark=loss, stale_rounds=0)
-        is_time_to_halve = (self.stale_rounds + 1) % ROUNDS_BEFORE_HALVING == 0
-        return replace(
-            own, stale_rounds=self.stale_rounds + 1, rate_factor=self.rate_factor / (2 if is_time_to_halve else 1)
-        )
+    def updated(self, loss: float, step: int) -> "EarlyStopping":
+        state = replace(self, best_loss=loss, best_step=step) if loss < self.best_loss else self
+        if loss < self.reference_loss - MIN_IMPROVEMENT:
+            return replace(state, reference_loss=loss, bad_validations=0)
+
+        state = replace(state, bad_validations=self.bad_validations + 1)
+        if state.bad_validations % VALIDATIONS_PER_HALVING == 0:
+            return replace(state, learning_rate_factor=self.learning_rate_factor / 2)
+        return state
+
+    def tensors(self) -> Tensors:
+        return {key: np.array(getattr(self, name)) for name, key in _EARLY_STOPPING_KEYS.items()}
+
+    @staticmethod
+    def from_tensors(saved: Tensors) -> "EarlyStopping":
+        return EarlyStopping(**{name: saved[key].item() for name, key in _EARLY_STOPPING_KEYS.items()})
 
 
 class Learner:
-    """`saved` is an earlier learner's `state()`."""
+    """Trains a task's module, and keeps its best weights. It continues from `saved`, an earlier `state()`, if given."""
 
-    def __init__(self, config: SupervisedConfig, lesson: SupervisedTask, saved: Tensors | None) -> None:
-        self._config = config
-        size, microbatch = (
-            max(1, round(rows / lesson.rows_a_unit))
-            for rows in (config.effective_batch, config.microbatch or config.effective_batch)
-        )
-        self._lesson = lesson
-        self.trained = {name: own for name, own in lesson.module.named_parameters() if own.requires_grad}
-        factors = {name: lesson.rate_factors.get(name, 1.0) for name in self.trained}
-        groups = [
-            {"params": [own for name, own in self.trained.items() if factors[name] == factor], "factor": factor}
-            for factor in sorted(set(factors.values()))
-        ]
-        self._optimiser = torch.optim.Adam(
-            groups, fused=next(iter(self.trained.values())).device.type in ("cpu", "cuda")
-        )
-        self.steps, self.plateau, self.best = 0, EarlyStopping(), to_numpy(self.trained, copy=True)
+    def __init__(self, config: SupervisedConfig, task: SupervisedTask, saved: Tensors | None) -> None:
+        self._config, self._task = config, task
+        self.trained = {
+            name: parameter for name, parameter in task.module.named_parameters() if parameter.requires_grad
+        }
+        self._optimiser = _make_optimiser(self.trained, task.learning_rate_factors)
+        self.steps = 0
+        self.early_stopping = EarlyStopping()
+        self.best = to_numpy(self.trained, copy=True)
+        """The weights with the lowest validation loss, or the latest if there is no validation data."""
         if saved:
-            self.steps, self.best = int(saved["steps"]), storage.without_prefix("best.", saved)
-            self.plateau = EarlyStopping(
-                **{name: value.item() for name, value in storage.without_prefix("plateau.", saved).items()}
-            )
-            copy_into(self.trained, storage.without_prefix("weights.", saved))
-            restore_adam(self._optimiser, storage.without_prefix("adam.", saved))
-        self._batching = Batching(size, microbatch, config.max_grad_norm, config.loss_denominator)
-        self._batches_an_epoch = math.ceil(len(lesson.train) / size)
-        self._batches = self._endless_batches(self.steps)
-        lesson.refresh()
+            self._restore(saved)
+
+        microbatch = config.microbatch or config.effective_batch
+        self._step_config = StepConfig(
+            effective_batch=max(1, round(config.effective_batch / task.transitions_per_example)),
+            microbatch=max(1, round(microbatch / task.transitions_per_example)),
+            max_grad_norm=config.max_grad_norm,
+            loss_denominator=config.loss_denominator,
+        )
+        self._steps_per_epoch = math.ceil(len(task.train) / self._step_config.effective_batch)
+        self._batches = self._batches_from(self.steps)
+        task.refresh_hidden_states()
 
     def state(self) -> Tensors:
         return {
             "steps": np.array(self.steps),
-            **storage.with_prefix("plateau.", {name: np.array(value) for name, value in asdict(self.plateau).items()}),
+            **self.early_stopping.tensors(),
             **storage.with_prefix("weights.", to_numpy(self.trained)),
             **storage.with_prefix("best.", self.best),
             **storage.with_prefix("adam.", adam_state(self._optimiser)),
         }
 
     def update(self, steps: int) -> dict[str, float]:
-        """One round: `steps` optimiser steps, then the validation loss. Losses are means by weight."""
-        lesson, rate = self._lesson, self._config.learning_rate * self.plateau.rate_factor
-        for group in self._optimiser.param_groups:
-            group["lr"] = rate * group["factor"]
-        batches, total, norms = list(itertools.islice(self._batches, steps)), 0.0, []
-        for step in descend(lesson.module, self._optimiser, lesson.losses_of, lesson.weights, batches, self._batching):
-            total += step["weighted_ce"] * self._batching.denominator(step["examples"])
-            norms.append(step["gradient_norm"])
-            for name, floor in lesson.floors.items():
-                self.trained[name].data.clamp_(min=floor)
-        self.steps += steps
-        lesson.refresh()
-        metrics = {"passes": self.steps / self._batches_an_epoch, "learning_rate": rate}
-        metrics["gradient_norm"] = float(np.mean(norms))
-        if weight := float(lesson.weights[np.concatenate(batches)].sum()):
-            metrics["train_loss"] = total / weight
-        if len(lesson.validation):
+        """Take `steps` optimiser steps, then validate. The losses in the returned metrics are weighted means."""
+        metrics = self._train(steps)
+        self._task.refresh_hidden_states()
+        has_validation_data = len(self._task.validation) > 0
+        if has_validation_data:
             metrics["validation_loss"] = self._validation_loss()
-        self.plateau = self.plateau.after(
-            metrics.get("validation_loss", metrics.get("train_loss", math.inf)), self.steps
-        )
-        if self.plateau.best_step == self.steps or not len(lesson.validation):
+
+        monitored_loss = metrics.get("validation_loss", metrics.get("train_loss", math.inf))
+        self.early_stopping = self.early_stopping.updated(monitored_loss, self.steps)
+        if self.early_stopping.best_step == self.steps or not has_validation_data:
             self.best = to_numpy(self.trained, copy=True)
         return metrics
 
-    def _endless_batches(self, done: int) -> Iterator[np.ndarray]:
-        """A function of the seed and the step alone, so a resumed run meets the same rows."""
-        train, lengths = self._lesson.train, self._lesson.lengths
-        first_epoch, skipped = divmod(done, self._batches_an_epoch)
+    def _restore(self, saved: Tensors) -> None:
+        self.steps = int(saved["steps"])
+        self.early_stopping = EarlyStopping.from_tensors(saved)
+        self.best = storage.without_prefix("best.", saved)
+        copy_into(self.trained, storage.without_prefix("weights.", saved))
+        restore_adam(self._optimiser, storage.without_prefix("adam.", saved))
+
+    def _train(self, steps: int) -> dict[str, float]:
+        task, step_config = self._task, self._step_config
+        learning_rate = self._config.learning_rate * self.early_stopping.learning_rate_factor
+        for group in self._optimiser.param_groups:
+            group["lr"] = learning_rate * group["factor"]
+
+        batches = list(itertools.islice(self._batches, steps))
+        total_loss, gradient_norms = 0.0, []
+        for step in train_on_batches(
+            task.module, self._optimiser, task.compute_losses, task.weights, batches, step_config
+        ):
+            total_loss += step["weighted_ce"] * step_config.denominator(step["examples"])
+            gradient_norms.append(step["gradient_norm"])
+            for name, lower_bound in task.lower_bounds.items():
+                self.trained[name].data.clamp_(min=lower_bound)
+        self.steps += steps
+
+        metrics = {
+            "passes": self.steps / self._steps_per_epoch,
+            "learning_rate": learning_rate,
+            "gradient_norm": float(np.mean(gradient_norms)),
+        }
+        if total_weight := float(task.weights[np.concatenate(batches)].sum()):
+            metrics["train_loss"] = total_loss / total_weight
+        return metrics
+
+    def _batches_from(self, step: int) -> Iterator[np.ndarray]:
+        """Endless batches of indices. Each depends only on the seed and its step, so a resumed run gets the same."""
+        train = self._task.train
+        lengths = None if self._task.lengths is None else self._task.lengths[train]
+        first_epoch, first_batch = divmod(step, self._steps_per_epoch)
         for epoch in itertools.count(first_epoch):
             rng = generator(self._config.seed, Stream.MINIBATCHES, epoch)
-            size, own = self._batching.effective_batch, None if lengths is None else lengths[train]
-            for batch in plan_batches(len(train), size, rng, own)[skipped:]:
+            for batch in make_batches(len(train), self._step_config.effective_batch, rng, lengths)[first_batch:]:
                 yield train[batch]
-            skipped = 0
+            first_batch = 0
 
     @torch.no_grad()
     def _validation_loss(self) -> float:
-        lesson, rows = self._lesson, self._lesson.validation
-        parts = np.split(rows, range(lesson.rows_a_pass, len(rows), lesson.rows_a_pass))
-        total = sum(weighted_sum(lesson.losses_of(part), lesson.weights[part]).item() for part in parts)
-        return total / float(lesson.weights[rows].sum())
+        task = self._task
+        batch_size = task.validation_batch_size
+        batches = np.split(task.validation, range(batch_size, len(task.validation), batch_size))
+        total_loss = sum(weighted_sum(task.compute_losses(batch), task.weights[batch]).item() for batch in batches)
+        return total_loss / float(task.weights[task.validation].sum())
+
+
+def _make_optimiser(parameters: dict[str, nn.Parameter], factors: Mapping[str, float]) -> torch.optim.Adam:
+    """Adam, with a parameter group for each learning-rate factor. Checkpoints rely on the order of the groups."""
+    by_factor: dict[float, list[nn.Parameter]] = {}
+    for name, parameter in parameters.items():
+        by_factor.setdefault(factors.get(name, 1.0), []).append(parameter)
+    groups = [{"params": by_factor[factor], "factor": factor} for factor in sorted(by_factor)]
+    device = next(iter(parameters.values())).device
+    return torch.optim.Adam(groups, fused=device.type in ("cpu", "cuda"))

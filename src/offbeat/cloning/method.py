@@ -1,4 +1,4 @@
-"""Behaviour cloning's entry in the registry: from a request to a run that is ready to train an MLP policy."""
+"""Behaviour cloning's entry in the registry: from a request to a run that is ready to train a control policy."""
 
 from dataclasses import replace
 from typing import Any
@@ -27,6 +27,7 @@ SEQUENCE_LENGTH = 32
 
 
 def build(request: BuildRequest) -> Setup:
+    """Read the demonstrations, and resolve the policy's architecture and the settings."""
     start, fixed_by_start = load_starting_policy(request)
     source = request.optional_env_source()
     if request.resumed is None:
@@ -38,14 +39,13 @@ def build(request: BuildRequest) -> Setup:
     if start is not None:
         start = start.for_spaces(spec.obs, spec.action, "the data")
 
-    preset = IMAGE_PRESET if spec.preprocessor.image_fields else TRUNK_PRESET if spec.has_trunk else MLP_PRESET
-    automatic = automatic_settings(request.settings, preset, dataset.counts["train_rows"])
+    automatic = automatic_settings(request.settings, _choose_preset(spec), dataset.counts["train_rows"])
     automatic["sequence_length"] = SEQUENCE_LENGTH
     config = resolve_config(CloneConfig, automatic, request.settings, fixed_by_start, resolved_network_settings(spec))
 
     def make_trainer(context: RunContext, checkpoint: Checkpoint | None) -> Trainer:
-        # Only now, so that bad input and reports do not wait for torch.
-        from offbeat.cloning.control import ControlModel
+        # Imported here, so that bad input and reports do not wait for torch.
+        from offbeat.cloning.model import ControlModel
         from offbeat.cloning.trainer import CloningTrainer
 
         model = ControlModel(config, dataset, spec, start, context, checkpoint)
@@ -54,16 +54,24 @@ def build(request: BuildRequest) -> Setup:
     return Setup(config, make_trainer, source, data_record(data, source) | {"policy": spec.to_json()})
 
 
+def _choose_preset(spec: PolicySpec) -> Preset:
+    if spec.preprocessor.image_fields:
+        return IMAGE_PRESET
+    return TRUNK_PRESET if spec.has_trunk else MLP_PRESET
+
+
 def _read_for_new_run(
     request: BuildRequest, data: list[Any], source: EnvSource | None, start: Policy | None
 ) -> tuple[OfflineDataset, PolicySpec, Policy | None]:
-    """The spaces are the environment's, or else the starting policy's, or else inferred from the data."""
+    """Read the data in the environment's spaces, or else the starting policy's, or else spaces inferred from it."""
     given = request.settings
     demo_config = resolve_config(DemoConfig, given)
-    layouts, reads_masks = None, given.get("masks") is not False
+    layouts = None
+    reads_masks = given.get("masks") is not False
     if source is not None:
         probe = probe_env(source, seeks_masks=reads_masks)
-        layouts, reads_masks = (probe.obs, probe.action), probe.has_masks
+        layouts = (probe.obs, probe.action)
+        reads_masks = probe.has_masks
         start = start and start.for_spaces(*layouts, source.name)
     dataset = read_demonstrations(data, demo_config, layouts, start.spec if start else None, reads_masks=reads_masks)
     if request.show_progress:

@@ -1,4 +1,4 @@
-"""What the report says about cloning runs: both losses, what was read, and where the clone errs."""
+"""A cloning run's part of the report: findings on its validation loss, its errors by action, and its data."""
 
 import json
 from collections.abc import Iterator
@@ -15,40 +15,46 @@ from offbeat.reporting.method_report import MethodReport, describe_mean_return
 from offbeat.reporting.return_findings import how_to_go_on
 from offbeat.runs.result import Result
 
-_LEAST_EXPLAINED = 0.5
-_MOST_NAMES = 8
+MIN_EXPLAINED_FRACTION = 0.5
+MAX_NAMES_LISTED = 8
 
 
-def findings_of(run: Run) -> Iterator[Finding]:
-    fit, losses, steps = _fit(run), run.values("validation_loss"), run.values("steps")
-    if fit is None or not steps.size:
+def _findings(run: Run) -> Iterator[Finding]:
+    fit = _read_fit(run)
+    if fit is None or not run.values("steps").size:
         yield Finding("note", "Too short to judge.", "The run has saved nothing so far.")
         return
-    if not losses.size:
-        yield Finding("note", "Nothing was held out.", "The last weights are kept, and may fit only the rows seen.")
+
+    if run.values("validation_loss").size:
+        yield _validation_loss_finding(run)
     else:
-        yield _validation(run)
-    explained = {column["name"]: _explained(column) for column in (*fit["errors"], *fit["confusions"])}
-    if poor := [name for name, share in explained.items() if share < _LEAST_EXPLAINED]:
-        names = ", ".join(poor[:_MOST_NAMES])
-        names += f" and {len(poor) - _MOST_NAMES:,} more" if len(poor) > _MOST_NAMES else ""
+        yield Finding("note", "Nothing was held out.", "The last weights are kept, and may overfit the training data.")
+
+    actions = [*fit["errors"], *fit["confusions"]]
+    explained = {action["name"]: _explained_fraction(action) for action in actions}
+    if poorly_fitted := [name for name, fraction in explained.items() if fraction < MIN_EXPLAINED_FRACTION]:
+        names = ", ".join(poorly_fitted[:MAX_NAMES_LISTED])
+        if len(poorly_fitted) > MAX_NAMES_LISTED:
+            names += f" and {len(poorly_fitted) - MAX_NAMES_LISTED:,} more"
         yield Finding(
             "problem",
             "The clone explains little of the actions.",
-            f"On {fit['split']} rows it removes under half of a constant guess's error in {names}. "
-            f"{_why_the_fit_is_poor(run, fit)}",
+            f"On the {fit['split']} data it removes under half of a constant prediction's error in {names}. "
+            f"{_explain_poor_fit(run, fit)}",
         )
 
 
-def _validation(run: Run) -> Finding:
+def _validation_loss_finding(run: Run) -> Finding:
     steps, losses = run.curves["validation_loss"]
     best = int(losses.argmin())
-    first, lowest, last = (format_number(loss) for loss in (losses[0], losses[best], losses[-1]))
+    # Compared as text, so that a change too small to show counts as none.
+    first, lowest, last = format_number(losses[0]), format_number(losses[best]), format_number(losses[-1])
     if len(losses) == 1:
-        return Finding("note", "Too short to judge.", f"The validation loss was {first} after the only round so far.")
+        return Finding("note", "Too short to judge.", f"The only validation loss so far is {first}.")
     if _is_still_falling(run) and lowest != first:
-        detail = f"It went from {first} to {lowest}, in the last round. {how_to_go_on(run)}"
+        detail = f"It went from {first} to {lowest}, at the last validation. {how_to_go_on(run)}"
         return Finding("note", "The validation loss was still falling.", detail)
+
     kept = f"The weights of step {steps[best]:,.0f} are kept."
     if lowest == first:
         detail = f"It was {first} then, and {last} at the end. {kept}"
@@ -62,11 +68,11 @@ def _is_still_falling(run: Run) -> bool:
     return losses.size > 0 and losses.argmin() == len(losses) - 1 and not run.has_run_out_of_patience
 
 
-def _why_the_fit_is_poor(run: Run, fit: dict[str, Any]) -> str:
+def _explain_poor_fit(run: Run, fit: dict[str, Any]) -> str:
     if _is_still_falling(run):
         return "It may only need more steps."
-    causes = "The teacher may be noisy, or see more than the observation holds."
-    # The account gives a mean return only for data with episodes and rewards, which that weighting needs.
+    causes = "The demonstrator may be noisy, or know more than the observation holds."
+    # The data's summary gives a mean return only if it has episodes and rewards, which that weighting needs.
     has_returns = any(", mean return " in str(line) for line in fit["account"])
     if has_returns and run.setting("weights") != "return":
         return f"{causes} If the episodes are of mixed quality, try --weights return."
@@ -74,15 +80,18 @@ def _why_the_fit_is_poor(run: Run, fit: dict[str, Any]) -> str:
 
 
 def _sections(run: Run, title_suffix: str) -> Iterator[Markup]:
-    if (fit := _fit(run)) is None:
+    fit = _read_fit(run)
+    if fit is None:
         return
-    parts = [*filter(None, [_errors(fit["errors"])]), *map(_confusion, fit["confusions"])]
-    if parts:
-        yield section(f"The fit on {fit['split']} rows{title_suffix}", *parts)
+    tables = [_error_table(fit["errors"])] if fit["errors"] else []
+    tables += [_confusion_table(matrix) for matrix in fit["confusions"]]
+    if tables:
+        yield section(f"The fit on the {fit['split']} data{title_suffix}", *tables)
     yield section(f"What was read{title_suffix}", *(tag("p", line) for line in fit["account"]))
 
 
-def _fit(run: Run) -> dict[str, Any] | None:
+def _read_fit(run: Run) -> dict[str, Any] | None:
+    """The content of the run's fit.json, or None if it has not been written yet."""
     if not run.folder.fit.exists():
         return None
     try:
@@ -94,35 +103,42 @@ def _fit(run: Run) -> dict[str, Any] | None:
         ) from error
 
 
-def _explained(column: dict[str, Any]) -> float:
-    """The share of the best constant guess's error that the clone removes."""
-    if "accuracy" in column:
-        return 1 - (1 - column["accuracy"]) / (1 - column["commonest"]) if column["commonest"] < 1 else 1.0
-    return 1 - (column["error"] / column["spread"]) ** 2 if column["spread"] > 1e-9 else 1.0
+def _explained_fraction(action: dict[str, Any]) -> float:
+    """1 - error / the best constant prediction's error: in error rate if discrete, and in squared error (R²) if not."""
+    if "accuracy" in action:
+        return 1 - (1 - action["accuracy"]) / (1 - action["commonest"]) if action["commonest"] < 1 else 1.0
+    return 1 - (action["error"] / action["spread"]) ** 2 if action["spread"] > 1e-9 else 1.0
 
 
-def _errors(errors: list[dict[str, Any]]) -> Markup | None:
+def _error_table(actions: list[dict[str, Any]]) -> Markup:
+    header = ["Action dimension", "RMS error", "Standard deviation of the demonstrations", "Variance explained"]
     rows = [
-        [own["name"], format_number(own["error"]), format_number(own["spread"]), f"{_explained(own):.1%}"]
-        for own in errors
+        [
+            action["name"],
+            format_number(action["error"]),
+            format_number(action["spread"]),
+            f"{_explained_fraction(action):.1%}",
+        ]
+        for action in actions
     ]
-    header = ["Action dimension", "RMS error", "Deviation of the demonstrations", "Variance explained"]
-    return table(header, rows) if rows else None
+    return table(header, rows)
 
 
-def _confusion(own: dict[str, Any]) -> Markup:
-    counts = np.array(own["counts"])
-    shares = counts / np.maximum(1, counts.sum(axis=1, keepdims=True))
-
-    def cell(count: int, share: float) -> Markup:
-        return tag("span", f"{count:,}", class_="shaded", style=f"background: rgb(47 126 216 / {0.6 * share:.0%})")
-
-    rows = ([option, *map(cell, *row)] for option, *row in zip(own["options"], counts, shares, strict=True))
+def _confusion_table(matrix: dict[str, Any]) -> Markup:
+    """A captioned confusion matrix, with each cell shaded by its fraction of its row."""
+    rows = []
+    for option, counts in zip(matrix["options"], np.array(matrix["counts"]), strict=True):
+        total = max(1, counts.sum())
+        rows.append([option, *(_shaded_cell(count, count / total) for count in counts)])
     caption = (
-        f"Confusion matrix of {own['name']}: {own['accuracy']:.1%} right, where always taking the commonest "
-        f"action gets {own['commonest']:.1%}."
+        f"Confusion matrix of {matrix['name']}: {matrix['accuracy']:.1%} accuracy, where always predicting the most "
+        f"frequent action gets {matrix['commonest']:.1%}."
     )
-    return tag("p", caption) + table(["Shown ↓  Chosen →", *own["options"]], rows)
+    return tag("p", caption) + table(["Demonstrated ↓  Predicted →", *matrix["options"]], rows)
+
+
+def _shaded_cell(count: int, fraction: float) -> Markup:
+    return tag("span", f"{count:,}", class_="shaded", style=f"background: rgb(47 126 216 / {0.6 * fraction:.0%})")
 
 
 def _describe_result(result: Result) -> str:
@@ -133,7 +149,7 @@ def _describe_result(result: Result) -> str:
 
 REPORT = MethodReport(
     title="Cloning",
-    findings=findings_of,
+    findings=_findings,
     return_chart=lambda run: None,
     sections=_sections,
     describe_result=_describe_result,

@@ -1,4 +1,4 @@
-"""Demonstrations as the network reads them, and how well a policy fits them."""
+"""Demonstrations as training examples for a control policy, and a policy's errors on them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import numpy as np
 from offbeat.data.demos.episodes import TRAIN, VALIDATION
 from offbeat.data.demos.frame_stack import FrameStackView
 from offbeat.data.demos.reading import OfflineDataset
+from offbeat.envs.layout import Leaf
 from offbeat.policies import heads
 from offbeat.policies.actions import ActionMap, centre_and_radius
 from offbeat.policies.inputs import NetworkInputs, SequenceChunks
@@ -16,131 +17,183 @@ from offbeat.policies.normaliser import RunningMeanStd, features
 from offbeat.policies.policy import Policy, mlp_outputs
 from offbeat.policies.spec import LOG_STD
 
-_NUMBERS_A_CHUNK = 1 << 20
-_MOST_OPTIONS_SHOWN = 20
+MAX_CONFUSION_MATRIX_SIZE = 20
+# Bounds the memory of a pass over the whole dataset.
+_MAX_VALUES_PER_BATCH = 1 << 20
 
 
-@dataclass(frozen=True)
-class Rows:
+@dataclass(frozen=True, kw_only=True)
+class Examples:
+    """A dataset's transitions, ready for the network. Arrays have one row for each, unless stated otherwise."""
+
     features: np.ndarray
-    stacked_view: FrameStackView
+    """The observations other than images, normalised and one-hot encoded."""
+    frame_stacks: FrameStackView
     chunks: SequenceChunks | None
-    """For a policy with memory."""
+    """The BPTT chunks, for a recurrent policy."""
     masks: np.ndarray | None
     actions: np.ndarray
-    """Raw, with the continuous columns standardised, so that one rate suits actions in any unit."""
-    clipped: np.ndarray | None
-    """For each continuous column: 1 at its upper bound, -1 at its lower one, else 0. None if none is at a bound."""
+    """Flat, with the continuous columns standardised, so that one learning rate suits actions in any unit."""
+    action_mean: np.ndarray
+    """(continuous columns,)"""
+    action_std: np.ndarray
+    """(continuous columns,), with 1 for a constant column."""
+    saturation: np.ndarray | None
+    """For each continuous column: 1 at its upper bound, -1 at its lower one, else 0. None if all would be 0."""
     weights: np.ndarray
     train: np.ndarray
+    """The indices of the training transitions."""
     validation: np.ndarray
-    normaliser: RunningMeanStd | None
-    action_scale: np.ndarray
-    action_centre: np.ndarray
+    """The indices of the validation transitions."""
 
-    def inputs(self, rows: np.ndarray) -> NetworkInputs:
-        return NetworkInputs(
-            self.features.take(rows, axis=0),
-            self.stacked_view.images(rows) if self.stacked_view.preprocessor.image_fields else (),
-        )
+    def inputs(self, indices: np.ndarray) -> NetworkInputs:
+        images = self.frame_stacks.images(indices) if self.frame_stacks.preprocessor.image_fields else ()
+        return NetworkInputs(self.features.take(indices, axis=0), images)
 
 
-def fit_normaliser(demos: OfflineDataset, stacked_view: FrameStackView) -> RunningMeanStd:
-    """On the training rows that count. A column that never changes in them is centred, but not scaled."""
-    layout, rows = stacked_view.preprocessor.vectors, demos.rows(TRAIN)
+def fit_normaliser(dataset: OfflineDataset, frame_stacks: FrameStackView) -> RunningMeanStd:
+    """The moments of the training observations that have any weight. A constant column is centred, but not scaled."""
+    layout = frame_stacks.preprocessor.vectors
+    train = dataset.rows(TRAIN)
     moments = RunningMeanStd.identity(layout.n_continuous)
-    for part in _chunks(rows[demos.weights[rows] > 0], layout.width):
-        moments = moments.updated(stacked_view.vectors(part)[0])
+    for batch in _split_into_batches(train[dataset.weights[train] > 0], layout.width):
+        continuous, _ = frame_stacks.vectors(batch)
+        moments = moments.updated(continuous)
+
     is_constant = np.sqrt(moments.var) <= 1e-12 * np.abs(moments.mean)
     return RunningMeanStd(moments.mean, np.where(is_constant, 1.0, moments.var), moments.count)
 
 
-def prepare(
-    demos: OfflineDataset,
-    stacked_view: FrameStackView,
+def prepare_examples(
+    dataset: OfflineDataset,
+    frame_stacks: FrameStackView,
     normaliser: RunningMeanStd | None,
-    sequence_length: int | None,
     *,
+    sequence_length: int | None,
     has_true_bounds: bool,
-) -> Rows:
-    layout, train = stacked_view.preprocessor.vectors, demos.rows(TRAIN)
-    inputs = np.empty((len(demos.weights), layout.width), np.float32)
-    for part in _chunks(np.arange(len(inputs)), layout.width):
-        inputs[part] = features(layout, normaliser, *stacked_view.vectors(part))
-    actions = ActionMap(demos.action_layout).to_raw(demos.actions)
-    continuous = actions[:, : demos.action_layout.n_continuous]
-    counted = continuous[train[demos.weights[train] > 0]]
-    centre, scale = counted.mean(axis=0, dtype=np.float64), counted.std(axis=0, dtype=np.float64)
-    scale = np.where(scale > 1e-6 * np.abs(centre), scale, 1.0)
-    continuous -= centre
-    continuous /= scale
-    clipped = _at_bounds(demos) if has_true_bounds else None
-    seen = inputs, stacked_view, stacked_view.chunks(sequence_length) if sequence_length else None, demos.masks
-    return Rows(*seen, actions, clipped, demos.weights, train, demos.rows(VALIDATION), normaliser, scale, centre)
+) -> Examples:
+    """Normalise the observations and standardise the actions. `has_true_bounds` is False if the bounds are inferred."""
+    layout = frame_stacks.preprocessor.vectors
+    n_transitions = len(dataset.weights)
+    obs_features = np.empty((n_transitions, layout.width), np.float32)
+    for batch in _split_into_batches(np.arange(n_transitions), layout.width):
+        obs_features[batch] = features(layout, normaliser, *frame_stacks.vectors(batch))
 
+    train = dataset.rows(TRAIN)
+    actions = ActionMap(dataset.action_layout).to_raw(dataset.actions)
+    continuous = actions[:, : dataset.action_layout.n_continuous]  # a view, standardised in place
+    train_actions = continuous[train[dataset.weights[train] > 0]]
+    mean = train_actions.mean(axis=0, dtype=np.float64)
+    std = train_actions.std(axis=0, dtype=np.float64)
+    std = np.where(std > 1e-6 * np.abs(mean), std, 1.0)
+    continuous -= mean
+    continuous /= std
 
-def _at_bounds(demos: OfflineDataset) -> np.ndarray | None:
-    """The teacher wanted at least that much. Taking it for exactly that much would make a timid clone."""
-    sides = np.zeros((len(demos.weights), demos.action_layout.n_continuous), np.int8)
-    for leaf, values in zip(demos.action_layout.leaves, demos.actions, strict=True):
-        if leaf.is_continuous:
-            side = (values >= leaf.space.high).astype(np.int8) - (values <= leaf.space.low)
-            sides[:, leaf.columns] = side.reshape(len(sides), -1)
-    return sides if sides.any() else None
-
-
-def fit_of(policy: Policy, rows: Rows, names: tuple[str, ...]) -> dict[str, Any]:
-    """On the validation rows, by weight: each continuous column's error, and each choice's confusion matrix."""
-    layout, judged = policy.spec.action, rows.validation if len(rows.validation) else rows.train
-    outputs = np.concatenate(
-        [mlp_outputs(policy.spec, policy.weights, "actor", own) for own in _embeddings(policy, rows, judged)]
+    return Examples(
+        features=obs_features,
+        frame_stacks=frame_stacks,
+        chunks=frame_stacks.chunks(sequence_length) if sequence_length else None,
+        masks=dataset.masks,
+        actions=actions,
+        action_mean=mean,
+        action_std=std,
+        saturation=_find_saturation(dataset) if has_true_bounds else None,
+        weights=dataset.weights,
+        train=train,
+        validation=dataset.rows(VALIDATION),
     )
-    chosen = heads.choose(
-        layout, outputs, policy.weights[LOG_STD], None if rows.masks is None else rows.masks[judged], None
-    )
-    shown, weights, remaining = rows.actions[judged], rows.weights[judged].astype(np.float64), iter(names)
+
+
+def measure_fit(policy: Policy, examples: Examples, action_names: tuple[str, ...]) -> dict[str, Any]:
+    """The weighted RMS error of each continuous action, and the confusion matrix of each discrete one.
+
+    They are measured on the validation split, or on the training split if there is none.
+    """
+    layout = policy.spec.action
+    has_validation_data = len(examples.validation) > 0
+    indices = examples.validation if has_validation_data else examples.train
+    predicted = _deterministic_actions(policy, examples, indices)
+    demonstrated = examples.actions[indices]
+    weights = examples.weights[indices].astype(np.float64)
+
     errors, confusions = [], []
+    names = iter(action_names)
     for leaf in layout.leaves:
-        for index, column in enumerate(range(leaf.columns.start, leaf.columns.stop)):
-            name = next(remaining)
+        for element, column in enumerate(range(leaf.columns.start, leaf.columns.stop)):
+            name = next(names)
             if leaf.is_continuous:
-                centre, radius = (values[index] for values in centre_and_radius(leaf))
-                truth = (shown[:, column] * rows.action_scale[column] + rows.action_centre[column]) * radius + centre
-                guess = np.clip(
-                    chosen[:, column] * radius + centre, leaf.space.low.flat[index], leaf.space.high.flat[index]
-                )
-                deviations = guess - truth, truth - np.average(truth, weights=weights)
-                error, spread = (float(np.sqrt(np.average(values**2, weights=weights))) for values in deviations)
-                errors.append({"name": name, "error": error, "spread": spread})
+                targets = demonstrated[:, column] * examples.action_std[column] + examples.action_mean[column]
+                errors.append({"name": name, **_rms_error(leaf, element, targets, predicted[:, column], weights)})
             else:
-                truth, guess = (own[:, layout.n_continuous + column] + leaf.starts[index] for own in (shown, chosen))
-                confusions.append({"name": name, **confusion(truth.astype(int), guess.astype(int), weights)})
-    return {"split": "validation" if len(rows.validation) else "training", "errors": errors, "confusions": confusions}
+                targets = (demonstrated[:, layout.n_continuous + column] + leaf.starts[element]).astype(int)
+                predictions = (predicted[:, layout.n_continuous + column] + leaf.starts[element]).astype(int)
+                confusions.append({"name": name, **confusion(targets, predictions, weights)})
+    return {"split": "validation" if has_validation_data else "training", "errors": errors, "confusions": confusions}
 
 
-def _embeddings(policy: Policy, rows: Rows, judged: np.ndarray) -> Iterator[np.ndarray]:
-    sizes = policy.spec.sizes("actor")
-    if rows.chunks is None:
-        return (policy.embed(rows.inputs(part)) for part in _chunks(judged, max(sizes)))
-    embedding = np.empty((len(rows.weights), sizes[0]), np.float32)
-    memory = np.zeros((len(rows.chunks.lengths), policy.spec.memory), np.float32)
-    rows.chunks.unroll(policy.embed, rows.inputs, memory, embedding)
-    return (embedding[part] for part in _chunks(judged, max(sizes)))
+def confusion(targets: np.ndarray, predictions: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
+    """The confusion matrix of the most frequent classes, as `counts[target][prediction]`.
 
-
-def confusion(truth: np.ndarray, guess: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
-    """Counts of rows, by the option shown and the one chosen, for the commonest options."""
-    options, uses = np.unique([truth, guess], return_counts=True)
-    options = np.sort(options[np.argsort(-uses, kind="stable")[:_MOST_OPTIONS_SHOWN]])
-    chosen_for = [guess[truth == option] for option in options]
+    Beside it are the weighted `accuracy`, and that of always predicting the majority class (`commonest`).
+    """
+    classes, frequencies = np.unique([targets, predictions], return_counts=True)
+    most_frequent = np.argsort(-frequencies, kind="stable")[:MAX_CONFUSION_MATRIX_SIZE]
+    classes = np.sort(classes[most_frequent])
+    predictions_by_target = [predictions[targets == target] for target in classes]
     return {
-        "options": options.tolist(),
-        "counts": [[int((guesses == option).sum()) for option in options] for guesses in chosen_for],
-        "accuracy": float(np.average(truth == guess, weights=weights)),
-        "commonest": float(np.bincount(truth - truth.min(), weights).max() / weights.sum()),
+        "options": classes.tolist(),
+        "counts": [[int((predicted == label).sum()) for label in classes] for predicted in predictions_by_target],
+        "accuracy": float(np.average(targets == predictions, weights=weights)),
+        "commonest": float(np.bincount(targets - targets.min(), weights).max() / weights.sum()),
     }
 
 
-def _chunks(rows: np.ndarray, width: int) -> Iterator[np.ndarray]:
-    size = max(1, _NUMBERS_A_CHUNK // max(1, width))
-    return (rows[first : first + size] for first in range(0, len(rows), size))
+def _find_saturation(dataset: OfflineDataset) -> np.ndarray | None:
+    """Flag the actions at a bound, which the loss treats as censored. Otherwise the clone would fall short of it."""
+    saturation = np.zeros((len(dataset.weights), dataset.action_layout.n_continuous), np.int8)
+    for leaf, values in zip(dataset.action_layout.leaves, dataset.actions, strict=True):
+        if leaf.is_continuous:
+            side = (values >= leaf.space.high).astype(np.int8) - (values <= leaf.space.low)
+            saturation[:, leaf.columns] = side.reshape(len(saturation), -1)
+    return saturation if saturation.any() else None
+
+
+def _deterministic_actions(policy: Policy, examples: Examples, indices: np.ndarray) -> np.ndarray:
+    """The policy's most likely action for each of those examples, flat and not yet mapped to the bounds."""
+    spec = policy.spec
+    outputs = [mlp_outputs(spec, policy.weights, "actor", batch) for batch in _embed(policy, examples, indices)]
+    masks = None if examples.masks is None else examples.masks[indices]
+    return heads.choose(spec.action, np.concatenate(outputs), policy.weights[LOG_STD], masks, None)
+
+
+def _embed(policy: Policy, examples: Examples, indices: np.ndarray) -> Iterator[np.ndarray]:
+    """The input of the actor's MLP for those examples, in batches."""
+    layer_sizes = policy.spec.sizes("actor")
+    batches = _split_into_batches(indices, max(layer_sizes))
+    if examples.chunks is None:
+        return (policy.embed(examples.inputs(batch)) for batch in batches)
+
+    embeddings = np.empty((len(examples.weights), layer_sizes[0]), np.float32)
+    hidden_states = np.zeros((len(examples.chunks.lengths), policy.spec.memory), np.float32)
+    examples.chunks.unroll(policy.embed, examples.inputs, hidden_states, embeddings)
+    return (embeddings[batch] for batch in batches)
+
+
+def _rms_error(
+    leaf: Leaf, element: int, raw_targets: np.ndarray, raw_predictions: np.ndarray, weights: np.ndarray
+) -> dict[str, float]:
+    """The RMS `error` of one element of a Box, and its targets' standard deviation (`spread`), in the Box's units."""
+    centres, radii = centre_and_radius(leaf)
+    targets = raw_targets * radii[element] + centres[element]
+    predictions = raw_predictions * radii[element] + centres[element]
+    predictions = np.clip(predictions, leaf.space.low.flat[element], leaf.space.high.flat[element])
+
+    def rms(values: np.ndarray) -> float:
+        return float(np.sqrt(np.average(values**2, weights=weights)))
+
+    return {"error": rms(predictions - targets), "spread": rms(targets - np.average(targets, weights=weights))}
+
+
+def _split_into_batches(indices: np.ndarray, values_per_example: int) -> Iterator[np.ndarray]:
+    batch_size = max(1, _MAX_VALUES_PER_BATCH // max(1, values_per_example))
+    return (indices[start : start + batch_size] for start in range(0, len(indices), batch_size))

@@ -1,4 +1,4 @@
-"""The supervised training loop, for MLPs and language models: train and validate until the loss stops falling."""
+"""The supervised training loop, for control policies and language models: train and validate until early stopping."""
 
 import json
 from collections.abc import Generator
@@ -27,13 +27,13 @@ class ClonedModel(Protocol):
     """What the checkpoint must keep besides the learner's state."""
 
     def save_policy(self, learner: Learner, steps: int) -> dict[str, Any]:
-        """Write the policy file, whose weights are those of `steps`. Return its fit to the data, for the report."""
+        """Write the policy file, marked as trained for `steps` steps. Return its fit to the data, for the report."""
 
     def mean_return(self, learner: Learner, source: EnvSource, episodes: int, seed: int) -> float: ...
 
 
 class CloningTrainer:
-    """With an environment as `source`, the policy is evaluated once, at the end."""
+    """A `Trainer` that logs after each validation. Given an environment, it evaluates the policy once, at the end."""
 
     def __init__(
         self,
@@ -48,8 +48,8 @@ class CloningTrainer:
         self.schedule = Schedule(total_steps=config.steps, eval_at_end=source is not None and config.eval_episodes > 0)
         self._learner = Learner(config, model.task, tensors)
         self.steps = self._learner.steps
-        if config.steps > header.get("total", config.steps):  # whoever asks for more steps wants another try
-            self._learner.plateau = replace(self._learner.plateau, stale_rounds=0)
+        if config.steps > header.get("total", config.steps):  # asking for more steps resets the patience
+            self._learner.early_stopping = replace(self._learner.early_stopping, bad_validations=0)
         self._has_validation_data = len(model.task.validation) > 0
         self._mean_return: float | None = header.get("mean_return")
         self._metrics: Metrics = {}
@@ -57,7 +57,7 @@ class CloningTrainer:
     @property
     def is_finished(self) -> bool:
         patience = self._config.patience
-        has_stopped_early = patience is not None and self._learner.plateau.stale_rounds >= patience
+        has_stopped_early = patience is not None and self._learner.early_stopping.bad_validations >= patience
         return self.steps >= self._config.steps or has_stopped_early
 
     def train(self) -> Generator[None]:
@@ -83,11 +83,11 @@ class CloningTrainer:
         return Checkpoint(self._learner.state() | self._model.constants, header)
 
     def save_policy(self) -> None:
-        best_step = self._learner.plateau.best_step if self._has_validation_data else None
+        best_step = self._learner.early_stopping.best_step if self._has_validation_data else None
         fit = self._model.save_policy(self._learner, best_step or self.steps)
         storage.write_atomically(self._context.folder.fit, json.dumps({"best_step": best_step, **fit}).encode())
 
     def finish(self) -> Result:
-        best_loss = self._learner.plateau.best if self._has_validation_data else None
+        best_loss = self._learner.early_stopping.best_loss if self._has_validation_data else None
         details = {"validation_loss": best_loss, **self._model.data_counts}
         return Result(self._context.folder.path, self.steps, self._mean_return, details=details)
