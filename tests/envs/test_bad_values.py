@@ -16,19 +16,19 @@ import offbeat
 VECTOR, BYTES = spaces.Box(-9, 9, (3,)), spaces.Box(0, 255, (2,), np.uint8)
 
 
-class Slipping(Toy):
-    """Returns `wrong` at the 40th step of its life."""
+class BadAtStep40(Toy):
+    """Returns `bad_obs` at its 40th step, counted across episodes."""
 
-    def __init__(self, space, wrong):
+    def __init__(self, space, bad_obs):
         super().__init__(length=7)
-        self.observation_space, self.wrong = space, wrong
+        self.observation_space, self.bad_obs = space, bad_obs
 
     def observe(self):
-        return self.wrong if self.lifetime == 40 else self.observation_space.sample()
+        return self.bad_obs if self.lifetime == 40 else self.observation_space.sample()
 
 
 @pytest.mark.parametrize(
-    ("space", "wrong", "told"),
+    ("space", "bad_obs", "message"),
     [
         (VECTOR, 1.0, r"observation has shape \(\), but its space says \(3,\)"),
         (VECTOR, np.ones(1, np.float32), r"observation has shape \(1,\)"),
@@ -39,24 +39,24 @@ class Slipping(Toy):
         (BYTES, np.array([300, 1]), r"observation is \[300   1\]"),
     ],
 )
-def test_a_late_observation_of_the_wrong_form_stops_the_run(space, wrong, told):
-    env = partial(Slipping, space, wrong)
-    with pytest.raises(offbeat.RunError, match=f"unusable value: {told}.* in environment 0 at its step 40"):
+def test_a_late_malformed_observation_stops_the_run(space, bad_obs, message):
+    env = partial(BadAtStep40, space, bad_obs)
+    with pytest.raises(offbeat.RunError, match=f"unusable value: {message}.* in environment 0 at its step 40"):
         offbeat.train(env, steps=256, out="run", **SMALL)
     assert metrics("run")[-1]["steps"] == 64
-    with pytest.raises(offbeat.RunError, match=f"{told}.* at step 5 of an evaluation episode"):
+    with pytest.raises(offbeat.RunError, match=f"{message}.* at step 5 of an evaluation episode"):
         offbeat.evaluate("run", env=env)
 
 
-def test_so_does_a_vector_environments():
-    class Narrowing(VectorObservationWrapper):
+def test_a_late_malformed_batch_from_a_vector_environment_stops_the_run():
+    class TruncatesAtCall20(VectorObservationWrapper):
         calls = 0
 
         def observations(self, obs):
             self.calls += 1
             return obs[:, :1] if self.calls == 20 else obs
 
-    envs = Narrowing(SyncVectorEnv([partial(Slipping, VECTOR, np.zeros(3, np.float32))] * 2))
+    envs = TruncatesAtCall20(SyncVectorEnv([partial(BadAtStep40, VECTOR, np.zeros(3, np.float32))] * 2))
     with pytest.raises(offbeat.RunError, match=r"has shape \(2, 1\), not \(2, 3\)"):
         offbeat.train(envs, steps=256, **SMALL)
 
@@ -70,20 +70,20 @@ def test_an_asynchronous_envpool_is_refused():
         offbeat.train(envpool.make("CartPole-v1", env_type="gymnasium", num_envs=4, batch_size=2))
 
 
-def test_a_reward_that_is_always_0_is_told_early():
-    class Unpaid(Toy):
+def test_a_reward_that_is_always_0_gets_an_early_notice():
+    class ZeroReward(Toy):
         def reward(self, action):
             return 0.0
 
-    with pytest.warns(UserWarning, match="Every reward of Unpaid has been 0 for 96 steps"):
-        offbeat.train(Unpaid, steps=384, callback=lambda row: row["steps"] < 96, **SMALL)
+    with pytest.warns(UserWarning, match="Every reward of ZeroReward has been 0 for 96 steps"):
+        offbeat.train(ZeroReward, steps=384, callback=lambda row: row["steps"] < 96, **SMALL)
     with warnings.catch_warnings(action="error"):
         offbeat.train(Toy, steps=384, **SMALL)
 
 
 @pytest.mark.parametrize("unit", [1e-9, 1e-20])
 def test_observations_in_a_tiny_unit_are_learned(unit):
-    class Faint(Toy):
+    class TinyObservations(Toy):
         observation_space = spaces.Box(-1, 1, (3,))
 
         def observe(self):
@@ -93,19 +93,20 @@ def test_observations_in_a_tiny_unit_are_learned(unit):
         def reward(self, action):
             return float(action == (self.cue > 0))
 
-    run = offbeat.train(Faint, steps=6000, progress=False)
-    assert offbeat.evaluate(run, env=Faint).mean_return == 5
+    run = offbeat.train(TinyObservations, steps=6000, progress=False)
+    assert offbeat.evaluate(run, env=TinyObservations).mean_return == 5
 
 
-@pytest.mark.parametrize(("low", "high", "best"), [(3, np.inf, 4), (-np.inf, -50, -51)])
-def test_an_action_with_one_bound_is_learned_wherever_that_is(low, high, best):
+@pytest.mark.parametrize(("low", "high", "best_action"), [(3, np.inf, 4), (-np.inf, -50, -51)])
+def test_an_action_with_one_bound_is_learned_wherever_the_bound_is(low, high, best_action):
     class OneSided(Toy):
         action_space = spaces.Box(low, high, (1,))
 
         def reward(self, action):
-            return -abs(float(action[0]) - best)
+            return -abs(float(action[0]) - best_action)
 
-    assert offbeat.load(offbeat.train(OneSided, steps=10_000, progress=False)).act([2]) == pytest.approx(best, abs=0.3)
+    policy = offbeat.load(offbeat.train(OneSided, steps=10_000, progress=False))
+    assert policy.act([2]) == pytest.approx(best_action, abs=0.3)
 
 
 def test_an_action_that_cannot_be_explored_is_refused():

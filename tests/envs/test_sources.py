@@ -21,7 +21,7 @@ import gymnasium as gym
 
 @dataclasses.dataclass
 class Sim(gym.Env):
-    pay: float = 1.0
+    reward: float = 1.0
     observation_space = action_space = gym.spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
@@ -29,7 +29,7 @@ class Sim(gym.Env):
 
     def step(self, action):
         import neighbour_of_sim
-        return 0, self.pay * neighbour_of_sim.FACTOR, False, False, {}
+        return 0, self.reward * neighbour_of_sim.FACTOR, False, False, {}
 
 gym.register("Sim-v0", entry_point=Sim)
 """
@@ -40,58 +40,50 @@ def test_a_users_simulator_imports_its_neighbours_in_workers_too(folder, env):
     Path(folder).mkdir(exist_ok=True)
     Path(folder, "sim.py").write_text(SIMULATOR)
     Path(folder, "neighbour_of_sim.py").write_text("FACTOR = 10")
-    flags = [
-        "--env-kwargs",
-        '{"pay": 2}',
-        "--max-episode-steps",
-        "7",
-        "--workers",
-        "2",
-        "--steps",
-        "300",
-        "--json",
-    ]
-    installed = Path(OFFBEAT[0]).with_name("offbeat")
-    trained = json.loads(subprocess.check_output([installed, "train", env, *flags]))
+    flags = ['--env-kwargs={"reward": 2}', "--max-episode-steps=7", "--workers=2", "--steps=300", "--json"]
+    script = Path(OFFBEAT[0]).with_name("offbeat")
+    trained = json.loads(subprocess.check_output([script, "train", env, *flags]))
     assert trained["mean_return"] == 140
-    elsewhere = Path("runs") if env.endswith(":Sim") else Path()
+    eval_cwd = Path("runs") if env.endswith(":Sim") else Path()
     run = Path(trained["run"]).resolve()
-    assert json.loads(subprocess.check_output([installed, "eval", run, "--json"], cwd=elsewhere))["mean_return"] == 140
+    assert json.loads(subprocess.check_output([script, "eval", run, "--json"], cwd=eval_cwd))["mean_return"] == 140
 
 
 def test_one_process_never_trains_on_stale_code():
-    def write(folder, factor, pay=1.0, is_package=False):
+    def train_on_new_code(folder, factor, reward=1.0, is_package=False):
         Path(folder).mkdir(exist_ok=True)
-        imports = f"from {'.' * is_package}settings_of_sim import FACTOR\n"
+        imports = f"from {'.' if is_package else ''}settings_of_sim import FACTOR\n"
         code = SIMULATOR.replace("neighbour_of_sim.", "").replace("import neighbour_of_sim", "")
-        Path(folder, "sim.py").write_text(imports + code.replace("1.0", str(pay)).replace("gym.register", "#"))
+        Path(folder, "sim.py").write_text(imports + code.replace("1.0", str(reward)).replace("gym.register", "#"))
         Path(folder, "settings_of_sim.py").write_text(f"FACTOR = {factor}")
         if is_package:
             Path(folder, "__init__.py").touch()
         return offbeat.train(f"{folder}/sim.py:Sim", steps=32, max_episode_steps=1, **SMALL).mean_return
 
-    assert [write("one", 1), write("two", 2), write("two", 30), write("two", 30, pay=2.0)] == [1, 2, 30, 60]
-    assert write("a_package", 7, is_package=True) == 7
+    assert train_on_new_code("one", 1) == 1
+    assert train_on_new_code("two", 2) == 2
+    assert train_on_new_code("two", 30) == 30
+    assert train_on_new_code("two", 30, reward=2.0) == 60
+    assert train_on_new_code("a_package", 7, is_package=True) == 7
 
 
 def test_workers_close_every_simulator_however_slowly():
-    class Slow(Toy):
+    class SlowToClose(Toy):
         def close(self):
-            time.sleep(0.5 * bool(self.lifetime))
-            with Path("closed").open("a") as file:
-                file.write("x" * bool(self.lifetime))
+            if self.lifetime:  # not the copy that was only probed
+                time.sleep(0.5)
+                with Path("closed").open("a") as file:
+                    file.write("x")
 
-    offbeat.train(Slow, steps=64, envs=4, workers=1, progress=False)
+    offbeat.train(SlowToClose, steps=64, envs=4, workers=1, progress=False)
     assert Path("closed").read_text() == "xxxx"
 
 
 def test_a_script_without_a_main_guard_can_use_workers():
     Path("neighbour_of_sim.py").write_text("FACTOR = 10")
     train = "print(offbeat.train({}, steps=200, workers=2, max_episode_steps=3).mean_return)\n"
-    assert (
-        python(SIMULATOR + "import offbeat\n" + train.format("'Sim-v0'") + train.format("lambda: Sim(2)"))
-        == "30.0\n60.0\n"
-    )
+    script = SIMULATOR + "import offbeat\n" + train.format("'Sim-v0'") + train.format("lambda: Sim(2)")
+    assert python(script) == "30.0\n60.0\n"
 
 
 @pytest.mark.filterwarnings("ignore:Skipping the text")
@@ -124,7 +116,7 @@ def test_declared_bounds_never_clip_an_observation():
         lambda: gym.make("CartPole-v1"),
     ],
 )
-def test_ready_environments_are_used_and_left_open(make):
+def test_environment_instances_are_used_and_left_open(make):
     env = make()
     run = offbeat.train(env, steps=1000, progress=False)
     assert run.mean_return == metrics(run)[-1]["mean_length"] > 8  # a reward of 1 for each real step
@@ -133,7 +125,7 @@ def test_ready_environments_are_used_and_left_open(make):
     env.close()
 
 
-def test_the_instances_reset_mode_beats_shared_metadata():
+def test_the_instances_autoreset_mode_overrides_shared_metadata():
     env = SyncVectorEnv([Counter] * 2, autoreset_mode=AutoresetMode.SAME_STEP)
     env.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # as Gymnasium 1.1 to 1.3 can leave it
     assert offbeat.train(env, steps=200, **SMALL).mean_return == 15
@@ -142,12 +134,12 @@ def test_the_instances_reset_mode_beats_shared_metadata():
 @pytest.mark.parametrize(
     "space", [spaces.Box(0, 255, (2, 3), np.uint8), spaces.Box(-1, 1, ()), spaces.MultiBinary((2, 2))]
 )
-def test_unusual_leaves(space):
+def test_unusual_leaf_spaces_give_legal_actions(space):
     policy = offbeat.load(offbeat.train(lambda: Spaces(space, space), steps=64, **SMALL))
     assert space.contains(policy.act(space.sample()))
 
 
-class OldReset(Toy):
+class ResetWithoutInfo(Toy):
     def reset(self, **kwargs):
         return super().reset(**kwargs)[0]
 
@@ -164,7 +156,7 @@ class Fractional(Toy):
         return self.t / 2
 
 
-class OldStep(Toy):
+class StepWithFourValues(Toy):
     def step(self, action):
         return self.observe(), 0.0, False, {}
 
@@ -173,7 +165,7 @@ class WrongShape(Toy):
     observation_space = spaces.Box(0, 1, (4,))
 
 
-SHARED = Toy()
+SHARED_INSTANCE = Toy()
 
 
 @pytest.mark.parametrize(
@@ -191,12 +183,12 @@ SHARED = Toy()
         ("CartPole-v1", {"env_kwargs": {"mass": 1}}, "mass"),
         (42, {}, "42 is no environment"),
         (lambda: "text", {}, "gave a str"),
-        (lambda: SHARED, {}, "same environment twice"),
-        (OldReset, {}, r"return \(observation, info\)"),
+        (lambda: SHARED_INSTANCE, {}, "same environment twice"),
+        (ResetWithoutInfo, {}, r"return \(observation, info\)"),
         (Unseedable, {}, r"reset\(self, \*, seed=None"),
         (Fractional, {}, "is 0.5, but its space, Discrete.2., holds whole numbers"),
         ("FrozenLake-v1", {"env_kwargs": {"map_name": "5x5"}}, "5x5"),
-        (OldStep, {}, r"step\(\) must return"),
+        (StepWithFourValues, {}, r"step\(\) must return"),
         (WrongShape, {}, r"shape \(1,\), but its space says \(4,\)"),
         (Counter, {"info_keys": ["words"]}, r"info\['words'\] is 'hello'"),
         (SyncVectorEnv([Toy] * 3), {"envs": 2}, "comes as 3"),

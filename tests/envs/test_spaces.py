@@ -1,3 +1,5 @@
+"""Nested spaces: their JSON form, their flat layout, and the mapping of network outputs to actions."""
+
 import json
 
 import numpy as np
@@ -48,33 +50,30 @@ def test_any_output_becomes_a_legal_action(space, seed):
 
 
 @given(trees)
-def test_features_hold_what_gymnasiums_own_flattening_does(space):
+def test_features_hold_the_same_values_as_gymnasiums_flatten(space):
     space.seed(0)
     layout, value = make_layout(space, "observation"), space.sample()
-    ours = features(layout, None, *layout.flatten(layout.split_checked(value, batched=False)))[0]
-    theirs = spaces.flatten(space, value).astype(np.float32)
-    # Ours puts continuous columns first, and spends two columns on each bit.
-    bits = sum(
-        np.size(v) - np.sum(v)
-        for leaf, v in zip(layout.leaves, layout.split(value), strict=True)
+    encoded = features(layout, None, *layout.flatten(layout.split_checked(value, batched=False)))[0]
+    reference = spaces.flatten(space, value).astype(np.float32)
+    # offbeat puts continuous columns first, and spends two columns on each bit.
+    zero_bits = sum(
+        np.size(values) - np.sum(values)
+        for leaf, values in zip(layout.leaves, layout.split(value), strict=True)
         if isinstance(leaf.space, spaces.MultiBinary)
     )
-    assert sorted(ours[ours != 0]) == sorted([*theirs[theirs != 0], *[1] * bits])
+    assert sorted(encoded[encoded != 0]) == sorted([*reference[reference != 0], *[1] * zero_bits])
 
 
-def test_offsets_apply_in_both_directions():
+def test_start_offsets_apply_to_observations_and_actions():
     space = spaces.Tuple([spaces.Discrete(3, start=-1), spaces.MultiDiscrete([2, 2], start=[5, 10])])
     layout = make_layout(space, "action")
     batch = layout.split_checked((1, [5, 11]), batched=False)
     assert features(layout, None, *layout.flatten(batch)).tolist() == [[0, 0, 1, 1, 0, 0, 1]]
-    assert np.hstack(layout.unbatch(ActionMap(layout).to_env(np.float32([[0, 1, 0]])))[0]).tolist() == [
-        -1,
-        6,
-        10,
-    ]
+    (action,) = layout.unbatch(ActionMap(layout).to_env(np.float32([[0, 1, 0]])))
+    assert np.hstack(action).tolist() == [-1, 6, 10]
 
 
-def test_only_real_bounds_stretch_an_action():
+def test_only_finite_bounds_rescale_an_action():
     space = spaces.Box(np.float32([10, -np.inf, 0, -3e38]), np.float32([20, np.inf, np.inf, 3e38]))
     action_map = ActionMap(make_layout(space, "action"))
     (actions,) = action_map.to_env(np.float32([[0.5] * 4, [-3] * 4]))

@@ -1,8 +1,7 @@
-"""Samplers on a real Ray cluster. Whatever starts Ray runs sealed off, in another process."""
+"""Sampling on a real Ray cluster. Whatever calls `ray.init` runs in another process, through `sealed`."""
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -27,50 +26,97 @@ class Sim(Toy):
         return {"node": zlib.crc32(ray.get_runtime_context().get_node_id().encode())} if self.lifetime else {}
 """
 
+ENCODER = """
+from encoder_layers import Scaled
 
-def run_sealed(*command):
+class Encoder(Scaled):
+    pass
+"""
+
+ENCODER_LAYERS = """
+from pathlib import Path
+import torch
+
+SCALE = float(Path(__file__).with_name("scale.txt").read_text())
+
+class Scaled(torch.nn.Module):
+    def forward(self, obs):
+        return SCALE * obs
+"""
+
+# It has a token, as the user of a real cluster would, and shortens the 40 seconds for which Ray waits.
+TRAIN_AT_A_SILENT_PORT = """
+import os, socket
+os.environ["RAY_AUTH_TOKEN"] = "made-up"
+os.environ["RAY_py_gcs_connect_timeout_s"] = os.environ["RAY_gcs_rpc_server_connect_timeout_s"] = "1"
+import offbeat
+
+with socket.create_server(("127.0.0.1", 0)) as server:
+    try:
+        offbeat.train("CartPole-v1", ray=f"127.0.0.1:{server.getsockname()[1]}")
+    except offbeat.InputError as error:
+        print(error)
+"""
+
+
+def run_sealed(*command, timeout=400):
     if os.geteuid() == 0 and subprocess.run([*NAMESPACES, "true"], capture_output=True).returncode:
         pytest.skip("as root, Ray only runs in a network namespace, and none can be made here")
-    with sealed(command) as (words, env):
-        done = subprocess.run(words, env=env, capture_output=True, text=True, timeout=400)
-    assert done.returncode == 0, done.stderr[-4000:]
-    return done.stdout
+    with sealed(command) as (sealed_command, env):
+        process = subprocess.run(sealed_command, env=env, capture_output=True, text=True, timeout=timeout)
+    assert process.returncode == 0, process.stderr[-4000:]
+    return process.stdout
 
 
-def test_a_run_outlives_a_node():
-    Path("simulator").mkdir()
-    Path("simulator/sim.py").write_text(SIMULATOR)
-    Path("simulator/length.txt").write_text("7")
-    for folder in ("simulator", "."):
-        shutil.copy(ROOT / "tests" / "toys.py", folder)
+def test_a_run_survives_the_loss_of_a_node():
+    toys = (ROOT / "tests" / "toys.py").read_text()
+    files = {
+        "simulator/sim.py": SIMULATOR,
+        "simulator/toys.py": toys,
+        "simulator/length.txt": "7",
+        "simulator/.gitignore": "*.txt",
+        "networks/encoder.py": ENCODER,
+        "networks/encoder_layers.py": ENCODER_LAYERS,
+        "networks/scale.txt": "2",
+        "project/sims/toys.py": toys,
+    }
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
     run_sealed(sys.executable, Path(__file__).with_name("two_nodes.py"))
-    told, rows = json.loads(Path("told.json").read_text()), metrics("run")
+    outcome, rows = json.loads(Path("outcome.json").read_text()), metrics("run")
 
     assert [row["steps"] for row in rows] == list(range(64, 641, 64))
-    assert sum("was lost" in notice for notice in told["notices"]) == 1
+    assert sum("Sending 6 files" in notice for notice in outcome["notices"]) == 1
+    assert sum("was lost" in notice for notice in outcome["notices"]) == 1
     assert rows[0]["info/node"] != rows[-1]["info/node"]
     assert {row["mean_length"] for row in rows} == {7}  # no lost episode ran on into a new one
-    assert "the gearbox broke" in told["raise"] and "lost 3 times in a row" in told["crash"]
-    assert told["stays_connected"] and not told["is_connected"]
+
+    assert "the gearbox broke" in outcome["raise"] and "lost 3 times in a row" in outcome["crash"]
+    assert "sims/toys.py" in outcome["raise"] and str(Path("project").resolve()) not in outcome["raise"]  # Ray's copy
+    assert outcome["stays_connected"] and not outcome["is_connected"]
 
 
 def test_a_local_cluster_gives_the_same_weights():
     flags = ["--envs=2", "--rollout-steps=16", "--epochs=2", "--hidden=8", "--steps=320", "--lag=2"]
-    told = json.loads(run_sealed(*OFFBEAT, "train", "CartPole-v1", "--ray=local", "--json", *flags))
-    alone = offbeat.train("CartPole-v1", steps=320, lag=2, workers=0, **SMALL)
-    assert_same_weights(offbeat.load(told["run"]).weights, offbeat.load(alone).weights)
-    assert offbeat.resume(told["run"], steps=352, ray="none", workers=0, progress=False).steps == 352
+    ray_run = json.loads(run_sealed(*OFFBEAT, "train", "CartPole-v1", "--ray=local", "--json", *flags))["run"]
+    single_process_run = offbeat.train("CartPole-v1", steps=320, lag=2, workers=0, **SMALL)
+    assert_same_weights(offbeat.load(ray_run).weights, offbeat.load(single_process_run).weights)
+    assert offbeat.resume(ray_run, steps=352, ray="none", workers=0, progress=False).steps == 352
 
 
-@pytest.mark.parametrize("listens", [False, True])
-def test_an_unreachable_cluster_is_reported_before_anything_is_made(listens, cli):
-    with socket.socket() as own:
-        own.bind(("127.0.0.1", 0))
-        if listens:
-            own.listen()
-        result = cli("train", "CartPole-v1", "--ray", f"127.0.0.1:{own.getsockname()[1]}")
+def test_a_closed_port_is_reported_before_anything_is_made(cli):
+    with socket.socket() as closed_port:
+        closed_port.bind(("127.0.0.1", 0))
+        result = cli("train", "CartPole-v1", "--ray", f"127.0.0.1:{closed_port.getsockname()[1]}")
     assert result.status == 2 and "No Ray cluster can be reached" in result.err
     assert not Path("runs").exists()
+
+
+def test_a_server_that_is_not_ray_is_reported_and_leaves_no_run():
+    # With its default of 20 attempts, Ray would take longer than this.
+    assert "Cannot join the Ray cluster" in run_sealed(sys.executable, "-c", TRAIN_AT_A_SILENT_PORT, timeout=60)
+    assert not list(Path().glob("runs/*"))
 
 
 def test_a_wrong_address_or_environment_is_refused(cli):

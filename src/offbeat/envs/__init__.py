@@ -1,1 +1,1 @@
-"""Environments: where they come from, their spaces, and one kind of step for every reset convention."""
+"""Environments: making them, flattening their spaces, and stepping them through one vectorised interface."""

@@ -1,35 +1,38 @@
-"""The part of the usual Atari preprocessing that changes how a game is stepped. Its spaces stay as they are."""
+"""No-op starts and frame skipping for Atari games."""
 
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-FRAMES_A_STEP = 4
-MOST_NOOPS = 30
+ATARI_FRAME_SKIP = 4
+ATARI_MAX_NOOPS = 30
 
 
 class AtariSteps(gym.Wrapper):
-    """Around a game with `frameskip=1`. Episodes begin with a random wait, and each action is held for four frames.
+    """No-op starts, frame skipping and max-pooling (Mnih et al., 2015), for a game made with `frameskip=1`.
 
-    The observation is the brighter of the last two, since games draw some objects only in every other frame.
-    Gymnasium's AtariPreprocessing also shrinks it, which here is the policy's job, so that it acts on plain games.
+    Unlike Gymnasium's AtariPreprocessing, it leaves the observation space alone. The policy resizes its own input,
+    so that it can also act on an unwrapped game.
     """
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(seed=seed, options=options)
-        for _ in range(self.np_random.integers(1, MOST_NOOPS + 1)):
+        for _ in range(self.np_random.integers(1, ATARI_MAX_NOOPS + 1)):
             obs, _, terminated, truncated, info = self.env.step(0)
             if terminated or truncated:
                 obs, info = self.env.reset(options=options)
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        frames, total = [], 0.0
-        for _ in range(FRAMES_A_STEP):
+        frames, total_reward = [], 0.0
+        for _ in range(ATARI_FRAME_SKIP):
             obs, reward, terminated, truncated, info = self.env.step(action)
             frames.append(obs)
-            total += float(reward)
+            total_reward += float(reward)
             if terminated or truncated:
                 break
-        return np.maximum(frames[-1], frames[-2:][0]), total, terminated, truncated, info
+
+        # Games draw some objects only in every other frame.
+        pooled = np.maximum(frames[-1], frames[-2] if len(frames) > 1 else frames[-1])
+        return pooled, total_reward, terminated, truncated, info

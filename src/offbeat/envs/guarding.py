@@ -10,15 +10,15 @@ from offbeat.timeouts import CallGuard, call_timeout
 
 @contextlib.contextmanager
 def guard_calls(name: str, timeout: float) -> Iterator[CallGuard]:
-    """Yield a decorator. A call that takes over `timeout` seconds, or calls `sys.exit`, raises RunError."""
-    with call_timeout(name, timeout) as watched:
+    """Yield a decorator under which a call raises RunError if it takes over `timeout` seconds or calls `sys.exit`."""
+    with call_timeout(name, timeout) as with_timeout:
 
         def guard(function: Any) -> Any:
-            limited = watched(function)
+            timed_function = with_timeout(function)
 
-            def call(*arguments: Any, **keywords: Any) -> Any:
+            def call(*args: Any, **kwargs: Any) -> Any:
                 try:
-                    return limited(*arguments, **keywords)
+                    return timed_function(*args, **kwargs)
                 except SystemExit as error:
                     if error.code in SIGNAL_STATUSES:
                         raise

@@ -1,7 +1,7 @@
-"""A tree of spaces, flattened.
+"""Nested Gymnasium spaces, flattened into a list of leaves.
 
-Observations and actions share one flat form. Box leaves are *continuous* columns. Discrete,
-MultiDiscrete and MultiBinary leaves are *choices*: columns that each hold an index from 0.
+Observations and actions share one flat form. A Box leaf becomes *continuous* columns. A Discrete, MultiDiscrete or
+MultiBinary leaf becomes *choices*: categorical variables, each stored as the zero-based index of one of its *options*.
 """
 
 import math
@@ -16,31 +16,37 @@ from gymnasium import spaces
 from offbeat.envs.spaces import is_text
 from offbeat.errors import InputError
 
-Path = tuple[Any, ...]
+KeyPath = tuple[Any, ...]
+"""The Dict keys and Tuple indices that lead from the root of a space to a leaf."""
 Leaves = list[np.ndarray]
 """One array for each of a layout's leaves, all with the same leading axes."""
 
 
 @dataclass(frozen=True, slots=True)
 class Leaf:
+    """A Box, Discrete, MultiDiscrete or MultiBinary within a nested space."""
+
     name: str
-    """How a user would index it: `observation['arm'][0]`."""
-    path: Path
+    """The expression that selects it, for messages: `observation['arm'][0]`."""
+    path: KeyPath
     space: Any
     shape: tuple[int, ...]
     dtype: np.dtype
     is_continuous: bool
     columns: slice
-    """Its place among the continuous columns, or among the choices."""
+    """Its position among the layout's continuous columns, or among its choices."""
     sizes: np.ndarray
     """The number of options of each of its choices."""
     starts: np.ndarray
-    """The environment's value for each choice's index 0."""
+    """The value that the environment uses for each choice's first option."""
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
+    """A space as a list of leaves. It converts between the environment's nested values and flat arrays."""
+
     role: str
+    """Either "observation" or "action"."""
     space: spaces.Space
     leaves: tuple[Leaf, ...]
     skipped: tuple[str, ...]
@@ -52,33 +58,34 @@ class Layout:
 
     @cached_property
     def choice_sizes(self) -> np.ndarray:
+        """The number of options of each choice."""
         return np.concatenate([np.empty(0, np.int64), *(leaf.sizes for leaf in self.leaves)])
 
     @cached_property
     def choice_offsets(self) -> np.ndarray:
-        """Where each choice's options begin in a row of `width` numbers, and where the last one's end."""
+        """(choices + 1,): where each choice's options begin in a vector of length `width`, followed by `width`."""
         return self.n_continuous + np.concatenate([[0], np.cumsum(self.choice_sizes)]).astype(np.int64)
 
     @cached_property
     def width(self) -> int:
-        """The continuous columns, then one column for each option of each choice."""
+        """The length of a flat vector: the continuous columns, then each choice one-hot."""
         return int(self.choice_offsets[-1])
 
     @cached_property
     def options(self) -> int:
-        """Of all the choices together."""
+        """The number of options of all choices together, which is the length of an action mask."""
         return self.width - self.n_continuous
 
     @cached_property
     def signature(self) -> list[tuple[Any, ...]]:
-        """Equal for two layouts that one network can serve."""
+        """A value that is equal for two layouts if one network fits both."""
         return [(leaf.path, leaf.shape, leaf.sizes.tolist(), leaf.starts.tolist()) for leaf in self.leaves]
 
     def zeros(self, *leading: int) -> Leaves:
         return [np.zeros((*leading, *leaf.shape), leaf.dtype) for leaf in self.leaves]
 
     def split(self, tree: Any) -> list[Any]:
-        """The leaves of one value or of a batch, as they are."""
+        """The leaves of a nested value or batch, neither converted nor checked."""
         values = []
         for leaf in self.leaves:
             value = tree
@@ -88,46 +95,49 @@ class Layout:
         return values
 
     def split_checked(self, tree: Any, *, batched: bool) -> Leaves:
-        """Like `split`, but verifies fields and shapes, and returns arrays with a leading batch axis."""
+        """The leaves of a nested value as float64 arrays with a batch axis. A wrong key or shape raises InputError."""
         try:
             values = [np.asarray(value, dtype=np.float64) for value in self.split(tree)]
         except (LookupError, TypeError, ValueError) as error:
             raise InputError(
                 f"The {self.role} does not have the form of {self.space}: {type(error).__name__}: {error}."
             ) from error
-        leading = values[0].shape[:1] if batched else ()
-        for leaf, value in zip(self.leaves, values, strict=True):
-            is_bare_number = leaf.shape == (1,) and value.shape == leading
-            if (value.shape != (*leading, *leaf.shape) and not is_bare_number) or (batched and not leading):
-                wanted = f"a batch axis followed by {leaf.shape}" if batched else leaf.shape
-                raise InputError(f"{leaf.name} has shape {value.shape}, but its space says {wanted}.")
-        rows = leading or (1,)
-        return [value.reshape(*rows, *leaf.shape) for leaf, value in zip(self.leaves, values, strict=True)]
 
-    def check_storable(self, tree: Any) -> None:
-        """Raise unless one value has the space's form, with whole numbers wherever it declares integers."""
+        batch_shape = values[0].shape[:1] if batched else ()
+        lacks_batch_axis = batched and not batch_shape
+        for leaf, value in zip(self.leaves, values, strict=True):
+            is_scalar_for_vector = leaf.shape == (1,) and value.shape == batch_shape
+            if lacks_batch_axis or not (value.shape == (*batch_shape, *leaf.shape) or is_scalar_for_vector):
+                expected = f"a batch axis followed by {leaf.shape}" if batched else leaf.shape
+                raise InputError(f"{leaf.name} has shape {value.shape}, but its space says {expected}.")
+
+        batch_size = batch_shape[0] if batched else 1
+        return [value.reshape(batch_size, *leaf.shape) for leaf, value in zip(self.leaves, values, strict=True)]
+
+    def check_fits_space(self, tree: Any) -> None:
+        """Raise InputError unless one value has the space's keys and shapes, and whole numbers in integer leaves."""
         for leaf, value in zip(self.leaves, self.split_checked(tree, batched=False), strict=True):
             if leaf.dtype.kind != "f" and not np.array_equal(value, np.rint(value)):
                 raise InputError(f"{leaf.name} is {value[0]}, but its space, {leaf.space}, holds whole numbers.")
 
     def join(self, values: list[Any]) -> Any:
-        """The inverse of `split`."""
-        return _fill(self.space, iter(values)) if self.leaves[0].path else values[0]
+        """Nest one value for each leaf, as the space is nested. It is the inverse of `split`."""
+        return _nest(self.space, iter(values)) if self.leaves[0].path else values[0]
 
     def unbatch(self, batch: Leaves) -> list[Any]:
-        """One tree for each row, with a plain int for a Discrete."""
+        """One nested value for each item of the batch, with a plain int for a Discrete."""
         if not self.leaves[0].path:
-            return _rows(self.leaves[0], batch[0])
-        columns = [_rows(leaf, array) for leaf, array in zip(self.leaves, batch, strict=True)]
-        return [self.join(list(row)) for row in zip(*columns, strict=True)]
+            return _unbatch_leaf(self.leaves[0], batch[0])
+        items_by_leaf = [_unbatch_leaf(leaf, array) for leaf, array in zip(self.leaves, batch, strict=True)]
+        return [self.join(list(item)) for item in zip(*items_by_leaf, strict=True)]
 
     def flatten(self, batch: Leaves) -> tuple[np.ndarray, np.ndarray]:
-        """Leaves of n rows as float64 (n, n_continuous) and int64 (n, choices) indices from 0."""
-        rows = len(batch[0])
-        continuous = np.empty((rows, self.n_continuous))
-        choices = np.empty((rows, len(self.choice_sizes)), np.int64)
+        """A batch as float64 values (batch, n_continuous) and zero-based int64 indices (batch, choices)."""
+        batch_size = len(batch[0])
+        continuous = np.empty((batch_size, self.n_continuous))
+        choices = np.empty((batch_size, len(self.choice_sizes)), np.int64)
         for leaf, array in zip(self.leaves, batch):  # noqa: B905 (runs at every step)
-            flat = array if array.ndim == 2 else array.reshape(rows, math.prod(leaf.shape))
+            flat = array if array.ndim == 2 else array.reshape(batch_size, math.prod(leaf.shape))
             if leaf.is_continuous:
                 continuous[:, leaf.columns] = flat
             else:
@@ -135,42 +145,59 @@ class Layout:
         return continuous, choices
 
     def first_invalid(self, batch: Leaves) -> tuple[int, str] | None:
-        """The first row holding a non-finite number or an impossible choice, and what is wrong with it."""
-        faults = []
+        """The batch index and a description of the first non-finite number or out-of-range choice, if any."""
+        problems = []
         for leaf, array in zip(self.leaves, batch, strict=True):
             if leaf.is_continuous:
-                sound = np.isfinite(array)
+                is_valid = np.isfinite(array)
             else:
-                index = array - leaf.starts.reshape(leaf.shape)
-                sound = (index >= 0) & (index < leaf.sizes.reshape(leaf.shape)) & (index % 1 == 0)
-            if not sound.all():
-                row, *element = np.argwhere(~sound)[0].tolist()
+                option = array - leaf.starts.reshape(leaf.shape)
+                is_valid = (option >= 0) & (option < leaf.sizes.reshape(leaf.shape)) & (option % 1 == 0)
+            if not is_valid.all():
+                index, *element = np.argwhere(~is_valid)[0].tolist()
                 outside = "" if leaf.is_continuous else f", outside {leaf.space}"
-                faults.append((row, f"{leaf.name}{element or ''} is {array[row, *element]}{outside}"))
-        return min(faults, default=None)
+                problems.append((index, f"{leaf.name}{element or ''} is {array[index, *element]}{outside}"))
+        return min(problems, default=None)
 
 
 def make_layout(space: spaces.Space, role: str) -> Layout:
     """Flatten `space`, whose `role` is "observation" or "action"."""
-    leaves, skipped = [], []
-    used = {True: 0, False: 0}
-    for path, node in _walk(space, ()):
+    leaves: list[Leaf] = []
+    text_fields = []
+    n_continuous = n_choices = 0
+    for path, subspace in _leaf_spaces(space, ()):
         name = role + "".join(f"[{key!r}]" for key in path)
-        if role == "observation" and is_text(node):
-            skipped.append(name)
+        if role == "observation" and is_text(subspace):
+            text_fields.append(name)
             continue
-        sizes, starts = (np.asarray(numbers, np.int64).ravel() for numbers in _choices(node, name))
-        is_continuous = isinstance(node, spaces.Box)
-        first = used[is_continuous]
-        used[is_continuous] += math.prod(node.shape)
-        columns = slice(first, used[is_continuous])
-        leaves.append(Leaf(name, path, node, node.shape, node.dtype, is_continuous, columns, sizes, starts))
-    if not any(used.values()):
+
+        sizes, starts = _choice_sizes_and_starts(subspace, name)
+        is_continuous = isinstance(subspace, spaces.Box)
+        if is_continuous:
+            columns = slice(n_continuous, n_continuous + math.prod(subspace.shape))
+            n_continuous = columns.stop
+        else:
+            columns = slice(n_choices, n_choices + math.prod(subspace.shape))
+            n_choices = columns.stop
+        leaf = Leaf(
+            name=name,
+            path=path,
+            space=subspace,
+            shape=subspace.shape,
+            dtype=subspace.dtype,
+            is_continuous=is_continuous,
+            columns=columns,
+            sizes=np.asarray(sizes, np.int64).ravel(),
+            starts=np.asarray(starts, np.int64).ravel(),
+        )
+        leaves.append(leaf)
+
+    if n_continuous + n_choices == 0:
         raise InputError(f"The {role} space {space} holds no numbers. Give it a Box or a Discrete field.")
-    return Layout(role, space, tuple(leaves), tuple(skipped))
+    return Layout(role, space, tuple(leaves), tuple(text_fields))
 
 
-def _choices(space: spaces.Space, name: str) -> tuple[Any, Any]:
+def _choice_sizes_and_starts(space: spaces.Space, name: str) -> tuple[Any, Any]:
     if isinstance(space, spaces.Box):
         return [], []
     if isinstance(space, spaces.Discrete):
@@ -185,23 +212,26 @@ def _choices(space: spaces.Space, name: str) -> tuple[Any, Any]:
     )
 
 
-def _walk(space: spaces.Space, path: Path) -> Iterator[tuple[Path, Any]]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, child in space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces):
-            yield from _walk(child, (*path, key))
+def _leaf_spaces(space: spaces.Space, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    if isinstance(space, spaces.Dict):
+        for key, child in space.spaces.items():
+            yield from _leaf_spaces(child, (*path, key))
+    elif isinstance(space, spaces.Tuple):
+        for index, child in enumerate(space.spaces):
+            yield from _leaf_spaces(child, (*path, index))
     else:
         yield path, space
 
 
-def _fill(space: spaces.Space, values: Iterator[Any]) -> Any:
+def _nest(space: spaces.Space, values: Iterator[Any]) -> Any:
     if isinstance(space, spaces.Dict):
-        return {key: _fill(child, values) for key, child in space.spaces.items()}
+        return {key: _nest(child, values) for key, child in space.spaces.items()}
     if isinstance(space, spaces.Tuple):
-        return tuple(_fill(child, values) for child in space.spaces)
+        return tuple(_nest(child, values) for child in space.spaces)
     return "" if is_text(space) else next(values)
 
 
-def _rows(leaf: Leaf, array: np.ndarray) -> list[Any]:
+def _unbatch_leaf(leaf: Leaf, array: np.ndarray) -> list[Any]:
     if leaf.shape:
         return list(array)
     return [np.array(value) for value in array] if leaf.is_continuous else array.tolist()

@@ -1,9 +1,8 @@
-"""From what the user calls an environment to running copies of it."""
+"""Making environments from what the user names: an id, a file, a factory or an instance."""
 
 import contextlib
 import hashlib
 import importlib
-import importlib.util
 import inspect
 import os
 import sys
@@ -19,11 +18,12 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
+from offbeat.envs.adapters import SerialVecEnv, VectorEnvAdapter, async_envpool_error
 from offbeat.envs.atari import AtariSteps
 from offbeat.envs.guarding import guard_calls
 from offbeat.envs.layout import Layout
-from offbeat.envs.masks import mention_unused_masks, provides_masks
-from offbeat.envs.stepping import ASYNCHRONOUS_POOL, SingleEnvs, VecEnv, VectorEnvs
+from offbeat.envs.masks import provides_masks, warn_of_unused_masks
+from offbeat.envs.stepping import VecEnv
 from offbeat.envs.user_files import absolute_reference, is_file_reference, load_callable, pickle_for_worker
 from offbeat.errors import InputError, did_you_mean, import_extra, install_hint, missing_extra, notify
 from offbeat.seeds import seeded_globals
@@ -31,30 +31,38 @@ from offbeat.settings import DEFAULT_TIMEOUT
 
 EnvLike = str | os.PathLike | Callable[..., Any] | gym.Env | VectorEnv
 
-_ENVPOOL = "envpool:"
+_ENVPOOL_PREFIX = "envpool:"
 
 
 @dataclass(frozen=True)
 class EnvSource:
-    """A recipe for an environment. It can be sent to a worker, unless `target` is a live environment."""
+    """All that is needed to make an environment. It can be sent to a worker, unless `target` is an instance."""
 
     target: Any
-    """An ENV string, a factory, or a ready environment."""
+    """An ENV string, a factory, or an environment instance."""
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     max_episode_steps: int | None = None
     registration: EnvSpec | None = None
-    """Kept for workers, which never ran the caller's `gymnasium.register`."""
+    """The id's entry in Gymnasium's registry. Workers need it, since they never ran the caller's `gym.register`."""
     has_atari_steps: bool = False
     timeout: float = DEFAULT_TIMEOUT
-    """For making one copy, and for each reset, step or closing of all that one process has."""
+    """The seconds allowed for making one copy, and for each reset, step or close of all the copies in a process."""
 
     @property
     def text(self) -> str | None:
-        """The ENV string that makes it again in another process, if there is one."""
+        """The ENV string, or None for a factory or an instance."""
         return self.target if isinstance(self.target, str) else None
 
     @property
+    def file(self) -> Path | None:
+        """The file that a `path/file.py:name` string names, or None for any other target."""
+        if self.text is None or not is_file_reference(self.text):
+            return None
+        return Path(self.text.rpartition(":")[0])
+
+    @property
     def name(self) -> str:
+        """A short name for messages."""
         if self.text is not None:
             return Path(self.text).name if is_file_reference(self.text) else self.text
         spec = getattr(self.target, "spec", None)
@@ -62,15 +70,16 @@ class EnvSource:
 
     @property
     def is_ready(self) -> bool:
+        """Whether the user made the environment. It then cannot be copied, and is never closed."""
         return isinstance(self.target, gym.Env | VectorEnv)
 
     @property
     def is_envpool(self) -> bool:
-        return self.text is not None and self.text.startswith(_ENVPOOL)
+        return self.text is not None and self.text.startswith(_ENVPOOL_PREFIX)
 
     @property
     def is_atari(self) -> bool:
-        """Whether it is a game of the Arcade Learning Environment that nobody has wrapped yet."""
+        """Whether it is an unwrapped game of the Arcade Learning Environment."""
         return self.registration is not None and str(self.registration.entry_point).startswith("ale_py.")
 
     @property
@@ -79,141 +88,186 @@ class EnvSource:
 
 
 class EnvProbe(NamedTuple):
+    """What one copy of an environment shows before training."""
+
     obs: Layout
     action: Layout
     fixed_envs: int | None
-    """The number of copies, if that cannot be chosen."""
+    """The number of copies in a vector environment or an instance. None if any number can be made."""
     has_masks: bool
-    """Whether its reset gives an action mask. One can still turn up later."""
+    """Whether its reset gives an action mask. A later step may give one even if it does not."""
 
 
 def make_env_source(
     env: EnvLike,
     kwargs: Mapping[str, Any] | None = None,
-    limit: int | None = None,
+    max_episode_steps: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> EnvSource:
-    """Resolve the `env` argument of a command. `limit` is `max_episode_steps`."""
+    """Check and resolve the `env` argument of a command, without making the environment."""
     target = os.fspath(env) if isinstance(env, os.PathLike) else env
-    source = EnvSource(target, kwargs or {}, limit, timeout=timeout)
+    source = EnvSource(target, kwargs or {}, max_episode_steps, timeout=timeout)
     if source.is_ready and kwargs:
         raise InputError("env_kwargs cannot change an environment that is already made. Pass a factory.")
     if not isinstance(target, str):
         if not (source.is_ready or callable(target)):
             raise InputError(f"{target!r} is no environment. Give an id, a factory or a vector environment.")
         return source
+
     if is_file_reference(target):
         return replace(source, target=absolute_reference(target))
     if target.endswith(".py"):
         raise InputError(f"Name the class or factory in {target}, as in {target}:MyEnv.")
-    return source if source.is_envpool else replace(source, registration=_registration(target))
+    return source if source.is_envpool else replace(source, registration=_find_registration(target))
 
 
 def imports_code(text: str) -> bool:
-    """Whether an ENV string has a file or a module imported, rather than naming an environment that is registered."""
-    return is_file_reference(text) or (":" in text and not text.startswith(_ENVPOOL))
+    """Whether an ENV string names a file or a module to import, and not just an id."""
+    return is_file_reference(text) or (":" in text and not text.startswith(_ENVPOOL_PREFIX))
 
 
 def inherited_kwargs(
-    env: EnvLike, inherited: Mapping[str, Any] | None, given: Mapping[str, Any] | None, whose: object
+    env: EnvLike, inherited: Mapping[str, Any] | None, given: Mapping[str, Any] | None, earlier_run: object
 ) -> dict[str, Any]:
-    """An earlier run's env_kwargs, for `env`, with `given` on top. An empty `given` drops them all.
+    """The env_kwargs for `env`: those `inherited` from an earlier run, updated with those `given` now.
 
-    Where some are given, those of the run that `env` does not take are left out. Otherwise they are refused.
+    An empty `given` drops all the inherited ones. One that `env` does not take raises InputError if `given` is None,
+    and is dropped otherwise.
     """
     source = make_env_source(env)
     if not inherited or given == {} or source.is_ready:
         return dict(given or {})
-    rejected = [] if source.is_envpool else [key for key in inherited if _rejection(_creator(source), {key: None})]
+
+    rejected = []
+    if not source.is_envpool:
+        factory = _load_factory(source)
+        rejected = [key for key in inherited if _signature_mismatch(factory, {key: None})]
     if rejected and given is None:
         raise InputError(
-            f"{whose} was trained with env_kwargs that {source.name} does not take: {', '.join(rejected)}. Give an "
-            "environment that takes them, or --env-kwargs '{}' (env_kwargs={}) to go without."
+            f"{earlier_run} was trained with env_kwargs that {source.name} does not take: {', '.join(rejected)}. "
+            "Give an environment that takes them, or --env-kwargs '{}' (env_kwargs={}) to go without."
         )
     return {key: value for key, value in inherited.items() if key not in rejected} | dict(given or {})
 
 
 def env_digest(source: EnvSource) -> str | None:
-    """A digest that tells two simulators of one name apart: of a file's content, or of a Python object."""
+    """A hash of the simulator's file or pickled factory, to distinguish two of the same name. None for an id.
+
+    What cannot be hashed gets a random value, and so equals nothing else.
+    """
     if source.text is not None:
-        file = Path(source.text.rpartition(":")[0])
-        return hashlib.sha256(file.read_bytes()).hexdigest() if is_file_reference(source.text) else None
+        return None if source.file is None else hashlib.sha256(source.file.read_bytes()).hexdigest()
     if not source.is_ready:
-        with contextlib.suppress(Exception):  # pickling runs the object's own code, which may raise anything
+        with contextlib.suppress(Exception):  # pickling runs the user's code, which may raise anything
             return hashlib.sha256(pickle_for_worker(source.target)).hexdigest()
     return uuid.uuid4().hex
 
 
-def make_vec_env(source: EnvSource, count: int, seed: int, info_keys: tuple[str, ...] = ()) -> VecEnv:
-    """Make `count` environments, seeded `seed`, `seed + 1`, ... A vector or ready one keeps its own count."""
-    with contextlib.ExitStack() as stack, contextlib.ExitStack() as on_failure:
-        watched = stack.enter_context(guard_calls(source.name, source.timeout))
+def with_rendering(source: EnvSource) -> EnvSource:
+    """The same source with `render_mode="rgb_array"`, if its environment takes that argument."""
+    kwargs = {**source.kwargs, "render_mode": "rgb_array"}
+    if source.is_ready or (not source.is_envpool and _signature_mismatch(_load_factory(source), kwargs)):
+        return source
+    return replace(source, kwargs=kwargs)
 
-        @watched
-        def make() -> Any:
-            env = _make_pool(source, count, seed) if source.is_envpool else _make(source)
-            if not source.is_ready:
-                on_failure.callback(watched(env.close))
+
+def make_env(source: EnvSource) -> gym.Env | VectorEnv:
+    """Make one environment, with its time limit but with no timeout on its calls. It does not make an envpool."""
+    if source.is_ready:
+        return _check_and_limit(source.target, source)
+
+    factory = _load_factory(source)
+    # A registration may supply the arguments that the user left out.
+    if mismatch := _signature_mismatch(factory, source.kwargs, require_all=source.registration is None):
+        raise InputError(f"{source.name} cannot be made: {mismatch}. Check env_kwargs (--env-kwargs).")
+    if source.registration is None:
+        return _check_and_limit(factory(**source.kwargs), source)
+
+    if source.has_atari_steps and source.is_atari:
+        if source.kwargs.get("frameskip", 1) != 1:
+            raise InputError("The Atari preprocessing skips frames itself. Leave frameskip out, or use --no-atari.")
+        game = gym.make(source.registration, **{**source.kwargs, "frameskip": 1})
+        return _check_and_limit(AtariSteps(game), source)
+
+    try:
+        return gym.make(source.registration, max_episode_steps=source.max_episode_steps, **source.kwargs)
+    except (TypeError, ValueError, LookupError, ImportError, gym.error.Error) as error:
+        if not source.is_part_of_gymnasium:
+            raise
+        raise InputError(f"Gymnasium cannot make {source.name}: {error!r}") from error
+
+
+def make_vec_env(source: EnvSource, count: int, seed: int, info_keys: tuple[str, ...] = ()) -> VecEnv:
+    """Make `count` environments, seeded `seed`, `seed + 1`, ..., whose calls are under the source's timeout.
+
+    A vector environment or an instance ignores `count`.
+    """
+    with contextlib.ExitStack() as on_close, contextlib.ExitStack() as on_failure:
+        guard = on_close.enter_context(guard_calls(source.name, source.timeout))
+        closes_envs = not source.is_ready
+
+        @guard
+        def make_copy() -> Any:
+            env = _make_envpool(source, count, seed) if source.is_envpool else make_env(source)
+            if closes_envs:
+                on_failure.callback(guard(env.close))
             return env
 
-        envs: Any
-        first = make()
+        envs: VecEnv
+        first = make_copy()
         if isinstance(first, VectorEnv):
             reset_seed = None if source.is_envpool else seed
-            envs = VectorEnvs(source.name, first, info_keys, owned=not source.is_ready, seed=reset_seed)
+            envs = VectorEnvAdapter(source.name, first, info_keys, closes_envs=closes_envs, seed=reset_seed)
         else:
-            copies = [first] if source.is_ready else [first, *(make() for _ in range(count - 1))]
+            copies = [first] if source.is_ready else [first, *(make_copy() for _ in range(count - 1))]
             if len({id(env.unwrapped) for env in copies}) < len(copies):
                 raise InputError(f"{source.name} returned the same environment twice. Make a new one at each call.")
-            envs = SingleEnvs(source.name, copies, info_keys, owned=not source.is_ready, seed=seed)
+            envs = SerialVecEnv(source.name, copies, info_keys, closes_envs=closes_envs, seed=seed)
         on_failure.pop_all()
-        for call in ("reset", "step", "masks_by_method", "render"):
-            setattr(envs, call, watched(getattr(envs, call)))
-        stack.callback(watched(envs.close))
-        envs.close = stack.pop_all().close
+
+        for method in ("reset", "step", "masks_from_method", "render"):
+            setattr(envs, method, guard(getattr(envs, method)))
+        on_close.callback(guard(envs.close))
+        envs.close = on_close.pop_all().close  # type: ignore[method-assign]
     return envs
 
 
 @contextlib.contextmanager
 def single_env(source: EnvSource) -> Iterator[Any]:
-    """One copy's `reset`, `step` and `action_space`, for a policy that reads what layouts leave out, such as text."""
-    with guard_calls(source.name, source.timeout) as watched:
-        env = None if source.is_envpool else watched(_make)(source)
+    """Yield one environment's `reset`, `step` and `action_space`. Unlike a `VecEnv`, it keeps text observations."""
+    with guard_calls(source.name, source.timeout) as guard:
+        env = None if source.is_envpool else guard(make_env)(source)
         if not isinstance(env, gym.Env):
             raise InputError(f"{source.name} is a vector environment, but a language policy plays a single one.")
         try:
-            yield SimpleNamespace(reset=watched(env.reset), step=watched(env.step), action_space=env.action_space)
+            yield SimpleNamespace(reset=guard(env.reset), step=guard(env.step), action_space=env.action_space)
         finally:
             if not source.is_ready:
-                watched(env.close)()
+                guard(env.close)()
 
 
 def probe_env(source: EnvSource, *, is_evaluated: bool = False, seeks_masks: bool = False) -> EnvProbe:
-    """Look at one copy. Only to seek masks is it reset."""
+    """Make one copy to read its spaces. It is reset only to look for masks."""
     if is_evaluated and source.is_ready:
-        raise InputError("eval_every needs an environment of its own. Pass an id or a factory, not a ready one.")
-    with seeded_globals(0), contextlib.closing(make_vec_env(source, 1, 0)) as envs:
-        can_be_copied = source.is_envpool or (isinstance(envs, SingleEnvs) and not source.is_ready)
-        if has_masks := seeks_masks and envs.action_layout.options > 0:
+        raise InputError("eval_every needs an environment of its own. Pass an id or a factory, not an instance.")
+
+    has_masks = False
+    with seeded_globals(0), contextlib.closing(make_vec_env(source, count=1, seed=0)) as envs:
+        if seeks_masks and envs.action_layout.options:
             envs.reset()
             has_masks = provides_masks(envs)
             if not has_masks:
-                mention_unused_masks(envs, source.name)
+                warn_of_unused_masks(envs, source.name)
+
     if envs.obs_layout.skipped:
         notify(f"Skipping the text in {', '.join(envs.obs_layout.skipped)}: the policy reads only numbers.")
+    can_be_copied = source.is_envpool or (isinstance(envs, SerialVecEnv) and not source.is_ready)
     return EnvProbe(envs.obs_layout, envs.action_layout, None if can_be_copied else envs.count, has_masks)
 
 
-def with_rendering(source: EnvSource) -> EnvSource:
-    """The same source, asked for RGB frames if it takes a `render_mode`."""
-    wanted = replace(source, kwargs={**source.kwargs, "render_mode": "rgb_array"})
-    if source.is_ready or (not source.is_envpool and _rejection(_creator(source), wanted.kwargs)):
-        return source
-    return wanted
-
-
-def _registration(text: str) -> EnvSpec:
-    module, _, env_id = text.rpartition(":")
+def _find_registration(env_string: str) -> EnvSpec:
+    """Look up `Id` or `module:Id` in Gymnasium's registry. An id without a version means the latest."""
+    module, _, env_id = env_string.rpartition(":")
     if module:
         _import_registering_module(module)
     if env_id in gym.registry:
@@ -236,14 +290,15 @@ def _import_registering_module(module: str) -> None:
         importlib.import_module(module)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
-            raise  # the user's module is there, and fails
+            raise  # the module exists, but one of its imports does not
         raise InputError(
-            f"There is no module {module!r}. Check the spelling, or install it; for the usual "
+            f"There is no module {module!r}. Check the spelling, or install it; for the common "
             f"environments, {install_hint('envs')}."
         ) from error
 
 
-def _creator(source: EnvSource) -> Callable[..., Any]:
+def _load_factory(source: EnvSource) -> Callable[..., Any]:
+    """The class or function that makes the environment."""
     if source.registration is None:
         return source.target if source.text is None else load_callable(source.text)
     entry_point = source.registration.entry_point
@@ -257,11 +312,14 @@ def _creator(source: EnvSource) -> Callable[..., Any]:
         raise missing_extra(f"A package that {source.name} needs", "envs") from error
 
 
-def _rejection(creator: Callable[..., Any], kwargs: Mapping[str, Any], *, complete: bool = False) -> str | None:
-    """Why `creator` would refuse these keywords, found without calling it."""
+def _signature_mismatch(
+    factory: Callable[..., Any], kwargs: Mapping[str, Any], *, require_all: bool = False
+) -> str | None:
+    """Why the factory's signature does not take `kwargs`, or None. With `require_all`, a missing argument counts."""
     try:
-        signature = inspect.signature(creator)
-        (signature.bind if complete else signature.bind_partial)(**kwargs)
+        signature = inspect.signature(factory)
+        bind = signature.bind if require_all else signature.bind_partial
+        bind(**kwargs)
     except TypeError as error:
         return str(error)
     except ValueError:  # a compiled class, which has no signature to check
@@ -269,27 +327,8 @@ def _rejection(creator: Callable[..., Any], kwargs: Mapping[str, Any], *, comple
     return None
 
 
-def _make(source: EnvSource) -> Any:
-    if source.is_ready:
-        return _limited(source.target, source)
-    creator = _creator(source)
-    if rejection := _rejection(creator, source.kwargs, complete=source.registration is None):
-        raise InputError(f"{source.name} cannot be made: {rejection}. Check env_kwargs (--env-kwargs).")
-    if source.registration is None:
-        return _limited(creator(**source.kwargs), source)
-    if source.has_atari_steps and source.is_atari:
-        if source.kwargs.get("frameskip", 1) != 1:
-            raise InputError("The Atari preprocessing skips frames itself. Leave frameskip out, or use --no-atari.")
-        return _limited(AtariSteps(gym.make(source.registration, **{**source.kwargs, "frameskip": 1})), source)
-    try:
-        return gym.make(source.registration, max_episode_steps=source.max_episode_steps, **source.kwargs)
-    except (TypeError, ValueError, LookupError, ImportError, gym.error.Error) as error:
-        if not source.is_part_of_gymnasium:
-            raise
-        raise InputError(f"Gymnasium cannot make {source.name}: {error!r}") from error
-
-
-def _limited(env: Any, source: EnvSource) -> Any:
+def _check_and_limit(env: Any, source: EnvSource) -> gym.Env | VectorEnv:
+    """Check that `env` is a Gymnasium environment, and apply `max_episode_steps`."""
     if isinstance(env, VectorEnv):
         if source.max_episode_steps is not None:
             raise InputError("max_episode_steps cannot bound a vector environment. Set its own time limit.")
@@ -302,20 +341,21 @@ def _limited(env: Any, source: EnvSource) -> Any:
     return env if source.max_episode_steps is None else gym.wrappers.TimeLimit(env, source.max_episode_steps)
 
 
-def _make_pool(source: EnvSource, count: int, seed: int) -> Any:
+def _make_envpool(source: EnvSource, count: int, seed: int) -> Any:
     envpool = import_extra("envpool", "envs")
-    task = source.target.removeprefix(_ENVPOOL)
+    task = source.target.removeprefix(_ENVPOOL_PREFIX)
     if task not in envpool.list_all_envs():
         raise InputError(f"envpool has no task {task!r}.{did_you_mean(task, envpool.list_all_envs())}")
     if source.kwargs.get("batch_size"):
-        raise InputError(f"{source.name} with batch_size {source.kwargs['batch_size']} {ASYNCHRONOUS_POOL}")
-    limit = {} if source.max_episode_steps is None else {"max_episode_steps": source.max_episode_steps}
+        raise async_envpool_error(f"{source.name} with batch_size {source.kwargs['batch_size']}")
+
+    time_limit = {} if source.max_episode_steps is None else {"max_episode_steps": source.max_episode_steps}
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*precision lowered")  # about envpool's own bounds
-            # envpool ignores the seed of `reset`.
-            pool = envpool.make(task, env_type="gymnasium", num_envs=count, seed=seed, **limit, **source.kwargs)
-            _ = pool.single_observation_space, pool.single_action_space
+            warnings.filterwarnings("ignore", ".*precision lowered")  # about envpool's bounds
+            # envpool takes its seed here, and ignores that of `reset`.
+            pool = envpool.make(task, env_type="gymnasium", num_envs=count, seed=seed, **time_limit, **source.kwargs)
+            _ = pool.single_observation_space, pool.single_action_space  # built on first use, which warns
     except TypeError as error:
         raise InputError(f"{source.name} cannot be made: {error}. Check env_kwargs (--env-kwargs).") from error
     return pool

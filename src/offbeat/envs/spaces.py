@@ -1,4 +1,4 @@
-"""Gymnasium spaces as JSON and back, so that a policy file describes them without a pickle."""
+"""Gymnasium spaces to JSON and back, so that a policy file needs no pickle; and the text fields in them."""
 
 from typing import Any
 
@@ -9,11 +9,12 @@ from offbeat.errors import InputError
 
 
 def is_text(space: spaces.Space) -> bool:
-    # MiniGrid's MissionSpace is no Text, but declares a string dtype.
+    # MiniGrid's MissionSpace is not a Text, but declares a string dtype.
     return isinstance(space, spaces.Text) or (space.dtype is not None and space.dtype.kind in "US")
 
 
 def without_text(space: spaces.Space) -> spaces.Space:
+    """The space without its text fields, at any depth."""
     if isinstance(space, spaces.Dict):
         return spaces.Dict([(key, without_text(field)) for key, field in space.spaces.items() if not is_text(field)])
     if isinstance(space, spaces.Tuple):
@@ -22,11 +23,9 @@ def without_text(space: spaces.Space) -> spaces.Space:
 
 
 def space_to_json(space: spaces.Space) -> dict[str, Any]:
+    """Describe a space in strict JSON. Of a text space, only the fact that it is one is kept."""
     if isinstance(space, spaces.Dict):
-        return {
-            "type": "Dict",
-            "fields": [[key, space_to_json(field)] for key, field in space.spaces.items()],
-        }
+        return {"type": "Dict", "fields": [[key, space_to_json(field)] for key, field in space.spaces.items()]}
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "fields": [space_to_json(field) for field in space.spaces]}
     if isinstance(space, spaces.Box):
@@ -35,8 +34,8 @@ def space_to_json(space: spaces.Space) -> dict[str, Any]:
     if isinstance(space, spaces.Discrete):
         return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
     if isinstance(space, spaces.MultiDiscrete):
-        sizes = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
-        return {"type": "MultiDiscrete", "dtype": str(space.dtype), **sizes}
+        ranges = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        return {"type": "MultiDiscrete", "dtype": str(space.dtype), **ranges}
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
     if is_text(space):
@@ -44,14 +43,16 @@ def space_to_json(space: spaces.Space) -> dict[str, Any]:
     raise InputError(f"offbeat cannot describe the space {space}.")
 
 
-def space_from_json(described: dict[str, Any]) -> spaces.Space:
-    match described:
+def space_from_json(description: dict[str, Any]) -> spaces.Space:
+    """Rebuild the space that `space_to_json` described."""
+    match description:
         case {"type": "Dict", "fields": fields}:
             return spaces.Dict([(key, space_from_json(field)) for key, field in fields])
         case {"type": "Tuple", "fields": fields}:
             return spaces.Tuple(space_from_json(field) for field in fields)
         case {"type": "Box", "shape": shape, "dtype": dtype, "low": low, "high": high}:
-            low, high = (np.broadcast_to(np.array(bound, dtype), shape) for bound in (low, high))
+            low = np.broadcast_to(np.array(low, dtype), shape)
+            high = np.broadcast_to(np.array(high, dtype), shape)
             return spaces.Box(low, high, dtype=dtype)
         case {"type": "Discrete", "n": n, "start": start}:
             return spaces.Discrete(n, start=start)
@@ -61,13 +62,14 @@ def space_from_json(described: dict[str, Any]) -> spaces.Space:
             return spaces.MultiBinary(n)
         case {"type": "Text"}:
             return spaces.Text(1)
-    raise ValueError(f"unknown space {described}")
+    raise ValueError(f"unknown space {description}")
 
 
 def _bound_to_json(bound: np.ndarray) -> Any:
-    """One value where all are equal. Infinities, which JSON lacks, become "inf" and "-inf"."""
+    """A Box's bound as nested lists, or as one number if all are equal. JSON has no infinity, so that is a string."""
     if bound.size and (bound == bound.flat[0]).all():
         bound = np.asarray(bound.flat[0])
     values = bound.astype(object)
-    values[bound == np.inf], values[bound == -np.inf] = "inf", "-inf"
+    values[bound == np.inf] = "inf"
+    values[bound == -np.inf] = "-inf"
     return values.tolist()

@@ -1,8 +1,8 @@
-"""Importing `path/file.py:name`.
+"""The user's code: importing `path/file.py:name`, and pickling it for workers.
 
-The file is free to import its neighbours. One process may meet several such folders, or the same one
-after an edit, as a notebook does. Python would hand back the modules that it met first, so those that
-came from a user's folder are forgotten whenever they could be the wrong ones.
+Such a file may import its neighbours. One process may load files from several folders, or the same file after an edit,
+as a notebook does. Python would return the modules that it cached first, so those from a user's folder are dropped
+from `sys.modules` whenever they could be stale.
 """
 
 import contextlib
@@ -21,46 +21,63 @@ from offbeat.errors import InputError, did_you_mean
 
 
 @dataclass
-class _Imported:
-    """The user's modules that this process holds."""
+class _UserModules:
+    """The modules that this process has imported from the user's folder."""
 
-    root: Path | None = None
-    modified: dict[str, tuple[Path, int]] = field(default_factory=dict)
-    """Each module's file, and when that was written."""
+    folder: Path | None = None
+    files: dict[str, tuple[Path, int]] = field(default_factory=dict)
+    """By module name: its file, and that file's modification time when it was imported."""
+
+    def record(self, names: set[str], root: Path) -> None:
+        """Remember those of the named modules whose files are under `root`, unless they are installed there."""
+        for name in names:
+            file = Path(getattr(sys.modules[name], "__file__", None) or "")
+            if file.is_relative_to(root) and "site-packages" not in file.relative_to(root).parts and file.is_file():
+                self.files[name] = (file, file.stat().st_mtime_ns)
+
+    def drop_if_stale(self, folder: Path) -> None:
+        """Drop all the modules if one has been edited, or if the next import is from another folder."""
+        is_edited = any(not file.exists() or file.stat().st_mtime_ns != mtime for file, mtime in self.files.values())
+        if is_edited or folder != self.folder:
+            for name in self.files:
+                sys.modules.pop(name, None)
+            importlib.invalidate_caches()
+            self.folder, self.files = folder, {}
 
 
-_imported = _Imported()
-_lone_files: dict[str, ModuleType] = {}
+_user_modules = _UserModules()
+_standalone_modules: dict[str, ModuleType] = {}
 
 
 def is_file_reference(text: str) -> bool:
+    """Whether the text has the form `path/file.py:name`."""
     return text.rpartition(":")[0].endswith(".py")
 
 
 def absolute_reference(text: str) -> str:
-    """So that a run finds the file from any folder. Text that names no file is left as it is."""
+    """Make the path in `path/file.py:name` absolute. Any other text is returned unchanged."""
     file, _, name = text.rpartition(":")
     return f"{Path(file).expanduser().resolve()}:{name}" if is_file_reference(text) else text
 
 
 def load_callable(text: str) -> Any:
-    """The class, function or controller that `path/file.py:name` names, as the file stands now."""
+    """Load the class, function or controller that `path/file.py:name` names, from the file's current content."""
     file, _, name = text.rpartition(":")
     module = _import_file(Path(file).expanduser().resolve())
-    found = getattr(module, name, None)
-    if not (callable(found) or hasattr(found, "act")):
+    target = getattr(module, name, None)
+    if not (callable(target) or hasattr(target, "act")):
         raise InputError(f"{file} has no class or function {name!r}.{did_you_mean(name, vars(module))}")
-    return found
+    return target
 
 
 def import_root(file: Path) -> Path:
-    """The file's folder, or the one above its package."""
+    """The folder that must be on `sys.path` to import the file: its parent, or the parent of its top-level package."""
     return next(folder for folder in file.parents if not (folder / "__init__.py").exists())
 
 
 def pickle_for_worker(value: Any) -> bytes:
-    """For another process. That could not import a lone file by the name it has here, so its classes go by value."""
-    modules = [module for name, module in _lone_files.items() if sys.modules.get(name) is module]
+    """Pickle a value for another process. Classes from standalone files go by value, as it could not import them."""
+    modules = [module for name, module in _standalone_modules.items() if sys.modules.get(name) is module]
     with contextlib.ExitStack() as stack:
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
@@ -71,29 +88,28 @@ def pickle_for_worker(value: Any) -> bytes:
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"There is no file {path}. If a run's simulator has moved, name it with --env.")
-    _forget_if_stale(path.parent)
+    _user_modules.drop_if_stale(path.parent)
     root = import_root(path)
-    for folder in dict.fromkeys(map(str, (root, path.parent))):
+    for folder in (str(root), str(path.parent)):
         sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
-    before = set(sys.modules)
+
+    already_imported = set(sys.modules)
     try:
         if root != path.parent:  # part of a package, so it may use relative imports
             return importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts))
-        return _import_lone_file(path)
+        return _import_standalone_file(path)
     finally:
-        for name in sys.modules.keys() - before:
-            file = Path(getattr(sys.modules[name], "__file__", None) or "")
-            if file.is_relative_to(root) and "site-packages" not in file.relative_to(root).parts and file.is_file():
-                _imported.modified[name] = (file, file.stat().st_mtime_ns)
+        _user_modules.record(sys.modules.keys() - already_imported, root)
 
 
-def _import_lone_file(path: Path) -> ModuleType:
-    # A name of its own, so that a file called env.py or random.py shadows nothing.
+def _import_standalone_file(path: Path) -> ModuleType:
+    """Import a file outside any package under a unique name, so that an env.py or a random.py shadows nothing."""
     name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
-        module = sys.modules[name] = _lone_files[name] = importlib.util.module_from_spec(spec)
+        module = importlib.util.module_from_spec(spec)
+        sys.modules[name] = _standalone_modules[name] = module
         try:
             # From the source, since cached bytecode misses an edit made within the same second.
             exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
@@ -101,12 +117,3 @@ def _import_lone_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
-
-
-def _forget_if_stale(root: Path) -> None:
-    is_edited = any(not file.exists() or file.stat().st_mtime_ns != when for file, when in _imported.modified.values())
-    if is_edited or root != _imported.root:
-        for name in _imported.modified:
-            sys.modules.pop(name, None)
-        importlib.invalidate_caches()
-        _imported.root, _imported.modified = root, {}

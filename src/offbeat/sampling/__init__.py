@@ -1,1 +1,1 @@
-"""Who acts: this process or worker processes. Both hand over the same rollout record."""
+"""Running policies in environments: rollouts for training, here, in workers or on Ray, and episodes for evaluation."""

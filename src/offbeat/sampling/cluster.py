@@ -1,154 +1,185 @@
-"""Samplers as Ray actors. One that is lost is replaced, on whichever node is left, with fresh episodes."""
+"""Collecting rollouts on a Ray cluster: the connection, the actors, and replacing an actor that is lost."""
 
 import contextlib
 import os
 import pickle
-import tempfile
 import traceback
 from collections import Counter, deque
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import ActorUnschedulableError, ObjectLostError, OutOfMemoryError, RayActorError
+from ray.exceptions import (
+    ActorUnschedulableError,
+    ObjectLostError,
+    OutOfMemoryError,
+    RayActorError,
+    RuntimeEnvSetupError,
+)
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from offbeat.envs.user_files import pickle_for_worker
 from offbeat.errors import InputError, RunError, notify
-from offbeat.sampling.connecting import LOCAL, connected
+from offbeat.sampling.connecting import LOCAL, connect
 from offbeat.sampling.local import LocalSampler, SamplerSpec
-from offbeat.sampling.rollout import Rollout, RolloutRequest, side_by_side
-from offbeat.sampling.shipping import Parcel, parcel_for
+from offbeat.sampling.rollout import Rollout, RolloutRequest, concatenate_rollouts
+from offbeat.sampling.shipping import UserCode, find_user_code
 from offbeat.seeds import Stream, env_seed
 from offbeat.version import __version__
 
-MOST_LOSSES_IN_A_ROW = 3
-_SECONDS_TO_CLOSE = 3.0
-_LOST = (RayActorError, ActorUnschedulableError, ObjectLostError, OutOfMemoryError)
+MAX_CONSECUTIVE_LOSSES = 3
+_CLOSE_TIMEOUT_SECONDS = 3.0
+_ACTOR_LOST_ERRORS = (RayActorError, ActorUnschedulableError, ObjectLostError, OutOfMemoryError, RuntimeEnvSetupError)
 
 
-class _Actor:
-    """Requests and answers travel as bytes, since Ray would hand over arrays that cannot be written to."""
+class _SamplerActor:
+    """A Ray actor around a `LocalSampler`. It exchanges pickles, since Ray would deliver read-only arrays."""
 
-    def __init__(self, parcel: Parcel, assignment: bytes, version: str, home: str | None) -> None:
-        self._given, self._stack = (parcel, assignment, version, home), contextlib.ExitStack()
+    def __init__(self, code: UserCode, pickled_spec: bytes, learner_version: str, home: str | None) -> None:
+        self._code, self._pickled_spec = code, pickled_spec
+        self._learner_version, self._home = learner_version, home
+        # Made with the first request, since Ray reports an error in a constructor as a lost actor.
         self._sampler: LocalSampler | None = None
 
-    def answer(self, request: bytes) -> bytes:
-        answer: Rollout | Exception
+    def sample(self, pickled_request: bytes) -> bytes:
+        """Return a pickled rollout, or a pickled exception for the learner to raise."""
+        reply: Rollout | Exception
         try:
-            self._sampler = self._sampler or self._opened(*self._given)
-            self._sampler.submit(pickle.loads(request))
-            answer = self._sampler.collect()
+            if self._sampler is None:
+                self._sampler = self._make_sampler()
+            self._sampler.submit(pickle.loads(pickled_request))
+            reply = self._sampler.collect()
         except (InputError, RunError) as error:
-            answer = error
+            reply = error
         except Exception:
-            answer = RunError(f"A Ray actor failed in the environment's code:\n\n{traceback.format_exc()}")
-        return pickle.dumps(answer, pickle.HIGHEST_PROTOCOL)
+            reply = RunError(f"A Ray actor failed in the environment's code:\n\n{traceback.format_exc()}")
+        return pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
 
     def close(self) -> None:
-        self._stack.close()
+        if self._sampler is not None:
+            self._sampler.close()
 
-    def _opened(self, parcel: Parcel, assignment: bytes, version: str, home: str | None) -> LocalSampler:
-        if version != __version__:
-            raise InputError(f"A node has offbeat {__version__}, but the learner has {version}. Install the same.")
-        os.environ.update({} if home is None else {"HOME": home})
-        folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="offbeat-code-")))
-        parcel.unpack(folder)
-        # This pickle, like the requests, comes from the run's own learner.
-        sampler = LocalSampler(parcel.relocated(pickle.loads(assignment), folder))
-        self._stack.callback(sampler.close)
-        return sampler
+    def _make_sampler(self) -> LocalSampler:
+        if self._learner_version != __version__:
+            raise InputError(
+                f"A node has offbeat {__version__}, but the learner has {self._learner_version}. Install the same."
+            )
+        if self._home is not None:
+            os.environ["HOME"] = self._home
+
+        runtime_env = ray.get_runtime_context().runtime_env
+        code = self._code.on_this_node(
+            is_uploaded=bool(runtime_env.get("working_dir") or runtime_env.get("py_modules"))
+        )
+        code.activate()
+        spec = pickle.loads(self._pickled_spec)  # like the requests, it comes from this run's learner
+        return LocalSampler(replace(spec, source=code.relocate(spec.source)))
 
 
 @dataclass
-class _Member:
-    assignment: SamplerSpec
+class _RemoteWorker:
+    """The learner's handle on the actor that currently runs one range of environments."""
+
+    spec: SamplerSpec
     actor: Any = None
-    node: str | None = None
-    answers: deque[ray.ObjectRef] = field(default_factory=deque)
+    node_id: str | None = None
+    pending_replies: deque[ray.ObjectRef] = field(default_factory=deque)
+
+    def submit(self, request: RolloutRequest) -> None:
+        message = pickle.dumps(request.for_envs(self.spec.env_ids), pickle.HIGHEST_PROTOCOL)
+        self.pending_replies.append(self.actor.sample.remote(message))
 
 
 class RaySampler:
-    """`workers` is None for one actor for each of the cluster's CPUs."""
+    """A `Sampler` that divides the environments among Ray actors: `workers` of them, or one per CPU of the cluster.
 
-    def __init__(self, assignment: SamplerSpec, address: str, workers: int | None) -> None:
-        self._requests: deque[RolloutRequest] = deque()
-        self._members: list[_Member] = []
-        # A local cluster is started under another home folder, which is not for the user's simulator.
+    An actor that is lost is replaced on a surviving node, with fresh episodes.
+    """
+
+    def __init__(self, spec: SamplerSpec, address: str, workers: int | None) -> None:
+        self._pending_requests: deque[RolloutRequest] = deque()
+        self._workers: list[_RemoteWorker] = []
+        self._code = find_user_code(spec)
+        # A local cluster starts under a temporary HOME, but the simulator needs the user's.
         self._home = os.environ.get("HOME") if address == LOCAL else None
+
         with contextlib.ExitStack() as stack:
-            parcel = parcel_for(assignment, stays_here=address == LOCAL)
-            stack.enter_context(connected(address))
-            stack.callback(self._dismiss)
-            self._parcel, self._class = ray.put(parcel), ray.remote(_Actor)
-            count = workers or max(1, min(assignment.total_envs, int(ray.cluster_resources().get("CPU", 0))))
-            for share in assignment.split(count):
-                self._members.append(self._started(_Member(share)))
+            if not ray.is_initialized():  # a connection that the caller made is used, and left open
+                stack.enter_context(connect(address, self._code))
+            stack.callback(self._stop_actors)
+            self._actor_class = ray.remote(_SamplerActor)
+
+            cluster_cpus = int(ray.cluster_resources().get("CPU", 0))
+            for worker_spec in spec.split(workers or max(1, min(spec.total_envs, cluster_cpus))):
+                worker = _RemoteWorker(worker_spec)
+                self._start_actor(worker)
+                self._workers.append(worker)
             self.close = stack.pop_all().close
 
     def submit(self, request: RolloutRequest) -> None:
-        self._requests.append(request)
-        for member in self._members:
-            self._ask(member, request)
+        self._pending_requests.append(request)
+        for worker in self._workers:
+            worker.submit(request)
 
     def collect(self) -> Rollout:
-        parts, restarted = [], []
-        for member in self._members:
-            part, was_lost = self._answer_of(member)
-            parts.append(part)
-            restarted += list(member.assignment.envs) * was_lost
-        self._requests.popleft()
-        return replace(side_by_side(parts), restarted=tuple(restarted))
+        rollouts = []
+        restarted: list[int] = []
+        for worker in self._workers:
+            rollout, was_lost = self._receive(worker)
+            rollouts.append(rollout)
+            if was_lost:
+                restarted.extend(worker.spec.env_ids)
+        self._pending_requests.popleft()
+        return replace(concatenate_rollouts(rollouts), restarted=tuple(restarted))
 
-    def _started(self, member: _Member) -> _Member:
-        """On the node with the most CPUs for each actor. It reserves none, or a full cluster would stall the run."""
+    def _start_actor(self, worker: _RemoteWorker) -> None:
+        worker.node_id = self._choose_node(worker)
+        # Reserving a CPU would stall the run on a full cluster. Without one, Ray ignores a soft affinity.
+        affinity = NodeAffinitySchedulingStrategy(worker.node_id, soft=False)
+        actor_class = self._actor_class.options(num_cpus=0, scheduling_strategy=affinity)
+        worker.actor = actor_class.remote(self._code, pickle_for_worker(worker.spec), __version__, self._home)
+        worker.pending_replies.clear()
+
+    def _choose_node(self, worker: _RemoteWorker) -> str:
+        """The node with the most CPUs per actor. The worker's last node may be dead yet listed, so it comes last."""
         cpus = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]}
-        load = Counter(other.node for other in self._members if other is not member)
-        # A node that has just failed may still count as alive.
-        member.node = node = max(cpus, key=lambda node: (node != member.node, cpus[node] / (1 + load[node])))
-        # Ray ignores a soft affinity for an actor that reserves nothing, and places it at random.
-        placed = self._class.options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
-        member.actor = placed.remote(self._parcel, pickle_for_worker(member.assignment), __version__, self._home)
-        member.answers.clear()
-        return member
+        actors = Counter(other.node_id for other in self._workers if other is not worker)
+        return max(cpus, key=lambda node_id: (node_id != worker.node_id, cpus[node_id] / (1 + actors[node_id])))
 
-    def _ask(self, member: _Member, request: RolloutRequest) -> None:
-        message = pickle.dumps(request.share(member.assignment.envs), pickle.HIGHEST_PROTOCOL)
-        member.answers.append(member.actor.answer.remote(message))
-
-    def _answer_of(self, member: _Member) -> tuple[Rollout, bool]:
-        envs = member.assignment.envs
-        name = f"The Ray actor of environments {envs[0]} to {envs[-1]}"
-        for losses in range(MOST_LOSSES_IN_A_ROW):
+    def _receive(self, worker: _RemoteWorker) -> tuple[Rollout, bool]:
+        """The worker's next rollout, and whether its actor had to be replaced to get it."""
+        name = f"The Ray actor of environments {worker.spec.env_ids[0]} to {worker.spec.env_ids[-1]}"
+        losses = 0
+        while True:
             try:
-                answer = pickle.loads(ray.get(member.answers.popleft()))
-            except _LOST as error:
-                last = error
-                if losses + 1 < MOST_LOSSES_IN_A_ROW:
-                    notify(f"{name} was lost at step {self._requests[0].steps_before:,}. Another takes its place.")
-                    self._replace(member)
-                continue
-            if isinstance(answer, Exception):
-                raise answer
-            return answer, losses > 0
-        raise RunError(
-            f"{name} was lost {MOST_LOSSES_IN_A_ROW} times in a row. The simulator may crash, or a node may lack "
-            f"offbeat. Ray says:\n\n{last}"
-        )
+                reply = pickle.loads(ray.get(worker.pending_replies.popleft()))
+                break
+            except _ACTOR_LOST_ERRORS as error:
+                losses += 1
+                if losses == MAX_CONSECUTIVE_LOSSES:
+                    raise RunError(
+                        f"{name} was lost {losses} times in a row. The simulator may crash, or a node may lack "
+                        f"offbeat. Ray says:\n\n{error}"
+                    ) from None
+            notify(f"{name} was lost at step {self._pending_requests[0].steps_before:,}. Another takes its place.")
+            self._replace_actor(worker)
 
-    def _replace(self, member: _Member) -> None:
-        ray.kill(member.actor)
-        seed = env_seed(member.assignment.seed, Stream.TRAINING_ENVS, self._requests[0].steps_before)
-        member.assignment = replace(member.assignment, seed=seed)
-        self._started(member)
-        for request in self._requests:
-            self._ask(member, request)
+        if isinstance(reply, Exception):
+            raise reply
+        return reply, losses > 0
 
-    def _dismiss(self) -> None:
-        if self._members:
-            closing = [member.actor.close.remote() for member in self._members]
-            ray.wait(closing, num_returns=len(closing), timeout=_SECONDS_TO_CLOSE)
-        for member in self._members:
-            ray.kill(member.actor)
+    def _replace_actor(self, worker: _RemoteWorker) -> None:
+        """Start another actor, with new environment seeds, and send it every pending request."""
+        ray.kill(worker.actor)
+        seed = env_seed(worker.spec.seed, Stream.TRAINING_ENVS, self._pending_requests[0].steps_before)
+        worker.spec = replace(worker.spec, seed=seed)
+        self._start_actor(worker)
+        for request in self._pending_requests:
+            worker.submit(request)
+
+    def _stop_actors(self) -> None:
+        if self._workers:
+            closing = [worker.actor.close.remote() for worker in self._workers]
+            ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_TIMEOUT_SECONDS)
+        for worker in self._workers:
+            ray.kill(worker.actor)

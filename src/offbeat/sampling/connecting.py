@@ -1,4 +1,4 @@
-"""Joining a Ray cluster, or starting one that talks to nobody else."""
+"""Joining a Ray cluster, or starting a local one that contacts no other machine."""
 
 import contextlib
 import logging
@@ -13,21 +13,23 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import ray
+from ray.exceptions import RuntimeEnvSetupError
 
 from offbeat.errors import InputError
+from offbeat.sampling.shipping import UserCode
 
-LOCAL, AUTO = "local", "auto"
-_SECONDS_TO_ANSWER = 3.0
-# What every gRPC client opens with: HTTP/2's preface and an empty frame of settings. A server answers with its own.
-_GREETING, _SETTINGS_FRAME = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0", 4
+LOCAL = "local"
+AUTO = "auto"
+_CONNECT_TIMEOUT_SECONDS = 3.0
 
 
 def check_reachable(address: str) -> None:
-    """Ray itself would try for minutes."""
+    """Raise InputError unless something listens at the address. Ray itself would keep trying for minutes."""
     if address == AUTO:
         address = os.environ.get("RAY_ADDRESS") or ray._private.utils.read_ray_address() or AUTO
     if address in (LOCAL, AUTO) or ray.is_initialized():
         return
+
     try:
         parts = urlsplit(f"//{address}")
         host, port = parts.hostname, parts.port
@@ -35,12 +37,9 @@ def check_reachable(address: str) -> None:
         host = port = None
     if not (host and port) or "/" in address:
         raise InputError(f"ray (--ray) is {address!r}, but must be the head node's HOST:PORT, auto or local.")
+
     try:
-        with socket.create_connection((host, port), _SECONDS_TO_ANSWER) as connection:
-            if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
-                connection.sendall(_GREETING)
-                if connection.recv(4, socket.MSG_WAITALL)[3:] != bytes([_SETTINGS_FRAME]):
-                    raise OSError("something else answers there")
+        socket.create_connection((host, port), _CONNECT_TIMEOUT_SECONDS).close()
     except OSError as error:
         raise InputError(
             f"No Ray cluster can be reached at {address} ({error.strerror or error}). Give the address that "
@@ -49,48 +48,69 @@ def check_reachable(address: str) -> None:
 
 
 @contextlib.contextmanager
-def connected(address: str) -> Iterator[None]:
-    """A connection that the caller has made already is used, and left open."""
-    if ray.is_initialized():
-        yield
-        return
+def connect(address: str, code: UserCode) -> Iterator[None]:
+    """Start a local cluster, or join one and upload the user's code to it, for the length of the block."""
     with contextlib.ExitStack() as stack:
         stack.callback(ray.shutdown)
-        home = stack.enter_context(tempfile.TemporaryDirectory(prefix="offbeat-ray-"))
-        with (
-            _handler_kept(signal.SIGTERM),
-            _kept_to_itself(Path(home)) if address == LOCAL else contextlib.nullcontext(),
-        ):
-            try:
-                ray.init(
-                    address, logging_level=logging.ERROR, **{"include_dashboard": False} if address == LOCAL else {}
-                )
-            except (ConnectionError, RuntimeError) as error:
-                raise InputError(f"Cannot join the Ray cluster {address!r}: {error}") from None
+        try:
+            with _preserve_signal_handler(signal.SIGTERM):  # Ray's handler exits with another status
+                if address == LOCAL:
+                    home = stack.enter_context(tempfile.TemporaryDirectory(prefix="offbeat-ray-"))
+                    _start_local_cluster(Path(home))
+                else:
+                    _join_cluster(address, code)
+        except RuntimeEnvSetupError as error:
+            raise InputError(f"Cannot send your code to the Ray cluster {address!r}: {error}") from None
+        except (ConnectionError, RuntimeError) as error:
+            raise InputError(f"Cannot join the Ray cluster {address!r}: {error}") from None
         yield
+
+
+def _join_cluster(address: str, code: UserCode) -> None:
+    variables = {
+        "RAY_RUNTIME_ENV_IGNORE_GITIGNORE": "1",  # a simulator's data files are often among those that git ignores
+        # Despite its name, the number of attempts to connect. Each takes 40 seconds if the server is not Ray.
+        "RAY_gcs_server_port_wait_time_s": os.environ.get("RAY_gcs_server_port_wait_time_s", "1"),  # noqa: SIM112
+    }
+    with _set_environ(variables):
+        ray.init(address, runtime_env=code.runtime_env(), logging_level=logging.ERROR)
+
+
+def _start_local_cluster(home: Path) -> None:
+    """Start Ray on loopback alone, with no dashboard or usage statistics, and with `home` as its HOME."""
+    # Without this file, Ray would probe the cloud providers' metadata addresses.
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    variables = {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise move with HOME
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this binds Ray to loopback
+        "RAY_worker_niceness": "0",
+    }
+    # This process read the loopback variable when it imported Ray.
+    constants = ray._private.ray_constants
+    previous, constants.ENABLE_RAY_CLUSTER = constants.ENABLE_RAY_CLUSTER, False
+    try:
+        with _set_environ(variables):
+            ray.init(LOCAL, include_dashboard=False, logging_level=logging.ERROR)
+    finally:
+        constants.ENABLE_RAY_CLUSTER = previous
 
 
 @contextlib.contextmanager
-def _kept_to_itself(home: Path) -> Iterator[None]:
-    """A new cluster listens on loopback alone. Without this file it would probe the clouds' metadata addresses."""
-    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    changes = {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    changes |= {"RAY_worker_niceness": "0", "PYTHONUSERBASE": site.getuserbase()}
-    constants = ray._private.ray_constants  # which has read the one about clusters already
-    before, was_open = {name: os.environ.get(name) for name in changes}, constants.ENABLE_RAY_CLUSTER
-    os.environ.update(changes)
-    constants.ENABLE_RAY_CLUSTER = False
+def _set_environ(variables: dict[str, str]) -> Iterator[None]:
+    previous = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
     try:
         yield
     finally:
-        constants.ENABLE_RAY_CLUSTER = was_open
-        for name, value in before.items():
-            os.environ.pop(name) if value is None else os.environ.update({name: value})
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(previous)
 
 
 @contextlib.contextmanager
-def _handler_kept(number: int) -> Iterator[None]:
-    """Ray puts in a handler of its own, which exits with another status."""
+def _preserve_signal_handler(number: int) -> Iterator[None]:
     handler = signal.getsignal(number)
     try:
         yield

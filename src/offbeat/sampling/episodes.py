@@ -1,8 +1,8 @@
-"""Episode statistics, from whole episodes or from rollouts that cut them anywhere."""
+"""Episode returns, lengths and success rates, accumulated step by step or rollout by rollout."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,98 +11,116 @@ from offbeat.errors import notify
 from offbeat.sampling.rollout import Rollout
 from offbeat.sampling.validation import transition_rewards
 
-RECENT = 20
-_MOST_STEPS_BEFORE_ZERO_REWARD_NOTICE = 4000
+STATS_WINDOW = 20
+MAX_STEPS_BEFORE_ZERO_REWARD_NOTICE = 4000
 
-Episode = tuple[float, float, float]
-"""Its return, its length, and `info["is_success"]` or NaN."""
+
+class Episode(NamedTuple):
+    total_reward: float
+    length: float
+    success: float
+    """`info["is_success"]`, or NaN."""
 
 
 class EpisodeStats:
-    """Averages the last `RECENT` episodes, or all of the latest batch if they are more."""
+    """Means over the last `STATS_WINDOW` episodes, or over all that were last added if those are more."""
 
     def __init__(self, saved: dict[str, Any] | None = None) -> None:
         self.count: int = saved["count"] if saved else 0
-        self._recent: list[Episode] = saved["recent"] if saved else []
+        self._recent = [Episode(*values) for values in saved["recent"]] if saved else []
 
     def state(self) -> dict[str, Any]:
         return {"count": self.count, "recent": self._recent}
 
-    def add(self, ended: Sequence[Episode]) -> None:
-        self.count += len(ended)
-        if ended:
-            self._recent = [*self._recent, *ended][-max(RECENT, len(ended)) :]
+    def add(self, episodes: Sequence[Episode]) -> None:
+        self.count += len(episodes)
+        if episodes:
+            window = max(STATS_WINDOW, len(episodes))
+            self._recent = [*self._recent, *episodes][-window:]
 
     @property
     def mean_return(self) -> float | None:
-        return self._mean(0)
+        return _mean_without_nan(episode.total_reward for episode in self._recent)
 
     def has_reached(self, target: float | None) -> bool:
-        return target is not None and self.count >= RECENT and (self.mean_return or 0.0) >= target
+        """Whether the mean return over a full window is at least `target`."""
+        return target is not None and self.count >= STATS_WINDOW and (self.mean_return or 0.0) >= target
 
     def metrics(self) -> dict[str, float]:
-        row = {"mean_return": self._mean(0), "mean_length": self._mean(1), "success_rate": self._mean(2)}
-        return {"episodes": self.count} | {name: value for name, value in row.items() if value is not None}
-
-    def _mean(self, column: int) -> float | None:
-        values = [episode[column] for episode in self._recent if not math.isnan(episode[column])]
-        return sum(values) / len(values) if values else None
+        means = {
+            "mean_return": self.mean_return,
+            "mean_length": _mean_without_nan(episode.length for episode in self._recent),
+            "success_rate": _mean_without_nan(episode.success for episode in self._recent),
+        }
+        return {"episodes": self.count} | {name: mean for name, mean in means.items() if mean is not None}
 
 
 class EpisodeTracker:
-    """Each environment's return and length so far, for a loop that sees one step at a time."""
+    """Each environment's return and length so far, for a loop that takes one step at a time."""
 
     def __init__(self, envs: int) -> None:
-        self.returns, self.lengths = np.zeros(envs), np.zeros(envs, np.int64)
+        self.returns = np.zeros(envs)
+        self.lengths = np.zeros(envs, np.int64)
 
     def add(self, step: VecStep) -> dict[int, Episode]:
-        """Return the episodes that this step ended, by environment."""
+        """Count a step, and return the episodes that it ended, by environment."""
         self.returns += transition_rewards(step)
         self.lengths += 1
         self.lengths[list(step.idle)] -= 1
-        ended = {}
-        for ending in step.endings:
-            ended[ending.env] = (float(self.returns[ending.env]), float(self.lengths[ending.env]), ending.success)
-            self.returns[ending.env], self.lengths[ending.env] = 0, 0
-        return ended
+
+        finished = {}
+        for end in step.endings:
+            finished[end.env] = Episode(float(self.returns[end.env]), float(self.lengths[end.env]), end.success)
+            self.returns[end.env] = self.lengths[end.env] = 0
+        return finished
 
 
 class OpenEpisodes:
-    """Each environment's totals so far, carried from one rollout to the next."""
+    """Each environment's return and length so far, carried from one rollout to the next."""
 
     def __init__(self, envs: int) -> None:
-        self._returns, self._lengths = np.zeros(envs), np.zeros(envs)
+        self._returns = np.zeros(envs)
+        self._lengths = np.zeros(envs)
 
     def ended_in(self, rollout: Rollout) -> list[Episode]:
-        self._returns[list(rollout.restarted)] = self._lengths[list(rollout.restarted)] = 0
-        returns, lengths = rollout.rewards.cumsum(axis=0), rollout.valid.cumsum(axis=0)
-        ended = []
+        """Count a rollout, and return the episodes that ended in it, in order of time."""
+        restarted = list(rollout.restarted)
+        self._returns[restarted] = self._lengths[restarted] = 0
+        cumulative_rewards = rollout.rewards.cumsum(axis=0)
+        cumulative_steps = rollout.valid.cumsum(axis=0)
+
+        finished = []
         for t, env, success in zip(*rollout.done.nonzero(), rollout.success.tolist(), strict=True):
-            totals = self._returns[env] + returns[t, env], self._lengths[env] + lengths[t, env]
-            ended.append((float(totals[0]), float(totals[1]), success))
-            self._returns[env], self._lengths[env] = -returns[t, env], -lengths[t, env]
-        self._returns += returns[-1]
-        self._lengths += lengths[-1]
-        return ended
+            total_reward = self._returns[env] + cumulative_rewards[t, env]
+            length = self._lengths[env] + cumulative_steps[t, env]
+            finished.append(Episode(float(total_reward), float(length), success))
+            # Offsets that cancel the cumulative sums up to here, so that the next episode counts from 0.
+            self._returns[env] = -cumulative_rewards[t, env]
+            self._lengths[env] = -cumulative_steps[t, env]
+
+        self._returns += cumulative_rewards[-1]
+        self._lengths += cumulative_steps[-1]
+        return finished
 
 
 class ZeroRewardNotice:
-    """Tells the user, once and early, if a run's first rewards are all 0: there is then nothing to learn from."""
+    """Warns once, early in a run, if every reward so far has been 0."""
 
     def __init__(self, env_name: str, total_steps: int) -> None:
         self._env_name = env_name
-        self._due_at = min(_MOST_STEPS_BEFORE_ZERO_REWARD_NOTICE, total_steps // 4)
-        self._is_settled = False
-        self._began_at: int | None = None
+        self._steps_before_notice = min(MAX_STEPS_BEFORE_ZERO_REWARD_NOTICE, total_steps // 4)
+        self._is_active = True
+        self._first_step: int | None = None
 
     def see(self, rewards: np.ndarray, steps_so_far: int) -> None:
-        """`rewards` are the latest ones, and `steps_so_far` counts them too."""
-        if self._began_at is None:  # a resumed run does not know its earlier rewards
-            self._began_at = max(0, steps_so_far - np.size(rewards))
-        self._is_settled = self._is_settled or bool(np.any(rewards))
-        steps = steps_so_far - self._began_at
-        if not self._is_settled and steps >= self._due_at:
-            self._is_settled = True
+        """Take the latest rewards. `steps_so_far` includes their steps."""
+        if self._first_step is None:  # a resumed run does not know its earlier rewards
+            self._first_step = max(0, steps_so_far - np.size(rewards))
+        self._is_active = self._is_active and not np.any(rewards)
+
+        steps = steps_so_far - self._first_step
+        if self._is_active and steps >= self._steps_before_notice:
+            self._is_active = False
             notify(
                 f"Every reward of {self._env_name} has been 0 for {steps:,} steps, and with no reward nothing can be "
                 "learned yet. Check the reward; if it is only sparse, the run must explore until it meets one."
@@ -110,10 +128,17 @@ class ZeroRewardNotice:
 
 
 def info_metrics(rollout: Rollout, keys: Sequence[str]) -> dict[str, float]:
-    row = {}
+    """Each key's mean over the rollout's transitions (`info/KEY`), and over its episodes' ends (`final_info/KEY`)."""
+    metrics = {}
     for column, key in enumerate(keys):
         values = rollout.info[:, :, column]
-        for name, rows in ((f"info/{key}", rollout.valid), (f"final_info/{key}", rollout.done)):
-            if (present := values[rows & ~np.isnan(values)]).size:
-                row[name] = float(present.mean())
-    return row
+        for name, is_included in ((f"info/{key}", rollout.valid), (f"final_info/{key}", rollout.done)):
+            included = values[is_included & ~np.isnan(values)]
+            if included.size:
+                metrics[name] = float(included.mean())
+    return metrics
+
+
+def _mean_without_nan(values: Iterable[float]) -> float | None:
+    numbers = [value for value in values if not math.isnan(value)]
+    return sum(numbers) / len(numbers) if numbers else None

@@ -1,4 +1,4 @@
-"""Playing whole episodes with a frozen policy, to score it or to record it."""
+"""Running a fixed policy for whole episodes, to evaluate or record it."""
 
 import contextlib
 import math
@@ -16,31 +16,44 @@ from offbeat.intervals import margin95
 from offbeat.policies.interface import BatchActor
 from offbeat.policies.policy import Policy
 from offbeat.sampling.episodes import Episode, EpisodeTracker
-from offbeat.sampling.transformed_env import MaskUser, masks_for
-from offbeat.sampling.validation import check_observations, checked_masks, invalid_value_error
+from offbeat.sampling.validation import (
+    MaskUser,
+    check_observations,
+    checked_masks,
+    invalid_value_error,
+    mask_reader_for,
+)
 from offbeat.seeds import Stream, env_seed, seeded_globals
 
-# An episode this long, with no limit given, is taken for one that never ends.
+# Without max_episode_steps, an episode this long is assumed never to end.
 LONGEST_UNBOUNDED_EPISODE = 200_000
 
 
 class ActingPolicy(MaskUser, Protocol):
+    """Anything that can be evaluated: a trained policy or a controller."""
+
     def batch_actor(self, obs: Layout, action: Layout, env_name: str, deterministic: bool) -> BatchActor:
-        """Raises InputError if it cannot act in these spaces."""
+        """A function that acts in these spaces. Raises InputError if the policy cannot."""
 
 
 class Observer(Protocol):
-    def acting(self, envs: VecEnv, obs: Leaves, actions: Leaves, masks: np.ndarray | None, counts: np.ndarray) -> None:
-        """Before each step. `counts` flags the environments whose current episode is one of those asked for."""
+    """Hooks around each step of an evaluation."""
 
-    def stepped(self, step: VecStep) -> None: ...
+    def acting(
+        self, envs: VecEnv, obs: Leaves, actions: Leaves, masks: np.ndarray | None, is_counted: np.ndarray, /
+    ) -> None:
+        """`is_counted` flags the environments whose current episode is one of those asked for."""
+
+    def stepped(self, step: VecStep, /) -> None: ...
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A policy's results over a number of episodes."""
+
     mean_return: float
     ci95: tuple[float, float] | None
-    """Student's 95% interval for the mean. None for a single episode."""
+    """The 95% Student's t interval for the mean return. None for a single episode."""
     episodes: int
     mean_length: float
     success_rate: float | None
@@ -48,18 +61,20 @@ class Evaluation:
     returns: tuple[float, ...]
 
     def metrics(self) -> dict[str, float]:
-        """As a training run logs it."""
-        success = {} if self.success_rate is None else {"eval_success_rate": self.success_rate}
-        return {"eval_return": self.mean_return, **success}
+        """The metrics that a training run logs for an evaluation."""
+        metrics = {"eval_return": self.mean_return}
+        if self.success_rate is not None:
+            metrics["eval_success_rate"] = self.success_rate
+        return metrics
 
 
 def evaluate_during_training(policy: ActingPolicy, source: EnvSource, episodes: int, run_seed: int) -> Evaluation:
-    """On seeds that neither training nor `offbeat eval` uses."""
+    """Evaluate on environment seeds that neither training nor `offbeat eval` uses."""
     return evaluate_policy(policy, source, episodes, env_seed(run_seed, Stream.SELECTION_ENVS))
 
 
 def evaluate_policy(
-    player: ActingPolicy,
+    policy: ActingPolicy,
     source: EnvSource,
     episodes: int,
     seed: int,
@@ -68,63 +83,73 @@ def evaluate_policy(
     watch: Callable[[VecEnv, int], None] | None = None,
     observer: Observer | None = None,
 ) -> Evaluation:
-    """`watch` is called before each step, with the number of episodes that environment 0 has finished."""
-    uses_atari_steps = isinstance(player, Policy) and player.spec.preprocessing.atari
-    source = replace(source, has_atari_steps=uses_atari_steps)
-    with seeded_globals(seed), contextlib.closing(make_vec_env(source, 1, seed)) as envs:
-        act = player.batch_actor(envs.obs_layout, envs.action_layout, source.name, deterministic)
-        # Each environment plays a fixed share. Taking whichever episodes end first would favour short ones.
-        shares = np.array([len(range(env, episodes, envs.count)) for env in range(envs.count)])
-        played, tracker = np.zeros_like(shares), EpisodeTracker(envs.count)
+    """Run the policy for `episodes` episodes, in one environment or spread over a vector environment's copies.
+
+    `watch` is called before each action is chosen, with the number of episodes that environment 0 has finished.
+    """
+    source = replace(source, has_atari_steps=isinstance(policy, Policy) and policy.spec.preprocessing.atari)
+    with seeded_globals(seed), contextlib.closing(make_vec_env(source, count=1, seed=seed)) as envs:
+        act = policy.batch_actor(envs.obs_layout, envs.action_layout, source.name, deterministic)
+        # Each environment has a fixed quota. Taking whichever episodes end first would favour short ones.
+        quotas = np.array([len(range(env, episodes, envs.count)) for env in range(envs.count)])
+        n_finished = np.zeros_like(quotas)
+        tracker = EpisodeTracker(envs.count)
         results: list[Episode] = []
 
         obs = envs.reset()
-        read_masks = masks_for(player, envs, source.name)
+        read_masks = mask_reader_for(policy, envs, source.name)
         while len(results) < episodes:
-            steps_ahead = 0  # of the tracker, for the message below
+            untracked_steps = 0
             try:
                 check_observations(envs.obs_layout, obs)
                 masks = checked_masks(read_masks, envs.action_layout, obs)
                 if watch is not None:
-                    watch(envs, played[0])
+                    watch(envs, n_finished[0])
                 actions = act(obs, tracker.lengths == 0, masks)
                 if observer is not None:
-                    observer.acting(envs, obs, actions, masks, played < shares)
-                steps_ahead = 1
+                    observer.acting(envs, obs, actions, masks, n_finished < quotas)
+                untracked_steps = 1
                 step = envs.step(actions)
-                ended = tracker.add(step)
+                finished = tracker.add(step)
             except InvalidEnvValue as error:
-                where = f"at step {tracker.lengths[error.env] + steps_ahead} of an evaluation episode"
+                where = f"at step {tracker.lengths[error.env] + untracked_steps} of an evaluation episode"
                 raise invalid_value_error(source.name, error.what, where) from None
             obs = step.obs
             if observer is not None:
                 observer.stepped(step)
 
-            for env, episode in ended.items():
-                if played[env] < shares[env]:
+            for env, episode in finished.items():
+                if n_finished[env] < quotas[env]:
                     results.append(episode)
-                    played[env] += 1
+                    n_finished[env] += 1
             if source.max_episode_steps is None and tracker.lengths.max() >= LONGEST_UNBOUNDED_EPISODE:
-                notify(
-                    f"An episode of {source.name} had not ended after {LONGEST_UNBOUNDED_EPISODE:,} steps, so the "
-                    "evaluation stopped there. Bound episodes with --max-episode-steps."
-                )
-                longest = tracker.lengths.argmax()
-                results.append((float(tracker.returns[longest]), float(tracker.lengths[longest]), math.nan))
+                results.append(_cut_off_longest_episode(tracker, source.name))
                 break
-    return summarise_episodes(*zip(*results, strict=True))
+
+    returns, lengths, successes = zip(*results, strict=True)
+    return summarise_episodes(returns, lengths, successes)
 
 
 def summarise_episodes(
     returns: tuple[float, ...], lengths: tuple[float, ...], successes: tuple[float, ...]
 ) -> Evaluation:
+    """Average over episodes. A success is NaN where the environment reported none."""
     mean, margin = float(np.mean(returns)), float(margin95(returns))
-    reported = [success for success in successes if not math.isnan(success)]
+    reported_successes = [success for success in successes if not math.isnan(success)]
     return Evaluation(
         mean_return=mean,
         ci95=None if math.isnan(margin) else (mean - margin, mean + margin),
         episodes=len(returns),
         mean_length=float(np.mean(lengths)),
-        success_rate=float(np.mean(reported)) if reported else None,
+        success_rate=float(np.mean(reported_successes)) if reported_successes else None,
         returns=returns,
     )
+
+
+def _cut_off_longest_episode(tracker: EpisodeTracker, env_name: str) -> Episode:
+    notify(
+        f"An episode of {env_name} had not ended after {LONGEST_UNBOUNDED_EPISODE:,} steps, so the "
+        "evaluation stopped there. Bound episodes with --max-episode-steps."
+    )
+    env = tracker.lengths.argmax()
+    return Episode(float(tracker.returns[env]), float(tracker.lengths[env]), success=math.nan)

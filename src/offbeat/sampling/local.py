@@ -1,4 +1,4 @@
-"""The sampler that steps environments in its own process. Workers run one each."""
+"""Collecting rollouts in the current process. Each worker and each Ray actor runs one such sampler."""
 
 import contextlib
 import itertools
@@ -21,41 +21,45 @@ from offbeat.seeds import seeded_globals
 
 @dataclass(frozen=True)
 class SamplerSpec:
-    """Some of a run's environments, and the policy to run in them."""
+    """What one sampler runs: a range of the run's environments, and the policy's architecture."""
 
     source: EnvSource
-    spec: PolicySpec
+    policy_spec: PolicySpec
     seed: int
     """The seed of the run's environment 0."""
-    envs: range
+    env_ids: range
     total_envs: int
     info_keys: tuple[str, ...] = ()
 
     def split(self, count: int) -> list["SamplerSpec"]:
-        cuts = [self.total_envs * index // count for index in range(count + 1)]
-        return [replace(self, envs=range(first, last)) for first, last in itertools.pairwise(cuts)]
+        """Divide all the run's environments evenly among `count` samplers."""
+        boundaries = [self.total_envs * index // count for index in range(count + 1)]
+        return [replace(self, env_ids=range(start, stop)) for start, stop in itertools.pairwise(boundaries)]
 
 
 class LocalSampler:
-    def __init__(self, assignment: SamplerSpec, device: str = "cpu") -> None:
-        # Imported here, so that a parent can start its workers before it pays for Numba itself.
+    """A `Sampler` that queues requests, and steps its environments when a rollout is collected."""
+
+    def __init__(self, spec: SamplerSpec, device: str = "cpu") -> None:
+        # Imported here, so that a parent can start its workers before it spends time on importing Numba.
         from offbeat.policies.compiled import CompiledActor
 
-        self._assignment = assignment
-        self._action_map = ActionMap(assignment.spec.action)
+        self._spec = spec
+        self._action_map = ActionMap(spec.policy_spec.action)
         self._requests: deque[RolloutRequest] = deque()
-        self._steps_taken = 0
-        seed = assignment.seed + assignment.envs.start
+        self._steps_per_env = 0
+
+        seed = spec.seed + spec.env_ids.start
         with contextlib.ExitStack() as stack:
             stack.enter_context(seeded_globals(seed))
-            self._envs = make_vec_env(assignment.source, len(assignment.envs), seed, assignment.info_keys)
-            stack.callback(self._envs.close)
-            self._actor = CompiledActor(assignment.spec, self._envs.count, device)
+            envs = make_vec_env(spec.source, len(spec.env_ids), seed, spec.info_keys)
+            stack.callback(envs.close)
+            self._actor = CompiledActor(spec.policy_spec, envs.count, device)
             try:
-                self._scene = TransformedEnv(self._envs, assignment.spec, assignment.source.name)
-            except InvalidEnvValue as fault:
-                raise self._unusable(0, fault.env, fault.what, 0) from None
-            self._obs = self._scene.seen
+                self._envs = TransformedEnv(envs, spec.policy_spec, spec.source.name)
+            except InvalidEnvValue as error:
+                raise self._invalid_value_error(0, error.env, error.what, steps_before=0) from None
+            self._obs = self._envs.seen
             self.close = stack.pop_all().close
 
     def submit(self, request: RolloutRequest) -> None:
@@ -64,55 +68,65 @@ class LocalSampler:
     def collect(self) -> Rollout:
         request = self._requests.popleft()
         self._actor.load(request.weights, request.normaliser)
-        # Images are scaled by NumPy, whose idle threads would spin against torch's.
-        with (
-            threadpool_limits(1, "blas")
-            if self._assignment.spec.preprocessor.image_fields
-            else contextlib.nullcontext()
-        ):
-            rollout = self._play(request)
-        self._check(rollout, request.steps_before)
-        self._steps_taken += len(request.noise)
+        # NumPy resizes the images, and its idle BLAS threads would compete with torch's.
+        has_images = bool(self._spec.policy_spec.preprocessor.image_fields)
+        with threadpool_limits(1, "blas") if has_images else contextlib.nullcontext():
+            rollout = self._roll_out(request)
+        self._check_values(rollout, request.steps_before)
+        self._steps_per_env += len(request.noise)
         return rollout
 
-    def _play(self, request: RolloutRequest) -> Rollout:
-        noise, spec, scene = request.noise, self._assignment.spec, self._scene
-        shape, layout = noise.shape[:2], spec.preprocessor.seen
-        masks = None
-        memory = self._actor.memory.copy() if spec.memory else None
-        history = layout.zeros(shape[0] + 1, shape[1])
-        actions, logp, rewards = np.zeros_like(noise), np.zeros(shape, np.float32), np.zeros(shape)
-        terminated, truncated, valid = np.zeros(shape, bool), np.zeros(shape, bool), np.ones(shape, bool)
-        info = np.zeros((*shape, len(self._assignment.info_keys)))
-        final_obs, success = [layout.zeros(0)], []
+    def _roll_out(self, request: RolloutRequest) -> Rollout:
+        noise, policy_spec, envs = request.noise, self._spec.policy_spec, self._envs
+        obs_layout = policy_spec.preprocessor.seen
+        n_steps, n_envs = shape = noise.shape[:2]
 
-        sample, to_env, step, obs = self._actor.sample, self._action_map.to_env, scene.step, self._obs
-        for t in range(shape[0] + 1):
-            for stored, leaf in zip(history, obs):  # noqa: B905 (runs at every step)
-                stored[t] = leaf
-            # An unusable observation stops here, before it can become an action. `_check` reports it.
-            if t == shape[0] or not sample(obs, scene.masks, noise, actions, logp, t):
+        observations = obs_layout.zeros(n_steps + 1, n_envs)
+        actions = np.zeros_like(noise)
+        logp = np.zeros(shape, np.float32)
+        rewards = np.zeros(shape)
+        terminated, truncated = np.zeros(shape, bool), np.zeros(shape, bool)
+        valid = np.ones(shape, bool)
+        info = np.zeros((*shape, len(self._spec.info_keys)))
+        final_obs = [obs_layout.zeros(0)]
+        success = []
+        masks = None
+        initial_memory = self._actor.memory.copy() if policy_spec.memory else None
+
+        # Looked up once, since this loop sets the speed of sampling.
+        sample, to_env, step = self._actor.sample, self._action_map.to_env, envs.step
+        obs = self._obs
+        for t in range(n_steps + 1):
+            for buffer, leaf in zip(observations, obs):  # noqa: B905 (runs at every step)
+                buffer[t] = leaf
+            # `sample` refuses an invalid observation before it can become an action. `_check_values` reports it.
+            if t == n_steps or not sample(obs, envs.masks, noise, actions, logp, t):
                 break
-            if len(scene.masks):
-                masks = np.ones((*shape, spec.action.options), bool) if masks is None else masks
-                masks[t] = scene.masks
+            if len(envs.masks):
+                if masks is None:
+                    masks = np.ones((*shape, policy_spec.action.options), bool)
+                masks[t] = envs.masks
+
             try:
                 obs, rewards[t], endings, idle, step_info = step(to_env(actions[t]))
-            except InvalidEnvValue as fault:
-                raise self._unusable(t + 1, fault.env, fault.what, request.steps_before) from None
-            if memory is not None:
-                self._actor.memory[scene.first] = 0
-            for ending in endings:
-                terminated[t, ending.env], truncated[t, ending.env] = ending.terminated, ending.truncated
-                final_obs.append(ending.final_obs)
-                success.append(ending.success)
+            except InvalidEnvValue as error:
+                raise self._invalid_value_error(t + 1, error.env, error.what, request.steps_before) from None
+
+            if initial_memory is not None:
+                self._actor.memory[envs.episode_starts] = 0
+            for end in endings:
+                terminated[t, end.env], truncated[t, end.env] = end.terminated, end.truncated
+                final_obs.append(end.final_obs)
+                success.append(end.success)
             if idle:
-                valid[t, idle], rewards[t, idle] = False, 0
+                valid[t, idle] = False
+                rewards[t, idle] = 0
             if step_info is not None:
                 info[t] = step_info
-        self._obs = [stored[-1] for stored in history]
+
+        self._obs = [buffer[-1] for buffer in observations]
         return Rollout(
-            obs=history,
+            obs=observations,
             actions=actions,
             logp_sampler=logp,
             rewards=rewards,
@@ -125,29 +139,35 @@ class LocalSampler:
             version=request.version,
             normaliser=request.normaliser,
             masks=masks,
-            memory=memory,
+            memory=initial_memory,
         )
 
-    def _check(self, rollout: Rollout, steps_before: int) -> None:
-        """Raise for the earliest value that no learner could use."""
-        layout, count = self._assignment.spec.preprocessor.vectors, self._envs.count
-        faults = []
-        if fault := layout.first_invalid(
-            [leaf.reshape(-1, *leaf.shape[2:]) for leaf in rollout.obs[: len(layout.leaves)]]
-        ):
-            faults.append((*divmod(fault[0], count), fault[1]))
-        if fault := layout.first_invalid(rollout.final_obs[: len(layout.leaves)]):
-            t, env = np.argwhere(rollout.done)[fault[0]]
-            faults.append((t + 1, env, f"the final {fault[1]}"))
+    def _check_values(self, rollout: Rollout, steps_before: int) -> None:
+        """Raise RunError for the earliest invalid observation or reward. One check per rollout keeps the loop fast."""
+        layout = self._spec.policy_spec.preprocessor.vectors  # images are bytes, and come after these leaves
+        n_leaves, n_envs = len(layout.leaves), rollout.rewards.shape[1]
+        problems = []
+
+        flat_obs = [leaf.reshape(-1, *leaf.shape[2:]) for leaf in rollout.obs[:n_leaves]]
+        if invalid := layout.first_invalid(flat_obs):
+            index, description = invalid
+            t, env = divmod(index, n_envs)
+            problems.append((t, env, description))
+        if invalid := layout.first_invalid(rollout.final_obs[:n_leaves]):
+            index, description = invalid
+            t, env = np.argwhere(rollout.done)[index]
+            problems.append((t + 1, env, f"the final {description}"))
         if not np.isfinite(rollout.rewards).all():
             t, env = np.argwhere(~np.isfinite(rollout.rewards))[0]
-            faults.append((t + 1, env, f"reward is {rollout.rewards[t, env]}"))
-        if faults:
-            t, env, what = min(faults, key=lambda fault: fault[:2])
-            raise self._unusable(t, env, what, steps_before)
+            problems.append((t + 1, env, f"reward is {rollout.rewards[t, env]}"))
 
-    def _unusable(self, t: int, env: int, what: str, steps_before: int) -> RunError:
-        assignment = self._assignment
-        env_step, run_step = self._steps_taken + t, steps_before + t * assignment.total_envs
-        where = f"in environment {assignment.envs[env]} at its step {env_step} (step {run_step} of the run)"
-        return invalid_value_error(assignment.source.name, what, where)
+        if problems:
+            t, env, description = min(problems, key=lambda problem: problem[:2])
+            raise self._invalid_value_error(t, env, description, steps_before)
+
+    def _invalid_value_error(self, t: int, env: int, description: str, steps_before: int) -> RunError:
+        """The error for a value that this sampler's environment `env` returned `t` steps into a rollout."""
+        env_step = self._steps_per_env + t
+        run_step = steps_before + t * self._spec.total_envs
+        where = f"in environment {self._spec.env_ids[env]} at its step {env_step} (step {run_step} of the run)"
+        return invalid_value_error(self._spec.source.name, description, where)

@@ -1,4 +1,4 @@
-"""Playing two policies on the same seeds, at a cost in proportion to the run that asks for it."""
+"""Evaluating two policies on the same environment seeds, within a step budget that grows with the run."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,21 +9,23 @@ import gymnasium as gym
 import numpy as np
 
 from offbeat.envs.guarding import guard_calls
-from offbeat.envs.layout import Leaves
-from offbeat.envs.sources import EnvSource, _make
-from offbeat.envs.stepping import VecEnv, VecStep
+from offbeat.envs.sources import EnvSource, make_env
+from offbeat.envs.stepping import MASK_METHOD, VecStep
 from offbeat.policies.policy import Policy
 from offbeat.sampling.evaluation import evaluate_policy
 from offbeat.seeds import seeded_globals
 from offbeat.timeouts import CallGuard
 
-MOST_EPISODES, ENOUGH_EPISODES = 100, 20
-_SHORTEST_CUT_OFF = 1000
-_MOST_STEPS_FOR_A_SHORT_RUN = 10_000
+MAX_EPISODES = 100
+ENOUGH_EPISODES = 20
+MIN_EPISODE_LIMIT = 1000
+MAX_STEPS_FOR_A_SHORT_RUN = 10_000
 
 
 @dataclass(frozen=True)
 class PairedReturns:
+    """The returns of two policies. Episodes at the same index began from the same seed."""
+
     first: np.ndarray
     second: np.ndarray
     cut_off_at: int | None
@@ -31,110 +33,127 @@ class PairedReturns:
 
 
 @dataclass(frozen=True)
-class Budget:
-    """For one policy, in calls of the simulator: a vector environment steps all of its copies in one."""
+class _StepBudget:
+    """How many calls of `step` one policy may make. A vector environment steps all its copies in one call."""
 
-    usual: int
-    """It is passed only to reach `ENOUGH_EPISODES`."""
-    most: int
-    episode: int
-
-
-def budget_for(run_calls: int, mean_length: float) -> Budget:
-    """A quarter of the run. A short run may spend up to twice its own length, or it could compare nothing."""
-    usual = run_calls // 4
-    most = max(usual, min(2 * run_calls, _MOST_STEPS_FOR_A_SHORT_RUN))
-    # The start of an episode says little about its return, so only a very long one is cut off.
-    return Budget(usual, most, episode=max(_SHORTEST_CUT_OFF, most // 10, round(2 * mean_length)))
+    soft_limit: int
+    """Exceeded only to reach `ENOUGH_EPISODES`."""
+    hard_limit: int
+    episode_limit: int
 
 
 def paired_returns(
     first: Policy, second: Policy, source: EnvSource, seed: int, run_steps: int, mean_length: float
 ) -> PairedReturns:
-    """Episode i of each begins from the seed `seed + i`. `mean_length` is that of the run's latest episodes."""
-    with _made_once(source, first, seed) as (ready, copies):
-        budget = budget_for(run_steps // copies, mean_length)
-        first_rounds = list(_rounds(first, ready, copies, seed, budget))
-    with _made_once(source, second, seed) as (ready, copies):
-        second_rounds = _rounds(second, ready, copies, seed, replace(budget, usual=budget.most))
-        pairs = list(zip(first_rounds, second_rounds, strict=False))
+    """Evaluate both policies, starting episode i from the seed `seed + i`.
+
+    The run's `run_steps`, and the `mean_length` of its latest episodes, set the budget.
+    """
+    with _reusable_env(source, first, seed) as (instance, n_envs):
+        budget = _step_budget(run_steps // n_envs, mean_length)
+        first_batches = list(_run_episode_batches(first, instance, n_envs, seed, budget))
+    with _reusable_env(source, second, seed) as (instance, n_envs):
+        # The second policy may use the hard limit to match the first one's episodes. `zip` stops it there.
+        second_budget = replace(budget, soft_limit=budget.hard_limit)
+        second_batches = _run_episode_batches(second, instance, n_envs, seed, second_budget)
+        pairs = list(zip(first_batches, second_batches, strict=False))
+
+    was_cut_off = any(batch.is_running.any() for pair in pairs for batch in pair)
     return PairedReturns(
-        first=np.ravel([ours.returns for ours, _ in pairs]),
-        second=np.ravel([theirs.returns for _, theirs in pairs]),
-        cut_off_at=budget.episode if any(one.is_open.any() for pair in pairs for one in pair) else None,
+        first=np.ravel([batch.returns for batch, _ in pairs]),
+        second=np.ravel([batch.returns for _, batch in pairs]),
+        cut_off_at=budget.episode_limit if was_cut_off else None,
     )
+
+
+def _step_budget(run_step_calls: int, mean_length: float) -> _StepBudget:
+    """Allow a quarter of the run's steps. A short run may use twice its length, or it could compare nothing."""
+    soft_limit = run_step_calls // 4
+    hard_limit = max(soft_limit, min(2 * run_step_calls, MAX_STEPS_FOR_A_SHORT_RUN))
+    # The start of an episode says little about its return, so only a very long one is cut off.
+    episode_limit = max(MIN_EPISODE_LIMIT, hard_limit // 10, round(2 * mean_length))
+    return _StepBudget(soft_limit, hard_limit, episode_limit)
 
 
 class _OutOfSteps(Exception):
     pass
 
 
-class _Round:
-    """Observes the first episode of each copy of an environment, and ends the play after `limit` steps."""
+class _EpisodeBatch:
+    """An `Observer` that sums the rewards of each environment's first episode, for at most `max_steps` steps."""
 
-    def __init__(self, copies: int, limit: int) -> None:
-        self.returns, self.is_open = np.zeros(copies), np.ones(copies, bool)
-        self.calls, self._limit = 0, limit
+    def __init__(self, n_envs: int, max_steps: int) -> None:
+        self.returns = np.zeros(n_envs)
+        self.is_running = np.ones(n_envs, bool)
+        self.steps = 0
+        self._max_steps = max_steps
 
-    def acting(self, envs: VecEnv, obs: Leaves, actions: Leaves, masks: np.ndarray | None, counts: np.ndarray) -> None:
-        if self.calls >= self._limit:
+    def acting(self, *_: object) -> None:
+        if self.steps >= self._max_steps:
             raise _OutOfSteps
 
     def stepped(self, step: VecStep) -> None:
-        self.calls += 1
-        self.returns += np.where(self.is_open, step.rewards, 0.0)
-        for ending in step.endings:
-            self.is_open[ending.env] = False
+        self.steps += 1
+        self.returns += np.where(self.is_running, step.rewards, 0.0)
+        for end in step.endings:
+            self.is_running[end.env] = False
 
 
-def _rounds(policy: Policy, source: EnvSource, copies: int, seed: int, budget: Budget) -> Iterator[_Round]:
-    """Each is seeded anew. Left to run on, the generator would be drawn from differently under each policy."""
-    calls = 0
-    for episodes in range(0, MOST_EPISODES, copies):
-        if calls >= budget.most or (calls >= budget.usual and episodes >= ENOUGH_EPISODES):
+def _run_episode_batches(
+    policy: Policy, source: EnvSource, n_envs: int, seed: int, budget: _StepBudget
+) -> Iterator[_EpisodeBatch]:
+    """Run one episode in each environment, again and again until the budget is spent.
+
+    Each batch is seeded afresh. Otherwise two policies, which use different amounts of randomness, would drift apart.
+    """
+    steps = 0
+    for episodes in range(0, MAX_EPISODES, n_envs):
+        if steps >= budget.hard_limit or (steps >= budget.soft_limit and episodes >= ENOUGH_EPISODES):
             return
-        observer = _Round(copies, limit=min(budget.episode, budget.most - calls))
+        batch = _EpisodeBatch(n_envs, max_steps=min(budget.episode_limit, budget.hard_limit - steps))
         try:
-            evaluate_policy(policy, source, copies, seed + episodes, observer=observer)
+            evaluate_policy(policy, source, n_envs, seed + episodes, observer=batch)
         except _OutOfSteps:
-            if observer.calls < budget.episode:
+            if batch.steps < budget.episode_limit:
                 return
-        calls += observer.calls
-        yield observer
+        steps += batch.steps
+        yield batch
 
 
 @contextlib.contextmanager
-def _made_once(source: EnvSource, policy: Policy, seed: int) -> Iterator[tuple[EnvSource, int]]:
-    """The source as a ready environment, since making a simulator can cost more than an episode, and its copies."""
+def _reusable_env(source: EnvSource, policy: Policy, seed: int) -> Iterator[tuple[EnvSource, int]]:
+    """Yield the source as an instance, and its number of copies. Making a simulator can cost more than an episode."""
     if source.is_envpool:  # a pool takes its seed only when it is made
         yield source, 1
         return
+
     with contextlib.ExitStack() as stack:
-        watched = stack.enter_context(guard_calls(source.name, source.timeout))
+        guard = stack.enter_context(guard_calls(source.name, source.timeout))
         env = source.target
         if not source.is_ready:
             with seeded_globals(seed):
-                env = watched(_make)(replace(source, has_atari_steps=policy.spec.preprocessing.atari))
-            stack.callback(watched(env.close))
-        ready = replace(source, target=env, kwargs={}, registration=None)
+                env = guard(make_env)(replace(source, has_atari_steps=policy.spec.preprocessing.atari))
+            stack.callback(guard(env.close))
+
+        instance = replace(source, target=env, kwargs={}, registration=None)
         if isinstance(env, gym.Env):
-            yield replace(ready, target=_WatchedEnv(env, source.name, watched), timeout=0), 1
+            yield replace(instance, target=_GuardedEnv(env, source.name, guard), timeout=0), 1
         else:
-            yield ready, env.num_envs
+            yield instance, env.num_envs
 
 
-class _WatchedEnv(gym.Wrapper):
-    """Under one timeout for all of its episodes. A process to watch each would cost as much as playing them."""
+class _GuardedEnv(gym.Wrapper):
+    """Keeps one timeout guard for all episodes. Starting a guard's process for each would cost as much as they do."""
 
-    def __init__(self, env: gym.Env, name: str, watched: CallGuard) -> None:
+    def __init__(self, env: gym.Env, name: str, guard: CallGuard) -> None:
         super().__init__(env)
         self.__name__ = name
-        self._reset, self._step = watched(env.reset), watched(env.step)
-        if env.has_wrapper_attr("action_masks") and callable(masks := env.get_wrapper_attr("action_masks")):
-            self.action_masks = watched(masks)
+        self._reset, self._step = guard(env.reset), guard(env.step)
+        if env.has_wrapper_attr(MASK_METHOD) and callable(method := env.get_wrapper_attr(MASK_METHOD)):
+            self.action_masks = guard(method)
 
-    def reset(self, **keywords: Any) -> Any:
-        return self._reset(**keywords)
+    def reset(self, **kwargs: Any) -> Any:
+        return self._reset(**kwargs)
 
     def step(self, action: Any) -> Any:
         return self._step(action)

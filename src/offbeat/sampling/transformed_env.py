@@ -1,81 +1,64 @@
-"""Environments as a policy sees them: through its senses, and with their action masks."""
+"""Environments with a policy's observation preprocessing applied, and their action masks read."""
 
 from collections.abc import Callable
-from typing import Protocol
 
 import numpy as np
 
 from offbeat.envs.layout import Leaves
-from offbeat.envs.masks import MASK_PLACES, MaskReader, mask_reader, provides_masks
 from offbeat.envs.stepping import VecEnv, VecStep
-from offbeat.errors import InputError
 from offbeat.policies.spec import PolicySpec
-from offbeat.sampling.validation import check_observations, checked_masks
-
-
-class MaskUser(Protocol):
-    """A policy, or its spec."""
-
-    @property
-    def obeys_masks(self) -> bool: ...
-
-    @property
-    def needs_masks(self) -> bool: ...
-
-
-def masks_for(policy: MaskUser, envs: VecEnv, env_name: str) -> MaskReader | None:
-    """The reader of the action masks that the policy obeys, in environments that have just been reset."""
-    if policy.needs_masks and not provides_masks(envs):
-        raise InputError(f"The policy was trained with action masks, but {env_name} gives none in {MASK_PLACES}.")
-    return mask_reader(envs, env_name) if policy.obeys_masks else None
+from offbeat.sampling.validation import check_observations, checked_masks, mask_reader_for
 
 
 class TransformedEnv:
-    """`seen` and `masks` are what to act on next, and `first` flags the episodes that begin there.
-
-    `masks` has no rows until the environment first gives one.
-    """
+    """Wraps and resets a `VecEnv`, preprocesses its observations for a policy, and reads its action masks."""
 
     def __init__(self, envs: VecEnv, spec: PolicySpec, env_name: str) -> None:
-        self._envs, self._senses = envs, spec.preprocessor
-        self._has_float_images = any(own.leaf.dtype.kind == "f" for own in spec.preprocessor.image_fields)
-        obs = envs.reset()
-        self._read_masks = masks_for(spec, envs, env_name)
-        self.first, self.masks = np.ones(envs.count, bool), np.empty((0, 0), bool)
-        self._arrive(obs, None)
-        self.step: Callable[[Leaves], VecStep] = self._step
-        """Its observations are what is seen. Where nothing else is needed, it keeps only `masks` up to date."""
-        if spec.preprocessor.is_identity and not spec.memory:
-            self.step = envs.step if self._read_masks is None else self._step_with_masks
+        self._envs, self._preprocessor = envs, spec.preprocessor
+        self._has_float_images = any(field.leaf.dtype.kind == "f" for field in spec.preprocessor.image_fields)
+        raw_obs = envs.reset()
+        self._read_masks = mask_reader_for(spec, envs, env_name)
 
-    def _step_with_masks(self, actions: Leaves) -> VecStep:
+        self.episode_starts = np.ones(envs.count, bool)
+        """True where the current observation is the first of an episode."""
+        self.seen = self._preprocess(raw_obs, None, self.episode_starts)
+        """The current observations, preprocessed."""
+        self.masks = np.empty((0, 0), bool)
+        """The current action masks, (envs, options). Empty until an environment first gives one."""
+        self._update_masks(raw_obs)
+
+        self.step: Callable[[Leaves], VecStep] = self._step_and_preprocess
+        """For speed, it updates only `masks` if the policy has neither preprocessing nor memory."""
+        if spec.preprocessor.is_identity and not spec.memory:
+            self.step = envs.step if self._read_masks is None else self._step_and_read_masks
+
+    def _step_and_read_masks(self, actions: Leaves) -> VecStep:
         step = self._envs.step(actions)
         self._update_masks(step.obs)
         return step
 
-    def _step(self, actions: Leaves) -> VecStep:
-        step, earlier = self._envs.step(actions), self.seen
-        self.first = np.zeros(self._envs.count, bool)
-        self.first[[*step.idle, *(ending.env for ending in step.endings)]] = True
+    def _step_and_preprocess(self, actions: Leaves) -> VecStep:
+        step = self._envs.step(actions)
+        self.episode_starts = np.zeros(self._envs.count, bool)
+        self.episode_starts[[*step.idle, *(end.env for end in step.endings)]] = True
+
         endings = []
-        for ending in step.endings:
-            before = [leaf[ending.env, None] for leaf in earlier]
-            endings.append(
-                ending._replace(final_obs=self._see(ending.final_obs, before, np.zeros(1, bool), ending.env))
-            )
-        self._arrive(step.obs, earlier)
+        for end in step.endings:
+            previous = [leaf[end.env, None] for leaf in self.seen]
+            final_obs = self._preprocess(end.final_obs, previous, np.zeros(1, bool), first_env=end.env)
+            endings.append(end._replace(final_obs=final_obs))
+
+        self.seen = self._preprocess(step.obs, self.seen, self.episode_starts)
+        self._update_masks(step.obs)
         return step._replace(obs=self.seen, endings=endings)
 
-    def _arrive(self, obs: Leaves, earlier: Leaves | None) -> None:
-        self.seen = self._see(obs, earlier, self.first)
-        self._update_masks(obs)
-
-    def _update_masks(self, obs: Leaves) -> None:
-        if (masks := checked_masks(self._read_masks, self._envs.action_layout, obs)) is not None:
+    def _update_masks(self, raw_obs: Leaves) -> None:
+        if (masks := checked_masks(self._read_masks, self._envs.action_layout, raw_obs)) is not None:
             self.masks = masks
 
-    def _see(self, obs: Leaves, earlier: Leaves | None, first: np.ndarray, first_env: int = 0) -> Leaves:
-        # Bytes cannot hold a NaN, so it would be lost.
-        if self._has_float_images:
-            check_observations(self._envs.obs_layout, obs, first_env)
-        return self._senses.see(obs, earlier, first)
+    def _preprocess(
+        self, raw_obs: Leaves, previous: Leaves | None, episode_starts: np.ndarray, first_env: int = 0
+    ) -> Leaves:
+        if self._has_float_images:  # the conversion to bytes would hide a NaN
+            check_observations(self._envs.obs_layout, raw_obs, first_env)
+        return self._preprocessor.see(raw_obs, previous, episode_starts)

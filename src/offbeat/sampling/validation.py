@@ -1,22 +1,34 @@
-"""The checks that every environment loop makes of what it is given. Each raises `InvalidEnvValue`."""
+"""The checks that every environment loop makes of observations, rewards and action masks."""
+
+from typing import Protocol
 
 import numpy as np
 
 from offbeat.envs.layout import Layout, Leaves
-from offbeat.envs.masks import MaskReader, first_row_without_legal_action
-from offbeat.envs.stepping import InvalidEnvValue, VecStep
-from offbeat.errors import RunError
+from offbeat.envs.masks import MASK_PLACES, MaskReader, first_row_without_legal_action, mask_reader, provides_masks
+from offbeat.envs.stepping import InvalidEnvValue, VecEnv, VecStep
+from offbeat.errors import InputError, RunError
+
+
+class MaskUser(Protocol):
+    """A policy or its spec, which says whether it applies action masks and whether it requires them."""
+
+    @property
+    def obeys_masks(self) -> bool: ...
+
+    @property
+    def needs_masks(self) -> bool: ...
 
 
 def check_observations(layout: Layout, obs: Leaves, first_env: int = 0) -> None:
-    """`obs` has a row for each environment from `first_env` on."""
+    """Raise InvalidEnvValue for a non-finite or out-of-range value. The batch starts at environment `first_env`."""
     if invalid := layout.first_invalid(obs):
-        row, description = invalid
-        raise InvalidEnvValue(first_env + row, description)
+        index, description = invalid
+        raise InvalidEnvValue(first_env + index, description)
 
 
 def transition_rewards(step: VecStep) -> np.ndarray:
-    """The step's rewards, checked, with 0 for an environment that only reset."""
+    """The step's rewards, with 0 for an environment that only reset. A non-finite one raises InvalidEnvValue."""
     rewards = step.rewards
     if step.idle:
         rewards = rewards.copy()
@@ -27,8 +39,15 @@ def transition_rewards(step: VecStep) -> np.ndarray:
     return rewards
 
 
+def mask_reader_for(policy: MaskUser, envs: VecEnv, env_name: str) -> MaskReader | None:
+    """A mask reader for environments that have just been reset, or None if the policy applies no masks."""
+    if policy.needs_masks and not provides_masks(envs):
+        raise InputError(f"The policy was trained with action masks, but {env_name} gives none in {MASK_PLACES}.")
+    return mask_reader(envs, env_name) if policy.obeys_masks else None
+
+
 def checked_masks(read_masks: MaskReader | None, action: Layout, obs: Leaves) -> np.ndarray | None:
-    """The action masks that go with `obs`, if there are any."""
+    """The action masks that go with `obs`, if any. One that allows no action raises InvalidEnvValue."""
     masks = None if read_masks is None else read_masks(obs)
     if masks is not None and (env := first_row_without_legal_action(action, masks)) is not None:
         raise InvalidEnvValue(env, "the action mask leaves no legal action")

@@ -1,144 +1,228 @@
-"""Samplers in worker processes: one message out and one back for a whole rollout.
+"""Collecting rollouts in worker processes, with one message each way for a whole rollout.
 
-Workers are fresh interpreters rather than forks, which are unsafe once threads or CUDA exist, and
-rather than multiprocessing's spawn, which would run the user's script again in each of them.
+Workers are fresh interpreters. A fork is unsafe once threads or CUDA exist, and multiprocessing's spawn would run the
+user's script again in each worker.
+
+The parent sends a pickled `SamplerSpec`, then pickled requests, then `_STOP`. The worker replies to each request with a
+rollout, or once with an error: one of `_USER_FACING_ERRORS`, or any other's traceback as a string.
 """
 
 import contextlib
+import faulthandler
 import os
 import pickle
+import queue
 import signal
 import subprocess
 import sys
+import threading
 import time
+import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
+from offbeat import streams
 from offbeat.envs.sources import EnvSource
 from offbeat.envs.user_files import pickle_for_worker
 from offbeat.errors import InputError, RunError, notify
-from offbeat.sampling.local import SamplerSpec
-from offbeat.sampling.rollout import Rollout, RolloutRequest, side_by_side
+from offbeat.sampling.local import LocalSampler, SamplerSpec
+from offbeat.sampling.rollout import Rollout, RolloutRequest, concatenate_rollouts
 
-_SECONDS_TO_CLOSE, _SECONDS_TO_STOP = 60.0, 3.0
+_STOP = b""
+_USER_FACING_ERRORS = (InputError, RunError, MemoryError)
+_IDLE_EXIT_SECONDS = 60.0
+_BUSY_EXIT_SECONDS = 3.0
+_ORPHAN_EXIT_SECONDS = 1.0
 # The parent's import path comes as arguments, so that the worker finds the same offbeat and user code.
-_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from offbeat.sampling.serving import serve; serve(sys.argv[1])"
-_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_WORKER_CODE = (
+    f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import run_worker; run_worker(int(sys.argv[1]))"
+)
+_SINGLE_THREADED = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+
+_MessageQueue = queue.SimpleQueue[bytes]
 
 
 def why_not_in_workers(source: EnvSource, encoder: Any = None) -> str | None:
+    """The reason that the environment and the encoder cannot run in workers, or None if they can."""
     if os.name != "posix":
         return "workers need Linux or macOS"
     if source.is_ready:
         return "the environment is already made; pass a factory instead"
-    for name, sent in (("factory", source), ("encoder", encoder)):
+    for name, value in (("factory", source), ("encoder", encoder)):
         try:
-            pickle_for_worker(sent)
+            pickle_for_worker(value)
         except Exception as error:
             return f"the {name} cannot be sent to another process ({error})"
     return None
 
 
-@dataclass(frozen=True)
-class _Worker:
-    number: int
-    envs: range
-    process: subprocess.Popen
-    connection: Connection
-
-
 class WorkerSampler:
-    def __init__(self, assignment: SamplerSpec, workers: int) -> None:
+    """A `Sampler` that divides the environments among worker processes."""
+
+    def __init__(self, spec: SamplerSpec, workers: int) -> None:
         self._workers: list[_Worker] = []
-        self._unanswered = 0
-        shares = assignment.split(workers)
+        self._pending_requests = 0
+        worker_specs = spec.split(workers)
         try:
-            for number, share in enumerate(shares):
-                self._workers.append(_start(number, share.envs))
-            for worker, share in zip(self._workers, shares, strict=True):
-                _send(worker, pickle_for_worker(share))
+            # Start them all before sending, which can block until a worker has finished its imports.
+            for index, worker_spec in enumerate(worker_specs):
+                self._workers.append(_Worker.start(index, worker_spec.env_ids))
+            for worker, worker_spec in zip(self._workers, worker_specs, strict=True):
+                worker.send(pickle_for_worker(worker_spec))
         except BaseException:
             self.close()
             raise
 
     def submit(self, request: RolloutRequest) -> None:
-        self._unanswered += 1
+        self._pending_requests += 1
         for worker in self._workers:
-            _send(worker, pickle.dumps(request.share(worker.envs), pickle.HIGHEST_PROTOCOL))
+            worker.send(pickle.dumps(request.for_envs(worker.env_ids), pickle.HIGHEST_PROTOCOL))
 
     def collect(self) -> Rollout:
         waiting = {worker.connection: worker for worker in self._workers}
-        parts = {}
+        rollouts = {}
         while waiting:
             ready: list[Any] = wait(list(waiting), timeout=1.0)
             for connection in ready:
                 worker = waiting.pop(connection)
-                parts[worker.number] = _receive(worker)
-            # A child of a dead worker can hold its end of the pipe open.
-            for worker in () if ready else waiting.values():
-                if worker.process.poll() is not None and not worker.connection.poll():
-                    raise _death(worker)
-        self._unanswered -= 1
-        return side_by_side([parts[worker.number] for worker in self._workers])
+                rollouts[worker.index] = worker.receive()
+            if not ready:
+                for worker in waiting.values():
+                    worker.check_alive()
+        self._pending_requests -= 1
+        return concatenate_rollouts([rollouts[worker.index] for worker in self._workers])
 
     def close(self) -> None:
-        """Idle workers get time to close their simulators. One that is in mid-rollout may be stuck."""
-        is_idle = self._unanswered == 0
-        deadline = time.monotonic() + (_SECONDS_TO_CLOSE if is_idle else _SECONDS_TO_STOP)
+        """Stop the workers. Idle ones get time to close their simulators; one in mid-rollout may be stuck."""
+        is_idle = self._pending_requests == 0
+        deadline = time.monotonic() + (_IDLE_EXIT_SECONDS if is_idle else _BUSY_EXIT_SECONDS)
         try:
             for worker in self._workers:
-                _send(worker, b"")
+                worker.send(_STOP)
             for worker in self._workers:
                 worker.process.wait(max(0.0, deadline - time.monotonic()))
         except subprocess.TimeoutExpired:
             if is_idle:
-                notify(f"The environments had not closed after {_SECONDS_TO_CLOSE:.0f} seconds, and were killed.")
+                notify(f"The environments had not closed after {_IDLE_EXIT_SECONDS:.0f} seconds, and were killed.")
         finally:
             for worker in self._workers:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(worker.process.pid, signal.SIGKILL)  # with whatever its simulators started
-                worker.process.wait()
-                worker.connection.close()
+                worker.kill()
 
 
-def _start(number: int, envs: range) -> _Worker:
-    ours, theirs = Pipe()
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-c", _BOOT, str(theirs.fileno()), *map(str, sys.path)],
-            pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
-            env=dict.fromkeys(_THREAD_LIMITS, "1") | dict(os.environ),
-            start_new_session=True,  # Ctrl-C is for the parent, which saves and then stops them
+@dataclass(frozen=True)
+class _Worker:
+    """The parent's handle on one worker process."""
+
+    index: int
+    env_ids: range
+    process: subprocess.Popen
+    connection: Connection
+
+    @staticmethod
+    def start(index: int, env_ids: range) -> "_Worker":
+        parent_end, worker_end = Pipe()
+        with worker_end:
+            process = subprocess.Popen(
+                [sys.executable, "-c", _WORKER_CODE, str(worker_end.fileno()), *map(str, sys.path)],
+                pass_fds=[worker_end.fileno()],
+                stdin=subprocess.DEVNULL,
+                env=_SINGLE_THREADED | dict(os.environ),
+                start_new_session=True,  # Ctrl-C is for the parent, which saves and then stops its workers
+            )
+        return _Worker(index, env_ids, process, parent_end)
+
+    def send(self, message: bytes) -> None:
+        with contextlib.suppress(OSError):  # the worker has died, and `receive` will say how
+            self.connection.send_bytes(message)
+
+    def receive(self) -> Rollout:
+        try:
+            reply = self.connection.recv()
+        except (EOFError, OSError):
+            raise self._death_error() from None
+        if isinstance(reply, _USER_FACING_ERRORS):
+            raise reply
+        if isinstance(reply, str):
+            raise RunError(f"Worker {self.index} failed in the environment's code:\n\n{reply}")
+        return reply
+
+    def check_alive(self) -> None:
+        """Raise if the worker has died. Its pipe does not show that while a child process holds it open."""
+        if self.process.poll() is not None and not self.connection.poll():
+            raise self._death_error()
+
+    def kill(self) -> None:
+        """Kill the worker and whatever its simulators started."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self.connection.close()
+
+    def _death_error(self) -> RunError:
+        try:
+            status = self.process.wait(_BUSY_EXIT_SECONDS)
+            cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        except subprocess.TimeoutExpired:
+            cause = "closed its pipe"
+        return RunError(
+            f"Worker {self.index} (environments {self.env_ids[0]} to {self.env_ids[-1]}) {cause}. "
+            "The simulator may have crashed or run out of memory; --workers 0 runs it in this process."
         )
-    return _Worker(number, envs, process, ours)
 
 
-def _send(worker: _Worker, message: bytes) -> None:
-    with contextlib.suppress(OSError):  # it died, and `collect` will say how
-        worker.connection.send_bytes(message)
+def run_worker(descriptor: int) -> None:
+    """A worker's main function. It serves the requests that arrive on `descriptor`, and never outlives the parent."""
+    # A scheduler sends SIGTERM to every process of a job. The parent saves first, then stops its workers.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    faulthandler.enable()
+    os.set_inheritable(descriptor, False)
 
+    connection = Connection(descriptor)
+    inbox, outbox = _MessageQueue(), _MessageQueue()
+    should_stop = threading.Event()
+    threading.Thread(target=_receive_messages, args=(connection, inbox, should_stop), daemon=True).start()
+    threading.Thread(target=_send_messages, args=(connection, outbox), daemon=True).start()
 
-def _receive(worker: _Worker) -> Rollout:
     try:
-        answer = worker.connection.recv()
-    except (EOFError, OSError):
-        raise _death(worker) from None
-    if isinstance(answer, InputError | RunError | MemoryError):
-        raise answer
-    if isinstance(answer, str):
-        raise RunError(f"Worker {worker.number} failed in the environment's code:\n\n{answer}")
-    return answer
+        with streams.forgiving_stdout(), streams.forgiving_stderr():
+            _serve_requests(inbox, outbox, should_stop)
+    except BaseException as error:
+        outbox.put(pickle.dumps(error if isinstance(error, _USER_FACING_ERRORS) else traceback.format_exc()))
+        should_stop.wait()
 
 
-def _death(worker: _Worker) -> RunError:
-    try:
-        code = worker.process.wait(_SECONDS_TO_STOP)
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-    except subprocess.TimeoutExpired:
-        how = "closed its pipe"
-    return RunError(
-        f"Worker {worker.number} (environments {worker.envs[0]} to {worker.envs[-1]}) {how}. "
-        "The simulator may have crashed or run out of memory; --workers 0 runs it in this process."
-    )
+def _serve_requests(inbox: _MessageQueue, outbox: _MessageQueue, should_stop: threading.Event) -> None:
+    # These pickles come only from the parent process, over a private socket pair.
+    messages = map(pickle.loads, iter(inbox.get, _STOP))
+    spec = next(messages, None)
+    if spec is None:
+        return
+    with contextlib.closing(LocalSampler(spec)) as sampler:
+        for request in messages:
+            if should_stop.is_set():
+                return
+            sampler.submit(request)
+            outbox.put(pickle.dumps(sampler.collect(), pickle.HIGHEST_PROTOCOL))
+
+
+def _send_messages(connection: Connection, outbox: _MessageQueue) -> None:
+    """Send replies from a thread, so that a lagged worker keeps sampling while the learner is too busy to read."""
+    with contextlib.suppress(OSError):
+        while True:
+            connection.send_bytes(outbox.get())
+
+
+def _receive_messages(connection: Connection, inbox: _MessageQueue, should_stop: threading.Event) -> None:
+    """Queue the parent's messages, and kill the worker when the parent dies, even if a simulator is hanging."""
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            message = connection.recv_bytes()
+            if message == _STOP:
+                should_stop.set()
+            inbox.put(message)
+
+    should_stop.set()
+    inbox.put(_STOP)
+    time.sleep(_ORPHAN_EXIT_SECONDS)
+    os.killpg(0, signal.SIGKILL)  # the process group is this worker and whatever its simulators started

@@ -1,0 +1,364 @@
+"""The two implementations of `VecEnv`: over a list of `gymnasium.Env`, and over a `gymnasium.vector.VectorEnv`."""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.wrappers import TransformObservation
+
+from offbeat.envs.layout import Leaf, Leaves, make_layout
+from offbeat.envs.stepping import MASK_KEY, MASK_METHOD, EpisodeEnd, InvalidEnvValue, VecStep
+from offbeat.errors import InputError, notify
+
+# A malformed observation within this many steps means that the declared space is wrong, so it counts as bad input.
+_STRICTLY_CHECKED_STEPS = 8
+_DEFAULT_RENDER_FPS = 30
+
+
+class SerialVecEnv:
+    """Steps a list of environments one after another, and resets each within the step that ends its episode."""
+
+    def __init__(
+        self, name: str, envs: list[gym.Env], info_keys: tuple[str, ...], *, closes_envs: bool, seed: int
+    ) -> None:
+        self.count = len(envs)
+        self.obs_layout = make_layout(envs[0].observation_space, "observation")
+        self.action_layout = make_layout(envs[0].action_space, "action")
+        self._name, self._envs, self._info_keys = name, envs, info_keys
+        self._closes_envs, self._seed = closes_envs, seed
+        self._first_leaf = self.obs_layout.leaves[0]
+        self._is_obs_nested = bool(self._first_leaf.path)
+
+        self._obs = self.obs_layout.zeros(self.count)
+        self._rewards = np.zeros(self.count)
+        self._info_values = np.zeros((self.count, len(info_keys))) if info_keys else None
+        self._latest_infos: list[Any] = [None] * self.count
+        self._steps = 0
+
+    def reset(self) -> Leaves:
+        for index, env in enumerate(self._envs):
+            seed = self._seed + index
+            env.observation_space.seed(seed)  # a simulator may sample its spaces
+            env.action_space.seed(seed)
+            result = env.reset(seed=seed) if _reset_takes_seed(env.unwrapped) else None
+            if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping | None)):
+                raise InputError(
+                    "The environment needs Gymnasium's reset(self, *, seed=None, options=None), which must "
+                    "return (observation, info)."
+                )
+            self._store(index, *result)
+        return self._obs
+
+    def step(self, actions: Leaves) -> VecStep:
+        endings = []
+        self._steps += 1
+        for index, action in enumerate(self.action_layout.unbatch(actions)):
+            env = self._envs[index]
+            result = env.step(action)
+            try:
+                obs, self._rewards[index], terminated, truncated, info = result
+            except (TypeError, ValueError):
+                obs, self._rewards[index], terminated, truncated, info = _with_scalar_reward(result)
+            self._store(index, obs, info)
+            if self._info_values is not None:
+                self._info_values[index] = [_info_number(info, key) for key in self._info_keys]
+
+            if terminated or truncated:
+                final_obs = [leaf[index : index + 1].copy() for leaf in self._obs]
+                success = _read_success(_info_number, info)
+                endings.append(EpisodeEnd(index, bool(terminated), bool(truncated), final_obs, success))
+                self._store(index, *env.reset())
+        return VecStep(self._obs, self._rewards, endings, (), self._info_values)
+
+    def masks_from_info(self) -> Sequence[Any]:
+        return [info.get(MASK_KEY) if info else None for info in self._latest_infos]
+
+    def masks_from_method(self) -> Sequence[Any] | None:
+        if not self._envs[0].has_wrapper_attr(MASK_METHOD):
+            return None
+        return [_call_if_callable(env.get_wrapper_attr(MASK_METHOD)) for env in self._envs]
+
+    def pending_resets(self) -> Sequence[int]:
+        return ()
+
+    def render(self) -> tuple[Any, float]:
+        return _render(self._envs[0])
+
+    def close(self) -> None:
+        if self._closes_envs:
+            for env in self._envs:
+                env.close()
+
+    def _store(self, index: int, obs: Any, info: Any) -> None:
+        """Copy an observation into the batch at once, since the environment may reuse its buffer."""
+        self._latest_infos[index] = info
+        if self._steps < _STRICTLY_CHECKED_STEPS:
+            self.obs_layout.check_fits_space(obs)
+        try:
+            if self._is_obs_nested:
+                values = self.obs_layout.split(obs)
+                for leaf, batch, value in zip(self.obs_layout.leaves, self._obs, values, strict=True):
+                    _store_leaf(leaf, batch, index, value)
+            else:
+                _store_leaf(self._first_leaf, self._obs[0], index, obs)
+        except InputError as error:
+            raise InvalidEnvValue(index, str(error), self._name) from None
+        except (LookupError, TypeError, ValueError, OverflowError) as error:
+            description = f"the observation {obs!r:.200} does not fit {self.obs_layout.space} ({error!r})"
+            raise InvalidEnvValue(index, description, self._name) from error
+
+
+class VectorEnvAdapter:
+    """Steps a Gymnasium vector environment, in any of its three autoreset modes, or an envpool."""
+
+    def __init__(
+        self, name: str, envs: VectorEnv, info_keys: tuple[str, ...], *, closes_envs: bool, seed: int | None
+    ) -> None:
+        if getattr(envs.unwrapped, "is_async", False):
+            raise async_envpool_error(name)
+        self.count = envs.num_envs
+        self.obs_layout = make_layout(envs.single_observation_space, "observation")
+        self.action_layout = make_layout(envs.single_action_space, "action")
+        self._name, self._envs, self._info_keys = name, envs, info_keys
+        self._closes_envs, self._seed = closes_envs, seed
+        self._mode = _autoreset_mode(envs)
+
+        self._pending_resets: list[int] = []
+        self._latest_infos: list[Any] = []
+        self._has_unfinished_call = False
+
+        # In same-step mode Gymnasium resets before it copies the final observation, so a simulator that reuses its
+        # buffer would overwrite it. Sub-environments in this process are wrapped in place, to copy first.
+        self._wrapped_sub_envs: list[Any] = []
+        if self._mode is AutoresetMode.SAME_STEP and isinstance(envs.unwrapped, SyncVectorEnv):
+            self._wrapped_sub_envs = envs.unwrapped.envs
+            self._wrapped_sub_envs[:] = [TransformObservation(env, copy.deepcopy, None) for env in envs.unwrapped.envs]
+
+    def reset(self) -> Leaves:
+        self._pending_resets = []
+        obs, info = self._call(self._envs.reset, seed=self._seed)
+        self._latest_infos = [info] * self.count
+        self.obs_layout.split_checked(obs, batched=True)
+        return self._split_obs(obs)
+
+    def step(self, actions: Leaves) -> VecStep:
+        obs, rewards, terminated, truncated, info = self._call(self._envs.step, self.action_layout.join(actions))
+        leaves = self._split_obs(obs)
+        rewards = self._as_vector("reward", rewards)
+        terminated = self._as_vector("terminated", terminated)
+        truncated = self._as_vector("truncated", truncated)
+
+        idle = self._pending_resets
+        done = np.logical_or(terminated, truncated)
+        ended = [index for index in done.nonzero()[0].tolist() if index not in idle]
+        endings = [self._episode_end(index, terminated[index], truncated[index], leaves, info) for index in ended]
+
+        self._latest_infos = [info] * self.count
+        info_values = None
+        if self._info_keys:
+            info_values = np.array(
+                [[_vector_info_number(info, key, index) for key in self._info_keys] for index in range(self.count)]
+            )
+
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._pending_resets = ended
+        elif self._mode is AutoresetMode.DISABLED and ended:
+            rewards = np.array(rewards)  # the reset may overwrite them
+            obs, reset_info = self._call(self._envs.reset, options={"reset_mask": done})
+            leaves = self._split_obs(obs)
+            self._latest_infos = [reset_info if is_done else info for is_done in done]
+        return VecStep(leaves, rewards, endings, idle, info_values)
+
+    def masks_from_info(self) -> Sequence[Any]:
+        shares_one_info = self._mode is not AutoresetMode.DISABLED
+        if shares_one_info and MASK_KEY not in (self._latest_infos[0] or {}):
+            return [None] * self.count
+        return [
+            info[MASK_KEY][index] if _vector_info_has(info or {}, MASK_KEY, index) else None
+            for index, info in enumerate(self._latest_infos)
+        ]
+
+    def masks_from_method(self) -> Sequence[Any] | None:
+        unwrapped = self._envs.unwrapped
+        for envs in (self._envs, unwrapped):
+            if hasattr(envs, MASK_METHOD):
+                return _call_if_callable(getattr(envs, MASK_METHOD))
+        # Look before calling, since an error inside `call` kills an AsyncVectorEnv's process.
+        if hasattr(unwrapped, "call") and all(unwrapped.call("has_wrapper_attr", MASK_METHOD)):
+            return unwrapped.call(MASK_METHOD)
+        return None
+
+    def pending_resets(self) -> Sequence[int]:
+        return self._pending_resets
+
+    def render(self) -> tuple[Any, float]:
+        frames, fps = _render(self._envs)
+        return None if frames is None else frames[0], fps
+
+    def close(self) -> None:
+        self._wrapped_sub_envs[:] = [wrapper.env for wrapper in self._wrapped_sub_envs]
+        if not self._closes_envs:
+            return
+        if self._has_unfinished_call and isinstance(self._envs.unwrapped, AsyncVectorEnv):
+            self._envs.close(terminate=True)  # a plain close would wait for that call
+        else:
+            self._envs.close()
+
+    def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call a method of the vector environment, and remember if a timeout or an error cut it short."""
+        self._has_unfinished_call = True
+        result = method(*args, **kwargs)
+        self._has_unfinished_call = False
+        return result
+
+    def _split_obs(self, obs: Any) -> Leaves:
+        """The leaves of a batch of observations, checked against their shapes and integer dtypes."""
+        leaves = []
+        for leaf, value in zip(self.obs_layout.leaves, self.obs_layout.split(obs), strict=True):
+            array, shape = np.asarray(value), (self.count, *leaf.shape)
+            if array.shape != shape:
+                if leaf.shape != (1,) or array.shape != (self.count,):
+                    raise self._shape_error(leaf.name, array.shape, shape)
+                array = array[:, None]
+
+            if array.dtype != leaf.dtype and leaf.dtype.kind != "f":
+                with np.errstate(invalid="ignore"):
+                    changed_by_cast = np.argwhere(array.astype(leaf.dtype) != array)
+                if len(changed_by_cast):
+                    index = int(changed_by_cast[0, 0])
+                    raise InvalidEnvValue(index, _describe_lossy_cast(leaf, array[index]), self._name)
+            leaves.append(array)
+        return leaves
+
+    def _as_vector(self, name: str, values: Any) -> np.ndarray:
+        """Rewards or end flags, with shape (envs,)."""
+        array = np.asarray(values)
+        if array.size != self.count:
+            raise self._shape_error(name, array.shape, (self.count,))
+        return array.reshape(self.count)
+
+    def _shape_error(self, name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> InvalidEnvValue:
+        return InvalidEnvValue(0, f"the batch of {name} has shape {shape}, not {expected}", self._name)
+
+    def _episode_end(self, index: int, terminated: Any, truncated: Any, obs: Leaves, info: Any) -> EpisodeEnd:
+        if self._mode is AutoresetMode.SAME_STEP:
+            final_values = self.obs_layout.split(info["final_obs"][index])
+        else:
+            final_values = [leaf[index] for leaf in obs]
+
+        final_obs = self.obs_layout.zeros(1)
+        try:
+            for leaf, batch, value in zip(self.obs_layout.leaves, final_obs, final_values, strict=True):
+                _store_leaf(leaf, batch, 0, value)
+        except InputError as error:
+            raise InvalidEnvValue(index, f"the final {error}", self._name) from None
+
+        success = _read_success(partial(_vector_info_number, index=index), info)
+        return EpisodeEnd(index, bool(terminated), bool(truncated), final_obs, success)
+
+
+def async_envpool_error(name: str) -> InputError:
+    return InputError(
+        f"{name} is an asynchronous envpool: a step returns only the copies that are ready, where every copy is "
+        "needed. Leave batch_size out."
+    )
+
+
+def _store_leaf(leaf: Leaf, batch: np.ndarray, index: int, value: Any) -> None:
+    """Do `batch[index] = value`, but raise InputError where NumPy would silently broadcast, round or wrap."""
+    if type(value) is np.ndarray and value.shape == leaf.shape and value.dtype is leaf.dtype:
+        batch[index] = value
+        return
+    if type(value) is int and not leaf.shape:
+        batch[index] = value
+        return
+
+    array = np.asarray(value)
+    is_scalar_for_vector = leaf.shape == (1,) and not array.shape
+    if array.shape != leaf.shape and not is_scalar_for_vector:
+        raise InputError(f"{leaf.name} has shape {array.shape}, but its space says {leaf.shape}")
+    if leaf.dtype.kind == "f":
+        batch[index] = array
+        return
+
+    with np.errstate(invalid="ignore"):
+        batch[index] = array.astype(leaf.dtype)
+    if (batch[index] != array).any():
+        raise InputError(_describe_lossy_cast(leaf, array))
+
+
+def _describe_lossy_cast(leaf: Leaf, value: np.ndarray) -> str:
+    return f"{leaf.name} is {value!s:.200}, which {leaf.space} cannot hold"
+
+
+def _with_scalar_reward(step_result: Any) -> tuple[Any, float, Any, Any, Any]:
+    """Unwrap a reward that came in an array. Any other malformed result of `step` raises InputError."""
+    try:
+        obs, reward, terminated, truncated, info = step_result
+        return obs, np.float64(np.asarray(reward).item()), terminated, truncated, info
+    except (TypeError, ValueError):
+        raise InputError(
+            "The environment's step() must return (observation, reward, terminated, truncated, info), "
+            f"with one number for the reward, but returned {step_result!r:.200}."
+        ) from None
+
+
+def _autoreset_mode(envs: Any) -> AutoresetMode:
+    # Gymnasium 1.1 to 1.3 share `metadata` between instances of a class, so the attribute takes precedence.
+    for candidate in (envs, envs.unwrapped):
+        if getattr(candidate, "autoreset_mode", None) is not None:
+            return AutoresetMode(candidate.autoreset_mode)
+    return AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+
+
+def _reset_takes_seed(env: gym.Env) -> bool:
+    parameters = inspect.signature(env.reset).parameters.values()
+    return any(parameter.name == "seed" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
+def _render(env: Any) -> tuple[Any, float]:
+    frame = env.render() if env.render_mode == "rgb_array" else None
+    return frame, env.metadata.get("render_fps") or _DEFAULT_RENDER_FPS
+
+
+def _call_if_callable(attribute: Any) -> Any:
+    return attribute() if callable(attribute) else attribute
+
+
+def _read_success(read_number: Callable[[Any, str], float], info: Any) -> float:
+    """`info["is_success"]`, or NaN. The user did not ask for this key, so a bad value is no reason to stop."""
+    try:
+        return read_number(info, "is_success")
+    except InputError:
+        notify("info['is_success'] is not a single number, so no success rate is logged.")
+        return math.nan
+
+
+def _info_number(info: Mapping[str, Any], key: str) -> float:
+    """`info[key]` as a float, or NaN if it is absent."""
+    value = info.get(key) if info else None
+    try:
+        return math.nan if value is None else float(np.asarray(value).item())
+    except (TypeError, ValueError):
+        raise InputError(f"info[{key!r}] is {value!r:.80}, but only single numbers can be logged.") from None
+
+
+def _vector_info_has(info: Mapping[str, Any], key: str, index: int) -> bool:
+    """Whether environment `index` gave `key`. A vector info flags that under `_key`."""
+    return key in info and (f"_{key}" not in info or bool(info[f"_{key}"][index]))
+
+
+def _vector_info_number(info: Mapping[str, Any], key: str, index: int) -> float:
+    """The number that environment `index` gave under `key` in a vector info, or NaN."""
+    if "final_info" in info and info["_final_info"][index]:
+        info = info["final_info"]  # the outer entries describe the reset that followed
+    if not _vector_info_has(info, key, index):
+        return math.nan
+    value = info[key] if isinstance(info[key], Mapping) else info[key][index]
+    return _info_number({key: value}, key)
