@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import offbeat
-from offbeat.cli import streams
+from offbeat import streams
 from offbeat.cli.commands import Command
 from offbeat.cli.parser import parse
 from offbeat.errors import SIGNAL_STATUSES, InputError, Notice, RunError, early_exit, safe_to_show
