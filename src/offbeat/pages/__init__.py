@@ -1,1 +1,1 @@
-"""Self-contained HTML pages with charts, and plain tables. Whatever text they are given stays text."""
+"""Self-contained HTML pages with charts, and tables for a terminal. Any text that they are given is escaped."""

@@ -12,7 +12,7 @@ from offbeat.redaction import redacted
 
 @dataclass(frozen=True)
 class Finding:
-    """Something that the numbers show, in plain words."""
+    """One conclusion in a report: a short title, and the numbers behind it."""
 
     level: Literal["problem", "note", "good"]
     title: str
@@ -20,7 +20,10 @@ class Finding:
 
 
 def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
-    """An element. In an attribute's name, a trailing underscore is dropped and others become dashes."""
+    """An HTML element, with its children and attributes escaped.
+
+    In an attribute's name, a trailing underscore is dropped and others become dashes.
+    """
     pairs = (Markup(' {}="{}"').format(key.rstrip("_").replace("_", "-"), value) for key, value in attributes.items())
     content = (child if isinstance(child, Markup) else redacted(str(child)) for child in children)
     return Markup("<{0}{1}>{2}</{0}>").format(name, Markup().join(pairs), Markup().join(content))
@@ -46,6 +49,7 @@ def grid(figures: Iterable[Markup]) -> Markup:
 
 
 def document(title: str, subtitle: str, *sections: Markup) -> bytes:
+    """A whole page in UTF-8. Its content security policy lets it run no script and fetch nothing."""
     style = Markup(resources.files(__package__).joinpath("style.css").read_text())
     head = Markup(
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -58,19 +62,19 @@ def document(title: str, subtitle: str, *sections: Markup) -> bytes:
 
 
 def format_number(value: float | None) -> str:
-    """About four significant digits, with no exponent for ordinary sizes."""
+    """Format to about four significant digits, with no exponent for ordinary sizes."""
     if value is None or value != value:
         return "n/a"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
-def format_percent(share: float) -> str:
-    """A whole number, except that only none is 0% and only all is 100%."""
-    if 0 < share < 0.01:
+def format_percent(fraction: float) -> str:
+    """Format as a whole percentage, never rounding to 0% or to 100%."""
+    if 0 < fraction < 0.01:
         return "under 1%"
-    return "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
+    return "over 99%" if 0.99 < fraction < 1 else f"{fraction:.0%}"
 
 
 def format_count(number: int, noun: str, plural: str | None = None) -> str:
-    """As in "1 step" and "2,000 steps"."""
+    """A number with its noun, as in "1 step" and "2,000 steps"."""
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
