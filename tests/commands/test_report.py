@@ -1,13 +1,17 @@
 """The report, in a real browser."""
 
+import base64
+import io
 import json
 import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import SMALL
 from logged import RISE, logged_run, summary, told
+from PIL import Image
 from scipy import stats
 from toys import Lottery, Toy
 
@@ -15,11 +19,12 @@ import offbeat
 from offbeat import InputError
 from offbeat.cli import results
 from offbeat.intervals import difference_margin95
+from offbeat.pages.pictures import image_tag
 from offbeat.runs.result import Result
-from offbeat.sampling.evaluation import summarise_episodes as evaluation_of
+from offbeat.sampling.evaluation import summarise_episodes
 
 
-def findings(page):
+def finding_titles(page):
     return page.locator(".findings strong").all_inner_texts()
 
 
@@ -41,11 +46,11 @@ def test_a_curve_sits_on_its_axis_labels(visit):
         assert text["y"] < height < text["y"] + text["height"]
 
 
-def test_a_real_run_on_pure_noise_is_seen_for_what_it_is(visit):
+def test_a_real_run_on_pure_noise_shows_no_improvement(visit):
     run = offbeat.train(Lottery, steps=15_000, env_kwargs={"terminates": True}, progress=False)
-    of_the_return, of_the_critic = findings(visit(run.run / "report.html"))
-    assert re.fullmatch("The return did not (clearly )?improve.", of_the_return)
-    assert of_the_critic == "The critic explains nothing."
+    return_finding, critic_finding = finding_titles(visit(run.run / "report.html"))
+    assert re.fullmatch("The return did not (clearly )?improve.", return_finding)
+    assert critic_finding == "The critic explains nothing."
 
 
 def test_runs_are_grouped_by_settings_with_intervals(visit):
@@ -54,14 +59,14 @@ def test_runs_are_grouped_by_settings_with_intervals(visit):
         logged_run(f"slow/{seed}", seed, {"clip": 0.1}, mean_return=RISE / 2 + 10 * seed)
     page = visit(offbeat.report("fast", "slow", "slow/0", out="both.html"))
     rows = [row.split() for row in page.locator("table").first.locator("tbody tr").all_inner_texts()]
-    # Student's t for 3 samples is 4.303, and their deviations are 1 and 10.
+    # Student's t for 3 samples is 4.303, and their standard deviations are 1 and 10.
     assert rows == [
         ["clip=0.3", "3", "10,000", "401", "±", "2.484"],
         ["clip=0.1", "3", "10,000", "210", "±", "24.84"],
     ]
     chart = page.locator("svg").first
     assert [chart.locator(shape).count() for shape in (".faint polyline", ".plain polyline", "polygon")] == [6, 2, 0]
-    assert findings(page)[0] == "One setting is clearly ahead."
+    assert finding_titles(page)[0] == "One setting is clearly ahead."
 
 
 def test_rows_in_another_order_make_the_same_report():
@@ -83,31 +88,31 @@ def test_the_interval_for_a_difference_is_welchs():
 
 
 def test_users_text_stays_text(visit):
-    nasty = "<img src=x onerror=document.title='ran'>\"&"
+    markup = "<img src=x onerror=document.title='ran'>\"&"
 
     class Sim(Toy):
         def __init__(self, **kwargs):
             super().__init__()
 
         def info(self):
-            return {nasty: 1}
+            return {markup: 1}
 
-    Sim.__name__ = nasty
+    Sim.__name__ = markup
     page = visit(
-        offbeat.train(Sim, out=nasty, steps=64, env_kwargs={nasty: nasty}, info_keys=[nasty], **SMALL).run
+        offbeat.train(Sim, out=markup, steps=64, env_kwargs={markup: markup}, info_keys=[markup], **SMALL).run
         / "report.html"
     )
-    assert page.title() == page.locator("h1").inner_text() == nasty
+    assert page.title() == page.locator("h1").inner_text() == markup
     assert page.locator("img").count() == 0
-    assert f"info/{nasty}" in page.locator("figcaption strong").all_inner_texts()
+    assert f"info/{markup}" in page.locator("figcaption strong").all_inner_texts()
 
 
-def test_a_run_with_no_rows_or_a_torn_one_still_has_a_report(run, visit):
+def test_a_run_with_only_a_partial_row_of_metrics_still_has_a_report(run, visit):
     (run / "metrics.jsonl").write_text('{"steps": 3')
-    assert findings(visit(offbeat.report(run))) == ["Too short to judge."]
+    assert finding_titles(visit(offbeat.report(run))) == ["Too short to judge."]
 
 
-def test_a_rates_interval_stays_between_0_and_1(visit):
+def test_the_interval_of_a_success_rate_stays_between_0_and_1(visit):
     for seed, rate in enumerate([1, 1, 1, 1, 1, 0.1]):
         logged_run(f"many/{seed}", seed, mean_return=RISE, success_rate=rate)
     # Student's t for 6 samples is 2.571, and their standard error is 0.15.
@@ -181,14 +186,14 @@ def test_only_runs_of_one_task_compete():
 
 def test_no_file_is_replaced_that_was_not_named():
     first, second = logged_run("runs/a", mean_return=1), logged_run("runs/b", mean_return=2)
-    mine = [Path("report.html"), Path("runs/report.html"), Path(first, "notes.html")]
-    for path in mine:
+    existing = [Path("report.html"), Path("runs/report.html"), Path(first, "notes.html")]
+    for path in existing:
         path.write_text("mine")
     assert [str(offbeat.report(first, second)) for _ in range(2)] == ["report-2.html", "report-3.html"]
     assert offbeat.report("runs") == Path("runs/report-2.html")
     with pytest.raises(InputError, match="also an input"):
-        offbeat.report(mine[2], second, out=mine[2])
-    assert [path.read_text() for path in mine] == ["mine"] * 3
+        offbeat.report(existing[2], second, out=existing[2])
+    assert [path.read_text() for path in existing] == ["mine"] * 3
     assert "2 runs" in offbeat.report(first, second, out="report.html").read_text()
 
 
@@ -201,21 +206,21 @@ def test_the_report_that_training_wrote_is_refreshed(run):
 
 
 def test_secrets_are_masked_everywhere():
-    def secretive(name, secret):
+    def run_with_secret(name, secret):
         kwargs = {"api_key": secret, "db": {"url": f"pg://me:{secret}@host"}, "tries": 3}
         record = {"env_name": "http://me:hunter0@host/sim", "metadata": {"token": secret}}
         return logged_run(name, 0, {"env_kwargs": kwargs}, record, mean_return=1, **{"info/u?token=hunter0": 1})
 
     short = [logged_run(f"short{n}", 0, {"env_kwargs": {"password": f"hunter{n}"}}, mean_return=1) for n in (1, 2)]
-    page = offbeat.report(secretive("a", "hunter1"), secretive("b", "hunter2")).read_text()
+    page = offbeat.report(run_with_secret("a", "hunter1"), run_with_secret("b", "hunter2")).read_text()
     assert "hunter" not in page + offbeat.report(*short).read_text() and "tries" in page
     assert [row[0] for row in summary(*short)] == [f'env_kwargs={{"password": ***}} in short{n}' for n in (1, 2)]
 
 
 def test_a_runs_name_cannot_drive_the_terminal(cli):
     for words in (["train", "CartPole-v1", "--steps", 64, "--out", "\x1b[2Jrun"], ["report", "\x1b[2Jrun"]):
-        shown = cli(*words).out
-        assert "\x1b" not in shown and "[2Jrun" in shown
+        printed = cli(*words).out
+        assert "\x1b" not in printed and "[2Jrun" in printed
     assert json.loads(cli("report", "\x1b[2Jrun", "--json").out) == {"report": "\x1b[2Jrun/report.html"}
 
 
@@ -235,5 +240,11 @@ def test_the_terminal_names_what_each_kind_of_run_measures(kind, mean_return, de
 
 
 def test_one_failure_in_many_is_not_rounded_away():
-    evaluation = evaluation_of((1.0,) * 300, (1.0,) * 300, (0.0,) + (1.0,) * 299)
+    evaluation = summarise_episodes((1.0,) * 300, (1.0,) * 300, (0.0,) + (1.0,) * 299)
     assert results.evaluation(evaluation)[1].endswith("over 99% succeeded")
+
+
+def test_an_embedded_image_keeps_its_pixels():
+    pixels = np.random.default_rng(0).integers(256, size=(5, 14, 3), dtype=np.uint8)[:, ::2]
+    png = base64.b64decode(re.search('base64,(.*)"', image_tag(pixels, "noise"))[1])
+    np.testing.assert_array_equal(Image.open(io.BytesIO(png)), pixels)

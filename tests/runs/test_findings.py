@@ -1,4 +1,4 @@
-"""What a report says of a run: only what passes the noise, in words that fit its numbers and its settings."""
+"""A report's findings: only significant changes, in words that fit the run's numbers and settings."""
 
 import json
 import re
@@ -17,52 +17,57 @@ ROWS = np.arange(100)
 COLLAPSE = np.where(ROWS < 70, RISE, 9)
 NOISES = {
     "normal": lambda rng, count: rng.normal(size=count),
-    "two lucky episodes": lambda rng, count: -50 + 50.0 * (rng.random(count) < 2 / count),
-    "successes": lambda rng, count: 1.0 * (rng.random(count) < 0.1),
+    "two lucky episodes": lambda rng, count: np.where(rng.random(count) < 2 / count, 0.0, -50.0),
+    "successes": lambda rng, count: np.where(rng.random(count) < 0.1, 1.0, 0.0),
     "heavy tail": lambda rng, count: rng.lognormal(0, 1.5, count),
 }
 DREAM, TUNE = {"kind": "dream"}, {"kind": "tune"}
 
 
-def rolling(rng, rows, episodes_a_row, noise="normal", level=np.zeros_like):
-    """As training logs it: the mean of the last 20 episodes, and the episodes so far. `level` maps 0 to 1."""
-    ended = 1 + np.cumsum(rng.poisson(episodes_a_row, rows))
-    returns = NOISES[noise](rng, ended[-1]) + level(np.linspace(0, 1, ended[-1]))
-    firsts = np.minimum(np.maximum(0, ended - 20), [0, *ended[:-1]])
-    return np.array([returns[first:last].mean() for first, last in zip(firsts, ended, strict=True)]), ended
+def simulate_rolling_mean(rng, rows, episodes_per_row, noise="normal", level=np.zeros_like):
+    """The mean of the last 20 returns, and the episode count. `level` maps progress in [0, 1] to the true mean."""
+    episode_counts = 1 + np.cumsum(rng.poisson(episodes_per_row, rows))
+    returns = NOISES[noise](rng, episode_counts[-1]) + level(np.linspace(0, 1, episode_counts[-1]))
+    window_starts = np.minimum(np.maximum(0, episode_counts - 20), [0, *episode_counts[:-1]])
+    return np.array(
+        [returns[first:last].mean() for first, last in zip(window_starts, episode_counts, strict=True)]
+    ), episode_counts
 
 
-def trends(count, rows, episodes_a_row, logs_episodes=True, **more):
+def simulate_trends(count, rows, episodes_per_row, logs_episodes=True, **keywords):
     rng = np.random.default_rng(0)
     for _ in range(count):
-        means, ended = rolling(rng, rows, episodes_a_row, **more)
-        yield trend_of((np.arange(rows), means), ended if logs_episodes else None)
+        means, episode_counts = simulate_rolling_mean(rng, rows, episodes_per_row, **keywords)
+        yield trend_of((np.arange(rows), means), episode_counts if logs_episodes else None)
 
 
 @pytest.mark.parametrize(
-    ("noise", "rows", "episodes_a_row", "logs_episodes"),
+    ("noise", "rows", "episodes_per_row", "logs_episodes"),
     [
         *((noise, *shape, True) for noise in NOISES for shape in [(12, 30), (100, 0.3), (100, 5)]),
         *((noise, 100, rate, False) for noise in ("normal", "successes", "heavy tail") for rate in (1, 5, 30)),
     ],
 )
-def test_noise_is_seldom_taken_for_a_change(noise, rows, episodes_a_row, logs_episodes):
+def test_noise_is_seldom_taken_for_a_change(noise, rows, episodes_per_row, logs_episodes):
     changes = [
-        trend.overall.is_rise or trend.overall.is_fall or trend.lately.is_rise or trend.from_peak.is_fall
-        for trend in trends(40, rows, episodes_a_row, logs_episodes, noise=noise)
+        trend.overall.is_rise or trend.overall.is_fall or trend.recent.is_rise or trend.from_peak.is_fall
+        for trend in simulate_trends(40, rows, episodes_per_row, logs_episodes, noise=noise)
     ]
     assert sum(changes) <= 4
 
 
-@pytest.mark.parametrize(("rows", "episodes_a_row", "size"), [(100, 5, 1.5), (12, 30, 3), (100, 0.3, 10)])
-def test_a_rise_of_a_few_deviations_of_an_episode_is_seen(rows, episodes_a_row, size):
-    assert sum(trend.overall.is_rise for trend in trends(20, rows, episodes_a_row, level=lambda x: size * x)) >= 18
+@pytest.mark.parametrize(("rows", "episodes_per_row", "size"), [(100, 5, 1.5), (12, 30, 3), (100, 0.3, 10)])
+def test_a_rise_of_a_few_standard_deviations_is_detected(rows, episodes_per_row, size):
+    assert (
+        sum(trend.overall.is_rise for trend in simulate_trends(20, rows, episodes_per_row, level=lambda x: size * x))
+        >= 18
+    )
 
 
-@pytest.mark.parametrize("episodes_a_row", [5, 100])
-def test_so_is_a_sudden_fall(episodes_a_row):
-    found = trends(20, 100, episodes_a_row, level=lambda x: 3.0 * ((x > 0.2) & (x < 0.7)))
-    assert sum(trend.to_peak.is_rise and trend.from_peak.is_fall for trend in found) >= 18
+@pytest.mark.parametrize("episodes_per_row", [5, 100])
+def test_a_sudden_fall_is_detected(episodes_per_row):
+    trends = simulate_trends(20, 100, episodes_per_row, level=lambda x: np.where((x > 0.2) & (x < 0.7), 3.0, 0.0))
+    assert sum(trend.to_peak.is_rise and trend.from_peak.is_fall for trend in trends) >= 18
 
 
 @pytest.mark.parametrize(
@@ -96,8 +101,10 @@ def test_words_agree_with_their_numbers():
     rng, titles = np.random.default_rng(0), set()
     for index in range(60):
         knots = rng.normal(0, rng.choice([0, 0.3, 3]), 4)
-        means, ended = rolling(rng, 100, 5, level=lambda x, knots=knots: np.interp(x, [0, 0.3, 0.6, 1], knots))
-        ((title, detail),) = told(logged_run(str(index), mean_return=means, episodes=ended)).items()
+        means, episode_counts = simulate_rolling_mean(
+            rng, 100, 5, level=lambda x, knots=knots: np.interp(x, [0, 0.3, 0.6, 1], knots)
+        )
+        ((title, detail),) = told(logged_run(str(index), mean_return=means, episodes=episode_counts)).items()
         before, after, *rest = map(float, re.findall(r"-?\d[\d.]*(?:e-\d+)?(?<!\.)", detail.replace(",", "")))
         if "early on" in detail:
             assert rest[0] > after and (rest[0] > before or "not clearly" in title), detail
@@ -109,19 +116,19 @@ def test_words_agree_with_their_numbers():
     assert len(titles) >= 6
 
 
-def test_the_first_episodes_to_end_are_not_taken_for_the_start():
-    """With many copies and a policy that never changes, those are the short ones."""
-    rng, copies = np.random.default_rng(0), 256
-    lengths = rng.integers(5, 40, (copies, 100))
+def test_the_first_episodes_to_end_do_not_set_the_starting_return():
+    """With many environments and a policy that never changes, those are the short ones."""
+    rng, envs = np.random.default_rng(0), 256
+    lengths = rng.integers(5, 40, (envs, 100))
     ends, times = lengths.cumsum(axis=1), 5 + 3 * ROWS
     means = [lengths[(time - 3 < ends) & (ends <= time)].mean() for time in times]
-    ended = [(ends <= time).sum() for time in times]
-    run = logged_run("run", steps=copies * times, mean_return=means, mean_length=means, episodes=ended)
+    episode_counts = [(ends <= time).sum() for time in times]
+    run = logged_run("run", steps=envs * times, mean_return=means, mean_length=means, episodes=episode_counts)
     assert means[0] == 5 and means[-1] > 20 and "improve" in next(iter(told(run)))
 
 
 @pytest.mark.parametrize(
-    ("settings", "said", "unsaid"),
+    ("settings", "present", "absent"),
     [
         ({"anneal": True}, "annealed", "level"),
         ({"anneal": False}, "No further rise stands out", "annealed"),
@@ -129,13 +136,13 @@ def test_the_first_episodes_to_end_are_not_taken_for_the_start():
         ({"anneal": True, "steps": 50_000, "stop_at_return": 400}, "--stop-at-return", "unfinished"),
     ],
 )
-def test_a_flat_end_is_not_called_a_limit(settings, said, unsaid):
+def test_a_flat_end_is_not_called_convergence(settings, present, absent):
     detail = told(logged_run("run", settings=settings, mean_return=RISE))["The return rose."]
-    assert said in detail and unsaid not in detail
+    assert present in detail and absent not in detail
 
 
 @pytest.mark.parametrize(
-    ("advice", "record", "columns", "unfitting"),
+    ("advice", "record", "columns", "other_settings"),
     [
         ("--eval-every", {}, {"mean_return": COLLAPSE}, {"eval_every": 1000}),
         ("set a --target-kl", {}, {"mean_return": COLLAPSE}, {"target_kl": 0.02}),
@@ -150,9 +157,9 @@ def test_a_flat_end_is_not_called_a_limit(settings, said, unsaid):
         ("finer --sampler", TUNE, {"mean_return": RISE, "mismatch_k3": 1}, {"sampler": "fp32"}),
     ],
 )
-def test_advice_fits_the_run(advice, record, columns, unfitting):
+def test_advice_fits_the_run(advice, record, columns, other_settings):
     assert advice in str(told(logged_run("fits", record=record, **columns)))
-    assert advice not in str(told(logged_run("other", settings=unfitting, record=record, **columns)))
+    assert advice not in str(told(logged_run("other", settings=other_settings, record=record, **columns)))
 
 
 def test_episodes_that_are_only_longer_than_the_run():
@@ -182,7 +189,7 @@ def test_weighting_by_return_is_advised_only_where_it_is_new_and_possible():
         (1 + ROWS, "The validation loss did not fall after the first round."),
     ],
 )
-def test_a_clones_validation_loss(losses, expected):
+def test_the_validation_loss_of_behaviour_cloning(losses, expected):
     patience = {"patience": 10 if losses[-1] < 1e-3 else None}
     run = logged_run("run", settings=patience, record={"kind": "clone"}, validation_loss=losses)
     fit = {"account": [], "best_step": 1, "split": "validation", "errors": [], "confusions": []}
@@ -190,7 +197,7 @@ def test_a_clones_validation_loss(losses, expected):
     assert list(told(run)) == [expected]
 
 
-def test_a_tuned_models_held_out_reward_is_set_beside_its_training_reward():
+def test_grpo_compares_the_held_out_reward_with_the_training_reward():
     findings = told(logged_run("run", record=TUNE, mean_return=RISE, eval_return=1 - ROWS / 200))
     assert list(findings) == ["The training reward rose.", "The held-out reward did not rise with it."]
 

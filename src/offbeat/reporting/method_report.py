@@ -12,6 +12,8 @@ from offbeat.runs.result import Result
 
 
 class ChartText(NamedTuple):
+    """A chart's title, and the sentence that explains it."""
+
     title: str
     note: str
 
@@ -25,7 +27,10 @@ def describe_mean_return(result: Result) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class MethodReport:
-    """A report is written without the method's own libraries, so these functions read only the run's files."""
+    """A method's findings, charts and sections.
+
+    A report must be possible without the method's optional libraries, so these functions read only the run's files.
+    """
 
     title: str
     """The method's name, as in "PPO"."""
@@ -33,10 +38,10 @@ class MethodReport:
     return_chart: Callable[[Run], ChartText | None] = lambda run: TRAINING_RETURN
     """The text for the chart of `mean_return`, or None if that is not logged during training."""
     charts: Mapping[str, ChartText] = field(default_factory=dict)
-    """By metric: more charts, or other text for the common ones."""
+    """By metric, the text of extra charts, or text that replaces that of a common chart."""
     sections: Callable[[Run, str], Iterable[Markup]] = lambda run, title_suffix: ()
-    """More sections about one run. The suffix for their titles names that run, on a page that has several."""
+    """Extra sections about one run. On a page of several runs, the suffix for their titles names that run."""
     caveats: Callable[[Group], Iterable[str]] = lambda group: ()
     """Sentences to add wherever a group's final return is compared with another's."""
     describe_result: Callable[[Result], str] = describe_mean_return
-    """How the run did, for the terminal, where it follows the number of steps."""
+    """The run's outcome, as a phrase that the terminal prints after the number of steps."""

@@ -1,9 +1,9 @@
-"""Whether a logged curve has changed by more than its noise.
+"""Tests whether a logged curve has changed by more than its noise.
 
-`mean_return` is a mean over the latest episodes, so neighbouring rows share most of theirs, and look far steadier
-than the return is. Each row is therefore modelled as the mean of a window of independent episodes. That gives the
-covariance of the rows, up to the variance of one episode, which is estimated from second differences: they are
-blind to a steady rise.
+`mean_return` is a rolling mean over the latest episodes, so neighbouring points share most of their episodes and look
+far steadier than the return is. Each point is therefore modelled as the mean of a window of independent episodes. That
+gives the points' covariance, up to the variance of one episode. That variance is estimated from second differences,
+which a linear trend does not affect.
 """
 
 from dataclasses import dataclass
@@ -12,35 +12,37 @@ import numpy as np
 
 from offbeat.runs.metrics import Curve
 
-WINDOW = 20
-"""The episodes in a rolling mean, or more if more ended since the last row."""
-FEWEST_ROWS = 6
-SMALLEST_CHANGE = 0.001
-"""As a share of the level. Anything less is of no use, however steady the curve."""
+WINDOW_EPISODES = 20
+"""The episodes in a rolling mean. There are more if more have ended since the previous point."""
+MIN_POINTS = 6
+MIN_RELATIVE_CHANGE = 0.001
+"""A smaller change, relative to the curve's level, is negligible however steady the curve is."""
 
-_MOST_ROWS, _STRETCHES = 300, 20
-# In standard errors. A few spans are tried for each change, and a peak is the best of many.
-_CHANGE_THRESHOLD, _PEAK_THRESHOLD = 3.0, 4.0
-_GROWTH_OF_INDEPENDENT_ROWS = 1.5
-_ROUNDING = 1e-24
-# Of a standard normal's squares, over the smaller three quarters.
-_MEAN_OF_SMALLER_SQUARES = 0.369
+_MAX_POINTS = 300
+_MAX_SEGMENTS = 20
+# In standard errors. They allow for multiple comparisons: a few spans are tried, and a peak is the best of many.
+_CHANGE_Z_THRESHOLD = 3.0
+_PEAK_Z_THRESHOLD = 4.0
+_MAX_INDEPENDENT_VARIOGRAM_GROWTH = 1.5
+_EPSILON = 1e-24
+# The mean of the lowest three quarters of a chi-square distribution with one degree of freedom.
+_TRIMMED_CHI_SQUARE_MEAN = 0.369
 
 
 @dataclass(frozen=True)
 class Change:
-    """Between the means of two spans of a curve."""
+    """The difference between a curve's means over an earlier and a later span."""
 
     before: float
     after: float
     noise: float
-    """The largest change that noise alone might make."""
-    steps_before: float
-    """The middle of the earlier span."""
+    """The largest difference that noise alone could plausibly make."""
+    step_before: float
+    """The step at the middle of the earlier span."""
 
     @property
     def is_negligible(self) -> bool:
-        return abs(self.after - self.before) <= SMALLEST_CHANGE * max(abs(self.before), abs(self.after))
+        return abs(self.after - self.before) <= MIN_RELATIVE_CHANGE * max(abs(self.before), abs(self.after))
 
     @property
     def is_rise(self) -> bool:
@@ -53,138 +55,164 @@ class Change:
 
 @dataclass(frozen=True)
 class Trend:
+    """The changes that summarise a curve."""
+
     overall: Change
     """From the start to the end."""
-    lately: Change
+    recent: Change
     """Over about the last third."""
     to_peak: Change
     from_peak: Change
-    lowest: float
+    minimum: float
+    """The lowest mean over a segment."""
 
 
 def trend_of(curve: Curve, episodes: np.ndarray | None) -> Trend | None:
-    """None if there are too few rows to tell the noise by.
+    """Summarise a curve of rolling means, or return None if it has too few points to estimate its noise.
 
-    `episodes` has, for each row, the number that had ended by then. Without it, the rows' overlap is estimated.
+    `episodes` has, for each point, the number of episodes that had ended by then. Without it, the overlap between the
+    points' windows is estimated from the curve.
     """
     steps, values = curve
     if episodes is not None:
-        is_new = np.diff(np.maximum.accumulate(episodes), prepend=0) > 0  # other rows repeat the one before
-        steps, values, episodes = steps[is_new], values[is_new], episodes[is_new]
-    if len(values) < FEWEST_ROWS:
+        has_new_episodes = np.diff(np.maximum.accumulate(episodes), prepend=0) > 0  # other points repeat the last
+        steps, values, episodes = steps[has_new_episodes], values[has_new_episodes], episodes[has_new_episodes]
+    if len(values) < MIN_POINTS:
         return None
     if episodes is None:
-        episodes = np.arange(1, len(values) + 1) * WINDOW / _rows_in_a_window(values)
-    rows = _Rows(steps, values, episodes)
+        episodes = np.arange(1, len(values) + 1) * WINDOW_EPISODES / _estimate_points_per_window(values)
+    model = _RollingMeanModel(steps, values, episodes)
 
     # A quick change shows only in short spans, and a slow one only in long spans.
-    short, long = rows.stretches, rows.spans(share=0.25)
-    first_row, start, end = slice(0, 1), short[0], short[-1]
-    short_peak, long_peak = max(short, key=rows.mean), max(long, key=rows.mean)
-    tenths = rows.spans(share=0.1)
+    segments, quarters, tenths = model.segments, model.sliding_spans(0.25), model.sliding_spans(0.1)
+    first_point, start, end = slice(0, 1), segments[0], segments[-1]
+    best_segment, best_quarter = max(segments, key=model.mean), max(quarters, key=model.mean)
+
+    overall = [(start, end), (quarters[0], quarters[-1]), (first_point, quarters[-1])]
+    recent = [(tenths[len(tenths) * 2 // 3], tenths[-1])]
+    to_peak = [(start, best_segment), (start, best_quarter), (first_point, best_quarter)]
+    from_peak = [(best_segment, end), (best_quarter, end), (best_quarter, quarters[-1])]
     return Trend(
-        overall=rows.clearest([(start, end), (long[0], long[-1]), (first_row, long[-1])], _CHANGE_THRESHOLD),
-        lately=rows.clearest([(tenths[len(tenths) * 2 // 3], tenths[-1])], _CHANGE_THRESHOLD),
-        to_peak=rows.clearest([(start, short_peak), (start, long_peak), (first_row, long_peak)], _PEAK_THRESHOLD),
-        from_peak=rows.clearest([(short_peak, end), (long_peak, end), (long_peak, long[-1])], _PEAK_THRESHOLD),
-        lowest=min(map(rows.mean, short)),
+        overall=model.first_significant_change(overall, _CHANGE_Z_THRESHOLD),
+        recent=model.first_significant_change(recent, _CHANGE_Z_THRESHOLD),
+        to_peak=model.first_significant_change(to_peak, _PEAK_Z_THRESHOLD),
+        from_peak=model.first_significant_change(from_peak, _PEAK_Z_THRESHOLD),
+        minimum=min(map(model.mean, segments)),
     )
 
 
-def _rows_in_a_window(values: np.ndarray) -> float:
-    """Estimated from how a second difference grows with its lag.
+def _estimate_points_per_window(values: np.ndarray) -> float:
+    """Estimate the rolling window's length from the variogram: the mean squared second difference at each lag.
 
-    For independent rows it does not grow. For a rolling mean it grows until the lag is the window's length.
+    For independent points the variogram is flat. For a rolling mean it grows until the lag is the window's length.
     """
     if values[0] == values[-1] and np.mean(values == values[0]) > 0.5:
-        return WINDOW  # flat but for a few bumps, each of which may be one lucky episode
+        return WINDOW_EPISODES  # flat but for a few bumps, each of which may be one lucky episode
     values = values / (np.abs(values).max() or 1.0)
 
-    def roughness(lag: int) -> float:
-        return _robust_mean((values[2 * lag :] - 2 * values[lag:-lag] + values[: -2 * lag]) ** 2) + _ROUNDING
+    def mean_squared_second_difference(lag: int) -> float:
+        second_differences = values[2 * lag :] - 2 * values[lag:-lag] + values[: -2 * lag]
+        return _robust_mean(second_differences**2) + _EPSILON
 
-    by_lag = np.array([roughness(lag) for lag in range(1, min(WINDOW, len(values) // 3) + 1)])
-    if by_lag[1:3].mean() < _GROWTH_OF_INDEPENDENT_ROWS * by_lag[0]:
+    max_lag = min(WINDOW_EPISODES, len(values) // 3)
+    variogram = np.array([mean_squared_second_difference(lag) for lag in range(1, max_lag + 1)])
+    if variogram[1:3].mean() < _MAX_INDEPENDENT_VARIOGRAM_GROWTH * variogram[0]:
         return 1
-    is_past_the_peak = by_lag < 0.5 * np.maximum.accumulate(by_lag)
-    if is_past_the_peak.any():
-        return 1 + int(by_lag[: is_past_the_peak.argmax()].argmax())
-    # Its square levels off at 1.5 times the window. Too long a window is the safer error.
-    return min(WINDOW, by_lag.max() / by_lag[0]) if len(by_lag) == WINDOW else WINDOW
+    is_past_peak = variogram < 0.5 * np.maximum.accumulate(variogram)
+    if is_past_peak.any():
+        return 1 + int(variogram[: is_past_peak.argmax()].argmax())
+    if max_lag < WINDOW_EPISODES:
+        return WINDOW_EPISODES
+    # The variogram levels off at about 1.5 times the window's length. Too long a window is the safer error.
+    return min(WINDOW_EPISODES, variogram.max() / variogram[0])
 
 
-class _Rows:
-    """A curve's rows, or an even sample of them, with their covariance for episodes of unit variance."""
+class _RollingMeanModel:
+    """A curve's points, evenly subsampled if they are many, with their covariance for episodes of unit variance.
+
+    For windows A and B of episodes, cov(mean over A, mean over B) = |A and B| / (|A| |B|).
+    """
 
     def __init__(self, steps: np.ndarray, values: np.ndarray, episodes: np.ndarray) -> None:
-        widths = np.minimum(episodes, np.maximum(WINDOW, np.diff(episodes, prepend=0)))
-        kept = np.linspace(0, len(values) - 1, min(len(values), _MOST_ROWS)).round().astype(int)
-        ends, widths = episodes[kept].astype(np.float64), widths[kept].astype(np.float64)
-        overlaps = np.minimum.outer(ends, ends) - np.maximum.outer(ends - widths, ends - widths)
-        self._covariance = overlaps.clip(0) / np.outer(widths, widths)
-        self.unit = float(np.abs(values).max()) or 1.0  # so that no square overflows or vanishes
-        self.steps, self.values = steps[kept], values[kept] / self.unit
+        count = min(len(values), _MAX_POINTS)
+        indices = np.linspace(0, len(values) - 1, count).round().astype(int)
+        self._scale = float(np.abs(values).max()) or 1.0  # so that no square overflows or underflows
+        self._steps = steps[indices]
+        self._values = values[indices] / self._scale
 
-        stretches = min(len(kept), _STRETCHES)
-        cuts = np.arange(stretches + 1) * len(kept) // stretches
-        self.stretches = [slice(cuts[index], cuts[index + 1]) for index in range(stretches)]
-        averaging = np.array([self._weights(stretch) for stretch in self.stretches])
-        self._by_row = _episode_variances(self.values, self._covariance)
-        # Over longer times the policy wanders too, which is no more a finding than a lucky episode is.
-        by_stretch = _episode_variances(averaging @ self.values, averaging @ self._covariance @ averaging.T)
-        self._stretch_variance = _robust_mean(by_stretch)
+        sizes = np.minimum(episodes, np.maximum(WINDOW_EPISODES, np.diff(episodes, prepend=0)))
+        ends, sizes = episodes[indices].astype(np.float64), sizes[indices].astype(np.float64)
+        overlaps = np.minimum.outer(ends, ends) - np.maximum.outer(ends - sizes, ends - sizes)
+        self._covariance = overlaps.clip(0) / np.outer(sizes, sizes)
+        self._point_variances = _episode_variances(self._values, self._covariance)
 
-    def spans(self, share: float) -> list[slice]:
-        """Every span of consecutive rows that has this share of them."""
-        length = max(1, round(share * len(self.values)))
-        return [slice(first, first + length) for first in range(len(self.values) - length + 1)]
+        segment_count = min(count, _MAX_SEGMENTS)
+        bounds = np.arange(segment_count + 1) * count // segment_count
+        self.segments = [slice(bounds[index], bounds[index + 1]) for index in range(segment_count)]
+        # The policy also wanders over longer times, which is noise just as a lucky episode is.
+        averaging = np.array([self._averaging_weights(segment) for segment in self.segments])
+        segment_variances = _episode_variances(averaging @ self._values, averaging @ self._covariance @ averaging.T)
+        self._segment_variance = _robust_mean(segment_variances)
+
+    def sliding_spans(self, fraction: float) -> list[slice]:
+        """Every span of consecutive points that has this fraction of them."""
+        length = max(1, round(fraction * len(self._values)))
+        return [slice(start, start + length) for start in range(len(self._values) - length + 1)]
 
     def mean(self, span: slice) -> float:
-        return float(self.values[span].mean()) * self.unit
+        return float(self._values[span].mean()) * self._scale
 
-    def clearest(self, pairs: list[tuple[slice, slice]], threshold: float) -> Change:
-        """The first change that passes the noise, or else that of the first pair, which has the shortest spans.
+    def first_significant_change(self, span_pairs: list[tuple[slice, slice]], z_threshold: float) -> Change:
+        """The first significant change between an (earlier, later) pair of spans, or else that of the first pair.
 
-        Long spans can blur a turn, so their change counts only if the short ones bear it out.
+        The first pair has the shortest spans. Long ones can blur a reversal, so they count only if it agrees.
         """
-        sharpest, *others = (self._change(earlier, later, threshold) for earlier, later in pairs)
-        for change in (sharpest, *others):
+        changes = [self._change(earlier, later, z_threshold) for earlier, later in span_pairs]
+        shortest = changes[0]
+        for change in changes:
             if change.is_rise or change.is_fall:
-                goes_the_same_way = (sharpest.after > sharpest.before) == change.is_rise
-                share_that_lasts = (sharpest.after - change.before) / (change.after - change.before)
-                if goes_the_same_way and share_that_lasts > 0.5:
+                has_same_sign = (shortest.after > shortest.before) == change.is_rise
+                lasting_fraction = (shortest.after - change.before) / (change.after - change.before)
+                if has_same_sign and lasting_fraction > 0.5:
                     return change
-        return sharpest
+        return shortest
 
-    def _change(self, earlier: slice, later: slice, threshold: float) -> Change:
-        contrast = self._deviation(later) * self._weights(later) - self._deviation(earlier) * self._weights(earlier)
+    def _change(self, earlier: slice, later: slice, z_threshold: float) -> Change:
+        earlier_weights = self._episode_std(earlier) * self._averaging_weights(earlier)
+        later_weights = self._episode_std(later) * self._averaging_weights(later)
+        contrast = later_weights - earlier_weights
         standard_error = np.sqrt(max(0.0, contrast @ self._covariance @ contrast))
-        quantile = threshold * (1 + (threshold**2 + 1) / (4 * len(self._by_row)))  # Student's, to first order
+
+        degrees_of_freedom = len(self._point_variances)
+        t_quantile = z_threshold * (1 + (z_threshold**2 + 1) / (4 * degrees_of_freedom))  # to first order
         return Change(
             before=self.mean(earlier),
             after=self.mean(later),
-            noise=float(quantile * standard_error) * self.unit,
-            steps_before=float(np.median(self.steps[earlier])),
+            noise=float(t_quantile * standard_error) * self._scale,
+            step_before=float(np.median(self._steps[earlier])),
         )
 
-    def _weights(self, span: slice) -> np.ndarray:
-        weights = np.zeros(len(self.values))
+    def _averaging_weights(self, span: slice) -> np.ndarray:
+        weights = np.zeros(len(self._values))
         weights[span] = 1 / (span.stop - span.start)
         return weights
 
-    def _deviation(self, span: slice) -> float:
-        """Of an episode there. With sparse rewards, one lucky episode is all the noise that a curve has."""
-        nearby = self._by_row[max(0, span.start - 2) : span.stop + 2]
-        return float(np.sqrt(max(nearby.mean(), self._by_row.mean(), self._stretch_variance)))
+    def _episode_std(self, span: slice) -> float:
+        """The standard deviation of an episode's return near `span`, and no less than over the whole curve.
+
+        With sparse rewards, one lucky episode elsewhere may be all the noise that a curve shows.
+        """
+        local_variance = self._point_variances[max(0, span.start - 2) : span.stop + 2].mean()
+        return float(np.sqrt(max(local_variance, self._point_variances.mean(), self._segment_variance)))
 
 
 def _episode_variances(values: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-    """An estimate from each second difference: its square, over its variance for episodes of unit variance."""
+    """Estimate an episode's variance from each second difference: its square, over its variance under `covariance`."""
     unit_variances = np.diff(np.diff(covariance, 2, axis=0), 2, axis=1).diagonal()
     return np.diff(values, 2) ** 2 / unit_variances.clip(1e-300)
 
 
 def _robust_mean(squares: np.ndarray) -> float:
-    """Of squared noise, judged without the largest quarter, since any sudden rise or fall is among those."""
-    smaller = np.sort(squares)[: max(1, len(squares) * 3 // 4)]
-    return float(min(squares.mean(), smaller.mean() / _MEAN_OF_SMALLER_SQUARES))
+    """The mean of squared Gaussian noise, estimated without the largest quarter, where any sudden jump lies."""
+    trimmed = np.sort(squares)[: max(1, len(squares) * 3 // 4)]
+    return float(min(squares.mean(), trimmed.mean() / _TRIMMED_CHI_SQUARE_MEAN))
