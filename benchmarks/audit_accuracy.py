@@ -1,4 +1,4 @@
-"""The audit's confusion table, over causes planted in the distributions of real models."""
+"""The audit's confusion matrix, over known causes of mismatch planted in the logits of real language models."""
 
 import argparse
 from collections import Counter
@@ -15,10 +15,10 @@ VERDICTS = (*CAUSES, "unknown")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=50, help="for each cause and model")
-    parser.add_argument("--sequences", type=int, default=48, help="in each case")
+    parser.add_argument("--cases", type=int, default=50, help="test cases for each cause and model")
+    parser.add_argument("--sequences", type=int, default=48, help="sequences in each test case")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--models", nargs="+", default=MODELS, help="Hugging Face names")
+    parser.add_argument("--models", nargs="+", default=MODELS, help="Hugging Face model names")
     arguments = parser.parse_args()
 
     rng = np.random.default_rng(arguments.seed)
@@ -29,21 +29,25 @@ if __name__ == "__main__":
         for cause in CAUSES:
             for _ in range(arguments.cases):
                 case = plant(cause, bank, rng, arguments.sequences)
-                found = offbeat.audit(case.logp_train, case.logp_sampler).cause
-                confusion[cause, found] += 1
-                if found != cause:
-                    mistakes[model, cause, case.how, found] += 1
+                verdict = offbeat.audit(case.logp_train, case.logp_sampler).cause
+                confusion[cause, verdict] += 1
+                if verdict != cause:
+                    mistakes[model, cause, case.description, verdict] += 1
 
-    each = arguments.cases * len(arguments.models)
+    cases_per_cause = arguments.cases * len(arguments.models)
     print_table(
         ["Planted", *VERDICTS, "Recall"],
         (
-            [cause, *(confusion[cause, found] or "" for found in VERDICTS), f"{confusion[cause, cause] / each:.1%}"]
+            [
+                cause,
+                *(confusion[cause, verdict] or "" for verdict in VERDICTS),
+                f"{confusion[cause, cause] / cases_per_cause:.1%}",
+            ]
             for cause in CAUSES
         ),
     )
-    accused = sum(confusion[honest, bug] for honest in CAUSES[:2] for bug in CAUSES[2:])
-    print(f"\n{accused} of {2 * each} honest samplers accused.")
+    false_positives = sum(confusion[benign, bug] for benign in CAUSES[:2] for bug in CAUSES[2:])
+    print(f"\n{false_positives} of {2 * cases_per_cause} bug-free samplers were diagnosed with a bug.")
     print_table(
-        ["Model", "Planted", "How", "Found", "Cases"], ([*mistake, count] for mistake, count in mistakes.items())
+        ["Model", "Planted", "Variant", "Verdict", "Cases"], ([*mistake, count] for mistake, count in mistakes.items())
     )

@@ -9,11 +9,12 @@ from pathlib import Path
 from harness import measure, offbeat, print_machine, print_table
 
 PARSE = "import sys, orjson\nfor line in open(sys.argv[1], 'rb'): orjson.loads(line)\nprint(0)"
+# (tokens in all, sequence length)
 CASES = ((1_000_000, 1000), (10_000_000, 1000), (10_000_000, 40))
 
 
 def write_dump(path: str, tokens: int, length: int) -> None:
-    """An honest sampler with a little noise, which is the slowest case since every test has to run."""
+    """A bug-free sampler with a little noise, which is the slowest case since every test has to run."""
     import numpy as np
     import orjson
 
@@ -27,24 +28,29 @@ def write_dump(path: str, tokens: int, length: int) -> None:
             file.write(orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE))
 
 
-def rows() -> Iterator[list[str]]:
+def benchmark_rows() -> Iterator[list[str]]:
     for tokens, length in CASES:
         with tempfile.NamedTemporaryFile(suffix=".jsonl") as file:
             write_dump(file.name, tokens, length)
-            turns = [(measure([sys.executable, "-c", PARSE, file.name]), offbeat("audit", file.name)) for _ in range(3)]
-        assert all(audit.output["tokens"] == tokens and audit.output["cause"] == "drift" for _, audit in turns)
-        parsing, auditing = (statistics.median(run.seconds for run in runs) for runs in zip(*turns, strict=True))
-        peak = max(audit.peak_megabytes for _, audit in turns)
+            parses, audits = [], []
+            for _ in range(3):  # interleaved, so that both see the same load on the machine
+                parses.append(measure([sys.executable, "-c", PARSE, file.name]))
+                audits.append(offbeat("audit", file.name))
+        assert all(audit.output["tokens"] == tokens and audit.output["cause"] == "drift" for audit in audits)
+
+        parse_seconds = statistics.median(parse.seconds for parse in parses)
+        audit_seconds = statistics.median(audit.seconds for audit in audits)
+        peak_megabytes = max(audit.peak_megabytes for audit in audits)
         yield [
             f"{tokens:,}",
             str(length),
-            f"{parsing:.2f}",
-            f"{auditing:.2f}",
-            f"{auditing / parsing:.1f}x",
-            f"{peak:.0f}",
+            f"{parse_seconds:.2f}",
+            f"{audit_seconds:.2f}",
+            f"{audit_seconds / parse_seconds:.1f}x",
+            f"{peak_megabytes:.0f}",
         ]
 
 
 if __name__ == "__main__":
     print_machine()
-    print_table(["Tokens", "A sequence", "Parsing, s", "Audit, s", "Ratio", "Peak MB"], rows())
+    print_table(["Tokens", "Sequence length", "Parsing, s", "Audit, s", "Ratio", "Peak MB"], benchmark_rows())

@@ -1,4 +1,4 @@
-"""Someone else's trainer, in miniature: it learns to count, from a sampler that runs on rounded weights.
+"""A tiny trainer with a sampler mismatch: a bigram model learns to count, but samples from rounded logits.
 
 python examples/trainer.py dump.jsonl
 python examples/trainer.py dump.jsonl --correction token_tis
@@ -16,17 +16,19 @@ from offbeat.mismatch import MODES, importance_weights
 VOCABULARY, LENGTH, BATCH = 16, 24, 64
 
 
-def sample(table: Tensor) -> tuple[Tensor, Tensor]:
-    """Row i of the table has the logits of what follows token i."""
-    log_probs, tokens = table.round().log_softmax(dim=1), [torch.randint(VOCABULARY, (BATCH,))]
+def sample(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Draw a batch of token ids, with the sampler's log-probabilities. `logits[i]` is for the token after token i."""
+    log_probs = logits.round().log_softmax(dim=1)  # rounding stands in for quantisation
+    tokens = [torch.randint(VOCABULARY, (BATCH,))]
     for _ in range(LENGTH):
         tokens.append(torch.multinomial(log_probs[tokens[-1]].exp(), 1)[:, 0])
     ids = torch.stack(tokens, dim=1)
     return ids, log_probs[ids[:, :-1], ids[:, 1:]]
 
 
-def loss_of(logp: Tensor, logp_sampler: Tensor, advantages: Tensor, mask: Tensor, correction: str) -> Tensor:
-    logp_train = logp.detach()  # with several updates to a batch, keep the first one's
+def policy_loss(logp: Tensor, logp_sampler: Tensor, advantages: Tensor, mask: Tensor, correction: str) -> Tensor:
+    """PPO's clipped surrogate loss, times an importance weight for the mismatch."""
+    logp_train = logp.detach()  # with several updates on a batch, keep the values from before the first
     weights = importance_weights(logp_train, logp_sampler, correction, C=2.0, mask=mask)
     ratio = (logp - logp_train).exp()
     surrogate = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
@@ -38,18 +40,22 @@ if __name__ == "__main__":
     parser.add_argument("dump", type=Path)
     parser.add_argument("--correction", default="none", choices=MODES)
     arguments = parser.parse_args()
+
     torch.manual_seed(0)
-    table = torch.randn(VOCABULARY, VOCABULARY, requires_grad=True)
-    optimiser = torch.optim.Adam([table], lr=0.05)
+    logits = torch.randn(VOCABULARY, VOCABULARY, requires_grad=True)
+    optimiser = torch.optim.Adam([logits], lr=0.05)
     with arguments.dump.open("w") as dump:
         for step in range(100):
-            ids, logp_sampler = sample(table.detach())
-            logp, mask = table.log_softmax(dim=1)[ids[:, :-1], ids[:, 1:]], torch.ones(BATCH, LENGTH)
+            ids, logp_sampler = sample(logits.detach())
+            logp = logits.log_softmax(dim=1)[ids[:, :-1], ids[:, 1:]]
+            mask = torch.ones(BATCH, LENGTH)
             rewards = (ids[:, 1:] == (ids[:, :-1] + 1) % VOCABULARY).float().mean(dim=1, keepdim=True)
+
             optimiser.zero_grad()
-            loss_of(logp, logp_sampler, rewards - rewards.mean(), mask, arguments.correction).backward()
+            policy_loss(logp, logp_sampler, rewards - rewards.mean(), mask, arguments.correction).backward()
             optimiser.step()
-            if step % 10 == 0:  # under verl's names
+
+            if step % 10 == 0:  # dump both sides, under verl's names
                 batch = {"old_log_probs": logp, "rollout_log_probs": logp_sampler, "response_mask": mask}
-                print(json.dumps({name: own.tolist() for name, own in batch.items()} | {"step": step}), file=dump)
+                print(json.dumps({name: tensor.tolist() for name, tensor in batch.items()} | {"step": step}), file=dump)
     print(f"The last batch's reward is {rewards.mean():.2f}.")

@@ -31,19 +31,19 @@ TOKENS = [
 COLUMNS = {name: [row[name] for row in ROWS] for name in ROWS[0]}
 
 
-def numbers(result):
-    return replace(result, source="", worst=[replace(own, where="") for own in result.worst])
+def without_locations(result):
+    return replace(result, source="", worst=[replace(sequence, where="") for sequence in result.worst])
 
 
-EXPECTED = numbers(offbeat.audit(COLUMNS))
+EXPECTED = without_locations(offbeat.audit(COLUMNS))
 
 
-def jsonl(rows):
+def to_jsonl(rows):
     return "".join(json.dumps(row) + "\n" for row in rows)
 
 
-def table(rows, separator=",", mark="."):
-    lines = [rows[0].keys(), *([str(cell).replace(".", mark) for cell in row.values()] for row in rows)]
+def to_csv(rows, separator=",", decimal_mark="."):
+    lines = [rows[0].keys(), *([str(cell).replace(".", decimal_mark) for cell in row.values()] for row in rows)]
     return "".join(separator.join(line) + "\n" for line in lines)
 
 
@@ -51,41 +51,41 @@ def without(rows, *names):
     return [{name: cell for name, cell in row.items() if name not in names} for row in rows]
 
 
-def padded(filler=np.nan):
-    arrays = {name: np.full((12, 70), filler) for name in ("logp_train", "logp_sampler")}
+def padded(pad_value=np.nan):
+    arrays = {name: np.full((12, 70), pad_value) for name in ("logp_train", "logp_sampler")}
     mask = np.arange(70) >= 70 - np.array([[len(row)] for row in CASE.logp_train])  # on the left
     for name, array in arrays.items():
         array[mask] = np.concatenate(COLUMNS[name])
     return arrays | {"mask": mask, "step": np.array(COLUMNS["step"])}
 
 
-def audit_of(content, name="dump"):
+def audit_file(content, name="dump"):
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
     return offbeat.audit(name)
 
 
 TEXTS = {
-    "lines": jsonl(ROWS),
-    "a line a token": jsonl(TOKENS),
-    "a line a batch": jsonl(
+    "lines": to_jsonl(ROWS),
+    "a line a token": to_jsonl(TOKENS),
+    "a line a batch": to_jsonl(
         {name: cells[i : i + 4] for name, cells in COLUMNS.items()} | {"step": i // 4} for i in (0, 4, 8)
     ),
-    "a comment above": "// saved today\n# by rank 0\n" + jsonl(ROWS),
-    "commas after lines": jsonl(ROWS).replace("\n", ",\n"),
+    "a comment above": "// saved today\n# by rank 0\n" + to_jsonl(ROWS),
+    "commas after lines": to_jsonl(ROWS).replace("\n", ",\n"),
     "list": json.dumps(ROWS, indent=1),
     "wrapped list": json.dumps({"model": "m", "samples": ROWS}),
     "columns": json.dumps(COLUMNS),
     "columns as pandas saves them": json.dumps({name: dict(enumerate(cells)) for name, cells in COLUMNS.items()}),
     "columns of tokens": json.dumps({name: [row[name] for row in TOKENS] for name in TOKENS[0]}),
-    "csv": table(TOKENS),
-    "tsv": table(TOKENS, "\t"),
-    "decimal commas": table(TOKENS, ";", ","),
-    "title": "Exported dump;;;;\n;;;;\n" + table(TOKENS, ";", ","),
-    "by position": table(sorted(TOKENS, key=lambda row: row["position"])),
-    "no sequence column": table(without(TOKENS, "sequence")),
-    "no position column": table(without(TOKENS, "position")),
+    "csv": to_csv(TOKENS),
+    "tsv": to_csv(TOKENS, "\t"),
+    "decimal commas": to_csv(TOKENS, ";", ","),
+    "title": "Exported dump;;;;\n;;;;\n" + to_csv(TOKENS, ";", ","),
+    "by position": to_csv(sorted(TOKENS, key=lambda row: row["position"])),
+    "no sequence column": to_csv(without(TOKENS, "sequence")),
+    "no position column": to_csv(without(TOKENS, "position")),
 }
-SAVINGS = {
+ENCODINGS = {
     "plain": str.encode,
     "bom and crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
@@ -98,17 +98,17 @@ SAVINGS = {
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("saving", SAVINGS)
+@pytest.mark.parametrize("encoding", ENCODINGS)
 @pytest.mark.parametrize("layout", TEXTS)
-def test_text_files(layout, saving):
-    assert numbers(audit_of(SAVINGS[saving](TEXTS[layout]))) == EXPECTED
+def test_text_files(layout, encoding):
+    assert without_locations(audit_file(ENCODINGS[encoding](TEXTS[layout]))) == EXPECTED
     assert EXPECTED.cause == "temperature"
 
 
 def test_lists_in_the_cells_of_a_csv():
     with Path("dump.csv").open("w", newline="") as file:
         csv.writer(file).writerows([ROWS[0].keys(), *(row.values() for row in ROWS)])
-    assert numbers(offbeat.audit("dump.csv")) == EXPECTED
+    assert without_locations(offbeat.audit("dump.csv")) == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -122,8 +122,8 @@ def test_lists_in_the_cells_of_a_csv():
 def test_binary_files(save):
     with Path("dump").open("wb") as file:
         save(file)
-    assert numbers(offbeat.audit("dump")) == EXPECTED
-    assert numbers(audit_of(gzip.compress(Path("dump").read_bytes()))) == EXPECTED
+    assert without_locations(offbeat.audit("dump")) == EXPECTED
+    assert without_locations(audit_file(gzip.compress(Path("dump").read_bytes()))) == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -136,25 +136,26 @@ def test_binary_files(save):
         ("trainer_logprobs", "inference_logprobs", "loss_mask"),
     ],
 )
-def test_other_trainers_names(names):
-    columns = [array.tolist() for array in padded(filler=1.0).values()]
+def test_the_field_names_of_other_trainers(names):
+    columns = [array.tolist() for array in padded(pad_value=1.0).values()]
     rows = (dict(zip((*names, "step"), cells, strict=True)) for cells in zip(*columns, strict=True))
-    assert numbers(audit_of(jsonl(rows))) == EXPECTED
+    assert without_locations(audit_file(to_jsonl(rows))) == EXPECTED
 
 
-@pytest.mark.parametrize("filler", [0.0, 1.0, -100.0, np.nan])
+@pytest.mark.parametrize("pad_value", [0.0, 1.0, -100.0, np.nan])
 @pytest.mark.parametrize("edge", ["left", "right"])
-def test_shared_padding_without_a_mask_is_left_out(filler, edge):
-    arrays = padded(filler)
-    shifts = arrays.pop("mask").sum(axis=1) if edge == "right" else 0 * arrays.pop("mask")[:, 0]
+def test_shared_padding_without_a_mask_is_left_out(pad_value, edge):
+    arrays = padded(pad_value)
+    lengths = arrays.pop("mask").sum(axis=1)
+    shifts = lengths if edge == "right" else np.zeros_like(lengths)
     for name in ("logp_train", "logp_sampler"):
         arrays[name] = [np.roll(row, shift) for row, shift in zip(arrays[name], shifts, strict=True)]
     with pytest.warns(UserWarning, match=f"{12 * 70 - len(TOKENS)} entries are left out"):
-        assert numbers(offbeat.audit(arrays)) == EXPECTED
+        assert without_locations(offbeat.audit(arrays)) == EXPECTED
 
 
 @pytest.mark.filterwarnings("error")
-def test_tokens_that_both_sides_are_sure_of_are_not_padding():
+def test_tokens_of_probability_1_are_not_padding():
     rng = np.random.default_rng(0)
     train = -rng.exponential(1, (40, 50))
     sampler = train * rng.uniform(0.99, 1.01, train.shape)
@@ -168,58 +169,58 @@ def test_tokens_that_both_sides_are_sure_of_are_not_padding():
     assert offbeat.audit(arrays | {"mask": np.ones((12, 70))}).tokens == 12 * 70
 
 
-def with_the_samplers_sixth(value):
-    return changed(ROWS, 0, logp_sampler=[*ROWS[0]["logp_sampler"][:5], value, *ROWS[0]["logp_sampler"][6:]])
+def with_one_sampler_value(value):
+    return with_cells(ROWS, 0, logp_sampler=[*ROWS[0]["logp_sampler"][:5], value, *ROWS[0]["logp_sampler"][6:]])
 
 
 @pytest.mark.parametrize(
     "content",
     [
-        lambda: jsonl(with_the_samplers_sixth(None)),
-        lambda: jsonl(with_the_samplers_sixth(np.nan)),
-        lambda: jsonl(with_the_samplers_sixth(-np.inf)),
-        lambda: json.dumps(with_the_samplers_sixth("NaN")),
-        lambda: jsonl(changed(TOKENS, 5, logp_sampler=None)),
-        lambda: table(changed(TOKENS, 5, logp_sampler="")),
-        lambda: table(changed(TOKENS, 5, logp_sampler="NA"), ";", ","),
-        lambda: table(changed(TOKENS, 5, logp_sampler="nan"), "\t"),
-        lambda: table(changed(TOKENS, 5, logp_sampler="", logp_train="")),
+        lambda: to_jsonl(with_one_sampler_value(None)),
+        lambda: to_jsonl(with_one_sampler_value(np.nan)),
+        lambda: to_jsonl(with_one_sampler_value(-np.inf)),
+        lambda: json.dumps(with_one_sampler_value("NaN")),
+        lambda: to_jsonl(with_cells(TOKENS, 5, logp_sampler=None)),
+        lambda: to_csv(with_cells(TOKENS, 5, logp_sampler="")),
+        lambda: to_csv(with_cells(TOKENS, 5, logp_sampler="NA"), ";", ","),
+        lambda: to_csv(with_cells(TOKENS, 5, logp_sampler="nan"), "\t"),
+        lambda: to_csv(with_cells(TOKENS, 5, logp_sampler="", logp_train="")),
     ],
 )
 def test_a_missing_value_however_it_is_spelled(content):
-    result = audit_of(content())
+    result = audit_file(content())
     assert (result.cause, result.tokens, result.missing_tokens) == ("temperature", len(TOKENS), 1)
 
 
 @pytest.mark.parametrize("field", ["mask", "sequence"])
 def test_a_field_that_only_late_tokens_have_is_not_dropped(field):
-    early = jsonl([{"logp_train": -1.0, "logp_sampler": -1.1, "note": "x" * 1000}]) * 10_000
+    early = to_jsonl([{"logp_train": -1.0, "logp_sampler": -1.1, "note": "x" * 1000}]) * 10_000
     with pytest.raises(offbeat.InputError, match=f"line 1: .*{field}"):
-        audit_of(early + jsonl([{"logp_train": -1.0, "logp_sampler": 0.0, field: 0}]))
+        audit_file(early + to_jsonl([{"logp_train": -1.0, "logp_sampler": 0.0, field: 0}]))
 
 
 def test_masks_apply_together():
     row = {"logp_train": [-1, -2, -3], "logp_sampler": [-1, 0, 1], "completion_mask": [1, 1, 0], "tool_mask": [1, 0, 1]}
-    assert audit_of(jsonl([row, row])).tokens == 2
+    assert audit_file(to_jsonl([row, row])).tokens == 2
 
 
 def test_a_folder_with_steps_in_its_names():
     for step in range(3):
         Path(f"exports/step_{step}").mkdir(parents=True)
-        Path(f"exports/step_{step}/rank_0.jsonl").write_text(jsonl(without(ROWS[4 * step : 4 * step + 4], "step")))
+        Path(f"exports/step_{step}/rank_0.jsonl").write_text(to_jsonl(without(ROWS[4 * step : 4 * step + 4], "step")))
     Path("exports/config.json").write_text('{"model": "m"}')
     with pytest.warns(UserWarning, match="Skipped 1 of"):
-        assert numbers(offbeat.audit("exports")) == EXPECTED
+        assert without_locations(offbeat.audit("exports")) == EXPECTED
 
 
 def test_a_folder_as_it_comes_out_of_an_archive():
     files = {
-        "a.jsonl": jsonl(ROWS[:6]).encode(),
-        "a.jsonl.gz": gzip.compress(jsonl(ROWS[:6]).encode()),
-        "b/rank_1.txt": jsonl(ROWS[6:]).encode(),
+        "a.jsonl": to_jsonl(ROWS[:6]).encode(),
+        "a.jsonl.gz": gzip.compress(to_jsonl(ROWS[:6]).encode()),
+        "b/rank_1.txt": to_jsonl(ROWS[6:]).encode(),
         "b/rank_2.jsonl": b"",
         "._a.jsonl": b"\x00\x05\x16\x07",
-        ".cache/old/a.jsonl": jsonl(ROWS[:1]).encode(),
+        ".cache/old/a.jsonl": to_jsonl(ROWS[:1]).encode(),
         "rank_3.pt": pickle.dumps(ROWS),
         "tokenizer.json": b'{"model": {"vocab": {"a": 0, "A": 1}, "merges": [["a", "b"]]}, "added_tokens": []}',
     }
@@ -228,7 +229,7 @@ def test_a_folder_as_it_comes_out_of_an_archive():
         Path("dumps", name).write_bytes(content)
     Path("dumps/linked").symlink_to("b")
     with pytest.warns(UserWarning) as notices:
-        assert numbers(offbeat.audit("dumps")) == EXPECTED
+        assert without_locations(offbeat.audit("dumps")) == EXPECTED
     copies, skipped = (str(notice.message) for notice in notices)
     assert "a.jsonl.gz" in copies
     assert skipped.endswith(": 'linked', 'rank_3.pt', 'tokenizer.json'.")
@@ -237,39 +238,41 @@ def test_a_folder_as_it_comes_out_of_an_archive():
 def test_a_line_for_each_batch_of_token_columns():
     batches = ([row for row in TOKENS if row["step"] == step] for step in range(3))
     lines = ({name: [row[name] for row in rows] for name in rows[0]} | {"step": rows[0]["step"]} for rows in batches)
-    assert numbers(audit_of(jsonl(lines))) == EXPECTED
+    assert without_locations(audit_file(to_jsonl(lines))) == EXPECTED
 
 
 @pytest.mark.parametrize("absent", ["sequence", "position", None])
 def test_token_columns_in_memory(absent):
     columns = {name: np.array([row[name] for row in TOKENS]) for name in TOKENS[0] if name != absent}
-    assert numbers(offbeat.audit(columns)) == EXPECTED
+    assert without_locations(offbeat.audit(columns)) == EXPECTED
 
 
 def test_token_ids_and_positions_beside_a_sequence_do_not_split_it():
     rng = np.random.default_rng(0)
     lengths = [len(row["logp_train"]) for row in ROWS]
     lists = ({"sequence": rng.integers(9, size=size).tolist(), "position": list(range(size))} for size in lengths)
-    assert numbers(audit_of(jsonl(row | more for row, more in zip(ROWS, lists, strict=True)))) == EXPECTED
+    assert (
+        without_locations(audit_file(to_jsonl(row | extra for row, extra in zip(ROWS, lists, strict=True)))) == EXPECTED
+    )
 
 
 @pytest.mark.parametrize("array", [np.asarray, torch.tensor, lambda x: torch.tensor(x).bfloat16(), jnp.asarray])
 def test_arrays(array):
     arrays = {name: array(value) for name, value in padded().items()}
-    by_name, by_place = offbeat.audit(**arrays), offbeat.audit(*list(arrays.values())[:3], step=arrays["step"])
-    assert by_name == by_place
+    by_name, by_position = offbeat.audit(**arrays), offbeat.audit(*list(arrays.values())[:3], step=arrays["step"])
+    assert by_name == by_position
     assert (by_name.cause, by_name.tokens, len(by_name.by_step)) == ("temperature", len(TOKENS), 3)
 
 
 @pytest.mark.parametrize(
-    ("content", "line"), [(jsonl(ROWS) + jsonl(ROWS)[:99], 13), (table(TOKENS) + "3,0,0,-1.", len(TOKENS) + 2)]
+    ("content", "line"), [(to_jsonl(ROWS) + to_jsonl(ROWS)[:99], 13), (to_csv(TOKENS) + "3,0,0,-1.", len(TOKENS) + 2)]
 )
 def test_a_cut_off_last_line_is_skipped_with_a_warning(content, line):
     with pytest.warns(UserWarning, match=f"line {line}: the last line is cut off"):
-        assert numbers(audit_of(content)) == EXPECTED
+        assert without_locations(audit_file(content)) == EXPECTED
 
 
-def changed(rows, index, **cells):
+def with_cells(rows, index, **cells):
     return [row | cells if number == index else row for number, row in enumerate(rows)]
 
 
@@ -279,21 +282,27 @@ def changed(rows, index, **cells):
         ("", "dump is empty"),
         ("\n \n", "dump is empty"),
         ("logp_train,logp_sampler\n", "dump is empty"),
-        ("\n" + jsonl(changed(ROWS, 2, logp_sampler=[-1])), "line 4: unequal lengths"),
-        (jsonl(changed(ROWS, 2, mask=[1])), "line 3: unequal lengths"),
-        (jsonl(ROWS[:5] + without(ROWS[5:], "logp_train")), "line 6: the field 'logp_train' is missing"),
-        (jsonl(without(ROWS, "logp_sampler")), "line 1: the field for the sampler's log-probabilities is missing"),
-        (jsonl(row | {"logp_train": np.exp(row["logp_train"]).tolist()} for row in ROWS), "like probabilities"),
-        (jsonl(row | {"logp_train": np.negative(row["logp_train"]).tolist()} for row in ROWS), "line 1: the trainer's"),
-        (jsonl(changed(ROWS, 4, logp_sampler=np.exp(ROWS[4]["logp_sampler"]).tolist())), "line 5: the sampler's val"),
-        (table(changed(TOKENS, 5, step="")), "line 7: its step is empty"),
-        (table(changed(TOKENS, 5, sequence="")), "line 7: its sequence is empty"),
-        (jsonl(changed(ROWS, 1, logp_train=["high"])), "line 2: logp_train holds 'high', which is not a number"),
-        (jsonl(ROWS[:3]) + "{oops\n" + jsonl(ROWS[3:]), "line 4: not valid JSON"),
-        (jsonl([{"logp_train": [-1], "logp_sampler": [-1], "mask": [0]}]), "every sequence is empty or masked"),
-        (table(changed(TOKENS, 5, logp_train="")), "line 7: logp_train is empty"),
-        (table(changed(TOKENS, 5, position=4)), "line 7: its sequence already has a position 4"),
-        (table(changed(TOKENS, 5, logp_sampler="-0,5")), "line 7: 6 cells, but the header names 5"),
+        ("\n" + to_jsonl(with_cells(ROWS, 2, logp_sampler=[-1])), "line 4: unequal lengths"),
+        (to_jsonl(with_cells(ROWS, 2, mask=[1])), "line 3: unequal lengths"),
+        (to_jsonl(ROWS[:5] + without(ROWS[5:], "logp_train")), "line 6: the field 'logp_train' is missing"),
+        (to_jsonl(without(ROWS, "logp_sampler")), "line 1: the field for the sampler's log-probabilities is missing"),
+        (to_jsonl(row | {"logp_train": np.exp(row["logp_train"]).tolist()} for row in ROWS), "like probabilities"),
+        (
+            to_jsonl(row | {"logp_train": np.negative(row["logp_train"]).tolist()} for row in ROWS),
+            "line 1: the trainer's",
+        ),
+        (
+            to_jsonl(with_cells(ROWS, 4, logp_sampler=np.exp(ROWS[4]["logp_sampler"]).tolist())),
+            "line 5: the sampler's val",
+        ),
+        (to_csv(with_cells(TOKENS, 5, step="")), "line 7: its step is empty"),
+        (to_csv(with_cells(TOKENS, 5, sequence="")), "line 7: its sequence is empty"),
+        (to_jsonl(with_cells(ROWS, 1, logp_train=["high"])), "line 2: logp_train holds 'high', which is not a number"),
+        (to_jsonl(ROWS[:3]) + "{oops\n" + to_jsonl(ROWS[3:]), "line 4: not valid JSON"),
+        (to_jsonl([{"logp_train": [-1], "logp_sampler": [-1], "mask": [0]}]), "every sequence is empty or masked"),
+        (to_csv(with_cells(TOKENS, 5, logp_train="")), "line 7: logp_train is empty"),
+        (to_csv(with_cells(TOKENS, 5, position=4)), "line 7: its sequence already has a position 4"),
+        (to_csv(with_cells(TOKENS, 5, logp_sampler="-0,5")), "line 7: 6 cells, but the header names 5"),
         (pickle.dumps(ROWS), "is a pickle"),
         (b"PAR1 and nothing", "damaged Parquet"),
         (b"PK\x03\x04 and nothing", "Cannot read dump"),
@@ -307,7 +316,7 @@ def test_bad_files_name_the_line_and_the_cause(cli, content, message):
     assert message in result.err
 
 
-def test_pickles_inside_other_files_stay_shut(cli):
+def test_pickles_inside_other_files_are_never_loaded(cli):
     torch.save(ROWS, "dump.pt")
     np.savez("dump.npz", logp_train=np.array(CASE.logp_train, object), logp_sampler=np.zeros((12, 3)))
     assert "is a pickle" in cli("audit", "dump.pt").err

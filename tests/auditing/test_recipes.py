@@ -34,13 +34,13 @@ def sampler_at(temperature):
     @torch.no_grad()
     def rollout(prompts, trainer):
         ids = prompt_ids = torch.tensor(trainer.processing_class(prompts)["input_ids"])
-        drawn = []
+        token_logprobs = []
         for _ in range({TOKENS}):
             policy = torch.distributions.Categorical(logits=trainer.model(ids).logits[:, -1] / temperature)
             tokens = policy.sample()
-            drawn.append(policy.log_prob(tokens))
+            token_logprobs.append(policy.log_prob(tokens))
             ids = torch.cat([ids, tokens[:, None]], dim=1)
-        logprobs, completions = torch.stack(drawn, dim=1).tolist(), ids[:, -{TOKENS}:].tolist()
+        logprobs, completions = torch.stack(token_logprobs, dim=1).tolist(), ids[:, -{TOKENS}:].tolist()
         logprobs[0][3] = None
         del logprobs[1][-2:], completions[1][-2:]
         return dict(prompt_ids=prompt_ids.tolist(), completion_ids=completions, logprobs=logprobs)
@@ -61,7 +61,8 @@ def train(name, rollout_func=None, **settings):
         trainer.train()
     shutil.move("logprobs", name)
     Path("logprobs").mkdir()
-    Path(name + ".json").write_text(json.dumps([trainer.state.global_step, [str(one.message) for one in caught]]))
+    messages = [str(warning.message) for warning in caught]
+    Path(name + ".json").write_text(json.dumps([trainer.state.global_step, messages]))
 
 
 save_model(Path("tiny"), "llama")
@@ -80,8 +81,8 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trl")
     (folder / "train.py").write_text(recipe + TRAINING)
     with sealed([sys.executable, "train.py"]) as (command, env):
-        done = subprocess.run(command, cwd=folder, env=env | OFFLINE, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
+        process = subprocess.run(command, cwd=folder, env=env | OFFLINE, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr[-3000:]
     return folder
 
 
@@ -92,10 +93,10 @@ def test_the_trl_recipe(folder):
     assert not list(Path(folder, "defaults").iterdir())
 
     # The weights move at each step, so only the values from before the update match, and each is recorded once.
-    for name, lost in (("on_policy", STEPS), ("reused", 1)):
+    for name, missing in (("on_policy", STEPS), ("reused", 1)):
         result = offbeat.audit(folder / name)
-        assert (result.cause, result.sequences, result.missing_tokens) == ("match", STEPS * BATCH, lost)
-        assert result.tokens == STEPS * BATCH * TOKENS - 2 * lost
+        assert (result.cause, result.sequences, result.missing_tokens) == ("match", STEPS * BATCH, missing)
+        assert result.tokens == STEPS * BATCH * TOKENS - 2 * missing
 
     result = offbeat.audit(folder / "tempered")
     assert (result.cause, result.details["sharper"]) == ("temperature", "sampler")

@@ -1,3 +1,5 @@
+"""`offbeat.Recorder`, which saves log-probabilities from inside another library's trainer."""
+
 import json
 import pickle
 import random
@@ -12,7 +14,7 @@ from helpers import python
 import offbeat
 
 
-def recorded():
+def read_recorded_rows():
     return [json.loads(line) for file in Path("dumps").iterdir() for line in file.read_text().splitlines()]
 
 
@@ -29,18 +31,18 @@ def recorded():
 def test_any_tensor_is_saved_without_its_masked_tokens(array):
     train, sampler, mask = [[-0.5, -1.0], [np.nan, -2.0]], [[-0.25, -1.5], [1.0, -3.0]], [[1, 1], [0, 1]]
     offbeat.Recorder("dumps").add(array(train), array(sampler), array(mask), step=torch.tensor(4))
-    assert recorded() == [
+    assert read_recorded_rows() == [
         {"logp_train": [-0.5, -1], "logp_sampler": [-0.25, -1.5], "step": 4},
         {"logp_train": [-2], "logp_sampler": [-3], "step": 4},
     ]
 
 
-def test_it_subsamples_whole_sequences_and_leaves_the_generators_alone():
+def test_subsampling_keeps_whole_sequences_and_leaves_the_global_rngs_alone():
     states = random.getstate(), torch.get_rng_state().tolist(), np.random.get_state()[1].tolist()  # noqa: NPY002
     recorder, logp = offbeat.Recorder("dumps", max_sequences=5), -torch.arange(300.0).reshape(100, 3)
     for step in range(2):
         recorder.add(logp, logp - 1, step=step)
-    rows = recorded()
+    rows = read_recorded_rows()
     assert [row["step"] for row in rows] == [0] * 5 + [1] * 5
     assert len({row["logp_train"][0] for row in rows}) > 5
     assert all(
@@ -49,19 +51,22 @@ def test_it_subsamples_whole_sequences_and_leaves_the_generators_alone():
     assert states == (random.getstate(), torch.get_rng_state().tolist(), np.random.get_state()[1].tolist())  # noqa: NPY002
 
 
-def test_each_process_has_its_own_file_and_the_audit_reads_them_all():
+def test_each_process_writes_a_separate_file_and_the_audit_reads_them_all():
     recorder = offbeat.Recorder("dumps")
     recorder.add([[-1, -2]], [[-1, -2]], step=0)
     code = f"import os, pickle; r = pickle.loads({pickle.dumps(recorder)!r}); child = os.fork()"
     python(code + "; r.add([[-1]], [[-1.5]], step=1); child and os.wait()")
     assert len(list(Path("dumps").iterdir())) == 3
-    assert [(own.low, own.tokens, own.mean_gap) for own in offbeat.audit("dumps").by_step] == [(0, 2, 0), (1, 2, 0.5)]
+    assert [(bin_.low, bin_.tokens, bin_.mean_gap) for bin_ in offbeat.audit("dumps").by_step] == [
+        (0, 2, 0),
+        (1, 2, 0.5),
+    ]
 
 
 @pytest.mark.parametrize("value", [np.nan, None, -np.inf])
 def test_a_missing_value_keeps_its_place_and_is_counted(value):
     offbeat.Recorder("dumps").add([[-1, -2, -3]], [[-1.5, value, -3.5]])
-    assert recorded()[0]["logp_sampler"] == [-1.5, None, -3.5]
+    assert read_recorded_rows()[0]["logp_sampler"] == [-1.5, None, -3.5]
     result = offbeat.audit("dumps")
     assert (result.is_bug, result.missing_tokens, result.estimates["mean_gap"].value) == (False, 1, 0.5)
 
@@ -70,12 +75,12 @@ def test_a_missing_value_keeps_its_place_and_is_counted(value):
 def test_unequal_shapes_are_refused_and_write_nothing(shape):
     with pytest.raises(ValueError, match="Unequal"):
         offbeat.Recorder("dumps").add(torch.zeros(2, 4), torch.zeros(shape))
-    assert recorded() == []
+    assert read_recorded_rows() == []
 
 
 @pytest.mark.parametrize(
-    ("first", "step", "message"), [(None, 1, "logp_train is None"), ([[-1.0]], np.arange(3), "one whole number")]
+    ("logp_train", "step", "message"), [(None, 1, "logp_train is None"), ([[-1.0]], np.arange(3), "one whole number")]
 )
-def test_a_missing_side_or_a_bad_step_is_named(first, step, message):
+def test_a_missing_side_or_a_bad_step_is_named(logp_train, step, message):
     with pytest.raises(offbeat.InputError, match=message):
-        offbeat.Recorder("logprobs").add(first, [[-1.0]], step=step)
+        offbeat.Recorder("logprobs").add(logp_train, [[-1.0]], step=step)

@@ -1,3 +1,5 @@
+"""`offbeat bias`, against worked values, finite differences and Monte Carlo estimates."""
+
 import itertools
 import json
 from pathlib import Path
@@ -14,20 +16,22 @@ for_every_problem = pytest.mark.parametrize(
 )
 
 
-def rewards_of(tokens, reward):
-    return np.mean(np.equal(tokens, 0), axis=-1) if reward == "additive" else 1.0 * ~np.any(tokens, axis=-1)
+def compute_rewards(tokens, reward):
+    return (
+        np.mean(np.equal(tokens, 0), axis=-1) if reward == "additive" else np.where(np.any(tokens, axis=-1), 0.0, 1.0)
+    )
 
 
-def test_one_coin_by_hand():
-    # pi = (1/2, 1/2) and mu = (1/5, 4/5). Only token 0 pays, and its score is (1/2, -1/2), of squared length 1/2.
+def test_worked_values_for_one_binary_token():
+    # pi = (1/2, 1/2) and mu = (1/5, 4/5). Only token 0 is rewarded. Its score is (1/2, -1/2), of squared norm 1/2.
     logits = {"logits_train": [[0, 0]], "logits_sampler": np.log([[0.2, 0.8]])}
     costs = bias(vocabulary=2, length=1, batch=10, **logits)
     assert costs.gradient[0] == pytest.approx([0.25, -0.25])
     for mode, weight in {"none": 1, "token": 2.5, "token_tis": 2, "token_mask": 0}.items():
-        cost = costs.corrections[mode]
-        assert cost.bias == pytest.approx(abs(0.2 * weight - 0.5) * 0.5**0.5)
-        assert cost.variance == pytest.approx(0.2 * 0.8 * weight**2 * 0.5 / 10)
-        assert cost.mse == pytest.approx(cost.bias**2 + cost.variance)
+        stats = costs.corrections[mode]
+        assert stats.bias == pytest.approx(abs(0.2 * weight - 0.5) * 0.5**0.5)
+        assert stats.variance == pytest.approx(0.2 * 0.8 * weight**2 * 0.5 / 10)
+        assert stats.mse == pytest.approx(stats.bias**2 + stats.variance)
 
 
 @for_every_problem
@@ -38,15 +42,17 @@ def test_the_true_gradient_matches_finite_differences(policy, reward):
         pi, total = softmax(logits, axis=1), 0
         for tokens in itertools.product(range(3), repeat=3):
             rows = range(3) if policy == "position" else [prefixes.index(tokens[:t]) for t in range(3)]
-            total += pi[rows, tokens].prod() * rewards_of(tokens, reward)
+            total += pi[rows, tokens].prod() * compute_rewards(tokens, reward)
         return total
 
     costs = bias(vocabulary=3, length=3, policy=policy, reward=reward)
-    for cell in np.ndindex(costs.gradient.shape):
-        nudge = np.zeros_like(costs.gradient)
-        nudge[cell] = 1e-5
-        slope = (expected_reward(costs.logits_train + nudge) - expected_reward(costs.logits_train - nudge)) / 2e-5
-        assert costs.gradient[cell] == pytest.approx(slope, abs=1e-9)
+    for index in np.ndindex(costs.gradient.shape):
+        perturbation = np.zeros_like(costs.gradient)
+        perturbation[index] = 1e-5
+        slope = (
+            expected_reward(costs.logits_train + perturbation) - expected_reward(costs.logits_train - perturbation)
+        ) / 2e-5
+        assert costs.gradient[index] == pytest.approx(slope, abs=1e-9)
 
 
 @for_every_problem
@@ -68,20 +74,22 @@ def test_a_baseline_changes_the_variance_of_seq_but_not_its_mean():
 
 
 def test_without_a_mismatch_every_mode_is_exact():
-    assert max(cost.bias for cost in bias(mismatch=0).corrections.values()) < 1e-12
+    assert max(stats.bias for stats in bias(mismatch=0).corrections.values()) < 1e-12
 
 
 @pytest.mark.parametrize("reward", ["additive", "all_or_nothing"])
 def test_monte_carlo_converges_to_the_exact_mean_and_variance(reward):
-    draws, rng = 200_000, np.random.default_rng(0)
+    sample_size, rng = 200_000, np.random.default_rng(0)
     costs = bias(vocabulary=3, length=3, policy="position", reward=reward, mismatch=0.6, baseline=0.1, batch=1)
     log_pi, log_mu = log_softmax(costs.logits_train, axis=1), log_softmax(costs.logits_sampler, axis=1)
-    tokens = (log_mu + rng.gumbel(size=(draws, 3, 3))).argmax(axis=2)
+    tokens = (log_mu + rng.gumbel(size=(sample_size, 3, 3))).argmax(axis=2)
     for mode in MODES:
         weights = importance_weights(log_pi[range(3), tokens], log_mu[range(3), tokens], mode)
-        samples = pg_estimate(rewards_of(tokens, reward), np.eye(3)[tokens] - np.exp(log_pi), weights, baseline=0.1)
+        samples = pg_estimate(
+            compute_rewards(tokens, reward), np.eye(3)[tokens] - np.exp(log_pi), weights, baseline=0.1
+        )
         exact = costs.corrections[mode]
-        assert (np.abs(samples.mean(axis=0) - exact.mean) < 4 * samples.std(axis=0) / draws**0.5).all()
+        assert (np.abs(samples.mean(axis=0) - exact.mean) < 4 * samples.std(axis=0) / sample_size**0.5).all()
         assert samples.var(axis=0).sum() == pytest.approx(exact.variance, rel=0.05)
 
 
@@ -101,9 +109,9 @@ def test_the_command_prints_a_table_and_plots_three_sweeps(cli, visit):
     assert page.locator("polyline").count() == 9 * len(MODES)
 
 
-def test_logits_may_be_a_live_tensor_but_not_ragged():
+def test_logits_may_be_a_tensor_that_requires_grad_but_not_ragged():
     logits, problem = np.arange(6.0).reshape(2, 3), {"policy": "position", "length": 2}
-    live = bias(logits_train=torch.tensor(logits, requires_grad=True), **problem)
-    np.testing.assert_array_equal(live.gradient, bias(logits_train=logits, **problem).gradient)
+    from_tensor = bias(logits_train=torch.tensor(logits, requires_grad=True), **problem)
+    np.testing.assert_array_equal(from_tensor.gradient, bias(logits_train=logits, **problem).gradient)
     with pytest.raises(ValueError, match="logits_train is not a rectangular array"):
         bias(logits_train=[[0.0], [0.0, 1.0]], **problem)

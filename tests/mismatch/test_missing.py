@@ -39,7 +39,7 @@ def sampler_with(value):
 
 @pytest.mark.parametrize("array", LIBRARIES.values(), ids=LIBRARIES)
 @pytest.mark.parametrize("value", [math.nan, None, math.inf, -math.inf])
-def test_its_weight_is_1_and_it_is_counted(array, value):
+def test_a_missing_token_has_weight_1_and_is_counted(array, value):
     for mode in MODES:
         with pytest.warns(UserWarning, match=r"infinite\): 1\. ") as notices:
             weights = importance_weights(array(TRAIN), array(sampler_with(value)), mode, mask=MASK, veto=0.1)
@@ -47,7 +47,7 @@ def test_its_weight_is_1_and_it_is_counted(array, value):
         assert len(notices) == 1
 
 
-def test_it_leaves_the_other_rows_alone_when_normalising():
+def test_a_missing_token_does_not_spoil_self_normalisation():
     with pytest.warns(UserWarning, match=r": 2\. "):
         weights = importance_weights([[-1, np.nan], [0, -1]], [[np.nan, -1], [-math.log(3), -1]], "seq", normalise=True)
     np.testing.assert_allclose(weights, [[0.5, 0.5], [1.5, 1.5]], rtol=1e-6)
@@ -59,32 +59,32 @@ def test_a_token_that_the_trainer_rules_out_is_not_missing():
 
 
 def test_traced_code_gets_the_same_weights():
-    def weigh(train, sampler):
+    def compute_weights(train, sampler):
         return importance_weights(train, sampler, "seq_tis", mask=MASK)
 
     sides = np.float32([TRAIN, sampler_with(np.nan)])
-    np.testing.assert_allclose(jax.jit(weigh)(*sides)[0], SEQUENCE_WEIGHTS, rtol=1e-5)
+    np.testing.assert_allclose(jax.jit(compute_weights)(*sides)[0], SEQUENCE_WEIGHTS, rtol=1e-5)
     with warnings.catch_warnings(action="ignore"):
-        batched = torch.vmap(weigh)(*torch.tensor(sides[:, None]))
+        batched = torch.vmap(compute_weights)(*torch.tensor(sides[:, None]))
     np.testing.assert_allclose(batched[0, 0], SEQUENCE_WEIGHTS, rtol=1e-5)
 
 
-def planted_with(cause, share, value=np.nan, side="logp_sampler"):
-    """The arrays of an audit, and a mask that is 0 where they hold `value`: at one token, and `share` of the rest."""
+def plant_with_missing(cause, fraction, value=np.nan, side="logp_sampler"):
+    """An audit's arrays with `value` at one token and at `fraction` of the rest, and a mask that is 0 there."""
     rng = np.random.default_rng(3)
     case = plant(cause, BANK, rng)
-    mask = [rng.random(len(row)) >= share for row in case.logp_train]
+    mask = [rng.random(len(row)) >= fraction for row in case.logp_train]
     mask[2][1] = False
     arrays = {"logp_train": case.logp_train, "logp_sampler": case.logp_sampler}
-    arrays[side] = [np.where(kept, row, value) for kept, row in zip(mask, arrays[side], strict=True)]
+    arrays[side] = [np.where(is_kept, row, value) for is_kept, row in zip(mask, arrays[side], strict=True)]
     return arrays, mask
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("cause", CAUSES)
-@pytest.mark.parametrize(("share", "value"), [(0, np.nan), (0.05, np.nan), (0.01, -np.inf), (0.01, np.inf)])
-def test_the_audit_counts_them_and_judges_the_rest(cause, share, value):
-    arrays, mask = planted_with(cause, share, value)
+@pytest.mark.parametrize(("fraction", "value"), [(0, np.nan), (0.05, np.nan), (0.01, -np.inf), (0.01, np.inf)])
+def test_the_audit_counts_missing_tokens_and_diagnoses_the_rest(cause, fraction, value):
+    arrays, mask = plant_with_missing(cause, fraction, value)
     result, masked = offbeat.audit(**arrays), offbeat.audit(**arrays, mask=mask)
     assert result.cause == cause
     assert result.missing_tokens - masked.missing_tokens == sum((~row).sum() for row in mask)
@@ -95,14 +95,14 @@ def test_the_audit_counts_them_and_judges_the_rest(cause, share, value):
 
 
 @pytest.mark.filterwarnings("error")
-def test_one_lost_sequence_enters_no_estimate():
+def test_a_wholly_missing_sequence_enters_no_estimate():
     case = plant("drift", BANK, np.random.default_rng(0))
     result = offbeat.audit(case.logp_train, [case.logp_sampler[0] * np.nan, *case.logp_sampler[1:]])
     others = offbeat.audit(case.logp_train[1:], case.logp_sampler[1:])
     assert (result.cause, result.estimates) == ("drift", others.estimates)
 
 
-def test_a_slip_keeps_its_position():
+def test_missing_tokens_do_not_move_a_change_point():
     case = plant("match", BANK, np.random.default_rng(0))
     longest = int(np.argmax([len(row) for row in case.logp_train]))
     case.logp_train[longest][30:-1] = case.logp_train[longest][31:].copy()
@@ -112,18 +112,18 @@ def test_a_slip_keeps_its_position():
 
 
 @pytest.mark.parametrize(
-    ("share", "value", "side"),
+    ("fraction", "value", "side"),
     [(0.3, np.nan, "sampler"), (0, -9999, "sampler"), (0, np.nan, "train"), (0, -np.inf, "train")],
 )
-def test_those_that_are_a_fault_are_filler_but_hide_no_other_bug(share, value, side):
-    result = offbeat.audit(**planted_with("drift", share, value, f"logp_{side}")[0])
+def test_systematic_missing_values_are_placeholders_but_hide_no_other_bug(fraction, value, side):
+    result = offbeat.audit(**plant_with_missing("drift", fraction, value, f"logp_{side}")[0])
     assert (result.cause, result.details["side"][:4]) == ("placeholder", side[:4])
-    result = offbeat.audit(**planted_with("temperature", share, value, f"logp_{side}")[0])
+    result = offbeat.audit(**plant_with_missing("temperature", fraction, value, f"logp_{side}")[0])
     assert result.cause == "temperature"
-    assert "has filler" in result.evidence[-1]
+    assert "has placeholders" in result.evidence[-1]
 
 
-def test_runs_of_them_in_several_sequences_are_filler():
+def test_runs_of_missing_values_in_several_sequences_are_placeholders():
     case = plant("drift", BANK, np.random.default_rng(0))
     for row in case.logp_sampler[:4]:
         row[5:9] = np.nan

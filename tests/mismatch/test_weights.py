@@ -1,3 +1,5 @@
+"""`importance_weights` and `pg_estimate`, in NumPy, PyTorch and JAX."""
+
 import math
 
 import jax
@@ -73,19 +75,15 @@ def test_padding_anywhere_changes_nothing(seed, mode, normalise):
 
 @in_every_library
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("gap", [5.0, -5.0])
-def test_bounded_modes_stay_finite_over_100000_tokens(array, gap):
-    train, sampler = array(np.full((2, 100_000), -10 + gap)), array(np.full((2, 100_000), -10))
+@pytest.mark.parametrize("log_ratio", [5.0, -5.0])
+def test_bounded_modes_stay_finite_over_100000_tokens(array, log_ratio):
+    train, sampler = array(np.full((2, 100_000), -10 + log_ratio)), array(np.full((2, 100_000), -10))
     for mode in ("token_tis", "seq_tis", "token_mask", "seq_mask"):
-        assert (
-            0
-            <= float(importance_weights(train, sampler, mode, 3).min())
-            <= float(importance_weights(train, sampler, mode, 3).max())
-            <= 3
-        )
-    assert float(importance_weights(train, sampler, "seq_tis", 3)[0, 0]) == (3 if gap > 0 else 0)
+        weights = importance_weights(train, sampler, mode, 3)
+        assert 0 <= float(weights.min()) <= float(weights.max()) <= 3
+    assert float(importance_weights(train, sampler, "seq_tis", 3)[0, 0]) == (3 if log_ratio > 0 else 0)
     assert float(importance_weights(train, sampler, "seq", normalise=True)[0, 0]) == 1
-    assert float(importance_weights(train, sampler, "geometric")[0, 0]) == pytest.approx(math.exp(gap), rel=1e-3)
+    assert float(importance_weights(train, sampler, "geometric")[0, 0]) == pytest.approx(math.exp(log_ratio), rel=1e-3)
 
 
 @pytest.mark.filterwarnings("error")
@@ -99,7 +97,7 @@ def test_a_fully_masked_batch_is_all_zeros(mode):
     ("given", "computed"),
     [(torch.bfloat16, torch.float32), (torch.float16, torch.float32), (torch.float64, torch.float64)],
 )
-def test_it_works_in_at_least_float32(given, computed):
+def test_weights_are_computed_in_at_least_float32(given, computed):
     train, sampler = torch.full((1, 4096), -1 + 2**-8, dtype=given), torch.full((1, 4096), -1.0, dtype=given)
     weights = importance_weights(train, sampler, "prefix")
     assert weights.dtype == computed
@@ -146,7 +144,7 @@ def test_pg_estimate(array):
         pg_estimate(array([[3], [0]]), score, array([[1, 1], [1, 1]]))
 
 
-def test_it_imports_neither_torch_nor_numba():
+def test_neither_torch_nor_numba_is_imported():
     code = "import sys, offbeat; offbeat.mismatch.importance_weights([[0]], [[0]], 'seq'); offbeat.mismatch.bias()"
     code += "; offbeat.audit([[-1]], [[-1]]); print({'torch', 'numba', 'jax'} & sys.modules.keys())"
     assert python(code) == "set()\n"
@@ -172,6 +170,6 @@ def test_the_sides_may_come_from_different_libraries(first, second):
 
 
 @pytest.mark.parametrize(("C", "message"), [(None, "math.inf"), (0.5, "band from 1 / C to C is empty")])
-def test_a_useless_bound_is_named(C, message):
+def test_an_invalid_threshold_is_explained(C, message):
     with pytest.raises(ValueError, match=message):
         importance_weights([[-1.0]], [[-1.0]], "token_mask", C)

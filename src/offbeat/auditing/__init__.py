@@ -1,1 +1,1 @@
-"""Log-probability dumps in, a verdict and its report out."""
+"""Reads dumps of log-probabilities, diagnoses the mismatch between sampler and trainer, and reports it."""

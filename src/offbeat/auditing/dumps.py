@@ -1,4 +1,4 @@
-"""Files, folders and arrays, read into paired log-probabilities."""
+"""Reads a dump of paired log-probabilities from a file, a folder, a run or arrays."""
 
 import bisect
 import itertools
@@ -12,158 +12,188 @@ from typing import Any
 import numpy as np
 
 from offbeat.auditing import fields
-from offbeat.auditing.arrays import rows_of
-from offbeat.auditing.padding import find_padding, without_padding
-from offbeat.auditing.parts import Part, parts_of
-from offbeat.auditing.token_columns import holds_token_columns
+from offbeat.auditing.layouts import SequenceBatch, is_columnar_token_table, parse_batches
+from offbeat.auditing.padding import find_padding, remove_padding
 from offbeat.data.blocks import Block, canonical_name
 from offbeat.data.folders import abbreviate_names, distinct_files
 from offbeat.data.tables import EmptyTable, is_hidden, is_table, read_blocks
 from offbeat.errors import InputError, memory_explained, notify
-from offbeat.mismatch.fingerprints import ROUNDING_ABOVE_ZERO
+from offbeat.mismatch.detectors import MAX_LOGP
 from offbeat.mismatch.paired import PairedLogprobs
 from offbeat.redaction import redacted
 from offbeat.runs.folder import RunFolder
 
-_BYTES_ALIKE_BY_CHANCE = 100  # an empty file, or a few tokens, may equal another and be no copy
+_MIN_BYTES_TO_DEDUPLICATE = 100  # smaller files can be identical by chance
+_ARRAYS_NAME = "the arrays"
 
-within_memory = memory_explained(InputError, "The log-probabilities do not fit in memory. Audit part of them.")
+explain_out_of_memory = memory_explained(InputError, "The log-probabilities do not fit in memory. Audit part of them.")
 
 
 @dataclass(frozen=True)
 class Dump:
+    """Paired log-probabilities, with where each sequence came from."""
+
     name: str
     paired: PairedLogprobs
-    firsts: list[int]
-    """The number of each part's first sequence."""
+    batch_starts: list[int]
+    """The index of each batch's first sequence."""
     origins: list[Block]
-    """Each part's places and text, a row for each sequence."""
+    """Each batch's `SequenceBatch.origin`."""
 
-    def origin(self, sequence: int) -> tuple[str, str]:
-        """Where a sequence came from, and how its text begins."""
-        part = bisect.bisect_right(self.firsts, sequence) - 1
-        block, row = self.origins[part], sequence - self.firsts[part]
-        return block.where(row), block.columns["text"][row] if block.columns else ""
+    def location(self, sequence: int) -> str:
+        """A sequence's file and line."""
+        origin, row = self._origin_row(sequence)
+        return origin.where(row)
+
+    def preview(self, sequence: int) -> str:
+        """The start of a sequence's text, if the dump has any."""
+        origin, row = self._origin_row(sequence)
+        return origin.columns["text"][row] if origin.columns else ""
+
+    def _origin_row(self, sequence: int) -> tuple[Block, int]:
+        batch = bisect.bisect_right(self.batch_starts, sequence) - 1
+        return self.origins[batch], sequence - self.batch_starts[batch]
 
 
-@within_memory
-def read_dump(name: str | os.PathLike) -> Dump:
-    if "://" in (given := os.fspath(name)):
-        raise InputError(f"{redacted(given)} is a URL, not a file. Download it or, for a running server, use --server.")
-    path = Path(name).expanduser()
-    if RunFolder(path).checkpoint.is_file() and not RunFolder(path).logprobs.is_dir():
+@explain_out_of_memory
+def read_dump(source: str | os.PathLike) -> Dump:
+    """Read a file, a folder of files, or the log-probabilities that a run has saved."""
+    if "://" in (name := os.fspath(source)):
+        raise InputError(f"{redacted(name)} is a URL, not a file. Download it or, for a running server, use --server.")
+    path = Path(source).expanduser()
+    run = RunFolder(path)
+    if run.checkpoint.is_file() and not run.logprobs.is_dir():
         raise InputError(f"{path} has no mismatch to audit. Only `tune`, and `train` with --lag, have one.")
-    if RunFolder(path).config.is_file() and RunFolder(path).logprobs.is_dir():
-        return _joined(str(path), _parts_of_folder(RunFolder(path).logprobs))
-    return _joined(str(path), _parts_of_folder(path) if path.is_dir() else _parts_of_file(path))
+    if run.config.is_file() and run.logprobs.is_dir():
+        return _build_dump(str(path), _read_folder(run.logprobs))
+    return _build_dump(str(path), _read_folder(path) if path.is_dir() else _read_file(path))
 
 
 def dump_from_arrays(arrays: Mapping[str, Any]) -> Dump:
-    """`arrays` has a dump's field names, and for each a padded array or a list of rows."""
-    named = {canonical_name(name): value for name, value in arrays.items() if value is not None}
-    per_token = {*fields.SAMPLER, *fields.TRAINER, *fields.MASKS}
-    columns = {name: rows_of(name, value) if name in per_token else None for name, value in named.items()}
-    sizes = {name: len(rows) for name, rows in columns.items() if rows is not None}
+    """Make a dump from a mapping of field names to padded arrays or lists of sequences."""
+    arrays = {canonical_name(name): values for name, values in arrays.items() if values is not None}
+    columns: dict[str, Any] = {}
+    for name, values in arrays.items():
+        if name in (*fields.SAMPLER, *fields.TRAINER, *fields.MASKS):
+            columns[name] = fields.to_sequences(name, values)
+        elif name not in fields.KNOWN:
+            columns[name] = None  # only named, for the message about a misspelt field
+
+    sizes = {name: len(sequences) for name, sequences in columns.items() if sequences is not None}
     if len(set(sizes.values())) > 1:
         raise InputError(f"The arrays hold unequal numbers of sequences: {sizes}.")
     count = max(sizes.values(), default=1)
     if not count:
         raise InputError("The arrays are empty.")
-    columns = {name: rows for name, rows in columns.items() if rows is not None or name not in fields.KNOWN}
-    if count == 1 and holds_token_columns(table := _with_token_columns(columns, named)):
-        return _joined("the arrays", parts_of([table], np.nan))
-    if (step := next((name for name in fields.STEP if name in named), None)) is not None:
-        steps = np.concatenate(list(rows_of(step, named[step])))
+
+    if count == 1 and is_columnar_token_table(block := _as_columnar_token_table(columns, arrays)):
+        return _build_dump(_ARRAYS_NAME, parse_batches([block]))
+
+    if step_field := next((name for name in fields.STEP if name in arrays), None):
+        steps = np.concatenate(list(fields.to_sequences(step_field, arrays[step_field])))
         if len(steps) not in (1, count):
-            raise InputError(f"{step} has {len(steps)} entries, but there are {count} sequences.")
-        columns[step] = np.broadcast_to(steps, count)
-    return _joined("the arrays", parts_of([Block("the arrays", "row", range(count), columns)], np.nan))
+            raise InputError(f"{step_field} has {len(steps)} entries, but there are {count} sequences.")
+        columns[step_field] = np.broadcast_to(steps, count)
+    return _build_dump(_ARRAYS_NAME, parse_batches([Block(_ARRAYS_NAME, "row", range(count), columns)]))
 
 
-def _with_token_columns(columns: Mapping[str, Any], arrays: Mapping[str, Any]) -> Block:
-    """One row, which also has those of the `arrays` that would sort its tokens into sequences and steps."""
-    layout = {}
+def _as_columnar_token_table(columns: Mapping[str, Any], arrays: Mapping[str, Any]) -> Block:
+    """A block of one row: `columns`, and those `arrays` that could give each token's sequence, position and step."""
+    index_columns = {}
     for name in arrays.keys() & {*fields.SEQUENCE, *fields.POSITION, *fields.STEP}:
-        layout[name] = [arrays[name].tolist() if hasattr(arrays[name], "tolist") else arrays[name]]
-    return Block("the arrays", "row", [0], {**columns, **layout})
+        values = arrays[name]
+        index_columns[name] = [values.tolist() if hasattr(values, "tolist") else values]
+    return Block(_ARRAYS_NAME, "row", [0], {**columns, **index_columns})
 
 
 def list_files(folder: Path) -> list[Path]:
-    """At any depth, but for hidden ones. A link to a folder is listed, and not followed."""
+    """The files in `folder` at any depth, except hidden ones. A link to a folder is listed, and not followed."""
     entries = (entry for entry in sorted(folder.rglob("*")) if entry.is_symlink() or not entry.is_dir())
     return [entry for entry in entries if not any(is_hidden(Path(name)) for name in entry.relative_to(folder).parts)]
 
 
-def _parts_of_file(path: Path) -> Iterator[Part]:
+def _read_file(path: Path) -> Iterator[SequenceBatch]:
     # prime-rl keeps the step in the folder's name.
-    step = re.fullmatch(r"(?:global_)?step_(\d+)", path.resolve().parent.name)
-    return parts_of(read_blocks(path, fields.KNOWN.__contains__), int(step[1]) if step else np.nan)
+    match = re.fullmatch(r"(?:global_)?step_(\d+)", path.resolve().parent.name)
+    return parse_batches(read_blocks(path, fields.KNOWN.__contains__), default_step=int(match[1]) if match else np.nan)
 
 
-def _parts_of_folder(folder: Path) -> Iterator[Part]:
+def _read_folder(folder: Path) -> Iterator[SequenceBatch]:
+    """Read every table of log-probabilities in a folder, and list the other files in a notice."""
     files = list_files(folder)
     tables = {file for file in files if is_table(file)}
-    skipped = [file for file in files if file not in tables and file.suffix.lower() != ".html"]  # an audit's own page
+    # An HTML file is probably the report of an earlier audit.
+    skipped = [file for file in files if file not in tables and file.suffix.lower() != ".html"]
+    tiny = {file for file in tables if file.stat().st_size < _MIN_BYTES_TO_DEDUPLICATE}
+
     has_logprobs = False
-    tiny = {file for file in tables if file.stat().st_size < _BYTES_ALIKE_BY_CHANCE}
     for file in sorted([*tiny, *distinct_files(sorted(tables - tiny))]):
-        parts = _parts_of_file(file)
-        try:
-            yield from itertools.islice(parts, 1)
+        batches = _read_file(file)
+        try:  # the first batch shows what kind of table it is
+            yield from itertools.islice(batches, 1)
             has_logprobs = True
         except EmptyTable:  # a worker that has yet to write
             continue
-        except fields.NoLogProbs:
+        except fields.NoLogProbsError:
             skipped.append(file)
-        yield from parts
+        yield from batches
+
     names = abbreviate_names([str(file.relative_to(folder)) for file in sorted(skipped)])
     if not has_logprobs:
-        others = f" It has {names}; audit one by its name to hear what it lacks." if skipped else ""
-        raise InputError(f"{folder} holds no file with paired log-probabilities. offbeat.Recorder saves them.{others}")
+        hint = f" It has {names}; audit one by its name to see what it lacks." if skipped else ""
+        raise InputError(f"{folder} holds no file with paired log-probabilities. offbeat.Recorder saves them.{hint}")
     if skipped:
-        notify(f"Skipped {len(skipped)} of {folder}'s files, which are no tables of log-probabilities: {names}.")
+        notify(f"Skipped {len(skipped)} of {folder}'s files, which are not tables of log-probabilities: {names}.")
 
 
-def _joined(name: str, all_parts: Iterable[Part]) -> Dump:
-    parts = [part for part in all_parts if len(part.lengths)]
-    if not parts:
+def _build_dump(name: str, all_batches: Iterable[SequenceBatch]) -> Dump:
+    """Concatenate the batches, remove any unmasked padding, and check that the values are log-probabilities."""
+    batches = [batch for batch in all_batches if len(batch.lengths)]
+    if not batches:
         raise InputError(f"There are no tokens in {name}: every sequence is empty or masked.")
-    origins, steps = [part.origin for part in parts], np.concatenate([part.steps for part in parts])
-    firsts = [0, *itertools.accumulate(len(part.lengths) for part in parts[:-1])]
+    steps = np.concatenate([batch.steps for batch in batches])
     paired = PairedLogprobs(
-        np.concatenate([part.logp_train for part in parts]),
-        np.concatenate([part.logp_sampler for part in parts]),
-        np.concatenate([part.lengths for part in parts]),
-        None if np.isnan(steps).all() else steps,
-        any(part.is_control for part in parts),
+        logp_train=np.concatenate([batch.logp_train for batch in batches]),
+        logp_sampler=np.concatenate([batch.logp_sampler for batch in batches]),
+        lengths=np.concatenate([batch.lengths for batch in batches]),
+        steps=None if np.isnan(steps).all() else steps,
+        is_control=any(batch.is_control for batch in batches),
     )
-    may_be_padded = not paired.is_control and not any(part.has_mask for part in parts)
+
+    may_be_padded = not paired.is_control and not any(batch.has_mask for batch in batches)
     if may_be_padded and (is_padding := find_padding(paired, name)) is not None:
-        return _joined(name, without_padding(parts, is_padding))
-    dump = Dump(name, paired, firsts, origins)
-    _check_logs(dump, "trainer", paired.logp_train)
-    _check_logs(dump, "sampler", paired.logp_sampler)
+        return _build_dump(name, remove_padding(batches, is_padding))
+
+    batch_starts = [0, *itertools.accumulate(len(batch.lengths) for batch in batches[:-1])]
+    dump = Dump(name, paired, batch_starts, [batch.origin for batch in batches])
+    if not paired.is_control:
+        _check_are_logprobs(dump, "trainer", paired.logp_train)
+        _check_are_logprobs(dump, "sampler", paired.logp_sampler)
     return dump
 
 
-def _check_logs(dump: Dump, side: str, values: np.ndarray) -> None:
-    """Tell a wrong unit, which is bad input, from filler, which is a finding and repeats one value."""
-    if dump.paired.is_control or not np.fmax.reduce(values) > ROUNDING_ABOVE_ZERO:
+def _check_are_logprobs(dump: Dump, side: str, values: np.ndarray) -> None:
+    """Refuse probabilities or losses. One repeated positive value passes, to be diagnosed as a placeholder."""
+    if not np.fmax.reduce(values) > MAX_LOGP:
         return
-    paired = dump.paired
-    never_negative = ~(np.fmin.reduceat(values, paired.starts) < 0)
+
     # Sequence by sequence, since a dump may join the output of workers that differ.
-    positive = np.where(np.repeat(never_negative, paired.lengths) & (values > 0) & (values < np.inf), values, np.nan)
-    low, high = (extreme.reduceat(positive, paired.starts) for extreme in (np.fmin, np.fmax))
-    is_wrong = (high > ROUNDING_ABOVE_ZERO) & (low < high)
-    if never_negative.all() and not np.fmin.reduce(low) == np.fmax.reduce(high) >= 1:
-        is_wrong = high > 0
+    paired = dump.paired
+    is_never_negative = ~(np.fmin.reduceat(values, paired.starts) < 0)
+    positive = np.where(paired.repeat_per_token(is_never_negative) & (values > 0) & (values < np.inf), values, np.nan)
+    minima, maxima = np.fmin.reduceat(positive, paired.starts), np.fmax.reduceat(positive, paired.starts)
+    is_one_placeholder = np.fmin.reduce(minima) == np.fmax.reduce(maxima) >= 1
+    if is_never_negative.all() and not is_one_placeholder:
+        is_wrong = maxima > 0
+    else:
+        is_wrong = (maxima > MAX_LOGP) & (minima < maxima)
     if not is_wrong.any():
         return
+
     first = int(is_wrong.argmax())
-    is_probability = high[is_wrong].max() <= 1.001
-    kind, fix = ("probabilities", "Take their logs") if is_probability else ("losses", "Negate them")
+    are_probabilities = maxima[is_wrong].max() <= 1.001
+    kind, fix = ("probabilities", "Take their logs") if are_probabilities else ("losses", "Negate them")
     raise InputError(
-        f"{dump.origin(first)[0]}: the {side}'s values, such as {high[first]:g}, are never negative, so they look "
+        f"{dump.location(first)}: the {side}'s values, such as {maxima[first]:g}, are never negative, so they look "
         f"like {kind} rather than log-probabilities. {fix}."
     )

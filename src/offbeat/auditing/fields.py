@@ -1,12 +1,19 @@
-"""What each trainer calls the fields. Where a dump has several, the earlier name wins."""
+"""The fields of a dump: what each trainer calls them, and how callers' tensors become their values.
+
+Where a dump has several names for one field, the name that is listed first wins.
+"""
 
 from collections.abc import Iterable
+from typing import Any
+
+import array_api_compat
+import numpy as np
 
 from offbeat.data.blocks import Block
 from offbeat.errors import InputError, did_you_mean
 
 DENSITIES = ("logdensity_train", "logdensity_sampler")
-"""Of a control policy's actions. These may be positive, and the faults of tokens do not apply."""
+"""Log-densities of a control policy's actions. They may be positive, and the tests for token bugs do not apply."""
 SAMPLER = (
     "logp_sampler",
     DENSITIES[1],
@@ -26,7 +33,7 @@ TRAINER = (
     "log_probs",  # slime
 )
 MASKS = ("mask", "response_mask", "response_masks", "completion_mask", "tool_mask", "loss_mask", "loss_masks")
-"""All of these that are present apply together."""
+"""A token counts only if every mask that is present keeps it."""
 STEP = ("step", "global_step", "training_step")
 SEQUENCE = (
     *("sequence", "sequence_id", "sequence_index", "seq", "seq_id", "seq_idx", "sample", "sample_id"),
@@ -38,21 +45,57 @@ TEXT = ("text", "completion", "response", "output", "token")
 KNOWN = frozenset((*SAMPLER, *TRAINER, *MASKS, *STEP, *SEQUENCE, *POSITION, *TEXT))
 
 
-class NoLogProbs(InputError):
+class NoLogProbsError(InputError):
     """The file has neither side's field, so it is some other kind of table."""
 
 
-def first_of(names: Iterable[str], block: Block) -> str | None:
+def find_field(names: Iterable[str], block: Block) -> str | None:
+    """The first of `names` that is a column of `block`."""
     return next((name for name in names if name in block.columns), None)
 
 
-def sides_of(block: Block) -> tuple[str, str]:
-    trainer, sampler = first_of(TRAINER, block), first_of(SAMPLER, block)
+def logprob_fields(block: Block) -> tuple[str, str]:
+    """The names of the trainer's and the sampler's columns. Raises InputError if either is missing."""
+    trainer, sampler = find_field(TRAINER, block), find_field(SAMPLER, block)
     if trainer and sampler:
         return trainer, sampler
+
     side, names = ("trainer", TRAINER) if sampler else ("sampler", SAMPLER)
     hint = did_you_mean(names[0], block.columns.keys() - {trainer, sampler}).replace("mean", "mean to use")
-    raise (InputError if trainer or sampler else NoLogProbs)(
+    error_type = InputError if trainer or sampler else NoLogProbsError
+    raise error_type(
         f"{block.where(0)}: the field for the {side}'s log-probabilities is missing. Call it one of "
         f"{', '.join(names)}; the fields are {list(block.columns)!r:.300}.{hint} offbeat.Recorder saves both sides."
     )
+
+
+def to_sequences(name: str, values: Any) -> np.ndarray | list[np.ndarray]:
+    """Convert a field of any library, device and dtype to a float64 (N, T) array, or to a list of N 1-D arrays.
+
+    A 1-D input is a single sequence.
+    """
+    if is_list_of_sequences(values):
+        sequences = [_to_float64(name, sequence) for sequence in values]
+        if any(sequence.ndim != 1 for sequence in sequences):
+            raise InputError(f"{name} must be (sequences, tokens), or a list with a row of numbers for each sequence.")
+        return sequences
+    array = _to_float64(name, values)
+    if array.ndim > 2:
+        raise InputError(f"{name} has shape {array.shape}, but must be (sequences, tokens): the sampled tokens' alone.")
+    return np.atleast_2d(array)
+
+
+def is_list_of_sequences(values: Any) -> bool:
+    """Whether `values` is a list, tuple or object array of sequences, whose lengths may differ."""
+    if not (isinstance(values, list | tuple) or getattr(values, "dtype", None) == np.dtype(object)):
+        return False
+    return len(values) > 0 and (isinstance(values[0], list | tuple) or getattr(values[0], "ndim", 0) > 0)
+
+
+def _to_float64(name: str, values: Any) -> np.ndarray:
+    if array_api_compat.is_torch_array(values):
+        values = values.detach().cpu().double()  # NumPy has no bfloat16
+    try:
+        return np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} is not an array of numbers: {error}.") from error

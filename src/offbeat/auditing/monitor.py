@@ -1,4 +1,4 @@
-"""Auditing a language model's run as it goes: its mismatch is logged, and a bug sounds an alarm."""
+"""Watches the mismatch during training: logs it at every step, and raises an alarm if it shows a bug."""
 
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
@@ -6,64 +6,72 @@ from pathlib import Path
 
 import numpy as np
 
-from offbeat.auditing.mismatch_log import MismatchLog, paired_of
+from offbeat.auditing.mismatch_log import MismatchLog
 from offbeat.errors import RunError, notify
 from offbeat.mismatch import diagnostics
 from offbeat.mismatch.causes import BUGS, Verdict, diagnose
+from offbeat.mismatch.paired import PairedLogprobs
 
-TOKENS_A_WINDOW = 1000
-WINDOWS_TO_STOP = 3
-# Only so many of the latest count, or rare false alarms would add up and stop any long run.
+TOKENS_PER_WINDOW = 1000
+WINDOWS_TO_ALARM = 3
+# Older windows are forgotten, or rare false positives would add up and stop any long run.
 RECENT_WINDOWS = 10
 
 
 class MismatchMonitor:
-    """`saved` is what `flush` returned at the checkpoint of `steps`."""
+    """Logs a language model's mismatch, and diagnoses each window of tokens. A bug that recurs raises an alarm.
 
-    def __init__(self, folder: Path, saved: Mapping[str, int] | Sequence[str | None] | None, steps: int) -> None:
+    To resume, pass as `state` what `flush` returned for the checkpoint at `steps`.
+    """
+
+    def __init__(self, folder: Path, state: Mapping[str, int] | Sequence[str | None] | None, steps: int) -> None:
         self._log = MismatchLog(folder, steps)
         # Format 1 kept a count for each bug, with no ages, so those count as the latest windows.
-        bugs = Counter(saved).elements() if isinstance(saved, Mapping) else saved or ()
+        bugs = Counter(state).elements() if isinstance(state, Mapping) else state or ()
         self._recent_bugs = deque[str | None](bugs, RECENT_WINDOWS)
         """For each recent window, oldest first, the bug that it showed or None."""
-        self._window: list[tuple[np.ndarray, np.ndarray]] = []
+        self._window_train: list[np.ndarray] = []
+        self._window_sampler: list[np.ndarray] = []
         self._alarm: Verdict | None = None
-        self._told: set[str] = set()
+        self._reported_causes: set[str] = set()
 
     def add(self, logp_train: Sequence[np.ndarray], logp_sampler: Sequence[np.ndarray], step: int) -> dict[str, float]:
-        self._window += zip(logp_train, logp_sampler, strict=True)
-        if sum(len(own) for own, _ in self._window) >= TOKENS_A_WINDOW:
-            self._judge_window()
+        """Record a step's sequences, and return its mismatch metrics."""
+        self._window_train.extend(logp_train)
+        self._window_sampler.extend(logp_sampler)
+        if sum(map(len, self._window_train)) >= TOKENS_PER_WINDOW:
+            self._diagnose_window()
         return self._log.add(logp_train, logp_sampler, step)
 
     def report_bug(self, *, stops: bool) -> None:
-        """If the last step made the third recent window with one bug. The count then starts again."""
+        """Report the pending alarm, if any: as a RunError if `stops`, else as a notice, once for each cause."""
         verdict, self._alarm = self._alarm, None
         if verdict is None:
             return
-        told = (
-            f"{WINDOWS_TO_STOP} separate windows of log-probabilities, among the last {RECENT_WINDOWS}, show a bug "
+        message = (
+            f"{WINDOWS_TO_ALARM} separate windows of log-probabilities, among the last {RECENT_WINDOWS}, show a bug "
             f"({verdict.cause}), which no importance weight repairs. {verdict.summary} {' '.join(verdict.evidence)} "
             f"{verdict.remedy}"
         )
         if stops:
-            raise RunError(
-                f"{told} `offbeat audit {self._log.folder.parent}` shows more; --no-stop-on-bug goes on anyway."
-            )
-        if verdict.cause not in self._told:
-            notify(told)
-        self._told.add(verdict.cause)
+            run = self._log.folder.parent
+            raise RunError(f"{message} `offbeat audit {run}` shows more; --no-stop-on-bug goes on anyway.")
+        if verdict.cause not in self._reported_causes:
+            notify(message)
+        self._reported_causes.add(verdict.cause)
 
     def flush(self) -> list[str | None]:
-        """Returns the state to keep in the checkpoint that follows."""
+        """Write out the log, and return the state to keep in the checkpoint that follows."""
         self._log.flush()
         return list(self._recent_bugs)
 
-    def _judge_window(self) -> None:
-        paired, self._window = paired_of(*zip(*self._window, strict=True)), []
-        totals = diagnostics.totals_of(paired, 2.0)
-        verdict = diagnose(paired, totals, diagnostics.estimates(totals))
+    def _diagnose_window(self) -> None:
+        paired = PairedLogprobs.from_sequences(self._window_train, self._window_sampler)
+        self._window_train, self._window_sampler = [], []
+        sums = diagnostics.compute_sums(paired)
+        verdict = diagnose(paired, sums, diagnostics.compute_estimates(sums))
+
         self._recent_bugs.append(verdict.cause if verdict.cause in BUGS else None)
-        if self._recent_bugs.count(verdict.cause) >= WINDOWS_TO_STOP:
+        if self._recent_bugs.count(verdict.cause) >= WINDOWS_TO_ALARM:
             self._recent_bugs.clear()
             self._alarm = verdict

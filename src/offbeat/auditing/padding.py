@@ -1,88 +1,97 @@
-"""Padding that both sides share and no mask covers. It has no gap, so no test sees it, but it dilutes estimates."""
+"""Detects padding that both sides share and no mask covers.
+
+Such padding has no gap, so no test would notice it, but it would dilute every estimate.
+"""
 
 import numpy as np
 
-from offbeat.auditing.parts import Part, masked_part
+from offbeat.auditing.layouts import SequenceBatch
 from offbeat.errors import notify
 from offbeat.mismatch.paired import PairedLogprobs
 
-_TELLING_RUNS = (4, 16, 64, 256)
-_SHARE_PADDED = 0.1
-# Padded batches of four or more. In unpadded data, neighbours' lengths mostly differ.
-_SHARE_AS_LONG_AS_THE_LAST = 0.7
+_TESTED_RUN_LENGTHS = (4, 16, 64, 256)
+_MIN_PADDED_FRACTION = 0.1
+# Of neighbouring sequences. Padded batches of four or more reach this, and in unpadded data most lengths differ.
+_MIN_EQUAL_LENGTH_FRACTION = 0.7
 
 
-def find_padding(paired: PairedLogprobs, name: str) -> np.ndarray | None:
-    """Which tokens are padding, if any: runs of one value, on both sides, that fill sequences up to a common length."""
-    lengths = paired.lengths
-    if len(lengths) < 2 or np.mean(lengths[1:] == lengths[:-1]) < _SHARE_AS_LONG_AS_THE_LAST:
+def find_padding(paired: PairedLogprobs, dump_name: str) -> np.ndarray | None:
+    """A mask of the padding, if there is any: runs of one value, on both sides, that fill sequences to one length."""
+    lengths, positions = paired.lengths, paired.positions
+    if len(lengths) < 2 or np.mean(lengths[1:] == lengths[:-1]) < _MIN_EQUAL_LENGTH_FRACTION:
         return None
-    value = _usual_edge_value(paired)
-    if value is None:
+    pad_value = _guess_pad_value(paired)
+    if pad_value is None:
         return None
-    holds = _equal(paired.logp_train, value) & _equal(paired.logp_sampler, value)
-    if holds.all():
+    has_value = _equal_with_nan(paired.logp_train, pad_value) & _equal_with_nan(paired.logp_sampler, pad_value)
+    if has_value.all():
         return None
-    widths = np.repeat(lengths, lengths)
-    first = np.minimum.reduceat(np.where(holds, widths, paired.positions), paired.starts)
-    last = np.maximum.reduceat(np.where(holds, -1, paired.positions), paired.starts)
-    # A whole sequence of NaN is a model that failed, which the audit must see.
-    is_trimmed = (last >= 0) | ~np.isnan(value)
-    leading, trailing = np.where(is_trimmed, first, 0), np.where(is_trimmed, lengths - 1 - last, 0)
 
-    inside = holds[(paired.positions >= np.repeat(first, lengths)) & (paired.positions <= np.repeat(last, lengths))]
-    is_padding = np.zeros(len(holds), bool)
-    for runs, distances in ((leading, paired.positions), (trailing, widths - 1 - paired.positions)):
-        if _are_padding(runs, inside):
-            is_padding |= distances < np.repeat(runs, lengths)
+    # In each sequence, the first and the last position that holds another value.
+    widths = paired.repeat_per_token(lengths)
+    first = np.minimum.reduceat(np.where(has_value, widths, positions), paired.starts)
+    last = np.maximum.reduceat(np.where(has_value, -1, positions), paired.starts)
+    is_interior = (positions >= paired.repeat_per_token(first)) & (positions <= paired.repeat_per_token(last))
+
+    # A whole sequence of NaN comes from a model that failed, which the audit must see.
+    may_trim = (last >= 0) | ~np.isnan(pad_value)
+    left_runs, right_runs = np.where(may_trim, first, 0), np.where(may_trim, lengths - 1 - last, 0)
+    is_padding = np.zeros(len(has_value), bool)
+    for run_lengths, distances_to_edge in ((left_runs, positions), (right_runs, widths - 1 - positions)):
+        if _are_padding(run_lengths, has_value[is_interior]):
+            is_padding |= distances_to_edge < paired.repeat_per_token(run_lengths)
     if not is_padding.any():
         return None
+
+    padded_sequences = np.count_nonzero(paired.sum_per_sequence(is_padding))
     notify(
-        f"{np.count_nonzero(paired.sums(is_padding)):,} sequences in {name} begin or end with a run of {value:g} on "
-        f"both sides, and those {is_padding.sum():,} entries are left out. If that is padding, give a mask to say so; "
-        "if it is not, a mask of ones keeps them."
+        f"{padded_sequences:,} sequences in {dump_name} begin or end with a run of {pad_value:g} on both sides, and "
+        f"those {is_padding.sum():,} entries are left out. If that is padding, give a mask to say so; if it is not, a "
+        "mask of ones keeps them."
     )
     return is_padding
 
 
-def without_padding(parts: list[Part], is_padding: np.ndarray) -> list[Part]:
-    """`is_padding` covers the parts' tokens, end to end."""
-    ends = np.cumsum([len(part.logp_train) for part in parts])
-    return [
-        masked_part(part.logp_train, part.logp_sampler, kept, part.lengths, part.steps, part.origin)
-        for part, kept in zip(parts, np.split(~is_padding, ends[:-1]), strict=True)
-    ]
+def remove_padding(batches: list[SequenceBatch], is_padding: np.ndarray) -> list[SequenceBatch]:
+    """Mask out the padding. `is_padding` has an entry for each token of the concatenated batches."""
+    batch_ends = np.cumsum([len(batch.logp_train) for batch in batches])
+    masks = np.split(~is_padding, batch_ends[:-1])
+    return [batch.apply_mask(mask) for batch, mask in zip(batches, masks, strict=True)]
 
 
-def _usual_edge_value(paired: PairedLogprobs) -> np.float64 | None:
+def _guess_pad_value(paired: PairedLogprobs) -> np.float64 | None:
     """The value that both sides most often repeat at a sequence's start or end, if enough sequences have it."""
-    is_long = paired.lengths >= min(_TELLING_RUNS)
-    firsts, lasts = paired.starts[is_long], (paired.starts + paired.lengths - 1)[is_long]
-    edges, neighbours = np.concatenate([firsts, lasts]), np.concatenate([firsts + 1, lasts - 1])
-    train = paired.logp_train[edges]
-    is_flat = _equal(train, paired.logp_sampler[edges]) & _equal(train, paired.logp_train[neighbours])
-    values, counts = np.unique(train[is_flat], return_counts=True)
-    if not len(values) or counts.max() < _SHARE_PADDED * len(paired.lengths):
+    is_long = paired.lengths >= min(_TESTED_RUN_LENGTHS)
+    first_tokens, last_tokens = paired.starts[is_long], (paired.starts + paired.lengths - 1)[is_long]
+    edges = np.concatenate([first_tokens, last_tokens])
+    neighbours = np.concatenate([first_tokens + 1, last_tokens - 1])
+
+    edge_values = paired.logp_train[edges]
+    is_shared = _equal_with_nan(edge_values, paired.logp_sampler[edges])
+    is_repeated = _equal_with_nan(edge_values, paired.logp_train[neighbours])
+    values, counts = np.unique(edge_values[is_shared & is_repeated], return_counts=True)
+    if not len(values) or counts.max() < _MIN_PADDED_FRACTION * len(paired.lengths):
         return None
     return values[counts.argmax()]
 
 
-def _are_padding(runs: np.ndarray, inside: np.ndarray) -> bool:
-    """Whether the sequences' `runs` at one edge are long far more often than runs among the other tokens.
+def _are_padding(run_lengths: np.ndarray, interior_has_value: np.ndarray) -> bool:
+    """Whether long runs of the pad value are far more frequent at one edge of the sequences than in their interior.
 
-    `inside` says which of those hold the value. A confident model has runs of 0 everywhere, and a fixed phrase's
-    are all of one length.
+    A confident model has runs of 0 everywhere, and those of a fixed phrase all have the same length.
     """
-    if not np.ptp(runs):
+    if not np.ptp(run_lengths):
         return False
-    held_so_far = np.concatenate([[0], inside.cumsum()])
-    for length in (length for length in _TELLING_RUNS if length <= len(inside)):
-        by_chance = np.mean(held_so_far[length:] - held_so_far[:-length] == length)
-        standard_error = np.sqrt(by_chance * (1 - by_chance) / len(runs))
-        if np.mean(runs >= length) >= _SHARE_PADDED + 2 * by_chance + 3 * standard_error:
+    cumulative_count = np.concatenate([[0], interior_has_value.cumsum()])
+    for length in _TESTED_RUN_LENGTHS:
+        if length > len(interior_has_value):
+            break
+        base_rate = np.mean(cumulative_count[length:] - cumulative_count[:-length] == length)
+        standard_error = np.sqrt(base_rate * (1 - base_rate) / len(run_lengths))
+        if np.mean(run_lengths >= length) >= _MIN_PADDED_FRACTION + 2 * base_rate + 3 * standard_error:
             return True
     return False
 
 
-def _equal(first: np.ndarray, second: np.ndarray | np.float64) -> np.ndarray:
+def _equal_with_nan(first: np.ndarray, second: np.ndarray | np.float64) -> np.ndarray:
     return (first == second) | (np.isnan(first) & np.isnan(second))

@@ -1,21 +1,20 @@
-"""An audit for people: the same tables in a terminal and on a page, which also has plots."""
+"""An audit's result, as text for a terminal and as an HTML page with charts."""
 
 import json
 import math
 import textwrap
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from markupsafe import Markup
 
 from offbeat.auditing.result import Audit
 from offbeat.mismatch.diagnostics import Bin
 from offbeat.pages.charts import Line, line_chart
-from offbeat.pages.markup import Finding, document, finding_list, format_number, grid, section, table, tag
+from offbeat.pages.markup import Finding, document, finding_list, format_count, format_number, grid, section, table, tag
 from offbeat.pages.terminal import escape_controls, terminal_table
 
-Table = tuple[str, list[str], list[list[str]]]
-
-_MEASURES = {
+_ESTIMATE_LABELS = {
     "k1": "KL, k1",
     "k2": "KL, k2",
     "k3": "KL, k3",
@@ -26,139 +25,154 @@ _MEASURES = {
     "mean_weight": "Mean raw weight",
     "mean_gap": "Mean gap, |log w|",
 }
-_MOST_ROWS_IN_A_TERMINAL = 12
+_MAX_TERMINAL_ROWS = 12
+_MIN_TOKENS_TO_PLOT = 10  # a smaller bin is mostly noise, and would set the chart's scale
+
+
+class _Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
 
 
 def format_audit(audit: Audit) -> str:
-    """The verdict comes last, where it stays on the screen."""
-    parts = [escape_controls(_caption(audit))]
-    for title, header, rows in (_estimates(audit), *_breakdowns(audit), _corrections(audit), _worst(audit)):
-        stride = math.ceil(len(rows) / _MOST_ROWS_IN_A_TERMINAL)
-        title += f" (one row in {stride})" if stride > 1 else ""
-        parts.append(f"{title}\n{terminal_table(header, rows[::-stride][::-1])}")
-    verdict = [f"Cause: {audit.cause}. {audit.summary}", *(f"Evidence: {line}" for line in audit.evidence)]
-    lines = [textwrap.fill(line, 100, subsequent_indent="  ") for line in (*verdict, f"Remedy: {audit.remedy}")]
-    parts.append(
-        "\n".join(
-            [*lines, *_trainer_settings(audit), *([escape_controls(f"Report: {audit.report}")] if audit.report else [])]
-        )
-    )
-    return "\n\n".join(parts)
+    """The audit as text for a terminal. The verdict comes last, where it stays on the screen."""
+    paragraphs = [escape_controls(_caption(audit))]
+    tables = [_estimates_table(audit), *_breakdown_tables(audit), _corrections_table(audit), _worst_table(audit)]
+    for title, header, rows in tables:
+        stride = math.ceil(len(rows) / _MAX_TERMINAL_ROWS)
+        if stride > 1:
+            title += f" (one row in {stride})"
+            rows = rows[(len(rows) - 1) % stride :: stride]  # keeps the last row
+        paragraphs.append(f"{title}\n{terminal_table(header, rows)}")
 
-
-def as_page(audit: Audit) -> bytes:
-    findings = [
-        Finding(
-            "problem" if audit.is_bug else "good" if audit.cause == "match" else "note",
-            f"{audit.cause}:",
-            audit.summary,
-        ),
-        Finding("note", "Evidence:", " ".join(audit.evidence)),
-        Finding("note", "Remedy:", audit.remedy),
+    verdict = [
+        f"Cause: {audit.cause}. {audit.summary}",
+        *(f"Evidence: {evidence}" for evidence in audit.evidence),
+        f"Remedy: {audit.remedy}",
     ]
-    settings = [tag("pre", "\n".join(lines))] if (lines := _trainer_settings(audit)) else []
-    numbers = (
+    lines = [textwrap.fill(line, 100, subsequent_indent="  ") for line in verdict]
+    lines += _format_trainer_settings(audit)
+    if audit.report:
+        lines.append(escape_controls(f"Report: {audit.report}"))
+    return "\n\n".join([*paragraphs, "\n".join(lines)])
+
+
+def audit_page(audit: Audit) -> bytes:
+    """The audit as a self-contained HTML page."""
+    collapsed_tables = [
         tag("details", tag("summary", f"The numbers {title.lower()}"), table(header, rows), style="margin-top: 0.6rem")
-        for title, header, rows in _breakdowns(audit)
-    )
+        for title, header, rows in _breakdown_tables(audit)
+    ]
+    table_sections = [
+        section(title, table(_no_wrap_if_short(header), map(_no_wrap_if_short, rows)))
+        for title, header, rows in (_estimates_table(audit), _corrections_table(audit), _worst_table(audit))
+    ]
     return document(
         "Sampler and trainer",
         _caption(audit),
-        section("Verdict", finding_list(findings), *settings),
-        section("Where the gap is", grid(_charts(audit)), *numbers),
-        *(
-            section(title, table(_unbroken(header), map(_unbroken, rows)))
-            for title, header, rows in (_estimates(audit), _corrections(audit), _worst(audit))
-        ),
+        _verdict_section(audit),
+        section("Where the gap is", grid(_breakdown_charts(audit)), *collapsed_tables),
+        *table_sections,
     )
 
 
-def _unbroken(cells: list[str]) -> list[Markup]:
-    """Only long cells wrap, or a column of text would squeeze the numbers."""
+def _verdict_section(audit: Audit) -> Markup:
+    if audit.is_bug:
+        cause = Finding("problem", f"{audit.cause}:", audit.summary)
+    else:
+        cause = Finding("good" if audit.cause == "match" else "note", f"{audit.cause}:", audit.summary)
+    findings = [cause, Finding("note", "Evidence:", " ".join(audit.evidence)), Finding("note", "Remedy:", audit.remedy)]
+    children = [finding_list(findings)]
+    if settings := _format_trainer_settings(audit):
+        children.append(tag("pre", "\n".join(settings)))
+    return section("Verdict", *children)
+
+
+def _no_wrap_if_short(cells: list[str]) -> list[Markup]:
+    """Let only long cells wrap, or a column of text would squeeze the numbers."""
     return [tag("span", cell, style=f"white-space: {'nowrap' if len(cell) < 20 else 'normal'}") for cell in cells]
 
 
 def _caption(audit: Audit) -> str:
-    return f"{audit.source}: {audit.tokens:,} tokens in {audit.sequences:,} sequence{'s' * (audit.sequences > 1)}"
+    return f"{audit.source}: {audit.tokens:,} tokens in {format_count(audit.sequences, 'sequence')}"
 
 
-def _trainer_settings(audit: Audit) -> list[str]:
+def _format_trainer_settings(audit: Audit) -> list[str]:
+    """The recommended correction, as verl's command-line overrides and as TRL's config."""
     if "verl" not in audit.details:
         return []
-    verl = " ".join(f"{key}={json.dumps(value).strip(chr(34))}" for key, value in audit.details["verl"].items())
+    verl = " ".join(f"{key}=" + json.dumps(value).strip('"') for key, value in audit.details["verl"].items())
     trl = ", ".join(f"{key}={value!r}" for key, value in audit.details["trl"].items())
     return [f"In verl: {verl}", f"In TRL: GRPOConfig({trl})"]
 
 
-def _estimates(audit: Audit) -> Table:
+def _estimates_table(audit: Audit) -> _Table:
     rows = []
-    for name, label in _MEASURES.items():
+    for name, label in _ESTIMATE_LABELS.items():
         estimate = audit.estimates[name]
         interval = "n/a" if estimate.ci95 is None else " to ".join(map(format_number, estimate.ci95))
         rows.append([label, format_number(estimate.value), interval])
-    return "Size of the gap", ["Measure", "Estimate", "95% interval over sequences"], rows
+    return _Table("Size of the gap", ["Measure", "Estimate", "95% interval over sequences"], rows)
 
 
-def _axes(audit: Audit) -> Iterator[tuple[str, list[Bin]]]:
-    axes = {"position": audit.by_position, "sampler's probability": audit.by_probability, "step": audit.by_step}
-    return ((name, bins) for name, bins in axes.items() if bins)
+def _breakdowns(audit: Audit) -> dict[str, list[Bin]]:
+    """The audit's non-empty lists of bins, by the name of the binned variable."""
+    breakdowns = {"position": audit.by_position, "sampler's probability": audit.by_probability, "step": audit.by_step}
+    return {variable: bins for variable, bins in breakdowns.items() if bins}
 
 
-def _breakdowns(audit: Audit) -> Iterator[Table]:
-    for name, bins in _axes(audit):
-        rows = [
-            [
-                _span(own.low, own.high),
-                f"{own.tokens:,}",
-                *(f"{x:.3g}" for x in (own.mean_log_ratio, own.mean_gap, own.k3)),
-            ]
-            for own in bins
+def _breakdown_tables(audit: Audit) -> Iterator[_Table]:
+    for variable, bins in _breakdowns(audit).items():
+        rows = []
+        for bin_ in bins:
+            means = [f"{value:.3g}" for value in (bin_.mean_log_ratio, bin_.mean_gap, bin_.k3)]
+            rows.append([_format_range(bin_.low, bin_.high), f"{bin_.tokens:,}", *means])
+        yield _Table(f"By {variable}", [variable.capitalize(), "Tokens", "Mean log w", "Mean |log w|", "k3"], rows)
+
+
+def _breakdown_charts(audit: Audit) -> Iterator[Markup]:
+    for variable, all_bins in _breakdowns(audit).items():
+        log_x = all_bins is audit.by_probability
+        bins = [bin_ for bin_ in all_bins if bin_.tokens >= _MIN_TOKENS_TO_PLOT] or all_bins
+        centres = [math.sqrt(bin_.low * bin_.high) if log_x else (bin_.low + bin_.high) / 2 for bin_ in bins]
+        lines = [
+            Line("mean log w", centres, [bin_.mean_log_ratio for bin_ in bins]),
+            Line("mean |log w|", centres, [bin_.mean_gap for bin_ in bins]),
         ]
-        yield f"By {name}", [name.capitalize(), "Tokens", "Mean log w", "Mean |log w|", "k3"], rows
+        yield line_chart(f"By {variable}", "Above 0, the trainer is higher.", lines, variable, keyed=True, log_x=log_x)
 
 
-def _corrections(audit: Audit) -> Table:
-    rows = [
-        [_span(own.shortest, own.longest), f"{own.sequences:,}"]
-        + [f"{share:.1%}" for share in (own.token_tis, own.token_mask, own.seq_tis, own.seq_mask)]
-        for own in audit.corrections
-    ]
+def _corrections_table(audit: Audit) -> _Table:
+    rows = []
+    for quartile in audit.corrections:
+        fractions = (quartile.token_tis, quartile.token_mask, quartile.seq_tis, quartile.seq_mask)
+        lengths = _format_range(quartile.shortest, quartile.longest)
+        rows.append([lengths, f"{quartile.sequences:,}", *(f"{fraction:.1%}" for fraction in fractions)])
     header = ["Length", "Sequences", "token_tis clips", "token_mask drops", "seq_tis clips", "seq_mask drops"]
-    return f"Tokens that each correction touches at C = {audit.C:g} (the other modes touch none)", header, rows
+    return _Table(f"Tokens that each correction affects at C = {audit.C:g} (the other modes affect none)", header, rows)
 
 
-def _worst(audit: Audit) -> Table:
+def _worst_table(audit: Audit) -> _Table:
     header = ["Sequence", "Where", "Tokens", "RMS gap", "Worst at", "Trainer", "Sampler", "Text"]
     rows = [
         [
-            str(own.sequence),
-            own.where.removeprefix(audit.source).lstrip(", /"),
-            str(own.tokens),
-            f"{own.rms_gap:.3g}",
-            str(own.position),
-            format_number(own.logp_train),
-            format_number(own.logp_sampler),
-            own.text,
+            str(worst.sequence),
+            worst.where.removeprefix(audit.source).lstrip(", /"),
+            str(worst.tokens),
+            f"{worst.rms_gap:.3g}",
+            str(worst.position),
+            format_number(worst.logp_train),
+            format_number(worst.logp_sampler),
+            worst.text,
         ]
-        for own in audit.worst
+        for worst in audit.worst
     ]
-    shown = len(header) - (not any(own.text for own in audit.worst))
-    return "The worst sequences, by summed squared gap", header[:shown], [row[:shown] for row in rows]
+    if not any(worst.text for worst in audit.worst):
+        header, rows = header[:-1], [row[:-1] for row in rows]
+    return _Table("The worst sequences, by summed squared gap", header, rows)
 
 
-def _span(low: float, high: float) -> str:
-    first, last = (f"{end:,.0f}" if end == int(end) else f"{end:.3g}" for end in (low, high))
-    return first if first == last else f"{first} to {last}"
-
-
-def _charts(audit: Audit) -> Iterator[Markup]:
-    for name, bins in _axes(audit):
-        is_probability = bins is audit.by_probability
-        # A bin of a few tokens is mostly noise, and would set the scale.
-        bins = [own for own in bins if own.tokens >= 10] or bins
-        x = [math.sqrt(own.low * own.high) if is_probability else (own.low + own.high) / 2 for own in bins]
-        lines = [
-            Line("mean log w", x, [own.mean_log_ratio for own in bins]),
-            Line("mean |log w|", x, [own.mean_gap for own in bins]),
-        ]
-        yield line_chart(f"By {name}", "Above 0, the trainer is higher.", lines, name, keyed=True, log_x=is_probability)
+def _format_range(low: float, high: float) -> str:
+    low_text, high_text = (f"{end:,.0f}" if end == int(end) else f"{end:.3g}" for end in (low, high))
+    return low_text if low_text == high_text else f"{low_text} to {high_text}"

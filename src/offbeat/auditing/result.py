@@ -1,30 +1,34 @@
-"""What an audit found."""
+"""The result of an audit."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from offbeat.mismatch.causes import Cause
-from offbeat.mismatch.diagnostics import Affected, Bin, Estimate
+from offbeat.mismatch.diagnostics import Bin, ClipFractions, Estimate
 
 
 @dataclass(frozen=True)
-class Suspect:
+class WorstSequence:
+    """One of the sequences with the largest sum of squared log-ratios."""
+
     sequence: int
-    """Its number, from 0, among those with any unmasked token."""
+    """Its index among the sequences that have an unmasked token."""
     where: str
+    """Its file and line."""
     text: str
     tokens: int
     rms_gap: float
     position: int
-    """Of its largest gap, where the two sides have the values below. None stands for one that is not finite."""
+    """The position of its largest gap."""
     logp_train: float | None
+    """The trainer's value at `position`, or None if that is not finite."""
     logp_sampler: float | None
 
 
 @dataclass(frozen=True)
 class Audit:
-    """Its fields are the keys of `offbeat audit --json`."""
+    """The result of `offbeat.audit`. Its fields are the keys of `offbeat audit --json`."""
 
     cause: Cause
     is_bug: bool
@@ -37,12 +41,12 @@ class Audit:
     sequences: int
     tokens: int
     missing_tokens: int
-    """Those of them that lack a log-probability on either side, and so enter no estimate."""
+    """How many of the tokens lack a log-probability on either side, and so enter no estimate."""
     estimates: dict[str, Estimate]
     by_position: list[Bin]
     by_probability: list[Bin]
     by_step: list[Bin]
-    worst: list[Suspect]
+    worst: list[WorstSequence]
     C: float
-    corrections: list[Affected]
+    corrections: list[ClipFractions]
     report: Path | None

@@ -1,7 +1,7 @@
-"""The gap between the policy that sampled and the one being trained: arrays in, arrays out.
+"""Importance weights and diagnostics for the mismatch between the policy that sampled and the one being trained.
 
-mu is the sampler's law and pi the trainer's. For one token, the log-ratio is logp_train - logp_sampler,
-and the raw weight w is its exponential, pi / mu.
+mu is the sampler's distribution and pi the trainer's. For one token, the log-ratio is logp_train - logp_sampler, the
+raw importance weight is w = exp(log-ratio) = pi / mu, and the gap is |log w|.
 """
 
 import lazy_loader

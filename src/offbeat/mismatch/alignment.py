@@ -1,12 +1,13 @@
-"""Whether the two sides score the same positions.
+"""Tests of whether the trainer and the sampler score the same positions.
 
-An aligned gap is far smaller than the difference between neighbouring tokens. So for each token,
-log(aligned gap / gap at some lag) is a vote for that lag, and a scale-free one. With nothing wrong the
-votes drift down, and the chance that a sequence's tail ever sums to h falls like exp(-h).
+The gap at the right lag is far smaller than the difference between neighbouring tokens. So for each token,
+log(gap at lag 0 / gap at lag k) is a scale-free score in favour of lag k. A CUSUM test on those scores finds change
+points: in an aligned sequence they drift down, and the chance that any suffix sums to h falls like exp(-h).
 """
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,107 +16,144 @@ from offbeat.mismatch.paired import PairedLogprobs
 LAGS = (1, -1, 2, -2, 3, -3)
 """Lag k pairs the trainer's entry i with the sampler's entry i + k: for k > 0, the trainer is ahead."""
 
-FALSE_ALARM = 1e-4
-_LARGEST_VOTE = 4.0  # so that no single lucky token decides
-_OPENING = 8
+FALSE_ALARM_RATE = 1e-4
+_MAX_SCORE = 4.0  # so that no single token decides
+_BASELINE_POSITIONS = 8  # the start of a sequence, which is presumed to be aligned
+_MISALIGNED_OUTLIER_RATE = 0.4
 
 
 @dataclass(frozen=True)
 class Shift:
+    """A constant offset between the two sides."""
+
     lag: int
-    gap: float
-    """The mean absolute log-ratio as the sides stand."""
-    lagged_gap: float
+    mean_gap: float
+    """The mean absolute log-ratio at lag 0."""
+    mean_lagged_gap: float
 
 
 @dataclass(frozen=True)
-class Slips:
-    """The sequences whose tails no longer line up."""
+class ChangePoints:
+    """Where sequences become misaligned. Each array has an entry for each such sequence."""
 
     sequences: np.ndarray
     positions: np.ndarray
     lags: np.ndarray
-    """0 where the tail fits no lag."""
-    agreed_first: np.ndarray
-    """Whether the part before the slip is itself clearly aligned."""
+    """The lag that fits after the change point, or 0 if none does."""
+    is_aligned_before: np.ndarray
+    """Whether the tokens before the change point are clearly aligned."""
+
+
+class _Cusum(NamedTuple):
+    """For each sequence: the largest sum of scores over a suffix, where that suffix starts, and the sum before it."""
+
+    statistic: np.ndarray
+    position: np.ndarray
+    prefix_sum: np.ndarray
 
 
 def aligned_gaps(paired: PairedLogprobs) -> np.ndarray:
-    """The absolute log-ratios, and NaN at missing tokens."""
+    """The absolute log-ratios, with NaN at missing tokens."""
     return np.where(paired.is_scored, np.abs(paired.log_ratio), np.nan)
 
 
 def lagged_gaps(paired: PairedLogprobs, lag: int) -> np.ndarray:
-    """|logp_train[i] - logp_sampler[i + lag]|, and NaN where that leaves the sequence or either value is missing."""
-    partner = paired.positions + lag
-    train, sampler = (
-        np.where(paired.is_usable(side), side, np.nan) for side in (paired.logp_train, paired.logp_sampler)
-    )
+    """|logp_train[i] - logp_sampler[i + lag]|, with NaN where i + lag leaves the sequence or a value is missing."""
+    train = np.where(paired.is_valid(paired.logp_train), paired.logp_train, np.nan)
+    sampler = np.where(paired.is_valid(paired.logp_sampler), paired.logp_sampler, np.nan)
     gaps = np.abs(train - np.roll(sampler, -lag))
-    gaps[(partner < 0) | (partner >= np.repeat(paired.lengths, paired.lengths))] = np.nan
+
+    lagged_positions = paired.positions + lag
+    gaps[(lagged_positions < 0) | (lagged_positions >= paired.repeat_per_token(paired.lengths))] = np.nan
     return gaps
 
 
-def best_shift(paired: PairedLogprobs) -> Shift | None:
-    """A lag at which the sides, over all tokens, agree clearly better than as they stand."""
-    gaps, found = np.abs(paired.log_ratio), []
+def detect_shift(paired: PairedLogprobs) -> Shift | None:
+    """The best lag at which the two sides, over all tokens, agree significantly better than at lag 0."""
+    gaps = np.abs(paired.log_ratio)
+    candidates = []
     for lag in LAGS:
         lagged = lagged_gaps(paired, lag)
-        known = paired.is_scored & ~np.isnan(lagged)
-        own, other = gaps[known].clip(None, 10), lagged[known].clip(None, 10)
-        if known.any() and other.mean() < 0.8 * own.mean() and z_score(own - other) > 4:
-            found.append(Shift(lag, float(own.mean()), float(other.mean())))
-    return min(found, key=lambda shift: shift.lagged_gap, default=None)
+        is_comparable = paired.is_scored & ~np.isnan(lagged)
+        if not is_comparable.any():
+            continue
+        at_zero, at_lag = gaps[is_comparable].clip(None, 10), lagged[is_comparable].clip(None, 10)
+        if at_lag.mean() < 0.8 * at_zero.mean() and z_score(at_zero - at_lag) > 4:
+            candidates.append(Shift(lag, float(at_zero.mean()), float(at_lag.mean())))
+    return min(candidates, key=lambda shift: shift.mean_lagged_gap, default=None)
 
 
 def are_unrelated(paired: PairedLogprobs) -> bool:
-    """Whether a token's two scores are hardly closer than those of different tokens."""
-    train, sampler = (side.clip(-10, 0) for side in (paired.logp_train, paired.logp_sampler))
-    by_chance = np.abs(train - np.random.default_rng(0).permutation(sampler)).mean()
+    """Whether a token's two log-probabilities are hardly closer than those of randomly paired tokens."""
+    train, sampler = paired.logp_train.clip(-10, 0), paired.logp_sampler.clip(-10, 0)
     gap = np.abs(train - sampler).mean()
-    return bool(gap > 0.05 and gap > 0.8 * by_chance)
+    permuted_gap = np.abs(train - np.random.default_rng(0).permutation(sampler)).mean()
+    return bool(gap > 0.05 and gap > 0.8 * permuted_gap)
 
 
-def find_slips(paired: PairedLogprobs, searched: int, noise: float) -> Slips:
-    """`paired` holds the suspects among `searched` sequences, whose typical aligned gap is `noise`."""
-    threshold = math.log(searched * (len(LAGS) + 1) / FALSE_ALARM)
+def detect_change_points(paired: PairedLogprobs, *, total_sequences: int, noise: float) -> ChangePoints:
+    """Find the sequences that become misaligned partway.
+
+    `paired` holds the worst of `total_sequences` sequences, so the threshold is Bonferroni-corrected for all of them.
+    `noise` is the typical gap between aligned tokens.
+    """
+    threshold = math.log(total_sequences * (len(LAGS) + 1) / FALSE_ALARM_RATE)
     gaps = aligned_gaps(paired)
-    votes = [_votes_for_lag(gaps, lagged_gaps(paired, lag), noise) for lag in LAGS]
-    votes.append(_votes_for_nonsense(paired, gaps, noise))
-    evidence, positions, before = (np.array(x) for x in zip(*(_best_tails(paired, v) for v in votes), strict=True))
-    evidence[-1, evidence[:-1].max(axis=0) > threshold] = 0  # a lag that fits says more
-    best = evidence.argmax(axis=0)
-    slipped = np.flatnonzero(evidence.max(axis=0) > threshold)
-    chosen = best[slipped], slipped
-    return Slips(slipped, positions[chosen], np.array([*LAGS, 0])[best[slipped]], before[chosen] < -_LARGEST_VOTE * 2)
+
+    # One hypothesis for each lag, and a last one, reported as lag 0, that the suffix fits none.
+    hypothesis_lags = np.array([*LAGS, 0])
+    tests = [_cusum(paired, _lag_scores(gaps, lagged_gaps(paired, lag), noise)) for lag in LAGS]
+    tests.append(_cusum(paired, _outlier_scores(paired, gaps, noise)))
+    statistics = np.array([test.statistic for test in tests])
+    positions = np.array([test.position for test in tests])
+    prefix_sums = np.array([test.prefix_sum for test in tests])
+
+    some_lag_fits = statistics[:-1].max(axis=0) > threshold
+    statistics[-1, some_lag_fits] = 0  # a lag is the more informative explanation
+    sequences = np.flatnonzero(statistics.max(axis=0) > threshold)
+    best = statistics.argmax(axis=0)[sequences]
+    return ChangePoints(
+        sequences=sequences,
+        positions=positions[best, sequences],
+        lags=hypothesis_lags[best],
+        is_aligned_before=prefix_sums[best, sequences] < -2 * _MAX_SCORE,
+    )
 
 
 def z_score(values: np.ndarray) -> float:
-    """How many standard errors their sum is above 0, were their mean 0."""
+    """The z statistic for the null hypothesis that the mean is 0: sum(x) / sqrt(sum(x^2))."""
     return float(values.sum() / math.sqrt(np.square(values).sum())) if values.any() else 0.0
 
 
-def _votes_for_lag(gaps: np.ndarray, lagged: np.ndarray, noise: float) -> np.ndarray:
-    votes = np.nan_to_num(np.log((gaps + noise) / (lagged + noise))).clip(-_LARGEST_VOTE, _LARGEST_VOTE)
-    # Votes against count for more, so that they still drift down where both pairings are equally bad.
-    return np.where(votes < 0, 2 * votes, votes)
+def _lag_scores(gaps: np.ndarray, lagged: np.ndarray, noise: float) -> np.ndarray:
+    """Each token's evidence for a lag, against lag 0."""
+    scores = np.nan_to_num(np.log((gaps + noise) / (lagged + noise))).clip(-_MAX_SCORE, _MAX_SCORE)
+    # Negative scores count double, so that the sum still drifts down where both pairings are equally bad.
+    return np.where(scores < 0, 2 * scores, scores)
 
 
-def _votes_for_nonsense(paired: PairedLogprobs, gaps: np.ndarray, noise: float) -> np.ndarray:
-    """The log-likelihood ratio that wild gaps come at 40% of tokens, against their rate in the openings."""
-    is_wild = gaps > max(1.0, 20 * noise)
-    usual = min(0.4, max(0.02, float(is_wild[paired.positions < _OPENING].mean())))
-    votes = np.where(is_wild, math.log(0.4 / usual), math.log(0.6 / (1 - usual)))
-    votes[~paired.is_scored] = 0
-    # Scores of the wrong token err both ways. Filler, and a sampler that truncates, err one way.
-    upward, wild = paired.sums(is_wild & (paired.log_ratio > 0)), paired.sums(is_wild)
-    return votes * np.repeat((upward >= 0.25 * wild) & (upward <= 0.75 * wild), paired.lengths)
+def _outlier_scores(paired: PairedLogprobs, gaps: np.ndarray, noise: float) -> np.ndarray:
+    """Each token's log-likelihood ratio that outlying gaps come at the misaligned rate, against the baseline rate."""
+    is_outlier = gaps > max(1.0, 20 * noise)
+    rate = _MISALIGNED_OUTLIER_RATE
+    baseline_rate = min(rate, max(0.02, float(is_outlier[paired.positions < _BASELINE_POSITIONS].mean())))
+    scores = np.where(is_outlier, math.log(rate / baseline_rate), math.log((1 - rate) / (1 - baseline_rate)))
+    scores[~paired.is_scored] = 0
+
+    # Scoring the wrong token errs in both directions, whereas placeholders and truncation err in one.
+    outliers = paired.sum_per_sequence(is_outlier)
+    positive_outliers = paired.sum_per_sequence(is_outlier & (paired.log_ratio > 0))
+    is_two_sided = (positive_outliers >= 0.25 * outliers) & (positive_outliers <= 0.75 * outliers)
+    return np.where(paired.repeat_per_token(is_two_sided), scores, 0.0)
 
 
-def _best_tails(paired: PairedLogprobs, votes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each sequence: the largest sum of a tail, where that tail starts, and the sum before it."""
-    running = np.cumsum(votes) - votes
-    before = running - np.repeat(running[paired.starts], paired.lengths)
-    lowest = np.minimum.reduceat(before, paired.starts)
-    at_lowest = np.where(before == np.repeat(lowest, paired.lengths), paired.positions, 0)
-    return paired.sums(votes) - lowest, np.maximum.reduceat(at_lowest, paired.starts), lowest
+def _cusum(paired: PairedLogprobs, scores: np.ndarray) -> _Cusum:
+    exclusive_cumsum = np.cumsum(scores) - scores
+    prefix_sums = exclusive_cumsum - paired.repeat_per_token(exclusive_cumsum[paired.starts])
+    min_prefix_sum = np.minimum.reduceat(prefix_sums, paired.starts)
+    positions_of_min = np.where(prefix_sums == paired.repeat_per_token(min_prefix_sum), paired.positions, 0)
+    return _Cusum(
+        statistic=paired.sum_per_sequence(scores) - min_prefix_sum,
+        position=np.maximum.reduceat(positions_of_min, paired.starts),
+        prefix_sum=min_prefix_sum,
+    )

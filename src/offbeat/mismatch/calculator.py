@@ -1,8 +1,9 @@
-"""`offbeat bias`: what each correction costs on one problem, and as the problem changes."""
+"""`offbeat bias`: the exact bias and variance of each correction, by enumerating every sequence of a small policy."""
 
+import math
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,27 +11,47 @@ import numpy as np
 from markupsafe import Markup
 from numpy.typing import ArrayLike
 
-from offbeat import settings as setting_tools
 from offbeat import storage
 from offbeat.errors import InputError
 from offbeat.mismatch.config import BiasConfig
-from offbeat.mismatch.enumeration import Cost, check_size, exact_costs, row_count
-from offbeat.mismatch.weights import MODES, to_numpy
+from offbeat.mismatch.weights import MODES, importance_weights, to_numpy
 from offbeat.pages.charts import Line, legend_entry, line_chart
 from offbeat.pages.markup import document, format_number, grid, section, table, tag
+from offbeat.settings import parse_config
 
-_ZERO = 1e-12  # a relative bias under this is rounding
-_HEADER = ("Correction", "Bias", "Bias / |gradient|", "Variance", "MSE")
+MAX_ENUMERATED_TOKENS = 2_000_000
+"""The limit on V^T * T, the tokens of all sequences together."""
+
+_RELATIVE_ROUNDING_ERROR = 1e-12
+_TABLE_HEADER = ("Correction", "Bias", "Bias / |gradient|", "Variance", "MSE")
+_MISMATCH_SCALES = (0.125, 0.25, 0.5, 1, 2, 4)
+_SWEPT_THRESHOLDS = (1, 1.25, 1.5, 2, 3, 5, 10)
+
+
+@dataclass(frozen=True)
+class EstimatorStats:
+    """The mean, bias and variance of the policy-gradient estimator under one correction."""
+
+    mean: np.ndarray
+    """(rows, V): the estimator's expectation under the sampler."""
+    bias: float
+    """The Euclidean distance from `mean` to the true gradient."""
+    variance: float
+    """The variance of the mean over a batch, summed over the gradient's entries."""
+    mse: float
+    """bias^2 + variance."""
 
 
 @dataclass(frozen=True)
 class Costs:
+    """The result of `bias`: a problem, its true policy gradient, and each correction's error."""
+
     settings: BiasConfig
     logits_train: np.ndarray
     logits_sampler: np.ndarray
     gradient: np.ndarray
-    """(rows, V): the true one."""
-    corrections: dict[str, Cost]
+    """(rows, V): the gradient of the trainer's expected reward with respect to its logits."""
+    corrections: dict[str, EstimatorStats]
     report: Path | None = None
 
     @property
@@ -38,25 +59,27 @@ class Costs:
         return float(np.linalg.norm(self.gradient))
 
     def caption(self) -> str:
-        own = self.settings
+        """The problem, in a sentence."""
+        config = self.settings
         return (
-            f"Exact, over all {own.vocabulary**own.length:,} sequences: vocabulary {own.vocabulary}, length "
-            f"{own.length}, logits per {own.policy}, {own.reward.replace('_', '-')} reward, C {own.C:g}, batch "
-            f"{own.batch}. The true gradient has norm {format_number(self.gradient_norm)}."
+            f"Exact, over all {config.vocabulary**config.length:,} sequences: vocabulary {config.vocabulary}, length "
+            f"{config.length}, logits per {config.policy}, {config.reward.replace('_', '-')} reward, C {config.C:g}, "
+            f"batch {config.batch}. The true gradient has norm {format_number(self.gradient_norm)}."
         )
 
     def table(self) -> tuple[tuple[str, ...], list[list[str]]]:
+        """A header, and a row of text for each correction."""
         rows = []
-        for mode, cost in self.corrections.items():
-            bias, norm = self.significant_bias(mode), self.gradient_norm
-            rows.append(
-                [mode, f"{bias:.3g}", f"{bias / norm if norm else 0:.1%}", f"{cost.variance:.2e}", f"{cost.mse:.2e}"]
-            )
-        return _HEADER, rows
+        for mode, error in self.corrections.items():
+            bias = self.rounded_bias(mode)
+            relative_bias = bias / self.gradient_norm if self.gradient_norm else 0
+            rows.append([mode, f"{bias:.3g}", f"{relative_bias:.1%}", f"{error.variance:.2e}", f"{error.mse:.2e}"])
+        return _TABLE_HEADER, rows
 
-    def significant_bias(self, mode: str) -> float:
+    def rounded_bias(self, mode: str) -> float:
+        """A correction's bias, or 0 if it is only floating-point error."""
         bias = self.corrections[mode].bias
-        return bias if bias > _ZERO * self.gradient_norm else 0.0
+        return bias if bias > _RELATIVE_ROUNDING_ERROR * self.gradient_norm else 0.0
 
 
 def bias(
@@ -69,29 +92,47 @@ def bias(
     """The true gradient of a small sequence policy, and each correction's exact bias, variance and MSE.
 
     Args:
-        logits_train: (rows, V) logits of your own. By default they are standard normal.
-        logits_sampler: the same for the sampler. By default, the trainer's plus noise of size `mismatch`.
+        logits_train: the trainer's (rows, V) logits. By default they are standard normal.
+        logits_sampler: the sampler's logits. By default, the trainer's plus noise of standard deviation `mismatch`.
         out: an HTML file for the table, and for sweeps over mismatch, length and C.
         settings: any flag of `offbeat bias --help`, with underscores for dashes.
     """
-    config = setting_tools.parse_config(BiasConfig, settings)
-    check_size(config.vocabulary, config.length)
+    config = parse_config(BiasConfig, settings)
+    _check_size(config)
     path = None if out is None else storage.page_path(out)
-    shape = (row_count(config.vocabulary, config.length, config.policy), config.vocabulary)
-    drawn = np.random.default_rng(config.seed).standard_normal((shape[0], 2, shape[1]))
-    train = drawn[:, 0] if logits_train is None else _checked("logits_train", logits_train, shape)
-    sampler = train + config.mismatch * drawn[:, 1]
-    sampler = sampler if logits_sampler is None else _checked("logits_sampler", logits_sampler, shape)
-    costs = _solve(config, train, sampler)
+
+    shape = (_count_logit_rows(config), config.vocabulary)
+    noise = np.random.default_rng(config.seed).standard_normal((shape[0], 2, shape[1]))
+    train = noise[:, 0] if logits_train is None else _parse_logits("logits_train", logits_train, shape)
+    if logits_sampler is None:
+        sampler = train + config.mismatch * noise[:, 1]
+    else:
+        sampler = _parse_logits("logits_sampler", logits_sampler, shape)
+
+    costs = _enumerate(config, train, sampler)
     if path is not None:
-        summary = table(*costs.table())
-        storage.write_atomically(
-            path, document("What each correction costs", costs.caption(), summary, *_sweeps(costs))
-        )
+        page = document("Bias and variance of each correction", costs.caption(), table(*costs.table()), *_sweeps(costs))
+        storage.write_atomically(path, page)
     return replace(costs, report=path)
 
 
-def _checked(name: str, logits: ArrayLike, shape: tuple[int, int]) -> np.ndarray:
+def _check_size(config: BiasConfig) -> None:
+    log10_sequences = config.length * math.log10(config.vocabulary)  # V^T itself could take for ever to compute
+    if log10_sequences + math.log10(config.length) > math.log10(MAX_ENUMERATED_TOKENS):
+        raise InputError(
+            f"A vocabulary of {config.vocabulary} and a length of {config.length} make about 10^{log10_sequences:.0f} "
+            f"sequences, too many to enumerate. Keep vocabulary^length * length at or under {MAX_ENUMERATED_TOKENS:,}."
+        )
+
+
+def _count_logit_rows(config: BiasConfig) -> int:
+    """The number of positions or of prefixes, each of which has a row of logits."""
+    if config.policy == "position":
+        return config.length
+    return (config.vocabulary**config.length - 1) // (config.vocabulary - 1)
+
+
+def _parse_logits(name: str, logits: ArrayLike, shape: tuple[int, int]) -> np.ndarray:
     try:
         array = to_numpy(logits).astype(np.float64)
     except (TypeError, ValueError) as error:
@@ -103,38 +144,96 @@ def _checked(name: str, logits: ArrayLike, shape: tuple[int, int]) -> np.ndarray
     return array
 
 
-def _solve(config: BiasConfig, train: np.ndarray, sampler: np.ndarray) -> Costs:
-    rows = row_count(config.vocabulary, config.length, config.policy)
-    keywords = {name: asdict(config)[name] for name in ("policy", "reward", "baseline", "C", "batch")}
-    return Costs(config, train, sampler, *exact_costs(train[:rows], sampler[:rows], config.length, **keywords))
+def _all_sequences(config: BiasConfig) -> tuple[np.ndarray, np.ndarray]:
+    """(V^T, T) arrays: every sequence's tokens, and the row of logits from which each token is drawn.
+
+    Prefixes are ordered by length, then as numbers in base V, so a shorter problem's rows come first.
+    """
+    vocabulary, length = config.vocabulary, config.length
+    sequence_ids = np.arange(vocabulary**length)[:, None]
+    tokens = sequence_ids // vocabulary ** np.arange(length)[::-1] % vocabulary
+    positions = np.broadcast_to(np.arange(length), tokens.shape)
+    if config.policy == "position":
+        return tokens, positions
+    shorter_prefixes = (vocabulary**positions - 1) // (vocabulary - 1)
+    return tokens, shorter_prefixes + sequence_ids // vocabulary ** (length - positions)
+
+
+def _enumerate(config: BiasConfig, logits_train: np.ndarray, logits_sampler: np.ndarray) -> Costs:
+    """Compare E_mu[sum_t (R - baseline) * weight_t * score_t] with the true gradient, E_pi[R * sum_t score_t].
+
+    Token 0 is the correct one. A token's score, the gradient of its log-probability, is onehot(token) - pi in its row
+    of logits and 0 in the others.
+    """
+    tokens, rows = _all_sequences(config)
+    row_count = _count_logit_rows(config)
+    log_pi, log_mu = _log_softmax(logits_train[:row_count]), _log_softmax(logits_sampler[:row_count])
+    pi = np.exp(log_pi)
+    logp_train, logp_sampler = log_pi[rows, tokens], log_mu[rows, tokens]
+    is_correct = tokens == 0
+    rewards = is_correct.mean(axis=1) if config.reward == "additive" else is_correct.all(axis=1).astype(np.float64)
+
+    def weighted_score_sum(coefficients: np.ndarray) -> np.ndarray:
+        logit_indices = (rows * config.vocabulary + tokens).ravel()
+        per_token = np.broadcast_to(coefficients, rows.shape).ravel()
+        onehot_sum = np.bincount(logit_indices, per_token, pi.size).reshape(pi.shape)
+        return onehot_sum - pi * onehot_sum.sum(axis=1, keepdims=True)
+
+    gradient = weighted_score_sum((np.exp(logp_train.sum(axis=1)) * rewards)[:, None])
+    sampler_probability = np.exp(logp_sampler.sum(axis=1, keepdims=True))
+    # A sequence visits each row at most once, so its tokens' scores are orthogonal and their squared norms add.
+    squared_score_norms = 1 - 2 * pi[rows, tokens] + (pi**2).sum(axis=1)[rows]
+
+    errors = {}
+    for mode in MODES:
+        weights = importance_weights(logp_train, logp_sampler, mode, config.C)
+        coefficients = (rewards[:, None] - config.baseline) * weights
+        mean = weighted_score_sum(sampler_probability * coefficients)
+        second_moment = (sampler_probability * coefficients**2 * squared_score_norms).sum()
+        variance = max(0.0, float(second_moment - (mean**2).sum())) / config.batch
+        bias = float(np.linalg.norm(mean - gradient))
+        errors[mode] = EstimatorStats(mean, bias, variance, mse=bias**2 + variance)
+    return Costs(config, logits_train, logits_sampler, gradient, errors)
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
 
 def _sweeps(costs: Costs) -> Iterator[Markup]:
+    """The page's sections, each of which varies one setting of the problem."""
     config, train, sampler = costs.settings, costs.logits_train, costs.logits_sampler
-    factors, lengths = [0.125, 0.25, 0.5, 1, 2, 4], range(1, config.length + 1)
-    bounds = [1, 1.25, 1.5, 2, 3, 5, 10]
-    yield _sweep(
+    noise = sampler - train
+    yield _sweep_section(
         "By mismatch",
-        "deviation of the gap in logits",
-        {f * float((sampler - train).std()): _solve(config, train, train + f * (sampler - train)) for f in factors},
+        "standard deviation of the logit noise",
+        {scale * float(noise.std()): _enumerate(config, train, train + scale * noise) for scale in _MISMATCH_SCALES},
     )
-    yield _sweep("By length", "tokens", {n: _solve(replace(config, length=n), train, sampler) for n in lengths})
-    yield _sweep("By C", "C", {bound: _solve(replace(config, C=bound), train, sampler) for bound in bounds})
+    lengths = range(1, config.length + 1)
+    yield _sweep_section(
+        "By length",
+        "tokens",
+        {length: _enumerate(replace(config, length=length), train, sampler) for length in lengths},
+    )
+    yield _sweep_section("By C", "C", {C: _enumerate(replace(config, C=C), train, sampler) for C in _SWEPT_THRESHOLDS})
 
 
-def _sweep(title: str, x_label: str, points: dict[Any, Costs]) -> Markup:
-    norms = np.array([max(at.gradient_norm, 1e-150) for at in points.values()])
+def _sweep_section(title: str, x_label: str, results_by_x: Mapping[Any, Costs]) -> Markup:
+    """Charts of every correction's bias, variance and MSE, relative to the true gradient's norm."""
+    results = list(results_by_x.values())
+    norms = np.array([max(result.gradient_norm, 1e-150) for result in results])
+    biases = np.array([[result.rounded_bias(mode) for result in results] for mode in MODES])
+    variances = np.array([[result.corrections[mode].variance for result in results] for mode in MODES])
+    mses = np.array([[result.corrections[mode].mse for result in results] for mode in MODES])
 
-    def chart(name: str, power: int, value: Callable[[Costs, str], float]) -> Markup:
-        values = np.array([[value(at, mode) for at in points.values()] for mode in MODES]) / norms**power
-        lines = [Line(mode, list(points), own) for mode, own in zip(MODES, values, strict=True)]
-        # A log axis would hide a bias of 0, and squeeze a narrow range into one line.
-        is_wide = power == 2 and values.max() > 30 * values[values > 0].min(initial=np.inf)
-        return line_chart(name, f"Over |gradient|{'²' * (power == 2)}.", lines, x_label, log_y=bool(is_wide))
+    def lines(values: np.ndarray) -> list[Line]:
+        return [Line(mode, list(results_by_x), y) for mode, y in zip(MODES, values, strict=True)]
 
-    charts = [
-        chart("Bias", 1, Costs.significant_bias),
-        chart("Variance", 2, lambda at, mode: at.corrections[mode].variance),
-        chart("Mean squared error", 2, lambda at, mode: at.corrections[mode].mse),
-    ]
-    return section(title, tag("div", *(legend_entry(mode, colour) for colour, mode in enumerate(MODES))), grid(charts))
+    # A log axis would hide a bias of 0, and would squeeze a narrow range into one line.
+    charts = [line_chart("Bias", "Over |gradient|.", lines(biases / norms), x_label)]
+    for name, values in (("Variance", variances / norms**2), ("Mean squared error", mses / norms**2)):
+        has_wide_range = bool(values.max() > 30 * values[values > 0].min(initial=np.inf))
+        charts.append(line_chart(name, "Over |gradient|².", lines(values), x_label, log_y=has_wide_range))
+
+    legend = tag("div", *(legend_entry(mode, colour) for colour, mode in enumerate(MODES)))
+    return section(title, legend, grid(charts))

@@ -1,7 +1,7 @@
-"""How large the gap is, where it is, and what each correction would do about it.
+"""Estimates of a mismatch: KL divergence, chi-square divergence and effective sample size, overall and in bins.
 
-One pass over the tokens leaves sums for each sequence and for each bin. Tokens of a sequence are not
-independent, so every interval comes from the jackknife over sequences.
+One pass over the tokens gives sums for each sequence and for each bin. The tokens of a sequence are not independent,
+so every confidence interval comes from the jackknife over sequences.
 """
 
 import math
@@ -12,26 +12,28 @@ from typing import Any
 import numpy as np
 
 from offbeat.intervals import critical95
-from offbeat.mismatch.paired import LOG_RATIO_LIMIT, PairedLogprobs
+from offbeat.mismatch.paired import MAX_LOG_RATIO, PairedLogprobs
 
-_BINS = 40
-_MOST_STEP_BINS = 50
+_LOG2_BINS = 40
+_MAX_STEP_BINS = 50
 _LENGTH_BINS = 4
-_PROBABILITY_EDGE = 2.0**-7  # bins double in -log p from here
+_FIRST_SURPRISAL_EDGE = 2.0**-7  # the probability bins double in -log p from here
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A point estimate with its 95% confidence interval, which is None for a single sequence."""
+
     value: float
     ci95: tuple[float, float] | None
-    """None with a single sequence."""
 
 
 @dataclass(frozen=True)
 class Bin:
+    """The mismatch among tokens whose position, probability or step lies from `low` to `high`, inclusive."""
+
     low: float
     high: float
-    """Both ends are included."""
     tokens: int
     mean_log_ratio: float
     mean_gap: float
@@ -40,8 +42,8 @@ class Bin:
 
 
 @dataclass(frozen=True)
-class Affected:
-    """The share of tokens whose weight each correction clips or drops, in sequences of these lengths."""
+class ClipFractions:
+    """The fraction of tokens whose weight each correction truncates or masks, among sequences of similar length."""
 
     shortest: int
     longest: int
@@ -52,137 +54,170 @@ class Affected:
     seq_mask: float
 
 
-@dataclass(frozen=True)
-class Totals:
-    """Sums over each sequence's tokens, and the tables by position and by the sampler's probability."""
+@dataclass(frozen=True, kw_only=True)
+class MismatchSums:
+    """Sums over each sequence's tokens, and the breakdowns by position and by the sampler's probability."""
 
     tokens: np.ndarray
-    scored: np.ndarray
-    """Tokens with a log-probability on both sides. The others are in no sum below, and in no bin."""
+    scored_tokens: np.ndarray
+    """Tokens with a log-probability on both sides. Only these enter the other sums and the bins."""
     log_ratio: np.ndarray
     gap: np.ndarray
     squared_gap: np.ndarray
-    largest_gap: np.ndarray
+    max_gap: np.ndarray
     excess: np.ndarray
-    """Of w - 1, which keeps its precision where w is within rounding of 1."""
+    """The sum of w - 1, which keeps its precision where w is within rounding of 1."""
     squared_excess: np.ndarray
-    above: np.ndarray
+    tokens_above: np.ndarray
     """Tokens with w > C."""
-    outside: np.ndarray
+    tokens_outside: np.ndarray
     """Tokens with w outside [1 / C, C]."""
     by_position: list[Bin]
     by_probability: list[Bin]
 
     @property
     def missing_tokens(self) -> int:
-        return int(self.tokens.sum() - self.scored.sum())
+        return int(self.tokens.sum() - self.scored_tokens.sum())
 
 
-def totals_of(paired: PairedLogprobs, C: float) -> Totals:
-    rows, grid = [], np.zeros((4, _BINS * _BINS))
+def compute_sums(paired: PairedLogprobs, C: float = 2.0) -> MismatchSums:
+    """Make the one pass over the tokens. The threshold `C` affects only `tokens_above` and `tokens_outside`."""
+    chunk_sums = []
+    # The sums of (count, log w, |log w|, w - 1) in each cell of a (position, probability) grid.
+    histogram = np.zeros((4, _LOG2_BINS**2))
     for chunk in paired.chunks():
         log_ratio = chunk.log_ratio
         gap, excess = np.abs(log_ratio), np.expm1(log_ratio)
-        largest = np.maximum.reduceat(gap, chunk.starts)
-        first = [chunk.sums(values) for values in (log_ratio, gap, gap * gap)]
-        rest = [chunk.sums(x) for x in (excess, excess * excess, log_ratio > math.log(C), gap > math.log(C))]
-        rows.append(np.array([chunk.lengths, chunk.sums(chunk.is_scored), *first, largest, *rest]))
-        cells = _octave(chunk.positions) * _BINS + _octave(chunk.logp_sampler * (-1 / _PROBABILITY_EDGE))
-        for sums, values in zip(grid, (chunk.is_scored, log_ratio, gap, excess), strict=True):
-            sums += np.bincount(cells, values, _BINS * _BINS)
+        chunk_sums.append(
+            {
+                "tokens": chunk.lengths,
+                "scored_tokens": chunk.sum_per_sequence(chunk.is_scored),
+                "log_ratio": chunk.sum_per_sequence(log_ratio),
+                "gap": chunk.sum_per_sequence(gap),
+                "squared_gap": chunk.sum_per_sequence(gap * gap),
+                "max_gap": np.maximum.reduceat(gap, chunk.starts),
+                "excess": chunk.sum_per_sequence(excess),
+                "squared_excess": chunk.sum_per_sequence(excess * excess),
+                "tokens_above": chunk.sum_per_sequence(log_ratio > math.log(C)),
+                "tokens_outside": chunk.sum_per_sequence(gap > math.log(C)),
+            }
+        )
+        cells = _log2_bin(chunk.positions) * _LOG2_BINS + _log2_bin(chunk.logp_sampler * (-1 / _FIRST_SURPRISAL_EDGE))
+        for cell_sums, values in zip(histogram, (chunk.is_scored, log_ratio, gap, excess), strict=True):
+            cell_sums += np.bincount(cells, values, _LOG2_BINS**2)
 
-    edges = np.concatenate([[0], 2.0 ** np.arange(_BINS)])
-    probabilities, cube = np.exp(-edges * _PROBABILITY_EDGE), grid.reshape(4, _BINS, _BINS)
-    by_position = _bins(edges[:-1], np.minimum(edges[1:], paired.lengths.max()) - 1, cube.sum(axis=2))
-    by_probability = _bins(probabilities[1:], probabilities[:-1], cube.sum(axis=1))[::-1]
-    by_probability = [] if paired.is_control else by_probability
-    return Totals(*np.concatenate(rows, axis=1), by_position=by_position, by_probability=by_probability)  # type: ignore[misc]
+    grid = histogram.reshape(4, _LOG2_BINS, _LOG2_BINS)
+    edges = np.concatenate([[0], 2.0 ** np.arange(_LOG2_BINS)])
+    by_position = _make_bins(edges[:-1], np.minimum(edges[1:], paired.lengths.max()) - 1, grid.sum(axis=2))
+    probability_edges = np.exp(-edges * _FIRST_SURPRISAL_EDGE)
+    by_probability = _make_bins(probability_edges[1:], probability_edges[:-1], grid.sum(axis=1))[::-1]
+    return MismatchSums(
+        **{name: np.concatenate([sums[name] for sums in chunk_sums], dtype=np.float64) for name in chunk_sums[0]},
+        by_position=by_position,
+        by_probability=[] if paired.is_control else by_probability,
+    )
 
 
-def estimates(totals: Totals) -> dict[str, Estimate]:
-    """k1, k2 and k3 estimate KL(mu || pi). An effective sample size (ESS) is a share of the real one."""
-    t = _of_scored_tokens(totals)
-    sequence_weights = np.exp(t.log_ratio - t.log_ratio.max())  # the ESS does not depend on their scale
-    squared_weights = np.exp(2 * t.log_ratio.clip(None, LOG_RATIO_LIMIT))
-    ones = np.ones(len(t.tokens))
+def compute_estimates(sums: MismatchSums) -> dict[str, Estimate]:
+    """Estimate the size of the mismatch from the raw weights w.
+
+    k1 = mean(-log w), k2 = mean((log w)^2 / 2) and k3 = mean(w - 1 - log w) estimate KL(mu || pi). The chi-square
+    divergence is mean(w^2) - 1, and the effective sample size (ESS), as a fraction, is mean(w)^2 / mean(w^2).
+    """
+    sums = _drop_missing(sums)
+    tokens, ones = sums.tokens, np.ones(len(sums.tokens))
+    token_weights = tokens + sums.excess
+    squared_token_weights = tokens + 2 * sums.excess + sums.squared_excess
+    scaled_sequence_weights = np.exp(sums.log_ratio - sums.log_ratio.max())  # the ESS does not depend on their scale
+    squared_sequence_weights = np.exp(2 * sums.log_ratio.clip(None, MAX_LOG_RATIO))
     return {
-        "k1": _jackknife(np.divide, -t.log_ratio, t.tokens),
-        "k2": _jackknife(np.divide, t.squared_gap / 2, t.tokens, least=0),
-        "k3": _jackknife(np.divide, (t.excess - t.log_ratio).clip(0), t.tokens, least=0),
-        "chi_square": _jackknife(np.divide, t.squared_excess + 2 * t.excess, t.tokens, least=-1),
-        "sequence_chi_square": _jackknife(np.divide, squared_weights - 1, ones, least=-1),
-        "mean_weight": _jackknife(np.divide, t.tokens + t.excess, t.tokens, least=0),
-        "token_ess": _jackknife(
-            _ess, t.tokens + t.excess, t.tokens + 2 * t.excess + t.squared_excess, t.tokens, least=0, most=1
-        ),
-        "sequence_ess": _jackknife(_ess, sequence_weights, sequence_weights**2, ones, least=0, most=1),
-        "mean_gap": _jackknife(np.divide, t.gap, t.tokens, least=0),
+        "k1": _jackknife(np.divide, -sums.log_ratio, tokens),
+        "k2": _jackknife(np.divide, sums.squared_gap / 2, tokens, low=0),
+        "k3": _jackknife(np.divide, (sums.excess - sums.log_ratio).clip(0), tokens, low=0),
+        "chi_square": _jackknife(np.divide, sums.squared_excess + 2 * sums.excess, tokens, low=-1),
+        "sequence_chi_square": _jackknife(np.divide, squared_sequence_weights - 1, ones, low=-1),
+        "mean_weight": _jackknife(np.divide, token_weights, tokens, low=0),
+        "token_ess": _jackknife(_ess, token_weights, squared_token_weights, tokens, low=0, high=1),
+        "sequence_ess": _jackknife(_ess, scaled_sequence_weights, scaled_sequence_weights**2, ones, low=0, high=1),
+        "mean_gap": _jackknife(np.divide, sums.gap, tokens, low=0),
     }
 
 
-def by_step(totals: Totals, steps: np.ndarray | None) -> list[Bin]:
-    if steps is None or not (known := ~np.isnan(steps)).any():
+def bins_by_step(sums: MismatchSums, steps: np.ndarray | None) -> list[Bin]:
+    """The mismatch at each training step. If there are many steps, neighbours share a bin."""
+    if steps is None or np.isnan(steps).all():
         return []
-    values, rank = np.unique(steps[known], return_inverse=True)
-    bin_of_value = np.arange(len(values)) * min(len(values), _MOST_STEP_BINS) // len(values)
-    columns = (totals.scored, totals.log_ratio, totals.gap, totals.excess)
-    sums = np.array([np.bincount(bin_of_value[rank], column[known]) for column in columns])
-    firsts = np.unique(bin_of_value, return_index=True)[1]
-    return _bins(values[firsts], np.maximum.reduceat(values, firsts), sums)
+    has_step = ~np.isnan(steps)
+    unique_steps, step_indices = np.unique(steps[has_step], return_inverse=True)
+    count = len(unique_steps)
+    step_bins = np.arange(count) * min(count, _MAX_STEP_BINS) // count
+
+    columns = (sums.scored_tokens, sums.log_ratio, sums.gap, sums.excess)
+    bin_sums = np.array([np.bincount(step_bins[step_indices], column[has_step]) for column in columns])
+    _, bin_starts = np.unique(step_bins, return_index=True)
+    return _make_bins(unique_steps[bin_starts], np.maximum.reduceat(unique_steps, bin_starts), bin_sums)
 
 
-def affected_by_length(totals: Totals, C: float) -> list[Affected]:
-    """A row for each quarter of the sequences by length. The other modes clip and drop nothing."""
-    lengths, log_C = totals.tokens, math.log(C)
-    edges = np.unique(np.quantile(lengths, np.arange(1, _LENGTH_BINS) / _LENGTH_BINS, method="lower"))
-    bins = np.searchsorted(edges, lengths)
-    whole = (lengths * (totals.log_ratio > log_C), lengths * (np.abs(totals.log_ratio) > log_C))
+def clip_fractions_by_length(sums: MismatchSums, C: float) -> list[ClipFractions]:
+    """What the truncating and masking corrections would do, in each quartile of sequence length."""
+    edges = np.unique(np.quantile(sums.tokens, np.arange(1, _LENGTH_BINS) / _LENGTH_BINS, method="lower"))
+    quartiles = np.searchsorted(edges, sums.tokens)
+    clipped_tokens = {
+        "token_tis": sums.tokens_above,
+        "token_mask": sums.tokens_outside,
+        "seq_tis": np.where(sums.log_ratio > math.log(C), sums.tokens, 0),
+        "seq_mask": np.where(np.abs(sums.log_ratio) > math.log(C), sums.tokens, 0),
+    }
     rows = []
-    for members in (bins == index for index in np.unique(bins)):
-        own = lengths[members]
-        shares = (float(tokens[members].sum() / own.sum()) for tokens in (totals.above, totals.outside, *whole))
-        rows.append(Affected(int(own.min()), int(own.max()), len(own), *shares))
+    for quartile in np.unique(quartiles):
+        is_member = quartiles == quartile
+        lengths = sums.tokens[is_member]
+        fractions = {mode: float(tokens[is_member].sum() / lengths.sum()) for mode, tokens in clipped_tokens.items()}
+        rows.append(ClipFractions(int(lengths.min()), int(lengths.max()), len(lengths), **fractions))
     return rows
 
 
-def _of_scored_tokens(totals: Totals) -> Totals:
-    """As if the missing tokens had been masked. If all are missing, they stay, each with a gap of 0."""
-    has_scores = totals.scored > 0
+def _drop_missing(sums: MismatchSums) -> MismatchSums:
+    """The sums as if the missing tokens had been masked. If all are missing, they stay, each with a gap of 0."""
+    has_scores = sums.scored_tokens > 0
     if not has_scores.any():
-        return totals
-    sums: dict[str, Any] = {
-        name: column[has_scores] for name, column in vars(totals).items() if isinstance(column, np.ndarray)
+        return sums
+    columns: dict[str, Any] = {
+        name: column[has_scores] for name, column in vars(sums).items() if isinstance(column, np.ndarray)
     }
-    return replace(totals, **sums | {"tokens": sums["scored"]})
+    columns["tokens"] = columns["scored_tokens"]
+    return replace(sums, **columns)
 
 
-def _octave(values: np.ndarray) -> np.ndarray:
-    """0 below 1, then 1 from 1, 2 from 2, 3 from 4 and so on: a float's own exponent."""
+def _log2_bin(values: np.ndarray) -> np.ndarray:
+    """floor(log2(x)) + 1, and 0 below 1. It is read from the float's exponent bits, which is faster than a log."""
     with np.errstate(over="ignore", invalid="ignore"):
         exponent = (values.astype(np.float32).view(np.int32) >> 23) - 126
-    return exponent.clip(0, _BINS - 1, out=exponent)
+    return exponent.clip(0, _LOG2_BINS - 1, out=exponent)
 
 
-def _bins(lows: np.ndarray, highs: np.ndarray, sums: np.ndarray) -> list[Bin]:
+def _make_bins(lows: np.ndarray, highs: np.ndarray, bin_sums: np.ndarray) -> list[Bin]:
+    """The non-empty bins, from (4, bins) sums of count, log w, |log w| and w - 1."""
     return [
-        Bin(low, high, int(count), log_ratio / count, gap / count, max(0.0, excess - log_ratio) / count)
-        for low, high, count, log_ratio, gap, excess in np.vstack([lows, highs, sums]).T.tolist()
+        Bin(low, high, int(count), log_ratio / count, gap / count, k3=max(0.0, excess - log_ratio) / count)
+        for low, high, count, log_ratio, gap, excess in np.vstack([lows, highs, bin_sums]).T.tolist()
         if count
     ]
 
 
-def _ess(total: np.ndarray, squares: np.ndarray, count: np.ndarray) -> np.ndarray:
-    return total**2 / (count * np.maximum(squares, 1e-300))
+def _ess(weight_sum: np.ndarray, squared_weight_sum: np.ndarray, count: np.ndarray) -> np.ndarray:
+    return weight_sum**2 / (count * np.maximum(squared_weight_sum, 1e-300))
 
 
 def _jackknife(
-    statistic: Callable[..., np.ndarray], *columns: np.ndarray, least: float = -math.inf, most: float = math.inf
+    statistic: Callable[..., np.ndarray], *columns: np.ndarray, low: float = -math.inf, high: float = math.inf
 ) -> Estimate:
-    """`statistic` takes the columns' sums."""
-    count, value = len(columns[0]), float(np.clip(statistic(*(column.sum() for column in columns)), least, most))
+    """Estimate a `statistic` of the columns' sums, with a leave-one-out interval. Both are clipped to [low, high]."""
+    count = len(columns[0])
+    value = float(np.clip(statistic(*(column.sum() for column in columns)), low, high))
     if count < 2:
         return Estimate(value, None)
     with np.errstate(all="ignore"):
-        without_each = statistic(*(column.sum() - column for column in columns)).clip(least, most)
-    margin = critical95(count - 1) * math.sqrt((count - 1) * without_each.var())
-    return Estimate(value, (max(least, value - margin), min(most, value + margin)))
+        leave_one_out = statistic(*(column.sum() - column for column in columns)).clip(low, high)
+    margin = critical95(count - 1) * math.sqrt((count - 1) * leave_one_out.var())
+    return Estimate(value, (max(low, value - margin), min(high, value + margin)))

@@ -1,4 +1,4 @@
-"""Importance weights, written once for NumPy, PyTorch and JAX through the array API."""
+"""Importance-sampling weights, written once for NumPy, PyTorch and JAX through the array API."""
 
 import math
 import sys
@@ -13,7 +13,7 @@ from offbeat.mismatch.config import Correction
 Array = Any
 
 MODES: tuple[str, ...] = get_args(Correction)
-_PER_SEQUENCE = ("seq", "seq_tis", "seq_mask", "geometric")
+_SEQUENCE_LEVEL_MODES = ("seq", "seq_tis", "seq_mask", "geometric")
 
 
 def importance_weights(
@@ -27,7 +27,7 @@ def importance_weights(
     veto: float | None = None,
     normalise: bool = False,
 ) -> Array:
-    """A new (N, T) array of weights for each token's loss, in at least float32 and with no gradient.
+    """A new (N, T) array of importance weights for the per-token loss, in at least float32 and with no gradient.
 
     With w = pi / mu for a token, and W its product over the sequence's T unmasked tokens:
 
@@ -42,47 +42,49 @@ def importance_weights(
 
     Args:
         logp_train: (N, T) log-probabilities of the sampled tokens under the trainer, before this update.
-        logp_sampler: the same, as the sampler reported them.
+        logp_sampler: (N, T) log-probabilities of the same tokens, as the sampler reported them.
         mode: one of `MODES`.
-        C: the upper bound on a weight.
+        C: the threshold above which a weight is truncated (`_tis` modes) or masked (`_mask` modes).
         mask: (N, T), zero where a position does not count. Its weight is 0, whatever it held.
-        lower: the band's lower bound, 1 / C by default. In the `_tis` modes a floor, absent by default.
+        lower: the lower threshold. By default it is 1 / C in the `_mask` modes, and absent in the `_tis` modes.
         veto: give 0 to a whole sequence if any of its tokens has w below this.
-        normalise: divide by the mean weight: over sequences in the per-sequence modes, else over tokens.
+        normalise: self-normalise: divide by the mean weight over tokens or, in sequence-level modes, over sequences.
     """
-    lower = _checked_lower(mode, C, lower, veto)
+    lower = _resolve_lower(mode, C, lower, veto)
     xp, (train, sampler) = _as_floats(logp_train, logp_sampler)
-    kept = xp.ones_like(train, dtype=xp.bool) if mask is None else _beside(xp, mask, train) != 0
-    if train.ndim != 2 or not train.shape == sampler.shape == kept.shape:
-        named = {"logp_train": train, "logp_sampler": sampler} | ({} if mask is None else {"mask": kept})
-        shapes = ", ".join(f"{name} is {tuple(array.shape)}" for name, array in named.items())
+    is_unmasked = xp.ones_like(train, dtype=xp.bool) if mask is None else _convert_like(xp, mask, train) != 0
+    if train.ndim != 2 or not train.shape == sampler.shape == is_unmasked.shape:
+        arrays = {"logp_train": train, "logp_sampler": sampler} | ({} if mask is None else {"mask": is_unmasked})
+        shapes = ", ".join(f"{name} is {tuple(array.shape)}" for name, array in arrays.items())
         raise InputError(f"The arrays must share one shape, (sequences, tokens), but {shapes}.")
     if 0 in train.shape:
         return xp.zeros_like(train)
 
-    is_scored = kept & xp.isfinite(sampler) & (train < math.inf)
-    if missing := _count_if_known(xp, kept & ~is_scored):
+    is_scored = is_unmasked & xp.isfinite(sampler) & (train < math.inf)
+    if missing := _count_unless_traced(xp, is_unmasked & ~is_scored):
         notify(f"Tokens with a missing log-probability (NaN or infinite): {missing:,}. Their log-ratio is taken as 0.")
     # Selected rather than multiplied by the mask, since 0 * NaN is NaN.
     log_ratio = xp.where(is_scored, train, 0.0) - xp.where(is_scored, sampler, 0.0)
-    counted = xp.astype(kept, train.dtype)
-    log_weight = _accumulated(xp, log_ratio, counted, mode)
-    is_zero = ~kept
+    float_mask = xp.astype(is_unmasked, train.dtype)
+    log_weight = _raw_log_weights(xp, log_ratio, float_mask, mode)
+
+    is_dropped = ~is_unmasked
     log_lower = math.log(lower) if lower else -math.inf
     if mode.endswith("_mask"):
-        is_zero = is_zero | (log_weight < log_lower) | (log_weight > math.log(C))
+        is_dropped = is_dropped | (log_weight < log_lower) | (log_weight > math.log(C))
     if veto:
-        is_zero = is_zero | xp.any(kept & (log_ratio < math.log(veto)), axis=1, keepdims=True)
+        is_dropped = is_dropped | xp.any(is_unmasked & (log_ratio < math.log(veto)), axis=1, keepdims=True)
+
     if mode.endswith("_tis"):
-        # A little wide here, and exact after exp, which would otherwise round a weight to just past C.
+        # Clip loosely in log space against overflow, then exactly, since exp(log C) can round to just past C.
         log_weight = xp.clip(log_weight, None, math.log(C) + 1)
-        weights = xp.where(is_zero, 0.0, xp.clip(xp.exp(log_weight), lower, C))
+        weights = xp.where(is_dropped, 0.0, xp.clip(xp.exp(log_weight), lower, C))
     else:
-        log_weight = xp.where(is_zero, -math.inf, log_weight)
+        log_weight = xp.where(is_dropped, -math.inf, log_weight)
         if normalise:  # the shift cancels in the division, and keeps exp from overflowing
             log_weight = log_weight - xp.clip(xp.max(log_weight), -xp.finfo(train.dtype).max, None)
         weights = xp.exp(log_weight)
-    return _self_normalised(xp, weights, counted, mode) if normalise else weights
+    return _self_normalise(xp, weights, float_mask, mode) if normalise else weights
 
 
 def pg_estimate(rewards: Array, score: Array, weights: Array, baseline: Any = 0.0) -> Array:
@@ -99,14 +101,15 @@ def pg_estimate(rewards: Array, score: Array, weights: Array, baseline: Any = 0.
         shapes = ", ".join(str(tuple(array.shape)) for array in (rewards, score, weights))
         raise InputError(f"rewards, score and weights must be (N,), (N, T, V) and (N, T), but are {shapes}.")
     if not isinstance(baseline, int | float):
-        baseline = xp.astype(_beside(xp, baseline, rewards), rewards.dtype)
+        baseline = xp.astype(_convert_like(xp, baseline, rewards), rewards.dtype)
         if baseline.shape not in ((), rewards.shape):
             raise InputError(f"baseline must be a number or have shape (N,), but has {tuple(baseline.shape)}.")
     weights = weights[:, :, None]
     return (rewards - baseline)[:, None, None] * weights * xp.where(weights == 0, 0.0, score)
 
 
-def _checked_lower(mode: str, C: float, lower: float | None, veto: float | None) -> float | None:
+def _resolve_lower(mode: str, C: float, lower: float | None, veto: float | None) -> float | None:
+    """Check the arguments of `importance_weights`, and return the lower threshold with its default filled in."""
     if mode not in MODES:
         raise InputError(f"There is no mode {mode!r}.{did_you_mean(str(mode), MODES)} Use one of {', '.join(MODES)}.")
     if C is None or not C > 0:
@@ -115,14 +118,16 @@ def _checked_lower(mode: str, C: float, lower: float | None, veto: float | None)
         raise InputError(f"C is {C:g}, so the band from 1 / C to C is empty. Raise C to 1 or more, or give lower.")
     if veto is not None and not veto >= 0:
         raise InputError(f"veto is {veto}, but must be a weight of 0 or more, such as 1e-4.")
-    lower = 1 / C if lower is None and mode.endswith("_mask") else lower
+
+    if lower is None and mode.endswith("_mask"):
+        lower = 1 / C
     if lower is not None and not 0 <= lower <= C:
         raise InputError(f"lower is {lower:g}, but must be from 0 to C, which is {C:g}.")
     return lower
 
 
-def _count_if_known(xp: Any, flags: Array) -> int | None:
-    """None while the caller is being compiled, traced or captured, when arrays have no values to read."""
+def _count_unless_traced(xp: Any, flags: Array) -> int | None:
+    """Count the true flags, or return None under compilation, tracing or graph capture, where they have no values."""
     if array_api_compat.is_torch_array(flags):
         torch = sys.modules["torch"]  # the caller's, since this package never imports it
         if torch.compiler.is_compiling() or (flags.is_cuda and torch.cuda.is_current_stream_capturing()):
@@ -133,38 +138,47 @@ def _count_if_known(xp: Any, flags: Array) -> int | None:
         return None
 
 
-def _accumulated(xp: Any, log_ratio: Array, counted: Array, mode: str) -> Array:
-    """The log of the unbounded weight: (N, 1) in the per-sequence modes, else (N, T)."""
+def _raw_log_weights(xp: Any, log_ratio: Array, float_mask: Array, mode: str) -> Array:
+    """The log-weights before truncation or masking: (N, 1) in the sequence-level modes, else (N, T)."""
     if mode == "none":
         return xp.zeros_like(log_ratio)
     if mode == "prefix":
         return xp.cumulative_sum(log_ratio, axis=1)
-    if mode not in _PER_SEQUENCE:
+    if mode not in _SEQUENCE_LEVEL_MODES:
         return log_ratio
-    total = xp.sum(log_ratio, axis=1, keepdims=True)
-    return total / xp.clip(xp.sum(counted, axis=1, keepdims=True), 1, None) if mode == "geometric" else total
+    sequence_log_ratio = xp.sum(log_ratio, axis=1, keepdims=True)
+    if mode == "geometric":
+        lengths = xp.sum(float_mask, axis=1, keepdims=True)
+        return sequence_log_ratio / xp.clip(lengths, 1, None)
+    return sequence_log_ratio
 
 
-def _self_normalised(xp: Any, weights: Array, counted: Array, mode: str) -> Array:
-    if mode in _PER_SEQUENCE:
-        total, count = xp.sum(xp.max(weights, axis=1)), xp.sum(xp.max(counted, axis=1))
+def _self_normalise(xp: Any, weights: Array, float_mask: Array, mode: str) -> Array:
+    if mode in _SEQUENCE_LEVEL_MODES:
+        total, count = xp.sum(xp.max(weights, axis=1)), xp.sum(xp.max(float_mask, axis=1))
     else:
-        total, count = xp.sum(weights), xp.sum(counted)
+        total, count = xp.sum(weights), xp.sum(float_mask)
     return weights / xp.where(total > 0, total, 1.0) * count
 
 
 def _as_floats(first: Array, *others: Array) -> tuple[Any, list[Array]]:
-    """The arrays without their gradients, in the first's library and device, and one dtype of 32 bits or more."""
-    first = _detached(_as_array(first))
+    """Detach the arrays, and give them the first one's library and device, and one float dtype of 32 bits or more.
+
+    Returns that library's array API namespace, and the arrays.
+    """
+    first = _detach(_as_array(first))
     xp = array_api_compat.array_namespace(first)
-    arrays = [first, *(_beside(xp, other, first) for other in others)]
-    given = zip(arrays, (first, *others), strict=True)
-    is_double = any(array.dtype == xp.float64 and hasattr(original, "dtype") for array, original in given)
-    return xp, [xp.astype(array, xp.float64 if is_double else xp.float32, copy=False) for array in arrays]
+    arrays = [first, *(_convert_like(xp, other, first) for other in others)]
+    # A list among the others has no dtype, and so does not force float64.
+    pairs = zip(arrays, (first, *others), strict=True)
+    is_double = any(array.dtype == xp.float64 and hasattr(original, "dtype") for array, original in pairs)
+    dtype = xp.float64 if is_double else xp.float32
+    return xp, [xp.astype(array, dtype, copy=False) for array in arrays]
 
 
-def _beside(xp: Any, array: Array, like: Array) -> Array:
-    array = _detached(_as_array(array))
+def _convert_like(xp: Any, array: Array, like: Array) -> Array:
+    """Detach `array`, and move it to the library and device of `like`."""
+    array = _detach(_as_array(array))
     if array_api_compat.array_namespace(array) is not xp:
         # Directly, torch would read a JAX array's bytes as float32, and neither takes the other's bfloat16.
         array = to_numpy(array)
@@ -174,7 +188,7 @@ def _beside(xp: Any, array: Array, like: Array) -> Array:
 
 
 def to_numpy(array: Array) -> np.ndarray:
-    """A copy, from any library and device. Floats narrower than 32 bits are widened, as NumPy lacks bfloat16."""
+    """Copy an array of any library and device. Floats under 32 bits are widened, as NumPy lacks bfloat16."""
     if array_api_compat.is_torch_array(array):
         array = array.detach().cpu()
         array = (array.float() if array.element_size() < 4 else array).numpy()
@@ -183,7 +197,7 @@ def to_numpy(array: Array) -> np.ndarray:
 
 
 def _as_array(values: Any) -> Array:
-    """Lists, and NumPy arrays of objects, become float64, in which None is NaN."""
+    """Convert lists and NumPy object arrays to float64, with NaN for None. Other arrays pass through."""
     if array_api_compat.is_array_api_obj(values) and not (isinstance(values, np.ndarray) and values.dtype == object):
         return values
     try:
@@ -192,8 +206,8 @@ def _as_array(values: Any) -> Array:
         raise InputError(f"Expected a rectangular array of numbers; pad it and give a mask ({error}).") from error
 
 
-def _detached(array: Array) -> Array:
-    # The array API has no word for this.
+def _detach(array: Array) -> Array:
+    # The array API has no stop-gradient.
     if array_api_compat.is_torch_array(array):
         return array.detach()
     if array_api_compat.is_jax_array(array):
