@@ -68,6 +68,8 @@ def test_as_people_save_them(text):
         ("[1, 2]", "row 1: expected an object"),
         ("[" * 100_000, "nested too deeply"),
         (b"\x89HDF\x00\x00\x01\x02", "no table"),
+        ("a,b\n1,2\n".encode("utf-16-le"), "saved as UTF-8"),
+        (b"a,b\n1,\x81\n", "saved as UTF-8"),
         *(
             (f"a,b\n{cell},1\n", "line 2: a holds .* not one number")
             for cell in ("1 1", "0.5 3", "1_1", "1'1", "12 3456")
@@ -97,7 +99,7 @@ def test_refusals(text, message):
     separator=st.sampled_from(",;\t"),
     mark=st.sampled_from(".,"),
     line_end=st.sampled_from(["\n", "\r\n", "\r"]),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
 )
 def test_what_the_csv_module_writes_comes_back(values, separator, mark, line_end, encoding):
     values, text = [(0.5, 0.5), *values], io.StringIO(newline="")
@@ -262,3 +264,19 @@ def test_the_limit_on_depth(depth, form, brackets):
 
 def test_brackets_in_text_are_not_depth():
     assert len(cells((json.dumps({"a": "[" * 200}) + "\n") * 2)) == 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("header", ["n,note\n", ""], ids=["CSV", "JSON Lines"])
+def test_the_first_accent_may_come_late_in_a_large_file(encoding, header):
+    notes = ["plain"] * 50_000 + ["Größe 5 €", "plain", "café"]
+    line = "{},{}" if header else '{{"n": {}, "note": "{}"}}'
+    Path("table").write_text(header + "\n".join(line.format(*row) for row in enumerate(notes)), encoding)
+    assert [note for block in read_blocks("table") for note in block.columns["note"]] == notes
+
+
+@pytest.mark.parametrize("cut", range(1, 4))
+def test_a_cut_in_mid_character_does_not_garble_the_lines_above(cut):
+    Path("table").write_bytes('{"note": "café"}\n{"note": "😁'.encode()[:-cut])
+    with pytest.warns(UserWarning, match="line 2: the last line is cut off"):
+        assert [block.columns["note"] for block in read_blocks("table")] == [["café"]]

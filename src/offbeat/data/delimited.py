@@ -13,7 +13,7 @@ from offbeat.data.headers import Header, filled_width, is_number
 from offbeat.data.limits import LONGEST_DELIMITED_LINE, MOST_COLUMNS, check_columns
 from offbeat.data.numbers import DecimalMarks, format_1_mark
 from offbeat.data.quoting import Quotes
-from offbeat.data.text import decoded, skip_cut_off
+from offbeat.data.text import notify_of_cut_off_line
 from offbeat.errors import InputError
 
 _SEPARATORS = ("\t", ";", "|", ",")
@@ -71,7 +71,7 @@ def read_delimited(batches: Iterator[list[bytes]], name: str, on_bad_row: BadRow
             if not filled or row == header_row:  # an empty row, or files joined end to end
                 continue
             if lines.is_cut_at(place) and len(row) < width:
-                skip_cut_off(name, place)
+                notify_of_cut_off_line(name, place)
                 break
             if has_comments and row[0].startswith("#"):  # as numpy.savetxt writes a footer
                 continue
@@ -85,7 +85,7 @@ def read_delimited(batches: Iterator[list[bytes]], name: str, on_bad_row: BadRow
         rows.append(row)
         places.append(place)
     if len(rows) > 1 and lines.is_cut_at(places[-1]) and _ends_mid_cell(rows[-1][-1], rows[-2][-1]):
-        skip_cut_off(name, places.pop())
+        notify_of_cut_off_line(name, places.pop())
         rows.pop()
     if rows:
         yield block()
@@ -102,7 +102,7 @@ class _Lines:
             if max(map(len, batch)) > MOST_COLUMNS:
                 self._check_widths(batch)
             self._count, self._is_open_ended = self._count + len(batch), not batch[-1].endswith(b"\n")
-            yield from map(decoded, batch)
+            yield from map(bytes.decode, batch)
 
     def is_cut_at(self, line: int) -> bool:
         return self._is_open_ended and line == self._count

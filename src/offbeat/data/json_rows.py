@@ -12,7 +12,7 @@ import orjson
 from offbeat.data.blocks import BadRowHook, Block, Rules, canonical_name
 from offbeat.data.json_layouts import frame_rows, wrapped_rows
 from offbeat.data.limits import check_columns, too_deep
-from offbeat.data.text import LONGEST_LINE, decoded, skip_cut_off
+from offbeat.data.text import LONGEST_LINE, notify_of_cut_off_line
 from offbeat.errors import InputError
 from offbeat.settings import DEEPEST_NESTING, check_nesting
 
@@ -70,7 +70,7 @@ def _read_lines(
                 _check_depth(rows, name, "line", places)
             yield "line", places, rows
     if broken:
-        skip_cut_off(name, broken[0])
+        notify_of_cut_off_line(name, broken[0])
 
 
 def _with_enough_rows(batches: Iterator[list[bytes]]) -> Iterator[list[bytes]]:
@@ -142,7 +142,7 @@ def _parse(text: bytes | bytearray) -> Any:
         return orjson.loads(text)
     except orjson.JSONDecodeError:
         try:  # Python's own json writes NaN and Infinity, and reads them
-            return json.loads(decoded(text).lstrip("\ufeff"))
+            return json.loads(text.decode().lstrip("\ufeff"))
         except json.JSONDecodeError:
             raise
         except (RecursionError, ValueError):

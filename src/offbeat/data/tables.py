@@ -24,7 +24,7 @@ from offbeat.data.delimited import read_delimited
 from offbeat.data.json_rows import read_json
 from offbeat.data.limits import check_columns, check_gzip
 from offbeat.data.numbers import DecimalMarks
-from offbeat.data.text import lines_of
+from offbeat.data.text import read_lines
 from offbeat.errors import InputError, Notice, import_extra
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".npz", ".parquet", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -111,7 +111,7 @@ def _read(file: Any, name: str, wanted: Wanted, on_bad_row: BadRowHook, rules: R
         return _read_parquet(_seekable(file), name, wanted)
     if start.startswith(b"\x80") and start[1:2] in b"\x02\x03\x04\x05":
         raise _pickled(name)
-    opening, batches = lines_of(file, name)
+    opening, batches = read_lines(file, name)
     if opening in (b"{", b"["):
         return read_json(batches, name, wanted, on_bad_row, rules)
     return read_delimited(batches, name, on_bad_row, rules)
