@@ -16,7 +16,7 @@ from offbeat.data.demos.reading import read_demonstrations
 pytestmark = pytest.mark.filterwarnings("ignore::offbeat.errors.Notice")
 
 
-def lines(header, row, count=40):
+def make_table(header, row, count=40):
     return "".join(f"{line}\n" for line in [header, *map(row, range(count))] if line)
 
 
@@ -25,18 +25,22 @@ def x(n):
 
 
 FILES = {
-    "outcomes": lines("ep,t,x,action,action.prob,rew", lambda n: f"{n // 5},{n % 5},{x(n)},{n % 2},0.{n + 10},{n % 3}"),
-    "measurements": lines("x,level,timeout,action", lambda n: f"{x(n)},{n * 7 % 11}.5,{n * 3 % 7 * 10},{n % 2}"),
-    "later flags": lines("x,next.done,action", lambda n: f"{x(n)},{int(n % 5 == 4)},{n % 2}"),
-    "a stray quote": lines("x,action,info", lambda n: f"{x(n)},{n % 2},{chr(34) * (n == 30)}ok"),
-    "thousands": lines("rpm;action", lambda n: f"{900 + 13 * n:,};{n % 2}".replace(",", ".")),
-    "mixed marks": lines("x;y;action", lambda n: f"6.{100 + n};3,{10 + n};{n % 2}"),
-    "spaced cells": lines("x,action", lambda n: f"{x(n)},{n % 2} {n % 3}"),
-    "a total": lines("x,action", lambda n: f"{x(n)},{150 if n == 39 else n % 2}"),
-    "an unnamed column": lines("x,,action", lambda n: f"{x(n)},{x(n + 9)},{n % 2}"),
-    "episodes": lines("", lambda n: json.dumps({"obs": [[x(n), k] for k in range(5)], "actions": [n % 2] * 5})),
-    "a late key": lines("", lambda n: json.dumps({"obs": {"x": x(n)} | ({"wind": n} if n else {}), "action": n % 2})),
-    "a trailing comma": lines("", lambda n: f'{{"x": {x(n)}, "action": {n % 2}{"," * (n == 39)}}}'),
+    "outcomes": make_table(
+        "ep,t,x,action,action.prob,rew", lambda n: f"{n // 5},{n % 5},{x(n)},{n % 2},0.{n + 10},{n % 3}"
+    ),
+    "measurements": make_table("x,level,timeout,action", lambda n: f"{x(n)},{n * 7 % 11}.5,{n * 3 % 7 * 10},{n % 2}"),
+    "later flags": make_table("x,next.done,action", lambda n: f"{x(n)},{int(n % 5 == 4)},{n % 2}"),
+    "a stray quote": make_table("x,action,info", lambda n: f"{x(n)},{n % 2},{chr(34) * (n == 30)}ok"),
+    "thousands": make_table("rpm;action", lambda n: f"{900 + 13 * n:,};{n % 2}".replace(",", ".")),
+    "mixed marks": make_table("x;y;action", lambda n: f"6.{100 + n};3,{10 + n};{n % 2}"),
+    "spaced cells": make_table("x,action", lambda n: f"{x(n)},{n % 2} {n % 3}"),
+    "a total": make_table("x,action", lambda n: f"{x(n)},{150 if n == 39 else n % 2}"),
+    "an unnamed column": make_table("x,,action", lambda n: f"{x(n)},{x(n + 9)},{n % 2}"),
+    "episodes": make_table("", lambda n: json.dumps({"obs": [[x(n), k] for k in range(5)], "actions": [n % 2] * 5})),
+    "a late key": make_table(
+        "", lambda n: json.dumps({"obs": {"x": x(n)} | ({"wind": n} if n else {}), "action": n % 2})
+    ),
+    "a trailing comma": make_table("", lambda n: f'{{"x": {x(n)}, "action": {n % 2}{"," * (n == 39)}}}'),
 }
 # The fingerprints in the checkpoints of the release that wrote format 1.
 FINGERPRINTS = {
@@ -56,17 +60,17 @@ FINGERPRINTS = {
 
 
 def start_as_format_1(monkeypatch, *data, columns=()):
-    """With the rows and the record that such a run has."""
+    """Start a run that has the rows and the config.json of a format-1 run."""
     with monkeypatch.context() as patch:
         patch.setattr(method, "locate_data", lambda data: list(map(Path, data)))
         patch.setattr(method, "read_demonstrations", partial(read_demonstrations, is_format_1=True))
         offbeat.clone(*data, obs=columns, steps=1, out="run", progress=False)
-    record = json.loads(Path("run/config.json").read_text())
-    del record["reading_rules"]
-    record["settings"]["obs"] = []
+    run_config = json.loads(Path("run/config.json").read_text())
+    del run_config["reading_rules"]
+    run_config["settings"]["obs"] = []
     for name in ("reward_column", "action_type", "each_row", "decimal"):
-        del record["settings"][name]
-    Path("run/config.json").write_text(json.dumps(record))
+        del run_config["settings"][name]
+    Path("run/config.json").write_text(json.dumps(run_config))
 
 
 @pytest.mark.parametrize("case", FILES)
@@ -77,7 +81,7 @@ def test_a_run_of_format_1_resumes_on_the_rows_that_it_began_with(case, monkeypa
     assert [offbeat.resume("run", steps=steps, progress=False).steps for steps in (2, 3)] == [2, 3]
 
 
-def test_such_a_run_keeps_its_copies_and_still_notices_a_change(monkeypatch):
+def test_a_run_of_format_1_keeps_duplicate_files_and_still_notices_a_change(monkeypatch):
     Path("a.csv").write_text(FILES["outcomes"])
     Path("a.csv.gz").write_bytes(gzip.compress(FILES["outcomes"].encode()))
     start_as_format_1(monkeypatch, "a.csv", "a.csv.gz")
@@ -90,7 +94,7 @@ def test_such_a_run_keeps_its_copies_and_still_notices_a_change(monkeypatch):
 
 
 @pytest.mark.parametrize("case", [case for case in FILES if case != "spaced cells"])
-def test_a_new_run_resumes_with_the_same_guesses(case):
+def test_a_new_run_resumes_on_the_same_rows(case):
     Path("demos").write_text(FILES[case])
     settings = {"drop_bad_rows": True, "clip_actions": True, "decimal": "comma" if ";" in FILES[case] else "auto"}
     run = offbeat.clone("demos", steps=1, obs=["x"] * (case == "an unnamed column"), progress=False, **settings)

@@ -1,3 +1,5 @@
+"""The table reader accepts files as people and programs save them, and refuses ambiguous or oversized ones."""
+
 import contextlib
 import csv
 import gzip
@@ -14,14 +16,14 @@ from hypothesis import strategies as st
 import offbeat
 from offbeat import InputError
 from offbeat.data import limits
-from offbeat.data.blocks import Rules
+from offbeat.data.blocks import ReadOptions
 from offbeat.data.tables import read_blocks
 from offbeat.language.prompts import read_prompts
 
 
-def columns(content, **rules):
+def read_columns(content, **options):
     Path("table").write_bytes(content.encode() if isinstance(content, str) else content)
-    blocks = list(read_blocks("table", rules=Rules(**rules)))
+    blocks = list(read_blocks("table", options=ReadOptions(**options)))
     return {name: np.concatenate([block.numbers(name) for block in blocks]).tolist() for name in blocks[0].columns}
 
 
@@ -55,8 +57,8 @@ def columns(content, **rules):
         '{"schema": {"primaryKey": ["index"]}, "data": [{"index": 0, "a": 1.5, "b c": -2000}, {"a": 0, "b c": 1}]}',
     ],
 )
-def test_as_people_save_them(text):
-    assert columns(text) == {"a": [1.5, 0], "b_c": [-2000, 1]}
+def test_every_dialect_gives_the_same_columns(text):
+    assert read_columns(text) == {"a": [1.5, 0], "b_c": [-2000, 1]}
 
 
 @pytest.mark.parametrize(
@@ -89,9 +91,9 @@ def test_as_people_save_them(text):
     ],
     ids=lambda value: repr(value)[:30],
 )
-def test_refusals(text, message):
+def test_an_invalid_table_is_refused_with_its_cause(text, message):
     with pytest.raises(InputError, match=message):
-        columns(text)
+        read_columns(text)
 
 
 @given(
@@ -105,7 +107,7 @@ def test_what_the_csv_module_writes_comes_back(values, separator, mark, line_end
     values, text = [(0.5, 0.5), *values], io.StringIO(newline="")
     rows = [("x", "é"), *([repr(value).replace(".", mark) for value in row] for row in values)]
     csv.writer(text, delimiter=separator, lineterminator=line_end).writerows(rows)
-    assert columns(text.getvalue().encode(encoding)) == dict(
+    assert read_columns(text.getvalue().encode(encoding)) == dict(
         zip("xé", map(list, zip(*values, strict=True)), strict=True)
     )
 
@@ -115,27 +117,27 @@ def test_what_the_csv_module_writes_comes_back(values, separator, mark, line_end
 @pytest.mark.filterwarnings("ignore:.*cut off")
 def test_any_text_is_read_or_refused(text):
     with contextlib.suppress(InputError):
-        assert len({len(cells) for cells in columns(text).values()}) <= 1
+        assert len({len(cells) for cells in read_columns(text).values()}) <= 1
 
 
 @pytest.mark.parametrize("line", ["{},0\r\n".format, lambda n: json.dumps({"n": n}) + "\r\n"])
 def test_line_numbers_hold_across_blocks(line):
     header = "n,m\r\n" if line(0)[0] == "0" else "\r\n"
     text = header + "".join(map(line, range(60_000)))
-    assert columns(text)["n"] == list(range(60_000))
+    assert read_columns(text)["n"] == list(range(60_000))
     with pytest.raises(InputError, match="line 60002: n holds 'x'"):
-        columns(text + line("x"))
+        read_columns(text + line("x"))
 
 
 def test_a_gzip_file_that_was_cut_gives_what_it_has():
     whole = gzip.compress("".join(json.dumps({"n": n}) + "\n" for n in range(5000)).encode())
     with pytest.warns(UserWarning, match="cut off"):
-        found = columns(whole[: len(whole) // 2])["n"]
-    assert found == list(range(len(found)))
-    assert len(found) > 1000
+        values_read = read_columns(whole[: len(whole) // 2])["n"]
+    assert values_read == list(range(len(values_read)))
+    assert len(values_read) > 1000
 
 
-def cells(text):
+def read_rows(text):
     Path("table").write_text(text)
     return [row for block in read_blocks("table") for row in zip(block.places, *block.columns.values(), strict=True)]
 
@@ -157,7 +159,7 @@ def cells(text):
 def test_a_stray_quote_swallows_no_rows(notes, separator):
     rows = [(str(row), notes.get(row, "ok"), str(row % 2)) for row in range(300)]
     text = "".join(separator.join(row) + "\n" for row in [("n", "note", "action"), *rows])
-    assert cells(text) == [(line, *row) for line, row in enumerate(rows, 2)]
+    assert read_rows(text) == [(line, *row) for line, row in enumerate(rows, 2)]
 
 
 @settings(max_examples=200)
@@ -168,7 +170,7 @@ def test_a_stray_quote_swallows_no_rows(notes, separator):
 def test_text_that_is_quoted_properly_comes_back(texts, separator):
     rows, text = [("hello, you", "1", "2"), *((cell, "3", "4") for cell in texts)], io.StringIO()
     csv.writer(text, delimiter=separator, lineterminator="\n").writerows([("prompt", "a", "b"), *rows])
-    assert [row[1:] for row in cells(text.getvalue())] == rows
+    assert [row[1:] for row in read_rows(text.getvalue())] == rows
 
 
 def test_the_audit_and_prompts_are_read_by_the_same_rules():
@@ -181,9 +183,9 @@ def test_the_audit_and_prompts_are_read_by_the_same_rules():
         "c.json": '{"prompt": {"0": "\\"Hi", "1": "What is 1 + 1"}, "answer": {"0": 1, "1": 2}}',
     }.items():
         Path(name).write_text(text)
-        found = [(prompt.text, prompt.columns["answer"]) for prompt in read_prompts(name)]
-        assert found == [('"Hi', 1), ("What is 1 + 1", 2)]
-    assert [row[1] for row in cells("prompt\n1 2 3\n4 5 6\n")] == ["1 2 3", "4 5 6"]
+        values_read = [(prompt.text, prompt.columns["answer"]) for prompt in read_prompts(name)]
+        assert values_read == [('"Hi', 1), ("What is 1 + 1", 2)]
+    assert [row[1] for row in read_rows("prompt\n1 2 3\n4 5 6\n")] == ["1 2 3", "4 5 6"]
 
 
 @pytest.mark.parametrize(
@@ -200,8 +202,8 @@ def test_the_audit_and_prompts_are_read_by_the_same_rules():
 )
 def test_a_mark_that_could_be_for_thousands_is_refused_until_it_is_named(text):
     with pytest.raises(InputError, match=r"a holds .* could mark decimals or thousands"):
-        columns(text)
-    readings = sorted(columns(text, decimal_mark=mark)["a"][0] for mark in ".,")
+        read_columns(text)
+    readings = sorted(read_columns(text, decimal_mark=mark)["a"][0] for mark in ".,")
     assert readings[0] < 10 and readings[1] == round(1000 * readings[0])
 
 
@@ -218,39 +220,39 @@ def test_a_mark_that_could_be_for_thousands_is_refused_until_it_is_named(text):
     ],
     ids=range(7),
 )
-def test_other_cells_show_what_a_mark_is_for(text, first):
-    assert columns(text)["a"][0] == first
+def test_other_cells_show_the_decimal_mark(text, first):
+    assert read_columns(text)["a"][0] == first
 
 
 def test_an_unnamed_column_is_kept_unless_it_is_an_index():
-    assert columns(",a,,b\n0,1,2,3\n") == {"a": [1], "unnamed_column_3": [2], "b": [3]}
-    assert columns(",a,b\n0.5,1,2\n") == {"unnamed_column_1": [0.5], "a": [1], "b": [2]}
+    assert read_columns(",a,,b\n0,1,2,3\n") == {"a": [1], "unnamed_column_3": [2], "b": [3]}
+    assert read_columns(",a,b\n0.5,1,2\n") == {"unnamed_column_1": [0.5], "a": [1], "b": [2]}
 
 
 def test_an_index_that_was_sorted_as_text_is_put_in_order():
     by_text = {str(n): n for n in range(12)}
-    assert columns(json.dumps({"a": by_text, "b": by_text}, sort_keys=True))["a"] == list(range(12))
+    assert read_columns(json.dumps({"a": by_text, "b": by_text}, sort_keys=True))["a"] == list(range(12))
 
 
 @pytest.mark.parametrize("separator", ",; ")
 def test_the_limit_on_columns(separator):
-    names = separator.join(f"c{index}" for index in range(limits.MOST_COLUMNS + 1))
+    names = separator.join(f"c{index}" for index in range(limits.MAX_COLUMNS + 1))
     with pytest.raises(InputError, match="131,073 columns or more, and the limit is 131,072"):
-        columns(f"{names}\n{separator.join('0' * (limits.MOST_COLUMNS + 1))}\n")
+        read_columns(f"{names}\n{separator.join('0' * (limits.MAX_COLUMNS + 1))}\n")
 
 
 def test_the_limits_on_what_a_file_expands_to(monkeypatch):
-    monkeypatch.setattr(limits, "ANY_RATIO_UP_TO", 100_000)
+    monkeypatch.setattr(limits, "MAX_BYTES_AT_ANY_RATIO", 100_000)
     varied = "a,b\n" + "".join(f"{n},{n * n}\n" for n in range(20_000))
-    assert len(columns(gzip.compress(varied.encode()))["a"]) == 20_000
+    assert len(read_columns(gzip.compress(varied.encode()))["a"]) == 20_000
     with zipfile.ZipFile(book := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/workbook.xml", b" " * 1_000_000)
     for content in (gzip.compress(b"a,b\n" + b"1,2\n" * 1_000_000), gzip.compress(b"a" * 4_000_000), book.getvalue()):
         with pytest.raises(InputError, match="over 200 times its size"):
-            columns(content)
-    monkeypatch.setattr(limits, "LARGEST_EXPANSION", 200_000)
+            read_columns(content)
+    monkeypatch.setattr(limits, "MAX_EXPANDED_BYTES", 200_000)
     with pytest.raises(InputError, match="the limit for a compressed table"):
-        columns(gzip.compress(varied.encode()))
+        read_columns(gzip.compress(varied.encode()))
 
 
 @pytest.mark.parametrize("depth", [65, 990, 5000])
@@ -259,11 +261,11 @@ def test_the_limits_on_what_a_file_expands_to(monkeypatch):
 def test_the_limit_on_depth(depth, form, brackets):
     row = '{"a": ' + brackets[0] * depth + "1" + brackets[1] * depth + "}"
     with pytest.raises(InputError, match=r"nested.* 64"):
-        columns(form.replace("%s", row))
+        read_columns(form.replace("%s", row))
 
 
 def test_brackets_in_text_are_not_depth():
-    assert len(cells((json.dumps({"a": "[" * 200}) + "\n") * 2)) == 2
+    assert len(read_rows((json.dumps({"a": "[" * 200}) + "\n") * 2)) == 2
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

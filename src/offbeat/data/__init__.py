@@ -1,1 +1,1 @@
-"""Users' data files. `tables.read_blocks` is the one reader; nothing here unpickles."""
+"""Reading users' data files. `tables.read_blocks` reads every table format, and nothing is ever unpickled."""

@@ -1,52 +1,61 @@
-"""How wide, deep and compressed a table may be. Each limit is checked before the work that it bounds."""
+"""Limits on the size of data files. Each is checked before the work that it bounds."""
 
 import contextlib
 import gzip
+import os
 import zlib
 from typing import IO
 
 from offbeat.errors import InputError
 from offbeat.settings import DEEPEST_NESTING
 
-MOST_COLUMNS = 1 << 17
-LONGEST_DELIMITED_LINE = 64 << 20
-LARGEST_EXPANSION = 4 << 30
-# Logs shrink 3 to 20 times. What shrinks over 200 times is repetition, which is let through only while it is small.
-HIGHEST_RATIO, ANY_RATIO_UP_TO = 200, 128 << 20
-_HIGHEST_RATIO_OF_GZIP = 1032
+MAX_COLUMNS = 1 << 17
+MAX_DELIMITED_LINE_BYTES = 64 << 20
+MAX_EXPANDED_BYTES = 4 << 30
+# Logs compress 3 to 20 times. A ratio over 200 means repetition, which is accepted only while the result is small.
+MAX_COMPRESSION_RATIO = 200
+MAX_BYTES_AT_ANY_RATIO = 128 << 20
+_GZIP_MAX_RATIO = 1032
 
 
-def check_columns(count: int, where: str) -> None:
-    if count > MOST_COLUMNS:
+def check_column_count(count: int, where: str) -> None:
+    if count > MAX_COLUMNS:
         raise InputError(
-            f"{where} has {count:,} columns or more, and the limit is {MOST_COLUMNS:,}. "
+            f"{where} has {count:,} columns or more, and the limit is {MAX_COLUMNS:,}. "
             "Save wide rows as lists in cells, or as arrays in NPZ."
         )
 
 
-def too_deep(where: str) -> InputError:
+def nesting_error(where: str) -> InputError:
     return InputError(f"{where}: a cell is nested over {DEEPEST_NESTING} deep, which is the limit. Flatten it.")
 
 
-def check_expansion(packed: int, expanded: int, name: str) -> None:
-    if expanded > LARGEST_EXPANSION:
+def check_expansion(compressed_bytes: int, expanded_bytes: int, name: str) -> None:
+    """Refuse a compressed table that expands too far, in bytes or as a ratio."""
+    if expanded_bytes > MAX_EXPANDED_BYTES:
         raise InputError(
-            f"{name} expands to over {LARGEST_EXPANSION >> 30} GiB, the limit for a compressed table. Split it up."
+            f"{name} expands to over {MAX_EXPANDED_BYTES >> 30} GiB, the limit for a compressed table. Split it up."
         )
-    if expanded > max(ANY_RATIO_UP_TO, HIGHEST_RATIO * packed):
+    if expanded_bytes > max(MAX_BYTES_AT_ANY_RATIO, MAX_COMPRESSION_RATIO * compressed_bytes):
         raise InputError(
-            f"{name} expands to over {ANY_RATIO_UP_TO >> 20} MiB and over {HIGHEST_RATIO} times its size, the limit "
-            "for a compressed table. If it is sound, save it uncompressed."
+            f"{name} expands to over {MAX_BYTES_AT_ANY_RATIO >> 20} MiB and over {MAX_COMPRESSION_RATIO} times its "
+            "size, the limit for a compressed table. If that is expected, save it uncompressed."
         )
 
 
 def check_gzip(file: IO[bytes], name: str) -> None:
-    """gzip does not state its size, so this inflates it once, which is far quicker than parsing. It then rewinds."""
-    size, expanded = file.seek(0, 2), 0
+    """Check how far a gzip file expands, and rewind it.
+
+    gzip does not state its size, so this inflates the file once, which is far quicker than parsing it.
+    """
+    compressed_bytes = file.seek(0, os.SEEK_END)
     file.seek(0)
-    if size * _HIGHEST_RATIO_OF_GZIP > ANY_RATIO_UP_TO:
-        with gzip.open(file) as inflated, contextlib.suppress(EOFError, OSError, zlib.error):  # the reader tells
-            while piece := inflated.read(1 << 20):
-                expanded += len(piece)
-                check_expansion(file.tell(), expanded, name)
-        file.seek(0)
+    if compressed_bytes * _GZIP_MAX_RATIO <= MAX_BYTES_AT_ANY_RATIO:
+        return
+
+    expanded_bytes = 0
+    with gzip.open(file) as inflated, contextlib.suppress(EOFError, OSError, zlib.error):  # the reader reports these
+        while chunk := inflated.read(1 << 20):
+            expanded_bytes += len(chunk)
+            check_expansion(file.tell(), expanded_bytes, name)
+    file.seek(0)

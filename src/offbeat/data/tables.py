@@ -1,7 +1,7 @@
-"""The one reader of tables: JSON Lines, JSON, CSV, TSV, workbooks, NPZ and Parquet, gzipped or not.
+"""Reads any table: JSON Lines, JSON, CSV, TSV, workbooks, NPZ and Parquet, gzipped or not.
 
-A file's content decides its format, whatever its name says. It is read in blocks, so memory goes only
-to the columns that the caller keeps.
+A file's content decides its format, whatever its name says. It is read in blocks, so only the columns that the caller
+keeps take up memory.
 """
 
 import contextlib
@@ -19,178 +19,209 @@ from typing import IO, Any
 import numpy as np
 
 from offbeat.data import workbooks
-from offbeat.data.blocks import BadRowHook, Block, Rules, canonical_name
+from offbeat.data.blocks import BadRowHook, Block, ReadOptions, canonical_name
 from offbeat.data.delimited import read_delimited
 from offbeat.data.json_rows import read_json
-from offbeat.data.limits import check_columns, check_gzip
-from offbeat.data.numbers import DecimalMarks
-from offbeat.data.text import read_lines
+from offbeat.data.limits import check_column_count, check_gzip
+from offbeat.data.numbers import DecimalMarkDetector
+from offbeat.data.text import BufferedFile, read_lines
 from offbeat.errors import InputError, Notice, import_extra
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".npz", ".parquet", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".npz", ".parquet", *WORKBOOK_SUFFIXES)
+PLAIN_TEXT_SUFFIXES = (".txt", ".dat")
+GZIP_SIGNATURE = b"\x1f\x8b"
+READ_ERRORS = (OSError, EOFError, zlib.error, zipfile.BadZipFile)
+"""What reading a missing or damaged file may raise."""
 
-Wanted = Callable[[str], bool]
+ColumnFilter = Callable[[str], bool]
 
-_PARQUET_ROWS = 4096
-_USUAL_RULES = Rules()
-
-
-def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def is_hidden(path: Path) -> bool:
-    """Also what macOS leaves in an archive, and Excel beside an open workbook."""
-    return path.name.startswith((".", "~$", "__MACOSX"))
+_PARQUET_ROWS_PER_BLOCK = 4096
+_DEFAULT_OPTIONS = ReadOptions()
 
 
-def is_table(path: Path) -> bool:
-    """By its name, except that a .txt file has to show several columns."""
-    if not path.is_file() or is_hidden(path) or path.parent.name == ".ipynb_checkpoints":
-        return False
-    if suffix_of(path) in (".txt", ".dat"):
-        with contextlib.suppress(InputError):
-            return len(columns_in(path)) > 1
-    return suffix_of(path) in SUFFIXES
+class EmptyTable(InputError):
+    """A table has no rows of data."""
 
 
-def columns_in(path: Path) -> list[str]:
-    """The canonical names in the file's first rows."""
-    with warnings.catch_warnings(action="ignore", category=Notice):  # they come when it is read
-        return list(next(read_blocks(path, lambda _: False)).columns)
-
-
-def _refuse(error: InputError) -> None:
+def _raise(error: InputError) -> None:
     raise error
 
 
 def read_blocks(
-    name: str | os.PathLike,
-    wanted: Wanted = lambda _: True,
-    on_bad_row: BadRowHook = _refuse,
-    rules: Rules = _USUAL_RULES,
+    file_name: str | os.PathLike,
+    is_wanted: ColumnFilter = lambda _: True,
+    on_bad_row: BadRowHook = _raise,
+    options: ReadOptions = _DEFAULT_OPTIONS,
 ) -> Iterator[Block]:
-    """The file's rows. A column that is not `wanted` may be left unread, and is then None."""
-    path, is_empty, marks = Path(name).expanduser(), True, DecimalMarks()
+    """Stream a table's rows. A column whose canonical name is not wanted may be left unread, and is then None."""
+    path = Path(file_name).expanduser()
+    mark_detector = DecimalMarkDetector()
+    is_empty = True
     try:
         with contextlib.ExitStack() as stack:
-            file: Any = stack.enter_context(path.open("rb"))
-            if file.peek(2).startswith(b"\x1f\x8b"):
-                if file.seekable() and not rules.is_format_1:
-                    check_gzip(file, str(path))
-                file = stack.enter_context(gzip.open(file))
-            for block in _read(file, str(path), wanted, on_bad_row, rules):
+            raw_file = stack.enter_context(path.open("rb"))
+            file: BufferedFile = raw_file
+            if raw_file.peek(2).startswith(GZIP_SIGNATURE):
+                if raw_file.seekable() and not options.is_format_1:
+                    check_gzip(raw_file, str(path))
+                file = stack.enter_context(gzip.open(raw_file))
+
+            for block in _read_by_signature(file, str(path), is_wanted, on_bad_row, options):
                 is_empty = False
-                if not block.is_all_text:  # which has its marks
-                    found = {} if rules.is_format_1 else marks.of(_text_cells(block))
-                    block = replace(block, decimal_marks=found, rules=rules)
+                if not block.is_all_text:  # the CSV reader has inferred its marks already
+                    marks = {} if options.is_format_1 else mark_detector.update(_text_cells(block))
+                    block = replace(block, decimal_marks=marks, options=options)
                 yield block
-    except (OSError, EOFError, zlib.error, zipfile.BadZipFile) as error:
-        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+    except READ_ERRORS as error:
+        raise unreadable_error(path, error) from error
     if is_empty:
         raise EmptyTable(f"{path} is empty: it has no rows of data.")
 
 
-class EmptyTable(InputError):
-    pass
+def unreadable_error(path: Path, cause: Exception) -> InputError:
+    return InputError(f"Cannot read {path}: {getattr(cause, 'strerror', None) or cause}.")
 
 
-def _read(file: Any, name: str, wanted: Wanted, on_bad_row: BadRowHook, rules: Rules) -> Iterator[Block]:
-    start = file.peek(8)
-    if start.startswith(b"PK\x03\x04"):
-        file = _seekable(file)
-        with zipfile.ZipFile(file) as archive:
-            if not workbooks.is_workbook(archive):
-                return rows_of_arrays(npz_columns(file, name, lambda key: wanted(canonical_name(key))), name)
-            workbooks.check_archive(archive, name)
-        file.seek(0)
-        return workbooks.read_workbook(file, name, on_bad_row)
-    if start.startswith(workbooks.OLD_SIGNATURE):
+def peek_columns(path: Path) -> list[str]:
+    """The canonical names of the columns in the file's first block."""
+    with warnings.catch_warnings(action="ignore", category=Notice):  # they are given when the file is read
+        first_block = next(read_blocks(path, is_wanted=lambda _: False))
+    return list(first_block.columns)
+
+
+def table_suffix(path: Path) -> str:
+    """The file's suffix in lower case, ignoring a final .gz."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def is_hidden(path: Path) -> bool:
+    """Whether it is a dot file, Excel's lock file, or what macOS leaves in an archive."""
+    return path.name.startswith((".", "~$", "__MACOSX"))
+
+
+def is_table(path: Path) -> bool:
+    """Whether a file is a table, by its name. A .txt or .dat file must have several columns."""
+    if not path.is_file() or is_hidden(path) or path.parent.name == ".ipynb_checkpoints":
+        return False
+    if table_suffix(path) in PLAIN_TEXT_SUFFIXES:
+        with contextlib.suppress(InputError):
+            return len(peek_columns(path)) > 1
+    return table_suffix(path) in TABLE_SUFFIXES
+
+
+def _read_by_signature(
+    file: BufferedFile, name: str, is_wanted: ColumnFilter, on_bad_row: BadRowHook, options: ReadOptions
+) -> Iterator[Block]:
+    signature = file.peek(8)
+    if signature.startswith(b"PK\x03\x04"):
+        return _read_zip(_seekable(file), name, is_wanted, on_bad_row)
+    if signature.startswith(workbooks.XLS_SIGNATURE):
         return workbooks.read_workbook(_seekable(file), name, on_bad_row)
-    if start.startswith(b"PAR1"):
-        return _read_parquet(_seekable(file), name, wanted)
-    if start.startswith(b"\x80") and start[1:2] in b"\x02\x03\x04\x05":
-        raise _pickled(name)
-    opening, batches = read_lines(file, name)
-    if opening in (b"{", b"["):
-        return read_json(batches, name, wanted, on_bad_row, rules)
-    return read_delimited(batches, name, on_bad_row, rules)
+    if signature.startswith(b"PAR1"):
+        return _read_parquet(_seekable(file), name, is_wanted)
+    if signature.startswith(b"\x80") and signature[1:2] in b"\x02\x03\x04\x05":
+        raise _pickle_error(name)
+
+    first_character, batches = read_lines(file, name)
+    if first_character in (b"{", b"["):
+        return read_json(batches, name, is_wanted, on_bad_row, options)
+    return read_delimited(batches, name, on_bad_row, options)
+
+
+def _read_zip(file: IO[bytes], name: str, is_wanted: ColumnFilter, on_bad_row: BadRowHook) -> Iterator[Block]:
+    with zipfile.ZipFile(file) as archive:
+        if not workbooks.is_workbook(archive):
+            return arrays_to_blocks(read_npz(file, name, lambda key: is_wanted(canonical_name(key))), name)
+        workbooks.check_workbook_size(archive, name)
+    file.seek(0)
+    return workbooks.read_workbook(file, name, on_bad_row)
 
 
 def _text_cells(block: Block) -> dict[str, list[str]]:
-    """A format with types may still hold numbers as text."""
-    return {
-        name: [cell for cell in cells if isinstance(cell, str)]
-        for name, cells in block.columns.items()
-        if cells is not None and getattr(cells, "dtype", np.dtype(object)).kind in "OU" and str in set(map(type, cells))
-    }
+    """Each column's cells that are text, since a typed format may still hold numbers as text."""
+    text_cells = {}
+    for name, cells in block.columns.items():
+        if cells is None or (isinstance(cells, np.ndarray) and cells.dtype.kind not in "OU"):
+            continue
+        if str in set(map(type, cells)):
+            text_cells[name] = [cell for cell in cells if isinstance(cell, str)]
+    return text_cells
 
 
-def _seekable(file: Any) -> IO[bytes]:
+def _seekable(file: BufferedFile) -> IO[bytes]:
     return io.BytesIO(file.read()) if isinstance(file, gzip.GzipFile) or not file.seekable() else file
 
 
-def _pickled(name: str) -> InputError:
+def _pickle_error(name: str) -> InputError:
     return InputError(f"{name} is a pickle, which offbeat never opens. Save its arrays as NPZ or JSON Lines.")
 
 
-def npz_columns(file: IO[bytes], name: str, wanted: Wanted) -> dict[str, Any]:
-    """Each array, by its name as the file has it. One that is not `wanted` is None."""
-    columns: dict[str, Any] = {}
+def read_npz(file: IO[bytes], name: str, is_wanted: ColumnFilter) -> dict[str, Any]:
+    """An NPZ file's arrays, by their original names. An array that is not wanted is None."""
+    arrays: dict[str, Any] = {}
     with zipfile.ZipFile(file) as archive:
         members = archive.namelist()
         if any(member.endswith(".pkl") for member in members):
-            raise _pickled(name)
+            raise _pickle_error(name)
         if not all(member.endswith(".npy") for member in members):
             raise InputError(f"{name} is a zip file but neither an NPZ nor a workbook. Unpack it.")
+
         for member in members:
-            column = member.removesuffix(".npy")
+            key = member.removesuffix(".npy")
             try:
-                columns[column] = np.lib.format.read_array(archive.open(member)) if wanted(column) else None
+                arrays[key] = np.lib.format.read_array(archive.open(member)) if is_wanted(key) else None
             except ValueError as error:
-                advice = "Pickled object arrays are never opened: pad them into plain ones"
-                raise InputError(
-                    f"{name}: cannot read {member}. {advice if 'pickle' in str(error) else error}."
-                ) from error
-    return columns
+                reason = str(error)
+                if "pickle" in reason:
+                    reason = "Pickled object arrays are never opened: pad them into plain ones"
+                raise InputError(f"{name}: cannot read {member}. {reason}.") from error
+    return arrays
 
 
-def rows_of_arrays(arrays: Mapping[str, Any], name: str) -> Iterator[Block]:
-    """One block, whose rows are the arrays' first axis. A single value stands in every row."""
-    sizes = {column: len(array) for column, array in arrays.items() if np.ndim(array)}
-    if len(set(sizes.values())) > 1:
-        examples = {size: column for column, size in reversed(sizes.items())}
-        told = ", ".join(f"{column} has {size}" for size, column in list(reversed(examples.items()))[:10])
-        raise InputError(f"{name}: the arrays have unequal lengths: {told}.")
-    rows, spellings = max(sizes.values(), default=1), _spellings(arrays, name)
-    spread = {key: array if array is None or key in sizes else np.full(rows, array) for key, array in arrays.items()}
-    if rows:
-        columns = {column: spread[key] for column, key in spellings.items()}
-        yield Block(name, "row", range(1, rows + 1), columns, spellings=spellings)
+def arrays_to_blocks(arrays: Mapping[str, Any], name: str) -> Iterator[Block]:
+    """Yield one block whose rows are the arrays' first axis, unless that is empty. A scalar fills its column."""
+    lengths = {key: len(array) for key, array in arrays.items() if np.ndim(array)}
+    if len(set(lengths.values())) > 1:
+        first_key_by_length = {length: key for key, length in reversed(lengths.items())}
+        examples = [f"{key} has {length}" for length, key in reversed(first_key_by_length.items())]
+        raise InputError(f"{name}: the arrays have unequal lengths: {', '.join(examples[:10])}.")
+
+    row_count = max(lengths.values(), default=1)
+    spellings = _by_canonical_name(arrays, name)
+    columns = {}
+    for column, key in spellings.items():
+        is_scalar = arrays[key] is not None and key not in lengths
+        columns[column] = np.full(row_count, arrays[key]) if is_scalar else arrays[key]
+    if row_count:
+        yield Block(name, "row", range(1, row_count + 1), columns, spellings)
 
 
-def _spellings(names: Iterable[str], file: str) -> dict[str, str]:
+def _by_canonical_name(names: Iterable[str], file_name: str) -> dict[str, str]:
     spellings: dict[str, str] = {}
     for name in names:
         if spellings.setdefault(canonical_name(name), name) != name:
-            raise InputError(f"{file}: two columns are called {canonical_name(name)!r}. Rename or remove one.")
+            raise InputError(f"{file_name}: two columns are called {canonical_name(name)!r}. Rename or remove one.")
     return spellings
 
 
-def _read_parquet(file: IO[bytes], name: str, wanted: Wanted) -> Iterator[Block]:
+def _read_parquet(file: IO[bytes], name: str, is_wanted: ColumnFilter) -> Iterator[Block]:
     arrow, parquet = import_extra("pyarrow", "data"), import_extra("pyarrow.parquet", "data")
     try:
         table = parquet.ParquetFile(file)
-        names = [column for column in table.schema_arrow.names if not column.startswith("__index_level_")]  # pandas's
-        check_columns(len(names), name)
-        spellings = _spellings(names, name)
-        chosen, first = [column for column in names if wanted(canonical_name(column))], 1
-        for batch in table.iter_batches(_PARQUET_ROWS, columns=chosen):
+        pandas_index_prefix = "__index_level_"
+        names = [column for column in table.schema_arrow.names if not column.startswith(pandas_index_prefix)]
+        check_column_count(len(names), name)
+        spellings = _by_canonical_name(names, name)
+        wanted_names = [column for column in names if is_wanted(canonical_name(column))]
+
+        first_row = 1
+        for batch in table.iter_batches(_PARQUET_ROWS_PER_BLOCK, columns=wanted_names):
             columns = dict.fromkeys(spellings)
             for column, cells in zip(batch.schema.names, batch.columns, strict=True):
                 columns[canonical_name(column)] = cells.to_numpy(zero_copy_only=False)
-            places = range(first, first + len(batch))
+            places = range(first_row, first_row + len(batch))
             yield Block(name, "row", places, columns, spellings, rows_in_file=table.metadata.num_rows)
-            first += len(batch)
+            first_row += len(batch)
     except arrow.ArrowException as error:
         raise InputError(f"{name} is a damaged Parquet file: {error}") from error

@@ -1,6 +1,7 @@
 """Streams a text file as batches of UTF-8 lines, whichever encoding and line endings it was saved with."""
 
 import codecs
+import gzip
 import io
 import itertools
 from collections.abc import Iterator
@@ -12,11 +13,12 @@ LONGEST_LINE = 1 << 30
 _BYTES_PER_BATCH = 1 << 18
 _CODE_FENCE = b"```"
 
+BufferedFile = io.BufferedReader | gzip.GzipFile
 LineBatches = Iterator[list[bytes]]
 """Consecutive UTF-8 lines of a file. Each ends with a newline, except perhaps the file's last."""
 
 
-def read_lines(file: io.BufferedReader, name: str) -> tuple[bytes, LineBatches]:
+def read_lines(file: BufferedFile, name: str) -> tuple[bytes, LineBatches]:
     """The file's first character that is not white space, and its lines."""
     batches = _blank_fence_and_comments(_split_into_batches(_read_chunks(file, name), name))
     peeked = []
@@ -33,7 +35,7 @@ def notify_of_cut_off_line(name: str, line_number: int) -> None:
     notify(f"{name}, line {line_number}: the last line is cut off, so it was skipped.")
 
 
-def _read_chunks(file: io.BufferedReader, name: str) -> Iterator[bytes]:
+def _read_chunks(file: BufferedFile, name: str) -> Iterator[bytes]:
     """The file's bytes, without a byte-order mark. UTF-16 is transcoded here, since its newlines are not one byte."""
     is_utf_16 = detect_encoding(file.peek(2)[:2]) == "utf_16"
     utf_16_decoder = codecs.getincrementaldecoder("utf_16")("replace")

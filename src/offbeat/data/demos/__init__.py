@@ -1,1 +1,1 @@
-"""Demonstrations: `reading.read_demonstrations` takes every format to checked, split and weighted rows."""
+"""Demonstrations: `reading.read_demonstrations` turns any format into a checked, split and weighted dataset."""

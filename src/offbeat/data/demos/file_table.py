@@ -1,7 +1,9 @@
-"""One file's demonstrations as arrays, and the vetting of its rows."""
+"""`FileTable`: one file's demonstrations parsed into arrays, with a record of which rows are bad."""
 
+import array
 import bisect
 import itertools
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -12,45 +14,49 @@ import numpy as np
 
 from offbeat.data.blocks import AmbiguousNumber, Block, canonical_name
 from offbeat.data.demos.formats import DataSource
+from offbeat.data.demos.heuristics import has_standard_role, is_outcome
 from offbeat.data.demos.limit import check_size
 from offbeat.data.demos.roles import Roles
-from offbeat.data.demos.vocabulary import follows_the_action, has_role
-from offbeat.data.limits import check_columns, too_deep
+from offbeat.data.limits import check_column_count, nesting_error
 from offbeat.data.tables import EmptyTable
 from offbeat.errors import InputError
 from offbeat.settings import DEEPEST_NESTING
 
-_LABELS = ("episode", "level", "split")
-_LARGEST_FLOAT32 = np.float64(np.finfo(np.float32).max)
+_CATEGORICAL_ROLES = ("episode", "level", "split")
+_MAX_FLOAT32 = np.float64(np.finfo(np.float32).max)
+_SHAPE_SAMPLE_ROWS = 50
 
 
 @dataclass
 class BadRows:
-    """Refuses the first bad row, or counts them all if they are to be dropped."""
+    """Raises at the first bad row, or counts them all if they are to be dropped."""
 
     drops: bool
     dropped: int = 0
-    first: str = ""
+    first_message: str = ""
 
     def add(self, error: InputError, rows: int = 1) -> None:
         if not self.drops:
-            raise InputError(f"{error} Mend it, or go on without such rows with --drop-bad-rows.") from None
-        self.dropped, self.first = self.dropped + rows, self.first or str(error)
+            raise InputError(f"{error} Fix it, or go on without such rows with --drop-bad-rows.") from None
+        self.dropped += rows
+        self.first_message = self.first_message or str(error)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FileTable:
+    """The columns of one file that have a role. Bad rows stay in the arrays, and are flagged in `is_bad`."""
+
     source: DataSource
     roles: Roles
     columns: dict[str, np.ndarray]
-    """Numbers, with a row first. For episode, level and split, indices into `labels`."""
+    """Each is (rows, ...). An episode, level or split column holds indices into `labels`."""
     labels: dict[str, list[str]]
     origins: list[Block]
-    """Each block's places, without its cells."""
-    faults: BadRows
+    """The blocks that the rows came from, without their cells, to locate a row in a message."""
+    bad_rows: BadRows
     is_bad: np.ndarray = field(repr=False)
-    has_float_actions: bool = False
-    """Whether they are written as 14.0 rather than as 14."""
+    has_float_actions: bool
+    """Whether the actions are written as 14.0 rather than as 14."""
 
     def __len__(self) -> int:
         return len(self.is_bad)
@@ -59,70 +65,125 @@ class FileTable:
         return self.origins[0].spelled(name)
 
     def where(self, row: int) -> str:
-        firsts = [0, *itertools.accumulate(map(len, self.origins))]
-        block = bisect.bisect_right(firsts, row) - 1
-        return self.origins[block].where(row - firsts[block])
+        """The row's location for a message, such as "demos.csv, line 3"."""
+        block_starts = [0, *itertools.accumulate(map(len, self.origins))]
+        index = bisect.bisect_right(block_starts, row) - 1
+        return self.origins[index].where(row - block_starts[index])
 
-    def notes(self, role: str) -> list[str]:
-        return [name for name, own in self.roles.notes.items() if own == role]
+    def names_with_role(self, role: str) -> list[str]:
+        return [name for name, assigned in self.roles.notes.items() if assigned == role]
 
-    def note(self, role: str) -> np.ndarray | None:
-        return next((self.columns[name] for name in self.notes(role)), None)
+    def column_with_role(self, role: str) -> np.ndarray | None:
+        """The first metadata column that has this role, if any has."""
+        return next((self.columns[name] for name in self.names_with_role(role)), None)
 
-    def reject(self, rows: np.ndarray, problem: Callable[[int], str]) -> None:
-        if (rows := rows & ~self.is_bad).any():
-            first = int(rows.argmax())
-            self.faults.add(InputError(f"{self.where(first)}: {problem(first)}"), int(rows.sum()))
-            self.is_bad[rows] = True
+    def width(self, names: Iterable[str]) -> int:
+        """How many numbers these columns hold in each row."""
+        return sum(math.prod(self.columns[name].shape[1:]) for name in names)
+
+    def matrix(self, names: Iterable[str]) -> np.ndarray:
+        """These columns side by side, as (rows, width)."""
+        parts = [self.columns[name].reshape(len(self), -1) for name in names]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+
+    def component_names(self, names: Iterable[str]) -> list[str]:
+        """A name for each column of `matrix(names)`, such as "obs[2]"."""
+        widths = {self.spelled(name): self.width([name]) for name in names}
+        return [name if width == 1 else f"{name}[{index}]" for name, width in widths.items() for index in range(width)]
+
+    def reject(self, is_invalid: np.ndarray, describe_problem: Callable[[int], str]) -> None:
+        """Mark rows as bad, which raises unless bad rows are dropped. `describe_problem` is given the first one."""
+        is_newly_bad = is_invalid & ~self.is_bad
+        if is_newly_bad.any():
+            row = int(is_newly_bad.argmax())
+            self.bad_rows.add(InputError(f"{self.where(row)}: {describe_problem(row)}"), int(is_newly_bad.sum()))
+            self.is_bad[is_newly_bad] = True
 
 
 def read_file_table(
-    source: DataSource, assign: Callable[[Block], Roles], faults: BadRows, is_needed: Callable[[str], bool] = has_role
+    source: DataSource,
+    assign_roles: Callable[[Block], Roles],
+    bad_rows: BadRows,
+    is_needed: Callable[[str], bool] = has_standard_role,
 ) -> FileTable:
-    """`is_needed` says whether a field would have been used, had the first rows had it."""
-    blocks = map(unnested, source.blocks)
-    first = next(blocks, None)
-    if first is None:
+    """Parse a source's blocks into arrays, with the roles and shapes that its first block shows.
+
+    A field that only later blocks have is refused if `is_needed` says that it would have been used.
+    """
+    blocks = map(flatten_objects, source.blocks)
+    first_block = next(blocks, None)
+    if first_block is None:
         raise EmptyTable(f"{source.name} is empty: it has no rows of data.")
-    roles = assign(first)
-    numberings: dict[str, dict[str, int]] = {name: {} for name, role in roles.notes.items() if role in _LABELS}
-    shapes = {name: usual_shape(first, name) for name in (*roles.obs, *roles.action, *roles.mask, *roles.notes)}
-    pieces, size, observed = defaultdict(list), 0, set(roles.obs)
+    roles = assign_roles(first_block)
+    observed = set(roles.obs)
+    used_names = (*roles.obs, *roles.action, *roles.mask, *roles.notes)
+    shapes = {name: cell_shape(first_block, name) for name in used_names}
+    codes_by_label: dict[str, dict[str, int]] = {
+        name: {} for name, role in roles.notes.items() if role in _CATEGORICAL_ROLES
+    }
+
+    def parse_column(block: Block, name: str) -> np.ndarray:
+        if name not in codes_by_label:
+            return _parse_or_reject(block, name, shapes[name], bad_rows, is_observed=name in observed)
+        # Each sheet of a workbook numbers its episodes afresh.
+        is_later_sheet = source.format == "table" and block.file != first_block.file
+        suffix = f" of {block.file}" if is_later_sheet and roles.notes[name] == "episode" else ""
+        return _encode_labels(block.columns[name], codes_by_label[name], suffix)
+
+    parts: dict[str, list[np.ndarray]] = defaultdict(list)
     origins: list[Block] = []
-    for block in itertools.chain([first], blocks):
-        if late := [name for name in block.columns if name not in first.columns and is_needed(name)]:
-            raise first.refuse(
-                0,
-                f"the field {block.spelled(late[0])!r} is missing, though later rows have it. Give it in every row, "
-                "or in none.",
-            )
+    size = 0
+    for block in itertools.chain([first_block], blocks):
+        _check_no_late_fields(block, first_block, is_needed)
         block = replace(block, columns={name: block.columns.get(name, [None] * len(block)) for name in shapes})
-        for name, shape in shapes.items():
-            if name in numberings:
-                # Each sheet of a workbook counts its own episodes.
-                is_apart = roles.notes[name] == "episode" and source.format == "table" and block.file != first.file
-                pieces[name].append(_numbered(block.columns[name], numberings[name], f" of {block.file}" * is_apart))
-            else:
-                pieces[name].append(_numbers(block, name, shape, faults, is_observed=name in observed))
-            size += pieces[name][-1].nbytes
+        for name in shapes:
+            parts[name].append(parse_column(block, name))
+            size += parts[name][-1].nbytes
         if block.rows_in_file and not origins:
             check_size(size * block.rows_in_file / len(block), source.name)
         check_size(size, f"{source.name}, up to {block.unit} {block.places[-1]},")
-        places: Any = block.places if isinstance(block.places, range) else np.array(block.places)
-        origins.append(replace(block, columns={}, places=places, decimal_marks={}))
+        origins.append(_without_cells(block))
 
-    columns = {name: _joined(pieces.pop(name)) for name in shapes}
+    row_count = sum(map(len, origins))
+    columns = {name: concatenate(parts.pop(name)) for name in shapes}
     for name in roles.notes:
-        if columns[name].size != sum(map(len, origins)):
+        if columns[name].size != row_count:
             raise InputError(f"{source.name}: {name} should be a single value in each row.")
         columns[name] = columns[name].ravel()
-    labels = {name: list(numbering) for name, numbering in numberings.items()}
-    is_bad = np.zeros(sum(map(len, origins)), bool)
-    has_float_actions = any(_is_written_as_float(first.columns[name][:1]) for name in roles.action)
-    sheet = FileTable(source, roles, columns, labels, origins, faults, is_bad, has_float_actions)
+
+    table = FileTable(
+        source=source,
+        roles=roles,
+        columns=columns,
+        labels={name: list(codes) for name, codes in codes_by_label.items()},
+        origins=origins,
+        bad_rows=bad_rows,
+        is_bad=np.zeros(row_count, bool),
+        has_float_actions=any(_is_written_as_float(first_block.columns[name][:1]) for name in roles.action),
+    )
     for name in columns:
-        _reject_holes(sheet, name)
-    return sheet
+        _reject_missing_values(table, name)
+    return table
+
+
+def concatenate(parts: list[np.ndarray]) -> np.ndarray:
+    """`np.concatenate`, without a copy if there is only one part."""
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _check_no_late_fields(block: Block, first_block: Block, is_needed: Callable[[str], bool]) -> None:
+    for name in block.columns:
+        if name not in first_block.columns and is_needed(name):
+            problem = f"the field {block.spelled(name)!r} is missing, though later rows have it."
+            raise first_block.refuse(0, f"{problem} Give it in every row, or in none.")
+
+
+def _without_cells(block: Block) -> Block:
+    """The block reduced to what locates its rows, stored compactly."""
+    places = block.places
+    if not isinstance(places, range):
+        places = array.array("q", places)
+    return replace(block, columns={}, places=places, decimal_marks={})
 
 
 def _is_written_as_float(cell: Any) -> bool:
@@ -133,129 +194,142 @@ def _is_written_as_float(cell: Any) -> bool:
     return isinstance(cell, float | np.floating)
 
 
-def _joined(pieces: list[np.ndarray]) -> np.ndarray:
-    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+def _reject_missing_values(table: FileTable, name: str) -> None:
+    """Reject rows whose label is empty, or whose numbers are not finite as float32."""
+    values = table.columns[name]
+    column = f"column {table.spelled(name)!r}"
+    if name in table.labels:
+        is_empty_label = np.array([not label for label in table.labels[name]])
+        table.reject(is_empty_label[values], lambda _: f"{column} is empty.")
+    elif values.dtype.kind == "f":
+        all_are_finite = -_MAX_FLOAT32 <= values.min(initial=0) <= values.max(initial=0) <= _MAX_FLOAT32
+        if not all_are_finite:
+            is_finite = (np.abs(values) <= _MAX_FLOAT32).reshape(len(values), -1).all(axis=1)
+            table.reject(~is_finite, lambda _: f"{column} is empty, or is not a finite number.")
 
 
-def _reject_holes(sheet: FileTable, name: str) -> None:
-    values, column = sheet.columns[name], f"column {sheet.spelled(name)!r}"
-    if name in sheet.labels:
-        sheet.reject(np.array([not label for label in sheet.labels[name]])[values], lambda _: f"{column} is empty.")
-    elif values.dtype.kind == "f" and not (
-        -_LARGEST_FLOAT32 <= values.min(initial=0) <= values.max(initial=0) <= _LARGEST_FLOAT32
-    ):
-        holes = ~(np.abs(values) <= _LARGEST_FLOAT32).reshape(len(values), -1).all(axis=1)
-        sheet.reject(holes, lambda _: f"{column} is empty, or is not a finite number.")
-
-
-def unnested(block: Block) -> Block:
-    """A column of objects becomes a column for each field that any of them has."""
+def flatten_objects(block: Block) -> Block:
+    """Replace each column of objects by a column for each of their fields, named as in `obs.position`."""
+    if block.is_all_text:
+        return block
     columns: dict[str, Any] = {}
     spellings = dict(block.spellings)
 
-    def spread(spelling: str, cells: Any, depth: int) -> Iterator[tuple[str, Any]]:
-        is_numeric = isinstance(cells, np.ndarray) and cells.dtype != object
-        sample = None if is_numeric else next((cell for cell in cells if cell is not None), None)
-        if not isinstance(sample, dict):
-            yield spelling, cells
+    def add_column(path: str, cells: Any, depth: int) -> None:
+        first_cell = None if is_typed_array(cells) else next((cell for cell in cells if cell is not None), None)
+        if not isinstance(first_cell, dict):
+            columns[canonical_name(path)] = cells
+            spellings[canonical_name(path)] = path
             return
         if depth >= DEEPEST_NESTING:
-            raise too_deep(block.file)
-        objects = [cell if isinstance(cell, dict) else {} for cell in cells]
-        # An `info` may have other keys in every row.
-        is_unread = follows_the_action(canonical_name(spelling), ())
-        keys = sample if is_unread else dict.fromkeys(itertools.chain.from_iterable(objects))
-        check_columns(len(columns) + len(keys), block.file)
-        for key in keys:
-            yield from spread(f"{spelling}.{key}", [cell.get(key) for cell in objects], depth + 1)
+            raise nesting_error(block.file)
 
-    if block.is_all_text:
-        return block
+        objects = [cell if isinstance(cell, dict) else {} for cell in cells]
+        # An `info` is never read, and may have other keys in every row.
+        keys = first_cell if is_outcome(canonical_name(path)) else dict.fromkeys(itertools.chain.from_iterable(objects))
+        check_column_count(len(columns) + len(keys), block.file)
+        for key in keys:
+            add_column(f"{path}.{key}", [cell.get(key) for cell in objects], depth + 1)
+
     for name, cells in block.columns.items():
-        for spelling, inner in spread(block.spelled(name), cells, 0):
-            columns[canonical_name(spelling)], spellings[canonical_name(spelling)] = inner, spelling
+        add_column(block.spelled(name), cells, depth=0)
     return replace(block, columns=columns, spellings=spellings)
 
 
-def _numbered(cells: Any, numbering: dict[str, int], suffix: str) -> np.ndarray:
-    """Labels are numbered as they first appear, so that how they are spelled cannot change the result."""
+def is_typed_array(cells: Any) -> bool:
+    return isinstance(cells, np.ndarray) and cells.dtype != object
+
+
+def _encode_labels(cells: Any, codes_by_label: dict[str, int], suffix: str) -> np.ndarray:
+    """Each cell's integer code. Codes go by first appearance, so that a label's spelling cannot change the result."""
     cells = cells.ravel().tolist() if isinstance(cells, np.ndarray) else cells
     texts = [cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell) for cell in cells]
-    labels = {text: _label(text) for text in dict.fromkeys(texts)}
-    numbers = {text: numbering.setdefault(label and label + suffix, len(numbering)) for text, label in labels.items()}
-    return np.fromiter(map(numbers.__getitem__, texts), np.int32, len(texts))
+    codes_by_text = {}
+    for text in dict.fromkeys(texts):
+        label = _normalise_label(text)
+        codes_by_text[text] = codes_by_label.setdefault(label + suffix if label else "", len(codes_by_label))
+    return np.fromiter(map(codes_by_text.__getitem__, texts), np.int32, len(texts))
 
 
-def _label(text: str) -> str:
+def _normalise_label(text: str) -> str:
+    """The label in lower case, with 3.0 as 3. A missing value is empty."""
     label = text.strip().lower()
+    if label in ("none", "nan"):
+        return ""
     whole, _, decimals = label.replace(",", ".").partition(".")
-    return "" if label in ("none", "nan") else whole if whole.isdigit() and decimals in ("0", "00") else label
+    return whole if whole.isdigit() and decimals in ("0", "00") else label
 
 
-def usual_shape(block: Block, name: str) -> tuple[int, ...]:
+def cell_shape(block: Block, name: str) -> tuple[int, ...]:
+    """The most common shape among the column's first cells."""
     cells = block.columns[name]
-    if isinstance(cells, np.ndarray) and cells.dtype != object:
+    if is_typed_array(cells):
         return cells.shape[1:]
-    if not any(isinstance(cell, list | np.ndarray) or (isinstance(cell, str) and "[" in cell) for cell in cells[:50]):
+    sample = cells[:_SHAPE_SAMPLE_ROWS]
+    if not any(isinstance(cell, list | np.ndarray) or (isinstance(cell, str) and "[" in cell) for cell in sample):
         return ()
-    shapes = Counter(row.shape[1:] for row in _each_row(block, name, range(min(len(block), 50))) if row is not None)
+    shapes = Counter(row.shape[1:] for row in _parse_row_by_row(block, name, len(sample)) if row is not None)
     return shapes.most_common(1)[0][0] if shapes else ()
 
 
-def _numbers(block: Block, name: str, shape: tuple[int, ...], faults: BadRows, *, is_observed: bool) -> np.ndarray:
-    """(rows, *shape). Where bad rows are dropped, theirs are NaN."""
+def _parse_or_reject(
+    block: Block, name: str, shape: tuple[int, ...], bad_rows: BadRows, *, is_observed: bool
+) -> np.ndarray:
+    """Parse a column as (rows, *shape). If bad rows are dropped, a cell that cannot be parsed is NaN."""
     try:
-        return _parsed(block, name, shape)
+        return _parse(block, name, shape)
     except AmbiguousNumber as error:
         raise InputError(f"{error} Or name the decimal mark: --decimal point or --decimal comma.") from None
     except InputError as error:
-        if not faults.drops:
-            hint = " If that column is no part of the observation, leave it out with --obs." * is_observed
-            faults.add(InputError(f"{error}{hint}"))
-        elif (
-            is_observed
-            and len(block) > 1
-            and not any(row is not None for row in _each_row(block, name, range(len(block))))
-        ):
+        if not bad_rows.drops:
+            hint = " If that column is no part of the observation, leave it out with --obs." if is_observed else ""
+            bad_rows.add(InputError(f"{error}{hint}"))
+        rows = list(_parse_row_by_row(block, name, len(block)))
+        if is_observed and len(block) > 1 and all(row is None for row in rows):
             raise InputError(f"{error} No row has a number there, so leave the column out with --obs.") from None
-    hole = np.full((1, *shape), np.nan)
-    rows = _each_row(block, name, range(len(block)))
-    return np.concatenate([row if row is not None and row.shape == hole.shape else hole for row in rows])
+
+    missing = np.full((1, *shape), np.nan)
+    return np.concatenate([row if row is not None and row.shape == missing.shape else missing for row in rows])
 
 
-def _each_row(block: Block, name: str, rows: Iterable[int]) -> Iterator[np.ndarray | None]:
-    for row in rows:
-        cell = block.columns[name][row : row + 1]
+def _parse_row_by_row(block: Block, name: str, row_count: int) -> Iterator[np.ndarray | None]:
+    """Parse each of the column's first cells alone, as (1, ...) or as None if it is invalid."""
+    for row in range(row_count):
+        one_row = slice(row, row + 1)
+        columns = {name: block.columns[name][one_row]}
         try:
-            yield _parsed(replace(block, places=block.places[row : row + 1], columns={name: cell}), name, None)
+            yield _parse(replace(block, places=block.places[one_row], columns=columns), name, shape=None)
         except InputError:
             yield None
 
 
-def _parsed(block: Block, name: str, shape: tuple[int, ...] | None) -> np.ndarray:
-    """Every row must have `shape`, if that is given."""
+def _parse(block: Block, name: str, shape: tuple[int, ...] | None) -> np.ndarray:
+    """Parse a column as (rows, ...). Every cell must have `shape`, unless that is None."""
     cells = block.columns[name]
     if isinstance(cells, np.ndarray) and cells.dtype.kind in "biuf" and shape in (None, cells.shape[1:]):
         return cells
     if shape == () or (shape is None and not block.holds_lists(name)):
         return block.numbers(name)
+
     if shape is None or len(shape) > 1:
-        rows = [_nested(cell) for cell in cells]
-        if all(row.ndim > 1 and shape in (None, row.shape) for row in rows):
-            return np.stack(rows)
+        arrays = [_nested_lists_to_array(cell) for cell in cells]
+        if all(values.ndim > 1 and shape in (None, values.shape) for values in arrays):
+            return np.stack(arrays)
         if shape is not None:
-            row = next(index for index, row in enumerate(rows) if row.shape != shape)
-            raise block.refuse(
-                row, f"column {block.spelled(name)!r} is not numbers of shape {shape}, as other rows are."
-            )
+            row = next(row for row, values in enumerate(arrays) if values.shape != shape)
+            problem = f"is not numbers of shape {shape}, as other rows are"
+            raise block.refuse(row, f"column {block.spelled(name)!r} {problem}.")
+
     values, lengths = block.lists(name)
-    if shape is not None and (wrong := np.flatnonzero(lengths != shape[0])).size:
-        problem = f"column {block.spelled(name)!r} has {lengths[wrong[0]]} numbers, but other rows have {shape[0]}."
-        raise block.refuse(int(wrong[0]), problem)
+    if shape is not None and (lengths != shape[0]).any():
+        row = int((lengths != shape[0]).argmax())
+        problem = f"has {lengths[row]} numbers, but other rows have {shape[0]}"
+        raise block.refuse(row, f"column {block.spelled(name)!r} {problem}.")
     return values.reshape(len(block), lengths[0])
 
 
-def _nested(cell: Any) -> np.ndarray:
+def _nested_lists_to_array(cell: Any) -> np.ndarray:
+    """The cell as a float64 array, which is empty if the cell is ragged or not numeric."""
     try:
         return np.array(list(cell), np.float64)
     except (TypeError, ValueError, OverflowError):

@@ -1,4 +1,4 @@
-"""A sheet's columns, fitted to a space: one that was declared, or one inferred from them."""
+"""Fits a table's columns to the observation and action spaces, and infers those spaces if none are declared."""
 
 import math
 import re
@@ -11,182 +11,249 @@ from gymnasium import Space, spaces
 from offbeat.data.blocks import canonical_name
 from offbeat.data.demos.config import ActionType
 from offbeat.data.demos.file_table import FileTable
-from offbeat.data.demos.roles import stem
+from offbeat.data.demos.roles import space_key
 from offbeat.envs.images import is_image
 from offbeat.envs.layout import Layout, Leaf, Leaves, make_layout
+from offbeat.envs.masks import mask_from_obs
 from offbeat.envs.stepping import MASK_KEY
 from offbeat.errors import InputError, notify
 
-MOST_INFERRED_OPTIONS, MOST_OPTIONS = 256, 10_000
-_FEW_OPTIONS = 10
-_ROUNDING = 1e-4  # of a bound's size: how far outside it a number saved with few digits may fall
+MAX_DISCRETE_ACTIONS = 10_000
+MAX_INFERRED_DISCRETE_ACTIONS = 256
+_MAX_SURELY_DISCRETE_ACTIONS = 10
+# How far outside a bound a number that was saved with few digits may fall, relative to the bound.
+_BOUND_TOLERANCE = 1e-4
 
 
-def infer_observation_space(sheet: FileTable) -> Space:
-    if sheet.source.observation_space is not None:
-        return sheet.source.observation_space
-    boxes = {sheet.spelled(name): _observed_box(sheet.columns[name]) for name in sheet.roles.obs}
+def infer_observation_space(table: FileTable) -> Space:
+    """The space that the format declares, or else unbounded Boxes and images in the shapes of the observed columns."""
+    if table.source.observation_space is not None:
+        return table.source.observation_space
+    boxes = {table.spelled(name): _column_box(table.columns[name]) for name in table.roles.obs}
+
     keys = [re.sub(r"(?i)^(obs|observations?)[./]", "", name) for name in boxes]
-    if not set(keys) & set(boxes):  # the fields of an object, or a group of arrays
-        fields = defaultdict(list)
-        for key, box in zip(keys, boxes.values(), strict=True):  # a table spreads a field over numbered columns
-            fields[key if box.shape else re.sub(r"_\d+$", "", key)].append((key, box))
-        return spaces.Dict(
-            [(key, own[0][1] if own[0][0] == key else _unbounded((len(own),))) for key, own in fields.items()]
-        )
+    if set(keys).isdisjoint(boxes):  # all are prefixed: the fields of an object, or a group of arrays
+        return _dict_space(keys, list(boxes.values()))
     if len(boxes) == 1 and (box := next(iter(boxes.values()))).shape:
         return box
     if any(box.dtype == np.uint8 for box in boxes.values()):
         return spaces.Dict(list(boxes.items()))
-    return _unbounded((sum(math.prod(box.shape) for box in boxes.values()),))
+    return _unbounded_box((sum(math.prod(box.shape) for box in boxes.values()),))
 
 
-def _observed_box(column: np.ndarray) -> spaces.Box:
-    """Only bytes are taken for an image."""
+def _column_box(column: np.ndarray) -> spaces.Box:
+    """An image space for bytes in an image's shape, and an unbounded Box for anything else."""
     pixels = spaces.Box(0, 255, column.shape[1:], np.uint8)
-    is_picture = column.dtype == np.uint8 and column.size and is_image(make_layout(pixels, "observation").leaves[0])
-    return pixels if is_picture else _unbounded(column.shape[1:])
+    holds_images = column.dtype == np.uint8 and column.size and is_image(make_layout(pixels, "observation").leaves[0])
+    return pixels if holds_images else _unbounded_box(column.shape[1:])
 
 
-def infer_action_space(sheets: Sequence[FileTable], known: Space | None, action_type: ActionType) -> Space:
-    """Whole numbers in a small range are choices. Others get the range seen, widened to a `known` Box's."""
-    declared = known or sheets[0].source.action_space
-    if declared is not None and not (known and isinstance(known, spaces.Box)):
+def _dict_space(keys: list[str], boxes: list[spaces.Box]) -> spaces.Dict:
+    """A Dict of the boxes, in which scalar columns such as `a_0` and `a_1` become one vector `a`."""
+    columns_by_field = defaultdict(list)
+    for key, box in zip(keys, boxes, strict=True):
+        field = key if box.shape else re.sub(r"_\d+$", "", key)
+        columns_by_field[field].append((key, box))
+
+    fields: list[tuple[str, Space]] = []
+    for field, columns in columns_by_field.items():
+        first_key, first_box = columns[0]
+        fields.append((field, first_box if first_key == field else _unbounded_box((len(columns),))))
+    return spaces.Dict(fields)
+
+
+def infer_action_space(tables: Sequence[FileTable], policy_space: Space | None, action_type: ActionType) -> Space:
+    """A discrete space for integers in a small range, and otherwise a Box of the actions' range.
+
+    `policy_space` is the inferred space of a policy that goes on learning. It is kept, and widened if it is a Box.
+    """
+    first_table = tables[0]
+    declared = policy_space or first_table.source.action_space
+    if declared is not None and not isinstance(policy_space, spaces.Box):
         return declared
-    parts = [flat(sheet, sheet.roles.action)[~sheet.is_bad] for sheet in sheets]
-    width = math.prod(known.shape or ()) if known else parts[0].shape[1]
-    values = np.concatenate([np.empty((0, width)), *(part for part in parts if part.shape[1] == width)])
-    if not len(values):
-        return known or _unbounded((width,))  # what is wrong is told when the rows are fitted to it
-    low, high = values.min(axis=0), values.max(axis=0)
-    if isinstance(known, spaces.Box):
-        return _box(np.minimum(low.reshape(known.shape), known.low), np.maximum(high.reshape(known.shape), known.high))
-    start = np.minimum(low, 0)
-    masks = sheets[0].roles.mask or [name for name in sheets[0].roles.obs if stem(name).startswith(MASK_KEY)]
-    if _are_choices(values, sheets[0], action_type, has_masks=bool(masks)):
-        sizes, start = (high - start + 1).astype(np.int64), start.astype(np.int64)
-        flags = sum(math.prod(sheets[0].columns[name].shape[1:]) for name in masks)  # some may never have been taken
-        return (
-            spaces.Discrete(max(sizes[0], flags), start=start[0])
-            if width == 1
-            else spaces.MultiDiscrete(sizes, start=start)
-        )
-    return _box(low - (low == high), high + (low == high))
 
+    parts = [table.matrix(table.roles.action)[~table.is_bad] for table in tables]
+    width = math.prod(policy_space.shape or ()) if policy_space else parts[0].shape[1]
+    actions = np.concatenate([np.empty((0, width)), *(part for part in parts if part.shape[1] == width)])
+    if not len(actions):
+        return policy_space or _unbounded_box((width,))  # the problem is reported when the rows are fitted to it
 
-def _are_choices(actions: np.ndarray, sheet: FileTable, action_type: ActionType, *, has_masks: bool) -> bool:
-    """Options are often saved as 0.0, 1.0 and 2.0, but set-points such as 14.0 and 26.0 are amounts."""
-    if action_type == "auto" and sheet.source.has_discrete_actions is not None:
-        action_type = "discrete" if sheet.source.has_discrete_actions else "continuous"
     low, high = actions.min(axis=0), actions.max(axis=0)
-    options, is_whole = (high - np.minimum(low, 0) + 1).max(), bool((actions == np.rint(actions)).all())
-    if action_type == "discrete" and not (is_whole and options <= MOST_OPTIONS):
+    if isinstance(policy_space, spaces.Box):
+        low, high = low.reshape(policy_space.shape), high.reshape(policy_space.shape)
+        return _float32_box(np.minimum(low, policy_space.low), np.maximum(high, policy_space.high))
+
+    roles = first_table.roles
+    mask_names = roles.mask or [name for name in roles.obs if space_key(name).startswith(MASK_KEY)]
+    if not _are_discrete(actions, first_table, action_type, has_masks=bool(mask_names)):
+        padding = np.where(low == high, 1, 0)
+        return _float32_box(low - padding, high + padding)
+
+    start = np.minimum(low, 0)
+    sizes = (high - start + 1).astype(np.int64)
+    if width > 1:
+        return spaces.MultiDiscrete(sizes, start=start.astype(np.int64))
+    # A mask also counts the actions that were never taken.
+    return spaces.Discrete(max(sizes[0], first_table.width(mask_names)), start=start.astype(np.int64)[0])
+
+
+def _are_discrete(actions: np.ndarray, table: FileTable, action_type: ActionType, *, has_masks: bool) -> bool:
+    """Whether actions are discrete. Those are often saved as 0.0, 1.0 and 2.0, but 14.0 and 26.0 are set-points."""
+    if action_type == "auto" and table.source.has_discrete_actions is not None:
+        action_type = "discrete" if table.source.has_discrete_actions else "continuous"
+    low, high = actions.min(axis=0), actions.max(axis=0)
+    size = (high - np.minimum(low, 0) + 1).max()
+    are_integers = bool((actions == np.rint(actions)).all())
+    if action_type == "discrete" and not (are_integers and size <= MAX_DISCRETE_ACTIONS):
         raise InputError(
-            f"The actions of {sheet.source.name} are to be discrete, but they are not whole numbers within a range of "
-            f"{MOST_OPTIONS:,}. Number the options from 0, or use --action-type continuous."
+            f"The actions of {table.source.name} are to be discrete, but they are not whole numbers within a range of "
+            f"{MAX_DISCRETE_ACTIONS:,}. Number the actions from 0, or use --action-type continuous."
         )
     if action_type != "auto":
         return action_type == "discrete"
-    if not is_whole or options > MOST_INFERRED_OPTIONS:
+
+    if not are_integers or size > MAX_INFERRED_DISCRETE_ACTIONS:
         return False
-    if options <= _FEW_OPTIONS or has_masks:
+    if size <= _MAX_SURELY_DISCRETE_ACTIONS or has_masks:
         return True
-    is_spaced = len(np.unique(actions)) > 2 and np.gcd.reduce(np.diff(np.unique(actions)).astype(np.int64)) > 1
-    is_numbered_from_0 = 0 <= low.min() <= low.max() <= 3 and not is_spaced
-    if is_numbered_from_0 and not sheet.has_float_actions:
+    distinct = np.unique(actions)
+    has_stride = len(distinct) > 2 and np.gcd.reduce(np.diff(distinct).astype(np.int64)) > 1
+    counts_from_zero = 0 <= low.min() <= low.max() <= 3 and not has_stride
+    if counts_from_zero and not table.has_float_actions:
         return True
-    are_choices = not sheet.has_float_actions or (is_numbered_from_0 and actions.shape[1] == 1)
-    taken, other = ("choices", "continuous") if are_choices else ("amounts", "discrete")
+
+    are_discrete = not table.has_float_actions or (counts_from_zero and actions.shape[1] == 1)
+    guess, alternative = ("discrete", "continuous") if are_discrete else ("continuous", "discrete")
     notify(
-        f"{sheet.source.name}: the actions are whole numbers from {low.min():g} to {high.max():g}, and are taken as "
-        f"{taken}. If they are not, use --action-type {other} or give --env."
+        f"{table.source.name}: the actions are whole numbers from {low.min():g} to {high.max():g}, and are taken as "
+        f"{guess}. If they are not, use --action-type {alternative} or give --env."
     )
-    return are_choices
+    return are_discrete
 
 
-def ordered(sheet: FileTable, names: list[str], layout: Layout) -> list[str]:
-    """If the columns are named after a tree's keys, they are matched by name, since Gymnasium sorts a Dict."""
-    keys = [stem(canonical_name("_".join(map(str, leaf.path)))) for leaf in layout.leaves]
+def order_by_space_keys(table: FileTable, names: list[str], layout: Layout) -> list[str]:
+    """Put columns that are named after a Dict's keys in the space's order, which Gymnasium may have sorted."""
+    keys = [space_key(canonical_name("_".join(map(str, leaf.path)))) for leaf in layout.leaves]
     if not isinstance(layout.space, spaces.Dict) or len(set(keys)) < len(keys):
         return names
 
-    owned: dict[str, list[str]] = {key: [] for key in keys}
+    # A column belongs to the longest key that its name begins with, as `pos_x` does to `pos`.
+    names_by_key: dict[str, list[str]] = {key: [] for key in keys}
     for name in names:
-        beginnings = [stem(name)[: end.start()] for end in re.finditer(r"[\d_\[]|$", stem(name))]
-        if owners := [beginning for beginning in beginnings if beginning in owned]:
-            owned[owners[-1]].append(name)
-    groups = list(owned.values())
-    widths = [sum(math.prod(sheet.columns[name].shape[1:]) for name in group) for group in groups]
-    fits = widths == [math.prod(leaf.shape) for leaf in layout.leaves]
-    return [name for group in groups for name in group] if fits else names
+        full_key = space_key(name)
+        prefixes = [full_key[: boundary.start()] for boundary in re.finditer(r"[\d_\[]|$", full_key)]
+        if matching_keys := [prefix for prefix in prefixes if prefix in names_by_key]:
+            names_by_key[matching_keys[-1]].append(name)
+
+    groups = names_by_key.values()
+    if [table.width(group) for group in groups] != [math.prod(leaf.shape) for leaf in layout.leaves]:
+        return names
+    return [name for group in groups for name in group]
 
 
-def cell_names(sheet: FileTable, names: list[str]) -> list[str]:
-    """A name for each number in a row of these columns."""
-    sizes = {sheet.spelled(name): math.prod(sheet.columns[name].shape[1:]) for name in names}
-    return [name if size == 1 else f"{name}[{index}]" for name, size in sizes.items() for index in range(size)]
+def fit_to_layout(
+    table: FileTable, names: list[str], layout: Layout, *, clips: bool = False
+) -> tuple[Leaves, np.ndarray]:
+    """Split columns into the layout's leaves, and flag the rows that were clipped.
 
+    A row outside the space is rejected, unless `clips`. Box observations are exempt: simulators overstep their bounds.
+    """
+    _check_shapes(table, names, layout)
+    sizes = [math.prod(leaf.shape) for leaf in layout.leaves]
+    if [table.width([name]) for name in names] == sizes:
+        # Kept apart, or an image's bytes would be widened to its neighbour's floats.
+        parts = [table.matrix([name]) for name in names]
+    else:
+        parts = np.split(table.matrix(names), np.cumsum(sizes)[:-1], axis=1)
 
-def fitted(sheet: FileTable, names: list[str], layout: Layout, *, clips: bool = False) -> tuple[Leaves, np.ndarray]:
-    """The layout's leaves, and which rows were clipped. Rows outside the space are rejected."""
-    shapes = [sheet.columns[name].shape[1:] for name in names]
-    widths, sizes = list(map(math.prod, shapes)), [math.prod(leaf.shape) for leaf in layout.leaves]
-    pairs = zip(shapes, layout.leaves, strict=True) if len(names) == len(sizes) else ()
-    transposed = next((own for own, leaf in pairs if own != leaf.shape and min(len(own), len(leaf.shape)) > 1), None)
-    if sum(widths) != sum(sizes) or transposed:
-        found = f"shape {transposed}" if transposed else f"{sum(widths)} numbers"
-        raise InputError(
-            f"{sheet.where(0)}: the {layout.role} has the wrong width. It has {found}, in the columns "
-            f"{list(map(sheet.spelled, names))!r:.400}, but {layout.space} takes {sum(sizes)}. Pick the columns with "
-            f"{'--action' if layout.role == 'action' else '--obs'}, or check the environment."
-        )
-    leaves, clipped, first = [], np.zeros(len(sheet), bool), 0
-    is_checked = layout.role == "action" or not all(leaf.is_continuous for leaf in layout.leaves)
-    labels = cell_names(sheet, names) if is_checked else []
-    # Apart where they can be, or an image's bytes would be widened to its neighbour's floats.
-    apart = [flat(sheet, [name]) for name in names] if widths == sizes else None
-    for leaf, values in zip(
-        layout.leaves, apart or np.split(flat(sheet, names), np.cumsum(sizes)[:-1], axis=1), strict=True
-    ):
-        if layout.role == "action" or not leaf.is_continuous:  # simulators overstep their observations' bounds
-            values, moved = _within(sheet, values, leaf, labels[first : first + values.shape[1]], clips, layout.role)
-            clipped |= moved
-        with np.errstate(over="ignore"):  # in rejected rows
-            values = values.astype(leaf.dtype, copy=False) if leaf.dtype.kind == "f" else values
+    is_bounded = [layout.role == "action" or not leaf.is_continuous for leaf in layout.leaves]
+    component_names = table.component_names(names) if any(is_bounded) else []
+    leaves = []
+    is_clipped = np.zeros(len(table), bool)
+    offset = 0
+    for leaf, values, has_bounds in zip(layout.leaves, parts, is_bounded, strict=True):
+        if has_bounds:
+            leaf_names = component_names[offset : offset + values.shape[1]]
+            values, is_outside = _clip_to_bounds(table, values, leaf, leaf_names, role=layout.role, clips=clips)
+            is_clipped |= is_outside
+        if leaf.dtype.kind == "f":
+            with np.errstate(over="ignore"):  # in rejected rows
+                values = values.astype(leaf.dtype, copy=False)
         leaves.append(values.reshape(len(values), *leaf.shape))
-        first += math.prod(leaf.shape)
-    return leaves, clipped
+        offset += values.shape[1]
+    return leaves, is_clipped
 
 
-def _within(
-    sheet: FileTable, values: np.ndarray, leaf: Leaf, names: list[str], clips: bool, role: str
+def _check_shapes(table: FileTable, names: list[str], layout: Layout) -> None:
+    """Refuse columns of the wrong total width, or an array with other axes than its leaf, as when transposed."""
+    width = table.width(names)
+    expected_width = sum(math.prod(leaf.shape) for leaf in layout.leaves)
+    mismatch = None if width == expected_width else f"{width} numbers"
+    if len(names) == len(layout.leaves):
+        for name, leaf in zip(names, layout.leaves, strict=True):
+            shape = table.columns[name].shape[1:]
+            if shape != leaf.shape and min(len(shape), len(leaf.shape)) > 1:
+                mismatch = f"shape {shape}"
+                break
+    if mismatch:
+        flag = "--action" if layout.role == "action" else "--obs"
+        raise InputError(
+            f"{table.where(0)}: the {layout.role} has the wrong width. It has {mismatch}, in the columns "
+            f"{list(map(table.spelled, names))!r:.400}, but {layout.space} takes {expected_width}. Pick the "
+            f"columns with {flag}, or check the environment."
+        )
+
+
+def _clip_to_bounds(
+    table: FileTable, values: np.ndarray, leaf: Leaf, names: list[str], *, role: str, clips: bool
 ) -> tuple[np.ndarray, np.ndarray]:
+    """The values clipped to the leaf's bounds, and which rows were outside. Those are rejected, unless `clips`."""
     if leaf.is_continuous:
         low, high = leaf.space.low.ravel().astype(np.float64), leaf.space.high.ravel().astype(np.float64)
-        beyond = (values < low - _ROUNDING * np.abs(low)) | (values > high + _ROUNDING * np.abs(high))
-        wrong = beyond & (not clips)
+        is_outside = (values < low - _BOUND_TOLERANCE * np.abs(low)) | (values > high + _BOUND_TOLERANCE * np.abs(high))
+        is_invalid = np.zeros_like(is_outside)
     else:
         low, high = leaf.starts, leaf.starts + leaf.sizes - 1
-        beyond = (values < low) | (values > high)
-        wrong = (beyond & (not clips)) | (values != np.rint(values))
+        is_outside = (values < low) | (values > high)
+        is_invalid = values != np.rint(values)
+    if not clips:
+        is_invalid |= is_outside
 
-    def problem(row: int) -> str:
-        column = int(wrong[row].argmax())
-        hint = " --clip-actions would clip it." * (role == "action" and leaf.is_continuous)
+    def describe_problem(row: int) -> str:
+        column = int(is_invalid[row].argmax())
+        hint = " --clip-actions would clip it." if role == "action" and leaf.is_continuous else ""
         return f"column {names[column]!r} holds {values[row, column]:g}, outside the {role} space {leaf.space}.{hint}"
 
-    sheet.reject(wrong.any(axis=1), problem)
-    return values.clip(low, high), beyond.any(axis=1)
+    table.reject(is_invalid.any(axis=1), describe_problem)
+    return values.clip(low, high), is_outside.any(axis=1)
 
 
-def flat(sheet: FileTable, names: list[str]) -> np.ndarray:
-    parts = [sheet.columns[name].reshape(len(sheet), -1) for name in names]
-    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+def read_action_masks(
+    table: FileTable, obs_layout: Layout, obs: Leaves, action_layout: Layout, actions: Leaves
+) -> np.ndarray | None:
+    """The action masks, from a field of the observation or from mask columns. A row with an illegal action is bad."""
+    masks = mask_from_obs(obs_layout, obs, action_layout)
+    if masks is None and table.roles.mask:
+        masks = table.matrix(table.roles.mask) != 0
+    if masks is None or not action_layout.options:
+        return None
+    if masks.shape[1] != action_layout.options:
+        raise InputError(
+            f"{table.where(0)}: the action mask has {masks.shape[1]} flags, but {action_layout.space} has "
+            f"{action_layout.options} options. Check --env, or use --no-masks."
+        )
+
+    _, discrete_actions = action_layout.flatten([np.nan_to_num(leaf) for leaf in actions])
+    discrete_actions = discrete_actions.clip(0, action_layout.choice_sizes - 1)  # bad rows may hold anything
+    mask_offsets = action_layout.choice_offsets[:-1] - action_layout.n_continuous
+    is_legal = np.asarray(np.take_along_axis(masks, discrete_actions + mask_offsets, axis=1).all(axis=1))
+    table.reject(~is_legal, lambda _: "its action mask rules its action out. --no-masks ignores masks.")
+    return masks
 
 
-def _unbounded(shape: tuple[int, ...]) -> spaces.Box:
+def _unbounded_box(shape: tuple[int, ...]) -> spaces.Box:
     return spaces.Box(-np.inf, np.inf, shape, np.float64)
 
 
-def _box(low: np.ndarray, high: np.ndarray) -> spaces.Box:
+def _float32_box(low: np.ndarray, high: np.ndarray) -> spaces.Box:
     return spaces.Box(low.astype(np.float32), high.astype(np.float32))

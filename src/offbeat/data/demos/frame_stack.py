@@ -1,4 +1,4 @@
-"""Demonstrations as a policy would have seen them: with stacked frames, and in the order of their episodes."""
+"""A view of demonstrations as a policy would have observed them: with stacked frames, and in episode order."""
 
 from functools import cached_property
 
@@ -11,39 +11,47 @@ from offbeat.policies.preprocessing import ObsPreprocessor
 
 
 class FrameStackView:
-    def __init__(self, demos: OfflineDataset, preprocessor: ObsPreprocessor) -> None:
-        self._demos, self.preprocessor = demos, preprocessor
-        self._frames = preprocessor.frames_of(demos.obs)
+    """A dataset's preprocessed observations. Frames are stacked on demand, so that each image is stored once."""
 
-    def seen(self, rows: np.ndarray, leaves: slice = slice(None)) -> Leaves:
-        """Stacks are made on demand, so that each image is held once."""
-        stacks = rows if self.preprocessor.frames == 1 else self._stacks[rows]
+    def __init__(self, dataset: OfflineDataset, preprocessor: ObsPreprocessor) -> None:
+        self.preprocessor = preprocessor
+        self._dataset = dataset
+        self._frames = preprocessor.frames_of(dataset.obs)
+
+    def seen(self, indices: np.ndarray, leaves: slice = slice(None)) -> Leaves:
+        """The stacked observations of these transitions, or a slice of their leaves."""
+        frame_indices = indices if self.preprocessor.frames == 1 else self._frame_indices[indices]
         pairs = list(zip(self._frames, self.preprocessor.seen.leaves, strict=True))[leaves]
-        return [frames[stacks].reshape(len(rows), *leaf.shape) for frames, leaf in pairs]
+        return [frames[frame_indices].reshape(len(indices), *leaf.shape) for frames, leaf in pairs]
 
-    def vectors(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """As `Layout.flatten` gives them."""
+    def vectors(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The continuous and the discrete parts of the observations that are not images, as from `Layout.flatten`."""
         layout = self.preprocessor.vectors
-        return layout.flatten(self.seen(rows, slice(len(layout.leaves))) or [rows])
+        leaves = self.seen(indices, slice(len(layout.leaves)))
+        return layout.flatten(leaves or [indices])  # with no leaves, it still needs the batch size
 
-    def images(self, rows: np.ndarray) -> tuple[np.ndarray, ...]:
-        return tuple(self.seen(rows, slice(len(self.preprocessor.vectors.leaves), None)))
+    def images(self, indices: np.ndarray) -> tuple[np.ndarray, ...]:
+        return tuple(self.seen(indices, slice(len(self.preprocessor.vectors.leaves), None)))
 
-    def chunks(self, longest: int) -> SequenceChunks:
-        return SequenceChunks.cut(*self._episodes, longest)
-
-    @cached_property
-    def _episodes(self) -> tuple[np.ndarray, np.ndarray]:
-        """The rows in order, and the places where an episode begins. One begins anew where the split changes."""
-        demos = self._demos
-        order = np.lexsort((demos.time, demos.episode))
-        return order, np.append(True, (np.diff(demos.episode[order]) != 0) | (np.diff(demos.split[order]) != 0))
+    def chunks(self, max_length: int) -> SequenceChunks:
+        """The episodes, cut into chunks for truncated BPTT."""
+        return SequenceChunks.cut(*self._episode_order, max_length)
 
     @cached_property
-    def _stacks(self) -> np.ndarray:
-        """(rows, frames): the rows whose observations each one sees, oldest first."""
-        (order, is_first), places = self._episodes, np.arange(len(self._demos.split))
-        began = np.maximum.accumulate(np.where(is_first, places, 0))
-        stacks = np.empty((len(order), self.preprocessor.frames), np.int64)
-        stacks[order] = order[np.maximum(places[:, None] + np.arange(1 - self.preprocessor.frames, 1), began[:, None])]
-        return stacks
+    def _episode_order(self) -> tuple[np.ndarray, np.ndarray]:
+        """The transitions sorted by episode and time, and which of them start an episode or a new split within one."""
+        dataset = self._dataset
+        order = np.lexsort((dataset.time, dataset.episode))
+        is_boundary = (np.diff(dataset.episode[order]) != 0) | (np.diff(dataset.split[order]) != 0)
+        return order, np.append(True, is_boundary)
+
+    @cached_property
+    def _frame_indices(self) -> np.ndarray:
+        """(transitions, frames): the transitions in each one's stack, oldest first, padded with its episode's first."""
+        order, is_start = self._episode_order
+        positions = np.arange(len(order))
+        episode_starts = np.maximum.accumulate(np.where(is_start, positions, 0))
+        lags = np.arange(1 - self.preprocessor.frames, 1)
+        frame_indices = np.empty((len(order), self.preprocessor.frames), np.int64)
+        frame_indices[order] = order[np.maximum(positions[:, None] + lags, episode_starts[:, None])]
+        return frame_indices

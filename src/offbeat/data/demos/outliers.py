@@ -1,74 +1,104 @@
-"""Rows that are no demonstration: a spreadsheet's totals, and a lone action that would stretch an inferred space."""
+"""Rejects rows that are no demonstration: a spreadsheet's totals, invalid flags, and actions far from all others."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
 from offbeat.data.demos.file_table import FileTable
-from offbeat.data.demos.fitting import cell_names, flat
+from offbeat.data.demos.heuristics import FLAG_CODES
 
-_FEW_ROWS = 10
-_MOST_LONE_ROWS = 3
-_SUMMARY_ROWS = 2
+_MAX_SUMMARY_ROWS = 2
+_MIN_ROWS_ABOVE_SUMMARY = 5
+_MIN_ROWS_PER_OUTLIER = 10
+_MIN_ROWS_FOR_CONTINUOUS_OUTLIERS = 30
+_MAX_OUTLIER_VALUES = 3
+
+_Statistic = Literal["sum", "mean"]
 
 
-def reject_summaries(sheet: FileTable) -> None:
-    """Last rows in which each observed number and the action is its column's sum, or each is its mean."""
-    names = [*sheet.roles.obs, *sheet.roles.action]
-    if any(sheet.columns[name].ndim > 1 for name in names):
+def reject_invalid_flags(table: FileTable) -> None:
+    """Reject rows whose start or end flag is neither 0, 1 nor a small code."""
+
+    def reject_in(name: str) -> None:
+        flags = table.columns[name]
+        table.reject(
+            ~np.isin(flags, FLAG_CODES),
+            lambda row: (
+                f"column {table.spelled(name)!r} holds {flags[row]:g}, but as an episode flag it should be 0 "
+                "or 1. If it is a measurement, pick it with --obs."
+            ),
+        )
+
+    for name in (*table.names_with_role("start"), *table.names_with_role("end")):
+        reject_in(name)
+
+
+def reject_summary_rows(table: FileTable) -> None:
+    """Reject last rows in which the observation and the action are their columns' sums, or their means."""
+    if any(table.columns[name].ndim > 1 for name in (*table.roles.obs, *table.roles.action)):
         return
-    for end in range(len(sheet) - _SUMMARY_ROWS, len(sheet)):
-        for row in range(end, len(sheet)) if end >= _FEW_ROWS // 2 else ():
-            for word in ("sum", "mean"):
-                if _summarises(sheet, names, row, end, word):
-                    problem = f"the action is the {word} of its column, so this row is a summary and not a step."
-                    sheet.reject(np.arange(len(sheet)) == row, lambda _, problem=problem: problem)  # type: ignore[misc]
+
+    def reject(row: int, statistic: _Statistic) -> None:
+        problem = f"the action is the {statistic} of its column, so this row is a summary and not a step."
+        table.reject(np.arange(len(table)) == row, lambda _: problem)
+
+    for data_end in range(max(len(table) - _MAX_SUMMARY_ROWS, _MIN_ROWS_ABOVE_SUMMARY), len(table)):
+        for row in range(data_end, len(table)):
+            for statistic in ("sum", "mean"):
+                if _is_summary(table, row, data_end, statistic):
+                    reject(row, statistic)
 
 
-def _summarises(sheet: FileTable, names: list[str], row: int, end: int, word: str) -> bool:
-    if not any(sheet.columns[name][:end].any() for name in sheet.roles.action):
+def _is_summary(table: FileTable, row: int, data_end: int, statistic: _Statistic) -> bool:
+    """Whether the row holds the statistic of the rows before `data_end`, and could not be a step by chance."""
+    action_columns = [table.columns[name] for name in table.roles.action]
+    if not any(column[:data_end].any() for column in action_columns):
         return False
-    if word == "sum" and all(_is_a_count(sheet.columns[name], row, end) for name in sheet.roles.action):
-        return True  # whatever the other columns were summarised by
-    is_telling = False
-    for name in names:
-        above, cell = sheet.columns[name][:end].astype(np.float64), float(sheet.columns[name][row])
+    if statistic == "sum" and all(_is_integer_total(column[row], column[:data_end]) for column in action_columns):
+        return True  # however the other columns were summarised
+
+    is_implausible_step = False
+    for name in (*table.roles.obs, *table.roles.action):
+        cell = float(table.columns[name][row])
+        above = table.columns[name][:data_end].astype(np.float64)
         above = above[np.isfinite(above)]
         if not len(above):
             return False
-        summary = above.sum() if word == "sum" else above.mean()
-        if not abs(cell - summary) <= 0.005 * (abs(summary) if word == "sum" else above.std()) + 1e-9:
+        summary = above.sum() if statistic == "sum" else above.mean()
+        scale = abs(summary) if statistic == "sum" else above.std()
+        if not abs(cell - summary) <= 0.005 * scale + 1e-9:
             return False
-        # A step can be at the mean by chance, but not with an action between the only few that are ever taken.
-        if word == "sum":
-            is_telling |= not above.min() <= cell <= above.max()
-        elif name in sheet.roles.action:
-            is_telling |= bool((above % 1 == 0).all()) and cell % 1 != 0
-    return is_telling
+        if statistic == "sum":
+            is_implausible_step |= not above.min() <= cell <= above.max()
+        elif name in table.roles.action:
+            # A step can be at the mean by chance, but not with a fractional action among integer ones.
+            is_implausible_step |= bool((above % 1 == 0).all()) and cell % 1 != 0
+    return is_implausible_step
 
 
-def _is_a_count(actions: np.ndarray, row: int, end: int) -> bool:
-    above = actions[:end]
-    return bool(actions[row] == above.sum() > 2 * above.max() + 2 and (above % 1 == 0).all())
+def _is_integer_total(cell: float, above: np.ndarray) -> bool:
+    return bool(cell == above.sum() > 2 * above.max() + 2 and (above % 1 == 0).all())
 
 
-def reject_lone_actions(sheets: Sequence[FileTable]) -> None:
-    parts = [flat(sheet, sheet.roles.action) for sheet in sheets]
-    if len({part.shape[1] for part in parts}) > 1:
-        return  # that is told when they are fitted to a space
-    values = np.concatenate([part[~sheet.is_bad] for sheet, part in zip(sheets, parts, strict=True)])
-    if len(values) < _FEW_ROWS:
+def reject_outlying_actions(tables: Sequence[FileTable]) -> None:
+    """Reject a few actions that are far from all others, such as -999, since they would stretch an inferred space."""
+    actions_by_table = [table.matrix(table.roles.action) for table in tables]
+    if len({actions.shape[1] for actions in actions_by_table}) > 1:
+        return  # unequal widths are reported when the actions are fitted to a space
+    pairs = list(zip(tables, actions_by_table, strict=True))
+    valid_actions = np.concatenate([actions[~table.is_bad] for table, actions in pairs])
+    if len(valid_actions) < _MIN_ROWS_PER_OUTLIER:
         return
-    for column, name in enumerate(cell_names(sheets[0], sheets[0].roles.action)):
-        if (usual := _usual_range(values[:, column].astype(np.float64))) is None:
-            continue
-        low, high = usual
-        for sheet, part in zip(sheets, parts, strict=True):
-            _reject_beyond(sheet, part[:, column], name, low, high)
+
+    for index, name in enumerate(tables[0].component_names(tables[0].roles.action)):
+        if inlier_range := _inlier_range(valid_actions[:, index].astype(np.float64)):
+            for table, actions in pairs:
+                _reject_outside(table, actions[:, index], name, *inlier_range)
 
 
-def _reject_beyond(sheet: FileTable, actions: np.ndarray, name: str, low: float, high: float) -> None:
-    sheet.reject(
+def _reject_outside(table: FileTable, actions: np.ndarray, name: str, low: float, high: float) -> None:
+    table.reject(
         (actions < low) | (actions > high),
         lambda row: (
             f"column {name!r} holds {actions[row]:g}, far from the other actions, which run from {low:g} to {high:g}. "
@@ -77,22 +107,28 @@ def _reject_beyond(sheet: FileTable, actions: np.ndarray, name: str, low: float,
     )
 
 
-def _usual_range(actions: np.ndarray) -> tuple[float, float] | None:
-    """Of all but a few actions that are far from the rest. None if none is."""
-    lone = min(max(_MOST_LONE_ROWS, len(actions) // 100), len(actions) // _FEW_ROWS)
-    core = np.partition(actions, [lone, len(actions) - 1 - lone])[lone : len(actions) - lone]
-    low, high = core.min(), core.max()
-    options = len(np.unique(core[:10_000])) if (core % 1 == 0).all() else None
-    if options is not None and 2 * options > high - low and options <= len(core) / 2:  # choices, side by side
-        reach = max(8, 3 * (high - low))
-        if options == 1 and len(np.unique(actions)) > 2:  # an action that is mostly at rest
+def _inlier_range(actions: np.ndarray) -> tuple[float, float] | None:
+    """The range of one action dimension without its outliers, or None if it has none."""
+    count = len(actions)
+    trimmed = min(max(_MAX_OUTLIER_VALUES, count // 100), count // _MIN_ROWS_PER_OUTLIER)
+    core = np.partition(actions, [trimmed, count - 1 - trimmed])[trimmed : count - trimmed]
+    core_low, core_high = core.min(), core.max()
+    core_span = core_high - core_low
+
+    distinct = len(np.unique(core[:10_000])) if (core % 1 == 0).all() else None
+    looks_discrete = distinct is not None and 2 * distinct > core_span and distinct <= len(core) / 2
+    if looks_discrete:
+        if distinct == 1 and len(np.unique(actions)) > 2:  # an action that is mostly at rest
             return None
+        margin = max(8, 3 * core_span)
     else:
-        reach = 10 * (high - low) if len(actions) >= 3 * _FEW_ROWS else np.inf
-    is_near = (actions >= low - reach) & (actions <= high + reach)
-    if is_near.all():
+        margin = 10 * core_span if count >= _MIN_ROWS_FOR_CONTINUOUS_OUTLIERS else np.inf
+
+    is_inlier = (actions >= core_low - margin) & (actions <= core_high + margin)
+    if is_inlier.all():
         return None
-    low, high, far = actions[is_near].min(), actions[is_near].max(), actions[~is_near]
-    is_apart = np.minimum(np.abs(far - low), np.abs(far - high)).min() > max(reach / 2, high - low)
-    # Several different far values are a long tail.
-    return (low, high) if is_apart and len(np.unique(far)) <= _MOST_LONE_ROWS else None
+    low, high = actions[is_inlier].min(), actions[is_inlier].max()
+    outliers = actions[~is_inlier]
+    gap = np.minimum(np.abs(outliers - low), np.abs(outliers - high)).min()
+    is_long_tail = gap <= max(margin / 2, high - low) or len(np.unique(outliers)) > _MAX_OUTLIER_VALUES
+    return None if is_long_tail else (low, high)

@@ -1,20 +1,21 @@
-"""From a DATA argument to rows that are ready to learn from, and an account of what was understood."""
+"""Reads a DATA argument into an `OfflineDataset`, with notices and a summary of how it was understood."""
 
 import hashlib
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from offbeat.data.demos import episodes, fitting, masking, outliers
+from offbeat.data.demos import fitting, outliers
 from offbeat.data.demos.config import DemoConfig
+from offbeat.data.demos.episodes import RowAnnotations, has_episodes, marks_of
+from offbeat.data.demos.file_matching import read_tables
 from offbeat.data.demos.file_table import BadRows, FileTable
-from offbeat.data.demos.gathering import read_sheets
 from offbeat.data.demos.limit import check_size, within_memory
-from offbeat.data.demos.splitting import sound_rows, split_and_weight
+from offbeat.data.demos.splitting import join_valid_rows, split_and_weight
 from offbeat.data.folders import abbreviate_names
 from offbeat.envs.images import is_image
 from offbeat.envs.layout import Layout, Leaves, make_layout
@@ -23,18 +24,21 @@ from offbeat.errors import notify
 from offbeat.policies.spec import PolicySpec
 
 READING_RULES = 2
-"""A cloning run keeps this, since it resumes only if its files give the same rows again."""
-_MOST_FILES_DESCRIBED = 5
+"""The version of the reading rules. A cloning run stores it, since it resumes only if its files give the same rows."""
+_MAX_FILES_DESCRIBED = 5
+_CLOCK_SAMPLE_ROWS = 10_001
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OfflineDataset:
+    """Demonstrations that are ready to learn from. Every array has an entry for each transition."""
+
     obs_layout: Layout
     action_layout: Layout
     obs_columns: tuple[str, ...]
     action_columns: tuple[str, ...]
     action_names: tuple[str, ...]
-    """One for each number in an action."""
+    """A name for each number in an action."""
     obs: Leaves
     actions: Leaves
     masks: np.ndarray | None
@@ -42,15 +46,17 @@ class OfflineDataset:
     split: np.ndarray
     episode: np.ndarray
     time: np.ndarray
-    """Rises within an episode."""
+    """Orders the transitions within an episode."""
     summary: tuple[str, ...]
-    """What was understood, a sentence to a line."""
+    """How the data was understood, as lines to show the user."""
     counts: dict[str, int]
 
     def rows(self, split: int) -> np.ndarray:
+        """The indices of the transitions in a split."""
         return np.flatnonzero(self.split == split)
 
     def fingerprint(self) -> str:
+        """A hash of what is learned from. Checkpoints store it, to detect changed data on resuming."""
         digest = hashlib.sha256()
         masks = [] if self.masks is None else [self.masks]
         for array in (*self.obs, *self.actions, self.weights, self.split, *masks):
@@ -58,9 +64,9 @@ class OfflineDataset:
         return digest.hexdigest()
 
 
-def was_read_as_format_1(record: Mapping[str, Any]) -> bool:
-    """`record` is a cloning run's config.json."""
-    return "reading_rules" not in record
+def was_read_as_format_1(run_config: Mapping[str, Any]) -> bool:
+    """Whether a cloning run, given its config.json, read its data by the rules of format 1."""
+    return "reading_rules" not in run_config
 
 
 @within_memory
@@ -74,157 +80,219 @@ def read_demonstrations(
     are_layouts_inferred: bool = False,
     is_format_1: bool = False,
 ) -> OfflineDataset:
-    """`layouts` are the environment's. `start` is a policy that will go on learning, and that has its own columns.
+    """Read, check, split and weight demonstrations.
 
+    `layouts` are the environment's observation and action layouts; without them, the spaces are inferred.
+    `start` is a policy that will go on learning, whose columns the data must have.
     `are_layouts_inferred` is for a run that resumes, so that it finds the same bad rows as when it inferred them.
-    `is_format_1` gives the rows that a run of that format learned from, even where the files are now read better.
+    `is_format_1` gives the rows that a format-1 run learned from, even where the files are now read better.
     """
-    faults = BadRows(config.drop_bad_rows)
-    sheets = read_sheets(data, config, layouts, start, faults, is_format_1=is_format_1)
+    bad_rows = BadRows(config.drop_bad_rows)
+    tables = read_tables(data, config, layouts=layouts, start=start, bad_rows=bad_rows, is_format_1=is_format_1)
     if not is_format_1:
-        is_inferring = are_layouts_inferred if layouts else start is None or start.is_inferred
-        _reject_odd_rows(sheets, config, is_inferring=is_inferring)
-    marks = [episodes.marks_of(sheet) for sheet in sheets]
-    _warn(sheets, marks, config, is_new_policy=start is None)
-    obs_layout, action_layout = layouts or _inferred(sheets, start, config)
-    pixels = sum(math.prod(leaf.shape) for leaf in obs_layout.leaves if is_image(leaf))  # which stay bytes
-    check_size(
-        (4 * obs_layout.width - 3 * pixels) * sum(map(len, sheets)), "The observations, as the network reads them,"
-    )
-    sheets = [_ordered(sheet, obs_layout, action_layout) for sheet in sheets]
-    obs = [fitting.fitted(sheet, sheet.roles.obs, obs_layout)[0] for sheet in sheets]
-    acted = [fitting.fitted(sheet, sheet.roles.action, action_layout, clips=config.clip_actions) for sheet in sheets]
+        infers_spaces = are_layouts_inferred if layouts else start is None or start.is_inferred
+        _reject_outliers(tables, config, infers_spaces=infers_spaces)
+    annotations = [marks_of(table) for table in tables]
+    _notify_of_doubtful_columns(tables, annotations, config, is_new_policy=start is None)
+
+    obs_layout, action_layout = layouts or _infer_layouts(tables, start, config)
+    _check_feature_size(obs_layout, sum(map(len, tables)))
+    tables = [_order_columns(table, obs_layout, action_layout) for table in tables]
+    obs = [fitting.fit_to_layout(table, table.roles.obs, obs_layout)[0] for table in tables]
+    actions, is_clipped = [], []
+    for table in tables:
+        leaves, clipped = fitting.fit_to_layout(table, table.roles.action, action_layout, clips=config.clip_actions)
+        actions.append(leaves)
+        is_clipped.append(clipped)
     masks = [
-        masking.masks_of(sheet, obs_layout, own, action_layout, actions) if reads_masks else None
-        for sheet, own, (actions, _) in zip(sheets, obs, acted, strict=True)
+        fitting.read_action_masks(table, obs_layout, table_obs, action_layout, table_actions) if reads_masks else None
+        for table, table_obs, table_actions in zip(tables, obs, actions, strict=True)
     ]
 
-    sound, parts = partial(sound_rows, sheets), split_and_weight(sheets, marks, config, faults)
-    counts = parts.counts | {"clipped_rows": int(sound([clipped for _, clipped in acted]).sum())}
-    if clipped := counts["clipped_rows"]:
-        notify(f"Clipped the actions of {clipped:,} row{'s' * (clipped > 1)} to {action_layout.space}.")
+    # Every bad row is known by now.
+    dataset_split = split_and_weight(tables, annotations, config, bad_rows)
+    clipped_rows = int(join_valid_rows(tables, is_clipped).sum())
+    if clipped_rows:
+        noun = "row" if clipped_rows == 1 else "rows"
+        notify(f"Clipped the actions of {clipped_rows:,} {noun} to {action_layout.space}.")
 
-    origin = "" if layouts else " (inferred)"
+    first_table = tables[0]
     summary = (
-        *_files_described(sheets, marks),
-        f"Observation space{origin}: {obs_layout.space}. Action space{origin}: {action_layout.space}.",
-        *_keys(sheets[0], sheets[0].roles.obs, obs_layout),
-        *_keys(sheets[0], sheets[0].roles.action, action_layout),
-        parts.summary,
+        *_describe_files(tables, annotations),
+        *_describe_spaces(first_table, obs_layout, action_layout, are_inferred=not layouts),
+        dataset_split.summary,
     )
     return OfflineDataset(
-        obs_layout,
-        action_layout,
-        tuple(map(sheets[0].spelled, sheets[0].roles.obs)),
-        tuple(map(sheets[0].spelled, sheets[0].roles.action)),
-        tuple(fitting.cell_names(sheets[0], sheets[0].roles.action)),
-        [sound(own) for own in zip(*obs, strict=True)],
-        [sound(own) for own in zip(*(leaves for leaves, _ in acted), strict=True)],
-        _joined_masks(sheets, masks, action_layout),
-        parts.weights,
-        parts.split,
-        parts.episode,
-        sound([np.arange(len(own)) if (step := own.note("step")) is None else step for own in sheets]),
-        summary,
-        counts,
+        obs_layout=obs_layout,
+        action_layout=action_layout,
+        obs_columns=tuple(map(first_table.spelled, first_table.roles.obs)),
+        action_columns=tuple(map(first_table.spelled, first_table.roles.action)),
+        action_names=tuple(first_table.component_names(first_table.roles.action)),
+        obs=_join_leaves(tables, obs),
+        actions=_join_leaves(tables, actions),
+        masks=_join_masks(tables, masks, action_layout),
+        weights=dataset_split.weights,
+        split=dataset_split.split,
+        episode=dataset_split.episode,
+        time=join_valid_rows(tables, list(map(_time_steps, tables))),
+        summary=summary,
+        counts=dataset_split.counts | {"clipped_rows": clipped_rows},
     )
 
 
-def _joined_masks(sheets: list[FileTable], masks: list[np.ndarray | None], action: Layout) -> np.ndarray | None:
-    if all(own is None for own in masks):
-        return None
-    pairs = zip(sheets, masks, strict=True)
-    return sound_rows(
-        sheets, [np.ones((len(sheet), action.options), bool) if own is None else own for sheet, own in pairs]
-    )
+def _reject_outliers(tables: list[FileTable], config: DemoConfig, *, infers_spaces: bool) -> None:
+    for table in tables:
+        outliers.reject_summary_rows(table)
+        outliers.reject_invalid_flags(table)
+    if infers_spaces and tables[0].source.action_space is None and config.action_type == "auto":
+        outliers.reject_outlying_actions(tables)
 
 
-def _reject_odd_rows(sheets: list[FileTable], config: DemoConfig, *, is_inferring: bool) -> None:
-    for sheet in sheets:
-        outliers.reject_summaries(sheet)
-        episodes.reject_odd_flags(sheet)
-    if is_inferring and sheets[0].source.action_space is None and config.action_type == "auto":
-        outliers.reject_lone_actions(sheets)
-
-
-def _inferred(sheets: list[FileTable], start: PolicySpec | None, config: DemoConfig) -> tuple[Layout, Layout]:
+def _infer_layouts(tables: list[FileTable], start: PolicySpec | None, config: DemoConfig) -> tuple[Layout, Layout]:
     if start is not None and not start.is_inferred:
         return start.obs, start.action
-    action = fitting.infer_action_space(sheets, start.action.space if start else None, config.action_type)
-    obs = start.obs if start else make_layout(fitting.infer_observation_space(sheets[0]), "observation")
-    return obs, make_layout(action, "action")
+    action_space = fitting.infer_action_space(tables, start.action.space if start else None, config.action_type)
+    obs_layout = start.obs if start else make_layout(fitting.infer_observation_space(tables[0]), "observation")
+    return obs_layout, make_layout(action_space, "action")
 
 
-def _warn(sheets: list[FileTable], marks: list[episodes.Marks], config: DemoConfig, *, is_new_policy: bool) -> None:
-    first = sheets[0]
-    if doubtful := [first.spelled(name) for name in first.roles.doubtful]:
+def _check_feature_size(obs_layout: Layout, row_count: int) -> None:
+    """Check the size of the network's inputs: float32 features, and images as bytes."""
+    pixels = sum(math.prod(leaf.shape) for leaf in obs_layout.leaves if is_image(leaf))
+    bytes_per_row = 4 * (obs_layout.width - pixels) + pixels
+    check_size(bytes_per_row * row_count, "The observations, as the network reads them,")
+
+
+def _order_columns(table: FileTable, obs_layout: Layout, action_layout: Layout) -> FileTable:
+    """The table with its observation and action columns in the order of the spaces."""
+    roles = table.roles
+    obs_names = roles.obs
+    space_includes_mask = any(leaf.path[:1] == (MASK_KEY,) for leaf in obs_layout.leaves)
+    if space_includes_mask and not any(MASK_KEY in name for name in roles.obs):
+        obs_names = roles.obs + roles.mask
+
+    obs = fitting.order_by_space_keys(table, obs_names, obs_layout)
+    action = fitting.order_by_space_keys(table, roles.action, action_layout)
+    used = {*obs, *action}
+    ignored = [*roles.ignored, *(name for name in roles.obs + roles.action if name not in used)]
+    return replace(table, roles=replace(roles, obs=obs, action=action, ignored=ignored))
+
+
+def _join_leaves(tables: list[FileTable], leaves_by_table: list[Leaves]) -> Leaves:
+    return [join_valid_rows(tables, parts) for parts in zip(*leaves_by_table, strict=True)]
+
+
+def _join_masks(tables: list[FileTable], masks: list[np.ndarray | None], action_layout: Layout) -> np.ndarray | None:
+    """The masks of all the tables. In a table without any, every action is legal."""
+    if all(mask is None for mask in masks):
+        return None
+    filled = [
+        np.ones((len(table), action_layout.options), bool) if mask is None else mask
+        for table, mask in zip(tables, masks, strict=True)
+    ]
+    return join_valid_rows(tables, filled)
+
+
+def _time_steps(table: FileTable) -> np.ndarray:
+    step = table.column_with_role("step")
+    return np.arange(len(table)) if step is None else step
+
+
+def _notify_of_doubtful_columns(
+    tables: list[FileTable], annotations: list[RowAnnotations], config: DemoConfig, *, is_new_policy: bool
+) -> None:
+    table = tables[0]
+    if doubtful := [table.spelled(name) for name in table.roles.doubtful]:
         notify(
-            f"{first.source.name}: not observed, since each looks like a clock or like something that is known only "
+            f"{table.source.name}: not observed, since each looks like a clock or like something that is known only "
             f"after the action: {abbreviate_names(doubtful)}. --obs can pick them."
         )
-    if is_new_policy and not config.obs and (rising := episodes.evenly_rising(first, marks[0].episode)):
+    if is_new_policy and not config.obs and (rising := _evenly_rising_columns(table, annotations[0].episode)):
         notify(
-            f"{first.source.name}: the observation has {abbreviate_names(rising)}, which rises evenly and so "
-            "looks like a "
-            "clock. A policy may learn the time instead of the task; --obs can leave it out."
+            f"{table.source.name}: the observation has {abbreviate_names(rising)}, which rises evenly and so looks "
+            "like a clock. A policy may learn the time instead of the task; --obs can leave it out."
         )
-    weighted = [sheet for sheet in sheets if sheet.notes("weight")]
-    if weighted and not (config.obs and config.weights != "given"):
-        _mention_weights(weighted, is_used=config.weights == "given")
+    weighted_tables = [table for table in tables if table.names_with_role("weight")]
+    uses_weights = config.weights == "given"
+    if weighted_tables and (uses_weights or not config.obs):
+        _notify_of_weight_column(weighted_tables, is_used=uses_weights)
 
 
-def _mention_weights(sheets: list[FileTable], *, is_used: bool) -> None:
-    """No values can tell a row's weight in the loss from a load's weight on a scale."""
-    weights = sound_rows(sheets, [sheet.columns[sheet.notes("weight")[0]] for sheet in sheets])
+def _evenly_rising_columns(table: FileTable, episode: np.ndarray) -> list[str]:
+    """The observed columns that rise by about the same amount in every step, as a clock does."""
+    episode_continues = np.diff(episode[:_CLOCK_SAMPLE_ROWS]) == 0
+    if episode_continues.sum() < 20:
+        return []
+    rising = []
+    for name in table.roles.obs:
+        if table.columns[name].ndim > 1:
+            continue
+        increments = np.diff(table.columns[name][:_CLOCK_SAMPLE_ROWS].astype(np.float64))[episode_continues]
+        if np.mean(increments > 0) > 0.9:
+            low, high = np.quantile(increments, [0.05, 0.95])
+            if 0 < low <= high < 1.5 * low:
+                rising.append(table.spelled(name))
+    return rising
+
+
+def _notify_of_weight_column(tables: list[FileTable], *, is_used: bool) -> None:
+    """Say how a `weight` column was taken, since its values cannot show whether it is a loss weight or a mass."""
+    weights = join_valid_rows(tables, [table.columns[table.names_with_role("weight")[0]] for table in tables])
     if (weights != 1).any():
-        column = sheets[0].spelled(sheets[0].notes("weight")[0])
+        column = tables[0].spelled(tables[0].names_with_role("weight")[0])
         use = "is taken as each row's weight in the loss, unless --weights is uniform" if is_used else "is unused"
         notify(
-            f"{sheets[0].source.name}: the column {column!r}, which runs from {weights.min():g} to {weights.max():g}, "
+            f"{tables[0].source.name}: the column {column!r}, which runs from {weights.min():g} to {weights.max():g}, "
             f"{use}. If it is a measurement, pick it with --obs."
         )
 
 
-def _ordered(sheet: FileTable, obs_layout: Layout, action_layout: Layout) -> FileTable:
-    own = sheet.roles
-    has_mask_field = any(leaf.path[:1] == (MASK_KEY,) for leaf in obs_layout.leaves)
-    observed = own.obs + own.mask if has_mask_field and not any(MASK_KEY in name for name in own.obs) else own.obs
-    obs, action = fitting.ordered(sheet, observed, obs_layout), fitting.ordered(sheet, own.action, action_layout)
-    used = {*obs, *action}
-    ignored = [*own.ignored, *(name for name in own.obs + own.action if name not in used)]
-    return replace(sheet, roles=replace(own, obs=obs, action=action, ignored=ignored))
-
-
-def _files_described(sheets: list[FileTable], marks: list[episodes.Marks]) -> list[str]:
-    shown = len(sheets) if len(sheets) <= _MOST_FILES_DESCRIBED else 1
-    lines = [line for pair in zip(sheets[:shown], marks[:shown], strict=True) for line in describe_file(*pair)]
-    if sheets[shown:]:
-        lines.append(f"And {len(sheets) - shown:,} more files, with {sum(map(len, sheets[shown:])):,} rows.")
+def _describe_files(tables: list[FileTable], annotations: list[RowAnnotations]) -> list[str]:
+    shown = len(tables) if len(tables) <= _MAX_FILES_DESCRIBED else 1
+    lines = []
+    for table, table_annotations in zip(tables[:shown], annotations[:shown], strict=True):
+        lines += describe_file(table, table_annotations)
+    if others := tables[shown:]:
+        lines.append(f"And {len(others):,} more files, with {sum(map(len, others)):,} rows.")
     return lines
 
 
-def describe_file(sheet: FileTable, marks: episodes.Marks) -> list[str]:
-    size = f"{len(sheet):,} rows"
-    if episodes.has_episodes(sheet):
-        returns = marks.episode_return[np.unique(marks.episode, return_index=True)[1]]
-        size += f" in {len(returns):,} episodes" + f", mean return {returns.mean():,.4g}" * bool(sheet.notes("reward"))
-    own = sheet.roles
-    columns = {
-        "Observation": own.obs,
-        "Action": own.action,
-        "Recognised": [*own.notes, *own.mask],
-        "Ignored": [*own.ignored, *sheet.source.unread],
+def describe_file(table: FileTable, annotations: RowAnnotations) -> list[str]:
+    """Two lines for the user: the file's format and size, and its columns by role."""
+    size = f"{len(table):,} rows"
+    if has_episodes(table):
+        _, first_rows = np.unique(annotations.episode, return_index=True)
+        size += f" in {len(first_rows):,} episodes"
+        if table.names_with_role("reward"):
+            size += f", mean return {annotations.episode_return[first_rows].mean():,.4g}"
+
+    roles = table.roles
+    groups = {
+        "Observation": roles.obs,
+        "Action": roles.action,
+        "Recognised": [*roles.notes, *roles.mask],
+        "Ignored": [*roles.ignored, *table.source.unread],
     }
-    told = [f"{role}: {_some([sheet.spelled(name) for name in names])}." for role, names in columns.items() if names]
-    return [f"{sheet.source.name}: {sheet.source.format}, {size}.", " ".join(told)]
+    sentences = [
+        f"{title}: {_list_names(list(map(table.spelled, names)))}." for title, names in groups.items() if names
+    ]
+    return [f"{table.source.name}: {table.source.format}, {size}.", " ".join(sentences)]
 
 
-def _keys(sheet: FileTable, columns: list[str], layout: Layout) -> list[str]:
-    """For a tree of spaces, which columns went where."""
-    cells = iter(fitting.cell_names(sheet, columns))
-    told = [f"{leaf.name}: {_some([next(cells) for _ in np.ndindex(leaf.shape)])}." for leaf in layout.leaves]
-    return [" ".join(told)] if len(told) > 1 else []
+def _describe_spaces(table: FileTable, obs_layout: Layout, action_layout: Layout, *, are_inferred: bool) -> list[str]:
+    """The spaces and, for one that has several leaves, which columns went to each."""
+    origin = " (inferred)" if are_inferred else ""
+    lines = [f"Observation space{origin}: {obs_layout.space}. Action space{origin}: {action_layout.space}."]
+    for layout, names in ((obs_layout, table.roles.obs), (action_layout, table.roles.action)):
+        if len(layout.leaves) > 1:
+            components = iter(table.component_names(names))
+            sentences = [
+                f"{leaf.name}: {_list_names(list(itertools.islice(components, math.prod(leaf.shape))))}."
+                for leaf in layout.leaves
+            ]
+            lines.append(" ".join(sentences))
+    return lines
 
 
-def _some(names: list[str]) -> str:
+def _list_names(names: list[str]) -> str:
     return ", ".join(names if len(names) <= 24 else [*names[:20], f"and {len(names) - 20} more"])

@@ -1,4 +1,4 @@
-"""What each column of a table of demonstrations is for."""
+"""Assigns each column of a table of demonstrations its role: observation, action, action mask, metadata or none."""
 
 import re
 from collections import Counter
@@ -6,222 +6,244 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from offbeat.data.blocks import Block, canonical_name
-from offbeat.data.demos import vocabulary
-from offbeat.data.demos.evidence import Evidence
-from offbeat.data.demos.vocabulary import ACTION, MASK, NOTE_OF, NUMBERED, OBSERVATION_ARRAY, has_role
-from offbeat.data.headers import UNNAMED
+from offbeat.data.demos import heuristics
+from offbeat.data.demos.heuristics import (
+    ACTION,
+    MASK,
+    NUMBERED,
+    OBSERVATION_ARRAY,
+    ROLE_BY_NAME,
+    ColumnSample,
+    has_standard_role,
+)
+from offbeat.data.headers import UNNAMED_COLUMN
 from offbeat.errors import InputError, did_you_mean
 
 
 @dataclass(frozen=True)
 class Roles:
+    """A table's columns by role, under their canonical names."""
+
     obs: list[str]
     action: list[str]
     notes: dict[str, str]
-    """For each recognised column: episode, level, split, weight, reward, step, start or end."""
+    """Each metadata column's role: episode, level, split, weight, reward, step, start or end."""
     ignored: list[str]
     mask: list[str] = field(default_factory=list)
     doubtful: list[str] = field(default_factory=list)
-    """Ignored as a clock or an outcome, though their names could also be a measurement's."""
-    passed_over: list[str] = field(default_factory=list)
-    """Ignored only because other columns were picked."""
+    """The columns that are ignored as clocks or outcomes, though they could also be measurements."""
+    unselected: list[str] = field(default_factory=list)
+    """The columns that would be observed by default, if the observation's columns were named instead."""
 
 
-@dataclass(frozen=True)
-class Hints:
-    """What is known besides the table."""
+@dataclass(frozen=True, kw_only=True)
+class RoleHints:
+    """What the settings, the file format and the spaces say about the roles."""
 
-    reward: str | None = None
-    """The column that the user named."""
-    has_levels: bool = False
-    """The user balances levels, so `level` is one."""
-    names_its_observation: bool = False
-    """The format has an array for it, and others are no part of it."""
-    fits_obs: Callable[[list[str]], bool] = lambda _: False
-    fits_action: Callable[[list[str]], bool] = lambda _: False
-    """Whether these columns are as wide as a declared space."""
-    is_format_1: bool = False
-    """Then a name alone gives a role, and has no synonyms."""
+    reward_column: str | None
+    balances_levels: bool
+    """If so, a `level` column is the level whatever its values."""
+    has_observation_array: bool
+    """Whether the format has arrays that are named as the observation, so that others are no part of it."""
+    matches_obs_width: Callable[[list[str]], bool]
+    matches_action_width: Callable[[list[str]], bool]
+    """Whether these columns together are as wide as the declared space, if there is one."""
+    is_format_1: bool
+    """Format-1 runs assigned roles by standard names alone, without synonyms or a look at the values."""
 
 
 def notes_of(names: Collection[str]) -> dict[str, str]:
-    return {name: NOTE_OF[name] for name in names if name in NOTE_OF}
+    """The metadata role of each column that has a standard name."""
+    return {name: ROLE_BY_NAME[name] for name in names if name in ROLE_BY_NAME}
 
 
-def would_be_observed(name: str, others: Collection[str]) -> bool:
-    """As far as its name tells."""
+def would_be_observed(name: str, other_names: Collection[str]) -> bool:
+    """Whether a column is part of the default observation, going by its name alone."""
     return not (
-        has_role(name)
-        or vocabulary.synonym_of(name)
-        or vocabulary.follows_the_action(name, others)
-        or vocabulary.may_follow_the_action(name, others)
-        or vocabulary.is_bookkeeping(name)
-        or vocabulary.REMARK.fullmatch(name)
+        has_standard_role(name)
+        or heuristics.synonym_role(name)
+        or heuristics.is_outcome(name, other_names)
+        or heuristics.may_be_outcome(name, other_names)
+        or heuristics.is_bookkeeping(name)
+        or heuristics.REMARK.fullmatch(name)
     )
 
 
-def stem(name: str) -> str:
-    """`obs/arm.angle` as `arm_angle`: the key in a tree of spaces that a column would belong to."""
-    return re.sub(r"[./]", "_", re.sub(r"^(obs|observations?|actions?)[./_]", "", name))
+def space_key(name: str) -> str:
+    """The key of a Dict space that a column would belong to: `arm_angle` for `obs/arm.angle`."""
+    without_prefix = re.sub(r"^(obs|observations?|actions?)[./_]", "", name)
+    return re.sub(r"[./]", "_", without_prefix)
 
 
-def assign(block: Block, obs: Sequence[str], action: Sequence[str], hints: Hints) -> Roles:
-    """`obs` and `action` are the columns to use, or empty for the usual rule."""
-    observed = _picked(block, obs, "--obs")
-    acted = _picked(block, action, "--action") or _usual_action(block, hints)
-    rewarded = _picked(block, [hints.reward] if hints.reward else [], "--reward-column")
-    uses = Counter(observed + acted + rewarded)
-    if twice := next((name for name, count in uses.items() if count > 1), None):
+def assign_roles(block: Block, obs_names: Sequence[str], action_names: Sequence[str], hints: RoleHints) -> Roles:
+    """Assign roles from a table's first block. Empty `obs_names` or `action_names` select the default columns."""
+    named_obs = _look_up(block, obs_names, "--obs")
+    action = _look_up(block, action_names, "--action") or _default_action(block, hints)
+    reward = _look_up(block, [hints.reward_column], "--reward-column") if hints.reward_column else []
+    uses = Counter(named_obs + action + reward)
+    if repeated := next((name for name, count in uses.items() if count > 1), None):
         raise InputError(
-            f"The column {block.spelled(twice)!r} is used twice. Check --obs, --action and --reward-column."
+            f"The column {block.spelled(repeated)!r} is used twice. Check --obs, --action and --reward-column."
         )
-    rest, evidence = [name for name in block.columns if name not in uses], Evidence(block)
-    notes = notes_of(rest) if hints.is_format_1 else _fitting_notes(rest, evidence, hints)
-    if rewarded:
-        notes = {name: role for name, role in notes.items() if role != "reward"} | {rewarded[0]: "reward"}
-    usual, doubtful = _usual_observation(block, rest, notes, evidence, hints)
-    if not observed:
-        _check_named(block, usual)
-        if usual == sorted(usual) and all(map(NUMBERED.fullmatch, usual)):
-            usual = _by_number(usual)  # a writer that sorts keys puts obs_10 before obs_2
-    if not (observed or usual):
-        raise InputError(f"{block.file} has no column left for the observation: it has {_listed(block)}. Use --obs.")
-    mask = sorted(filter(MASK.fullmatch, rest), key=_number_in)
-    taken = {*(observed or usual), *mask}
-    notes = {name: role for name, role in notes.items() if name not in taken}
-    ignored = [name for name in rest if name not in taken and name not in notes]
-    if observed:
-        return Roles(observed, acted, notes, ignored, mask, passed_over=usual)
-    return Roles(usual, acted, notes, ignored, mask, doubtful)
+
+    remaining = [name for name in block.columns if name not in uses]
+    sample = ColumnSample(block)
+    metadata = notes_of(remaining) if hints.is_format_1 else _find_metadata(remaining, sample, hints)
+    if reward:
+        metadata = {name: role for name, role in metadata.items() if role != "reward"} | {reward[0]: "reward"}
+
+    default_obs, doubtful = _default_observation(block, remaining, metadata, sample, hints)
+    if not named_obs:
+        _check_default_observation(block, default_obs)
+        if default_obs == sorted(default_obs):  # a writer that sorts keys puts obs_10 before obs_2
+            default_obs = _sort_if_numbered(default_obs)
+
+    obs = named_obs or default_obs
+    mask = sorted(filter(MASK.fullmatch, remaining), key=_column_index)
+    used = {*obs, *mask}
+    metadata = {name: role for name, role in metadata.items() if name not in used}
+    return Roles(
+        obs=obs,
+        action=action,
+        notes=metadata,
+        ignored=[name for name in remaining if name not in used and name not in metadata],
+        mask=mask,
+        doubtful=[] if named_obs else doubtful,
+        unselected=default_obs if named_obs else [],
+    )
 
 
-def _usual_action(block: Block, hints: Hints) -> list[str]:
-    named = [name for name in block.columns if ACTION.fullmatch(name)]
-    if not hints.is_format_1 and not hints.fits_action(named):
-        # Beside `action` itself, `action.x` says something about it.
-        has_whole = any(map(NUMBERED.fullmatch, named))
-        parts = filter(NUMBERED.fullmatch, named) if has_whole else named
-        named = [name for name in parts if not vocabulary.PROBABILITY_FIELD.fullmatch(name)] or named
-    if not named:
+def _default_action(block: Block, hints: RoleHints) -> list[str]:
+    names = [name for name in block.columns if ACTION.fullmatch(name)]
+    if not hints.is_format_1 and not hints.matches_action_width(names):
+        # Beside `action` itself, `action.x` describes the action and is no part of it.
+        components = list(filter(NUMBERED.fullmatch, names)) or names
+        names = [name for name in components if not heuristics.PROBABILITY_FIELD.fullmatch(name)] or names
+    if not names:
         raise InputError(
             f"{block.file} has no column `action` or `action_0`. Name the action's columns with --action; "
-            f"it has {_listed(block)}."
+            f"it has {_list_columns(block)}."
         )
-    return _by_number(named)
+    return _sort_if_numbered(names)
 
 
-def _fitting_notes(names: list[str], evidence: Evidence, hints: Hints) -> dict[str, str]:
-    """The usual names come first, since the first column of a role is the one that counts."""
-    notes = {
+def _find_metadata(names: list[str], sample: ColumnSample, hints: RoleHints) -> dict[str, str]:
+    """The roles of the metadata columns. Standard names precede synonyms, since a role's first column counts."""
+    metadata = {
         name: role
         for name, role in notes_of(names).items()
-        if (role == "level" and hints.has_levels) or evidence.fits(name, role)
+        if (role == "level" and hints.balances_levels) or sample.fits_role(name, role)
     }
     for name in names:
-        role = None if name in NOTE_OF else vocabulary.synonym_of(name)
-        # There are several kinds of end. But beside `done`, `next_done` is the same flag a row earlier.
-        is_spare = role in notes.values() and (role != "end" or name.startswith("next"))
-        if role and not is_spare and evidence.fits(name, role):
-            notes[name] = role
-    return notes
+        role = None if name in ROLE_BY_NAME else heuristics.synonym_role(name)
+        # There are several kinds of end flag. But beside `done`, `next_done` is the same flag a row earlier.
+        is_redundant = role in metadata.values() and (role != "end" or name.startswith("next"))
+        if role and not is_redundant and sample.fits_role(name, role):
+            metadata[name] = role
+    return metadata
 
 
-def _usual_observation(
-    block: Block, names: list[str], notes: dict[str, str], evidence: Evidence, hints: Hints
+def _default_observation(
+    block: Block, names: list[str], metadata: dict[str, str], sample: ColumnSample, hints: RoleHints
 ) -> tuple[list[str], list[str]]:
-    """The columns that have no other use, and those that are left out on suspicion."""
-    names = [name for name in names if not vocabulary.follows_the_action(name, block.columns)]
-    unrecognised = [name for name in names if not has_role(name)]
+    """The columns to observe by default, and those that are left out as likely clocks or outcomes."""
+    names = [name for name in names if not heuristics.is_outcome(name, block.columns)]
+    unrecognised = [name for name in names if not has_standard_role(name)]
     if hints.is_format_1:
         return unrecognised, []
-    if hints.names_its_observation:
+    if hints.has_observation_array:
         return list(filter(OBSERVATION_ARRAY.fullmatch, names)), []
 
     def is_measurement(name: str) -> bool:
-        role = NOTE_OF.get(name) or vocabulary.synonym_of(name)
-        if vocabulary.REMARK.fullmatch(name):
-            return evidence.holds_numbers(name)
+        if heuristics.REMARK.fullmatch(name):
+            return sample.holds_numbers(name)
+        role = heuristics.suggested_role(name)
         if role is None:
-            return not (has_role(name) or vocabulary.is_bookkeeping(name))
-        return name not in notes and role != "reward" and not evidence.fits(name, role)
+            return not (has_standard_role(name) or heuristics.is_bookkeeping(name))
+        return name not in metadata and role != "reward" and not sample.fits_role(name, role)
 
-    free = list(filter(is_measurement, names))
-    clocks = {
-        name for name in free if (vocabulary.may_be_a_clock(name) or UNNAMED.fullmatch(name)) and evidence.counts(name)
-    }
-    outcomes = {name for name in free if vocabulary.may_follow_the_action(name, block.columns)}
-    usual = [name for name in free if name not in clocks and name not in outcomes]
-    # An environment may really observe the time or a return, and then the widths show it.
-    choices = [
-        usual,
-        [name for name in free if name not in outcomes],
-        [name for name in usual if name not in NOTE_OF],
-        unrecognised,
-    ]
-    chosen = next(filter(hints.fits_obs, choices), usual)
-    left_out = (clocks | outcomes).difference(chosen)
-    return chosen, [name for name in free if name in left_out]
+    def is_clock(name: str) -> bool:
+        return bool(heuristics.may_be_clock(name) or UNNAMED_COLUMN.fullmatch(name)) and sample.is_counter(name)
+
+    measurements = list(filter(is_measurement, names))
+    clocks = set(filter(is_clock, measurements))
+    outcomes = {name for name in measurements if heuristics.may_be_outcome(name, block.columns)}
+    default = [name for name in measurements if name not in clocks and name not in outcomes]
+
+    # An environment may really observe the time or a return, and then the width of its space shows it.
+    with_clocks = [name for name in measurements if name not in outcomes]
+    without_metadata_names = [name for name in default if name not in ROLE_BY_NAME]
+    candidates = (default, with_clocks, without_metadata_names, unrecognised)
+    observed = next(filter(hints.matches_obs_width, candidates), default)
+    left_out = (clocks | outcomes).difference(observed)
+    return observed, [name for name in measurements if name in left_out]
 
 
-def _check_named(block: Block, observed: list[str]) -> None:
-    if unnamed := next(filter(UNNAMED.fullmatch, observed), None):
+def _check_default_observation(block: Block, names: list[str]) -> None:
+    if not names:
+        raise InputError(
+            f"{block.file} has no column left for the observation: it has {_list_columns(block)}. Use --obs."
+        )
+    if unnamed := next(filter(UNNAMED_COLUMN.fullmatch, names), None):
         raise InputError(
             f"{block.file}: column {unnamed.rpartition('_')[2]} has cells, but no name in the header. Name it, or pick "
             f"the observation's columns with --obs, where it is {block.spelled(unnamed)!r}."
         )
 
 
-def to_follow(block: Block, earlier: Sequence[str], whose: str, *, is_action: bool) -> Sequence[str]:
-    """The columns that were read `earlier`, if this table has them, so that their order in it cannot matter.
+def match_columns(block: Block, expected: Sequence[str], expected_by: str, *, is_action: bool) -> Sequence[str]:
+    """The columns that an earlier file or a policy had, so that their order in this table cannot matter.
 
-    Nothing, for the usual rule, where one of the two has no real names, or both are the same tree.
+    If the table lacks some, it is refused, unless one side's names are only numbered (`obs_0`) or both sides have the
+    same Dict keys. Then the result is empty, which selects the default columns.
     """
-    missing = [name for name in earlier if canonical_name(name) not in block.columns]
+    missing = [name for name in expected if canonical_name(name) not in block.columns]
     if not missing:
-        return earlier
-    own = [name for name in block.columns if bool(ACTION.fullmatch(name)) == is_action]
-    theirs = list(map(canonical_name, earlier))
-    if all(map(NUMBERED.fullmatch, theirs)) or any(map(NUMBERED.fullmatch, own)):
+        return expected
+
+    expected_names = list(map(canonical_name, expected))
+    table_names = [name for name in block.columns if bool(ACTION.fullmatch(name)) == is_action]
+    if all(map(NUMBERED.fullmatch, expected_names)) or any(map(NUMBERED.fullmatch, table_names)):
         return ()
-    if _keys([name for name in own if is_action or OBSERVATION_ARRAY.fullmatch(name)]) == _keys(theirs):
+    keyed_names = [name for name in table_names if is_action or OBSERVATION_ARRAY.fullmatch(name)]
+    if _distinct_space_keys(keyed_names) == _distinct_space_keys(expected_names):
         return ()
     raise InputError(
-        f"{block.file} has no column {missing[0]!r}, which {whose} has. It has {_listed(block)}. "
+        f"{block.file} has no column {missing[0]!r}, which {expected_by} has. It has {_list_columns(block)}. "
         "Give the columns the same names, or pick them with --obs and --action."
     )
 
 
-def surplus(block: Block, later: Roles, first: Roles, *, has_named_action: bool) -> list[str]:
-    """A later file's columns of numbers, which would have been used if it had come first."""
-    known = {*first.ignored, *first.obs}
-    numbered = [name for name in later.ignored if NUMBERED.fullmatch(name) and not has_named_action]
-    evidence = Evidence(block)
-    extra = (name for name in dict.fromkeys(numbered + later.passed_over) if name not in known)
-    return [name for name in extra if evidence.holds_numbers(name)]
+def extra_columns(block: Block, roles: Roles, first_file_roles: Roles, *, has_named_action: bool) -> list[str]:
+    """A later file's numeric columns that go unused, but would have been used if that file had come first."""
+    known = {*first_file_roles.ignored, *first_file_roles.obs}
+    numbered = [] if has_named_action else list(filter(NUMBERED.fullmatch, roles.ignored))
+    sample = ColumnSample(block)
+    candidates = dict.fromkeys(numbered + roles.unselected)
+    return [name for name in candidates if name not in known and sample.holds_numbers(name)]
 
 
-def _keys(names: list[str]) -> list[str]:
-    return list(dict.fromkeys(re.sub(r"_\d+$", "", stem(name)) for name in names))
+def _distinct_space_keys(names: list[str]) -> list[str]:
+    return list(dict.fromkeys(re.sub(r"_\d+$", "", space_key(name)) for name in names))
 
 
-def _picked(block: Block, names: Sequence[str], flag: str) -> list[str]:
-    known = {stem(name): name for name in block.columns} | {name: name for name in block.columns}
+def _look_up(block: Block, names: Sequence[str], flag: str) -> list[str]:
+    """The columns that a flag names, in full or without a prefix such as `obs.`."""
+    known = {space_key(name): name for name in block.columns} | {name: name for name in block.columns}
     for name in names:
         if canonical_name(name) not in known:
             hint = did_you_mean(name, map(block.spelled, block.columns))
-            raise InputError(f"{flag} names {name!r}, but {block.file} has {_listed(block)}.{hint}")
+            raise InputError(f"{flag} names {name!r}, but {block.file} has {_list_columns(block)}.{hint}")
     return [known[canonical_name(name)] for name in names]
 
 
-def _by_number(names: list[str]) -> list[str]:
-    if not all(map(NUMBERED.fullmatch, names)):
-        return names
-    return sorted(names, key=_number_in)
+def _sort_if_numbered(names: list[str]) -> list[str]:
+    return sorted(names, key=_column_index) if all(map(NUMBERED.fullmatch, names)) else names
 
 
-def _number_in(name: str) -> int:
+def _column_index(name: str) -> int:
     return int(re.sub(r"\D", "", name) or -1)
 
 
-def _listed(block: Block) -> str:
+def _list_columns(block: Block) -> str:
     return f"{list(map(block.spelled, block.columns))!r:.400}"

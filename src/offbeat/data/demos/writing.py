@@ -1,4 +1,4 @@
-"""Episodes, written as flat NPZ arrays, as CSV or as a Minari dataset."""
+"""Writes recorded episodes as flat NPZ arrays, as CSV or as a Minari dataset."""
 
 import csv
 import re
@@ -13,18 +13,19 @@ from gymnasium.envs.registration import EnvSpec
 
 from offbeat import storage
 from offbeat.data.demos.formats import minari_root
-from offbeat.data.limits import MOST_COLUMNS
+from offbeat.data.limits import MAX_COLUMNS
 from offbeat.envs.layout import Layout, Leaves, make_layout
 from offbeat.envs.spaces import without_text
 from offbeat.envs.stepping import MASK_KEY
 from offbeat.errors import InputError, import_extra
 
 Format = Literal["npz", "csv", "minari"]
+_MINARI_ID = re.compile(r"[\w/-]+-v\d+")
 
 
 @dataclass(frozen=True)
 class Trajectory:
-    """T actions, as the environment took them, and the T + 1 observations around them."""
+    """An episode: T actions, as the environment took them, and the T + 1 observations around them."""
 
     obs: Leaves
     actions: Leaves
@@ -32,99 +33,131 @@ class Trajectory:
     terminated: bool
     truncated: bool
     masks: np.ndarray | None = None
-    """(T, options), where the policy obeyed masks that are no part of the observation."""
+    """(T, discrete actions), if the policy obeyed action masks that are no part of the observation."""
 
-    def flags(self) -> tuple[np.ndarray, np.ndarray]:
-        is_last = np.arange(len(self.rewards)) == len(self.rewards) - 1
-        return is_last & self.terminated, is_last & self.truncated
+    @property
+    def terminations(self) -> np.ndarray:
+        return self._flag_last_step(self.terminated)
+
+    @property
+    def truncations(self) -> np.ndarray:
+        return self._flag_last_step(self.truncated)
+
+    def _flag_last_step(self, value: bool) -> np.ndarray:
+        flags = np.zeros(len(self.rewards), bool)
+        flags[-1:] = value
+        return flags
 
 
 def write_demonstrations(
-    path: Path, form: Format, played: Sequence[Trajectory], obs: Layout, action: Layout, env: EnvSpec | None
+    path: Path,
+    file_format: Format,
+    episodes: Sequence[Trajectory],
+    obs_layout: Layout,
+    action_layout: Layout,
+    env_spec: EnvSpec | None,
 ) -> None:
-    if form == "minari":
-        _write_minari(path, played, obs, action, env)
+    """Write the episodes atomically. Only a Minari dataset stores `env_spec`."""
+    if file_format == "minari":
+        _write_minari(path, episodes, obs_layout, action_layout, env_spec)
         return
-    with storage.replacing(path) as scratch, storage.writing(path):
-        (_write_npz if form == "npz" else _write_csv)(scratch, played, obs, action)
+    write = _write_npz if file_format == "npz" else _write_csv
+    with storage.replacing(path) as partial_path, storage.writing(path):
+        write(partial_path, episodes, obs_layout, action_layout)
 
 
-def _write_npz(path: Path, played: Sequence[Trajectory], obs: Layout, action: Layout) -> None:
+def _write_npz(path: Path, episodes: Sequence[Trajectory], obs_layout: Layout, action_layout: Layout) -> None:
     arrays: dict[str, Any] = {}
-    for index, name in enumerate(_names(obs, "observations", "/")):
-        arrays[name] = np.concatenate([own.obs[index][:-1] for own in played])
-    for index, name in enumerate(_names(action, "actions", "/")):
-        arrays[name] = np.concatenate([own.actions[index] for own in played])
-    if played[0].masks is not None:
-        arrays[MASK_KEY] = np.concatenate([own.masks for own in played if own.masks is not None])
-    arrays["rewards"] = np.concatenate([own.rewards for own in played])
-    terminals, timeouts = np.concatenate([own.flags() for own in played], axis=1)
+    for index, name in enumerate(_leaf_names(obs_layout, "observations", "/")):
+        arrays[name] = np.concatenate([episode.obs[index][:-1] for episode in episodes])
+    for index, name in enumerate(_leaf_names(action_layout, "actions", "/")):
+        arrays[name] = np.concatenate([episode.actions[index] for episode in episodes])
+    if episodes[0].masks is not None:
+        arrays[MASK_KEY] = np.concatenate([episode.masks for episode in episodes if episode.masks is not None])
+    arrays["rewards"] = np.concatenate([episode.rewards for episode in episodes])
+    arrays["terminals"] = np.concatenate([episode.terminations for episode in episodes])
+    truncations = np.concatenate([episode.truncations for episode in episodes])
+    arrays["timeouts"] = truncations & ~arrays["terminals"]  # d3rlpy refuses a step that has both flags
     with path.open("wb") as file:
-        # d3rlpy refuses a row that has both flags.
-        np.savez_compressed(file, **arrays, terminals=terminals, timeouts=timeouts & ~terminals)
+        np.savez_compressed(file, **arrays)
 
 
-def _write_csv(path: Path, played: Sequence[Trajectory], obs: Layout, action: Layout) -> None:
+def _write_csv(path: Path, episodes: Sequence[Trajectory], obs_layout: Layout, action_layout: Layout) -> None:
     # A space's keys always follow a prefix, so that no spreadsheet takes one for a formula.
     header = ["episode", "step"]
-    for layout, prefix in ((obs, "obs"), (action, "action")):
-        for name, leaf in zip(_names(layout, prefix, "."), layout.zeros(1), strict=True):
+    for layout, prefix in ((obs_layout, "obs"), (action_layout, "action")):
+        for name, leaf in zip(_leaf_names(layout, prefix, "."), layout.zeros(1), strict=True):
             header += [f"{name}_{index}" for index in range(leaf.size)] if leaf.ndim > 1 else [name]
-    header += [f"{MASK_KEY}_{index}" for index in range(0 if played[0].masks is None else action.options)]
-    if len(header) + 3 > MOST_COLUMNS:
-        raise InputError(f"A CSV may have {MOST_COLUMNS:,} columns, and this would have more. Record to an .npz file.")
+    if episodes[0].masks is not None:
+        header += [f"{MASK_KEY}_{index}" for index in range(action_layout.options)]
+    header += ["reward", "terminated", "truncated"]
+    if len(header) > MAX_COLUMNS:
+        raise InputError(f"A CSV may have {MAX_COLUMNS:,} columns, and this would have more. Record to an .npz file.")
+
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow([*header, "reward", "terminated", "truncated"])
-        for number, own in enumerate(played):
-            steps = len(own.rewards)
-            arrays = [np.full(steps, number), np.arange(steps), *(leaf[:-1] for leaf in own.obs), *own.actions]
-            arrays += [] if own.masks is None else [own.masks.astype(int)]
-            arrays += [own.rewards, *(flags.astype(int) for flags in own.flags())]
-            writer.writerows(np.hstack([array.reshape(steps, -1).astype(str) for array in arrays]).tolist())
+        writer.writerow(header)
+        for episode_id, episode in enumerate(episodes):
+            steps = len(episode.rewards)
+            columns = [np.full(steps, episode_id), np.arange(steps)]
+            columns += [leaf[:-1] for leaf in episode.obs]
+            columns += episode.actions
+            if episode.masks is not None:
+                columns.append(episode.masks.astype(int))
+            columns += [episode.rewards, episode.terminations.astype(int), episode.truncations.astype(int)]
+            writer.writerows(np.hstack([column.reshape(steps, -1).astype(str) for column in columns]).tolist())
 
 
-def _write_minari(path: Path, played: Sequence[Trajectory], obs: Layout, action: Layout, env: EnvSpec | None) -> None:
+def _write_minari(
+    path: Path, episodes: Sequence[Trajectory], obs_layout: Layout, action_layout: Layout, env_spec: EnvSpec | None
+) -> None:
     minari = import_extra("minari", "data")
     from minari.data_collector import EpisodeBuffer
     from minari.dataset.minari_storage import MinariStorage
 
-    numeric = make_layout(without_text(obs.space), "observation")
-    buffers = [
-        EpisodeBuffer(
-            id=number,
-            observations=numeric.join(own.obs),
-            actions=action.join(own.actions),
-            rewards=own.rewards.tolist(),
-            terminations=own.flags()[0].tolist(),
-            truncations=own.flags()[1].tolist(),
-            # minari has an info for the last observation too.
-            infos={} if own.masks is None else {MASK_KEY: np.pad(own.masks, ((0, 1), (0, 0)), constant_values=True)},
+    numeric_layout = make_layout(without_text(obs_layout.space), "observation")
+    buffers = []
+    for episode_id, episode in enumerate(episodes):
+        infos = {}
+        if episode.masks is not None:  # Minari has an info for the final observation too
+            infos[MASK_KEY] = np.pad(episode.masks, ((0, 1), (0, 0)), constant_values=True)
+        buffers.append(
+            EpisodeBuffer(
+                id=episode_id,
+                observations=numeric_layout.join(episode.obs),
+                actions=action_layout.join(episode.actions),
+                rewards=episode.rewards.tolist(),
+                terminations=episode.terminations.tolist(),
+                truncations=episode.truncations.tolist(),
+                infos=infos,
+            )
         )
-        for number, own in enumerate(played)
-    ]
-    scratch = path.with_name(f".{path.name}{storage.PARTIAL_SUFFIX}").resolve()
-    shutil.rmtree(scratch, ignore_errors=True)
+
+    partial_path = path.with_name(f".{path.name}{storage.PARTIAL_SUFFIX}").resolve()
+    shutil.rmtree(partial_path, ignore_errors=True)
     try:
         with storage.writing(path):
-            scratch.mkdir()
-            data = MinariStorage.new(scratch / "data", numeric.space, action.space, env, jpeg_encoding=False)
-            data.update_episodes(buffers)
-            data.update_metadata({"dataset_id": minari_id(path), "minari_version": minari.__version__})
-            scratch.rename(path)
+            partial_path.mkdir()
+            dataset = MinariStorage.new(
+                partial_path / "data", numeric_layout.space, action_layout.space, env_spec, jpeg_encoding=False
+            )
+            dataset.update_episodes(buffers)
+            dataset.update_metadata({"dataset_id": minari_id(path), "minari_version": minari.__version__})
+            partial_path.rename(path)
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        shutil.rmtree(partial_path, ignore_errors=True)
 
 
 def minari_id(path: Path) -> str:
-    """minari finds a dataset by its id, which is its path under the folder of datasets."""
-    root, form = minari_root().resolve(), r"[\w/-]+-v\d+"
+    """The id of a dataset written to `path`. Under Minari's root folder that must be its relative path."""
+    root = minari_root().resolve()
     if not path.resolve().is_relative_to(root):
-        return path.name if re.fullmatch(form, path.name) else re.sub(r"[^\w-]", "_", path.name) + "-v0"
-    if not re.fullmatch(form, name := path.resolve().relative_to(root).as_posix()):
+        return path.name if _MINARI_ID.fullmatch(path.name) else re.sub(r"[^\w-]", "_", path.name) + "-v0"
+    dataset_id = path.resolve().relative_to(root).as_posix()
+    if not _MINARI_ID.fullmatch(dataset_id):
         raise InputError(f"{path} is among minari's datasets, so it needs a name like theirs, such as expert-v0.")
-    return name
+    return dataset_id
 
 
-def _names(layout: Layout, prefix: str, separator: str) -> list[str]:
+def _leaf_names(layout: Layout, prefix: str, separator: str) -> list[str]:
     return [separator.join(map(str, (prefix, *leaf.path))) for leaf in layout.leaves]

@@ -1,4 +1,4 @@
-"""What the reader has to work out for itself: columns' roles, what a row holds, the action space, a folder's files."""
+"""What the reader infers: columns' roles, what a row holds, the action space, a folder's files."""
 
 import gzip
 import json
@@ -33,7 +33,7 @@ def read(data, obs_space=None, action_space=None, **settings):
     return read_demonstrations(data, DemoConfig(validation=0, **settings), spec and (spec.obs, spec.action))
 
 
-def vector(size):
+def box(size):
     return spaces.Box(-np.inf, np.inf, (size,))
 
 
@@ -45,7 +45,7 @@ def write_csv(columns, name="demos.csv"):
     return name
 
 
-def write_lines(rows, name="demos.jsonl"):
+def write_json_lines(rows, name="demos.jsonl"):
     Path(name).write_text("".join(json.dumps(row, default=lambda array: array.tolist()) + "\n" for row in rows))
     return name
 
@@ -94,13 +94,13 @@ def write_workbook(sheets, name="demos.xlsx", corner="C9"):
     ],
 )
 def test_a_measurement_is_observed_whatever_it_is_called(name, values):
-    demos = read(write_csv(BASE | {name: values}))
-    np.testing.assert_array_equal(demos.obs[0], np.column_stack([X, values]))
-    assert demos.counts["episodes"] == 1 and (demos.weights == 1).all()
+    dataset = read(write_csv(BASE | {name: values}))
+    np.testing.assert_array_equal(dataset.obs[0], np.column_stack([X, values]))
+    assert dataset.counts["episodes"] == 1 and (dataset.weights == 1).all()
 
 
 @pytest.mark.parametrize(
-    "marks",
+    "metadata",
     [
         *({name: EPISODE} for name in ("ep", "eps_id", "Episode Number", "traj_id")),
         *({name: STEP == 9} for name in ("timeout", "terminateds", "next.done", "is_done", "episode_terminals")),
@@ -111,11 +111,11 @@ def test_a_measurement_is_observed_whatever_it_is_called(name, values):
         {"level": np.array([907, 12, 455, 31, 800, 2])[EPISODE], "done": STEP == 9},
         {"episode": EPISODE[(order := RNG.permutation(ROWS))], "step": STEP[order], "level": EPISODE[order] % 3},
     ],
-    ids=lambda marks: " ".join(marks),
+    ids=lambda metadata: " ".join(metadata),
 )
-def test_marks_of_episodes_are_not_observed(marks):
-    demos = read(write_csv(BASE | marks))
-    assert (demos.obs_columns, demos.counts["episodes"]) == (("x",), 6)
+def test_episode_metadata_is_not_observed(metadata):
+    dataset = read(write_csv(BASE | metadata))
+    assert (dataset.obs_columns, dataset.counts["episodes"]) == (("x",), 6)
 
 
 @pytest.mark.parametrize(
@@ -133,16 +133,16 @@ def test_marks_of_episodes_are_not_observed(marks):
     ],
 )
 def test_outcomes_and_clocks_are_not_observed(name, values):
-    demos = read(write_csv({"x": X, name: values, "action": ACTION}))
-    assert (demos.obs_columns, demos.action_columns) == (("x",), ("action",))
+    dataset = read(write_csv({"x": X, name: values, "action": ACTION}))
+    assert (dataset.obs_columns, dataset.action_columns) == (("x",), ("action",))
 
 
-def test_what_is_left_out_on_suspicion_is_told_and_can_be_had():
+def test_likely_clocks_and_outcomes_get_a_notice_and_can_be_selected():
     data = write_csv(BASE | {"time": STEP, "return": NOISE})
     with pytest.warns(UserWarning, match=r"not observed.*'time', 'return'\. --obs"):
         read(data)
     assert read(data, obs=("x", "return")).obs_columns == ("x", "return")
-    assert [read(data, vector(size)).obs_columns for size in (1, 2, 3)] == [
+    assert [read(data, box(size)).obs_columns for size in (1, 2, 3)] == [
         ("x",),
         ("x", "time"),
         ("x", "time", "return"),
@@ -152,7 +152,7 @@ def test_what_is_left_out_on_suspicion_is_told_and_can_be_had():
 @pytest.mark.parametrize("out", ["demos.csv", "demos.npz", "demos-v0"])
 def test_a_recording_keeps_every_key_whatever_it_is_called(out):
     class Named(gym.Env):
-        observation_space = spaces.Dict({key: vector(1) for key in ("time", "success", "reward", "x", "x_new")})
+        observation_space = spaces.Dict({key: box(1) for key in ("time", "success", "reward", "x", "x_new")})
         action_space = spaces.Dict(gear=spaces.Discrete(2), prob=spaces.Box(0, 1, (1,)))
 
         def reset(self, seed=None, options=None):
@@ -161,8 +161,8 @@ def test_a_recording_keeps_every_key_whatever_it_is_called(out):
         def step(self, action):
             return self.observation_space.sample(), 0.0, True, False, {}
 
-    demos = read(offbeat.record(lambda _: Named.action_space.sample(), env=Named, episodes=3, out=out))
-    assert (len(demos.obs_columns), len(demos.action_columns)) == (5, 2)
+    dataset = read(offbeat.record(lambda _: Named.action_space.sample(), env=Named, episodes=3, out=out))
+    assert (len(dataset.obs_columns), len(dataset.action_columns)) == (5, 2)
 
 
 def test_a_clean_table_gets_no_notice():
@@ -170,20 +170,20 @@ def test_a_clean_table_gets_no_notice():
         read(write_csv(BASE | {"episode": EPISODE, "step": STEP, "reward": NOISE, "done": STEP == 9, "level": EPISODE}))
 
 
-def test_a_weight_is_told_with_its_range():
+def test_a_weight_column_gets_a_notice_with_its_range():
     with pytest.warns(UserWarning, match=r"'Weight', which runs from 7\.5 to 16\.5.*--obs"):
         assert read(write_csv(BASE | {"Weight": STEP + 7.5})).weights.max() == 16.5
 
 
-def test_an_odd_flag_is_a_bad_row():
+def test_an_invalid_flag_is_a_bad_row():
     with pytest.raises(InputError, match=r"line 5: column 'timeout' holds 30.*--obs"):
         read(write_csv(BASE | {"timeout": 30 * (np.arange(ROWS) == 3)}))
 
 
 def test_a_named_reward_is_the_reward(cli):
     data = write_csv(BASE | {"episode": EPISODE, "profit": EPISODE, "reward": -EPISODE})
-    done = cli("clone", data, "--reward-column", "profit", "--weights", "return", "--steps", 1, "--out", "run")
-    assert "mean return 25." in done.err and offbeat.load("run").columns == ("x",)
+    result = cli("clone", data, "--reward-column", "profit", "--weights", "return", "--steps", 1, "--out", "run")
+    assert "mean return 25." in result.err and offbeat.load("run").columns == ("x",)
     assert offbeat.resume("run", steps=2, progress=False).steps == 2
     assert "Did you mean 'profit'" in cli("clone", data, "--reward-column", "profits").err
 
@@ -192,16 +192,16 @@ def test_episodes_and_the_kind_of_action_in_a_d3rlpy_file():
     with h5py.File("demos.h5", "w") as file:
         file.update(observations=X[:, None], actions=ACTION * 1.0, discrete_action=False, level=NOISE)
         file.update(terminals=np.arange(ROWS) == 9, episode_terminals=STEP == 9)
-    demos = read("demos.h5")
-    assert (demos.counts["episodes"], demos.obs_columns) == (6, ("observations",))
-    assert demos.action_layout.space == spaces.Box(0, 1, (1,))
+    dataset = read("demos.h5")
+    assert (dataset.counts["episodes"], dataset.obs_columns) == (6, ("observations",))
+    assert dataset.action_layout.space == spaces.Box(0, 1, (1,))
 
 
 @pytest.mark.parametrize("late", [1, 30_000])
 @pytest.mark.parametrize("nested", [False, True])
 def test_a_field_that_only_later_rows_have_is_not_dropped(late, nested):
     observations = [{"x": 0.5}] * late + [{"x": 0.5, "wind": 1.5}] * 9000
-    data = write_lines({"obs": obs, "action": 0} if nested else obs | {"action": 0} for obs in observations)
+    data = write_json_lines({"obs": obs, "action": 0} if nested else obs | {"action": 0} for obs in observations)
     with pytest.raises(InputError, match=r"line 1: .*wind'"):
         read(data)
     assert read(data, obs=("x",)).counts["rows"] == len(observations)
@@ -215,7 +215,7 @@ def test_a_column_without_a_name_or_in_only_a_later_file_is_not_dropped():
         read([write_csv(BASE, "a.csv"), write_csv(BASE | {"wind": NOISE}, "b.csv")])
 
 
-def test_an_ambiguous_mark_is_no_bad_row_to_drop():
+def test_an_ambiguous_decimal_mark_is_not_dropped_as_a_bad_row():
     Path("demos.csv").write_text("rpm;action\n1.573;0\n952;1\n")
     with pytest.raises(InputError, match=r"line 2: rpm.*--decimal comma"):
         read("demos.csv", drop_bad_rows=True)
@@ -234,35 +234,35 @@ def write_parquet(rows):
     return "demos.parquet"
 
 
-def by_episode(cuts, **columns):
+def episode_rows(cuts, **columns):
     parts = [[part.tolist() for part in np.split(values, cuts)] for values in columns.values()]
     return [dict(zip(columns, cells, strict=True)) for cells in zip(*parts, strict=True)]
 
 
-def padded(values):
+def pad_episodes(values):
     return np.stack(
         [np.pad(part, [(0, 17 - len(part))] + [(0, 0)] * (part.ndim - 1)) for part in np.split(values, CUTS)]
     )
 
 
 EPISODE_FORMS = {
-    "lines": lambda: write_lines(by_episode(6, obs=OBS, actions=ACTION)),
-    "ragged columns": lambda: write_lines(by_episode(CUTS, x=X, y=NOISE, action=ACTION)),
-    "final observations": lambda: write_lines(
-        row | {"obs": [*row["obs"], [9, 9]], "terminal": True} for row in by_episode(CUTS, obs=OBS, acts=ACTION)
+    "lines": lambda: write_json_lines(episode_rows(6, obs=OBS, actions=ACTION)),
+    "ragged columns": lambda: write_json_lines(episode_rows(CUTS, x=X, y=NOISE, action=ACTION)),
+    "final observations": lambda: write_json_lines(
+        row | {"obs": [*row["obs"], [9, 9]], "terminal": True} for row in episode_rows(CUTS, obs=OBS, acts=ACTION)
     ),
-    "objects": lambda: write_lines(
-        row | {"obs": [{"x": x, "y": y} for x, y in row["obs"]]} for row in by_episode(6, obs=OBS, actions=ACTION)
+    "objects": lambda: write_json_lines(
+        row | {"obs": [{"x": x, "y": y} for x, y in row["obs"]]} for row in episode_rows(6, obs=OBS, actions=ACTION)
     ),
-    "batches that episodes cross": lambda: write_lines(by_episode(4, obs=OBS, actions=ACTION, eps_id=EPISODE)),
-    "parquet": lambda: write_parquet(by_episode(CUTS, obs=OBS, action=ACTION)),
+    "batches that episodes cross": lambda: write_json_lines(episode_rows(4, obs=OBS, actions=ACTION, eps_id=EPISODE)),
+    "parquet": lambda: write_parquet(episode_rows(CUTS, obs=OBS, action=ACTION)),
     "stacked": lambda: STACKED | {"rewards": np.ones((6, 10))},
-    "padded": lambda: {"obs": padded(OBS), "actions": padded(ACTION), "rewards": padded(X)},
+    "padded": lambda: {"obs": pad_episodes(OBS), "actions": pad_episodes(ACTION), "rewards": pad_episodes(X)},
     "padded, with lengths": lambda: (
         {
-            "obs": padded(OBS - 1) + 1,
-            "actions": padded(ACTION),
-            "rewards": padded(X),
+            "obs": pad_episodes(OBS - 1) + 1,
+            "actions": pad_episodes(ACTION),
+            "rewards": pad_episodes(X),
             "lengths": np.diff([0, *CUTS, ROWS]),
         }
     ),
@@ -270,51 +270,51 @@ EPISODE_FORMS = {
 
 
 @pytest.mark.parametrize("form", EPISODE_FORMS)
-@pytest.mark.parametrize("space", [None, vector(2)], ids=["inferred", "declared"])
+@pytest.mark.parametrize("space", [None, box(2)], ids=["inferred", "declared"])
 def test_a_row_may_hold_an_episode(form, space):
-    demos = read(EPISODE_FORMS[form](), space)
-    np.testing.assert_allclose(np.column_stack(demos.obs), OBS, atol=1e-6)
-    assert demos.actions[0].tolist() == ACTION.tolist() and demos.counts["episodes"] == 6
+    dataset = read(EPISODE_FORMS[form](), space)
+    np.testing.assert_allclose(np.column_stack(dataset.obs), OBS, atol=1e-6)
+    assert dataset.actions[0].tolist() == ACTION.tolist() and dataset.counts["episodes"] == 6
 
 
 @pytest.mark.parametrize("columns", [{"obs": OBS, "actions": ACTION}, {"x": X, "y": NOISE, "action": ACTION}])
 def test_a_document_may_hold_whole_columns(columns):
-    np.testing.assert_array_equal(read(write_lines([columns], "demos.json")).obs[0], OBS)
+    np.testing.assert_array_equal(read(write_json_lines([columns], "demos.json")).obs[0], OBS)
 
 
 def test_whole_columns_are_never_one_step():
-    assert read(write_lines([{"x": X[:6], "action": NOISE[:6]}])).counts["rows"] == 6
+    assert read(write_json_lines([{"x": X[:6], "action": NOISE[:6]}])).counts["rows"] == 6
     with pytest.raises(InputError, match="not lists of one length"):
-        read(write_lines([{"obs": OBS, "actions": ACTION[:50]}]))
+        read(write_json_lines([{"obs": OBS, "actions": ACTION[:50]}]))
     with pytest.raises(InputError, match="--each-row episode"):
-        read(write_lines(by_episode(6, x=X, y=NOISE, actions=X)))
+        read(write_json_lines(episode_rows(6, x=X, y=NOISE, actions=X)))
 
 
-def test_where_shapes_cannot_tell_it_asks():
+def test_ambiguous_shapes_are_refused_until_each_row_is_given():
     with pytest.raises(InputError, match="--each-row episode or --each-row step"):
         read(STACKED)
-    assert read(STACKED, each_row="episode").counts["rows"] == read(STACKED, vector(2)).counts["rows"] == ROWS
-    for demos in (
+    assert read(STACKED, each_row="episode").counts["rows"] == read(STACKED, box(2)).counts["rows"] == ROWS
+    for dataset in (
         read(STACKED, each_row="step"),
         read(STACKED | {"rewards": np.ones(6)}),
         read(STACKED, spaces.Box(-9, 9, (10, 2)), spaces.MultiBinary(10)),
     ):
-        assert demos.obs[0].shape == (6, 10, 2)
+        assert dataset.obs[0].shape == (6, 10, 2)
     with pytest.raises(InputError, match="marks an end before the row's last step"):
         read(STACKED | {"dones": np.eye(6, 10)})
 
 
 @pytest.mark.parametrize(("obs", "action"), [((7,), 7), ((3,), 2), ((4, 5), 3)])
-def test_lists_of_like_length_may_be_one_step(obs, action):
+def test_lists_of_similar_length_may_be_one_step(obs, action):
     rows = [{"obs": RNG.normal(size=obs), "action": RNG.normal(size=action)} for _ in range(8)]
-    assert read(write_lines(rows)).obs[0].shape == (8, *obs)
+    assert read(write_json_lines(rows)).obs[0].shape == (8, *obs)
 
 
 def test_an_episode_whose_lists_differ_is_a_bad_row():
-    rows = by_episode(6, obs=OBS, actions=ACTION)
+    rows = episode_rows(6, obs=OBS, actions=ACTION)
     del rows[2]["obs"][:3]
     with pytest.raises(InputError, match="line 3: 'obs' should be a list with an entry for each action"):
-        read(write_lines(rows))
+        read(write_json_lines(rows))
 
 
 # Actions
@@ -332,12 +332,12 @@ def test_an_episode_whose_lists_differ_is_a_bad_row():
         (np.where(np.arange(ROWS) == 7, 5, ACTION), spaces.Discrete(6)),
     ],
 )
-def test_whole_numbers_are_choices_or_amounts(actions, space):
+def test_whole_numbers_are_discrete_or_continuous(actions, space):
     for data in ({"x": X, "action": actions}, write_csv({"x": X, "action": actions})):
         assert read(data).action_layout.space == space
 
 
-def test_the_kind_of_action_can_be_chosen():
+def test_the_action_type_can_be_chosen():
     assert read(BASE, action_type="continuous").action_layout.space == spaces.Box(0, 1, (1,))
     assert read({"x": X, "action": STEP + 14.0}, action_type="discrete").action_layout.space == spaces.Discrete(24)
     with pytest.raises(InputError, match="not whole numbers"):
@@ -345,7 +345,7 @@ def test_the_kind_of_action_can_be_chosen():
 
 
 @pytest.mark.parametrize(
-    ("actions", "last", "told"),
+    ("actions", "last", "message"),
     [
         (ACTION, (12.5, 150), "far from the other actions, which run from 0 to 1"),
         (ACTION, (12.5, 5000), "far from the other actions"),
@@ -355,9 +355,9 @@ def test_the_kind_of_action_can_be_chosen():
         (ACTION, (X.mean(), ACTION.mean()), "the mean of its column"),
     ],
 )
-def test_a_total_or_a_code_does_not_stretch_the_action_space(actions, last, told):
+def test_a_total_or_a_code_does_not_stretch_the_action_space(actions, last, message):
     data = write_csv({"x": [*X, last[0]], "action": [*actions, last[1]]})
-    with pytest.raises(InputError, match=f"line 62: .*{told}"):
+    with pytest.raises(InputError, match=f"line 62: .*{message}"):
         read(data)
     assert read(data, drop_bad_rows=True).action_layout.space == read({"x": X, "action": actions}).action_layout.space
 
@@ -368,7 +368,7 @@ def test_the_total_of_a_short_table():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_a_long_tail_or_a_rare_push_is_no_lone_action(seed):
+def test_a_long_tail_or_a_rare_action_is_no_outlier(seed):
     rng = np.random.default_rng(seed)
     for actions in (rng.lognormal(size=2000), rng.geometric(0.3, 2000), rng.random(2000) * (rng.random(2000) < 0.004)):
         assert read({"x": rng.normal(size=2000), "action": actions}).counts["rows"] == 2000
@@ -381,8 +381,8 @@ def test_a_workbook():
     header, rows = ["episode", "x", "action"], [[0, 0.5, 1], [0, "1,5", 0], [1, 2, 1]]
     sheets = {"About": [["Rig 4"]], "Monday": [["Trial"], [], header, *rows], "Tuesday": [header, [0, 4, 0]]}
     with pytest.warns(UserWarning, match=r"reading the sheets \['Monday', 'Tuesday'\]\. Skipped.*'About'"):
-        demos = read(write_workbook(sheets))
-    assert demos.obs[0].ravel().tolist() == [0.5, 1.5, 2, 4] and demos.counts["episodes"] == 3
+        dataset = read(write_workbook(sheets))
+    assert dataset.obs[0].ravel().tolist() == [0.5, 1.5, 2, 4] and dataset.counts["episodes"] == 3
     with pytest.raises(InputError, match=r"demos\.xlsx, row 3: x holds 'high'"):
         read(write_workbook({"Log": [header, rows[0], [0, "high", 1]]}))
     with pytest.raises(InputError, match="reaches to XFD1048576"):
@@ -395,14 +395,14 @@ def test_a_workbook():
 def test_a_folders_files_are_read_or_listed():
     write_csv({"x": [1], "action": [0]}, "logs/a.csv"), write_csv({"x": [9], "action": [0]}, "logs/old/a.csv")
     Path("logs/b.txt").write_text("x action\n2 1\n")
-    write_lines([[{"x": 3, "action": 0}]], "logs/c.json")
+    write_json_lines([[{"x": 3, "action": 0}]], "logs/c.json")
     write_workbook({"Log": [["x", "action"], [4, 1]]}, "logs/d.xlsx")
     others = {"README.txt": "Drives of May.", "meta.json": '{"fps": 30}', "e.csv": "x,action\n", "._a.csv": "\0\5"}
     for name, text in (others | {"~$d.xlsx": "lock"}).items():
         Path("logs", name).write_text(text)
-    with pytest.warns(UserWarning) as told:
+    with pytest.warns(UserWarning) as notices:
         assert read("logs").obs[0].ravel().tolist() == [1, 2, 3, 4]
-    assert [str(notice.message) for notice in told] == [
+    assert [str(notice.message) for notice in notices] == [
         "Skipped in logs: 'README.txt', 'meta.json', 'old/'. To read one, name it too.",
         "Skipped, as they have no rows: 'logs/e.csv'.",
     ]
@@ -427,7 +427,7 @@ def test_copies_count_once():
 
 
 def test_a_parquet_file_is_refused_by_the_rows_that_it_states(monkeypatch):
-    monkeypatch.setattr(limit, "LARGEST_BYTES", 100_000)
+    monkeypatch.setattr(limit, "MAX_DATASET_BYTES", 100_000)
     pq.write_table(pa.table({"x": np.zeros(50_000), "action": np.zeros(50_000)}), "demos.parquet")
     with pytest.raises(InputError, match=r"demos\.parquet would take"):
         read("demos.parquet")
