@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import offbeat
@@ -167,10 +167,17 @@ def test_a_stray_quote_swallows_no_rows(notes, separator):
     texts=st.lists(st.text('a1,\t"\n', max_size=12).map("x{}".format), min_size=1, max_size=5),
     separator=st.sampled_from(",\t"),
 )
+@example(texts=["x,1,1\n"], separator=",")
 def test_text_that_is_quoted_properly_comes_back(texts, separator):
-    rows, text = [("hello, you", "1", "2"), *((cell, "3", "4") for cell in texts)], io.StringIO()
+    rows, text = [('say "hello"', "1", "2"), *((cell, "3", "4") for cell in texts)], io.StringIO()
     csv.writer(text, delimiter=separator, lineterminator="\n").writerows([("prompt", "a", "b"), *rows])
     assert [row[1:] for row in read_rows(text.getvalue())] == rows
+
+
+def test_stray_quotes_far_apart_in_a_file_that_also_quotes_properly_are_refused():
+    notes = {0: '"a, b"', 5: '"', 50: '"'}
+    with pytest.raises(offbeat.InputError, match="line 7: a quote opens a cell of 46 lines"):
+        read_rows("n,note,action\n" + "".join(f"{row},{notes.get(row, 'ok')},1\n" for row in range(60)))
 
 
 def test_the_audit_and_prompts_are_read_by_the_same_rules():

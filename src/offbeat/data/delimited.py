@@ -338,10 +338,12 @@ class _RowSplitter:
             return False
         if sum(map(self._looks_like_a_row, lines)) < 0.9 * len(lines):
             return False
-        if len(self._numeric_columns) > 1:
+        has_numeric_columns = len(self._numeric_columns) > 1
+        if has_numeric_columns and not self._file_uses_quotes:
             return True
         is_full = all(cell.strip() for line in lines for cell in self._split_ignoring_quotes(line))
-        if self._width > 1 and is_full and len(lines) > _MAX_LINES_IN_DOUBTFUL_CELL and not self._file_uses_quotes:
+        is_doubtful = has_numeric_columns or (self._width > 1 and is_full and not self._file_uses_quotes)
+        if is_doubtful and len(lines) > _MAX_LINES_IN_DOUBTFUL_CELL:
             raise InputError(
                 f"{where}: a quote opens a cell of {len(lines)} lines, which each look like a row. If the quote is "
                 'part of the text, quote its cell and double it, as "". Otherwise save the table as JSON Lines.'
