@@ -1,185 +1,131 @@
-"""A run that begins from a policy is compared with it, and saves the better of the two."""
+"""PPO from a policy: what it keeps, and that it then improves on it."""
 
-import json
 import shutil
-from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import ROOT, assert_same_weights
-from logged import told
-from scipy import stats
-from toys import Quiz, Toy, toy
+from helpers import assert_same_weights, metrics, settings_of
+from toys import Toy
 
 import offbeat
-from offbeat import storage
-from offbeat.ppo.start_comparison import compare_returns, verdict
+from offbeat import InputError
 
-QUICK = {"rollout_steps": 64, "learning_rate": 0.01, "warmup_steps": 0, "kl_coef": 0, "progress": False}
-STATES = np.arange(5.0)[:, None]
-WORSE = "The trained policy is worse than the starting policy."
-
-pytestmark = pytest.mark.filterwarnings("ignore:The trained policy scored below")
+SMALL = {"envs": 2, "rollout_steps": 64, "progress": False}
+STATES = np.random.default_rng(0).normal(size=(200, 3)).astype(np.float32)
 
 
-class Ledge(Toy):
-    """Pays most at 0.5, just before a drop. A noisy policy does best further back, where a steady one earns less.
-
-    The luck of an episode is far larger than that loss, and the actions decide how many numbers are drawn.
-    """
-
-    action_space = gym.spaces.Box(-1, 1, (1,))
-    steps_taken = copies_made = 0
-
-    def __init__(self, length=5):
-        super().__init__(length)
-        Ledge.copies_made += 1
+class Detour(Toy):
+    """Pays for action 1, and never shows the observations above 50 on which a teacher also has views."""
 
     def reward(self, action):
-        Ledge.steps_taken += 1
-        luck = self.np_random.normal(100, 3) if self.t == 1 else 0.0
-        self.np_random.random(1 + int(action[0] > 0.4))
-        return luck + (0.2 * float(action[0]) if action[0] < 0.6 else -30.0)
+        return float(action)
 
 
-class Slope(Ledge):
-    def reward(self, action):
-        return float(action[0])
+def actor_of(run, but=()):
+    return {name: w for name, w in offbeat.load(run).weights.items() if name.startswith("actor") and name not in but}
 
 
 @pytest.fixture(scope="module")
-def teacher(tmp_path_factory):
-    data = {"obs": np.tile(STATES, (20, 1)), "action": np.full((100, 1), 0.5)}
-    folder = tmp_path_factory.mktemp("teacher")
-    return offbeat.clone(data, env=Ledge, hidden=(8,), steps=300, eval_episodes=0, out=folder, progress=False).run
+def swinger(tmp_path_factory):
+    data = {"obs": STATES, "action": np.tanh(STATES[:, 2:])}
+    return offbeat.clone(data, env="Pendulum-v1", steps=600, out=tmp_path_factory.mktemp("clone"), progress=False)
 
 
-def actor_of(run):
-    return {name: values for name, values in offbeat.load(run).weights.items() if name.startswith("actor.")}
+@pytest.fixture(scope="module")
+def stubborn(tmp_path_factory):
+    """Sure of action 0, everywhere."""
+    folder = tmp_path_factory.mktemp("stubborn")
+    np.savez(folder / "demos.npz", obs=np.arange(100.0)[:, None] * 7 % 100, actions=np.zeros(100, int))
+    return offbeat.clone(folder / "demos.npz", env=Detour, steps=500, out=folder / "run", progress=False)
 
 
-def comparison_of(result):
-    return result.details["start_comparison"]
+@pytest.mark.parametrize("engine", ["fused", "torch"])
+def test_the_warm_up_trains_only_the_critic(swinger, engine):
+    with pytest.warns(UserWarning, match="the actor will not change"):
+        run = offbeat.train("Pendulum-v1", init=swinger, steps=2560, warmup_steps=2560, engine=engine, **SMALL)
+    assert_same_weights(actor_of(swinger, ["actor.log_std"]), actor_of(run, ["actor.log_std"]))
+    assert_same_weights(*(offbeat.load(own).normaliser.tensors() for own in (swinger, run)))
+    assert np.exp(actor_of(swinger)["actor.log_std"]) < 0.1
+    assert [row["action_std"] for row in metrics(run)] == pytest.approx([0.3] * 20)
+    assert offbeat.load(run).value(STATES).mean() < -50
 
 
-def test_a_slightly_worse_policy_is_seen_and_not_saved(teacher):
-    with pytest.warns(UserWarning, match="is the starting policy"):
-        run = offbeat.train(Ledge, init=teacher, steps=2048, envs=2, metadata={"by": "me"}, **QUICK)
-    found = comparison_of(run)
-    assert found["worse"] == found["episodes"] == 100
-    assert 0 < 1 - found["trained_return"] / found["start_return"] < 0.02
-    assert found["margin95"] < 0.01  # only because both had the same luck
-    assert_same_weights(actor_of(run), actor_of(teacher))  # with its own noise, not the run's
-    assert offbeat.load(run).metadata == {"by": "me"} and np.isfinite(offbeat.load(run).value(STATES)).all()
-    assert WORSE in told(run) and "rose" not in str(told(run))
-
-
-def test_a_better_policy_is_saved(teacher):
-    run = offbeat.train(Slope, init=teacher, steps=1024, envs=2, **QUICK)
-    assert offbeat.evaluate(run, env=Slope).mean_return == pytest.approx(comparison_of(run)["trained_return"])
-    assert offbeat.evaluate(teacher, env=Slope).mean_return == pytest.approx(comparison_of(run)["start_return"])
-    assert list(told(run)) == ["The trained policy beats the starting policy."]
-
-
-def test_resuming_keeps_the_choice_and_goes_on_from_the_learner(teacher):
-    clone = shutil.copytree(teacher, "clone")
-    run = offbeat.train(Ledge, init=clone, steps=1024, envs=2, **QUICK)
-    shutil.rmtree(clone)
-    policy, steps_taken = (run.run / "policy.safetensors").read_bytes(), Ledge.steps_taken
-    learned = storage.without_prefix("weights.", storage.load_tensors(run.run / "checkpoint.safetensors")[0])
-    assert comparison_of(offbeat.resume(run, env=Ledge, progress=False)) == comparison_of(run)
-    assert (run.run / "policy.safetensors").read_bytes() == policy and Ledge.steps_taken == steps_taken
-    assert_same_weights(
-        storage.without_prefix("weights.", storage.load_tensors(run.run / "checkpoint.safetensors")[0]), learned
+def test_the_rate_ramps_and_the_hold_fades(swinger):
+    run = offbeat.train(
+        "Pendulum-v1", init=swinger, steps=1280, warmup_steps=256, hold_steps=512, anneal=False, **SMALL
     )
-    assert not np.array_equal(learned["actor.layers.1.bias"], actor_of(teacher)["actor.layers.1.bias"])
-
-    assert not comparison_of(offbeat.resume(run, env=Slope, steps=6000, progress=False))["keeps_start"]
-    assert offbeat.load(run).act(STATES[0]) > 0.6
-
-
-def test_a_run_that_its_callback_stops_is_compared(teacher):
-    run = offbeat.train(Ledge, init=teacher, steps=10**5, envs=2, callback=lambda row: row["steps"] < 1024, **QUICK)
-    assert_same_weights(actor_of(run), actor_of(teacher))
+    rates = np.array([row["learning_rate"] for row in metrics(run)])
+    assert (rates / rates[-1]).tolist() == [0, 0, 0.5] + [1] * 7
+    assert ["reference_kl" in row for row in metrics(run)[2:]] == [True] * 4 + [False] * 4
 
 
-def test_ctrl_c_waits_for_no_comparison_and_says_so(teacher):
-    def interrupt(row):
-        if row["steps"] == 1024:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt) as stop:
-        offbeat.train(Ledge, init=teacher, steps=1024, envs=2, callback=interrupt, out="run", **QUICK)
-    assert "not compared" in stop.value.__notes__[0] and "Not compared with the starting policy." in told("run")
-    offbeat.resume("run", env=Ledge, progress=False)
-    assert_same_weights(actor_of("run"), actor_of(teacher))
+def test_the_saved_actor_is_a_running_mean(swinger):
+    settings = {"init": swinger, "steps": 128, "warmup_steps": 0, **SMALL}
+    last, mean = (actor_of(offbeat.train("Pendulum-v1", averaged_updates=n, **settings)) for n in (1, 4))
+    start, name = actor_of(swinger), "actor.layers.0.weight"
+    assert np.abs(last[name] - start[name]).max() > 1e-4
+    np.testing.assert_allclose(mean[name], 0.75 * start[name] + 0.25 * last[name], atol=1e-6)
 
 
-@pytest.mark.parametrize("mode", [None, *gym.vector.AutoresetMode])
-def test_a_ready_environment_is_compared_in_too(teacher, mode):
-    env = Ledge() if mode is None else gym.vector.SyncVectorEnv([Ledge] * 3, autoreset_mode=mode)
-    found = comparison_of(offbeat.train(env, init=teacher, steps=1024, **QUICK))
-    assert found["keeps_start"] and found["worse"] == found["episodes"] >= 20 and found["margin95"] < 0.01
+def test_the_kl_holds_the_actor(swinger):
+    def drift(kl_coef):
+        run = offbeat.train("Pendulum-v1", init=swinger, steps=5000, kl_coef=kl_coef, hold_steps=10**9, **SMALL)
+        return np.abs(offbeat.load(run).act_batch(STATES)[0] - offbeat.load(swinger).act_batch(STATES)[0]).mean()
+
+    assert drift(30) < 0.2 * drift(0)
 
 
-def test_the_best_policy_is_never_below_the_start(teacher):
-    run = offbeat.train(Ledge, init=teacher, steps=1024, envs=2, eval_every=1024, eval_episodes=1, **QUICK)
-    assert_same_weights(actor_of(run.run / "best.safetensors"), actor_of(teacher))
+def test_a_clone_that_is_sure_of_the_wrong_action_still_explores(stubborn):
+    settings = {"init": stubborn, "steps": 8000, "warmup_steps": 256, **SMALL}
+    run, control = offbeat.train(Detour, **settings), offbeat.train(Detour, min_noise=0, **settings)
+    assert metrics(run)[1]["entropy"] < 0.02 and metrics(control)[3]["entropy"] < 0.02
+    assert metrics(run)[3]["entropy"] == pytest.approx(0.35 * np.log(2), rel=0.25)
+    assert offbeat.evaluate(run, env=Detour).mean_return == 5
 
 
-@pytest.mark.parametrize(("steps", "episodes"), [(128, 0), (1024, 2)])
-def test_the_cost_is_bounded_where_episodes_never_end(teacher, steps, episodes):
-    steps_taken, copies_made = Ledge.steps_taken, Ledge.copies_made
-    run = offbeat.train(Ledge, init=teacher, steps=steps, envs=2, env_kwargs={"length": 10**9}, **QUICK)
-    assert Ledge.steps_taken - steps_taken <= 5 * steps and Ledge.copies_made - copies_made <= 5
-    assert comparison_of(run)["episodes"] == episodes
-    assert ("of at most 1,000 steps" if episodes else "Too short to compare") in str(told(run))
+def test_demonstrations_protect_states_that_training_never_visits(stubborn):
+    def faraway(**settings):
+        run = offbeat.train(Detour, init=stubborn, steps=12_000, hold_steps=10**9, kl_coef=0, **SMALL, **settings)
+        assert offbeat.evaluate(run, env=Detour).mean_return == 5
+        return np.exp(offbeat.load(run).log_prob(np.arange(20.0, 50)[:, None], np.zeros(30, int))).mean()
+
+    assert faraway(demos=stubborn, demo_coef=0.3) > 0.8 and faraway() < 0.3
 
 
-@pytest.mark.parametrize("masks", ["info", "method"])
-def test_both_policies_obey_masks(masks):
-    settings = {"env_kwargs": {"masks": masks}, "steps": 64, "envs": 2, "progress": False}
-    run = offbeat.train(Quiz, init=offbeat.train(Quiz, hidden=(8,), **settings), **settings)
-    assert comparison_of(run)["episodes"] == 20  # the quiz raises at an illegal action
+def test_resuming_needs_neither_the_clone_nor_its_data(stubborn):
+    clone, data = shutil.copytree(stubborn, "clone"), shutil.copy(stubborn.run.parent / "demos.npz", ".")
+    settings = {"steps": 1280, "warmup_steps": 256, "hold_steps": 2000, "demos": data, **SMALL}
+    run = offbeat.train(Detour, init=clone, callback=lambda row: row["steps"] < 128, **settings)
+    shutil.rmtree(clone)
+    shutil.move(data, "elsewhere.npz")
+    offbeat.resume(run, env=Detour, progress=False)
+    assert [row["learning_rate"] > 0 for row in metrics(run)] == [False] * 2 + [True] * 8
+    assert metrics(run)[-1].keys() >= {"reference_kl", "clone_loss"}
 
 
-def test_the_terminal_tells_the_comparison(cli):
-    first = offbeat.train(toy("Toy"), steps=64, hidden=(8,), progress=False)
-    words = "train", toy("Toy"), "--init", first.run, "--steps", 256
-    assert "it scored 5 against 5, a difference of 0 ± 0" in cli(*words).out
-    assert json.loads(cli(*words, "--json").out)["start_comparison"]["episodes"] == 20
+@pytest.mark.parametrize("scale_rewards", [True, False])
+def test_another_ppo_policys_critic_keeps_its_unit(scale_rewards):
+    first = offbeat.train("Pendulum-v1", steps=2560, **SMALL)
+    frozen = {"critic_learning_rate": 0.0, "scale_rewards": scale_rewards}
+    again = offbeat.train("Pendulum-v1", init=first, steps=256, **frozen, **SMALL)
+    offbeat.resume(again, steps=512, progress=False)
+    values = offbeat.load(first).value(STATES)
+    assert values.mean() < -20
+    np.testing.assert_allclose(offbeat.load(again).value(STATES), values, rtol=1e-6)
+    assert metrics(again)[-1]["kl"] > 0  # the actor has gone on
 
 
-def test_a_format_1_run_is_compared_once_it_goes_on():
-    shutil.copytree(ROOT / "tests/frozen/format-1", Path.cwd(), dirs_exist_ok=True)
-    start, run = offbeat.load("runs/clone"), Path("runs/handover")
-    shutil.rmtree("runs/clone")
-    for _ in range(2):
-        assert comparison_of(offbeat.resume(run, env="sim.py:Cue", progress=False)) is None
-    assert comparison_of(offbeat.resume(run, env="sim.py:Cue", steps=128, progress=False))["episodes"] == 20
-    kept = storage.without_prefix("start.", storage.load_tensors(run / "checkpoint.safetensors")[0])
-    np.testing.assert_array_equal(kept["actor.layers.0.weight"], start.weights["actor.layers.0.weight"])
+def test_the_actors_learning_rate_from_a_policy_is_not_the_critics(swinger):
+    def rates(**settings):
+        run = offbeat.train("Pendulum-v1", init=swinger, steps=10**6, callback=lambda _: False, **SMALL, **settings)
+        return [settings_of(run)[name] for name in ("learning_rate", "critic_learning_rate")]
+
+    assert rates(workers=0) == [6e-4, 3e-4]
+    assert rates(workers=0, learning_rate=1e-3) == [1e-3, 1e-3]
 
 
-def test_the_interval_is_the_paired_t_tests():
-    start, trained = np.random.default_rng(0).normal(size=(2, 30))
-    low, high = stats.ttest_rel(trained, start).confidence_interval()
-    assert compare_returns(start, trained, 0, None).margin95 == pytest.approx((high - low) / 2)
-
-
-@pytest.mark.parametrize(
-    ("gains", "keeps_start", "words"),
-    [
-        ([-1] * 88 + [1] * 12, True, "is worse"),
-        ([-1] * 88 + [60, -60] * 6, True, "may be worse"),
-        ([0, -480, -470, -475], True, "may be worse"),
-        ([-1] * 88 + [100] * 12, False, "beats"),  # it gives up a little to avoid disasters
-        ([1, -1.1] * 50, False, "No clear difference"),
-        ([0] * 100, False, "No clear difference"),
-        ([1, 1], False, "Too few episodes"),
-    ],
-)
-def test_the_verdict(gains, keeps_start, words):
-    found = compare_returns(np.full(len(gains), 500.0), 500.0 + np.array(gains), 0, None)
-    assert found.keeps_start == keeps_start and words in verdict(found).title
+def test_other_spaces_are_refused_with_both_shown(swinger, cli):
+    done = cli("train", "MountainCarContinuous-v0", "--init", swinger.run)
+    assert done.status == 2 and "(3,), float32), but MountainCarContinuous-v0 has Box(" in done.err
+    with pytest.raises(InputError, match="Add --init"):
+        offbeat.train("Pendulum-v1", kl_coef=1)

@@ -1,1 +1,1 @@
-"""Control policies: their spec, file and NumPy actor, and apart from them the compiled and torch forms."""
+"""Control policies: their architecture and file, and their NumPy, Numba, torch and ONNX implementations."""

@@ -1,4 +1,4 @@
-"""The Python side of the compiled MLP: flat buffers, and the actor that samplers run."""
+"""The Python side of the Numba MLP: its flat buffers, and the actor that samplers run."""
 
 import math
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ def parameter_count(shapes: Shapes) -> int:
 
 
 def named_views(buffer: np.ndarray, shapes: Shapes) -> Tensors:
-    """Each parameter as a view of the flat buffer, which holds weights transposed."""
+    """Each parameter, by name, as a view of the flat buffer. The buffer holds weight matrices transposed."""
     views, start = {}, 0
     for name, shape in shapes.items():
         end = start + math.prod(shape)
@@ -39,57 +39,65 @@ def named_views(buffer: np.ndarray, shapes: Shapes) -> Tensors:
 
 
 class CompiledActor:
-    """Samples raw actions and their log-probabilities, in about a microsecond a row at 64x64.
+    """Samples raw actions and their log-probabilities, in about a microsecond each for a 64x64 MLP.
 
-    Where there is a trunk, torch runs it, and `memory` is its state in each environment.
+    If the policy has a trunk, torch runs that, and `memory` is its hidden state in each environment.
     """
 
-    def __init__(self, spec: PolicySpec, envs: int, device: str = "cpu") -> None:
-        shapes, sizes = spec.shapes("actor"), spec.sizes("actor")
-        params = aligned_zeros(parameter_count(shapes))
-        self._views = named_views(params, shapes)
-        self._spec, self._trunk, vectors = spec, None, spec.preprocessor.vectors
+    def __init__(self, spec: PolicySpec, n_envs: int, device: str = "cpu") -> None:
+        self._spec = spec
+        self.memory = np.zeros((n_envs, spec.memory), np.float32)
+        self._flatten = spec.preprocessor.vectors.flatten
         self._normaliser: RunningMeanStd | None = None
-        self.memory = np.zeros((envs, spec.memory), np.float32)
+        self._trunk = None
         if spec.has_trunk:
             from offbeat.policies.trunk import Embedder
 
             self._trunk = Embedder(spec, device=device)
-        obs_offsets = np.array(sizes[:1]) if spec.has_trunk else vectors.choice_offsets
-        self._standardise = np.tile([[0.0], [1.0], [np.inf]], obs_offsets[0])
-        self._flatten = vectors.flatten
-        self._network = (
+
+        shapes, sizes = spec.shapes("actor"), spec.sizes("actor")
+        params = aligned_zeros(parameter_count(shapes))
+        self._views = named_views(params, shapes)
+
+        # To the kernel, a trunk's embedding is an observation with only continuous columns.
+        obs_offsets = np.array(sizes[:1]) if spec.has_trunk else spec.preprocessor.vectors.choice_offsets
+        self._normalisation = np.tile([[0.0], [1.0], [np.inf]], obs_offsets[0])  # mean, scale and clip
+        scratch = aligned_zeros(2, 16 * math.ceil(max(sizes) / 16))
+        self._kernel_args = (
             params,
             np.array(sizes),
             spec.activation == "relu",
-            self._standardise,
+            self._normalisation,
             obs_offsets,
             spec.action.choice_offsets,
-            aligned_zeros(2, 16 * math.ceil(max(sizes) / 16)),
+            scratch,
         )
 
     def load(self, weights: Tensors, normaliser: RunningMeanStd | None) -> None:
+        """Act with these weights and this normaliser from now on."""
         for name, view in self._views.items():
             view[...] = weights[name]
         if self._trunk is not None:
             self._trunk.load(weights)
             self._normaliser = normaliser
         elif normaliser is not None:
-            self._standardise[0], self._standardise[1] = normaliser.mean, normaliser.scale
-            self._standardise[2] = FEATURE_CLIP
+            self._normalisation[0] = normaliser.mean
+            self._normalisation[1] = normaliser.scale
+            self._normalisation[2] = FEATURE_CLIP
 
     def sample(
-        self, seen: Leaves, masks: np.ndarray, noise: np.ndarray, actions: np.ndarray, logp: np.ndarray, t: int
+        self, obs: Leaves, masks: np.ndarray, noise: np.ndarray, actions: np.ndarray, logp: np.ndarray, t: int
     ) -> bool:
-        """Write `actions[t]` and `logp[t]` from `noise[t]`. False if an observation is unusable."""
+        """Write `actions[t]` and `logp[t]` for the preprocessed `obs`, using `noise[t]`. False if `obs` is invalid."""
         if self._trunk is None:
-            return kernels.sample(*self._network, *self._flatten(seen), masks, noise, actions, logp, t)
-        vectors, rows = self._spec.preprocessor.vectors, len(self.memory)
-        if vectors.first_invalid(seen[: len(vectors.leaves)]):
+            return kernels.sample(*self._kernel_args, *self._flatten(obs), masks, noise, actions, logp, t)
+
+        vectors, n_envs = self._spec.preprocessor.vectors, len(self.memory)
+        if vectors.first_invalid(obs[: len(vectors.leaves)]):
             return False
-        first = np.zeros(rows, bool)
-        embedding, self.memory = embed_step(self._spec, self._trunk, self._normaliser, seen, self.memory, first)
+        first = np.zeros(n_envs, bool)  # the sampler clears `memory` itself
+        embedding, self.memory = embed_step(self._spec, self._trunk, self._normaliser, obs, self.memory, first)
         if not np.isfinite(embedding).all():
             raise RunError("The encoder gave a value that is not finite, for an observation that was.")
-        no_choices = np.empty((rows, 0), np.int64)
-        return kernels.sample(*self._network, embedding.astype(np.float64), no_choices, masks, noise, actions, logp, t)
+        continuous, discrete = embedding.astype(np.float64), np.empty((n_envs, 0), np.int64)
+        return kernels.sample(*self._kernel_args, continuous, discrete, masks, noise, actions, logp, t)

@@ -1,4 +1,4 @@
-"""The settings that shape an MLP policy, the same for PPO and for cloning."""
+"""The settings of a control policy's architecture, which PPO and behaviour cloning share."""
 
 from dataclasses import dataclass
 from typing import Literal

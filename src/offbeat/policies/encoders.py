@@ -1,4 +1,4 @@
-"""The user's own encoder: from what they gave to a module that is known to read the observations."""
+"""Loading and checking the user's observation encoder."""
 
 import copy
 import inspect
@@ -17,53 +17,67 @@ from offbeat.policies.seeding import seeded_torch
 from offbeat.policies.spec import PolicySpec
 from offbeat.policies.trunk import observation_tree
 
-_TRIAL_ROWS = 2
+_TRIAL_BATCH_SIZE = 2
 
 
 def with_encoder(spec: PolicySpec, encoder: Any, seed: int = 0) -> PolicySpec:
-    """`encoder` is a module, a class or function that makes one, or `file.py:name`. The user's own is not changed."""
+    """Add a copy of the user's encoder to `spec`, after a trial call that checks it and measures its output.
+
+    `encoder` is a module, a class or function that makes one, or `file.py:name`.
+    """
     preprocessor = spec.preprocessor
-    features = torch.zeros(_TRIAL_ROWS, preprocessor.vectors.width)
+    features = torch.zeros(_TRIAL_BATCH_SIZE, preprocessor.vectors.width)
     images = [
-        torch.zeros(_TRIAL_ROWS, preprocessor.frames, *own.shape, dtype=torch.uint8)
-        for own in preprocessor.image_fields
+        torch.zeros(_TRIAL_BATCH_SIZE, preprocessor.frames, *image.shape, dtype=torch.uint8)
+        for image in preprocessor.image_fields
     ]
-    tree = observation_tree(spec, features, images)
+    obs = observation_tree(spec, features, images)
+
     with seeded_torch(seed), torch.no_grad():
-        module = copy.deepcopy(_made(encoder, _space_of(tree))).to("cpu").float().eval()
+        module = copy.deepcopy(_instantiate_encoder(encoder, _infer_space(obs))).to("cpu").float().eval()
         try:
-            output = module(tree)  # which also gives lazy layers their sizes
+            output = module(obs)  # which also gives lazy layers their sizes
         except Exception as error:
-            shapes = spec.obs.join([tuple(own.shape) for own in spec.obs.split(tree)])
+            shapes = spec.obs.join([tuple(leaf.shape) for leaf in spec.obs.split(obs)])
             error.add_note(f"offbeat called the encoder with float32 tensors of the shapes {shapes}.")
             raise
-    if not isinstance(output, torch.Tensor) or output.ndim < 2 or len(output) != _TRIAL_ROWS:
-        found = f"shape {tuple(output.shape)}" if isinstance(output, torch.Tensor) else f"a {type(output).__name__}"
-        raise InputError(f"The encoder returned {found} for {_TRIAL_ROWS} observations. Return (rows, features).")
+
+    if not isinstance(output, torch.Tensor) or output.ndim < 2 or len(output) != _TRIAL_BATCH_SIZE:
+        returned = f"shape {tuple(output.shape)}" if isinstance(output, torch.Tensor) else f"a {type(output).__name__}"
+        raise InputError(
+            f"The encoder returned {returned} for {_TRIAL_BATCH_SIZE} observations. Return (batch size, features)."
+        )
     width = output[0].numel()
     if spec.encoder_width not in (0, width):
         raise InputError(f"The encoder gives {width} features, but the policy's gave {spec.encoder_width}.")
     return replace(spec, encoder=module, encoder_width=width)
 
 
-def _space_of(tree: Any) -> spaces.Space:
-    if isinstance(tree, dict):
-        return spaces.Dict([(key, _space_of(own)) for key, own in tree.items()])
-    if isinstance(tree, tuple):
-        return spaces.Tuple(map(_space_of, tree))
-    return spaces.Text(1) if isinstance(tree, str) else spaces.Box(-math.inf, math.inf, tuple(tree.shape[1:]))
+def _infer_space(obs: Any) -> spaces.Space:
+    """A space with the structure and shapes of a batch of observations, less the batch axis."""
+    if isinstance(obs, dict):
+        return spaces.Dict([(key, _infer_space(child)) for key, child in obs.items()])
+    if isinstance(obs, tuple):
+        return spaces.Tuple(map(_infer_space, obs))
+    if isinstance(obs, str):
+        return spaces.Text(1)
+    return spaces.Box(-math.inf, math.inf, tuple(obs.shape[1:]))
 
 
-def _made(encoder: Any, space: spaces.Space) -> nn.Module:
-    given = os.fspath(encoder) if isinstance(encoder, os.PathLike) else encoder
-    made = load_callable(given) if isinstance(given, str) and is_file_reference(given) else given
-    if callable(made) and not isinstance(made, nn.Module):
-        parameters = inspect.signature(made).parameters.values()
-        needed = [own for own in parameters if own.default is own.empty and own.kind <= own.POSITIONAL_OR_KEYWORD]
-        made = made(*[space][: len(needed)])
-    if not isinstance(made, nn.Module):
+def _instantiate_encoder(encoder: Any, space: spaces.Space) -> nn.Module:
+    """Resolve what the user gave to a module. A factory with a required argument is passed `space`."""
+    resolved = os.fspath(encoder) if isinstance(encoder, os.PathLike) else encoder
+    if isinstance(resolved, str) and is_file_reference(resolved):
+        resolved = load_callable(resolved)
+    if callable(resolved) and not isinstance(resolved, nn.Module):
+        takes_space = any(
+            parameter.default is parameter.empty and parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+            for parameter in inspect.signature(resolved).parameters.values()
+        )
+        resolved = resolved(space) if takes_space else resolved()
+    if not isinstance(resolved, nn.Module):
         raise InputError(
             f"encoder (--encoder) is {encoder!r:.80}, but must be a torch.nn.Module, a class or function that "
             "makes one, or path/file.py:name for such."
         )
-    return made
+    return resolved

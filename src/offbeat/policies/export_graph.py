@@ -1,6 +1,6 @@
-"""A whole policy as one torch module, from raw observations to the environment's actions, for exporting.
+"""A whole policy as one torch module, from raw observations to the environment's actions, for export to ONNX.
 
-Each step here mirrors one that `Policy` takes in NumPy, and a test holds the two together.
+Each step mirrors one that `Policy` takes in NumPy, and a test checks that the two agree.
 """
 
 import itertools
@@ -24,106 +24,128 @@ MASK, FIRST, MEMORY, VALID = "mask", "first", "state.memory", "valid"
 
 
 class ExportGraph(nn.Module):
-    """`examples` has an array for each of its inputs, by name and in order, and `outputs` the names of its results."""
+    """A policy's deterministic `act_batch`, as a module that torch can trace.
 
-    def __init__(self, policy: Policy, rows: int) -> None:
+    `examples` maps the name of each input, in order, to an example array. `outputs` lists the names of the results.
+    """
+
+    def __init__(self, policy: Policy, batch_size: int) -> None:
         super().__init__()
-        spec = self._spec = policy.spec
-        self._normaliser, self.actor = policy.normaliser, ActorCritic(spec, policy.weights).actor
-        self._obs_names = _names(spec.obs, "obs")
-        stacked = spec.preprocessor.order if spec.preprocessor.frames > 1 else []
-        self._stack_names = [f"state.{self._obs_names[index]}" for index in stacked]
-        self.examples = dict(zip(self._obs_names, spec.obs.zeros(rows), strict=True))
+        spec, preprocessor = policy.spec, policy.spec.preprocessor
+        self._spec, self._normaliser = spec, policy.normaliser
+        self.actor = ActorCritic(spec, policy.weights).actor
+
+        self._obs_names = _leaf_names(spec.obs, "obs")
+        self.examples = dict(zip(self._obs_names, spec.obs.zeros(batch_size), strict=True))
+
         self._mask_leaves = mask_leaves(spec.obs, spec.action) if spec.uses_masks else []
         self._bit_form = bit_form(spec.action) if self._mask_leaves and can_free_bits(spec.obs, spec.action) else None
         if spec.uses_masks and not self._mask_leaves:
-            self.examples[MASK] = np.ones((rows, spec.action.options), bool)
-        state = dict(zip(self._stack_names, spec.preprocessor.seen.zeros(rows), strict=False))
-        state |= {MEMORY: np.zeros((rows, spec.memory), np.float32)} if spec.memory else {}
-        self.examples |= {FIRST: np.ones(rows, bool), **state} if state else {}
-        self.outputs = [*_names(spec.action, "action"), *(f"next_{name}" for name in state), VALID]
-        # Only so that torch, which traces what follows, meets no lazy attribute.
-        _ = (
-            spec.action.width,
-            spec.preprocessor.vectors.width,
-            [(own.scalers, own.gain) for own in spec.preprocessor.image_fields],
-        )
+            self.examples[MASK] = np.ones((batch_size, spec.action.options), bool)
+
+        stacked_leaves = preprocessor.order if preprocessor.frames > 1 else []
+        self._stack_names = [f"state.{self._obs_names[index]}" for index in stacked_leaves]
+        state = dict(zip(self._stack_names, preprocessor.seen.zeros(batch_size), strict=False))
+        if spec.memory:
+            state[MEMORY] = np.zeros((batch_size, spec.memory), np.float32)
+        if state:
+            self.examples |= {FIRST: np.ones(batch_size, bool), **state}
+        self.outputs = [*_leaf_names(spec.action, "action"), *(f"next_{name}" for name in state), VALID]
+
+        # Evaluate the cached properties now, since torch cannot trace them.
+        _ = spec.action.width, preprocessor.vectors.width
+        for image in preprocessor.image_fields:
+            _ = image.resize_matrices, image.gain
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        spec, given = self._spec, dict(zip(self.examples, inputs, strict=True))
-        obs, vectors = [given[name] for name in self._obs_names], len(spec.preprocessor.vectors.leaves)
-        frames = [obs[index] for index in spec.preprocessor.order]
-        frames[vectors:] = map(_shrunk, spec.preprocessor.image_fields, frames[vectors:])
-        seen = [frame[:, None] for frame in frames]
+        spec, preprocessor = self._spec, self._spec.preprocessor
+        named_inputs = dict(zip(self.examples, inputs, strict=True))
+        obs = [named_inputs[name] for name in self._obs_names]
+        n_vectors = len(preprocessor.vectors.leaves)
+
+        frames = [obs[index] for index in preprocessor.order]
+        frames[n_vectors:] = map(_resize_image, preprocessor.image_fields, frames[n_vectors:])
+        stacks = [frame[:, None] for frame in frames]
         for index, name in enumerate(self._stack_names):
-            seen[index] = _pushed(given[name], seen[index], given[FIRST])
-        state = seen[: len(self._stack_names)]
+            stacks[index] = _push_frame(named_inputs[name], stacks[index], named_inputs[FIRST])
+        next_state = stacks[: len(self._stack_names)]
 
-        x, trunk = self._features(seen[:vectors], obs[0].shape[0]), self.actor.trunk
-        if trunk is not None:
-            x = trunk.encode(x, seen[vectors:])
-        if trunk is not None and trunk.gru is not None:
-            state.append(_gru_step(trunk.gru, x, given[MEMORY] * ~given[FIRST][:, None]))
-            x = torch.cat([x, state[-1]], dim=1)
+        x = self._features(stacks[:n_vectors], batch_size=obs[0].shape[0])
+        if (trunk := self.actor.trunk) is not None:
+            x = trunk.encode(x, stacks[n_vectors:])
+            if trunk.gru is not None:
+                memory = _gru_step(trunk.gru, x, named_inputs[MEMORY] * ~named_inputs[FIRST][:, None])
+                next_state.append(memory)
+                x = torch.cat([x, memory], dim=1)
 
-        mask, outputs = self._mask_in(obs) if self._mask_leaves else given.get(MASK), self.actor(x)
-        return *_actions(spec.action, outputs, mask), *state, _valid(spec, obs, mask, outputs)
+        mask = self._mask_from_obs(obs) if self._mask_leaves else named_inputs.get(MASK)
+        outputs = self.actor(x)
+        return *_deterministic_actions(spec.action, outputs, mask), *next_state, _is_valid(spec, obs, mask, outputs)
 
-    def _mask_in(self, obs: Sequence[Tensor]) -> Tensor:
+    def _mask_from_obs(self, obs: Sequence[Tensor]) -> Tensor:
         entries = torch.cat([obs[index][:, None].flatten(1).float() for index in self._mask_leaves], dim=1)
         if self._bit_form is None:
             return entries != 0
         columns, ruled_out_by = map(torch.tensor, self._bit_form)
         return entries.index_select(1, columns) != ruled_out_by.float()
 
-    def _features(self, seen: Sequence[Tensor], rows: int) -> Tensor:
+    def _features(self, stacks: Sequence[Tensor], batch_size: int) -> Tensor:
+        """The normalised continuous columns, then the one-hot discrete ones."""
         continuous, one_hot = [], []
-        for leaf, values in zip(self._spec.preprocessor.vectors.leaves, seen, strict=True):
+        for leaf, values in zip(self._spec.preprocessor.vectors.leaves, stacks, strict=True):
             flat = values.flatten(1)
             if leaf.is_continuous:
-                continuous.append(self._standardised(flat, leaf.columns))
+                continuous.append(self._normalise(flat, leaf.columns))
             else:
-                owners = np.repeat(np.arange(len(leaf.sizes)), leaf.sizes)
-                options = np.concatenate([np.arange(size) for size in leaf.sizes]) + leaf.starts[owners]
-                one_hot.append((flat.long().index_select(1, torch.tensor(owners)) == torch.tensor(options)).float())
-        return torch.cat([*continuous, *one_hot], dim=1) if seen else torch.zeros(rows, 0)
+                columns = np.repeat(np.arange(len(leaf.sizes)), leaf.sizes)
+                options = np.concatenate([np.arange(size) for size in leaf.sizes]) + leaf.starts[columns]
+                repeated = flat.long().index_select(1, torch.tensor(columns))
+                one_hot.append((repeated == torch.tensor(options)).float())
+        return torch.cat([*continuous, *one_hot], dim=1) if stacks else torch.zeros(batch_size, 0)
 
-    def _standardised(self, flat: Tensor, columns: slice) -> Tensor:
+    def _normalise(self, flat: Tensor, columns: slice) -> Tensor:
         if self._normaliser is None:
             return flat.float()
-        mean, scale = (torch.tensor(own[columns]) for own in (self._normaliser.mean, self._normaliser.scale))
+        mean, scale = torch.tensor(self._normaliser.mean[columns]), torch.tensor(self._normaliser.scale[columns])
         # In float64, as in training: a reading may vary by far less than its size.
         return ((flat.double() - mean) * scale).float().clamp(-FEATURE_CLIP, FEATURE_CLIP)
 
 
-def _shrunk(picture: ImageField, values: Tensor) -> Tensor:
+def _resize_image(image: ImageField, values: Tensor) -> Tensor:
     x = values.float()
-    x = x[:, None] if x.ndim == 3 else x if is_channel_first(picture.leaf) else x.permute(0, 3, 1, 2)
-    if picture.turns_grey:
+    if x.ndim == 3:
+        x = x[:, None]
+    elif not is_channel_first(image.leaf):
+        x = x.permute(0, 3, 1, 2)
+    if image.converts_to_grey:
         x = (x * torch.tensor(LUMINANCE)[:, None, None]).sum(dim=1, keepdim=True)
-    if picture.scalers is not None:
-        x = torch.tensor(picture.scalers[0]) @ x @ torch.tensor(picture.scalers[1])
-    return (x * picture.gain).clamp(0, 255).round().permute(0, 2, 3, 1).to(torch.uint8)
+    if image.resize_matrices is not None:
+        left, right = image.resize_matrices
+        x = torch.tensor(left) @ x @ torch.tensor(right)
+    return (x * image.gain).clamp(0, 255).round().permute(0, 2, 3, 1).to(torch.uint8)
 
 
-def _pushed(stack: Tensor, frame: Tensor, first: Tensor) -> Tensor:
+def _push_frame(stack: Tensor, frame: Tensor, first: Tensor) -> Tensor:
+    """Drop the stack's oldest frame and append `frame`. Where an episode is at its `first` step, `frame` fills it."""
     # onnxruntime selects among only a few dtypes.
-    wide = torch.float64 if stack.dtype.is_floating_point else torch.int64
-    earlier = torch.where(first.view(-1, *[1] * (stack.ndim - 1)), frame.to(wide), stack[:, 1:].to(wide))
+    wide_dtype = torch.float64 if stack.dtype.is_floating_point else torch.int64
+    earlier = torch.where(first.view(-1, *[1] * (stack.ndim - 1)), frame.to(wide_dtype), stack[:, 1:].to(wide_dtype))
     return torch.cat([earlier.to(stack.dtype), frame], dim=1)
 
 
 def _gru_step(gru: nn.GRU, x: Tensor, h: Tensor) -> Tensor:
+    """One step of `gru` from the hidden state `h`, in operations that export without a sequence axis."""
     from_x = nn.functional.linear(x, gru.weight_ih_l0, gru.bias_ih_l0).chunk(3, dim=1)  # type: ignore[arg-type]
     from_h = nn.functional.linear(h, gru.weight_hh_l0, gru.bias_hh_l0).chunk(3, dim=1)  # type: ignore[arg-type]
     reset, update = (from_x[0] + from_h[0]).sigmoid(), (from_x[1] + from_h[1]).sigmoid()
     return (1 - update) * (from_x[2] + reset * from_h[2]).tanh() + update * h
 
 
-def _actions(layout: Layout, outputs: Tensor, mask: Tensor | None) -> list[Tensor]:
-    gaussians = layout.n_continuous
-    logits = outputs[:, gaussians:] if mask is None else outputs[:, gaussians:].masked_fill(~mask, -torch.inf)
-    edges = list(itertools.pairwise((layout.choice_offsets - gaussians).tolist()))
+def _deterministic_actions(layout: Layout, outputs: Tensor, mask: Tensor | None) -> list[Tensor]:
+    """The distribution's mode in the environment's form, with a tensor for each leaf of the action space."""
+    n_gaussians = layout.n_continuous
+    logits = outputs[:, n_gaussians:] if mask is None else outputs[:, n_gaussians:].masked_fill(~mask, -torch.inf)
+    logit_ranges = list(itertools.pairwise((layout.choice_offsets - n_gaussians).tolist()))
 
     def action(leaf: Leaf) -> Tensor:
         if leaf.is_continuous:
@@ -131,15 +153,15 @@ def _actions(layout: Layout, outputs: Tensor, mask: Tensor | None) -> list[Tenso
             values = torch.minimum(torch.maximum(outputs[:, leaf.columns].double() * radius + centre, low), high)
             values = values if leaf.dtype.kind == "f" else values.round()
         else:
-            chosen = [logits[:, first:last].argmax(dim=1) for first, last in edges[leaf.columns]]
+            chosen = [logits[:, first:last].argmax(dim=1) for first, last in logit_ranges[leaf.columns]]
             values = torch.stack(chosen, dim=1) + torch.tensor(leaf.starts)
         return values.to(torch.from_numpy(np.empty(0, leaf.dtype)).dtype).reshape(-1, *leaf.shape)
 
     return list(map(action, layout.leaves))
 
 
-def _valid(spec: PolicySpec, obs: Sequence[Tensor], mask: Tensor | None, outputs: Tensor) -> Tensor:
-    """False for each row that `Policy.act` would refuse. A graph cannot raise, and gives such a row some action."""
+def _is_valid(spec: PolicySpec, obs: Sequence[Tensor], mask: Tensor | None, outputs: Tensor) -> Tensor:
+    """False for each observation that `Policy.act` would refuse. A graph cannot raise, so it still gives an action."""
     faults = [~outputs.isfinite()]  # which a NaN in the state leads to
     for leaf, values in zip(spec.obs.leaves, obs, strict=True):
         flat = values[:, None].flatten(1)
@@ -154,7 +176,7 @@ def _valid(spec: PolicySpec, obs: Sequence[Tensor], mask: Tensor | None, outputs
     return torch.cat(faults, dim=1).float().sum(dim=1) == 0
 
 
-def _names(layout: Layout, prefix: str) -> list[str]:
-    """`obs`, or `obs.arm.0` in a tree. Keys that hold dots could clash, and are then numbered."""
+def _leaf_names(layout: Layout, prefix: str) -> list[str]:
+    """A name for each leaf, such as `obs` or `obs.arm.0`. If keys with dots make two clash, all are numbered."""
     names = [".".join(map(str, (prefix, *leaf.path))) for leaf in layout.leaves]
     return names if len(set(names)) == len(names) else [f"{name}.{index}" for index, name in enumerate(names)]

@@ -1,7 +1,7 @@
 """The action distribution in NumPy: a diagonal Gaussian times independent categoricals.
 
-`outputs` is the actor's (n, layout.width). A `mask` is boolean (n, options), True where legal, with
-the options of all choices side by side.
+`outputs` is the actor's (batch size, layout.width): the means, then the logits. A `mask` is boolean, (batch size,
+options), and true where an action is legal. The options of all the categoricals stand side by side.
 """
 
 import itertools
@@ -12,12 +12,12 @@ import numpy as np
 from offbeat.envs.layout import Layout
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
-# Finite, so that an illegal option's p log p is 0 rather than NaN.
+# Finite, so that an illegal action's p log p is 0 rather than NaN.
 ILLEGAL_LOGIT = -1e30
 
 
 def log_softmax(layout: Layout, outputs: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
-    """`outputs` with each choice's logits turned into log-probabilities, and the means as they were."""
+    """A copy of `outputs` with each categorical's logits turned into log-probabilities, and the means unchanged."""
     result = outputs.copy()
     if mask is not None:
         result[:, layout.n_continuous :][~mask] = ILLEGAL_LOGIT
@@ -29,16 +29,16 @@ def log_softmax(layout: Layout, outputs: np.ndarray, mask: np.ndarray | None = N
 
 
 def log_prob(
-    layout: Layout, outputs: np.ndarray, log_std: np.ndarray, raw: np.ndarray, mask: np.ndarray | None = None
+    layout: Layout, outputs: np.ndarray, log_std: np.ndarray, raw_actions: np.ndarray, mask: np.ndarray | None = None
 ) -> np.ndarray:
-    """(n,) log-densities of the raw actions."""
-    gaussians = layout.n_continuous
+    """The log-probability, or log-density, of each raw action: (batch size,)."""
+    n_gaussians = layout.n_continuous
     result = np.zeros(len(outputs), np.float32)
-    if gaussians:
-        z = (raw[:, :gaussians] - outputs[:, :gaussians]) * np.exp(-log_std)
+    if n_gaussians:
+        z = (raw_actions[:, :n_gaussians] - outputs[:, :n_gaussians]) * np.exp(-log_std)
         result -= 0.5 * np.einsum("ij,ij->i", z, z) + (log_std + HALF_LOG_TWO_PI).sum()
     if len(layout.choice_sizes):
-        chosen = raw[:, gaussians:].astype(np.int64) + layout.choice_offsets[:-1]
+        chosen = raw_actions[:, n_gaussians:].astype(np.int64) + layout.choice_offsets[:-1]
         result += np.take_along_axis(log_softmax(layout, outputs, mask), chosen, axis=1).sum(axis=1)
     return result
 
@@ -50,19 +50,19 @@ def choose(
     mask: np.ndarray | None,
     rng: np.random.Generator | None,
 ) -> np.ndarray:
-    """Raw actions: a sample, or the mode if there is no `rng`."""
-    gaussians, scores = layout.n_continuous, outputs.copy()
+    """Sample raw actions, with the Gumbel-max trick for the categoricals. Without `rng`, return the mode."""
+    n_gaussians, scores = layout.n_continuous, outputs.copy()
     if rng is not None:
-        scores[:, :gaussians] += np.exp(log_std) * rng.standard_normal((len(scores), gaussians))
-        scores[:, gaussians:] += rng.gumbel(size=scores[:, gaussians:].shape)
+        scores[:, :n_gaussians] += np.exp(log_std) * rng.standard_normal((len(scores), n_gaussians))
+        scores[:, n_gaussians:] += rng.gumbel(size=scores[:, n_gaussians:].shape)
     if mask is not None:
-        scores[:, gaussians:][~mask] = -np.inf
-    raw = scores[:, : gaussians + len(layout.choice_sizes)].copy()
-    for choice, (first, last) in enumerate(itertools.pairwise(layout.choice_offsets)):
-        raw[:, gaussians + choice] = scores[:, first:last].argmax(axis=1)
-    return raw
+        scores[:, n_gaussians:][~mask] = -np.inf
+    raw_actions = scores[:, : n_gaussians + len(layout.choice_sizes)].copy()
+    for index, (first, last) in enumerate(itertools.pairwise(layout.choice_offsets)):
+        raw_actions[:, n_gaussians + index] = scores[:, first:last].argmax(axis=1)
+    return raw_actions
 
 
-def largest_entropy(layout: Layout) -> float:
-    """The entropy of the choices when every option is equally likely."""
+def max_entropy(layout: Layout) -> float:
+    """The entropy of the categoricals when all are uniform."""
     return float(np.log(layout.choice_sizes).sum())

@@ -1,4 +1,7 @@
-"""Rows as a network reads them, and for a network with memory, the pieces of episodes that they form."""
+"""Batches of observations as a network reads them, and the BPTT chunks that a recurrent network is trained on.
+
+BPTT is backpropagation through time. A chunk is a run of consecutive steps of one episode.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,106 +11,121 @@ import numpy as np
 
 from offbeat.storage import Tensors
 
-_ROWS_A_PASS = 4096
+_STEPS_PER_FORWARD_PASS = 4096
 
 
 @dataclass(frozen=True)
 class NetworkInputs:
+    """The preprocessed observations of n steps. For a recurrent network, the steps are BPTT chunks, end to end."""
+
     features: np.ndarray
-    """(n, width) float32: all but the images."""
+    """(n, width) float32: everything but the images."""
     images: tuple[np.ndarray, ...] = ()
-    """Each (n, frames, height, width, channels) bytes."""
+    """Each is (n, frames, height, width, channels) uint8."""
     lengths: np.ndarray | None = None
-    """With memory: the rows are pieces of these lengths, end to end, and each piece is consecutive steps."""
+    """(chunks,): the steps in each chunk, for a recurrent network."""
     memory: np.ndarray | None = None
-    """(pieces, memory): the state before each piece."""
+    """(chunks, memory size): the hidden state before each chunk, for a recurrent network."""
 
     def __len__(self) -> int:
         return len(self.features)
 
     @property
-    def units(self) -> int:
-        """What can be shuffled: pieces, or else rows."""
+    def n_sequences(self) -> int:
+        """The number of independent sequences, which can be shuffled: chunks, or else single steps."""
         return len(self if self.lengths is None else self.lengths)
 
-    def rows(self, rows: np.ndarray | slice) -> "NetworkInputs":
-        return NetworkInputs(self.features[rows], tuple(image[rows] for image in self.images))
+    def select(self, indices: np.ndarray | slice) -> "NetworkInputs":
+        """The steps at `indices`, without any division into chunks."""
+        return NetworkInputs(self.features[indices], tuple(image[indices] for image in self.images))
 
-    def take(self, units: np.ndarray) -> tuple["NetworkInputs", np.ndarray]:
-        """Those units, and the rows that they hold."""
+    def take_sequences(self, sequences: np.ndarray) -> tuple["NetworkInputs", np.ndarray]:
+        """The given sequences, and the indices of their steps."""
         if self.lengths is None or self.memory is None:
-            return self.rows(units), units
-        rows = spans((self.lengths.cumsum() - self.lengths)[units], self.lengths[units])
-        return replace(self.rows(rows), lengths=self.lengths[units], memory=self.memory[units]), rows
+            return self.select(sequences), sequences
+        starts = self.lengths.cumsum() - self.lengths
+        indices = concatenate_ranges(starts[sequences], self.lengths[sequences])
+        return replace(self.select(indices), lengths=self.lengths[sequences], memory=self.memory[sequences]), indices
 
     def tensors(self) -> Tensors:
-        chunks = {} if self.lengths is None or self.memory is None else {"lengths": self.lengths, "memory": self.memory}
-        return {"features": self.features, **{f"image.{i}": own for i, own in enumerate(self.images)}, **chunks}
+        tensors = {"features": self.features} | {f"image.{index}": image for index, image in enumerate(self.images)}
+        if self.lengths is not None and self.memory is not None:
+            tensors |= {"lengths": self.lengths, "memory": self.memory}
+        return tensors
 
     @staticmethod
-    def from_tensors(saved: Tensors) -> "NetworkInputs":
-        images = tuple(saved[f"image.{i}"] for i in range(sum(name.startswith("image.") for name in saved)))
-        return NetworkInputs(saved["features"], images, saved.get("lengths"), saved.get("memory"))
+    def from_tensors(tensors: Tensors) -> "NetworkInputs":
+        n_images = sum(name.startswith("image.") for name in tensors)
+        images = tuple(tensors[f"image.{index}"] for index in range(n_images))
+        return NetworkInputs(tensors["features"], images, tensors.get("lengths"), tensors.get("memory"))
 
 
 Embed = Callable[[NetworkInputs], np.ndarray]
-"""To the (n, width) that the actor and the critic read. Its last columns are the memory after each row."""
+"""Computes the (n, width) input of the actor and the critic. Its last columns are any hidden state after each step."""
+
+InputsAt = Callable[[np.ndarray], NetworkInputs]
+"""Looks up the inputs of the steps at the given indices."""
 
 
 @dataclass(frozen=True)
 class SequenceChunks:
-    """Episodes, cut into pieces that are short enough to backpropagate through."""
+    """A division of episodes into chunks that are short enough to backpropagate through."""
 
     order: np.ndarray
-    """The rows, episode by episode and in time."""
+    """The steps' indices, sorted by episode and then by time."""
     lengths: np.ndarray
-    depths: np.ndarray
-    """How many pieces of its episode come before each."""
+    positions: np.ndarray
+    """For each chunk, how many chunks of its episode come before it."""
 
     @staticmethod
-    def cut(order: np.ndarray, is_first: np.ndarray, longest: int) -> "SequenceChunks":
-        """`is_first` flags the places in `order` where an episode begins."""
-        places = np.arange(len(order))
-        steps = places - np.maximum.accumulate(np.where(is_first, places, 0))
-        starts = np.flatnonzero(steps % longest == 0)
-        return SequenceChunks(order, np.diff(starts, append=len(order)), steps[starts] // longest)
+    def cut(order: np.ndarray, is_first: np.ndarray, max_length: int) -> "SequenceChunks":
+        """Cut episodes into chunks of at most `max_length`. `is_first` flags where in `order` an episode begins."""
+        counter = np.arange(len(order))
+        step_in_episode = counter - np.maximum.accumulate(np.where(is_first, counter, 0))
+        starts = np.flatnonzero(step_in_episode % max_length == 0)
+        return SequenceChunks(order, np.diff(starts, append=len(order)), step_in_episode[starts] // max_length)
 
     @cached_property
     def starts(self) -> np.ndarray:
+        """Where in `order` each chunk begins."""
         return self.lengths.cumsum() - self.lengths
 
     @property
     def first_rows(self) -> np.ndarray:
+        """The index of each chunk's first step."""
         return self.order[self.starts]
 
     def rows(self, chunks: np.ndarray) -> np.ndarray:
-        return self.order[spans(self.starts[chunks], self.lengths[chunks])]
+        """The indices of the given chunks' steps, end to end."""
+        return self.order[concatenate_ranges(self.starts[chunks], self.lengths[chunks])]
 
-    def inputs(
-        self, chunks: np.ndarray, rows_of: Callable[[np.ndarray], NetworkInputs], memory: np.ndarray
-    ) -> NetworkInputs:
-        return replace(rows_of(self.rows(chunks)), lengths=self.lengths[chunks], memory=memory[chunks])
+    def inputs(self, chunks: np.ndarray, inputs_at: InputsAt, memory: np.ndarray) -> NetworkInputs:
+        """The given chunks as a network's inputs. `memory` holds the hidden state before every chunk."""
+        return replace(inputs_at(self.rows(chunks)), lengths=self.lengths[chunks], memory=memory[chunks])
 
-    def unroll(
-        self,
-        embed: Embed,
-        rows_of: Callable[[np.ndarray], NetworkInputs],
-        memory: np.ndarray,
-        out: np.ndarray | None = None,
-    ) -> None:
-        """Fill in `memory` before every piece, from that before each episode's first, and `out` with the rows'."""
-        by_depth = self.depths.argsort(kind="stable")
-        size, is_followed = max(1, _ROWS_A_PASS // int(self.lengths.max())), np.append(self.depths[1:] > 0, False)
-        for level in np.split(by_depth, np.flatnonzero(np.diff(self.depths[by_depth])) + 1):
-            level = level[is_followed[level]] if out is None else level
-            for chunks in (level[first : first + size] for first in range(0, len(level), size)):
-                embedding = embed(self.inputs(chunks, rows_of, memory))
-                after = embedding[self.lengths[chunks].cumsum() - 1, -memory.shape[1] :]
-                memory[chunks[is_followed[chunks]] + 1] = after[is_followed[chunks]]
+    def unroll(self, embed: Embed, inputs_at: InputsAt, memory: np.ndarray, out: np.ndarray | None = None) -> None:
+        """Run a recurrent network over whole episodes, and fill `memory` with the hidden state before every chunk.
+
+        `memory` must already hold the state before each episode's first chunk. `out` gets every step's embedding.
+        """
+        chunks_per_pass = max(1, _STEPS_PER_FORWARD_PASS // int(self.lengths.max()))
+        has_successor = np.append(self.positions[1:] > 0, False)
+
+        # Every episode's first chunk runs in parallel, then every second one, and so on.
+        by_position = self.positions.argsort(kind="stable")
+        for group in np.split(by_position, np.flatnonzero(np.diff(self.positions[by_position])) + 1):
+            if out is None:
+                group = group[has_successor[group]]
+            for start in range(0, len(group), chunks_per_pass):
+                chunks = group[start : start + chunks_per_pass]
+                embedding = embed(self.inputs(chunks, inputs_at, memory))
+                final_memory = embedding[self.lengths[chunks].cumsum() - 1, -memory.shape[1] :]
+                continues = has_successor[chunks]
+                memory[chunks[continues] + 1] = final_memory[continues]
                 if out is not None:
                     out[self.rows(chunks)] = embedding
 
 
-def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The ranges of these starts and lengths, end to end."""
+def concatenate_ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`range(start, start + length)` for each pair, end to end."""
     return np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())

@@ -61,7 +61,7 @@ class ControlPolicy(abc.ABC, Generic[State]):
 
     def act(self, obs: Any, deterministic: bool = True, *, mask: Any = None) -> Any:
         """An action that the environment accepts. `mask` flags the legal options of each discrete action."""
-        leaves = checked_values(self._obs_layout, obs, batched=False)
+        leaves = parse_leaves(self._obs_layout, obs, batched=False)
         legal = self._legal_actions(leaves, mask)
         actions, self._state = self.step(leaves, self._state, np.zeros(1, bool), legal, deterministic)
         return self._action_layout.unbatch(actions)[0]
@@ -73,12 +73,12 @@ class ControlPolicy(abc.ABC, Generic[State]):
 
         The state is None for a policy that has neither memory nor stacked frames.
         """
-        leaves = checked_values(self._obs_layout, obs, batched=True)
+        leaves = parse_leaves(self._obs_layout, obs, batched=True)
         batch_size = len(leaves[0])
         if state is not None and not self.accepts_state(state, batch_size):
             raise InputError(f"state must be None, or what act_batch returned for {batch_size} observations.")
         legal = self._legal_actions(leaves, mask, may_be_final=True)
-        actions, state = self.step(leaves, state, _checked_first(first, batch_size), legal, deterministic)
+        actions, state = self.step(leaves, state, _parse_first(first, batch_size), legal, deterministic)
         return self._action_layout.join(actions), state
 
     def batch_actor(self, obs: Layout, action: Layout, env_name: str, deterministic: bool) -> BatchActor:
@@ -93,7 +93,7 @@ class ControlPolicy(abc.ABC, Generic[State]):
         return act
 
     def _legal_actions(self, obs: Leaves, mask: Any, *, may_be_final: bool = False) -> np.ndarray | None:
-        """The caller's mask, or else the observation's."""
+        """The action mask to obey: the caller's, or else the observation's."""
         layout = self._action_layout
         if mask is None and self.reads_observed_masks:
             observed = mask_from_obs(self._obs_layout, obs, layout)
@@ -104,30 +104,37 @@ class ControlPolicy(abc.ABC, Generic[State]):
                     mask[row] = True
         if mask is None and self.needs_masks:
             notify("This policy was trained with action masks. Without mask= it may choose an illegal action.")
-        return _checked_mask(layout, mask, len(obs[0]))
+        return _parse_mask(layout, mask, len(obs[0]))
 
 
 def check_spaces(
-    own: tuple[Layout, Layout], given: tuple[Layout, Layout], env_name: str, is_inferred: bool = False
+    policy_layouts: tuple[Layout, Layout], env_layouts: tuple[Layout, Layout], env_name: str, is_inferred: bool = False
 ) -> None:
-    """Each pair is an observation's layout and an action's. `is_inferred` says that `own` was guessed from data."""
-    for ours, theirs in zip(own, given, strict=True):
-        if ours.signature != theirs.signature or not (is_inferred or _same_bounds(ours, theirs)):
+    """Raise InputError unless a policy's (observation, action) layouts fit an environment's.
+
+    `is_inferred` says that the policy's were guessed from data, so that their bounds may differ.
+    """
+    for policy_layout, env_layout in zip(policy_layouts, env_layouts, strict=True):
+        has_same_form = policy_layout.signature == env_layout.signature
+        if not (has_same_form and (is_inferred or _same_bounds(policy_layout, env_layout))):
             fix = "Clone it again with --env." if is_inferred else "Give an environment with the same spaces."
             raise InputError(
-                f"The policy's {ours.role} space is {ours.space}, but {env_name} has {theirs.space}. {fix}"
+                f"The policy's {policy_layout.role} space is {policy_layout.space}, but {env_name} has "
+                f"{env_layout.space}. {fix}"
             )
 
 
-def checked_values(layout: Layout, tree: Any, *, batched: bool) -> Leaves:
+def parse_leaves(layout: Layout, tree: Any, *, batched: bool) -> Leaves:
+    """Split the caller's observation or action into a batch of leaves. Raise InputError if it is invalid."""
     leaves = layout.split_checked(tree, batched=batched)
     if fault := layout.first_invalid(leaves):
-        raise InputError(f"{fault[1]}, in row {fault[0]}." if batched else f"{fault[1]}.")
+        row, problem = fault
+        raise InputError(f"{problem}, in row {row}." if batched else f"{problem}.")
     return leaves
 
 
-def _checked_mask(layout: Layout, mask: Any, rows: int) -> np.ndarray | None:
-    """(rows, options), true where legal."""
+def _parse_mask(layout: Layout, mask: Any, batch_size: int) -> np.ndarray | None:
+    """The caller's mask as a (batch size, options) array, true where an action is legal."""
     if mask is None:
         return None
     options = layout.options
@@ -135,23 +142,23 @@ def _checked_mask(layout: Layout, mask: Any, rows: int) -> np.ndarray | None:
     if flags.dtype.kind not in "biuf" or not ((flags == 0) | (flags == 1)).all():
         raise InputError(f"The mask is {mask!r:.120}, but must hold a flag for each option, true where it is legal.")
     legal = flags.astype(bool)
-    if not options or legal.shape not in ((options,), (rows, options)):
+    if not options or legal.shape not in ((options,), (batch_size, options)):
         raise InputError(f"The mask has shape {legal.shape}, but {layout.space} has {options} options.")
-    legal = np.broadcast_to(legal, (rows, options))
+    legal = np.broadcast_to(legal, (batch_size, options))
     if (row := first_row_without_legal_action(layout, legal)) is not None:
         raise InputError(f"The mask leaves no legal action in row {row}.")
     return legal
 
 
-def _checked_first(first: Any, rows: int) -> np.ndarray:
-    starts = np.zeros(rows, bool) if first is None else np.asarray(first, bool)
-    if starts.shape != (rows,):
-        raise InputError(f"There are {rows} observations, but first has shape {starts.shape}.")
-    return starts
+def _parse_first(first: Any, batch_size: int) -> np.ndarray:
+    flags = np.zeros(batch_size, bool) if first is None else np.asarray(first, bool)
+    if flags.shape != (batch_size,):
+        raise InputError(f"There are {batch_size} observations, but first has shape {flags.shape}.")
+    return flags
 
 
 def _same_bounds(first: Layout, second: Layout) -> bool:
-    """An action's decide what the outputs mean. An observation's only say what is an image, and how bright."""
+    """Whether the bounds that matter agree: all of an action's, but only an observation's images and their ranges."""
     if first.role == "observation":
         return image_scales(first) == image_scales(second)
     boxes = [(a.space, b.space) for a, b in zip(first.leaves, second.leaves, strict=True) if a.is_continuous]

@@ -1,10 +1,11 @@
-"""A float32 MLP, compiled by Numba: forward, backward, Adam and sampling.
+"""A float32 MLP in Numba kernels: the forward and backward passes, Adam, and sampling actions.
 
-A network is one flat buffer holding, layer by layer, a weight (inputs, outputs) and a bias; the
-actor's log standard deviations follow. `sizes` lists the widths from input to output. Activations
-and their gradients live in flat buffers too: one (rows, width) block for each entry of `sizes`.
+A network's parameters are one flat buffer that holds, layer by layer, a weight (inputs, outputs) and a bias. The
+actor's log standard deviations follow. `sizes` lists the layers' widths from input to output. `activations` and their
+gradients, `deltas`, are flat buffers too, with one (batch size, width) block for each entry of `sizes`.
 """
 
+import contextlib
 import math
 import zlib
 from collections.abc import Callable
@@ -13,44 +14,63 @@ from typing import Any, TypeVar
 
 import numba
 import numpy as np
+from numba.core.caching import FunctionCache
 from numpy import float32
 
 from offbeat.policies.heads import HALF_LOG_TWO_PI, ILLEGAL_LOGIT
-from offbeat.policies.kernel_cache import DispensableCache
 from offbeat.policies.spec import ADAM_BETAS, ADAM_EPSILON
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Numba's cache watches only a kernel's own file, but keys on its default arguments. Kernels in other
-# files take this as one, and so are rebuilt when the helpers here change.
+# files take this as one, and so are rebuilt when the subkernels here change.
 SOURCE_DIGEST = zlib.crc32(Path(__file__).read_bytes())
 
 # Numba gives a literal 0 a type of its own, and would compile a second copy of whatever it is passed to.
 ZERO: Any = np.int64(0)
 
 # Everything that lets loops vectorise, except the assumption that no NaN or infinity occurs.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "arcp", "nsz", "afn"}}
+_JIT_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "arcp", "nsz", "afn"}}
+
+
+class _FaultTolerantCache(FunctionCache):  # type: ignore[misc]
+    """Numba's disk cache, made never to stop a run: it recompiles a damaged entry, and skips a failed write."""
+
+    def load_overload(self, signature: Any, target_context: Any) -> Any:
+        try:
+            return super().load_overload(signature, target_context)
+        except Exception:  # a damaged pickle can raise anything
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with contextlib.suppress(Exception):  # it reads the index first, which may be damaged and read-only
+            super().save_overload(signature, compiled)
 
 
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls. It is cached on disk, and releases the GIL."""
     try:
-        cache = DispensableCache(function)
+        cache = _FaultTolerantCache(function)
     except RuntimeError:  # no folder is writable: compile in every process
-        return numba.njit(**_OPTIONS)(function)
-    compiled = numba.njit(no_cfunc_wrapper=True, **_OPTIONS)(function)
-    compiled._cache = cache  # as `cache=True` sets its own
+        return numba.njit(**_JIT_OPTIONS)(function)
+    compiled = numba.njit(no_cfunc_wrapper=True, **_JIT_OPTIONS)(function)
+    compiled._cache = cache  # where `cache=True` would put Numba's
     return compiled
 
 
-def helper(function: Function) -> Function:
+def subkernel(function: Function) -> Function:
     """Compile a function that only kernels call."""
-    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_JIT_OPTIONS)(function)
 
 
-@helper
+@subkernel
 def activate(values: np.ndarray, relu: bool) -> None:
-    """In place. tanh is a minimax rational fit on [-8, 8], good to float32, since libm's does not vectorise."""
+    """Apply ReLU or tanh in place.
+
+    tanh is a minimax rational fit on [-8, 8], accurate to float32, since libm's does not vectorise.
+    """
     if relu:
         for i in range(len(values)):
             values[i] = float32(0) if values[i] < 0 else values[i]
@@ -60,108 +80,109 @@ def activate(values: np.ndarray, relu: bool) -> None:
         x = float32(8) if x > float32(8) else x
         x = float32(-8) if x < float32(-8) else x
         s = x * x
-        top = (float32(1.529244538e-8) * s + float32(2.193911349e-5)) * s + float32(3.574312684e-3)
-        top = (top * s + float32(1.344679478e-1)) * s + float32(1)
-        bottom = (float32(8.547688168e-7) * s + float32(3.415717553e-4)) * s + float32(2.617480139e-2)
-        bottom = (bottom * s + float32(4.678012409e-1)) * s + float32(1)
-        values[i] = x * top / bottom
+        numerator = (float32(1.529244538e-8) * s + float32(2.193911349e-5)) * s + float32(3.574312684e-3)
+        numerator = (numerator * s + float32(1.344679478e-1)) * s + float32(1)
+        denominator = (float32(8.547688168e-7) * s + float32(3.415717553e-4)) * s + float32(2.617480139e-2)
+        denominator = (denominator * s + float32(4.678012409e-1)) * s + float32(1)
+        values[i] = x * numerator / denominator
 
 
-@helper
-def matrix(buffer: np.ndarray, start: int, rows: int, columns: int) -> np.ndarray:
-    return buffer[start : start + rows * columns].reshape(rows, columns)
+@subkernel
+def matrix(buffer: np.ndarray, offset: int, n_rows: int, n_columns: int) -> np.ndarray:
+    """A 2D view into a flat buffer."""
+    return buffer[offset : offset + n_rows * n_columns].reshape(n_rows, n_columns)
 
 
-@helper
-def forward(params: np.ndarray, sizes: np.ndarray, relu: bool, acts: np.ndarray, rows: int) -> int:
-    """Fill `acts` from its first block. Returns where the outputs' block starts."""
-    at_param = at_act = ZERO
+@subkernel
+def forward(params: np.ndarray, sizes: np.ndarray, relu: bool, activations: np.ndarray, batch_size: int) -> int:
+    """Fill `activations` from the inputs in its first block. Return the offset of the outputs' block."""
+    param_offset = act_offset = ZERO
     for layer in range(len(sizes) - 1):
         n_in, n_out = sizes[layer], sizes[layer + 1]
-        inputs = matrix(acts, at_act, rows, n_in)
-        at_act += rows * n_in
-        outputs = matrix(acts, at_act, rows, n_out)
-        np.dot(inputs, matrix(params, at_param, n_in, n_out), outputs)
-        bias = params[at_param + n_in * n_out :]
-        for row in range(rows):
+        inputs = matrix(activations, act_offset, batch_size, n_in)
+        act_offset += batch_size * n_in
+        outputs = matrix(activations, act_offset, batch_size, n_out)
+        np.dot(inputs, matrix(params, param_offset, n_in, n_out), outputs)
+        bias = params[param_offset + n_in * n_out :]
+        for example in range(batch_size):
             for j in range(n_out):
-                outputs[row, j] += bias[j]
+                outputs[example, j] += bias[j]
         if layer < len(sizes) - 2:
-            activate(acts[at_act : at_act + rows * n_out], relu)
-        at_param += (n_in + 1) * n_out
-    return at_act
+            activate(activations[act_offset : act_offset + batch_size * n_out], relu)
+        param_offset += (n_in + 1) * n_out
+    return act_offset
 
 
-@helper
+@subkernel
 def backward(
     params: np.ndarray,
     grads: np.ndarray,
     sizes: np.ndarray,
     relu: bool,
-    acts: np.ndarray,
+    activations: np.ndarray,
     deltas: np.ndarray,
-    rows: int,
+    batch_size: int,
 ) -> None:
-    """Fill the layers' `grads` from the last block of `deltas`, the loss's gradient in the outputs."""
-    at_param = at_act = ZERO
+    """Fill `grads` from the last block of `deltas`, which holds the loss's gradient with respect to the outputs."""
+    param_offset = act_offset = ZERO
     for layer in range(len(sizes) - 1):
-        at_param += (sizes[layer] + 1) * sizes[layer + 1]
-        at_act += rows * sizes[layer]
+        param_offset += (sizes[layer] + 1) * sizes[layer + 1]
+        act_offset += batch_size * sizes[layer]
     for layer in range(len(sizes) - 2, -1, -1):
         n_in, n_out = sizes[layer], sizes[layer + 1]
-        delta = matrix(deltas, at_act, rows, n_out)
-        at_param -= (n_in + 1) * n_out
-        at_act -= rows * n_in
-        np.dot(matrix(acts, at_act, rows, n_in).T, delta, matrix(grads, at_param, n_in, n_out))
-        bias_grad = grads[at_param + n_in * n_out :]
+        delta = matrix(deltas, act_offset, batch_size, n_out)
+        param_offset -= (n_in + 1) * n_out
+        act_offset -= batch_size * n_in
+        np.dot(matrix(activations, act_offset, batch_size, n_in).T, delta, matrix(grads, param_offset, n_in, n_out))
+        bias_grad = grads[param_offset + n_in * n_out :]
         for j in range(n_out):
             bias_grad[j] = 0
-        for row in range(rows):
+        for example in range(batch_size):
             for j in range(n_out):
-                bias_grad[j] += delta[row, j]
+                bias_grad[j] += delta[example, j]
         if layer == 0:
             break
-        np.dot(delta, matrix(params, at_param, n_in, n_out).T, matrix(deltas, at_act, rows, n_in))
-        below, y = deltas[at_act:], acts[at_act:]
-        for i in range(rows * n_in):
-            below[i] *= float32(y[i] > 0) if relu else float32(1) - y[i] * y[i]
+        np.dot(delta, matrix(params, param_offset, n_in, n_out).T, matrix(deltas, act_offset, batch_size, n_in))
+        input_delta, y = deltas[act_offset:], activations[act_offset:]
+        for i in range(batch_size * n_in):
+            input_delta[i] *= float32(y[i] > 0) if relu else float32(1) - y[i] * y[i]
 
 
-@helper
-def adam_step(state: np.ndarray, grads: np.ndarray, step: int, rate: float, max_norm: float) -> float:
-    """Clip `grads` to `max_norm` and take Adam's `step`-th step. Returns the norm before clipping.
+@subkernel
+def adam_step(state: np.ndarray, grads: np.ndarray, step: int, learning_rate: float, max_grad_norm: float) -> float:
+    """Clip `grads` to `max_grad_norm` and take Adam's `step`-th step. Return the norm before clipping.
 
-    `state` is (3, parameters): the parameters and their two moments.
+    `state` is (3, parameters): the parameters, and their first and second moments.
     """
     params, first, second = state[0], state[1], state[2]
-    squares = float32(0)
+    sum_of_squares = float32(0)
     for i in range(len(grads)):
-        squares += grads[i] * grads[i]
-    norm = math.sqrt(squares)
-    shrink = float32(max_norm / (norm + 1e-6) if norm + 1e-6 > max_norm else 1.0)
+        sum_of_squares += grads[i] * grads[i]
+    norm = math.sqrt(sum_of_squares)
+    clip_factor = float32(max_grad_norm / (norm + 1e-6) if norm + 1e-6 > max_grad_norm else 1.0)
     beta1, beta2 = ADAM_BETAS
-    step_size = float32(rate / (1 - math.exp(step * math.log(beta1))))
-    second_debias = float32(1 / (1 - math.exp(step * math.log(beta2))))
+    step_size = float32(learning_rate / (1 - math.exp(step * math.log(beta1))))
+    bias_correction = float32(1 / (1 - math.exp(step * math.log(beta2))))
     for i in range(len(grads)):
-        g = grads[i] * shrink
+        g = grads[i] * clip_factor
         m = float32(beta1) * first[i] + float32(1 - beta1) * g
         v = float32(beta2) * second[i] + float32(1 - beta2) * g * g
         # The moments of an unused weight decay into denormals, which are very slow.
         first[i] = m = float32(0) if abs(m) < float32(1e-30) else m
         second[i] = v = float32(0) if v < float32(1e-30) else v
-        params[i] -= step_size * m / (math.sqrt(v * second_debias) + float32(ADAM_EPSILON))
+        params[i] -= step_size * m / (math.sqrt(v * bias_correction) + float32(ADAM_EPSILON))
     return norm
 
 
-@helper
+@subkernel
 def log_softmax(logits: np.ndarray, probs: np.ndarray, first: int, last: int) -> None:
-    """Turn logits[first:last] into log-probabilities in place, and write the probabilities beside them."""
-    largest = float32(ILLEGAL_LOGIT)
+    """Turn `logits[first:last]` into log-probabilities in place, and write the probabilities to `probs[first:last]`."""
+    max_logit = float32(ILLEGAL_LOGIT)
     for k in range(first, last):
-        largest = logits[k] if logits[k] > largest else largest
+        max_logit = logits[k] if logits[k] > max_logit else max_logit
     total = float32(0)
     for k in range(first, last):
-        logits[k] -= largest
+        logits[k] -= max_logit
         probs[k] = math.exp(logits[k])
         total += probs[k]
     log_total = math.log(total)
@@ -171,8 +192,9 @@ def log_softmax(logits: np.ndarray, probs: np.ndarray, first: int, last: int) ->
 
 
 @kernel
-def predict(params: np.ndarray, sizes: np.ndarray, relu: bool, acts: np.ndarray, rows: int) -> int:
-    return forward(params, sizes, relu, acts, rows)
+def predict(params: np.ndarray, sizes: np.ndarray, relu: bool, activations: np.ndarray, batch_size: int) -> int:
+    """The forward pass, callable from Python. Return the offset of the outputs in `activations`."""
+    return forward(params, sizes, relu, activations, batch_size)
 
 
 @kernel
@@ -180,73 +202,76 @@ def sample(
     params: np.ndarray,
     sizes: np.ndarray,
     relu: bool,
-    standardise: np.ndarray,
+    normalisation: np.ndarray,
     obs_offsets: np.ndarray,
     action_offsets: np.ndarray,
     scratch: np.ndarray,
     continuous: np.ndarray,
-    choices: np.ndarray,
+    discrete: np.ndarray,
     masks: np.ndarray,
     noise: np.ndarray,
     actions: np.ndarray,
     logp: np.ndarray,
     t: int,
 ) -> bool:
-    """Write `actions[t]` and `logp[t]` for flattened observations. False if one of those is unusable.
+    """Sample `actions[t]` and write `logp[t]` for a batch of flattened observations. False if one of those is invalid.
 
-    `standardise` is (3, continuous columns): mean, scale and clip. `noise[t]` holds a standard normal for
-    each Gaussian and a uniform for each choice. `masks` is (rows, options), or empty. Rows are computed
-    one by one, without BLAS, so that a row's result does not depend on how environments are shared.
+    `normalisation` is (3, continuous columns): the mean, scale and clip. `noise[t]` holds a standard normal for each
+    Gaussian and a uniform for each categorical. `masks` is (batch size, options), or empty. Examples are computed one
+    by one, without BLAS, so that the result does not depend on how environments are divided among workers.
     """
-    gaussians = action_offsets[0]
-    log_std = params[len(params) - gaussians :]
-    for row in range(len(continuous)):
+    n_gaussians = action_offsets[0]
+    log_std = params[len(params) - n_gaussians :]
+    for example in range(len(continuous)):
+        # Build the features in x. Each layer then reads x and writes y, and the two swap.
         x, y = scratch[0], scratch[1]
         for j in range(continuous.shape[1]):
-            if not math.isfinite(continuous[row, j]):
+            if not math.isfinite(continuous[example, j]):
                 return False
-            value, limit = (continuous[row, j] - standardise[0, j]) * standardise[1, j], standardise[2, j]
+            value, limit = (continuous[example, j] - normalisation[0, j]) * normalisation[1, j], normalisation[2, j]
             x[j] = limit if value > limit else -limit if value < -limit else value
         for j in range(continuous.shape[1], sizes[0]):
             x[j] = 0
-        for j in range(choices.shape[1]):
-            if not 0 <= choices[row, j] < obs_offsets[j + 1] - obs_offsets[j]:
+        for j in range(discrete.shape[1]):
+            if not 0 <= discrete[example, j] < obs_offsets[j + 1] - obs_offsets[j]:
                 return False
-            x[obs_offsets[j] + choices[row, j]] = 1
+            x[obs_offsets[j] + discrete[example, j]] = 1
 
-        at = 0
+        param_offset = 0
         for layer in range(len(sizes) - 1):
             n_in, n_out = sizes[layer], sizes[layer + 1]
-            _affine(params[at:], x, y, n_in, n_out)
+            _affine(params[param_offset:], x, y, n_in, n_out)
             if layer < len(sizes) - 2:
                 activate(y[:n_out], relu)
-            at += (n_in + 1) * n_out
+            param_offset += (n_in + 1) * n_out
             x, y = y, x
 
+        # x now holds the means and logits.
         for k in range(masks.shape[1]):
-            if not masks[row, k]:
-                x[gaussians + k] = ILLEGAL_LOGIT
+            if not masks[example, k]:
+                x[n_gaussians + k] = ILLEGAL_LOGIT
         total = 0.0
-        for j in range(gaussians):
-            z = noise[t, row, j]
-            actions[t, row, j] = x[j] + math.exp(log_std[j]) * z
+        for j in range(n_gaussians):
+            z = noise[t, example, j]
+            actions[t, example, j] = x[j] + math.exp(log_std[j]) * z
             total -= 0.5 * z * z + log_std[j] + HALF_LOG_TWO_PI
         for j in range(len(action_offsets) - 1):
             first, last = action_offsets[j], action_offsets[j + 1]
             log_softmax(x, y, first, last)
-            left, chosen = noise[t, row, gaussians + j], first
+            remaining, chosen = noise[t, example, n_gaussians + j], first
             for k in range(first, last):
-                if y[k] > 0 and left >= 0:  # rounding must never pick an impossible option
+                if y[k] > 0 and remaining >= 0:  # rounding must never pick an action of probability 0
                     chosen = k
-                left -= y[k]
-            actions[t, row, gaussians + j] = chosen - first
+                remaining -= y[k]
+            actions[t, example, n_gaussians + j] = chosen - first
             total += x[chosen]
-        logp[t, row] = total
+        logp[t, example] = total
     return True
 
 
-@helper
+@subkernel
 def _affine(layer: np.ndarray, x: np.ndarray, y: np.ndarray, n_in: int, n_out: int) -> None:
+    """y = x @ weight + bias, for one example. `layer` holds the weight, then the bias."""
     # Unsigned indices spare the test for a negative one, which keeps the loops from vectorising.
     width = np.uint64(n_out)
     for j in range(width):

@@ -1,4 +1,4 @@
-"""The policy's networks and action distribution in torch."""
+"""A control policy's networks and action distribution in torch."""
 
 import contextlib
 import itertools
@@ -16,16 +16,18 @@ from offbeat.policies.tensors import copy_into, to_numpy
 from offbeat.policies.trunk import new_trunk
 from offbeat.storage import Tensors
 
-# Multiply-adds in a forward pass. Below this, waking more threads costs more than they save.
-_WORK_FOR_THREADS = 20_000_000
+# In a forward pass. Below this, waking more threads costs more than they save.
+_MIN_MULTIPLY_ADDS_FOR_THREADS = 20_000_000
 
 
 class MLP(nn.Module):
+    """The actor's or the critic's fully connected layers. The last has no activation."""
+
     def __init__(self, spec: PolicySpec, network: Network) -> None:
         super().__init__()
-        # Weights are loaded afterwards, and skipping torch's own leaves the caller's generator alone.
+        # Weights are loaded afterwards. Skipping torch's initialisation leaves the caller's generator alone.
         self.layers = nn.ModuleList(
-            nn.utils.skip_init(nn.Linear, *pair) for pair in itertools.pairwise(spec.sizes(network))
+            nn.utils.skip_init(nn.Linear, n_in, n_out) for n_in, n_out in itertools.pairwise(spec.sizes(network))
         )
         self.activation = torch.tanh if spec.activation == "tanh" else torch.relu
 
@@ -36,7 +38,7 @@ class MLP(nn.Module):
 
 
 class Distribution:
-    """A diagonal Gaussian times independent categoricals. Every method returns one value a row."""
+    """A diagonal Gaussian times independent categoricals. Every method returns a (batch size,) tensor."""
 
     def __init__(self, layout: Layout, outputs: Tensor, log_std: Tensor, mask: Tensor | None = None) -> None:
         self.mean, logits = outputs.split([layout.n_continuous, layout.width - layout.n_continuous], dim=1)
@@ -44,14 +46,21 @@ class Distribution:
         if mask is not None:
             logits = logits.masked_fill(~mask, ILLEGAL_LOGIT)
         sizes = layout.choice_sizes.tolist()
-        self.choices = [part.log_softmax(dim=1) for part in logits.split(sizes, dim=1)] if sizes else []
+        self.categorical_logps = [part.log_softmax(dim=1) for part in logits.split(sizes, dim=1)] if sizes else []
 
-    def log_prob(self, raw: Tensor, clipped: Tensor | None = None) -> Tensor:
-        """Where `clipped` is 1 or -1, a Gaussian's sample is only known to be above or below the value in `raw`."""
-        gaussians = self.mean.shape[1]
-        terms = [logp.gather(1, raw[:, at, None].long())[:, 0] for at, logp in enumerate(self.choices, gaussians)]
-        if gaussians:
-            z = (raw[:, :gaussians] - self.mean) / self.log_std.exp()
+    def log_prob(self, raw_actions: Tensor, clipped: Tensor | None = None) -> Tensor:
+        """The log-probability of each action.
+
+        Where `clipped` is 1 or -1, the Gaussian's sample is only known to lie above or below the given value, so the
+        probability is that of the tail.
+        """
+        n_gaussians = self.mean.shape[1]
+        terms = [
+            logp.gather(1, raw_actions[:, column, None].long())[:, 0]
+            for column, logp in enumerate(self.categorical_logps, n_gaussians)
+        ]
+        if n_gaussians:
+            z = (raw_actions[:, :n_gaussians] - self.mean) / self.log_std.exp()
             logp = -(0.5 * z.square() + self.log_std + HALF_LOG_TWO_PI)
             if clipped is not None:
                 logp = torch.where(clipped == 0, logp, torch.special.log_ndtr(-clipped * z))
@@ -59,23 +68,26 @@ class Distribution:
         return sum(terms[1:], terms[0])
 
     def entropy(self) -> Tensor:
-        total = (self.log_std + 0.5 + HALF_LOG_TWO_PI).sum().expand(len(self.mean))
-        return total - sum((logp.exp() * logp).sum(dim=1) for logp in self.choices)
+        gaussian_part = (self.log_std + 0.5 + HALF_LOG_TWO_PI).sum().expand(len(self.mean))
+        return gaussian_part - sum((logp.exp() * logp).sum(dim=1) for logp in self.categorical_logps)
 
     def kl_to(self, other: "Distribution") -> Tensor:
         """KL(self || other)."""
-        spread = (2 * self.log_std).exp() + (self.mean - other.mean).square()
-        total = (other.log_std - self.log_std + 0.5 * spread / (2 * other.log_std).exp() - 0.5).sum(dim=1)
-        pairs = zip(self.choices, other.choices, strict=True)
-        return total + sum((own.exp() * (own - theirs)).sum(dim=1) for own, theirs in pairs)
+        second_moment = (2 * self.log_std).exp() + (self.mean - other.mean).square()
+        gaussian_kls = other.log_std - self.log_std + 0.5 * second_moment / (2 * other.log_std).exp() - 0.5
+        gaussian_part = gaussian_kls.sum(dim=1)
+        pairs = zip(self.categorical_logps, other.categorical_logps, strict=True)
+        return gaussian_part + sum((logp.exp() * (logp - other_logp)).sum(dim=1) for logp, other_logp in pairs)
 
 
 class Actor(MLP):
+    """The policy network: an MLP, the Gaussians' state-independent log standard deviations, and any trunk."""
+
     def __init__(self, spec: PolicySpec) -> None:
         super().__init__(spec, "actor")
         self.layout = spec.action
         self.log_std = nn.Parameter(torch.zeros(spec.action.n_continuous))
-        # The critic reads it too. It is the actor's so that a frozen actor keeps its actions.
+        # The critic reads the trunk too. It belongs to the actor, so that a frozen actor's actions do not change.
         self.trunk = new_trunk(spec) if spec.has_trunk else None
 
     def embed(self, inputs: NetworkInputs) -> Tensor:
@@ -87,7 +99,7 @@ class Actor(MLP):
 
 
 class ActorCritic(nn.Module):
-    """Its parameters have the names and shapes of the policy file's tensors."""
+    """Both networks. Their parameters have the names and shapes of the policy file's tensors."""
 
     def __init__(self, spec: PolicySpec, weights: Tensors) -> None:
         super().__init__()
@@ -99,16 +111,18 @@ class ActorCritic(nn.Module):
 
 
 @contextlib.contextmanager
-def limit_threads(work: int) -> Iterator[None]:
-    usual = torch.get_num_threads()
-    torch.set_num_threads(usual if work >= _WORK_FOR_THREADS else 1)
+def limit_threads(multiply_adds: int) -> Iterator[None]:
+    """Keep torch to one thread inside the block, unless a forward pass is large enough to gain from more."""
+    previous = torch.get_num_threads()
+    torch.set_num_threads(previous if multiply_adds >= _MIN_MULTIPLY_ADDS_FOR_THREADS else 1)
     try:
         yield
     finally:
-        torch.set_num_threads(usual)
+        torch.set_num_threads(previous)
 
 
 def usable_device(name: str) -> torch.device:
+    """The device called `name`. Raise InputError if a tensor cannot be made on it."""
     try:
         device = torch.device(name)
         torch.zeros(1, device=device).item()

@@ -1,4 +1,4 @@
-"""A PPO or cloned policy, and its file. Unless it has a trunk, it needs NumPy alone."""
+"""A policy trained by PPO or behaviour cloning, and its file. Unless it has a trunk, it needs only NumPy."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -13,7 +13,7 @@ from offbeat.errors import InputError
 from offbeat.policies import heads
 from offbeat.policies.actions import ActionMap, change_of_bounds
 from offbeat.policies.inputs import Embed, NetworkInputs
-from offbeat.policies.interface import ControlPolicy, checked_values
+from offbeat.policies.interface import ControlPolicy, parse_leaves
 from offbeat.policies.normaliser import RunningMeanStd, features
 from offbeat.policies.spec import LOG_STD, NETWORKS, TRUNK, Network, PolicySpec, with_actions_mapped
 from offbeat.storage import Tensors
@@ -21,14 +21,15 @@ from offbeat.storage import Tensors
 KIND = "actor_critic"
 
 
-class State(NamedTuple):
-    """What a batch of episodes has left behind."""
+class RecurrentState(NamedTuple):
+    """What a policy with stacked frames or a GRU carries from one step to the next, for a batch of episodes."""
 
-    seen: Leaves
+    stacked_obs: Leaves
     memory: np.ndarray
+    """(batch size, memory size): the GRU's hidden state."""
 
 
-class Policy(ControlPolicy[State]):
+class Policy(ControlPolicy[RecurrentState]):
     """An actor and a critic, with a frozen observation normaliser.
 
     `value_scale` is None for a clone, whose critic was never trained.
@@ -66,7 +67,8 @@ class Policy(ControlPolicy[State]):
         if self.value_scale is None:
             raise InputError("A clone has no critic, and so no values. `offbeat train --init` trains one.")
         batched = self._is_batch(obs)
-        values = self._outputs("critic", checked_values(self.spec.obs, obs, batched=batched))[:, 0] * self.value_scale
+        leaves = parse_leaves(self.spec.obs, obs, batched=batched)
+        values = self._outputs("critic", leaves)[:, 0] * self.value_scale
         return values if batched else float(values[0])
 
     def log_prob(self, obs: Any, action: Any, *, mask: Any = None) -> Any:
@@ -75,28 +77,31 @@ class Policy(ControlPolicy[State]):
         For a Box it is the density of the Gaussian before clipping, on the scale where the bounds are -1 and 1.
         """
         batched = self._is_batch(obs)
-        leaves = checked_values(self.spec.obs, obs, batched=batched)
+        leaves = parse_leaves(self.spec.obs, obs, batched=batched)
         outputs = self._outputs("actor", leaves)
-        raw = self._action_map.to_raw(checked_values(self.spec.action, action, batched=batched))
-        if len(raw) != len(outputs):
-            raise InputError(f"There are {len(outputs)} observations but {len(raw)} actions.")
-        logp = heads.log_prob(self.spec.action, outputs, self.weights[LOG_STD], raw, self._legal_actions(leaves, mask))
+        raw_actions = self._action_map.to_raw(parse_leaves(self.spec.action, action, batched=batched))
+        if len(raw_actions) != len(outputs):
+            raise InputError(f"There are {len(outputs)} observations but {len(raw_actions)} actions.")
+        legal = self._legal_actions(leaves, mask)
+        logp = heads.log_prob(self.spec.action, outputs, self.weights[LOG_STD], raw_actions, legal)
         return logp if batched else float(logp[0])
 
-    def attach_encoder(self, encoder: Any, whose: object) -> None:
-        self.spec = with_saved_encoder(self.spec, encoder, self.weights, whose)
+    def attach_encoder(self, encoder: Any, policy_name: object) -> None:
+        """Give a loaded policy the encoder that it was trained with. `policy_name` is for error messages."""
+        self.spec = with_saved_encoder(self.spec, encoder, self.weights, policy_name)
 
     def for_spaces(self, obs: Layout, action: Layout, env_name: str) -> "Policy":
-        """The same policy for these spaces, which may differ from its own only in bounds that it had to guess."""
+        """The same policy for these spaces, which may differ from its spec's only in bounds inferred from data."""
         self.spec.check_fits(obs, action, env_name)
         if not self.spec.is_inferred:
             return self
-        weights = with_actions_mapped(self.spec, self.weights, *change_of_bounds(self.spec.action, action))
+        scale, shift = change_of_bounds(self.spec.action, action)
+        weights = with_actions_mapped(self.spec, self.weights, scale, shift)
         spec = self.spec.in_spaces(obs, action)
         return Policy(spec, weights, self.normaliser, value_scale=self.value_scale, seed=self._rng, device=self._device)
 
     def save(self, path: Path, provenance: Mapping[str, Any]) -> None:
-        """`provenance` says where in its run the policy comes from."""
+        """Write the policy file. `provenance` says where in its run the policy comes from."""
         tensors = dict(self.weights)
         if self.normaliser is not None:
             tensors |= storage.with_prefix("normaliser.", self.normaliser.tensors())
@@ -111,36 +116,40 @@ class Policy(ControlPolicy[State]):
         storage.save_tensors(path, tensors, header)
 
     def accepts_state(self, state: object, batch_size: int) -> bool:
-        return not self.spec.is_stateful or (isinstance(state, State) and len(state.memory) == batch_size)
+        return not self.spec.is_stateful or (isinstance(state, RecurrentState) and len(state.memory) == batch_size)
 
     def step(
-        self, obs: Leaves, state: State | None, first: np.ndarray, mask: np.ndarray | None, deterministic: bool
-    ) -> tuple[Leaves, State | None]:
-        embedding, state = self._advance(obs, state if self.spec.is_stateful else None, first)
+        self, obs: Leaves, state: RecurrentState | None, first: np.ndarray, mask: np.ndarray | None, deterministic: bool
+    ) -> tuple[Leaves, RecurrentState | None]:
+        embedding, state = self._embed_step(obs, state if self.spec.is_stateful else None, first)
         outputs = mlp_outputs(self.spec, self.weights, "actor", embedding)
-        raw = heads.choose(self.spec.action, outputs, self.weights[LOG_STD], mask, None if deterministic else self._rng)
-        return self._action_map.to_env(raw), state if self.spec.is_stateful else None
+        rng = None if deterministic else self._rng
+        raw_actions = heads.choose(self.spec.action, outputs, self.weights[LOG_STD], mask, rng)
+        return self._action_map.to_env(raw_actions), state if self.spec.is_stateful else None
 
-    def _advance(self, obs: Leaves, state: State | None, first: np.ndarray) -> tuple[np.ndarray, State]:
-        seen = self.spec.preprocessor.see(obs, state and state.seen, first)
+    def _embed_step(
+        self, obs: Leaves, state: RecurrentState | None, first: np.ndarray
+    ) -> tuple[np.ndarray, RecurrentState]:
+        stacked_obs = self.spec.preprocessor.see(obs, None if state is None else state.stacked_obs, first)
         memory = np.zeros((len(first), self.spec.memory), np.float32) if state is None else state.memory
-        embedding, memory = embed_step(self.spec, self.embed, self.normaliser, seen, memory, first)
-        return embedding, State(seen, memory)
+        embedding, memory = embed_step(self.spec, self.embed, self.normaliser, stacked_obs, memory, first)
+        return embedding, RecurrentState(stacked_obs, memory)
 
     def _outputs(self, network: Network, obs: Leaves) -> np.ndarray:
         if self.spec.is_stateful:
-            raise InputError("This policy has memory or stacked frames, so it cannot judge an observation alone.")
-        embedding, _ = self._advance(obs, None, np.ones(len(obs[0]), bool))
+            raise InputError("This policy has memory or stacked frames, so it cannot evaluate a single observation.")
+        embedding, _ = self._embed_step(obs, None, np.ones(len(obs[0]), bool))
         return mlp_outputs(self.spec, self.weights, network, embedding)
 
     def _is_batch(self, obs: Any) -> bool:
         try:
             return np.ndim(self.spec.obs.split(obs)[0]) > len(self.spec.obs.leaves[0].shape)
         except (LookupError, TypeError, ValueError):
-            return False  # `checked_values` explains
+            return False  # `parse_leaves` explains
 
 
 def mlp_outputs(spec: PolicySpec, weights: Tensors, network: Network, inputs: np.ndarray) -> np.ndarray:
+    """The forward pass of the actor's or the critic's MLP, in NumPy."""
     x = inputs
     for layer in range(len(spec.hidden) + 1):
         if layer:
@@ -150,6 +159,7 @@ def mlp_outputs(spec: PolicySpec, weights: Tensors, network: Network, inputs: np
 
 
 def make_embedder(spec: PolicySpec, weights: Tensors, device: str = "cpu") -> Embed:
+    """A function that runs the trunk with these weights, or that returns the features if there is no trunk."""
     if not spec.has_trunk:
         return lambda inputs: inputs.features
     from offbeat.policies.trunk import Embedder
@@ -157,10 +167,11 @@ def make_embedder(spec: PolicySpec, weights: Tensors, device: str = "cpu") -> Em
     return Embedder(spec, weights, device)
 
 
-def network_inputs(spec: PolicySpec, normaliser: RunningMeanStd | None, seen: Leaves) -> NetworkInputs:
+def network_inputs(spec: PolicySpec, normaliser: RunningMeanStd | None, stacked_obs: Leaves) -> NetworkInputs:
+    """Normalise and flatten preprocessed observations."""
+    continuous, discrete = spec.preprocessor.flatten(stacked_obs)
     return NetworkInputs(
-        features(spec.preprocessor.vectors, normaliser, *spec.preprocessor.flatten(seen)),
-        spec.preprocessor.images(seen),
+        features(spec.preprocessor.vectors, normaliser, continuous, discrete), spec.preprocessor.images(stacked_obs)
     )
 
 
@@ -168,23 +179,24 @@ def embed_step(
     spec: PolicySpec,
     embed: Embed,
     normaliser: RunningMeanStd | None,
-    seen: Leaves,
+    stacked_obs: Leaves,
     memory: np.ndarray,
     first: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """One step of n episodes: their embedding, and the memory after it."""
-    inputs = network_inputs(spec, normaliser, seen)
+    """Embed one step of a batch of episodes. Return the embedding, and the hidden state after the step."""
+    inputs = network_inputs(spec, normaliser, stacked_obs)
     if spec.memory:
-        inputs = NetworkInputs(inputs.features, inputs.images, np.ones(len(first), int), memory * ~first[:, None])
+        memory = np.where(first[:, None], np.float32(0), memory)
+        inputs = NetworkInputs(inputs.features, inputs.images, lengths=np.ones(len(first), int), memory=memory)
     embedding = embed(inputs)
     return embedding, embedding[:, spec.encoded_width :]
 
 
-def with_saved_encoder(spec: PolicySpec, encoder: Any, weights: Tensors, whose: object) -> PolicySpec:
-    """A saved spec, with the encoder that it needs. `weights` are the saved ones, or empty."""
+def with_saved_encoder(spec: PolicySpec, encoder: Any, weights: Tensors, policy_name: object) -> PolicySpec:
+    """Add `encoder` to a saved spec, and check that it matches the saved `weights`, unless those are empty."""
     if (encoder is None) != (spec.encoder_width == 0):
         how = "with an encoder of your own. Give it again" if spec.encoder_width else "without an encoder. Leave it out"
-        raise InputError(f"{whose} was trained {how} (encoder=, or --encoder file.py:name).")
+        raise InputError(f"{policy_name} was trained {how} (encoder=, or --encoder file.py:name).")
     if encoder is None:
         return spec
     from offbeat.policies.encoders import with_encoder
@@ -197,15 +209,27 @@ def with_saved_encoder(spec: PolicySpec, encoder: Any, weights: Tensors, whose: 
 
 
 def load_policy(path: Path, tensors: Tensors, header: dict[str, Any], seed: int | None, device: str = "cpu") -> Policy:
-    """Only a trunk runs on `device`. If it has an encoder, `attach_encoder` must follow."""
+    """Build a policy from its file's contents. If it was trained with an encoder, `attach_encoder` must follow.
+
+    Only a trunk runs on `device`.
+    """
     spec = PolicySpec.from_json(header)
-    weights = {name: tensors[name].reshape(shape) for net in NETWORKS for name, shape in spec.shapes(net).items()}
+    weights: Tensors = {}
+    for network in NETWORKS:
+        weights |= {name: tensors[name].reshape(shape) for name, shape in spec.shapes(network).items()}
     weights |= {name: values for name, values in tensors.items() if name.startswith(TRUNK)}
-    moments = storage.without_prefix("normaliser.", tensors)
-    normaliser = RunningMeanStd.from_tensors(moments) if moments else None
+    obs_stats = storage.without_prefix("normaliser.", tensors)
+    normaliser = RunningMeanStd.from_tensors(obs_stats) if obs_stats else None
     if spec.has_trunk and device != "cpu":
         from offbeat.policies.modules import usable_device
 
         usable_device(device)
-    kept = {"value_scale": header["value_scale"], "metadata": header["metadata"]}
-    return Policy(spec, weights, normaliser, seed=seed, device=device, **kept)
+    return Policy(
+        spec,
+        weights,
+        normaliser,
+        value_scale=header["value_scale"],
+        metadata=header["metadata"],
+        seed=seed,
+        device=device,
+    )

@@ -1,10 +1,9 @@
-"""What a policy does to observations before a network reads them: images become bytes, and frames are stacked.
+"""Preprocessing observations before a network reads them: images become small and uint8, and frames are stacked.
 
-The result is what the policy *sees*: the other leaves in their own dtype and order, then the images, each
-(frames, height, width, channels). With one frame and no image, that is the observation itself.
+The output has the other leaves first, in their original dtype and order, then the images, each (frames, height, width,
+channels). With one frame and no image, it is the observation itself.
 """
 
-import itertools
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,113 +18,136 @@ LUMINANCE = np.array([0.299, 0.587, 0.114], np.float32)
 
 @dataclass(frozen=True)
 class Preprocessing:
+    """The preprocessing settings that a policy file stores."""
+
     frames: int = 1
     images: bool = True
     image_size: int | None = None
-    """An image's longer sides are scaled down to this."""
+    """Any side of an image that is longer than this is scaled down to it."""
     atari: bool = False
-    """Images turn grey, and a game is stepped as `offbeat.envs.atari` says."""
+    """Images are converted to greyscale, and a game is stepped as `offbeat.envs.atari` says."""
 
 
 @dataclass(frozen=True, eq=False)
 class ImageField:
-    """An image leaf, and how it is shrunk."""
+    """A leaf of the observation that is an image, and how it is resized."""
 
     leaf: Leaf
     shape: tuple[int, ...]
-    """(height, width, channels), afterwards."""
+    """(height, width, channels) after preprocessing."""
 
     @cached_property
     def gain(self) -> float:
+        """The factor that maps the leaf's values onto 0 to 255."""
         return 255 / float(self.leaf.space.high.max())
 
     @cached_property
-    def turns_grey(self) -> bool:
+    def converts_to_grey(self) -> bool:
         return self.shape[2] < image_shape(self.leaf)[2]
 
     @cached_property
-    def scalers(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """`rows @ image @ columns` is the smaller image."""
-        (height, width, _), (rows, columns, _) = image_shape(self.leaf), self.shape
-        return None if (height, width) == (rows, columns) else (_areas(rows, height), _areas(columns, width).T.copy())
+    def resize_matrices(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The matrices that resize an image as `left @ image @ right`, or None if its size stays."""
+        old_height, old_width, _ = image_shape(self.leaf)
+        height, width, _ = self.shape
+        if (height, width) == (old_height, old_width):
+            return None
+        return _area_weights(height, old_height), _area_weights(width, old_width).T.copy()
 
     def shrunk(self, values: np.ndarray) -> np.ndarray:
+        """Convert a batch of images to uint8, channels last, in the target shape."""
         pixels = channel_last(values, self.leaf)
         if pixels.dtype == np.uint8 and pixels.shape[1:] == self.shape and self.gain == 1:
             return pixels
         result = np.empty((len(values), *self.shape), np.uint8)
-        for index, own in enumerate(pixels):  # one by one, which stays in the cache
-            own = own.astype(np.float32)
-            own = (own.reshape(-1, 3) @ LUMINANCE).reshape(*own.shape[:2], 1) if self.turns_grey else own
-            if self.scalers is not None:
-                own = (self.scalers[0] @ own.transpose(2, 0, 1) @ self.scalers[1]).transpose(1, 2, 0)
-            result[index] = np.rint((own * np.float32(self.gain)).clip(0, 255))
+        for index, image in enumerate(pixels):  # one by one, which stays in the cache
+            image = image.astype(np.float32)
+            if self.converts_to_grey:
+                image = (image.reshape(-1, 3) @ LUMINANCE).reshape(*image.shape[:2], 1)
+            if self.resize_matrices is not None:
+                left, right = self.resize_matrices
+                image = (left @ image.transpose(2, 0, 1) @ right).transpose(1, 2, 0)
+            result[index] = np.rint((image * np.float32(self.gain)).clip(0, 255))
         return result
 
 
 class ObsPreprocessor:
+    """Resizes images and stacks frames, for batches of observations. The caller keeps the stacks."""
+
     def __init__(self, obs: Layout, preprocessing: Preprocessing) -> None:
         self.obs, self.frames = obs, preprocessing.frames
-        is_picture = [preprocessing.images and is_image(leaf) for leaf in obs.leaves]
-        self.order = sorted(range(len(obs.leaves)), key=is_picture.__getitem__)
-        """For each leaf that is seen, its place in the observation."""
-        leaves = [obs.leaves[index] for index in self.order]
-        self.image_fields = [_picture(leaf, preprocessing) for leaf in itertools.compress(obs.leaves, is_picture)]
+        vector_indices, image_indices = [], []
+        for index, leaf in enumerate(obs.leaves):
+            if preprocessing.images and is_image(leaf):
+                image_indices.append(index)
+            else:
+                vector_indices.append(index)
+
+        self.order = vector_indices + image_indices
+        """For each leaf of the output, its index in the observation."""
+        self.image_fields = [_image_field(obs.leaves[index], preprocessing) for index in image_indices]
         self.is_identity = self.frames == 1 and not self.image_fields
-        self.vectors = _stacked_layout(obs, leaves[: len(leaves) - len(self.image_fields)], self.frames)
-        images = (
-            replace(own.leaf, shape=(self.frames, *own.shape), dtype=np.dtype(np.uint8)) for own in self.image_fields
-        )
-        self.seen = replace(obs, leaves=(*self.vectors.leaves, *images))
+        self.vectors = _stacked_layout(obs, [obs.leaves[index] for index in vector_indices], self.frames)
+        """The layout of the output's leaves that are not images."""
+        image_leaves = [
+            replace(image.leaf, shape=(self.frames, *image.shape), dtype=np.dtype(np.uint8))
+            for image in self.image_fields
+        ]
+        self.seen = replace(obs, leaves=(*self.vectors.leaves, *image_leaves))
+        """The layout of the whole output."""
 
     def frames_of(self, obs: Leaves) -> Leaves:
-        """n observations, in the order and the form in which each of their frames is seen."""
-        leaves, vectors = [obs[index] for index in self.order], len(self.vectors.leaves)
-        return [*leaves[:vectors], *map(ImageField.shrunk, self.image_fields, leaves[vectors:])]
+        """Convert a batch of observations to single frames: the leaves in the output's order, with images resized."""
+        leaves, n_vectors = [obs[index] for index in self.order], len(self.vectors.leaves)
+        return [*leaves[:n_vectors], *map(ImageField.shrunk, self.image_fields, leaves[n_vectors:])]
 
-    def see(self, obs: Leaves, earlier: Leaves | None, first: np.ndarray) -> Leaves:
-        """`earlier` is what was seen a step ago. An episode's `first` observation stands in for those before it."""
+    def see(self, obs: Leaves, previous: Leaves | None, first: np.ndarray) -> Leaves:
+        """Preprocess `obs` and push it onto the `previous` output. An episode's `first` observation fills its stack."""
         if self.is_identity:
             return obs
-        seen = []
+        stacks = []
         for index, (frame, leaf) in enumerate(zip(self.frames_of(obs), self.seen.leaves, strict=True)):
             stack = np.empty((len(frame), self.frames, *frame.shape[1:]), frame.dtype)
-            if earlier is None or self.frames == 1:
+            if previous is None or self.frames == 1:
                 stack[:] = frame[:, None]
             else:
-                stack[:, :-1], stack[:, -1] = earlier[index][:, 1:], frame
+                stack[:, :-1], stack[:, -1] = previous[index][:, 1:], frame
                 stack[first] = frame[first, None]
-            seen.append(stack.reshape(len(frame), *leaf.shape))
-        return seen
+            stacks.append(stack.reshape(len(frame), *leaf.shape))
+        return stacks
 
-    def flatten(self, seen: Leaves) -> tuple[np.ndarray, np.ndarray]:
-        """All but the images, as `Layout.flatten` gives them."""
-        return self.vectors.flatten(seen)
+    def flatten(self, stacked_obs: Leaves) -> tuple[np.ndarray, np.ndarray]:
+        """The continuous and the discrete columns of everything but the images."""
+        return self.vectors.flatten(stacked_obs)
 
-    def images(self, seen: Leaves) -> tuple[np.ndarray, ...]:
-        return tuple(seen[len(self.vectors.leaves) :])
+    def images(self, stacked_obs: Leaves) -> tuple[np.ndarray, ...]:
+        return tuple(stacked_obs[len(self.vectors.leaves) :])
 
 
-def _picture(leaf: Leaf, preprocessing: Preprocessing) -> ImageField:
+def _image_field(leaf: Leaf, preprocessing: Preprocessing) -> ImageField:
     height, width, channels = image_shape(leaf)
-    sides = (min(side, preprocessing.image_size or side) for side in (height, width))
-    return ImageField(leaf, (*sides, 1 if preprocessing.atari and channels == 3 else channels))
+    if preprocessing.image_size:
+        height, width = min(height, preprocessing.image_size), min(width, preprocessing.image_size)
+    if preprocessing.atari and channels == 3:
+        channels = 1
+    return ImageField(leaf, (height, width, channels))
 
 
-def _areas(new: int, old: int) -> np.ndarray:
-    """(new, old): the share of each new pixel that each old one covers."""
-    edges, pixels = np.arange(new + 1)[:, None] * old / new, np.arange(old)
+def _area_weights(new_size: int, old_size: int) -> np.ndarray:
+    """(new size, old size): the fraction of each new pixel that each old one covers."""
+    edges, pixels = np.arange(new_size + 1)[:, None] * old_size / new_size, np.arange(old_size)
     overlaps = np.minimum(edges[1:], pixels + 1) - np.maximum(edges[:-1], pixels)
-    return (overlaps.clip(0) * new / old).astype(np.float32)
+    return (overlaps.clip(0) * new_size / old_size).astype(np.float32)
 
 
 def _stacked_layout(obs: Layout, leaves: list[Leaf], frames: int) -> Layout:
-    stacked, used = [], {True: 0, False: 0}
+    """The layout of `leaves` once each holds `frames` observations."""
+    stacked = []
+    next_column = {True: 0, False: 0}  # continuous and discrete columns are counted apart
     for leaf in leaves:
-        shape, first = (frames, *leaf.shape) if frames > 1 else leaf.shape, used[leaf.is_continuous]
-        used[leaf.is_continuous] += math.prod(shape)
+        shape = (frames, *leaf.shape) if frames > 1 else leaf.shape
+        start = next_column[leaf.is_continuous]
+        stop = next_column[leaf.is_continuous] = start + math.prod(shape)
         sizes, starts = np.tile(leaf.sizes, frames), np.tile(leaf.starts, frames)
-        stacked.append(
-            replace(leaf, shape=shape, columns=slice(first, used[leaf.is_continuous]), sizes=sizes, starts=starts)
-        )
+        stacked.append(replace(leaf, shape=shape, columns=slice(start, stop), sizes=sizes, starts=starts))
     return replace(obs, leaves=tuple(stacked))

@@ -1,4 +1,4 @@
-"""Seeding torch for a while."""
+"""Seeding torch temporarily."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import torch
 
 @contextlib.contextmanager
 def seeded_torch(seed: int) -> Iterator[None]:
-    """For making networks, on the CPU, without disturbing the caller's generator."""
+    """Seed torch's CPU generator inside the block, and restore the caller's afterwards."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield

@@ -1,15 +1,15 @@
-"""What a policy looks like, and its first weights.
+"""A control policy's architecture, and its initial weights.
 
-The actor and the critic are MLPs. They read the observation's features, or the embedding that a *trunk* makes of
-it where there are images, an encoder or memory. The actor writes `action.width` outputs: a mean for each
-continuous column, then a logit for each option of each choice. A *raw action* is a float32 row holding the
-Gaussian samples, unclipped, then the chosen indices.
+The actor and the critic are MLPs. They read the observation's features or, if there are images, an encoder or a GRU,
+the embedding from a shared *trunk*. The actor has `action.width` outputs: a mean for each continuous column, then a
+logit for each option of each categorical. A *raw action* is a float32 vector of the Gaussians' samples, unclipped,
+then the categoricals' indices.
 """
 
 import itertools
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -27,14 +27,24 @@ LOG_STD = "actor.log_std"
 TRUNK = "actor.trunk."
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-5
-# Each convolution's filters, kernel and stride, and the width of the layer after them. The first is from
-# Mnih et al., 2015, and needs sides of 36.
-_LARGE_CNN = (((32, 8, 4), (64, 4, 2), (64, 3, 1)), 512)
-_SMALL_CNN = (((16, 4, 2), (32, 4, 2)), 128)
+
+
+class CNNArchitecture(NamedTuple):
+    convolutions: tuple[tuple[int, int, int], ...]
+    """Each one's filters, kernel size and stride."""
+    n_outputs: int
+    """The width of the linear layer after them."""
+
+
+_NATURE_CNN = CNNArchitecture(((32, 8, 4), (64, 4, 2), (64, 3, 1)), 512)  # Mnih et al., 2015
+_NATURE_CNN_MIN_SIDE = 36
+_SMALL_CNN = CNNArchitecture(((16, 4, 2), (32, 4, 2)), 128)
 
 
 @dataclass(frozen=True)
 class PolicySpec:
+    """Everything about a policy but its weights: its spaces, preprocessing and architecture."""
+
     obs: Layout
     action: Layout
     hidden: tuple[int, ...]
@@ -43,19 +53,19 @@ class PolicySpec:
     action_columns: tuple[str, ...] = ()
     """For a clone, the names of the columns that it learned from, in order."""
     is_inferred: bool = False
-    """The spaces were guessed from data, so a Box action's bounds are only the range that was seen."""
+    """The spaces were guessed from data, so a Box action's bounds are only the range of the data."""
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     obeys_masks: bool = True
     """False under --no-masks."""
     uses_masks: bool = False
     """Its environment gave action masks in training."""
     has_late_masks: bool = False
-    """Those began only after the first reset, so an environment whose reset gives none is no mismatch."""
+    """The masks began only after the first reset, so an environment whose reset gives none still fits."""
     memory: int = 0
     """The width of the GRU, if there is one."""
     encoder_width: int = 0
     encoder: Any = None
-    """The user's module, if `encoder_width` says that there is one. No file holds more of it than its weights."""
+    """The user's module, if `encoder_width` is not 0. Files hold its weights, but never its code."""
 
     @cached_property
     def preprocessor(self) -> ObsPreprocessor:
@@ -75,10 +85,12 @@ class PolicySpec:
 
     @property
     def encoded_width(self) -> int:
-        images = sum(cnn_plan(picture.shape)[1] for picture in self.preprocessor.image_fields)
-        return self.encoder_width or self.preprocessor.vectors.width + images
+        """The width of the features after the CNNs or the encoder, and before any GRU."""
+        image_width = sum(cnn_architecture(image.shape).n_outputs for image in self.preprocessor.image_fields)
+        return self.encoder_width or self.preprocessor.vectors.width + image_width
 
     def sizes(self, network: Network) -> tuple[int, ...]:
+        """The widths of an MLP's layers, from its input to its output."""
         return (self.encoded_width + self.memory, *self.hidden, self.action.width if network == "actor" else 1)
 
     def shapes(self, network: Network) -> dict[str, tuple[int, ...]]:
@@ -92,10 +104,11 @@ class PolicySpec:
         return shapes
 
     def check_fits(self, obs: Layout, action: Layout, env_name: str) -> None:
+        """Raise InputError unless the policy can act in an environment with these spaces."""
         check_spaces((self.obs, self.action), (obs, action), env_name, self.is_inferred)
 
     def in_spaces(self, obs: Layout, action: Layout) -> "PolicySpec":
-        """For spaces that fit. An observation's bounds decide what is an image, so it keeps its own."""
+        """The spec for other spaces that fit. It keeps its observation space if the images' ranges would change."""
         return replace(self, action=action, obs=obs if image_scales(obs) == image_scales(self.obs) else self.obs)
 
     def to_json(self) -> dict[str, Any]:
@@ -117,28 +130,29 @@ class PolicySpec:
         }
 
     @staticmethod
-    def from_json(described: dict[str, Any]) -> "PolicySpec":
-        columns = described["columns"]
+    def from_json(header: dict[str, Any]) -> "PolicySpec":
+        network, columns = header["network"], header["columns"]
         return PolicySpec(
-            make_layout(space_from_json(described["observation_space"]), "observation"),
-            make_layout(space_from_json(described["action_space"]), "action"),
-            tuple(described["network"]["hidden"]),
-            described["network"]["activation"],
-            tuple(columns["observation"]),
-            tuple(columns["action"]),
-            described["inferred_spaces"],
-            Preprocessing(**described["preprocessing"]),
+            obs=make_layout(space_from_json(header["observation_space"]), "observation"),
+            action=make_layout(space_from_json(header["action_space"]), "action"),
+            hidden=tuple(network["hidden"]),
+            activation=network["activation"],
+            obs_columns=tuple(columns["observation"]),
+            action_columns=tuple(columns["action"]),
+            is_inferred=header["inferred_spaces"],
+            preprocessing=Preprocessing(**header["preprocessing"]),
             # Format 1 has only uses_masks.
-            obeys_masks=described.get("obeys_masks", described["uses_masks"]),
-            uses_masks=described["uses_masks"],
-            has_late_masks=described.get("has_late_masks", False),
-            memory=described["network"]["memory"],
-            encoder_width=described["network"]["encoder_width"],
+            obeys_masks=header.get("obeys_masks", header["uses_masks"]),
+            uses_masks=header["uses_masks"],
+            has_late_masks=header.get("has_late_masks", False),
+            memory=network["memory"],
+            encoder_width=network["encoder_width"],
         )
 
 
-def cnn_plan(shape: tuple[int, ...]) -> tuple[tuple[tuple[int, int, int], ...], int]:
-    return _LARGE_CNN if min(shape[:2]) >= 36 else _SMALL_CNN
+def cnn_architecture(image_shape: tuple[int, ...]) -> CNNArchitecture:
+    """The CNN for images of this (height, width, channels)."""
+    return _NATURE_CNN if min(image_shape[:2]) >= _NATURE_CNN_MIN_SIDE else _SMALL_CNN
 
 
 def initial_weights(
@@ -155,31 +169,35 @@ def initial_weights(
                 value = np.full(shape, log_std if name == LOG_STD else 0.0)
             weights[name] = value.astype(np.float32)
     if spec.has_trunk:
-        from offbeat.policies.trunk import first_weights
+        from offbeat.policies.trunk import initial_trunk_weights
 
-        weights |= first_weights(spec, int(rng.integers(2**63)))
+        weights |= initial_trunk_weights(spec, int(rng.integers(2**63)))
     return weights
 
 
 def with_actions_mapped(spec: PolicySpec, weights: Tensors, scale: np.ndarray, shift: np.ndarray) -> Tensors:
     """The weights of an actor whose Gaussian samples are `scale * sample + shift`."""
-    rest = spec.action.options
-    mapped = _with_outputs_mapped(spec, weights, np.append(scale, np.ones(rest)), np.append(shift, np.zeros(rest)))
+    n_logits = spec.action.options
+    output_scale, output_shift = np.append(scale, np.ones(n_logits)), np.append(shift, np.zeros(n_logits))
+    mapped = _with_outputs_mapped(spec, weights, output_scale, output_shift)
     return mapped | {LOG_STD: (weights[LOG_STD] + np.log(scale)).astype(np.float32)}
 
 
 def with_logits_scaled(spec: PolicySpec, weights: Tensors, factor: float) -> Tensors:
+    """The weights of an actor whose logits are multiplied by `factor`."""
     scale = np.where(np.arange(spec.action.width) < spec.action.n_continuous, 1.0, factor)
     return _with_outputs_mapped(spec, weights, scale, np.zeros_like(scale))
 
 
 def _with_outputs_mapped(spec: PolicySpec, weights: Tensors, scale: np.ndarray, shift: np.ndarray) -> Tensors:
-    weight, bias = (f"actor.layers.{len(spec.hidden)}.{name}" for name in ("weight", "bias"))
+    """Fold `scale * outputs + shift` into the actor's last layer."""
+    last_layer = f"actor.layers.{len(spec.hidden)}"
+    weight, bias = f"{last_layer}.weight", f"{last_layer}.bias"
     mapped = {weight: weights[weight] * scale[:, None], bias: weights[bias] * scale + shift}
     return weights | {name: values.astype(np.float32) for name, values in mapped.items()}
 
 
-def _orthogonal(rng: np.random.Generator, rows: int, columns: int) -> np.ndarray:
-    q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
+def _orthogonal(rng: np.random.Generator, n_rows: int, n_columns: int) -> np.ndarray:
+    q, r = np.linalg.qr(rng.standard_normal((max(n_rows, n_columns), min(n_rows, n_columns))))
     q *= np.sign(np.diag(r))  # makes the draw uniform over orthogonal matrices
-    return q if rows >= columns else q.T
+    return q if n_rows >= n_columns else q.T

@@ -1,4 +1,4 @@
-"""Between torch's parameters and optimisers, and the arrays that are stored."""
+"""Converting torch's parameters and optimiser state to and from the arrays that are stored."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -10,37 +10,40 @@ from offbeat.storage import Tensors
 
 
 def to_numpy(tensors: Mapping[str, Tensor], *, copy: bool = False) -> Tensors:
-    """Without `copy`, those that are on the CPU share its memory."""
-    return {name: own.detach().to("cpu", copy=copy).numpy() for name, own in tensors.items()}
+    """Convert tensors to arrays. Without `copy`, an array shares the memory of a tensor on the CPU."""
+    return {name: tensor.detach().to("cpu", copy=copy).numpy() for name, tensor in tensors.items()}
 
 
 @torch.no_grad()
 def copy_into(tensors: Mapping[str, Tensor], arrays: Tensors) -> None:
-    for name, own in tensors.items():
-        own.copy_(torch.tensor(arrays[name].reshape(own.shape)))
+    """Overwrite each tensor with the array of the same name."""
+    for name, tensor in tensors.items():
+        tensor.copy_(torch.tensor(arrays[name].reshape(tensor.shape)))
 
 
 @contextlib.contextmanager
 def swapped_parameters(parameters: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> Iterator[None]:
-    """Give the parameters other values for a while, with no copy."""
-    live = {name: own.data for name, own in parameters.items()}
+    """Give the parameters other values inside the block, without copying them."""
+    originals = {name: parameter.data for name, parameter in parameters.items()}
     try:
-        for name, own in parameters.items():
-            own.data = values[name].to(own.device)
+        for name, parameter in parameters.items():
+            parameter.data = values[name].to(parameter.device)
         yield
     finally:
-        for name, own in parameters.items():
-            own.data = live[name]
+        for name, parameter in parameters.items():
+            parameter.data = originals[name]
 
 
 def adam_state(optimiser: torch.optim.Optimizer) -> Tensors:
-    moments = optimiser.state_dict()["state"]
-    return to_numpy({f"{index}.{key}": own[key] for index, own in moments.items() for key in own})
+    """An optimiser's state as arrays named `INDEX.KEY`, where the index is the parameter's position."""
+    states = optimiser.state_dict()["state"]
+    return to_numpy({f"{index}.{key}": state[key] for index, state in states.items() for key in state})
 
 
 def restore_adam(optimiser: torch.optim.Optimizer, saved: Tensors) -> None:
-    moments: dict[int, dict[str, Tensor]] = {}
+    """Load arrays from `adam_state` into an optimiser over the same parameters."""
+    states: dict[int, dict[str, Tensor]] = {}
     for name, values in saved.items():
         index, key = name.split(".")
-        moments.setdefault(int(index), {})[key] = torch.tensor(values)
-    optimiser.load_state_dict({**optimiser.state_dict(), "state": moments})
+        states.setdefault(int(index), {})[key] = torch.tensor(values)
+    optimiser.load_state_dict({**optimiser.state_dict(), "state": states})

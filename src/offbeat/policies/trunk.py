@@ -1,8 +1,8 @@
-"""What the actor and the critic share: convolutions or the user's encoder, and then the memory."""
+"""The trunk that the actor and the critic share: CNNs or the user's encoder, and then any GRU."""
 
 import copy
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,31 +10,34 @@ from torch import Tensor, nn
 
 from offbeat.envs.layout import Leaf
 from offbeat.errors import InputError
-from offbeat.policies.inputs import NetworkInputs, spans
+from offbeat.policies.inputs import NetworkInputs, concatenate_ranges
 from offbeat.policies.seeding import seeded_torch
-from offbeat.policies.spec import TRUNK, PolicySpec, cnn_plan
+from offbeat.policies.spec import TRUNK, PolicySpec, cnn_architecture
 from offbeat.policies.tensors import copy_into, to_numpy
 from offbeat.storage import Tensors
 
 # Keeps a convolution's activations in the cache.
-IMAGES_A_PASS = 64
+_IMAGES_PER_FORWARD_PASS = 64
 
 
 class CNN(nn.Module):
-    """Bytes, as (n, frames, height, width, channels), to (n, width)."""
+    """Encodes uint8 images, (batch size, frames, height, width, channels), as (batch size, features)."""
 
     def __init__(self, frames: int, shape: tuple[int, ...]) -> None:
         super().__init__()
-        (layers, outputs), (height, width, channels) = cnn_plan(shape), shape
-        self.convolutions, channels = nn.ModuleList(), frames * channels
-        for filters, kernel, stride in layers:
+        architecture = cnn_architecture(shape)
+        height, width, channels = shape
+        channels *= frames
+        self.convolutions = nn.ModuleList()
+        for filters, kernel, stride in architecture.convolutions:
             self.convolutions.append(nn.Conv2d(channels, filters, kernel, stride))
             height, width, channels = (height - kernel) // stride + 1, (width - kernel) // stride + 1, filters
-        self.linear = nn.Linear(height * width * channels, outputs)
+        self.linear = nn.Linear(height * width * channels, architecture.n_outputs)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        first: Any = self.convolutions[0]
+        first = cast(nn.Conv2d, self.convolutions[0])
         x = torch.cat(pixels.unbind(1), dim=3).float().permute(0, 3, 1, 2)  # far faster than transposing the bytes
+        # Scaling the first layer's weights is cheaper than scaling the pixels.
         x = nn.functional.conv2d(x, first.weight / 255, first.bias, first.stride).relu_()
         for convolution in self.convolutions[1:]:
             x = convolution(x).relu_()
@@ -42,14 +45,17 @@ class CNN(nn.Module):
 
 
 class Trunk(nn.Module):
-    """It is always in evaluation mode: dropout or batch statistics would make the learner differ from the sampler."""
+    """Maps `NetworkInputs` to the embedding that both MLPs read: the encoded observation, then any GRU's state.
+
+    It is always in evaluation mode, since dropout or batch statistics would make the learner differ from the sampler.
+    """
 
     def __init__(self, spec: PolicySpec) -> None:
         super().__init__()
         self._spec, preprocessor = spec, spec.preprocessor
         self.encoder = copy.deepcopy(spec.encoder)
         image_fields = preprocessor.image_fields if spec.encoder is None else []
-        self.cnns = nn.ModuleList(CNN(preprocessor.frames, own.shape) for own in image_fields)
+        self.cnns = nn.ModuleList(CNN(preprocessor.frames, image.shape) for image in image_fields)
         self.gru = nn.GRU(spec.encoded_width, spec.memory, batch_first=True) if spec.memory else None
         self.train()
 
@@ -60,26 +66,30 @@ class Trunk(nn.Module):
         return self
 
     def forward(self, inputs: NetworkInputs, device: torch.device) -> Tensor:
-        features, *images = (torch.from_numpy(own).to(device) for own in (inputs.features, *inputs.images))
-        x = self.encode(features, images)
+        images = [torch.from_numpy(image).to(device) for image in inputs.images]
+        x = self.encode(torch.from_numpy(inputs.features).to(device), images)
         if self.gru is None:
             return x
+
+        # Pad the chunks to one length. The padding comes after a chunk's steps, and so never affects them.
         assert inputs.lengths is not None and inputs.memory is not None
-        chunks, longest = len(inputs.lengths), int(inputs.lengths.max())
-        # Padding comes after a piece's rows, and so never reaches them.
-        places = torch.from_numpy(spans(longest * np.arange(chunks), inputs.lengths)).to(device)
-        padded = x.new_zeros(chunks * longest, x.shape[1]).index_copy(0, places, x).view(chunks, longest, -1)
-        states = self.gru(padded, torch.from_numpy(np.ascontiguousarray(inputs.memory)).to(device)[None])[0]
-        return torch.cat([x, states.flatten(0, 1)[places]], dim=1)
+        n_chunks, max_length = len(inputs.lengths), int(inputs.lengths.max())
+        positions = torch.from_numpy(concatenate_ranges(max_length * np.arange(n_chunks), inputs.lengths)).to(device)
+        padded = x.new_zeros(n_chunks * max_length, x.shape[1]).index_copy(0, positions, x)
+
+        initial_state = torch.from_numpy(np.ascontiguousarray(inputs.memory)).to(device)[None]
+        states, _ = self.gru(padded.view(n_chunks, max_length, -1), initial_state)
+        return torch.cat([x, states.flatten(0, 1)[positions]], dim=1)
 
     def encode(self, features: Tensor, images: list[Tensor]) -> Tensor:
+        """The part before the GRU: the user's encoder, or the features beside each CNN's output."""
         if self.encoder is None:
-            return torch.cat([features, *(cnn(own) for cnn, own in zip(self.cnns, images, strict=True))], dim=1)
+            return torch.cat([features, *(cnn(image) for cnn, image in zip(self.cnns, images, strict=True))], dim=1)
         return self.encoder(observation_tree(self._spec, features, images)).flatten(1)
 
 
 class Embedder:
-    """A trunk with given weights, from arrays to arrays."""
+    """An `Embed` that runs a trunk with given weights, from arrays to arrays."""
 
     def __init__(self, spec: PolicySpec, weights: Tensors | None = None, device: str = "cpu") -> None:
         self._device = torch.device(device)
@@ -96,29 +106,35 @@ class Embedder:
 
 @torch.no_grad()
 def embed_in_batches(trunk: Trunk, inputs: NetworkInputs, device: torch.device) -> np.ndarray:
+    """Run the trunk without gradients, on a few images at a time."""
     parts = [inputs]
-    if inputs.images and len(inputs) > IMAGES_A_PASS:
-        count = min(inputs.units, math.ceil(len(inputs) / IMAGES_A_PASS))
-        parts = [inputs.take(units)[0] for units in np.array_split(np.arange(inputs.units), count)]
+    if inputs.images and len(inputs) > _IMAGES_PER_FORWARD_PASS:
+        n_parts = min(inputs.n_sequences, math.ceil(len(inputs) / _IMAGES_PER_FORWARD_PASS))
+        groups = np.array_split(np.arange(inputs.n_sequences), n_parts)
+        parts = [inputs.take_sequences(sequences)[0] for sequences in groups]
     return torch.cat([trunk(part, device) for part in parts]).cpu().numpy()
 
 
 def new_trunk(spec: PolicySpec) -> Trunk:
-    """For weights to be loaded into. The caller's generator is left alone."""
+    """A trunk to load weights into. Making it leaves the caller's generator alone."""
     with seeded_torch(0):
         return Trunk(spec)
 
 
-def first_weights(spec: PolicySpec, seed: int) -> Tensors:
+def initial_trunk_weights(spec: PolicySpec, seed: int) -> Tensors:
+    """Orthogonal weights for the CNNs, torch's default for the GRU, and the encoder's as they are."""
     with seeded_torch(seed):
         trunk = Trunk(spec)
-        for weight in trunk.cnns.parameters():
-            nn.init.orthogonal_(weight, math.sqrt(2)) if weight.ndim > 1 else nn.init.zeros_(weight)
+        for parameter in trunk.cnns.parameters():
+            if parameter.ndim > 1:
+                nn.init.orthogonal_(parameter, math.sqrt(2))
+            else:
+                nn.init.zeros_(parameter)
     return to_numpy(trunk.state_dict(prefix=TRUNK), copy=True)
 
 
 def observation_tree(spec: PolicySpec, features: Tensor, images: list[Tensor]) -> Any:
-    """What an encoder is given: the observation's own tree, with a batch of float32 at each leaf."""
+    """The input of the user's encoder: the observation's structure, with a float32 batch at each leaf."""
     preprocessor, layout = spec.preprocessor, spec.preprocessor.vectors
     features = features.clone()  # an encoder may work in place
 
@@ -129,18 +145,20 @@ def observation_tree(spec: PolicySpec, features: Tensor, images: list[Tensor]) -
         one_hot = features[:, first:last]
         return one_hot.unflatten(1, (preprocessor.frames, -1)) if preprocessor.frames > 1 else one_hot
 
-    seen = [*map(vector, layout.leaves), *(own.permute(0, 1, 4, 2, 3).flatten(1, 2).float() / 255 for own in images)]
-    return spec.obs.join([seen[preprocessor.order.index(index)] for index in range(len(seen))])
+    leaves = [vector(leaf) for leaf in layout.leaves]
+    leaves += [image.permute(0, 1, 4, 2, 3).flatten(1, 2).float() / 255 for image in images]
+    return spec.obs.join([leaves[preprocessor.order.index(index)] for index in range(len(leaves))])
 
 
 def check_encoder_weights(spec: PolicySpec, weights: Tensors) -> None:
+    """Raise InputError unless the spec's encoder has the same tensors, by name and shape, as the saved one."""
     prefix = f"{TRUNK}encoder."
-    given = {name: tuple(own.shape) for name, own in spec.encoder.state_dict().items()}
-    saved = {name.removeprefix(prefix): own.shape for name, own in weights.items() if name.startswith(prefix)}
+    given = {name: tuple(tensor.shape) for name, tensor in spec.encoder.state_dict().items()}
+    saved = {name.removeprefix(prefix): array.shape for name, array in weights.items() if name.startswith(prefix)}
     for name in sorted(given.keys() | saved.keys()):
-        ours, theirs = (shapes.get(name, "absent") for shapes in (saved, given))
-        if ours != theirs:
+        given_shape, saved_shape = given.get(name, "absent"), saved.get(name, "absent")
+        if given_shape != saved_shape:
             raise InputError(
-                f"This is not the encoder that the policy was trained with: its {name!r} is {theirs}, where the "
-                f"policy's is {ours}."
+                f"This is not the encoder that the policy was trained with: its {name!r} is {given_shape}, where the "
+                f"policy's is {saved_shape}."
             )

@@ -1,85 +1,135 @@
-"""The policy that a warm start began from, kept to compare the trained one with, and to be saved if it is better."""
+"""The end of a warm start: compare the trained policy with the starting one, and fall back to that if it is better."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from offbeat import storage
 from offbeat.envs.sources import EnvSource
+from offbeat.intervals import margin95, sign_test, t_test_below_zero
 from offbeat.policies.policy import Policy
-from offbeat.ppo import start_comparison
-from offbeat.ppo.start_comparison import StartComparison, compare_returns
 from offbeat.sampling.paired_evaluation import paired_returns
 from offbeat.seeds import Stream, env_seed
 from offbeat.storage import Tensors
 
+COMPARISON_KEY = "start_comparison"
+"""The comparison's name in a policy's provenance, in a checkpoint's header and in a result's details."""
 
+# Falling back from an equally good policy costs nothing, so the t-test asks for less than it takes to say "worse".
+_T_TEST_SIGNIFICANCE = 0.1
+_SIGN_TEST_SIGNIFICANCE = 0.025
+
+
+@dataclass(frozen=True)
+class StartComparison:
+    """The trained policy against the starting one, on the same seeds. With under two episodes, the means are None."""
+
+    steps: int
+    """The run's step count at the comparison."""
+    episodes: int
+    start_return: float | None = None
+    trained_return: float | None = None
+    margin95: float | None = None
+    """Half the width of Student's 95% interval for the mean of the paired differences."""
+    better: int = 0
+    """The episodes in which the trained policy scored more."""
+    worse: int = 0
+    cut_off_at: int | None = None
+    """The length at which episodes were truncated, if any was."""
+    keeps_start: bool = False
+
+
+def compare_returns(start: np.ndarray, trained: np.ndarray, steps: int, cut_off_at: int | None) -> StartComparison:
+    """Test whether the trained policy is worse. `start[i]` and `trained[i]` are returns on the same seed."""
+    if len(start) < 2:
+        return StartComparison(steps, len(start))
+    gains = trained - start
+    better, worse = int((gains > 0).sum()), int((gains < 0).sum())
+    # A few large swings widen the t-test's interval, and can hide a loss in nearly every episode.
+    is_usually_worse = gains.mean() < 0 and sign_test(better, worse) < _SIGN_TEST_SIGNIFICANCE
+    return StartComparison(
+        steps=steps,
+        episodes=len(gains),
+        start_return=float(start.mean()),
+        trained_return=float(trained.mean()),
+        margin95=float(margin95(gains)),
+        better=better,
+        worse=worse,
+        cut_off_at=cut_off_at,
+        keeps_start=bool(is_usually_worse or t_test_below_zero(gains) < _T_TEST_SIGNIFICANCE),
+    )
+
+
+@dataclass(eq=False)
 class Fallback:
-    """It lives in the checkpoint, beside the learner's state, so that resuming needs no other run."""
+    """The starting policy and the latest comparison with it. The checkpoint holds both, so resuming needs no more."""
 
-    def __init__(
-        self, weights: Tensors, value_scale: float | None, settled_at: int, comparison: StartComparison | None
-    ) -> None:
-        self._weights, self._value_scale = weights, value_scale
-        self.settled_at = settled_at
-        """The steps at which the choice of the saved policy was last made."""
-        self.comparison = comparison
+    weights: Tensors
+    value_scale: float | None
+    compared_at: int = 0
+    """The step count at which the policy to save was last chosen."""
+    comparison: StartComparison | None = None
 
     @staticmethod
-    def of_run(start: Policy | None, tensors: Tensors | None, saved: Mapping[str, Any]) -> "Fallback | None":
-        """From the run's checkpoint, or from `start` if it has none. None for a run that began from no policy."""
-        if tensors is None:
-            return None if start is None else Fallback(start.weights, start.value_scale, 0, None)
+    def from_checkpoint(tensors: Tensors, header: Mapping[str, Any]) -> "Fallback | None":
+        """None for a run that was not warm-started."""
         if weights := storage.without_prefix("start.", tensors):
-            record = saved[start_comparison.KEY]
+            record = header[COMPARISON_KEY]
             comparison = None if record is None else StartComparison(**record)
-            return Fallback(weights, saved["start_value_scale"], saved["settled_at"], comparison)
-        # Format 1 kept only the actor that the KL penalty holds to, whose deterministic actions are the start's.
-        held_actor = storage.without_prefix("anchor.held.", tensors)
-        return Fallback(held_actor, None, saved["steps"], None) if held_actor else None
+            return Fallback(weights, header["start_value_scale"], header["settled_at"], comparison)
+        # Format 1 kept only the KL penalty's reference actor, whose deterministic actions are the starting policy's.
+        reference_actor = storage.without_prefix("anchor.held.", tensors)
+        return Fallback(reference_actor, value_scale=None, compared_at=header["steps"]) if reference_actor else None
 
     def tensors(self) -> Tensors:
-        return storage.with_prefix("start.", self._weights)
+        return storage.with_prefix("start.", self.weights)
 
     def header(self) -> dict[str, Any]:
-        return {"start_value_scale": self._value_scale, "settled_at": self.settled_at, **self.record()}
+        return {"start_value_scale": self.value_scale, "settled_at": self.compared_at, **self.comparison_record()}
 
-    def record(self) -> dict[str, Any]:
-        return {start_comparison.KEY: None if self.comparison is None else asdict(self.comparison)}
+    def comparison_record(self) -> dict[str, Any]:
+        return {COMPARISON_KEY: None if self.comparison is None else asdict(self.comparison)}
 
     @property
     def keeps_start(self) -> bool:
         return self.comparison is not None and self.comparison.keeps_start
 
     def starting_policy(self, trained: Policy) -> Policy:
-        """With the run's spaces, frozen normaliser and metadata. A clone gets the run's critic, where that fits it."""
-        weights, value_scale = trained.weights | self._weights, self._value_scale
-        if value_scale is None and not trained.spec.has_trunk:  # a critic reads the trunk that it was trained with
+        """The starting policy, with the spaces, frozen normaliser and metadata of `trained`.
+
+        A clone has no critic, so it gets the trained one, unless that depends on the trained trunk.
+        """
+        weights, value_scale = trained.weights | self.weights, self.value_scale
+        if value_scale is None and not trained.spec.has_trunk:
             weights |= {name: values for name, values in trained.weights.items() if name.startswith("critic.")}
             value_scale = trained.value_scale
         return Policy(trained.spec, weights, trained.normaliser, value_scale=value_scale, metadata=trained.metadata)
 
     def compare(self, trained: Policy, source: EnvSource, seed: int, steps: int, mean_length: float) -> None:
-        """Play both, on seeds that neither training nor `offbeat eval` uses."""
+        """Evaluate both policies, on seeds that neither training nor `offbeat eval` uses, and record the outcome."""
         first_seed = env_seed(seed, Stream.SELECTION_ENVS, counter=steps)
         returns = paired_returns(self.starting_policy(trained), trained, source, first_seed, steps, mean_length)
         self.comparison = compare_returns(returns.first, returns.second, steps, returns.cut_off_at)
-        self.settled_at = steps
+        self.compared_at = steps
 
     def save_better(self, trained: Policy, path: Path, steps: int) -> None:
-        """The latest comparison decides, and the trained policy is saved until there is one."""
-        policy = self.starting_policy(trained) if self.keeps_start else trained
-        policy.save(path, {"steps": 0 if self.keeps_start else steps, **self.record()})
+        """Save the policy that the latest comparison chose, or the trained one if there has been none."""
+        if self.keeps_start:
+            self.starting_policy(trained).save(path, {"steps": 0, **self.comparison_record()})
+        else:
+            trained.save(path, {"steps": steps, **self.comparison_record()})
 
     @contextlib.contextmanager
-    def explaining_a_stop(self, steps: Callable[[], int]) -> Iterator[None]:
-        """A signal or a failure is not kept waiting for a comparison, so its message says that there was none."""
+    def note_skipped_comparison(self, current_steps: Callable[[], int]) -> Iterator[None]:
+        """A signal or an error does not wait for a comparison, so add a note to it that there was none."""
         try:
             yield
         except BaseException as error:
-            if steps() != self.settled_at:
+            if current_steps() != self.compared_at:
                 saved = "starting" if self.keeps_start else "trained"
                 error.add_note(f"The latest policy was not compared with the starting one; the {saved} one is saved.")
             raise

@@ -1,4 +1,4 @@
-"""The fused engine: compiled kernels, with the actor and the critic on a thread each."""
+"""The fused engine: PPO's epochs in compiled Numba kernels, with the actor and the critic on a thread each."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -13,69 +13,91 @@ from offbeat.policies.compiled import aligned_zeros, named_views, parameter_coun
 from offbeat.policies.inputs import NetworkInputs
 from offbeat.policies.kernels import predict
 from offbeat.policies.spec import NETWORKS, Network, PolicySpec
-from offbeat.ppo.engine import ACTOR_STATS, CRITIC_STATS, Batch, Plan, Stats
-from offbeat.ppo.kernels import ActorRows, Net, Objective, fit_actor, fit_critic
+from offbeat.ppo.engine import ACTOR_STATS, CRITIC_STATS, Batch, MinibatchStats, UpdatePlan
+from offbeat.ppo.kernels import ActorBatch, ActorObjective, FlatMLP, train_actor, train_critic
 from offbeat.storage import Tensors
 
-_PREDICTION_ROWS = 256  # keeps the activations in cache
+_FORWARD_BATCH_SIZE = 256  # keeps the activations in cache
+_PARAMETERS, _FIRST_MOMENT, _SECOND_MOMENT = range(3)  # the rows of `FlatMLP.state`
 
 
 class FusedEngine:
+    """An `Engine` for plain MLPs on the CPU. It never imports torch."""
+
     def __init__(self, spec: PolicySpec, weights: Tensors, optimiser_state: Tensors | None = None) -> None:
         self._spec = spec
-        self._nets = {network: _new_net(spec, network) for network in NETWORKS}
-        self._weights = self._views(0)
-        self._optimiser_state = {f"steps.{network}": net.steps for network, net in self._nets.items()}
-        for row, moment in ((1, "first."), (2, "second.")):
-            self._optimiser_state |= storage.with_prefix(moment, self._views(row))
+        self._mlps = {network: _new_mlp(spec, network) for network in NETWORKS}
+
+        # These are views of the kernels' flat buffers.
+        self._weights = self._named_views(_PARAMETERS)
+        self._optimiser_state = {
+            **{f"steps.{network}": mlp.adam_steps for network, mlp in self._mlps.items()},
+            **storage.with_prefix("first.", self._named_views(_FIRST_MOMENT)),
+            **storage.with_prefix("second.", self._named_views(_SECOND_MOMENT)),
+        }
         for name, view in self._weights.items():
             view[...] = weights[name]
-        for name, saved in (optimiser_state or {}).items():
-            self._optimiser_state[name][...] = saved
+        for name, values in (optimiser_state or {}).items():
+            self._optimiser_state[name][...] = values
+
         self._critic_thread = ThreadPoolExecutor(1, "offbeat-critic")
-        # Products this small lose by being split, and their sums would depend on the core count.
+        # Products this small are slower when split, and their sums would depend on the number of cores.
         self._blas_limit = threadpool_limits(1, user_api="blas")
 
     def embed(self, inputs: NetworkInputs) -> np.ndarray:
         return inputs.features
 
     def outputs(self, network: Network, embedding: np.ndarray) -> np.ndarray:
-        net = self._with_room(network, _PREDICTION_ROWS)
-        result = np.empty((len(embedding), net.sizes[-1]), np.float32)
-        for first in range(0, len(embedding), _PREDICTION_ROWS):
-            inputs, outputs = (
-                embedding[first : first + _PREDICTION_ROWS],
-                result[first : first + _PREDICTION_ROWS],
-            )
-            net.acts[: inputs.size] = inputs.ravel()
-            start = predict(net.state[0], net.sizes, net.relu, net.acts, len(inputs))
-            outputs.ravel()[:] = net.acts[start : start + outputs.size]
+        mlp = self._reserve(network, _FORWARD_BATCH_SIZE)
+        result = np.empty((len(embedding), mlp.sizes[-1]), np.float32)
+        for start in range(0, len(embedding), _FORWARD_BATCH_SIZE):
+            inputs = embedding[start : start + _FORWARD_BATCH_SIZE]
+            outputs = result[start : start + _FORWARD_BATCH_SIZE]
+            mlp.activations[: inputs.size] = inputs.ravel()
+            offset = predict(mlp.state[_PARAMETERS], mlp.sizes, mlp.relu, mlp.activations, len(inputs))
+            outputs.ravel()[:] = mlp.activations[offset : offset + outputs.size]
         return result
 
-    def update(self, batch: Batch, plan: Plan) -> Stats:
-        data = self._actor_rows(batch)
-        rows = math.ceil(len(data.features) / plan.minibatches) + 1
-        actor, critic = (self._with_room(network, rows) for network in NETWORKS)
-        steps = len(plan.order) * plan.minibatches
-        actor_stats, critic_stats = np.zeros((steps, len(ACTOR_STATS))), np.zeros((steps, len(CRITIC_STATS)))
-        shuffles = (plan.order, plan.minibatches)
-        reference_coef = batch.reference.coef if batch.reference else 0.0
-        objective = Objective(plan.clip, plan.entropy_coef, reference_coef, plan.max_kl)
-
-        critic_done = self._critic_thread.submit(
-            fit_critic,
-            critic,
-            batch.inputs.features,
-            batch.targets,
-            plan.value_coef,
-            *shuffles,
-            *plan.critic,
-            critic_stats,
+    def update(self, batch: Batch, plan: UpdatePlan) -> MinibatchStats:
+        actor_batch = self._actor_batch(batch)
+        # Transitions and demonstrations are split apart, so both counts may be rounded up.
+        max_minibatch_size = math.ceil(len(actor_batch.features) / plan.n_minibatches) + 1
+        n_gradient_steps = len(plan.permutations) * plan.n_minibatches
+        actor_stats = np.zeros((n_gradient_steps, len(ACTOR_STATS)))
+        critic_stats = np.zeros((n_gradient_steps, len(CRITIC_STATS)))
+        objective = ActorObjective(
+            clip=plan.clip,
+            entropy_coef=plan.entropy_coef,
+            reference_coef=batch.reference.coef if batch.reference else 0.0,
+            max_kl=plan.max_kl,
         )
-        offsets, picked = self._spec.action.choice_offsets, np.empty(rows, np.int64)
-        seen = fit_actor(actor, offsets, data, objective, *shuffles, *plan.actor, picked, actor_stats)
-        critic_done.result()
-        return Stats(actor_stats[:seen], critic_stats)
+
+        critic_future = self._critic_thread.submit(
+            train_critic,
+            mlp=self._reserve("critic", max_minibatch_size),
+            features=batch.inputs.features,
+            returns=batch.returns,
+            value_coef=plan.value_coef,
+            permutations=plan.permutations,
+            n_minibatches=plan.n_minibatches,
+            learning_rate=plan.critic.learning_rate,
+            max_grad_norm=plan.critic.max_grad_norm,
+            stats=critic_stats,
+        )
+        n_evaluated = train_actor(
+            mlp=self._reserve("actor", max_minibatch_size),
+            offsets=self._spec.action.choice_offsets,
+            batch=actor_batch,
+            objective=objective,
+            permutations=plan.permutations,
+            n_minibatches=plan.n_minibatches,
+            learning_rate=plan.actor.learning_rate,
+            max_grad_norm=plan.actor.max_grad_norm,
+            indices=np.empty(max_minibatch_size, np.int64),
+            stats=actor_stats,
+        )
+        critic_future.result()
+        return MinibatchStats(actor_stats[:n_evaluated], critic_stats)
 
     def weights(self) -> Tensors:
         return {name: view.copy(order="K") for name, view in self._weights.items()}
@@ -87,42 +109,60 @@ class FusedEngine:
         self._critic_thread.shutdown()
         self._blas_limit.restore_original_limits()
 
-    def _views(self, row: int) -> Tensors:
-        actor, critic = (named_views(net.state[row], self._spec.shapes(name)) for name, net in self._nets.items())
-        return actor | critic
+    def _named_views(self, row: int) -> Tensors:
+        """One row of both networks' `FlatMLP.state`, by parameter name."""
+        views: Tensors = {}
+        for network, mlp in self._mlps.items():
+            views |= named_views(mlp.state[row], self._spec.shapes(network))
+        return views
 
-    def _with_room(self, network: Network, rows: int) -> Net:
-        net, needed = self._nets[network], rows * sum(self._spec.sizes(network))
-        if len(net.acts) < needed:
-            net = self._nets[network] = net._replace(acts=aligned_zeros(needed), deltas=aligned_zeros(needed))
-        return net
+    def _reserve(self, network: Network, batch_size: int) -> FlatMLP:
+        """Return the network, with its scratch buffers grown to hold `batch_size` examples."""
+        size = batch_size * sum(self._spec.sizes(network))
+        mlp = self._mlps[network]
+        if len(mlp.activations) < size:
+            mlp = self._mlps[network] = mlp._replace(activations=aligned_zeros(size), deltas=aligned_zeros(size))
+        return mlp
 
-    def _actor_rows(self, batch: Batch) -> ActorRows:
-        layout, demos = self._spec.action, batch.demonstrations
-        features, actions, weights, masks = batch.inputs.features, batch.actions, batch.weights, batch.masks
+    def _actor_batch(self, batch: Batch) -> ActorBatch:
+        """Append any demonstrations to the transitions, and put empty arrays for None, which kernels cannot take."""
+        layout, demos, batch_size = self._spec.action, batch.demonstrations, len(batch.inputs)
+        features, actions = batch.inputs.features, batch.actions
+        loss_weights, masks = batch.importance_weights, batch.masks
         if demos is not None:
             features = np.concatenate([features, demos.inputs.features])
-            actions, weights = (
-                np.concatenate([actions, demos.actions]),
-                np.concatenate([weights, demos.weights]),
-            )
-            if masks is not None or demos.masks is not None:
-                masks = np.ones((len(features), layout.options), bool)
-                masks[: len(batch.inputs)] = True if batch.masks is None else batch.masks
-                masks[len(batch.inputs) :] = True if demos.masks is None else demos.masks
-        if batch.reference is None:
-            reference = np.empty((0, 0), np.float32), np.empty(0, np.float32)
-        else:
-            reference = (
-                heads.log_softmax(layout, batch.reference.outputs, batch.masks),
-                batch.reference.log_std,
-            )
-        masks = np.empty((0, 0), bool) if masks is None else masks
-        return ActorRows(features, actions, weights, masks, batch.logp_train, batch.advantages, *reference)
+            actions = np.concatenate([actions, demos.actions])
+            loss_weights = np.concatenate([loss_weights, demos.loss_weights])
+            if batch.masks is not None or demos.masks is not None:
+                masks = np.empty((len(features), layout.options), bool)
+                masks[:batch_size] = True if batch.masks is None else batch.masks
+                masks[batch_size:] = True if demos.masks is None else demos.masks
+
+        reference, reference_log_std = np.empty((0, 0), np.float32), np.empty(0, np.float32)
+        if batch.reference is not None:
+            reference = heads.log_softmax(layout, batch.reference.outputs, batch.masks)
+            reference_log_std = batch.reference.log_std
+
+        return ActorBatch(
+            features=features,
+            actions=actions,
+            loss_weights=loss_weights,
+            masks=np.empty((0, 0), bool) if masks is None else masks,
+            logp_train=batch.logp_train,
+            advantages=batch.advantages,
+            reference=reference,
+            reference_log_std=reference_log_std,
+        )
 
 
-def _new_net(spec: PolicySpec, network: Network) -> Net:
-    count = parameter_count(spec.shapes(network))
-    sizes, relu = np.array(spec.sizes(network)), spec.activation == "relu"
-    no_room = aligned_zeros(0)
-    return Net(aligned_zeros(3, count), np.zeros(1, np.int64), sizes, relu, aligned_zeros(count), no_room, no_room)
+def _new_mlp(spec: PolicySpec, network: Network) -> FlatMLP:
+    n_parameters = parameter_count(spec.shapes(network))
+    return FlatMLP(
+        state=aligned_zeros(3, n_parameters),
+        adam_steps=np.zeros(1, np.int64),
+        sizes=np.array(spec.sizes(network)),
+        relu=spec.activation == "relu",
+        grads=aligned_zeros(n_parameters),
+        activations=aligned_zeros(0),
+        deltas=aligned_zeros(0),
+    )

@@ -1,4 +1,4 @@
-"""PPO's losses with hand-derived gradients, compiled: all epochs of one network in one call.
+"""The fused engine's Numba kernels: PPO's losses with hand-derived gradients, and all of a network's epochs in a call.
 
 `offbeat.ppo.engine` states the losses, and `offbeat.policies.kernels` the layout of the buffers.
 """
@@ -16,44 +16,50 @@ from offbeat.policies.kernels import (
     adam_step,
     backward,
     forward,
-    helper,
     kernel,
     log_softmax,
     matrix,
+    subkernel,
 )
-from offbeat.ppo.engine import LOG_RATIO_LIMIT
+from offbeat.ppo.engine import MAX_LOG_RATIO
 
-# The columns of contract.ACTOR_STATS.
+# The columns of `offbeat.ppo.engine.ACTOR_STATS`.
 POLICY_LOSS, ENTROPY, KL, CLIP_FRACTION, REFERENCE_KL, CLONE_LOSS, GRAD_NORM = range(7)
 
 
-class Net(NamedTuple):
+class FlatMLP(NamedTuple):
+    """An MLP, its optimiser and its scratch space, as flat buffers."""
+
     state: np.ndarray
     """(3, parameters): the parameters and Adam's two moments."""
-    steps: np.ndarray
+    adam_steps: np.ndarray
     """(1,): Adam's step count."""
     sizes: np.ndarray
     relu: bool
     grads: np.ndarray
-    acts: np.ndarray
+    activations: np.ndarray
     deltas: np.ndarray
+    """The loss's gradient with respect to each layer's pre-activations, laid out like `activations`."""
 
 
-class ActorRows(NamedTuple):
-    """The batch's rows, followed by its demonstrations. An absent mask or reference has no rows."""
+class ActorBatch(NamedTuple):
+    """The transitions, followed by any demonstrations. Absent masks, or an absent reference, are empty arrays."""
 
     features: np.ndarray
     actions: np.ndarray
-    weights: np.ndarray
+    loss_weights: np.ndarray
+    """A transition's importance weight, or a demonstration's coefficient."""
     masks: np.ndarray
     logp_train: np.ndarray
     advantages: np.ndarray
     reference: np.ndarray
-    """Means, then normalised log-probabilities."""
+    """The reference policy's means, then its normalised log-probabilities."""
     reference_log_std: np.ndarray
 
 
-class Objective(NamedTuple):
+class ActorObjective(NamedTuple):
+    """The hyperparameters of the actor's loss, and of its early stop."""
+
     clip: float
     entropy_coef: float
     reference_coef: float
@@ -61,188 +67,205 @@ class Objective(NamedTuple):
 
 
 @kernel
-def fit_actor(
-    net: Net,
+def train_actor(
+    mlp: FlatMLP,
     offsets: np.ndarray,
-    data: ActorRows,
-    objective: Objective,
-    order: np.ndarray,
-    minibatches: int,
-    rate: float,
-    max_norm: float,
-    picked: np.ndarray,
+    batch: ActorBatch,
+    objective: ActorObjective,
+    permutations: np.ndarray,
+    n_minibatches: int,
+    learning_rate: float,
+    max_grad_norm: float,
+    indices: np.ndarray,
     stats: np.ndarray,
-    _built_on: int = SOURCE_DIGEST,
+    _cache_key: int = SOURCE_DIGEST,
 ) -> int:
-    """Returns how many minibatches it looked at. `picked` is room for one's row numbers."""
-    own = order.shape[1]
-    demos = len(data.features) - own
-    params, gaussians = net.state[0], offsets[0]
-    log_std, log_std_grad = params[len(params) - gaussians :], net.grads[len(params) - gaussians :]
-    for step in range(len(stats)):
-        epoch, part = step // minibatches, step % minibatches
-        first, first_demo = part * own // minibatches, part * demos // minibatches
-        own_rows = (part + 1) * own // minibatches - first
-        rows = own_rows + (part + 1) * demos // minibatches - first_demo
-        for row in range(rows):
-            picked[row] = order[epoch, first + row] if row < own_rows else own + first_demo + row - own_rows
+    """Run the actor's epochs, fill a row of `stats` for each minibatch, and return how many were evaluated.
 
-        _gather(data.features, picked[:rows], net.acts)
-        start = forward(params, net.sizes, net.relu, net.acts, rows)
-        outputs, deltas = (
-            matrix(net.acts, start, rows, offsets[-1]),
-            matrix(net.deltas, start, rows, offsets[-1]),
+    `offsets` bounds each categorical's logits in the outputs, and the Gaussians' means come before the first.
+    `indices` is scratch space for one minibatch.
+    """
+    batch_size = permutations.shape[1]
+    n_demos = len(batch.features) - batch_size
+    params, n_gaussians = mlp.state[0], offsets[0]
+    log_std, log_std_grad = params[len(params) - n_gaussians :], mlp.grads[len(params) - n_gaussians :]
+    for step in range(len(stats)):
+        epoch, minibatch = step // n_minibatches, step % n_minibatches
+        first, first_demo = minibatch * batch_size // n_minibatches, minibatch * n_demos // n_minibatches
+        n_transitions = (minibatch + 1) * batch_size // n_minibatches - first
+        size = n_transitions + (minibatch + 1) * n_demos // n_minibatches - first_demo
+        for i in range(size):
+            if i < n_transitions:
+                indices[i] = permutations[epoch, first + i]
+            else:
+                indices[i] = batch_size + first_demo + i - n_transitions
+
+        _gather(batch.features, indices[:size], mlp.activations)
+        output_offset = forward(params, mlp.sizes, mlp.relu, mlp.activations, size)
+        outputs = matrix(mlp.activations, output_offset, size, offsets[-1])
+        deltas = matrix(mlp.deltas, output_offset, size, offsets[-1])
+        _actor_loss(
+            outputs, log_std, offsets, batch, objective, indices, n_transitions, deltas, log_std_grad, stats[step]
         )
-        _actor_loss(outputs, log_std, offsets, data, objective, picked, own_rows, deltas, log_std_grad, stats[step])
         if stats[step, KL] > objective.max_kl:
             return step + 1
-        stats[step, GRAD_NORM] = _descend(net, rows, rate, max_norm)
+        stats[step, GRAD_NORM] = _gradient_step(mlp, size, learning_rate, max_grad_norm)
     return len(stats)
 
 
 @kernel
-def fit_critic(
-    net: Net,
+def train_critic(
+    mlp: FlatMLP,
     features: np.ndarray,
-    targets: np.ndarray,
-    coef: float,
-    order: np.ndarray,
-    minibatches: int,
-    rate: float,
-    max_norm: float,
+    returns: np.ndarray,
+    value_coef: float,
+    permutations: np.ndarray,
+    n_minibatches: int,
+    learning_rate: float,
+    max_grad_norm: float,
     stats: np.ndarray,
-    _built_on: int = SOURCE_DIGEST,
+    _cache_key: int = SOURCE_DIGEST,
 ) -> None:
-    total = order.shape[1]
+    """Run the critic's epochs, and fill a row of `stats` with each minibatch's loss and gradient norm."""
+    batch_size = permutations.shape[1]
     for step in range(len(stats)):
-        epoch, part = step // minibatches, step % minibatches
-        picked = order[epoch][part * total // minibatches : (part + 1) * total // minibatches]
-        rows = len(picked)
-        _gather(features, picked, net.acts)
-        start = forward(net.state[0], net.sizes, net.relu, net.acts, rows)
-        for row in range(rows):
-            error = net.acts[start + row] - targets[picked[row]]
-            stats[step, 0] += error * error / rows
-            net.deltas[start + row] = 2 * coef * error / rows
-        stats[step, 1] = _descend(net, rows, rate, max_norm)
+        epoch, minibatch = step // n_minibatches, step % n_minibatches
+        first = minibatch * batch_size // n_minibatches
+        last = (minibatch + 1) * batch_size // n_minibatches
+        indices = permutations[epoch][first:last]
+        size = len(indices)
+        _gather(features, indices, mlp.activations)
+        output_offset = forward(mlp.state[0], mlp.sizes, mlp.relu, mlp.activations, size)
+        for i in range(size):
+            error = mlp.activations[output_offset + i] - returns[indices[i]]
+            stats[step, 0] += error * error / size
+            mlp.deltas[output_offset + i] = 2 * value_coef * error / size
+        stats[step, 1] = _gradient_step(mlp, size, learning_rate, max_grad_norm)
 
 
-@helper
-def _gather(features: np.ndarray, picked: np.ndarray, acts: np.ndarray) -> None:
-    inputs = matrix(acts, ZERO, len(picked), features.shape[1])
-    for row in range(len(picked)):
-        source = picked[row]
+@subkernel
+def _gather(features: np.ndarray, indices: np.ndarray, activations: np.ndarray) -> None:
+    """Copy a minibatch's features into the first block of `activations`."""
+    inputs = matrix(activations, ZERO, len(indices), features.shape[1])
+    for i in range(len(indices)):
+        index = indices[i]
         for j in range(features.shape[1]):
-            inputs[row, j] = features[source, j]
+            inputs[i, j] = features[index, j]
 
 
-@helper
-def _descend(net: Net, rows: int, rate: float, max_norm: float) -> float:
-    if rate == 0:
+@subkernel
+def _gradient_step(mlp: FlatMLP, size: int, learning_rate: float, max_grad_norm: float) -> float:
+    """Backpropagate from the last block of `mlp.deltas`, and step Adam. Return the gradient's norm."""
+    if learning_rate == 0:
         return 0.0
-    backward(net.state[0], net.grads, net.sizes, net.relu, net.acts, net.deltas, rows)
-    net.steps[0] += 1
-    return adam_step(net.state, net.grads, net.steps[0], rate, max_norm)
+    backward(mlp.state[0], mlp.grads, mlp.sizes, mlp.relu, mlp.activations, mlp.deltas, size)
+    mlp.adam_steps[0] += 1
+    return adam_step(mlp.state, mlp.grads, mlp.adam_steps[0], learning_rate, max_grad_norm)
 
 
-@helper
+@subkernel
 def _actor_loss(
     outputs: np.ndarray,
     log_std: np.ndarray,
     offsets: np.ndarray,
-    data: ActorRows,
-    objective: Objective,
-    picked: np.ndarray,
-    own_rows: int,
+    batch: ActorBatch,
+    objective: ActorObjective,
+    indices: np.ndarray,
+    n_transitions: int,
     deltas: np.ndarray,
     log_std_grad: np.ndarray,
     stats: np.ndarray,
 ) -> None:
-    """Write the loss's gradient in `outputs` and `log_std`, and add up its statistics.
+    """Write the loss's gradient with respect to `outputs` into `deltas`, and to `log_std` into `log_std_grad`.
 
-    A row's loss depends on the network through three numbers, whose gradients are:
+    The first `n_transitions` examples get PPO's loss, and the rest the behaviour cloning loss. `stats` sums both.
+    An example's loss depends on the network through three numbers, whose gradients are:
 
-                      a Gaussian's mean    its log std                      a choice's logit k
+                      a Gaussian's mean    its log std                      a categorical's logit k
         logp          z / std              z^2 - 1                          [k chosen] - p_k
         entropy       0                    1                                -p_k (log p_k + H)
         KL(q || p)    gap / std^2          1 - (std_q^2 + gap^2) / std^2    p_k - q_k
 
-    with z = (action - mean) / std, gap = mean - mean_q, and H the entropy of that choice.
+    with z = (action - mean) / std, q the reference, gap = mean - mean_q, and H the entropy of that categorical.
     """
-    _, actions, weights, masks, logp_train, advantages, reference, reference_log_std = data
-    gaussians, choices = offsets[0], len(offsets) - 1
-    precision = np.empty(gaussians, np.float32)  # 1 / std
+    _, actions, loss_weights, masks, logp_train, advantages, reference, reference_log_std = batch
+    n_gaussians, n_categoricals = offsets[0], len(offsets) - 1
+    inverse_std = np.empty(n_gaussians, np.float32)
     log_normaliser = 0.0
-    for j in range(gaussians):
-        precision[j], log_std_grad[j] = math.exp(-log_std[j]), 0
+    for j in range(n_gaussians):
+        inverse_std[j], log_std_grad[j] = math.exp(-log_std[j]), 0
         log_normaliser += log_std[j] + HALF_LOG_TWO_PI
 
-    for row in range(len(outputs)):
-        source, out, delta = picked[row], outputs[row], deltas[row]
+    for i in range(len(outputs)):
+        index, out, delta = indices[i], outputs[i], deltas[i]
         for k in range(masks.shape[1] if len(masks) else 0):
-            if not masks[source, k]:
-                out[gaussians + k] = ILLEGAL_LOGIT
+            if not masks[index, k]:
+                out[n_gaussians + k] = ILLEGAL_LOGIT
+
         logp = -log_normaliser
-        for j in range(gaussians):
-            delta[j] = (actions[source, j] - out[j]) * precision[j]  # z, for now
+        for j in range(n_gaussians):
+            delta[j] = (actions[index, j] - out[j]) * inverse_std[j]  # z, for now
             logp -= 0.5 * delta[j] * delta[j]
-        for c in range(choices):
+        for c in range(n_categoricals):
             log_softmax(out, delta, offsets[c], offsets[c + 1])  # p, for now
-            logp += out[offsets[c] + int(actions[source, gaussians + c])]
+            logp += out[offsets[c] + int(actions[index, n_gaussians + c])]
 
-        # The loss's derivatives in the three numbers.
-        is_own = row < own_rows
-        share = 1 / (own_rows if is_own else len(outputs) - own_rows)
-        if is_own:
-            gain = weights[source] * advantages[source]
-            by_logp = _surrogate(logp - logp_train[source], gain, objective.clip, share, stats)
+        # The loss's derivatives with respect to logp, the entropy and the KL.
+        is_transition = i < n_transitions
+        mean_factor = 1 / (n_transitions if is_transition else len(outputs) - n_transitions)
+        if is_transition:
+            weighted_advantage = loss_weights[index] * advantages[index]
+            log_ratio = logp - logp_train[index]
+            d_logp = _clipped_surrogate(log_ratio, weighted_advantage, objective.clip, mean_factor, stats)
         else:
-            by_logp = -share * weights[source]
-            stats[CLONE_LOSS] += by_logp * logp
-        by_entropy = -share * objective.entropy_coef * is_own
-        by_kl, is_held = share * objective.reference_coef, is_own and len(reference) > 0
+            d_logp = -mean_factor * loss_weights[index]
+            stats[CLONE_LOSS] += d_logp * logp
+        d_entropy = -mean_factor * objective.entropy_coef * is_transition
+        d_kl = mean_factor * objective.reference_coef
+        has_reference = is_transition and len(reference) > 0
 
-        entropy, kl = log_normaliser + 0.5 * gaussians, 0.0
-        for j in range(gaussians):
+        # The chain rule, by the table above.
+        entropy, kl = log_normaliser + 0.5 * n_gaussians, 0.0
+        for j in range(n_gaussians):
             z = delta[j]
-            delta[j] = by_logp * z * precision[j]
-            log_std_grad[j] += by_logp * (z * z - 1) + by_entropy
-            if is_held:
-                gap, narrowing = (
-                    (out[j] - reference[source, j]) * precision[j],
-                    reference_log_std[j] - log_std[j],
-                )
-                spread = math.exp(2 * narrowing) + gap * gap
-                kl += 0.5 * (spread - 1) - narrowing
-                delta[j] += by_kl * gap * precision[j]
-                log_std_grad[j] += by_kl * (1 - spread)
-        for c in range(choices):
-            own_entropy = float32(0)
+            delta[j] = d_logp * z * inverse_std[j]
+            log_std_grad[j] += d_logp * (z * z - 1) + d_entropy
+            if has_reference:
+                gap = (out[j] - reference[index, j]) * inverse_std[j]
+                log_std_ratio = reference_log_std[j] - log_std[j]
+                second_moment = math.exp(2 * log_std_ratio) + gap * gap
+                kl += 0.5 * (second_moment - 1) - log_std_ratio
+                delta[j] += d_kl * gap * inverse_std[j]
+                log_std_grad[j] += d_kl * (1 - second_moment)
+        for c in range(n_categoricals):
+            categorical_entropy = float32(0)
             for k in range(offsets[c], offsets[c + 1]):
-                own_entropy -= delta[k] * out[k]
-            entropy += own_entropy
+                categorical_entropy -= delta[k] * out[k]
+            entropy += categorical_entropy
             for k in range(offsets[c], offsets[c + 1]):
                 p = delta[k]
-                delta[k] = -by_logp * p - by_entropy * (p * (out[k] + own_entropy))
-                if is_held:
-                    q = math.exp(reference[source, k])
-                    kl += q * (reference[source, k] - out[k])
-                    delta[k] += by_kl * (p - q)
-            delta[offsets[c] + int(actions[source, gaussians + c])] += by_logp
-        if is_own:
-            stats[ENTROPY] += share * entropy
-            stats[REFERENCE_KL] += share * kl
+                delta[k] = -d_logp * p - d_entropy * (p * (out[k] + categorical_entropy))
+                if has_reference:
+                    q = math.exp(reference[index, k])
+                    kl += q * (reference[index, k] - out[k])
+                    delta[k] += d_kl * (p - q)
+            delta[offsets[c] + int(actions[index, n_gaussians + c])] += d_logp
+        if is_transition:
+            stats[ENTROPY] += mean_factor * entropy
+            stats[REFERENCE_KL] += mean_factor * kl
 
 
-@helper
-def _surrogate(log_ratio: float, gain: float, clip: float, share: float, stats: np.ndarray) -> float:
-    """Add one row's clipped surrogate to `stats`, and return its derivative in logp. `gain` is weight * A."""
-    is_clamped = abs(log_ratio) > LOG_RATIO_LIMIT
-    log_ratio = math.copysign(LOG_RATIO_LIMIT, log_ratio) if is_clamped else log_ratio
+@subkernel
+def _clipped_surrogate(
+    log_ratio: float, weighted_advantage: float, clip: float, mean_factor: float, stats: np.ndarray
+) -> float:
+    """Add one transition's clipped surrogate loss to `stats`, and return its derivative with respect to logp."""
+    is_clamped = abs(log_ratio) > MAX_LOG_RATIO
+    log_ratio = math.copysign(MAX_LOG_RATIO, log_ratio) if is_clamped else log_ratio
     ratio = math.exp(log_ratio)
     clipped = 1 + clip if ratio > 1 + clip else 1 - clip if ratio < 1 - clip else ratio
-    is_clipped = clipped * gain < ratio * gain
-    stats[POLICY_LOSS] -= share * gain * (clipped if is_clipped else ratio)
-    stats[KL] += share * (ratio - 1 - log_ratio)
-    stats[CLIP_FRACTION] += share * (abs(ratio - 1) > clip)
-    return 0.0 if is_clipped or is_clamped else -share * gain * ratio
+    is_clipped = clipped * weighted_advantage < ratio * weighted_advantage
+    stats[POLICY_LOSS] -= mean_factor * weighted_advantage * (clipped if is_clipped else ratio)
+    stats[KL] += mean_factor * (ratio - 1 - log_ratio)
+    stats[CLIP_FRACTION] += mean_factor * (abs(ratio - 1) > clip)
+    return 0.0 if is_clipped or is_clamped else -mean_factor * weighted_advantage * ratio

@@ -1,4 +1,7 @@
-"""The PPO learner: a rollout in, metrics out. It touches no environment and no file."""
+"""The PPO update (Schulman et al., 2017): a rollout in, metrics out. It touches no environment and no file.
+
+Shapes are in T steps and N environments. The batch is the rollout's B valid transitions.
+"""
 
 import math
 from collections.abc import Mapping
@@ -15,13 +18,12 @@ from offbeat.policies.actions import nearest_to_zero
 from offbeat.policies.inputs import NetworkInputs
 from offbeat.policies.normaliser import RunningMeanStd, features
 from offbeat.policies.policy import Policy
-from offbeat.policies.spec import LOG_STD, PolicySpec, initial_weights, with_actions_mapped, with_logits_scaled
-from offbeat.ppo import warm_start
-from offbeat.ppo.advantages import vtrace
+from offbeat.policies.spec import LOG_STD, PolicySpec, initial_weights, with_actions_mapped
+from offbeat.ppo.advantages import RewardScaler, vtrace
 from offbeat.ppo.config import PPOConfig
-from offbeat.ppo.engine import ACTOR_STATS, CRITIC_STATS, Batch, Descent, Engine, Plan, Stats
-from offbeat.ppo.rewards import RewardScale
-from offbeat.ppo.sequences import Sequences, corrections, recalled
+from offbeat.ppo.engine import ACTOR_STATS, CRITIC_STATS, Batch, Engine, MinibatchStats, OptimiserSettings, UpdatePlan
+from offbeat.ppo.sequences import SequenceLogProbs, rollout_importance_weights, unroll_recurrent
+from offbeat.ppo.warm_start import WarmStart
 from offbeat.sampling.rollout import Rollout
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
@@ -29,20 +31,41 @@ from offbeat.storage import Tensors
 KL_STOP_FACTOR = 1.5
 
 
-class Prepared(NamedTuple):
+class UpdateResult(NamedTuple):
+    metrics: dict[str, float]
     batch: Batch
+    """What the networks were trained on."""
+    logprobs: SequenceLogProbs | None
+    """For the mismatch log. None in plain on-policy PPO."""
+
+
+class _ForwardPass(NamedTuple):
+    """A rollout's valid transitions, and what the networks make of them before the update."""
+
+    indices: slice | np.ndarray
+    """Where the B transitions lie in a flattened (T, N) array."""
+    inputs: NetworkInputs
+    continuous_obs: np.ndarray
+    """(B, columns): the Box observations, not normalised."""
     embedding: np.ndarray
-    continuous: np.ndarray
-    """The batch's Box observations, raw."""
-    explained_variance: float | None
-    sequences: Sequences | None
-    """Where the sampler may differ from the learner."""
+    actions: np.ndarray
+    masks: np.ndarray | None
+    logp: np.ndarray
+    values: np.ndarray
+    """(T, N)"""
+    next_values: np.ndarray
+    """(T, N). Where an episode ended, it is the value of the true final observation."""
+
+    def select(self, array: np.ndarray) -> np.ndarray:
+        """(T, N) to (B,)."""
+        return array.ravel()[self.indices]
 
 
 class Learner:
-    """`saved` is an earlier learner's `state()`.
+    """Holds the actor, the critic, their optimisers and the running statistics, and updates them on rollouts.
 
-    Without one, it begins from `start` and is held to it and to `demos`, or else from fresh weights.
+    It continues from `saved`, an earlier learner's `state()`. Without that, it warm-starts from the policy `start`
+    and keeps imitating `demos`, or begins from fresh weights.
     """
 
     def __init__(
@@ -53,180 +76,269 @@ class Learner:
         start: Policy | None = None,
         demos: OfflineDataset | None = None,
     ) -> None:
-        self.config, self.spec, self.gamma = config, spec, config.gamma
-        self._anchor: warm_start.ReferencePolicy | None = None
-        if saved is None:
-            gains = {"actor_gain": config.actor_gain, "critic_gain": config.critic_gain}
-            self.weights = initial_weights(
-                spec, generator(config.seed, Stream.WEIGHTS), log_std=config.log_std, **gains
+        self.config, self.spec = config, spec
+        self.updates = 0
+        self.weights: Tensors = _fresh_weights(config, spec) if saved is None else {}
+        self._obs_stats = RunningMeanStd.identity(spec.preprocessor.vectors.n_continuous)
+        self._reward_scaler = RewardScaler()
+        self._warm_start: WarmStart | None = None
+        if saved is not None:
+            self._load_state(saved)
+        elif start is not None:
+            self._start_from(start, demos)
+        self._engine = _make_engine(config, spec, self.weights, storage.without_prefix("optimiser.", saved or {}))
+
+    def update(self, rollout: Rollout, learning_rate_factor: float = 1.0) -> UpdateResult:
+        """Run one PPO update on `rollout`, with both learning rates multiplied by `learning_rate_factor`."""
+        config, warm_start = self.config, self._warm_start
+        if rollout.masks is not None and not self.spec.uses_masks:
+            self._enable_late_masks()
+
+        # 1. Scale the rewards.
+        rewards = self._scale_rewards(rollout)
+
+        # 2. Compute values and log-probabilities with the current weights.
+        forward = self._forward(rollout)
+
+        # 3. Compute importance weights, which are 1 unless the sampler's weights may be older than these.
+        importance_weights, log_ratios, logprobs = self._importance_weights(rollout, forward)
+
+        # 4. Estimate advantages and returns. Without `log_ratios`, V-trace is exactly GAE.
+        advantages, returns = vtrace(
+            rewards,
+            forward.values,
+            forward.next_values,
+            rollout.terminated,
+            rollout.truncated,
+            log_ratios,
+            gamma=config.gamma,
+            lam=config.gae_lambda,
+        )
+        advantages, returns = forward.select(advantages), forward.select(returns)
+        if config.normalise_advantages and len(advantages) > 1:
+            advantages = (advantages - advantages.mean()) / (math.sqrt(advantages.var()) + 1e-8)
+
+        # 5. Run the epochs of minibatch gradient steps. `offbeat.ppo.engine` states the losses.
+        batch = Batch(
+            inputs=forward.inputs,
+            actions=forward.actions,
+            logp_train=forward.logp,
+            advantages=advantages.astype(np.float32),
+            returns=returns.astype(np.float32),
+            importance_weights=importance_weights,
+            masks=forward.masks,
+        )
+        plan = self._plan(batch, learning_rate_factor)
+        if warm_start is not None:
+            batch = warm_start.add_penalties(batch, log_std=self.weights[LOG_STD])
+        stats = self._engine.update(batch, plan)
+        self._accept_weights(self._engine.weights())
+
+        metrics = self._metrics(stats, plan, forward.select(forward.values), returns)
+        if logprobs is not None:
+            metrics |= self._lag_metrics(rollout)
+
+        # 6. Update the normaliser. It comes last, so that the sampler and the epochs saw the same features.
+        if warm_start is None:
+            self._obs_stats = self._obs_stats.updated(forward.continuous_obs)
+        else:  # the normaliser stays frozen, since moving it would change the starting policy's actions
+            self._advance_warm_start(warm_start, forward, has_actor_moved=plan.actor.learning_rate > 0)
+        self.updates += 1
+        return UpdateResult({"updates": self.updates, **metrics}, batch, logprobs)
+
+    def _scale_rewards(self, rollout: Rollout) -> np.ndarray:
+        """Update the reward scaler, and return the (T, N) rewards in the critic's scale."""
+        if self.spec.preprocessing.atari:  # scores differ by orders of magnitude, within a game too
+            rollout = replace(rollout, rewards=np.sign(rollout.rewards))
+        if self.config.scale_rewards:
+            self._reward_scaler.update(rollout, self.config.gamma)
+        return rollout.rewards / self._reward_scaler.scale
+
+    def _forward(self, rollout: Rollout) -> _ForwardPass:
+        """Run the critic on every observation, and the actor on those of valid transitions."""
+        spec, preprocessor, engine = self.spec, self.spec.preprocessor, self._engine
+        n_steps, n_envs = rollout.rewards.shape
+
+        # All the observations in one batch: the (T + 1) * N of the rollout, then each episode's final one.
+        obs = [
+            np.concatenate([_flatten_time(leaf), final_leaf])
+            for leaf, final_leaf in zip(rollout.obs, rollout.final_obs, strict=True)
+        ]
+        continuous_obs, discrete_obs = preprocessor.flatten(obs)
+        all_inputs = NetworkInputs(
+            features(preprocessor.vectors, self.normaliser, continuous_obs, discrete_obs), preprocessor.images(obs)
+        )
+
+        indices: slice | np.ndarray
+        if spec.memory:
+            all_embeddings, inputs, indices = unroll_recurrent(
+                rollout, all_inputs, engine.embed, spec, self.config.sequence_length
             )
-            # Around 0, every sample for a Box(3, inf) would be clipped to 3, and nothing could be learned.
-            ones = np.ones(spec.action.n_continuous)
-            self.weights = with_actions_mapped(spec, self.weights, ones, nearest_to_zero(spec.action))
-            self.updates = 0
-            self._obs_moments, self._reward_scale = (
-                RunningMeanStd.identity(spec.preprocessor.vectors.n_continuous),
-                RewardScale(),
-            )
-            if start is not None:
-                self._anchor = warm_start.anchor_at(start, demos, config)
-                self.weights |= ({} if start.value_scale is None else start.weights) | self._anchor.actor
-                self._obs_moments = start.normaliser or self._obs_moments
-                self._reward_scale = RewardScale(inherited_unit=start.value_scale or 0.0)
         else:
-            self.weights = storage.without_prefix("weights.", saved)
-            self.updates = int(saved["updates"])
-            self._obs_moments = RunningMeanStd.from_tensors(storage.without_prefix("obs_moments.", saved))
-            self._reward_scale = RewardScale.from_tensors(storage.without_prefix("reward_scale.", saved))
-            if saved.get("has_late_masks", False):
-                self._note_late_masks()
-            if anchor := storage.without_prefix("anchor.", saved):
-                self._anchor = warm_start.ReferencePolicy.from_tensors(anchor)
-        self._engine = _engine(config, spec, self.weights, storage.without_prefix("optimiser.", saved or {}))
+            indices = slice(n_steps * n_envs) if rollout.valid.all() else np.flatnonzero(rollout.valid)
+            all_embeddings, inputs = engine.embed(all_inputs), all_inputs.select(indices)
+
+        embedding = all_embeddings[indices]
+        actions = _flatten_time(rollout.actions)[indices]
+        masks = None if rollout.masks is None else _flatten_time(rollout.masks)[indices]
+        logp = heads.log_prob(spec.action, engine.outputs("actor", embedding), self.weights[LOG_STD], actions, masks)
+
+        all_values = engine.outputs("critic", all_embeddings)[:, 0]
+        first_final = (n_steps + 1) * n_envs
+        values = all_values[:first_final].reshape(n_steps + 1, n_envs)
+        next_values = values[1:].copy()
+        next_values[rollout.done] = all_values[first_final:]
+
+        return _ForwardPass(
+            indices=indices,
+            inputs=inputs,
+            continuous_obs=continuous_obs[indices],
+            embedding=embedding,
+            actions=actions,
+            masks=masks,
+            logp=logp,
+            values=values[:-1],
+            next_values=next_values,
+        )
+
+    def _importance_weights(
+        self, rollout: Rollout, forward: _ForwardPass
+    ) -> tuple[np.ndarray, np.ndarray | None, SequenceLogProbs | None]:
+        """The (B,) weights of the policy loss, V-trace's (T, N) log-ratios, and the log-probabilities behind both."""
+        config = self.config
+        if not config.lag and not config.vtrace and config.correction == "none":
+            return np.ones(len(forward.inputs), np.float32), None, None
+
+        logp_train = rollout.logp_sampler.copy()  # so that an invalid step's ratio is 1
+        logp_train.ravel()[forward.indices] = forward.logp
+        weights, logprobs = rollout_importance_weights(rollout, logp_train, config.correction, config.C)
+        log_ratios = logp_train - rollout.logp_sampler if config.vtrace else None
+        return forward.select(weights), log_ratios, logprobs
+
+    def _plan(self, batch: Batch, learning_rate_factor: float) -> UpdatePlan:
+        """Shuffle the batch for each epoch, and settle this update's hyperparameters."""
+        config, n_sequences = self.config, batch.inputs.n_sequences
+        actor_learning_rate = config.learning_rate * learning_rate_factor
+        if self._warm_start is not None:
+            actor_learning_rate *= self._warm_start.learning_rate_factor(len(batch.inputs))
+
+        rng = generator(config.seed, Stream.MINIBATCHES, self.updates)
+        return UpdatePlan(
+            permutations=rng.permuted(np.tile(np.arange(n_sequences), (config.epochs, 1)), axis=1),
+            n_minibatches=min(n_sequences, math.ceil(len(batch.inputs) / config.minibatch_size)),
+            clip=config.clip,
+            entropy_coef=config.entropy_coef,
+            value_coef=config.value_coef,
+            max_kl=math.inf if config.target_kl is None else KL_STOP_FACTOR * config.target_kl,
+            actor=OptimiserSettings(actor_learning_rate, config.max_grad_norm),
+            critic=OptimiserSettings(config.critic_learning_rate * learning_rate_factor, config.critic_max_grad_norm),
+        )
+
+    def _accept_weights(self, weights: Tensors) -> None:
+        """Adopt an update's weights, unless it diverged."""
+        for name, values in weights.items():
+            # An encoder's buffer may hold an infinity by design.
+            if not (np.isfinite(values).all() or np.array_equal(values, self.weights[name])):
+                raise RunError(
+                    f"Update {self.updates + 1} made {name} non-finite, although the environment's numbers were "
+                    "finite. Lower the learning rate, or leave normalise_obs and scale_rewards on."
+                )
+        self.weights = weights
+
+    def _metrics(
+        self, stats: MinibatchStats, plan: UpdatePlan, values: np.ndarray, returns: np.ndarray
+    ) -> dict[str, float]:
+        """Losses are means over each network's last epoch of minibatches, which are nearest to the new policy."""
+        metrics: dict[str, float] = {}
+        for names, table in ((ACTOR_STATS, stats.actor), (CRITIC_STATS, stats.critic)):
+            metrics.update(zip(names, table[-plan.n_minibatches :].mean(axis=0).tolist(), strict=True))
+        for penalty in ("reference_kl", "clone_loss"):
+            if metrics[penalty] == 0:
+                del metrics[penalty]
+
+        metrics["epochs"] = len(stats.actor) / plan.n_minibatches
+        metrics["learning_rate"] = plan.actor.learning_rate
+        if returns_variance := returns.var():
+            metrics["explained_variance"] = float(1 - (returns - values).var() / returns_variance)
+        if self.spec.action.n_continuous:
+            metrics["action_std"] = float(np.exp(self.weights[LOG_STD]).mean())
+        return metrics
+
+    def _lag_metrics(self, rollout: Rollout) -> dict[str, float]:
+        """The two sources of mismatch: the updates since the sampler's weights, and the normaliser's drift."""
+        metrics: dict[str, float] = {"lag": self.updates - rollout.version}
+        current, stale = self.normaliser, rollout.normaliser
+        if current is not None and stale is not None and len(current.mean):
+            metrics["normaliser_shift"] = float(np.abs((current.mean - stale.mean) * current.scale).mean())
+        return metrics
 
     @property
     def normaliser(self) -> RunningMeanStd | None:
-        return self._obs_moments if self.config.normalise_obs else None
+        return self._obs_stats if self.config.normalise_obs else None
 
     def policy(self, metadata: Mapping[str, Any] | None = None) -> Policy:
-        weights = self.weights | (self._anchor.mean_actor if self._anchor else {})
-        return Policy(self.spec, weights, self.normaliser, value_scale=self._reward_scale.unit, metadata=metadata)
+        """The policy to evaluate and save. In a warm start, its actor is the moving average."""
+        weights = self.weights | (self._warm_start.averaged_actor if self._warm_start else {})
+        return Policy(self.spec, weights, self.normaliser, value_scale=self._reward_scaler.scale, metadata=metadata)
 
     def state(self) -> Tensors:
+        """All that a new learner needs to continue from here."""
         return {
             "updates": np.array(self.updates),
             "has_late_masks": np.array(self.spec.has_late_masks),
             **storage.with_prefix("weights.", self.weights),
             **storage.with_prefix("optimiser.", self._engine.optimiser_state()),
-            **storage.with_prefix("obs_moments.", self._obs_moments.tensors()),
-            **storage.with_prefix("reward_scale.", self._reward_scale.tensors()),
-            **storage.with_prefix("anchor.", self._anchor.tensors() if self._anchor else {}),
+            **storage.with_prefix("obs_moments.", self._obs_stats.tensors()),
+            **storage.with_prefix("reward_scale.", self._reward_scaler.tensors()),
+            **storage.with_prefix("anchor.", self._warm_start.tensors() if self._warm_start else {}),
         }
 
     def close(self) -> None:
         self._engine.close()
 
-    def update(self, rollout: Rollout, rate_factor: float = 1.0) -> tuple[dict[str, float], Sequences | None]:
-        """One PPO update, with both rates multiplied by `rate_factor`."""
-        if rollout.masks is not None and not self.spec.uses_masks:
-            self._note_late_masks()
-        if self.spec.preprocessing.atari:  # scores differ by orders of magnitude, within a game too
-            rollout = replace(rollout, rewards=np.sign(rollout.rewards))
-        if self.config.scale_rewards:
-            self._reward_scale = self._reward_scale.updated(rollout, self.gamma)
-        batch, embedding, seen, explained_variance, sequences = self.prepare(rollout)
-        staleness = {} if sequences is None else self._staleness(rollout)
-        plan = self._plan(batch.inputs, rate_factor)
-        if self._anchor is not None:
-            ramp, hold = warm_start.schedule(self.config, self._anchor.steps, len(batch.inputs))
-            plan = replace(plan, actor=plan.actor._replace(rate=ramp * plan.actor.rate))
-            batch = warm_start.held(batch, self._anchor, self.spec, self.config, hold, self.weights)
-        stats = self._engine.update(batch, plan)
-        self.weights = _finite(self._engine.weights(), self.weights, self.updates + 1)
-        if self._anchor is None:
-            # Only now, so that the sampler and this update saw the same features and the first ratio was 1.
-            self._obs_moments = self._obs_moments.updated(seen)
-        else:  # moving the normaliser would change the starting policy's actions behind its back
-            self._advance(self._anchor, embedding, batch.masks, has_actor_moved=plan.actor.rate > 0)
-        self.updates += 1
-        metrics = {"updates": self.updates, **_summary(stats, plan), "learning_rate": plan.actor.rate, **staleness}
-        if explained_variance is not None:
-            metrics["explained_variance"] = explained_variance
-        if self.spec.action.n_continuous:
-            metrics["action_std"] = float(np.exp(self.weights[LOG_STD]).mean())
-        return metrics, sequences
+    def _load_state(self, saved: Tensors) -> None:
+        self.updates = int(saved["updates"])
+        self.weights = storage.without_prefix("weights.", saved)
+        self._obs_stats = RunningMeanStd.from_tensors(storage.without_prefix("obs_moments.", saved))
+        self._reward_scaler = RewardScaler.from_tensors(storage.without_prefix("reward_scale.", saved))
+        if saved.get("has_late_masks", False):
+            self._enable_late_masks()
+        if warm_start_tensors := storage.without_prefix("anchor.", saved):
+            self._warm_start = WarmStart.from_tensors(self.config, self.spec, warm_start_tensors)
 
-    def prepare(self, rollout: Rollout) -> Prepared:
-        config = self.config
-        spec, (length, envs) = self.spec, rollout.rewards.shape
-        seen = [np.concatenate([_rows(obs), final]) for obs, final in zip(rollout.obs, rollout.final_obs, strict=True)]
-        continuous, choices = spec.preprocessor.flatten(seen)
-        rows = NetworkInputs(
-            features(spec.preprocessor.vectors, self.normaliser, continuous, choices), spec.preprocessor.images(seen)
-        )
-        kept: Any = slice(length * envs) if rollout.valid.all() else rollout.valid.ravel().nonzero()[0]
-        if spec.memory:
-            embedding, inputs, kept = recalled(rollout, rows, self._engine.embed, spec, config.sequence_length)
-        else:
-            embedding, inputs = self._engine.embed(rows), rows.rows(kept)
-
-        actions, masks = _rows(rollout.actions)[kept], None if rollout.masks is None else _rows(rollout.masks)[kept]
-        outputs = self._engine.outputs("actor", embedding[kept])
-        logp_train = heads.log_prob(spec.action, outputs, self.weights[LOG_STD], actions, masks)
-        weights, log_ratios, sequences = np.ones(len(inputs), np.float32), None, None
-        if config.lag or config.vtrace or config.correction != "none":
-            by_step = rollout.logp_sampler.copy()
-            by_step.ravel()[kept] = logp_train
-            all_weights, sequences = corrections(rollout, by_step, config.correction, config.C)
-            weights = all_weights.ravel()[kept]
-            log_ratios = by_step - rollout.logp_sampler if config.vtrace else None
-
-        estimates = self._estimates(rollout, embedding, log_ratios)
-        advantages, targets, values = (estimate.ravel()[kept] for estimate in estimates)
-        if config.normalise_advantages and len(advantages) > 1:
-            advantages = (advantages - advantages.mean()) / (math.sqrt(advantages.var()) + 1e-8)
-        batch = Batch(
-            inputs, actions, logp_train, advantages.astype(np.float32), targets.astype(np.float32), weights, masks
-        )
-        explained_variance = float(1 - (targets - values).var() / targets.var()) if targets.var() else None
-        return Prepared(batch, embedding[kept], continuous[kept], explained_variance, sequences)
-
-    def _note_late_masks(self) -> None:
+    def _enable_late_masks(self) -> None:
+        """Record that the environment gives action masks, although its first reset gave none."""
         self.spec = replace(self.spec, uses_masks=True, has_late_masks=True)
 
-    def _estimates(
-        self, rollout: Rollout, embedding: np.ndarray, log_ratios: np.ndarray | None
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Advantages, value targets and the critic's values, each (T, N). Without `log_ratios` it is GAE."""
-        length, envs = rollout.rewards.shape
-        all_values = self._engine.outputs("critic", embedding)[:, 0]
-        values = all_values[: (length + 1) * envs].reshape(length + 1, envs)
-        next_values = values[1:].copy()
-        next_values[rollout.done] = all_values[(length + 1) * envs :]
-        rewards, ends = rollout.rewards / self._reward_scale.unit, (rollout.terminated, rollout.truncated)
-        decay = self.config.gae_lambda
-        advantages, targets = vtrace(rewards, values[:-1], next_values, *ends, log_ratios, self.gamma, decay)
-        return advantages, targets, values[:-1]
+    def _start_from(self, start: Policy, demos: OfflineDataset | None) -> None:
+        self._warm_start = WarmStart.from_policy(self.config, self.spec, start, demos)
+        if start.value_scale is not None:  # it has a trained critic
+            self.weights |= start.weights
+            self._reward_scaler = RewardScaler(inherited_scale=start.value_scale)
+        self.weights |= self._warm_start.reference_actor
+        self._obs_stats = start.normaliser or self._obs_stats
 
-    def _staleness(self, rollout: Rollout) -> dict[str, float]:
-        """The two sources of the mismatch: the updates since the sampler's weights, and the normaliser's move."""
-        told: dict[str, float] = {"lag": self.updates - rollout.version}
-        if (ours := self.normaliser) and (theirs := rollout.normaliser) and len(ours.mean):
-            told["normaliser_shift"] = float(np.abs((ours.mean - theirs.mean) * ours.scale).mean())
-        return told
-
-    def _advance(
-        self,
-        anchor: warm_start.ReferencePolicy,
-        embedding: np.ndarray,
-        masks: np.ndarray | None,
-        *,
-        has_actor_moved: bool,
-    ) -> None:
-        self._anchor = warm_start.advanced(anchor, self.weights, len(embedding), self.config)
-        if has_actor_moved and not anchor.is_softened:
-            factor = warm_start.softening(self.spec, self.weights, embedding, masks, self.config.min_noise)
-            self._anchor = warm_start.softened(self._anchor, self.spec, factor)
-            self.weights = with_logits_scaled(self.spec, self.weights, factor)
+    def _advance_warm_start(self, warm_start: WarmStart, forward: _ForwardPass, *, has_actor_moved: bool) -> None:
+        warm_start.advance(self.weights, len(forward.inputs))
+        if has_actor_moved and not warm_start.is_softened:
+            self.weights = warm_start.soften_logits(self.weights, forward.embedding, forward.masks)
             self._engine.close()
-            self._engine = _engine(self.config, self.spec, self.weights, self._engine.optimiser_state())
-
-    def _plan(self, inputs: NetworkInputs, rate_factor: float) -> Plan:
-        config = self.config
-        rng = generator(config.seed, Stream.MINIBATCHES, self.updates)
-        return Plan(
-            order=rng.permuted(np.tile(np.arange(inputs.units), (config.epochs, 1)), axis=1),
-            minibatches=min(inputs.units, math.ceil(len(inputs) / config.minibatch_size)),
-            clip=config.clip,
-            entropy_coef=config.entropy_coef,
-            value_coef=config.value_coef,
-            max_kl=math.inf if config.target_kl is None else KL_STOP_FACTOR * config.target_kl,
-            actor=Descent(config.learning_rate * rate_factor, config.max_grad_norm),
-            critic=Descent(config.critic_learning_rate * rate_factor, config.critic_max_grad_norm),
-        )
+            self._engine = _make_engine(self.config, self.spec, self.weights, self._engine.optimiser_state())
 
 
-def _engine(config: PPOConfig, spec: PolicySpec, weights: Tensors, optimiser_state: Tensors) -> Engine:
+def _fresh_weights(config: PPOConfig, spec: PolicySpec) -> Tensors:
+    rng = generator(config.seed, Stream.WEIGHTS)
+    weights = initial_weights(
+        spec, rng, actor_gain=config.actor_gain, critic_gain=config.critic_gain, log_std=config.log_std
+    )
+    # Around 0, every sample for a Box(3, inf) would be clipped to 3, and nothing could be learned.
+    return with_actions_mapped(
+        spec, weights, scale=np.ones(spec.action.n_continuous), shift=nearest_to_zero(spec.action)
+    )
+
+
+def _make_engine(config: PPOConfig, spec: PolicySpec, weights: Tensors, optimiser_state: Tensors) -> Engine:
+    """The imports are local, so that a fused run never loads torch."""
     if config.engine == "torch":
         from offbeat.ppo.torch_engine import TorchEngine
 
@@ -236,27 +348,6 @@ def _engine(config: PPOConfig, spec: PolicySpec, weights: Tensors, optimiser_sta
     return FusedEngine(spec, weights, optimiser_state)
 
 
-def _rows(array: np.ndarray) -> np.ndarray:
-    """(T, N, ...) as (T * N, ...)."""
+def _flatten_time(array: np.ndarray) -> np.ndarray:
+    """(T, N, ...) to (T * N, ...)."""
     return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
-
-
-def _summary(stats: Stats, plan: Plan) -> dict[str, float]:
-    """Means over each network's last epoch's worth of minibatches, which are nearest to the new policy."""
-    means = [*stats.actor[-plan.minibatches :].mean(axis=0), *stats.critic[-plan.minibatches :].mean(axis=0)]
-    summary = {name: float(mean) for name, mean in zip(ACTOR_STATS + CRITIC_STATS, means, strict=True)}
-    for optional in ("reference_kl", "clone_loss"):
-        if summary[optional] == 0:
-            del summary[optional]
-    return summary | {"epochs": len(stats.actor) / plan.minibatches}
-
-
-def _finite(weights: Tensors, before: Tensors, update: int) -> Tensors:
-    for name, values in weights.items():
-        # An encoder's buffer may hold an infinity by design.
-        if not (np.isfinite(values).all() or np.array_equal(values, before[name])):
-            raise RunError(
-                f"Update {update} made {name} non-finite, although the environment's numbers were finite. "
-                "Lower the learning rate, or leave normalise_obs and scale_rewards on."
-            )
-    return weights

@@ -13,7 +13,7 @@ from offbeat.envs.sources import EnvProbe, EnvSource, probe_env
 from offbeat.errors import InputError, import_extra, notify
 from offbeat.policies.actions import check_explorable
 from offbeat.policies.building import new_spec, with_custom_encoder, with_masks
-from offbeat.policies.heads import largest_entropy
+from offbeat.policies.heads import max_entropy
 from offbeat.policies.policy import Policy
 from offbeat.policies.spec import PolicySpec
 from offbeat.ppo import defaults
@@ -26,6 +26,7 @@ from offbeat.training.saved_policies import load_saved_spec, load_starting_polic
 
 
 def build(request: BuildRequest) -> Setup:
+    """Check the settings against the environment, resolve the automatic ones, and load any warm start's inputs."""
     start, fixed_by_start = load_starting_policy(request)
     given = {**request.settings, **_implied_by_changes(request), **fixed_by_start}
     if given.get("init") is None:
@@ -49,7 +50,7 @@ def build(request: BuildRequest) -> Setup:
 
     record = {
         "policy": spec.to_json(),
-        "largest_entropy": None if spec.action.n_continuous else largest_entropy(spec.action),
+        "largest_entropy": None if spec.action.n_continuous else max_entropy(spec.action),
     }
     return Setup(config, partial(PPOTrainer, config, source, spec, start, demos), source, record)
 
@@ -67,13 +68,14 @@ def _implied_by_changes(request: BuildRequest) -> dict[str, Any]:
 
 
 def _refuse_warm_start_settings(given: Mapping[str, Any]) -> None:
-    off = settings.resolve_config(WarmStartConfig, defaults.NO_WARM_START)
-    for name, value in vars(off).items():
+    without_warm_start = settings.resolve_config(WarmStartConfig, defaults.NO_WARM_START)
+    for name, value in vars(without_warm_start).items():
         if given.get(name, value) != value:
             raise InputError(f"{name} applies only to a run that starts from a policy. Add --init, or leave it out.")
 
 
 def _policy_spec(request: BuildRequest, start: Policy | None, source: EnvSource, probe: EnvProbe) -> PolicySpec:
+    """The resumed run's architecture, the starting policy's, or a new one from the settings."""
     given, encoder = request.settings, request.inputs.get("encoder")
     if request.resumed is not None:
         spec = load_saved_spec(request.resumed, encoder)
@@ -89,7 +91,7 @@ def _policy_spec(request: BuildRequest, start: Policy | None, source: EnvSource,
 
 
 def _read_demos(config: PPOConfig, spec: PolicySpec) -> OfflineDataset:
-    """Each of `config.demos` is a data file, or a cloning run, which gives its data, columns, split and weights."""
+    """Read `config.demos`. Each is a data file, or a cloning run that gives its data, columns, split and weights."""
     paths, demo_config = [], DemoConfig(validation=0)
     for name in config.demos:
         folder = RunFolder(Path(name))

@@ -1,31 +1,40 @@
 """PPO's training loop (Schulman et al., 2017): collect a rollout, update on it, and repeat."""
 
 import contextlib
+import math
+from collections import deque
 from collections.abc import Generator
+from dataclasses import replace
 
 from offbeat.auditing.mismatch_log import MismatchLog
 from offbeat.data.demos.reading import OfflineDataset
 from offbeat.envs.sources import EnvSource
-from offbeat.errors import notify
+from offbeat.errors import import_extra, notify
 from offbeat.host import keep_freed_memory
 from offbeat.policies.policy import Policy
 from offbeat.policies.spec import PolicySpec
 from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.fallback import Fallback
 from offbeat.ppo.learner import Learner
-from offbeat.ppo.pipeline import Pipeline
 from offbeat.runs.folder import Checkpoint
 from offbeat.runs.metrics import Metrics
 from offbeat.runs.result import Result
-from offbeat.sampling.episodes import EpisodeStats, OpenEpisodes, info_metrics
+from offbeat.sampling.episodes import EpisodeStats, OpenEpisodes, ZeroRewardNotice, info_metrics
 from offbeat.sampling.evaluation import evaluate_during_training
+from offbeat.sampling.local import LocalSampler, SamplerSpec
+from offbeat.sampling.rollout import Rollout, RolloutRequest, Sampler, draw_noise
+from offbeat.sampling.workers import WorkerSampler
+from offbeat.seeds import Stream, env_seed, generator
 from offbeat.training.progress import show_lines
 from offbeat.training.runner import save_if_best
 from offbeat.training.trainer import EvalResult, RunContext, Schedule
 
 
 class PPOTrainer:
-    """Without a checkpoint, it begins from the policy `start` and keeps imitating `demos`, or from fresh weights."""
+    """PPO's `Trainer`: it joins a `RolloutCollector` to a `Learner`, and keeps the metrics and checkpoints.
+
+    Without a checkpoint, it warm-starts from the policy `start` and keeps imitating `demos`, or begins afresh.
+    """
 
     def __init__(
         self,
@@ -46,14 +55,19 @@ class PPOTrainer:
         if spec.preprocessor.image_fields:
             keep_freed_memory()
 
-        self._sampling = context.resources.enter_context(contextlib.ExitStack())
-        self._pipeline = self._sampling.enter_context(contextlib.closing(Pipeline(config, source, spec, self.steps)))
-        self._learner = context.resources.enter_context(
-            contextlib.closing(Learner(config, spec, tensors, start, demos))
-        )
-        self._fallback = Fallback.of_run(start, tensors, header)
+        # A stack of its own lets `finish` close the environments early.
+        self._env_resources = context.resources.enter_context(contextlib.ExitStack())
+        self._collector = RolloutCollector(config, source, spec, self.steps)
+        self._env_resources.callback(self._collector.close)
+        self._learner = Learner(config, spec, tensors, start, demos)
+        context.resources.callback(self._learner.close)
+
+        if tensors is not None:
+            self._fallback = Fallback.from_checkpoint(tensors, header)
+        else:
+            self._fallback = None if start is None else Fallback(start.weights, start.value_scale)
         if self._fallback is not None:
-            context.resources.enter_context(self._fallback.explaining_a_stop(lambda: self.steps))
+            context.resources.enter_context(self._fallback.note_skipped_comparison(lambda: self.steps))
 
         self._episodes = EpisodeStats(header.get("episodes"))
         self._open_episodes = OpenEpisodes(config.envs)
@@ -68,11 +82,11 @@ class PPOTrainer:
     def train(self) -> Generator[None]:
         config, context = self._config, self._context
         if self._fallback is not None and config.eval_every and self.steps == 0:
-            self._make_starting_policy_the_best(self._fallback)
+            self._save_starting_policy_as_best(self._fallback)
 
         while not self.is_finished:
             with context.collecting():
-                rollout = self._pipeline.next_rollout(self._learner, self.steps)
+                rollout = self._collector.collect(self._learner, self.steps)
             if not rollout.valid.any():  # the environments only reset
                 continue
 
@@ -80,12 +94,7 @@ class PPOTrainer:
             # The short rollout that ends a run gets a learning rate to match.
             learning_rate_factor = annealing * len(rollout.valid) / config.rollout_steps
             with context.updating():
-                update_metrics, logprobs = self._learner.update(rollout, learning_rate_factor)
-                self.steps += int(rollout.valid.sum())
-                if logprobs is not None:
-                    update_metrics |= self._mismatch_log.add(logprobs.logp_train, logprobs.logp_sampler, self.steps)
-                self._episodes.add(self._open_episodes.ended_in(rollout))
-                self._metrics = self._episodes.metrics() | info_metrics(rollout, config.info_keys) | update_metrics
+                self._update(rollout, learning_rate_factor)
             yield
 
     def metrics(self) -> Metrics:
@@ -118,11 +127,20 @@ class PPOTrainer:
         details = {} if self._fallback is None else self._compare_with_starting_policy(self._fallback)
         return Result(self._context.folder.path, self.steps, self._episodes.mean_return, details=details)
 
+    def _update(self, rollout: Rollout, learning_rate_factor: float) -> None:
+        """Update the learner on a rollout, and record its steps, episodes and metrics."""
+        update_metrics, _, logprobs = self._learner.update(rollout, learning_rate_factor)
+        self.steps += int(rollout.valid.sum())
+        if logprobs is not None:
+            update_metrics |= self._mismatch_log.add(logprobs.logp_train, logprobs.logp_sampler, self.steps)
+        self._episodes.add(self._open_episodes.ended_in(rollout))
+        self._metrics = self._episodes.metrics() | info_metrics(rollout, self._config.info_keys) | update_metrics
+
     def _policy(self) -> Policy:
         return self._learner.policy(self._context.metadata)
 
-    def _make_starting_policy_the_best(self, fallback: Fallback) -> None:
-        """So that best.safetensors is never worse than the policy that the run began from."""
+    def _save_starting_policy_as_best(self, fallback: Fallback) -> None:
+        """Evaluate the starting policy and save it as best.safetensors, so that the best is never worse than it."""
         config, context = self._config, self._context
         with context.interrupts.allowed(), context.timed("eval"):
             policy = fallback.starting_policy(self._policy())
@@ -130,10 +148,10 @@ class PPOTrainer:
             save_if_best(policy, context.folder, evaluation.mean_return, steps=0)
 
     def _compare_with_starting_policy(self, fallback: Fallback) -> Metrics:
-        """Settle which of the two is saved, and return the comparison."""
+        """Choose whether the trained or the starting policy is saved, and return the comparison."""
         context = self._context
-        if fallback.settled_at != self.steps:
-            self._sampling.close()  # a simulator may allow only so many copies at once
+        if fallback.compared_at != self.steps:
+            self._env_resources.close()  # a simulator may allow only so many copies at once
             if context.show_progress:
                 show_lines([f"{context.folder.path}: comparing with the starting policy"])
             mean_length = self._episodes.metrics().get("mean_length", 0.0)
@@ -145,4 +163,48 @@ class PPOTrainer:
                 f"The trained policy scored below the starting policy, so {context.folder.policy} is the "
                 "starting policy."
             )
-        return fallback.record()
+        return fallback.comparison_record()
+
+
+class RolloutCollector:
+    """Collects the learner's rollouts, and keeps the sampler `config.lag` rollouts ahead of it.
+
+    Requests go out at fixed points in the loop, never when a worker happens to be free. So every rollout's lag is
+    known in advance, and a lagged run is as reproducible as any other.
+    """
+
+    def __init__(self, config: PPOConfig, source: EnvSource, spec: PolicySpec, steps: int) -> None:
+        self._config = config
+        self._sampler = _make_sampler(config, source, spec, steps)
+        self._pending_sizes: deque[int] = deque()
+        """The transitions in each rollout that has been requested but not yet collected."""
+        self._zero_rewards = ZeroRewardNotice(source.name, config.steps)
+
+    def collect(self, learner: Learner, steps: int) -> Rollout:
+        """Request rollouts from the learner's weights, and return the oldest. `steps` is the run's count so far."""
+        config, pending = self._config, self._pending_sizes
+        while len(pending) <= config.lag and (steps_before := steps + sum(pending)) < config.steps:
+            length = min(config.rollout_steps, math.ceil((config.steps - steps_before) / config.envs))
+            rng = generator(config.seed, Stream.ACTIONS, learner.updates + len(pending))
+            noise = draw_noise(learner.spec.action, length, config.envs, rng)
+            request = RolloutRequest(learner.weights, learner.normaliser, learner.updates, noise, steps_before)
+            pending.append(length * config.envs)
+            self._sampler.submit(request)
+
+        rollout = self._sampler.collect()
+        self._zero_rewards.see(rollout.rewards, steps + pending.popleft())
+        return rollout
+
+    def close(self) -> None:
+        self._sampler.close()
+
+
+def _make_sampler(config: PPOConfig, source: EnvSource, spec: PolicySpec, steps: int) -> Sampler:
+    seed = env_seed(config.seed, Stream.TRAINING_ENVS, steps)
+    source = replace(source, has_atari_steps=spec.preprocessing.atari)
+    sampler_spec = SamplerSpec(source, spec, seed, range(config.envs), config.envs, config.info_keys)
+    if config.ray is not None:
+        return import_extra("offbeat.sampling.cluster", "ray").RaySampler(sampler_spec, config.ray, config.workers)
+    if config.workers:
+        return WorkerSampler(sampler_spec, config.workers)
+    return LocalSampler(sampler_spec, config.device)

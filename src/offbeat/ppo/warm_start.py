@@ -1,8 +1,8 @@
-"""Starting PPO from a policy without wrecking it.
+"""Warm-starting PPO from a trained policy, without destroying what that policy has learned.
 
-A fresh critic's advantages are noise, so the critic first learns alone. The actor's rate then ramps up while
-a KL penalty, and optionally the demonstrations, hold it to where it began. Both fade to nothing.
-Single updates can still tip a fragile policy over, so the one that is saved is a running mean of the actor.
+A fresh critic's advantages are noise, so the critic first learns alone. The actor's learning rate then ramps up, while
+a KL penalty towards the reference policy, and optionally a behaviour cloning loss, keep it near its start. Both decay
+to 0. A single update can still break a fragile policy, so the saved actor is an exponential moving average.
 """
 
 from dataclasses import dataclass, replace
@@ -23,127 +23,154 @@ from offbeat.ppo.engine import Batch, Demonstrations, Reference
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
 
-# They go into the checkpoint, so that resuming needs no other file.
-MOST_DEMONSTRATIONS, MOST_BYTES_OF_IMAGES = 50_000, 2**26
-DEMONSTRATIONS_A_ROW = 0.25
+# The demonstrations go into the checkpoint, so that resuming needs no other file. These bound its size.
+MAX_DEMO_STEPS = 50_000
+MAX_DEMO_IMAGE_BYTES = 2**26
+DEMO_STEPS_PER_TRANSITION = 0.25
 
 
-@dataclass(frozen=True)
-class ReferencePolicy:
-    """What a run that began from a policy is held to."""
+@dataclass(eq=False)
+class WarmStart:
+    """The state of a warm start: its reference policy, averaged actor, demonstrations and place in the schedule."""
 
-    actor: Tensors
-    mean_actor: Tensors
+    config: PPOConfig
+    spec: PolicySpec
+    reference_actor: Tensors
+    averaged_actor: Tensors
     demos: Tensors
-    """Their `NetworkInputs`, raw `actions` and any `masks`, or nothing."""
+    """The tensors of their `NetworkInputs`, their raw `actions` and any `masks`. Empty if there are none."""
     steps: int = 0
     is_softened: bool = False
-
-    def tensors(self) -> Tensors:
-        counters = {"steps": np.array(self.steps), "is_softened": np.array(self.is_softened)}
-        parts = {"held.": self.actor, "mean.": self.mean_actor, "demos.": self.demos}
-        return counters | {prefix + name: values for prefix, part in parts.items() for name, values in part.items()}
+    """Whether `soften_logits` has been called."""
 
     @staticmethod
-    def from_tensors(saved: Tensors) -> "ReferencePolicy":
-        actor, mean_actor, demos = (storage.without_prefix(prefix, saved) for prefix in ("held.", "mean.", "demos."))
-        return ReferencePolicy(actor, mean_actor, demos, int(saved["steps"]), bool(saved["is_softened"]))
+    def from_policy(config: PPOConfig, spec: PolicySpec, start: Policy, demos: OfflineDataset | None) -> "WarmStart":
+        """The reference is the actor of `start`, with each standard deviation raised to at least `min_noise`."""
+        actor = {name: values for name, values in start.weights.items() if name.startswith("actor.")}
+        if config.min_noise:
+            actor[LOG_STD] = np.maximum(actor[LOG_STD], np.float32(np.log(config.min_noise)))
+        demo_tensors = {} if demos is None else _subsample_demos(demos, start, config)
+        return WarmStart(config, spec, reference_actor=actor, averaged_actor=dict(actor), demos=demo_tensors)
+
+    @staticmethod
+    def from_tensors(config: PPOConfig, spec: PolicySpec, tensors: Tensors) -> "WarmStart":
+        return WarmStart(
+            config,
+            spec,
+            reference_actor=storage.without_prefix("held.", tensors),
+            averaged_actor=storage.without_prefix("mean.", tensors),
+            demos=storage.without_prefix("demos.", tensors),
+            steps=int(tensors["steps"]),
+            is_softened=bool(tensors["is_softened"]),
+        )
+
+    def tensors(self) -> Tensors:
+        return {
+            "steps": np.array(self.steps),
+            "is_softened": np.array(self.is_softened),
+            **storage.with_prefix("held.", self.reference_actor),
+            **storage.with_prefix("mean.", self.averaged_actor),
+            **storage.with_prefix("demos.", self.demos),
+        }
+
+    def learning_rate_factor(self, batch_size: int) -> float:
+        """For the actor's next update: 0 in the critic's warm-up, then a linear ramp to 1 over as many steps again."""
+        steps_since_warmup = self.steps - self.config.warmup_steps
+        if steps_since_warmup < 0:
+            return 0.0
+        return min(1.0, (steps_since_warmup + batch_size) / max(1, self.config.warmup_steps))
+
+    def add_penalties(self, batch: Batch, log_std: np.ndarray) -> Batch:
+        """Add the reference distribution and a sample of demonstrations, until their coefficients have decayed to 0."""
+        config = self.config
+        steps_since_warmup = max(0, self.steps - config.warmup_steps)
+        decay = max(0.0, 1 - steps_since_warmup / max(1, config.hold_steps))
+        kl_coef, demo_coef = decay * config.kl_coef, decay * config.demo_coef
+
+        if kl_coef:
+            embed = make_embedder(self.spec, self.reference_actor, config.device)
+            outputs = mlp_outputs(self.spec, self.reference_actor, "actor", embed(batch.inputs))
+            batch = replace(batch, reference=Reference(outputs, self.reference_actor[LOG_STD], kl_coef))
+        if demo_coef and self.demos:
+            batch = replace(batch, demonstrations=self._sample_demos(len(batch.inputs), demo_coef, log_std))
+        return batch
+
+    def advance(self, weights: Tensors, batch_size: int) -> None:
+        """Count an update's transitions, and move the averaged actor towards its new `weights`."""
+        self.steps += batch_size
+        decay = 1 - 1 / self.config.averaged_updates
+        for name, average in self.averaged_actor.items():
+            if not np.array_equal(average, weights[name]):  # an encoder's buffer may be an integer or an infinity
+                self.averaged_actor[name] = np.asarray(weights[name] + decay * (average - weights[name]))
+
+    def soften_logits(self, weights: Tensors, embedding: np.ndarray, masks: np.ndarray | None) -> Tensors:
+        """Return `weights` with the logits scaled down until they have `min_noise` of their maximum entropy.
+
+        A clone of a deterministic expert is too confident to explore. Scaling keeps its most likely action. The
+        reference and the averaged actor are scaled alike.
+        """
+        layout = self.spec.action
+        outputs = mlp_outputs(self.spec, weights, "actor", embedding)
+
+        def entropy(factor: float) -> float:
+            logp = heads.log_softmax(layout, factor * outputs, masks)[:, layout.n_continuous :]
+            return -(np.exp(logp) * logp).sum(axis=1).mean()
+
+        factor = 1.0
+        if layout.options:
+            min_entropy = min(self.config.min_noise, 0.99) * entropy(0)
+            while factor > 1e-3 and entropy(factor) < min_entropy:
+                factor *= 0.9
+
+        self.reference_actor = with_logits_scaled(self.spec, self.reference_actor, factor)
+        self.averaged_actor = with_logits_scaled(self.spec, self.averaged_actor, factor)
+        self.is_softened = True
+        return with_logits_scaled(self.spec, weights, factor)
+
+    def _sample_demos(self, batch_size: int, coef: float, log_std: np.ndarray) -> Demonstrations:
+        rng = generator(self.config.seed, Stream.DEMONSTRATIONS, 1 + self.steps)
+        pool = NetworkInputs.from_tensors(self.demos)
+        count = 1 + int(DEMO_STEPS_PER_TRANSITION * batch_size * (pool.n_sequences / len(pool)))
+        inputs, indices = pool.take_sequences(rng.integers(pool.n_sequences, size=count))
+
+        # With the policy's own noise added, the actions pull on its mean without shrinking its standard deviation.
+        actions, n_continuous = self.demos["actions"][indices], self.spec.action.n_continuous
+        actions[:, :n_continuous] += np.exp(log_std) * rng.standard_normal((len(indices), n_continuous), np.float32)
+
+        masks = self.demos["masks"][indices] if "masks" in self.demos else None
+        return Demonstrations(inputs, actions, np.full(len(indices), coef, np.float32), masks)
 
 
-def anchor_at(start: Policy, demos: OfflineDataset | None, config: PPOConfig) -> ReferencePolicy:
-    """The starting actor, with at least `min_noise` on each Gaussian."""
-    actor = {name: values for name, values in start.weights.items() if name.startswith("actor.")}
-    if config.min_noise:
-        actor[LOG_STD] = np.maximum(actor[LOG_STD], np.float32(np.log(config.min_noise)))
-    return ReferencePolicy(actor, actor, {} if demos is None else _drawn(demos, start, config))
+def _subsample_demos(demos: OfflineDataset, start: Policy, config: PPOConfig) -> Tensors:
+    """Sample steps from the training split, by their weights, as the tensors of `WarmStart.demos`.
 
+    For a recurrent policy it samples BPTT chunks, each with the starting policy's hidden state before it.
+    """
+    spec = start.spec
+    rng = generator(config.seed, Stream.DEMONSTRATIONS)
+    stacked_view = FrameStackView(demos, spec.preprocessor)
+    train_indices = demos.rows(TRAIN)
+    image_bytes_per_step = sum(image.nbytes for image in stacked_view.images(train_indices[:1]))
+    n_steps = min(MAX_DEMO_STEPS, 4 * len(train_indices), MAX_DEMO_IMAGE_BYTES // max(1, image_bytes_per_step))
 
-def _drawn(demos: OfflineDataset, start: Policy, config: PPOConfig) -> Tensors:
-    """Training rows, drawn by their weights. With memory they are pieces, begun in the starting policy's states."""
-    spec, rng = start.spec, generator(config.seed, Stream.DEMONSTRATIONS)
-    stacked_view, rows = FrameStackView(demos, spec.preprocessor), demos.rows(TRAIN)
-    row_bytes = sum(image.nbytes for image in stacked_view.images(rows[:1]))
-    count = min(MOST_DEMONSTRATIONS, 4 * len(rows), MOST_BYTES_OF_IMAGES // max(1, row_bytes))
-
-    def inputs_at(rows: np.ndarray) -> NetworkInputs:
-        return network_inputs(spec, start.normaliser, stacked_view.seen(rows))
+    def inputs_at(indices: np.ndarray) -> NetworkInputs:
+        return network_inputs(spec, start.normaliser, stacked_view.seen(indices))
 
     if spec.memory:
         chunks = stacked_view.chunks(config.sequence_length)
         memory = np.zeros((len(chunks.lengths), spec.memory), np.float32)
         chunks.unroll(start.embed, inputs_at, memory)
-        totals = np.add.reduceat((demos.weights * (demos.split == TRAIN))[chunks.order], chunks.starts, dtype=float)
-        chances = totals / chunks.lengths
-        chosen = rng.choice(len(chances), 1 + int(count / chunks.lengths.mean()), p=chances / chances.sum())
-        inputs, rows = chunks.inputs(chosen, inputs_at, memory), chunks.rows(chosen)
+        step_weights = np.where(demos.split == TRAIN, demos.weights, 0)[chunks.order]
+        weights = np.add.reduceat(step_weights, chunks.starts, dtype=float) / chunks.lengths
+        chosen = rng.choice(len(weights), 1 + int(n_steps / chunks.lengths.mean()), p=weights / weights.sum())
+        inputs, indices = chunks.inputs(chosen, inputs_at, memory), chunks.rows(chosen)
     else:
-        chances = demos.weights[rows].astype(np.float64)
-        rows = rng.choice(rows, count, p=chances / chances.sum())
-        inputs = inputs_at(rows)
-    actions = ActionMap(spec.action).to_raw([leaf[rows] for leaf in demos.actions])
-    return inputs.tensors() | {"actions": actions} | ({} if demos.masks is None else {"masks": demos.masks[rows]})
+        weights = demos.weights[train_indices].astype(np.float64)
+        indices = rng.choice(train_indices, n_steps, p=weights / weights.sum())
+        inputs = inputs_at(indices)
 
-
-def schedule(config: PPOConfig, steps: int, rows: int) -> tuple[float, float]:
-    """For an update of `rows` more steps: the factor on the actor's rate, and that on the two holds."""
-    since = steps - config.warmup_steps
-    if since < 0:
-        return 0.0, 1.0
-    return min(1.0, (since + rows) / max(1, config.warmup_steps)), max(0.0, 1 - since / max(1, config.hold_steps))
-
-
-def held(
-    batch: Batch, anchor: ReferencePolicy, spec: PolicySpec, config: PPOConfig, hold: float, weights: Tensors
-) -> Batch:
-    """The batch with its reference distribution and its share of demonstrations. `weights` are the live ones."""
-    if hold * config.kl_coef:
-        outputs = mlp_outputs(
-            spec, anchor.actor, "actor", make_embedder(spec, anchor.actor, config.device)(batch.inputs)
-        )
-        batch = replace(batch, reference=Reference(outputs, anchor.actor[LOG_STD], hold * config.kl_coef))
-    if hold * config.demo_coef and anchor.demos:
-        rng, gaussians = generator(config.seed, Stream.DEMONSTRATIONS, 1 + anchor.steps), spec.action.n_continuous
-        kept = NetworkInputs.from_tensors(anchor.demos)
-        count = 1 + int(DEMONSTRATIONS_A_ROW * len(batch.inputs) * (kept.units / len(kept)))
-        inputs, rows = kept.take(rng.integers(kept.units, size=count))
-        actions = anchor.demos["actions"][rows]
-        # With the policy's own noise added, they pull on its mean without shrinking its exploration.
-        actions[:, :gaussians] += np.exp(weights[LOG_STD]) * rng.standard_normal((len(rows), gaussians), np.float32)
-        pull = np.full(len(rows), hold * config.demo_coef, np.float32)
-        masks = anchor.demos["masks"][rows] if "masks" in anchor.demos else None
-        batch = replace(batch, demonstrations=Demonstrations(inputs, actions, pull, masks))
-    return batch
-
-
-def softening(
-    spec: PolicySpec, weights: Tensors, embedding: np.ndarray, masks: np.ndarray | None, min_noise: float
-) -> float:
-    """The factor on the logits that gives the choices `min_noise` of their largest entropy, or 1 if they have it.
-
-    A clone of a teacher that never wavers is too sure to explore. Scaling leaves its likeliest action as it is.
-    """
-    layout, factor = spec.action, 1.0
-    outputs = mlp_outputs(spec, weights, "actor", embedding)
-
-    def entropy(factor: float) -> float:
-        logp = heads.log_softmax(layout, factor * outputs, masks)[:, layout.n_continuous :]
-        return -(np.exp(logp) * logp).sum(axis=1).mean()
-
-    while layout.options and factor > 1e-3 and entropy(factor) < min(min_noise, 0.99) * entropy(0):
-        factor *= 0.9
-    return factor
-
-
-def softened(anchor: ReferencePolicy, spec: PolicySpec, factor: float) -> ReferencePolicy:
-    actor, mean_actor = (with_logits_scaled(spec, own, factor) for own in (anchor.actor, anchor.mean_actor))
-    return replace(anchor, actor=actor, mean_actor=mean_actor, is_softened=True)
-
-
-def advanced(anchor: ReferencePolicy, weights: Tensors, rows: int, config: PPOConfig) -> ReferencePolicy:
-    """After an update on `rows` steps that led to `weights`."""
-    share = 1 / config.averaged_updates
-    moved = {name: mean for name, mean in anchor.mean_actor.items() if not np.array_equal(mean, weights[name])}
-    mean_actor = anchor.mean_actor | {
-        name: np.asarray(weights[name] + (1 - share) * (mean - weights[name])) for name, mean in moved.items()
-    }
-    return replace(anchor, mean_actor=mean_actor, steps=anchor.steps + rows)
+    tensors = inputs.tensors()
+    tensors["actions"] = ActionMap(spec.action).to_raw([leaf[indices] for leaf in demos.actions])
+    if demos.masks is not None:
+        tensors["masks"] = demos.masks[indices]
+    return tensors

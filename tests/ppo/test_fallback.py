@@ -1,0 +1,185 @@
+"""A run that begins from a policy is compared with it, and saves the better of the two."""
+
+import json
+import shutil
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from helpers import ROOT, assert_same_weights
+from logged import told
+from scipy import stats
+from toys import Quiz, Toy, toy
+
+import offbeat
+from offbeat import storage
+from offbeat.ppo.start_comparison import compare_returns, verdict
+
+QUICK = {"rollout_steps": 64, "learning_rate": 0.01, "warmup_steps": 0, "kl_coef": 0, "progress": False}
+STATES = np.arange(5.0)[:, None]
+WORSE = "The trained policy is worse than the starting policy."
+
+pytestmark = pytest.mark.filterwarnings("ignore:The trained policy scored below")
+
+
+class Ledge(Toy):
+    """Pays most at 0.5, just before a drop. A noisy policy does best further back, where a steady one earns less.
+
+    The luck of an episode is far larger than that loss, and the actions decide how many numbers are drawn.
+    """
+
+    action_space = gym.spaces.Box(-1, 1, (1,))
+    steps_taken = copies_made = 0
+
+    def __init__(self, length=5):
+        super().__init__(length)
+        Ledge.copies_made += 1
+
+    def reward(self, action):
+        Ledge.steps_taken += 1
+        luck = self.np_random.normal(100, 3) if self.t == 1 else 0.0
+        self.np_random.random(1 + int(action[0] > 0.4))
+        return luck + (0.2 * float(action[0]) if action[0] < 0.6 else -30.0)
+
+
+class Slope(Ledge):
+    def reward(self, action):
+        return float(action[0])
+
+
+@pytest.fixture(scope="module")
+def teacher(tmp_path_factory):
+    data = {"obs": np.tile(STATES, (20, 1)), "action": np.full((100, 1), 0.5)}
+    folder = tmp_path_factory.mktemp("teacher")
+    return offbeat.clone(data, env=Ledge, hidden=(8,), steps=300, eval_episodes=0, out=folder, progress=False).run
+
+
+def actor_of(run):
+    return {name: values for name, values in offbeat.load(run).weights.items() if name.startswith("actor.")}
+
+
+def comparison_of(result):
+    return result.details["start_comparison"]
+
+
+def test_a_slightly_worse_policy_is_seen_and_not_saved(teacher):
+    with pytest.warns(UserWarning, match="is the starting policy"):
+        run = offbeat.train(Ledge, init=teacher, steps=2048, envs=2, metadata={"by": "me"}, **QUICK)
+    found = comparison_of(run)
+    assert found["worse"] == found["episodes"] == 100
+    assert 0 < 1 - found["trained_return"] / found["start_return"] < 0.02
+    assert found["margin95"] < 0.01  # only because both had the same luck
+    assert_same_weights(actor_of(run), actor_of(teacher))  # with its own noise, not the run's
+    assert offbeat.load(run).metadata == {"by": "me"} and np.isfinite(offbeat.load(run).value(STATES)).all()
+    assert WORSE in told(run) and "rose" not in str(told(run))
+
+
+def test_a_better_policy_is_saved(teacher):
+    run = offbeat.train(Slope, init=teacher, steps=1024, envs=2, **QUICK)
+    assert offbeat.evaluate(run, env=Slope).mean_return == pytest.approx(comparison_of(run)["trained_return"])
+    assert offbeat.evaluate(teacher, env=Slope).mean_return == pytest.approx(comparison_of(run)["start_return"])
+    assert list(told(run)) == ["The trained policy beats the starting policy."]
+
+
+def test_resuming_keeps_the_choice_and_goes_on_from_the_learner(teacher):
+    clone = shutil.copytree(teacher, "clone")
+    run = offbeat.train(Ledge, init=clone, steps=1024, envs=2, **QUICK)
+    shutil.rmtree(clone)
+    policy, steps_taken = (run.run / "policy.safetensors").read_bytes(), Ledge.steps_taken
+    learned = storage.without_prefix("weights.", storage.load_tensors(run.run / "checkpoint.safetensors")[0])
+    assert comparison_of(offbeat.resume(run, env=Ledge, progress=False)) == comparison_of(run)
+    assert (run.run / "policy.safetensors").read_bytes() == policy and Ledge.steps_taken == steps_taken
+    assert_same_weights(
+        storage.without_prefix("weights.", storage.load_tensors(run.run / "checkpoint.safetensors")[0]), learned
+    )
+    assert not np.array_equal(learned["actor.layers.1.bias"], actor_of(teacher)["actor.layers.1.bias"])
+
+    assert not comparison_of(offbeat.resume(run, env=Slope, steps=6000, progress=False))["keeps_start"]
+    assert offbeat.load(run).act(STATES[0]) > 0.6
+
+
+def test_a_run_that_its_callback_stops_is_compared(teacher):
+    run = offbeat.train(Ledge, init=teacher, steps=10**5, envs=2, callback=lambda row: row["steps"] < 1024, **QUICK)
+    assert_same_weights(actor_of(run), actor_of(teacher))
+
+
+def test_ctrl_c_waits_for_no_comparison_and_says_so(teacher):
+    def interrupt(row):
+        if row["steps"] == 1024:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as stop:
+        offbeat.train(Ledge, init=teacher, steps=1024, envs=2, callback=interrupt, out="run", **QUICK)
+    assert "not compared" in stop.value.__notes__[0] and "Not compared with the starting policy." in told("run")
+    offbeat.resume("run", env=Ledge, progress=False)
+    assert_same_weights(actor_of("run"), actor_of(teacher))
+
+
+@pytest.mark.parametrize("mode", [None, *gym.vector.AutoresetMode])
+def test_a_ready_environment_is_compared_in_too(teacher, mode):
+    env = Ledge() if mode is None else gym.vector.SyncVectorEnv([Ledge] * 3, autoreset_mode=mode)
+    found = comparison_of(offbeat.train(env, init=teacher, steps=1024, **QUICK))
+    assert found["keeps_start"] and found["worse"] == found["episodes"] >= 20 and found["margin95"] < 0.01
+
+
+def test_the_best_policy_is_never_below_the_start(teacher):
+    run = offbeat.train(Ledge, init=teacher, steps=1024, envs=2, eval_every=1024, eval_episodes=1, **QUICK)
+    assert_same_weights(actor_of(run.run / "best.safetensors"), actor_of(teacher))
+
+
+@pytest.mark.parametrize(("steps", "episodes"), [(128, 0), (1024, 2)])
+def test_the_cost_is_bounded_where_episodes_never_end(teacher, steps, episodes):
+    steps_taken, copies_made = Ledge.steps_taken, Ledge.copies_made
+    run = offbeat.train(Ledge, init=teacher, steps=steps, envs=2, env_kwargs={"length": 10**9}, **QUICK)
+    assert Ledge.steps_taken - steps_taken <= 5 * steps and Ledge.copies_made - copies_made <= 5
+    assert comparison_of(run)["episodes"] == episodes
+    assert ("of at most 1,000 steps" if episodes else "Too short to compare") in str(told(run))
+
+
+@pytest.mark.parametrize("masks", ["info", "method"])
+def test_both_policies_obey_masks(masks):
+    settings = {"env_kwargs": {"masks": masks}, "steps": 64, "envs": 2, "progress": False}
+    run = offbeat.train(Quiz, init=offbeat.train(Quiz, hidden=(8,), **settings), **settings)
+    assert comparison_of(run)["episodes"] == 20  # the quiz raises at an illegal action
+
+
+def test_the_terminal_tells_the_comparison(cli):
+    first = offbeat.train(toy("Toy"), steps=64, hidden=(8,), progress=False)
+    words = "train", toy("Toy"), "--init", first.run, "--steps", 256
+    assert "it scored 5 against 5, a difference of 0 ± 0" in cli(*words).out
+    assert json.loads(cli(*words, "--json").out)["start_comparison"]["episodes"] == 20
+
+
+def test_a_format_1_run_is_compared_once_it_goes_on():
+    shutil.copytree(ROOT / "tests/frozen/format-1", Path.cwd(), dirs_exist_ok=True)
+    start, run = offbeat.load("runs/clone"), Path("runs/handover")
+    shutil.rmtree("runs/clone")
+    for _ in range(2):
+        assert comparison_of(offbeat.resume(run, env="sim.py:Cue", progress=False)) is None
+    assert comparison_of(offbeat.resume(run, env="sim.py:Cue", steps=128, progress=False))["episodes"] == 20
+    kept = storage.without_prefix("start.", storage.load_tensors(run / "checkpoint.safetensors")[0])
+    np.testing.assert_array_equal(kept["actor.layers.0.weight"], start.weights["actor.layers.0.weight"])
+
+
+def test_the_interval_is_the_paired_t_tests():
+    start, trained = np.random.default_rng(0).normal(size=(2, 30))
+    low, high = stats.ttest_rel(trained, start).confidence_interval()
+    assert compare_returns(start, trained, 0, None).margin95 == pytest.approx((high - low) / 2)
+
+
+@pytest.mark.parametrize(
+    ("gains", "keeps_start", "words"),
+    [
+        ([-1] * 88 + [1] * 12, True, "is worse"),
+        ([-1] * 88 + [60, -60] * 6, True, "may be worse"),
+        ([0, -480, -470, -475], True, "may be worse"),
+        ([-1] * 88 + [100] * 12, False, "beats"),  # it gives up a little to avoid disasters
+        ([1, -1.1] * 50, False, "No clear difference"),
+        ([0] * 100, False, "No clear difference"),
+        ([1, 1], False, "Too few episodes"),
+    ],
+)
+def test_the_verdict(gains, keeps_start, words):
+    found = compare_returns(np.full(len(gains), 500.0), 500.0 + np.array(gains), 0, None)
+    assert found.keeps_start == keeps_start and words in verdict(found).title
