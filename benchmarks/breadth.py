@@ -1,4 +1,4 @@
-"""Tasks that need memory, a grid or masks, with the defaults: the last policy of each seed, on 100 fresh episodes."""
+"""PPO's defaults on tasks that need memory, a grid or action masks: each seed's final policy on 100 new episodes."""
 
 import argparse
 import statistics
@@ -16,12 +16,13 @@ SEEDS = (0, 1, 2)
 
 
 def without_velocities() -> gym.Env:
+    """CartPole with only the positions observed."""
     space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float32)
     return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda obs: obs[::2], space)
 
 
 class StrictTaxi(gym.Wrapper):
-    """An illegal action ends the benchmark, in training too."""
+    """Taxi that raises at an illegal action, in training too."""
 
     def __init__(self) -> None:
         super().__init__(gym.make("Taxi-v4"))
@@ -43,7 +44,7 @@ TASKS: dict[str, tuple[Any, dict[str, Any]]] = {
 }
 
 
-def rows(names: list[str], seeds: list[int]) -> Iterator[list[str]]:
+def table_rows(names: list[str], seeds: list[int]) -> Iterator[list[str]]:
     for name in names:
         env, settings = TASKS[name]
         with tempfile.TemporaryDirectory() as out:
@@ -53,7 +54,7 @@ def rows(names: list[str], seeds: list[int]) -> Iterator[list[str]]:
             name,
             f"{settings['steps']:,}",
             f"{statistics.fmean(returns):.3g}",
-            " / ".join(f"{x:.3g}" for x in returns),
+            " / ".join(f"{value:.3g}" for value in returns),
         ]
 
 
@@ -63,4 +64,4 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     arguments = parser.parse_args()
     print_machine()
-    print_table(["Task", "Steps", "Mean return", "Each seed"], rows(arguments.tasks, arguments.seeds))
+    print_table(["Task", "Steps", "Mean return", "Each seed"], table_rows(arguments.tasks, arguments.seeds))

@@ -1,4 +1,4 @@
-"""Milliseconds for a PPO update on each engine, by network size. `--engine auto` is drawn from this."""
+"""Times a PPO update on each engine, by network size. The rule of `--engine auto` comes from these results."""
 
 import statistics
 import tempfile
@@ -16,19 +16,20 @@ CASES = (
 )
 
 
-def milliseconds(engine: str, hidden: str, minibatch_size: int) -> float:
+def update_milliseconds(engine: str, hidden: str, minibatch_size: int) -> float:
+    """The median duration of an update, leaving out the first, which loads or compiles the kernels."""
     settings = {"engine": engine, "hidden": hidden, "minibatch_size": minibatch_size, "target_kl": "none"}
     with tempfile.TemporaryDirectory() as out:
         offbeat("train", "Pendulum-v1", out=out, envs=16, rollout_steps=128, epochs=4, steps=6 * 2048, **settings)
         return 1000 * statistics.median(row["update_seconds"] for row in metrics(out)[1:])
 
 
-def rows() -> Iterator[list[str]]:
+def table_rows() -> Iterator[list[str]]:
     for hidden, minibatch_size in CASES:
-        fused, torch = (milliseconds(engine, hidden, minibatch_size) for engine in ("fused", "torch"))
+        fused, torch = (update_milliseconds(engine, hidden, minibatch_size) for engine in ("fused", "torch"))
         yield [hidden, str(minibatch_size), f"{fused:.0f}", f"{torch:.0f}", f"{torch / fused:.1f}x"]
 
 
 if __name__ == "__main__":
     print_machine()
-    print_table(["Hidden layers", "Minibatch", "fused", "torch", "fused is faster by"], rows())
+    print_table(["Hidden layers", "Minibatch", "fused", "torch", "fused is faster by"], table_rows())

@@ -1,11 +1,11 @@
-"""Encoders for the Quiz, as a user would write them."""
+"""An encoder for `toys.Quiz`, as a user would write one."""
 
 import torch
 from torch import nn
 
 
 class Reader(nn.Module):
-    """It has dropout, batch statistics, a lazy layer and a frozen one: each is a trap for a trainer."""
+    """An encoder with dropout, batch statistics, a lazy layer and a frozen parameter, each a trap for a trainer."""
 
     def __init__(self, width=12):
         super().__init__()

@@ -12,11 +12,12 @@ from gymnasium import spaces
 
 
 def toy(name):
+    """The `file.py:Name` reference to one of these environments."""
     return f"{Path(__file__).resolve()}:{name}"
 
 
 class Toy(gym.Env):
-    """Counts its steps, and is cut off after `length` of them."""
+    """Observes its step count, pays 1 a step, and is truncated (or terminates) after `length` steps."""
 
     observation_space = spaces.Box(-np.inf, np.inf, (1,), np.float32)
     action_space = spaces.Discrete(2)
@@ -33,8 +34,8 @@ class Toy(gym.Env):
         assert self.action_space.contains(action), action
         self.t += 1
         self.lifetime += 1
-        reward, over = self.reward(action), self.t >= self.length
-        return self.observe(), reward, over and self.terminates, over and not self.terminates, self.info()
+        reward, is_over = self.reward(action), self.t >= self.length
+        return self.observe(), reward, is_over and self.terminates, is_over and not self.terminates, self.info()
 
     def observe(self):
         return np.array([self.t], np.float32)
@@ -83,12 +84,12 @@ class Mimic(Toy):
     observation_space = spaces.Tuple([spaces.Dict(wanted=action_space, note=spaces.Text(9))])
 
     def observe(self):
-        draw = self.np_random
-        dial = draw.uniform(self.action_space["dial"].low, self.action_space["dial"].high).astype(np.float32)
+        rng = self.np_random
+        dial = rng.uniform(self.action_space["dial"].low, self.action_space["dial"].high).astype(np.float32)
         rest = (
-            int(draw.integers(-1, 2)),
-            draw.integers([5, -7], [7, -4]),
-            draw.integers(2, size=2, dtype=np.int8),
+            int(rng.integers(-1, 2)),
+            rng.integers([5, -7], [7, -4]),
+            rng.integers(2, size=2, dtype=np.int8),
         )
         self.wanted = {"dial": dial, "rest": rest}
         return ({"wanted": self.wanted, "note": "copy this"},)
@@ -101,7 +102,7 @@ class Mimic(Toy):
 
 
 class Faulty(Toy):
-    """Goes wrong at the `when`-th step of its life."""
+    """Commits the named `fault` at step `when`, counted over all its episodes."""
 
     observation_space = spaces.Dict(gauge=spaces.Box(-1, 1, (3,)), gear=spaces.Discrete(2, start=1))
     action_space = spaces.Box(-1, 1, (1,))
@@ -114,7 +115,11 @@ class Faulty(Toy):
         return self.fault == fault and self.lifetime == self.when and self.t > 0
 
     def observe(self):
-        gauge = np.float32([0, 0, np.nan if self.is_due("nan") else -np.inf if self.is_due("inf") else self.t / 8])
+        gauge = np.float32([0, 0, self.t / 8])
+        if self.is_due("nan"):
+            gauge[2] = np.nan
+        elif self.is_due("inf"):
+            gauge[2] = -np.inf
         return {"gauge": gauge, "gear": 3 if self.is_due("gear") else 1}
 
     def reward(self, action):
@@ -133,6 +138,8 @@ class Faulty(Toy):
 
 
 class Chatty(Toy):
+    """Prints to stdout when it is made, from Python and at the level of C."""
+
     def __init__(self):
         super().__init__()
         print("from Python")
@@ -140,7 +147,7 @@ class Chatty(Toy):
 
 
 class Careless(Toy):
-    """Draws from the global generator."""
+    """Draws its rewards from NumPy's global generator."""
 
     def reward(self, action):
         return np.random.normal(action)  # noqa: NPY002
@@ -167,7 +174,7 @@ class Spaces(Toy):
 class Quiz(Toy):
     """Shows one of three cues, and `delay` blank steps later pays 1 for naming it. It refuses an illegal action.
 
-    With `masks`, one wrong answer is ruled out at each step, and the environment says so in that place.
+    With `masks`, one wrong answer is illegal at each step. The mask is given in the `obs`, the `info` or by a `method`.
     """
 
     action_space = spaces.Discrete(4, start=1)
@@ -191,13 +198,13 @@ class Quiz(Toy):
         if self.t == 0:
             self.cue = int(self.np_random.integers(3))
             axis = np.argmax(screen.shape)
-            np.moveaxis(screen, axis, 0)[np.array_split(np.arange(screen.shape[axis]), 3)[self.cue]] = (
-                self.screen.high.max()
-            )
+            band = np.array_split(np.arange(screen.shape[axis]), 3)[self.cue]
+            np.moveaxis(screen, axis, 0)[band] = self.screen.high.max()
         self.legal = np.ones(4, np.int8)
         if self.masks:
             self.legal[(self.cue + self.np_random.integers(1, 4)) % 4] = 0
-            self.legal *= self.t < self.length and self.lifetime != self.dead_end_at
+            if self.t >= self.length or self.lifetime == self.dead_end_at:
+                self.legal[:] = 0
         return {"phase": self.t, "screen": screen} | ({"action_mask": self.legal} if self.masks == "obs" else {})
 
     def reward(self, action):

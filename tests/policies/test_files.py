@@ -1,4 +1,4 @@
-"""A damaged policy file is refused, with the cause."""
+"""A damaged or foreign policy file is refused, with the cause."""
 
 import json
 import pickle

@@ -1,3 +1,5 @@
+"""A policy's initial weights, normaliser, action distribution and methods."""
+
 import itertools
 import shutil
 
@@ -26,7 +28,7 @@ def random_policy(action_space, observation_space=POINT):
     return Policy(spec, random_weights(spec, np.random.default_rng(0)), None, seed=0)
 
 
-def test_first_weights_are_orthogonal_with_the_asked_gains():
+def test_initial_weights_are_orthogonal_with_the_given_gains():
     spec = spec_of(spaces.Box(-1, 1, (5,)), spaces.Box(-1, 1, (3,)), hidden=(16, 8))
     weights = initial_weights(spec, np.random.default_rng(0), actor_gain=0.01, critic_gain=1, log_std=-0.5)
     gains = {"actor.layers.0": 2**0.5, "actor.layers.1": 2**0.5, "actor.layers.2": 0.01, "critic.layers.2": 1}
@@ -35,17 +37,17 @@ def test_first_weights_are_orthogonal_with_the_asked_gains():
     assert weights["actor.log_std"].tolist() == [-0.5] * 3
 
 
-def test_running_moments_equal_those_of_all_the_rows():
-    rows = np.random.default_rng(0).normal([1e9, 0, 5], [1, 1e-4, 0], (100, 3))
+def test_running_statistics_equal_those_of_all_the_data():
+    data = np.random.default_rng(0).normal([1e9, 0, 5], [1, 1e-4, 0], (100, 3))
     normaliser = RunningMeanStd.identity(3)
-    for chunk in np.split(rows, [1, 8, 60]):
+    for chunk in np.split(data, [1, 8, 60]):
         normaliser = normaliser.updated(chunk)
-    np.testing.assert_allclose([normaliser.mean, normaliser.var], [rows.mean(0), rows.var(0)], rtol=1e-6, atol=1e-20)
-    scaled = features(spec_of(spaces.Box(0, 1, (3,)), POINT).obs, normaliser, rows, np.empty((100, 0), int))
+    np.testing.assert_allclose([normaliser.mean, normaliser.var], [data.mean(0), data.var(0)], rtol=1e-6, atol=1e-20)
+    scaled = features(spec_of(spaces.Box(0, 1, (3,)), POINT).obs, normaliser, data, np.empty((100, 0), int))
     assert scaled.std(axis=0) == pytest.approx([1, 1, 0], abs=1e-3)
 
 
-def test_choices_are_drawn_with_their_stated_probabilities():
+def test_discrete_actions_are_sampled_with_their_stated_probabilities():
     policy, obs, draws = random_policy(spaces.MultiDiscrete([2, 3])), np.float32([0.3, -0.8]), 20_000
     options = list(itertools.product(range(2), range(3)))
     probabilities = np.exp([policy.log_prob(obs, action) for action in options])
@@ -64,17 +66,15 @@ def test_choices_are_drawn_with_their_stated_probabilities():
 
 def test_a_box_action_follows_its_stated_gaussian():
     policy, obs = random_policy(spaces.Box(-np.inf, np.inf, (1,))), np.float32([0.3, -0.8])
-    law = stats.norm(policy.act(obs)[0], np.exp(policy.weights["actor.log_std"][0]))
-    assert policy.log_prob(obs, [0.7]) == pytest.approx(law.logpdf(0.7), abs=1e-5)
+    gaussian = stats.norm(policy.act(obs)[0], np.exp(policy.weights["actor.log_std"][0]))
+    assert policy.log_prob(obs, [0.7]) == pytest.approx(gaussian.logpdf(0.7), abs=1e-5)
     samples, _ = policy.act_batch(np.tile(obs, (5000, 1)), deterministic=False)
-    assert stats.kstest(samples[:, 0], law.cdf).pvalue > 0.001
+    assert stats.kstest(samples[:, 0], gaussian.cdf).pvalue > 0.001
 
 
 def test_one_observation_and_a_batch_of_trees_agree():
-    policy, envs = (
-        random_policy(Mimic.action_space, Mimic.observation_space),
-        gym.vector.SyncVectorEnv([Mimic] * 3),
-    )
+    policy = random_policy(Mimic.action_space, Mimic.observation_space)
+    envs = gym.vector.SyncVectorEnv([Mimic] * 3)
     batch, _ = envs.reset(seed=0)
     actions, state = policy.act_batch(batch, first=np.ones(3, bool))
     assert state is None
@@ -111,10 +111,8 @@ def test_bad_arguments_are_named(obs, mask, message):
 
 
 def test_the_file_alone_acts_with_a_frozen_normaliser(run):
-    policy, obs = (
-        offbeat.load(shutil.copy(run / "policy.safetensors", "alone.safetensors")),
-        np.float32([0.1] * 4),
-    )
+    policy = offbeat.load(shutil.copy(run / "policy.safetensors", "alone.safetensors"))
+    obs = np.float32([0.1] * 4)
     assert policy.normaliser.count == 640
     before = policy.value(obs), policy.log_prob(obs, 1)
     policy.act_batch(np.full((1000, 4), 50.0))
@@ -126,7 +124,7 @@ def test_the_file_alone_acts_with_a_frozen_normaliser(run):
 
 
 def test_the_seed_of_load_fixes_sampled_actions(run):
-    def sampled(seed):
+    def sample(seed):
         return offbeat.load(run, seed=seed).act_batch(np.zeros((50, 4)), deterministic=False)[0].tolist()
 
-    assert sampled(1) == sampled(1) != sampled(2)
+    assert sample(1) == sample(1) != sample(2)

@@ -21,7 +21,7 @@ from offbeat.policies.preprocessing import ObsPreprocessor, Preprocessing
 from offbeat.sampling.transformed_env import TransformedEnv
 
 
-def seen(space, values, **preprocessing):
+def preprocess(space, values, **preprocessing):
     preprocessor = ObsPreprocessor(make_layout(space, "observation"), Preprocessing(**preprocessing))
     return preprocessor.see([values[None]], None, np.ones(1, bool))[0][0, 0]
 
@@ -29,7 +29,7 @@ def seen(space, values, **preprocessing):
 def test_every_form_of_an_image_becomes_the_same_bytes():
     pixels = np.random.default_rng(0).integers(256, size=(20, 24, 3), dtype=np.uint8)
     for values in (pixels, pixels.transpose(2, 0, 1), pixels / 255, pixels.transpose(2, 0, 1).astype(np.float32)):
-        result = seen(spaces.Box(0, round(values.max()), values.shape, values.dtype), values)
+        result = preprocess(spaces.Box(0, round(values.max()), values.shape, values.dtype), values)
         assert result.dtype == np.uint8
         np.testing.assert_array_equal(result, pixels)
 
@@ -38,7 +38,7 @@ def test_an_atari_frame_is_its_grey_mean_over_each_area():
     pixels = np.random.default_rng(0).integers(256, size=(210, 160, 3), dtype=np.uint8)
     # Enlarged first, so that every new pixel covers whole old ones.
     grey = np.asarray(Image.fromarray(pixels).convert("F")).repeat(2, axis=0).repeat(21, axis=1)
-    result = seen(spaces.Box(0, 255, pixels.shape, np.uint8), pixels, image_size=84, atari=True)
+    result = preprocess(spaces.Box(0, 255, pixels.shape, np.uint8), pixels, image_size=84, atari=True)
     assert np.abs(result[..., 0] - grey.reshape(84, 5, 84, 40).mean(axis=(1, 3))).max() < 0.501
 
 
@@ -48,9 +48,9 @@ def test_stacks_never_reach_into_another_episode(mode):
     env = factory if mode is None else SyncVectorEnv([factory], autoreset_mode=mode)
     spec = replace(spec_of(Counter.observation_space, Counter.action_space), preprocessing=Preprocessing(frames=3))
     with closing(make_vec_env(make_env_source(env), 1, 0)) as envs:
-        scene, acted_on, finals = TransformedEnv(envs, spec, "it"), [], []
+        transformed, acted_on, finals = TransformedEnv(envs, spec, "Counter"), [], []
         while len(finals) < 2:
-            before, step = scene.seen[0].ravel().tolist(), scene.step([np.zeros(1, int)])
+            before, step = transformed.seen[0].ravel().tolist(), transformed.step([np.zeros(1, int)])
             acted_on += [] if step.idle else [before]
             finals += [ending.final_obs[0].ravel().tolist() for ending in step.endings]
     assert acted_on == [[0, 0, 0], [0, 0, 1], [0, 1, 2]] * 2
@@ -70,16 +70,16 @@ def test_a_nan_in_an_image_is_not_lost_in_its_bytes():
 
 def test_atari_steps_are_gymnasiums():
     make = partial(gym.make, "ale_py:ALE/Pong-v5", frameskip=1)
-    ours, theirs = AtariSteps(make()), gym.wrappers.MaxAndSkipObservation(make(), skip=4)
-    waited = ours.reset(seed=3)[1]["episode_frame_number"]
-    assert 1 <= waited <= 30
-    theirs.reset(seed=3)
-    for _ in range(waited):
-        theirs.env.step(0)
+    wrapped, gymnasium_env = AtariSteps(make()), gym.wrappers.MaxAndSkipObservation(make(), skip=4)
+    n_noops = wrapped.reset(seed=3)[1]["episode_frame_number"]
+    assert 1 <= n_noops <= 30
+    gymnasium_env.reset(seed=3)
+    for _ in range(n_noops):
+        gymnasium_env.env.step(0)
     for action in np.random.default_rng(0).integers(6, size=100):
-        (frame, reward, *_), (expected, paid, *_) = ours.step(action), theirs.step(action)
+        (frame, reward, *_), (expected, expected_reward, *_) = wrapped.step(action), gymnasium_env.step(action)
         np.testing.assert_array_equal(frame, expected)
-        assert reward == paid
+        assert reward == expected_reward
 
 
 def test_an_atari_policy_takes_the_plain_game():

@@ -1,10 +1,12 @@
+"""GAE and running returns, against worked values and their definitions."""
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import offbeat
-from offbeat.ppo.advantages import returns_so_far
+from offbeat.ppo.advantages import running_returns
 
 REWARDS, VALUES, NEXT_VALUES = [1, 2, 3], [4, 2, 6], [2, 10, 8]
 NEVER, MIDDLE = [False] * 3, [False, True, False]
@@ -21,29 +23,31 @@ NEVER, MIDDLE = [False] * 3, [False, True, False]
     ],
 )
 def test_worked_values(terminated, truncated, expected):
-    advantages, targets = offbeat.ppo.gae(REWARDS, VALUES, NEXT_VALUES, terminated, truncated, gamma=0.5, lam=0.5)
+    advantages, returns = offbeat.ppo.gae(REWARDS, VALUES, NEXT_VALUES, terminated, truncated, gamma=0.5, lam=0.5)
     assert advantages.tolist() == expected
-    assert (targets - VALUES).tolist() == expected
+    assert (returns - VALUES).tolist() == expected
 
 
 @given(seed=st.integers(0, 10**6), length=st.integers(1, 40), gamma=st.floats(0, 1), lam=st.floats(0, 1))
-def test_targets_are_the_lambda_mixture_of_n_step_returns(seed, length, gamma, lam):
+def test_returns_are_the_lambda_mixture_of_n_step_returns(seed, length, gamma, lam):
     rng = np.random.default_rng(seed)
     rewards, values, next_values = rng.normal(size=(3, length, 2))
     terminated, truncated = rng.random((2, length, 2)) < 0.1
-    ended = terminated | truncated
-    next_values[:-1] = np.where(ended[:-1], next_values[:-1], values[1:])
-    _, targets = offbeat.ppo.gae(rewards, values, next_values, terminated, truncated, gamma, lam)
+    done = terminated | truncated
+    next_values[:-1] = np.where(done[:-1], next_values[:-1], values[1:])
+    _, returns = offbeat.ppo.gae(rewards, values, next_values, terminated, truncated, gamma, lam)
 
     for start, env in np.ndindex(length, 2):
         n_step = []
         for t in range(start, length):
-            earned = sum(gamma ** (k - start) * rewards[k, env] for k in range(start, t + 1))
-            n_step.append(earned + gamma ** (t + 1 - start) * next_values[t, env] * (not terminated[t, env]))
-            if ended[t, env]:
+            discounted_rewards = sum(gamma ** (k - start) * rewards[k, env] for k in range(start, t + 1))
+            n_step.append(
+                discounted_rewards + gamma ** (t + 1 - start) * next_values[t, env] * (not terminated[t, env])
+            )
+            if done[t, env]:
                 break
-        shares = [(1 - lam) * lam**n for n in range(len(n_step) - 1)] + [lam ** (len(n_step) - 1)]
-        assert targets[start, env] == pytest.approx(np.dot(shares, n_step), abs=1e-9)
+        weights = [(1 - lam) * lam**n for n in range(len(n_step) - 1)] + [lam ** (len(n_step) - 1)]
+        assert returns[start, env] == pytest.approx(np.dot(weights, n_step), abs=1e-9)
 
 
 def test_the_value_after_a_termination_is_never_read():
@@ -56,6 +60,6 @@ def test_unequal_shapes_are_refused():
 
 
 def test_running_returns_carry_over_and_restart():
-    ended = np.array([[False], [True], [False], [False]])
-    returns = returns_so_far(np.ones((4, 1)), ended, carried=np.array([4.0]), gamma=0.5)
+    done = np.array([[False], [True], [False], [False]])
+    returns = running_returns(np.ones((4, 1)), done, initial=np.array([4.0]), gamma=0.5)
     assert returns.ravel().tolist() == [3, 2.5, 1, 1.5]

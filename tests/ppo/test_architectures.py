@@ -1,4 +1,4 @@
-"""Images, memory, masks and encoders: alone and together, through training, cloning and the hand-over."""
+"""Images, memory, masks and encoders: alone and together, through training, cloning and a warm start."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -18,72 +18,77 @@ from offbeat.envs.sources import make_env_source, probe_env
 from offbeat.policies.building import new_spec, with_custom_encoder
 from offbeat.ppo.defaults import resolve
 from offbeat.ppo.learner import Learner
-from offbeat.ppo.pipeline import Pipeline
+from offbeat.ppo.trainer import RolloutCollector
 
 QUICK = {"envs": 8, "rollout_steps": 16, "epochs": 4, "learning_rate": 3e-3, "hidden": (16,), "progress": False}
 READER = f"{ROOT}/tests/encoders.py:Reader"
 # Each is the Quiz's arguments, and the settings without which it scores a third.
-KINDS = {
+ARCHITECTURES = {
     "image": ({"shape": (16, 20, 3)}, {}),
     "frames": ({"delay": 2}, {"frames": 3}),
     "memory": ({"delay": 2, "masks": "method"}, {"memory": "gru", "memory_size": 16}),
     "all": ({"shape": (1, 16, 16), "dtype": "float32", "delay": 2, "masks": "info"}, {"memory": "gru", "frames": 2}),
     "encoder": ({"shape": (16, 16), "delay": 1, "masks": "obs"}, {"memory": "gru", "encoder": READER}),
 }
-of_every_kind = pytest.mark.parametrize(("quiz", "settings"), KINDS.values(), ids=KINDS)
+for_every_architecture = pytest.mark.parametrize(("quiz", "settings"), ARCHITECTURES.values(), ids=ARCHITECTURES)
 
 
-def updates_of(env, count=3, encoder=None, **settings):
+def learner_and_rollouts(env, count=3, encoder=None, **settings):
     source, given = make_env_source(env), {"workers": 0, "envs": 2, "rollout_steps": 11, **settings}
-    found = probe_env(source, seeks_masks=True)
-    spec = replace(new_spec(given, found.obs, found.action, is_atari=False), uses_masks=found.has_masks)
+    probe = probe_env(source, seeks_masks=True)
+    spec = replace(new_spec(given, probe.obs, probe.action, is_atari=False), uses_masks=probe.has_masks)
     spec = with_custom_encoder(spec, encoder, 0)
     config = resolve(given, source, spec)
-    with closing(Learner(config, spec)) as learner, closing(Pipeline(config, source, spec, 0)) as pipeline:
+    with closing(Learner(config, spec)) as learner, closing(RolloutCollector(config, source, spec, 0)) as collector:
         for _ in range(count):
-            yield learner, pipeline.next_rollout(learner, 0)
+            yield learner, collector.collect(learner, 0)
 
 
-@of_every_kind
+@for_every_architecture
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])
-def test_the_learner_sees_what_the_sampler_saw(quiz, settings, mode):
+def test_the_learner_gets_the_samplers_log_probabilities(quiz, settings, mode):
     env = partial(Quiz, **quiz) if mode is None else SyncVectorEnv([partial(Quiz, **quiz)] * 2, autoreset_mode=mode)
-    still = {"learning_rate": 0.0, "critic_learning_rate": 0.1, "normalise_obs": False, "actor_gain": 1.0}
-    for learner, rollout in updates_of(env, correction="token", sequence_length=2, **still, **settings):
-        np.testing.assert_allclose(learner.prepare(rollout).batch.weights, 1, atol=1e-4)
-        assert learner.update(rollout)[0]["kl"] < 1e-8  # in shuffled pieces too
+    frozen_actor = {"learning_rate": 0.0, "critic_learning_rate": 0.1, "normalise_obs": False, "actor_gain": 1.0}
+    for learner, rollout in learner_and_rollouts(
+        env, correction="token", sequence_length=2, **frozen_actor, **settings
+    ):
+        update = learner.update(rollout)
+        np.testing.assert_allclose(update.batch.importance_weights, 1, atol=1e-4)
+        assert update.metrics["kl"] < 1e-8  # in shuffled BPTT chunks too
         assert rollout.obs[-1].dtype == np.uint8
 
 
 def test_with_memory_a_time_limit_bootstraps_from_the_whole_episode():
     raw = {"normalise_obs": False, "scale_rewards": False, "gamma": 0.5, "gae_lambda": 1.0, "hidden": ()}
-    for learner, rollout in updates_of(partial(Counter, length=3), memory="gru", sequence_length=2, **raw):
-        weights = {name: torch.tensor(own) for name, own in learner.weights.items()}
+    for learner, rollout in learner_and_rollouts(partial(Counter, length=3), memory="gru", sequence_length=2, **raw):
+        weights = {name: torch.tensor(values) for name, values in learner.weights.items()}
         gru = torch.nn.GRUCell(1, 64)
         gru.load_state_dict({name: weights[f"actor.trunk.gru.{name}_l0"] for name in gru.state_dict()})
         h = torch.zeros(64)
         for obs in torch.arange(4.0)[:, None]:
             h = gru(obs, h).detach()
-        tail = float(weights["critic.layers.0.weight"] @ torch.cat([obs, h]))
-        batch = learner.prepare(rollout).batch
-        last_steps = batch.targets[batch.inputs.features[:, 0] == 2]
-        assert len(last_steps) >= 6 and last_steps == pytest.approx(3 + tail / 2, abs=1e-5)
+        final_value = float(weights["critic.layers.0.weight"] @ torch.cat([obs, h]))
+        batch = learner.update(rollout, learning_rate_factor=0).batch
+        last_steps = batch.returns[batch.inputs.features[:, 0] == 2]
+        assert len(last_steps) >= 6 and last_steps == pytest.approx(3 + final_value / 2, abs=1e-5)
 
 
-@of_every_kind
-def test_each_kind_learns_is_cloned_and_is_handed_over(quiz, settings):
-    env, again = partial(Quiz, **quiz), {"encoder": settings.get("encoder")}
+@for_every_architecture
+def test_each_architecture_learns_is_cloned_and_warm_starts(quiz, settings):
+    env, encoder_argument = partial(Quiz, **quiz), {"encoder": settings.get("encoder")}
     run = offbeat.train(env, steps=12_000, stop_at_return=0.97, **QUICK, **settings)
-    assert offbeat.evaluate(run, env=env, episodes=60, **again).mean_return == 1
+    assert offbeat.evaluate(run, env=env, episodes=60, **encoder_argument).mean_return == 1
 
-    demos = offbeat.record(run, env=env, episodes=60, **again)
-    # The teacher's early actions may give the cue away, but the clone is never shown them.
+    demos = offbeat.record(run, env=env, episodes=60, **encoder_argument)
+    # The expert's early actions may give the cue away, but the clone is never shown them.
     clone = offbeat.clone(demos, env=env, steps=150, learning_rate=3e-3, hidden=(16,), progress=False, **settings)
     assert clone.mean_return == 1
-    tuned = offbeat.train(env, init=clone, demos=[clone.run], steps=512, **again, **QUICK | {"learning_rate": 1e-4})
-    assert offbeat.evaluate(tuned, env=env, episodes=30, **again).mean_return == 1
+    tuned = offbeat.train(
+        env, init=clone, demos=[clone.run], steps=512, **encoder_argument, **QUICK | {"learning_rate": 1e-4}
+    )
+    assert offbeat.evaluate(tuned, env=env, episodes=30, **encoder_argument).mean_return == 1
     assert metrics(tuned)[0]["clone_loss"] > 0
-    assert offbeat.resume(tuned, env=env, steps=768, progress=False, **again).steps == 768
+    assert offbeat.resume(tuned, env=env, steps=768, progress=False, **encoder_argument).steps == 768
 
 
 def test_without_memory_the_cue_is_lost():
@@ -93,20 +98,20 @@ def test_without_memory_the_cue_is_lost():
 
 def test_act_and_act_batch_keep_the_same_state():
     run = offbeat.train(partial(Quiz, delay=2), memory="gru", frames=2, steps=64, actor_gain=5.0, **SMALL)
-    batch, alone = offbeat.load(run), [offbeat.load(run) for _ in range(3)]
-    rng, state, seen = np.random.default_rng(0), None, set()
+    batch, single_policies = offbeat.load(run), [offbeat.load(run) for _ in range(3)]
+    rng, state, chosen = np.random.default_rng(0), None, set()
     for _ in range(30):
         obs, first = {"phase": rng.integers(4, size=3), "screen": rng.integers(256, size=(3, 3))}, rng.random(3) < 0.2
         actions, state = batch.act_batch(obs, state, first=first)
-        for row, policy in enumerate(alone):
+        for row, policy in enumerate(single_policies):
             if first[row]:
                 policy.reset()
-            assert policy.act({key: own[row] for key, own in obs.items()}) == actions[row]
-        seen.update(actions)
-    assert len(seen) > 1
+            assert policy.act({key: values[row] for key, values in obs.items()}) == actions[row]
+        chosen.update(actions)
+    assert len(chosen) > 1
     with pytest.raises(offbeat.InputError, match="what act_batch returned for 1 observations"):
-        batch.act_batch({key: own[:1] for key, own in obs.items()}, state)
-    with pytest.raises(offbeat.InputError, match="cannot judge an observation alone"):
+        batch.act_batch({key: values[:1] for key, values in obs.items()}, state)
+    with pytest.raises(offbeat.InputError, match="cannot evaluate a single observation"):
         batch.value(obs)
 
 
@@ -161,12 +166,12 @@ def test_a_demonstration_of_an_illegal_action_is_a_bad_row():
         offbeat.clone(rows, progress=False)
 
 
-def test_a_clone_remembers_past_its_pieces_and_whatever_the_order_of_the_rows():
+def test_a_clone_remembers_across_bptt_chunks_whatever_the_order_of_the_rows():
     rng = np.random.default_rng(0)
     cues, steps = rng.integers(2, size=(60, 1)).repeat(6, axis=1), np.tile(np.arange(6), (60, 1))
     rows = {"cue": (2.0 * cues - 1) * (steps == 0), "action": cues, "step": steps, "episode": np.indices(cues.shape)[0]}
     order = rng.permutation(cues.size)
-    rows = {name: own.ravel()[order] for name, own in rows.items()}
+    rows = {name: values.ravel()[order] for name, values in rows.items()}
     run = offbeat.clone(
         rows, memory="gru", sequence_length=3, steps=200, validate_every=20, learning_rate=0.01, progress=False
     )
@@ -177,19 +182,19 @@ def test_a_clone_remembers_past_its_pieces_and_whatever_the_order_of_the_rows():
 
 
 def test_images_are_recognised_in_data_without_an_environment():
-    shown = np.arange(40) % 2
-    pixels = np.zeros((40, 3, 16, 16), np.uint8) + (200 * shown).astype(np.uint8)[:, None, None, None]
-    policy = offbeat.load(offbeat.clone({"obs": pixels, "action": shown}, steps=30, progress=False))
+    labels = np.arange(40) % 2
+    pixels = np.zeros((40, 3, 16, 16), np.uint8) + (200 * labels).astype(np.uint8)[:, None, None, None]
+    policy = offbeat.load(offbeat.clone({"obs": pixels, "action": labels}, steps=30, progress=False))
     assert len(policy.spec.preprocessor.image_fields) == 1
-    assert policy.act_batch(pixels)[0].tolist() == shown.tolist()
+    assert policy.act_batch(pixels)[0].tolist() == labels.tolist()
 
 
 def test_an_encoder_is_given_again_and_never_changed(cli):
     encoder = Reader()
     encoder.eval()({"screen": torch.zeros(2, 3), "phase": torch.zeros(2, 2)})
-    before = {name: own.numpy().copy() for name, own in encoder.train().state_dict().items()}
+    before = {name: values.numpy().copy() for name, values in encoder.train().state_dict().items()}
     run = offbeat.train(toy("Quiz"), encoder=encoder, steps=128, **SMALL)
-    assert_same_weights(before, {name: own.numpy() for name, own in encoder.state_dict().items()})
+    assert_same_weights(before, {name: values.numpy() for name, values in encoder.state_dict().items()})
     assert encoder.training
 
     weights = offbeat.load(run, encoder=Reader).weights
@@ -247,7 +252,7 @@ def test_a_mask_in_gymnasiums_form_skips_the_continuous_part():
     assert policy.act([0.0], mask=[[1, 0], [0, 1, 0]])["pick"].tolist() == [0, 1]
 
 
-def test_a_mask_tells_of_actions_that_were_never_taken():
+def test_a_mask_reveals_actions_that_were_never_taken():
     rows = {"obs": np.zeros((4, 1)), "action": [0, 1, 1, 0], "action_mask": np.ones((4, 5))}
     assert offbeat.load(offbeat.clone(rows, steps=1, progress=False)).action_space.n == 5
 
@@ -261,18 +266,18 @@ def test_an_image_of_another_brightness_is_refused_unless_it_is_no_image():
 
 def test_an_encoder_from_a_file_reaches_workers():
     settings = {"env_kwargs": {"delay": 2}, "encoder": READER, "memory": "gru", "steps": 96, **SMALL}
-    here, there = (offbeat.load(offbeat.train(toy("Quiz"), workers=n, **settings), encoder=Reader) for n in (0, 1))
-    for name, values in here.weights.items():
-        np.testing.assert_allclose(there.weights[name], values, atol=1e-5)
+    local, in_worker = (offbeat.load(offbeat.train(toy("Quiz"), workers=n, **settings), encoder=Reader) for n in (0, 1))
+    for name, values in local.weights.items():
+        np.testing.assert_allclose(in_worker.weights[name], values, atol=1e-5)
 
 
 def test_a_small_network_learns_on_one_thread_and_gives_the_others_back():
     """A second thread only spins, and on a busy machine that makes an update tens of times slower."""
-    usual, seen = torch.get_num_threads(), []
+    previous, thread_counts = torch.get_num_threads(), []
     torch.set_num_threads(2)
     try:
-        settings = {"steps": 32, "callback": lambda _: seen.append(torch.get_num_threads()), **SMALL}
+        settings = {"steps": 32, "callback": lambda _: thread_counts.append(torch.get_num_threads()), **SMALL}
         offbeat.train("CartPole-v1", memory="gru", **settings)
-        assert (seen, torch.get_num_threads()) == ([1], 2)
+        assert (thread_counts, torch.get_num_threads()) == ([1], 2)
     finally:
-        torch.set_num_threads(usual)
+        torch.set_num_threads(previous)

@@ -1,4 +1,4 @@
-"""A run that begins from a policy is compared with it, and saves the better of the two."""
+"""A warm-started run is compared with its starting policy, and saves the better of the two."""
 
 import json
 import shutil
@@ -14,7 +14,8 @@ from toys import Quiz, Toy, toy
 
 import offbeat
 from offbeat import storage
-from offbeat.ppo.start_comparison import compare_returns, verdict
+from offbeat.ppo.fallback import compare_returns
+from offbeat.ppo.report import describe_comparison
 
 QUICK = {"rollout_steps": 64, "learning_rate": 0.01, "warmup_steps": 0, "kl_coef": 0, "progress": False}
 STATES = np.arange(5.0)[:, None]
@@ -49,91 +50,95 @@ class Slope(Ledge):
 
 
 @pytest.fixture(scope="module")
-def teacher(tmp_path_factory):
+def expert(tmp_path_factory):
     data = {"obs": np.tile(STATES, (20, 1)), "action": np.full((100, 1), 0.5)}
-    folder = tmp_path_factory.mktemp("teacher")
+    folder = tmp_path_factory.mktemp("expert")
     return offbeat.clone(data, env=Ledge, hidden=(8,), steps=300, eval_episodes=0, out=folder, progress=False).run
 
 
-def actor_of(run):
+def actor_weights(run):
     return {name: values for name, values in offbeat.load(run).weights.items() if name.startswith("actor.")}
 
 
-def comparison_of(result):
+def start_comparison(result):
     return result.details["start_comparison"]
 
 
-def test_a_slightly_worse_policy_is_seen_and_not_saved(teacher):
+def test_a_slightly_worse_policy_is_detected_and_not_saved(expert):
     with pytest.warns(UserWarning, match="is the starting policy"):
-        run = offbeat.train(Ledge, init=teacher, steps=2048, envs=2, metadata={"by": "me"}, **QUICK)
-    found = comparison_of(run)
-    assert found["worse"] == found["episodes"] == 100
-    assert 0 < 1 - found["trained_return"] / found["start_return"] < 0.02
-    assert found["margin95"] < 0.01  # only because both had the same luck
-    assert_same_weights(actor_of(run), actor_of(teacher))  # with its own noise, not the run's
+        run = offbeat.train(Ledge, init=expert, steps=2048, envs=2, metadata={"by": "me"}, **QUICK)
+    comparison = start_comparison(run)
+    assert comparison["worse"] == comparison["episodes"] == 100
+    assert 0 < 1 - comparison["trained_return"] / comparison["start_return"] < 0.02
+    assert comparison["margin95"] < 0.01  # only because both had the same luck
+    assert_same_weights(actor_weights(run), actor_weights(expert))  # with its own noise, not the run's
     assert offbeat.load(run).metadata == {"by": "me"} and np.isfinite(offbeat.load(run).value(STATES)).all()
     assert WORSE in told(run) and "rose" not in str(told(run))
 
 
-def test_a_better_policy_is_saved(teacher):
-    run = offbeat.train(Slope, init=teacher, steps=1024, envs=2, **QUICK)
-    assert offbeat.evaluate(run, env=Slope).mean_return == pytest.approx(comparison_of(run)["trained_return"])
-    assert offbeat.evaluate(teacher, env=Slope).mean_return == pytest.approx(comparison_of(run)["start_return"])
+def test_a_better_policy_is_saved(expert):
+    run = offbeat.train(Slope, init=expert, steps=1024, envs=2, **QUICK)
+    assert offbeat.evaluate(run, env=Slope).mean_return == pytest.approx(start_comparison(run)["trained_return"])
+    assert offbeat.evaluate(expert, env=Slope).mean_return == pytest.approx(start_comparison(run)["start_return"])
     assert list(told(run)) == ["The trained policy beats the starting policy."]
 
 
-def test_resuming_keeps_the_choice_and_goes_on_from_the_learner(teacher):
-    clone = shutil.copytree(teacher, "clone")
+def test_resuming_keeps_the_choice_and_goes_on_from_the_learner(expert):
+    clone = shutil.copytree(expert, "clone")
     run = offbeat.train(Ledge, init=clone, steps=1024, envs=2, **QUICK)
     shutil.rmtree(clone)
     policy, steps_taken = (run.run / "policy.safetensors").read_bytes(), Ledge.steps_taken
     learned = storage.without_prefix("weights.", storage.load_tensors(run.run / "checkpoint.safetensors")[0])
-    assert comparison_of(offbeat.resume(run, env=Ledge, progress=False)) == comparison_of(run)
+    assert start_comparison(offbeat.resume(run, env=Ledge, progress=False)) == start_comparison(run)
     assert (run.run / "policy.safetensors").read_bytes() == policy and Ledge.steps_taken == steps_taken
     assert_same_weights(
         storage.without_prefix("weights.", storage.load_tensors(run.run / "checkpoint.safetensors")[0]), learned
     )
-    assert not np.array_equal(learned["actor.layers.1.bias"], actor_of(teacher)["actor.layers.1.bias"])
+    assert not np.array_equal(learned["actor.layers.1.bias"], actor_weights(expert)["actor.layers.1.bias"])
 
-    assert not comparison_of(offbeat.resume(run, env=Slope, steps=6000, progress=False))["keeps_start"]
+    assert not start_comparison(offbeat.resume(run, env=Slope, steps=6000, progress=False))["keeps_start"]
     assert offbeat.load(run).act(STATES[0]) > 0.6
 
 
-def test_a_run_that_its_callback_stops_is_compared(teacher):
-    run = offbeat.train(Ledge, init=teacher, steps=10**5, envs=2, callback=lambda row: row["steps"] < 1024, **QUICK)
-    assert_same_weights(actor_of(run), actor_of(teacher))
+def test_a_run_that_its_callback_stops_is_compared(expert):
+    run = offbeat.train(Ledge, init=expert, steps=10**5, envs=2, callback=lambda row: row["steps"] < 1024, **QUICK)
+    assert_same_weights(actor_weights(run), actor_weights(expert))
 
 
-def test_ctrl_c_waits_for_no_comparison_and_says_so(teacher):
+def test_ctrl_c_waits_for_no_comparison_and_says_so(expert):
     def interrupt(row):
         if row["steps"] == 1024:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt) as stop:
-        offbeat.train(Ledge, init=teacher, steps=1024, envs=2, callback=interrupt, out="run", **QUICK)
+        offbeat.train(Ledge, init=expert, steps=1024, envs=2, callback=interrupt, out="run", **QUICK)
     assert "not compared" in stop.value.__notes__[0] and "Not compared with the starting policy." in told("run")
     offbeat.resume("run", env=Ledge, progress=False)
-    assert_same_weights(actor_of("run"), actor_of(teacher))
+    assert_same_weights(actor_weights("run"), actor_weights(expert))
 
 
 @pytest.mark.parametrize("mode", [None, *gym.vector.AutoresetMode])
-def test_a_ready_environment_is_compared_in_too(teacher, mode):
+def test_a_ready_environment_is_compared_in_too(expert, mode):
     env = Ledge() if mode is None else gym.vector.SyncVectorEnv([Ledge] * 3, autoreset_mode=mode)
-    found = comparison_of(offbeat.train(env, init=teacher, steps=1024, **QUICK))
-    assert found["keeps_start"] and found["worse"] == found["episodes"] >= 20 and found["margin95"] < 0.01
+    comparison = start_comparison(offbeat.train(env, init=expert, steps=1024, **QUICK))
+    assert (
+        comparison["keeps_start"]
+        and comparison["worse"] == comparison["episodes"] >= 20
+        and comparison["margin95"] < 0.01
+    )
 
 
-def test_the_best_policy_is_never_below_the_start(teacher):
-    run = offbeat.train(Ledge, init=teacher, steps=1024, envs=2, eval_every=1024, eval_episodes=1, **QUICK)
-    assert_same_weights(actor_of(run.run / "best.safetensors"), actor_of(teacher))
+def test_the_best_policy_is_never_below_the_start(expert):
+    run = offbeat.train(Ledge, init=expert, steps=1024, envs=2, eval_every=1024, eval_episodes=1, **QUICK)
+    assert_same_weights(actor_weights(run.run / "best.safetensors"), actor_weights(expert))
 
 
 @pytest.mark.parametrize(("steps", "episodes"), [(128, 0), (1024, 2)])
-def test_the_cost_is_bounded_where_episodes_never_end(teacher, steps, episodes):
+def test_the_cost_is_bounded_where_episodes_never_end(expert, steps, episodes):
     steps_taken, copies_made = Ledge.steps_taken, Ledge.copies_made
-    run = offbeat.train(Ledge, init=teacher, steps=steps, envs=2, env_kwargs={"length": 10**9}, **QUICK)
+    run = offbeat.train(Ledge, init=expert, steps=steps, envs=2, env_kwargs={"length": 10**9}, **QUICK)
     assert Ledge.steps_taken - steps_taken <= 5 * steps and Ledge.copies_made - copies_made <= 5
-    assert comparison_of(run)["episodes"] == episodes
+    assert start_comparison(run)["episodes"] == episodes
     assert ("of at most 1,000 steps" if episodes else "Too short to compare") in str(told(run))
 
 
@@ -141,10 +146,10 @@ def test_the_cost_is_bounded_where_episodes_never_end(teacher, steps, episodes):
 def test_both_policies_obey_masks(masks):
     settings = {"env_kwargs": {"masks": masks}, "steps": 64, "envs": 2, "progress": False}
     run = offbeat.train(Quiz, init=offbeat.train(Quiz, hidden=(8,), **settings), **settings)
-    assert comparison_of(run)["episodes"] == 20  # the quiz raises at an illegal action
+    assert start_comparison(run)["episodes"] == 20  # the quiz raises at an illegal action
 
 
-def test_the_terminal_tells_the_comparison(cli):
+def test_the_terminal_shows_the_comparison(cli):
     first = offbeat.train(toy("Toy"), steps=64, hidden=(8,), progress=False)
     words = "train", toy("Toy"), "--init", first.run, "--steps", 256
     assert "it scored 5 against 5, a difference of 0 ± 0" in cli(*words).out
@@ -156,10 +161,10 @@ def test_a_format_1_run_is_compared_once_it_goes_on():
     start, run = offbeat.load("runs/clone"), Path("runs/handover")
     shutil.rmtree("runs/clone")
     for _ in range(2):
-        assert comparison_of(offbeat.resume(run, env="sim.py:Cue", progress=False)) is None
-    assert comparison_of(offbeat.resume(run, env="sim.py:Cue", steps=128, progress=False))["episodes"] == 20
-    kept = storage.without_prefix("start.", storage.load_tensors(run / "checkpoint.safetensors")[0])
-    np.testing.assert_array_equal(kept["actor.layers.0.weight"], start.weights["actor.layers.0.weight"])
+        assert start_comparison(offbeat.resume(run, env="sim.py:Cue", progress=False)) is None
+    assert start_comparison(offbeat.resume(run, env="sim.py:Cue", steps=128, progress=False))["episodes"] == 20
+    saved = storage.without_prefix("start.", storage.load_tensors(run / "checkpoint.safetensors")[0])
+    np.testing.assert_array_equal(saved["actor.layers.0.weight"], start.weights["actor.layers.0.weight"])
 
 
 def test_the_interval_is_the_paired_t_tests():
@@ -180,6 +185,6 @@ def test_the_interval_is_the_paired_t_tests():
         ([1, 1], False, "Too few episodes"),
     ],
 )
-def test_the_verdict(gains, keeps_start, words):
-    found = compare_returns(np.full(len(gains), 500.0), 500.0 + np.array(gains), 0, None)
-    assert found.keeps_start == keeps_start and words in verdict(found).title
+def test_the_comparison_and_its_description(gains, keeps_start, words):
+    comparison = compare_returns(np.full(len(gains), 500.0), 500.0 + np.array(gains), 0, None)
+    assert comparison.keeps_start == keeps_start and words in describe_comparison(comparison).title

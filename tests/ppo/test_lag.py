@@ -17,7 +17,7 @@ from offbeat.envs.sources import make_env_source
 from offbeat.ppo import gae, vtrace
 from offbeat.ppo.defaults import resolve
 from offbeat.ppo.learner import Learner
-from offbeat.ppo.pipeline import Pipeline
+from offbeat.ppo.trainer import RolloutCollector
 
 on_both_engines = pytest.mark.parametrize("engine", ["fused", "torch"])
 
@@ -26,18 +26,16 @@ def test_vtrace_is_the_papers_sum():
     rng, gamma, lam, length = np.random.default_rng(0), 0.9, 0.8, 40
     rewards, values, next_values, log_ratios = rng.normal(size=(4, length))
     terminated, truncated = rng.random((2, length)) < 0.1
-    rho, ended = np.minimum(1, np.exp(log_ratios)), terminated | truncated
+    rho, done = np.minimum(1, np.exp(log_ratios)), terminated | truncated
     deltas = rewards + gamma * next_values * ~terminated - values
 
     def excess(s):
-        last = next((t for t in range(s, length) if ended[t]), length - 1)
+        last = next((t for t in range(s, length) if done[t]), length - 1)
         return sum(gamma ** (t - s) * np.prod(lam * rho[s:t]) * rho[t] * deltas[t] for t in range(s, last + 1))
 
-    advantages, targets = vtrace(rewards, values, next_values, terminated, truncated, log_ratios, gamma, lam)
-    assert targets == pytest.approx([values[s] + excess(s) for s in range(length)])
-    assert advantages == pytest.approx(
-        [deltas[s] + gamma * lam * (not ended[s]) * excess(s + 1) for s in range(length)]
-    )
+    advantages, returns = vtrace(rewards, values, next_values, terminated, truncated, log_ratios, gamma, lam)
+    assert returns == pytest.approx([values[s] + excess(s) for s in range(length)])
+    assert advantages == pytest.approx([deltas[s] + gamma * lam * (not done[s]) * excess(s + 1) for s in range(length)])
 
 
 def test_vtrace_settles_on_the_value_of_the_truncated_policy():
@@ -54,52 +52,52 @@ def test_vtrace_settles_on_the_value_of_the_truncated_policy():
     assert values[:3] == pytest.approx(truncated_policy[1] * np.array([3, 2, 1]))
 
 
-def prepared_with(gaps, **settings):
-    """One environment's 7 steps in episodes of 3, as if the sampler had given them `gaps` less log-probability."""
+def update_with(gaps, **settings):
+    """Update on 7 steps in episodes of 3, as if the sampler had given them `gaps` less log-probability."""
     source, spec = make_env_source(partial(Counter, length=3)), spec_of(Counter.observation_space, Counter.action_space)
     raw = {"normalise_advantages": False, "scale_rewards": False, "critic_gain": 0.0, "gamma": 1.0, "gae_lambda": 1.0}
     config = resolve({"envs": 1, "workers": 0, "rollout_steps": 7, "lag": 1, **raw, **settings}, source, spec)
-    with closing(Learner(config, spec)) as learner, closing(Pipeline(config, source, spec, 0)) as pipeline:
-        rollout = pipeline.next_rollout(learner, 0)
+    with closing(Learner(config, spec)) as learner, closing(RolloutCollector(config, source, spec, 0)) as collector:
+        rollout = collector.collect(learner, 0)
         stale = replace(rollout, logp_sampler=rollout.logp_sampler - np.float32(gaps)[:, None])
-        prepared = learner.prepare(stale)
-    assert prepared.batch.logp_train == pytest.approx(rollout.logp_sampler[:, 0], abs=1e-6)
-    return prepared
+        update = learner.update(stale)
+    assert update.batch.logp_train == pytest.approx(rollout.logp_sampler[:, 0], abs=1e-6)
+    return update
 
 
 def batch_with(gaps, **settings):
-    return prepared_with(gaps, **settings).batch
+    return update_with(gaps, **settings).batch
 
 
 def test_a_critic_that_says_0_explains_nothing_under_vtrace():
-    prepared = prepared_with(np.log([0.5, 0.5, 3, 1.5, 1, 1.2, 0.1]), vtrace=True)
-    assert prepared.explained_variance == pytest.approx(0, abs=1e-9)
+    update = update_with(np.log([0.5, 0.5, 3, 1.5, 1, 1.2, 0.1]), vtrace=True)
+    assert update.metrics["explained_variance"] == pytest.approx(0, abs=1e-9)
 
 
 @on_both_engines
 def test_the_correction_is_the_only_weight_and_stops_at_episodes_ends(engine):
     gaps = np.log([0.5, 0.5, 3, 1.5, 1, 1.2, 0.1])
-    usual = batch_with(gaps, engine=engine)
-    assert usual.weights == pytest.approx([0.5, 0.5, 2, 1.5, 1, 1.2, 0.1], rel=1e-5)
+    default = batch_with(gaps, engine=engine)
+    assert default.importance_weights == pytest.approx([0.5, 0.5, 2, 1.5, 1, 1.2, 0.1], rel=1e-5)
     # The critic says 0, and the rewards are 1, 2, 3.
-    assert usual.advantages == pytest.approx([6, 5, 3, 6, 5, 3, 1]) and (usual.targets == usual.advantages).all()
+    assert default.advantages == pytest.approx([6, 5, 3, 6, 5, 3, 1]) and (default.returns == default.advantages).all()
     batch = batch_with(gaps, engine=engine, vtrace=True)
-    assert (batch.weights == usual.weights).all()
+    assert (batch.importance_weights == default.importance_weights).all()
     assert batch.advantages == pytest.approx([1 + 0.5 * 5, 5, 3, 6, 5, 3, 1], rel=1e-5)
-    assert batch.targets == pytest.approx([0.5 * 3.5, 2.5, 3, 6, 5, 3, 0.1], rel=1e-5)
-    whole = batch_with(gaps, engine=engine, correction="seq_tis", C=1.7)
-    assert whole.weights == pytest.approx([0.75] * 3 + [1.7] * 3 + [0.1], rel=1e-5)
+    assert batch.returns == pytest.approx([0.5 * 3.5, 2.5, 3, 6, 5, 3, 0.1], rel=1e-5)
+    per_sequence = batch_with(gaps, engine=engine, correction="seq_tis", C=1.7)
+    assert per_sequence.importance_weights == pytest.approx([0.75] * 3 + [1.7] * 3 + [0.1], rel=1e-5)
 
     plain, ends = batch_with(gaps, engine=engine, correction="none"), np.arange(7) % 3 == 2
-    assert (plain.weights == 1).all()
-    assert plain.targets == pytest.approx(gae(np.arange(7) % 3 + 1, np.zeros(7), np.zeros(7), ends, ends, 1, 1)[1])
+    assert (plain.importance_weights == 1).all()
+    assert plain.returns == pytest.approx(gae(np.arange(7) % 3 + 1, np.zeros(7), np.zeros(7), ends, ends, 1, 1)[1])
 
 
 @on_both_engines
 def test_with_no_lag_it_is_plain_ppo(engine):
     plain, corrected = (
-        offbeat.load(offbeat.train("Pendulum-v1", steps=320, engine=engine, correction=own, **SMALL)).weights
-        for own in (None, "token_tis")
+        offbeat.load(offbeat.train("Pendulum-v1", steps=320, engine=engine, correction=correction, **SMALL)).weights
+        for correction in (None, "token_tis")
     )
     for name, values in plain.items():
         np.testing.assert_allclose(corrected[name], values, atol=2e-5)
@@ -121,17 +119,17 @@ def test_a_lagged_run_is_reproducible_whoever_samples():
 
 
 def test_workers_act_while_the_learner_works(tmp_path):
-    class Telling(Counter):
+    class Logging(Counter):
         def reward(self, action):
             Path(tmp_path, f"step-{self.lifetime}").touch()
             return 0.0
 
-    def hold_the_learner(row):
+    def block_the_learner(row):
         wait_until(Path(tmp_path, "step-48").exists)
         assert not Path(tmp_path, "step-49").exists()
         return False
 
-    assert offbeat.train(Telling, lag=2, workers=1, callback=hold_the_learner, **SMALL).steps == 32
+    assert offbeat.train(Logging, lag=2, workers=1, callback=block_the_learner, **SMALL).steps == 32
 
 
 def test_a_fault_ahead_of_the_learner_stops_the_run_when_it_gets_there():

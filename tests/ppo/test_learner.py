@@ -44,11 +44,11 @@ def test_a_time_limit_bootstraps_from_the_true_final_observation(mode, terminate
     env = in_mode(partial(Counter, length=3, terminates=terminates), mode)
     raw = {"normalise_obs": False, "scale_rewards": False, "gamma": 0.5, "gae_lambda": 1.0}
     for learner, rollout in learner_and_rollouts(env, Counter(), **raw):
-        batch, *_ = learner.prepare(rollout)
-        tail = 0 if terminates else learner.policy().value([3.0])
-        assert terminates or abs(tail - learner.policy().value([0.0])) > 0.1
-        expected = {0: 1 + 2 / 2 + 3 / 4 + tail / 8, 1: 2 + 3 / 2 + tail / 4, 2: 3 + tail / 2}
-        for (t,), target in zip(batch.inputs.features[:-6], batch.targets, strict=False):  # whole episodes only
+        batch = learner.update(rollout, learning_rate_factor=0).batch
+        final_value = 0 if terminates else learner.policy().value([3.0])
+        assert terminates or abs(final_value - learner.policy().value([0.0])) > 0.1
+        expected = {0: 1 + 2 / 2 + 3 / 4 + final_value / 8, 1: 2 + 3 / 2 + final_value / 4, 2: 3 + final_value / 2}
+        for (t,), target in zip(batch.inputs.features[:-6], batch.returns, strict=False):  # whole episodes only
             assert target == pytest.approx(expected[t], abs=1e-5)
 
 
@@ -65,14 +65,14 @@ def test_values_come_back_in_the_units_of_the_reward():
 
 
 @in_every_mode
-def test_the_reset_row_enters_no_statistic(mode):
+def test_a_reset_step_enters_no_statistic(mode):
     run = offbeat.train(in_mode(partial(Counter, length=3), mode), steps=600, info_keys=["twice"], **SMALL)
     normaliser, rows = offbeat.load(run).normaliser, metrics(run)
     assert run.steps == normaliser.count == 600
     assert (normaliser.mean[0], normaliser.var[0]) == pytest.approx((1, 2 / 3))  # of 0, 1, 2, and never 3
     assert rows[-1]["episodes"] == 200
-    seen = {(row["mean_return"], row["mean_length"], row["success_rate"], row["final_info/twice"]) for row in rows}
-    assert seen == {(6, 3, 1, 6)}
+    logged = {(row["mean_return"], row["mean_length"], row["success_rate"], row["final_info/twice"]) for row in rows}
+    assert logged == {(6, 3, 1, 6)}
     steps = np.diff([0, *(row["steps"] for row in rows)])
     assert np.average([row["info/twice"] for row in rows], weights=steps) == pytest.approx(4)
 
@@ -81,11 +81,10 @@ def test_the_reset_row_enters_no_statistic(mode):
 @pytest.mark.parametrize("factory", [Mimic, partial(gym.make, "Pendulum-v1")])
 def test_on_policy_the_first_ratio_is_one(engine, factory):
     for learner, rollout in learner_and_rollouts(factory, factory(), engine=engine, actor_gain=1.0):
-        batch, *_ = learner.prepare(rollout)
+        assert rollout.version == learner.updates
+        batch = learner.update(rollout).batch
         np.testing.assert_allclose(batch.logp_train, rollout.logp_sampler.ravel(), atol=2e-5)
         assert (batch.advantages.mean(), batch.advantages.std()) == pytest.approx((0, 1), abs=1e-5)
-        assert rollout.version == learner.updates
-        learner.update(rollout)
 
 
 def test_the_raw_sample_is_kept_for_its_log_probability():
@@ -101,7 +100,7 @@ def test_odd_sizes_train(sizes):
     assert np.isfinite(offbeat.load(run).value([1.0]))
 
 
-def test_a_remainder_of_one_row_does_not_get_a_whole_step():
+def test_a_last_rollout_of_one_transition_gets_a_smaller_learning_rate():
     run = offbeat.train(Counter, steps=65, envs=1, rollout_steps=64, anneal=False, learning_rate=0.064, progress=False)
     assert [row["learning_rate"] for row in metrics(run)] == pytest.approx([0.064, 0.001])
 

@@ -103,19 +103,23 @@ def test_workers_are_automatic_only_where_they_pay_and_can_run(monkeypatch):
     monkeypatch.setattr(defaults, "usable_cores", lambda: 2)
     lock = threading.Lock()
 
-    def chosen(env, steps):
+    def automatic_workers(env, steps):
         return settings_of(offbeat.train(env, steps=steps, callback=lambda row: False, progress=False))["workers"]
 
-    assert [chosen("CartPole-v1", 10**5), chosen("CartPole-v1", 10**6), chosen(Toy, 10**5)] == [0, 2, 2]
-    assert chosen(lambda: lock and Toy(), 10**6) == 0
+    assert [
+        automatic_workers("CartPole-v1", 10**5),
+        automatic_workers("CartPole-v1", 10**6),
+        automatic_workers(Toy, 10**5),
+    ] == [0, 2, 2]
+    assert automatic_workers(lambda: lock and Toy(), 10**6) == 0
     with pytest.raises(offbeat.InputError, match="cannot be sent"):
         offbeat.train(lambda: lock and Toy(), workers=2)
 
 
 def test_the_callback_sees_every_row_and_can_stop_the_run():
-    seen = []
-    run = offbeat.train(Counter, callback=lambda row: seen.append(row) or len(seen) < 3, **SMALL)
-    assert seen == metrics(run)
+    rows = []
+    run = offbeat.train(Counter, callback=lambda row: rows.append(row) or len(rows) < 3, **SMALL)
+    assert rows == metrics(run)
     assert run.steps == 96
 
 
@@ -141,10 +145,10 @@ def test_the_best_policy_is_kept_beside_the_last():
 
     snapshots = {}
 
-    def keep(row):
+    def take_snapshot(row):
         snapshots[row["steps"]] = offbeat.load("run").weights
 
-    offbeat.train(Fading, out="run", steps=224, eval_every=64, checkpoint_seconds=0, callback=keep, **SMALL)
+    offbeat.train(Fading, out="run", steps=224, eval_every=64, checkpoint_seconds=0, callback=take_snapshot, **SMALL)
     scores = {row["steps"]: round(row["eval_return"]) for row in metrics("run") if "eval_return" in row}
     assert scores == {64: 1, 128: 3, 192: 2, 224: 0}
     assert_same_weights(offbeat.load("run/best.safetensors").weights, snapshots[128])
