@@ -150,9 +150,9 @@ class PolicySpec:
         )
 
 
-def cnn_architecture(image_shape: tuple[int, ...]) -> CNNArchitecture:
+def cnn_architecture(shape: tuple[int, ...]) -> CNNArchitecture:
     """The CNN for images of this (height, width, channels)."""
-    return _NATURE_CNN if min(image_shape[:2]) >= _NATURE_CNN_MIN_SIDE else _SMALL_CNN
+    return _NATURE_CNN if min(shape[:2]) >= _NATURE_CNN_MIN_SIDE else _SMALL_CNN
 
 
 def initial_weights(
