@@ -32,8 +32,8 @@ def sampling(precisions: list[str]) -> Iterator[list[str]]:
     """No sequence may stop early, on either side. int8 is calibrated on other prompts."""
     import torch
 
-    from offbeat.grpo.scoring import complete
     from offbeat.language.causal_lm import CausalLM, padded
+    from offbeat.language.generation import complete
     from offbeat.language.linear import calibrated
     from offbeat.language.local_engine import LocalEngine
     from offbeat.language.models import Recipe, open_model
