@@ -1,4 +1,4 @@
-"""The samplers beside transformers' `generate`, and a whole tuning step beside TRL's GRPOTrainer."""
+"""The samplers beside transformers' `generate`, and a whole GRPO step beside TRL's GRPOTrainer."""
 
 import argparse
 import json
@@ -15,7 +15,9 @@ from harness import HERE, measure, metrics, offbeat, peer_python, print_machine,
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOPICS = ("tides", "volcanoes", "bread", "bicycles", "glaciers", "bees", "lighthouses", "chess")
-GROUP, NEW_TOKENS = 8, 32
+GROUP_SIZE = 8
+NEW_TOKENS = 32
+REPEATS = 3
 
 
 def chat(topic: str) -> list[dict[str, str]]:
@@ -24,76 +26,99 @@ def chat(topic: str) -> list[dict[str, str]]:
 
 
 def characters(completions: list[Any], **_: Any) -> list[float]:
-    """It differs within every group, so that no backward pass is skipped."""
-    return [float(len(own[0]["content"])) for own in completions]
+    """A reward that differs within every group, so that no backward pass is skipped."""
+    return [float(len(completion[0]["content"])) for completion in completions]
 
 
 def sampling(precisions: list[str]) -> Iterator[list[str]]:
-    """No sequence may stop early, on either side. int8 is calibrated on other prompts."""
+    """Each sampler's tokens per second. No sequence may stop early, and int8 is calibrated on other prompts."""
     import torch
 
-    from offbeat.language.causal_lm import CausalLM, padded
-    from offbeat.language.generation import complete
-    from offbeat.language.linear import calibrated
+    from offbeat.language.causal_lm import CausalLM, pad
+    from offbeat.language.generation import Completion, SamplingParams, generate, sample
+    from offbeat.language.linear import calibrate
     from offbeat.language.local_engine import LocalEngine
-    from offbeat.language.models import Recipe, open_model
-    from offbeat.language.records import prompt_ids
-    from offbeat.language.sampler import sample
-    from offbeat.language.sampling_params import SamplingParams
-    from offbeat.language.scoring import score_completions
+    from offbeat.language.logprobs import compute_logprobs
+    from offbeat.language.models import ModelSpec, load_model
+    from offbeat.language.prompts import encode_prompt
 
-    model, plain = (open_model(Recipe(MODEL, lora_rank=rank), "cpu") for rank in (16, None))
-    prompts, others = ([prompt_ids(model, chat(own), NEW_TOKENS) for own in part] for part in (TOPICS[:4], TOPICS[4:]))
-    rng, owners = np.random.default_rng(0), [own for own in prompts for _ in range(GROUP)]
-    texts = [[*a, *b.ids] for a, b in zip(others, complete(model, others, 16, SamplingParams(), rng), strict=True)]
-    ids, mask = padded(owners, model.device, left=True)
+    model = load_model(ModelSpec(MODEL, lora_rank=16), "cpu")
+    model_without_lora = load_model(ModelSpec(MODEL), "cpu")
+    rng = np.random.default_rng(0)
+    prompts = [encode_prompt(model, chat(topic), NEW_TOKENS) for topic in TOPICS[:4]]
+    repeated_prompts = [prompt for prompt in prompts for _ in range(GROUP_SIZE)]
 
-    def own(engine: LocalEngine) -> Any:
-        engine.take_weights()
-        with engine.running() as reader:
-            return sample(reader, prompts, GROUP, NEW_TOKENS, [], SamplingParams(), rng)
+    calibration_prompts = [encode_prompt(model, chat(topic), NEW_TOKENS) for topic in TOPICS[4:]]
+    pairs = zip(calibration_prompts, generate(model, calibration_prompts, 16, SamplingParams(), rng), strict=True)
+    input_maxima = calibrate(model.network, [[*prompt, *completion.token_ids] for prompt, completion in pairs])
 
+    def run_engine(engine: LocalEngine) -> list[Completion]:
+        engine.sync_weights()
+        with engine.inference() as decoder:
+            return sample(
+                decoder,
+                prompts,
+                group_size=GROUP_SIZE,
+                max_new_tokens=NEW_TOKENS,
+                stop_token_ids=[],
+                sampling=SamplingParams(),
+                rng=rng,
+            )
+
+    @torch.no_grad()
+    def k3_to_float32(completions: list[Completion]) -> float:
+        completion_ids = [completion.token_ids for completion in completions]
+        logp = compute_logprobs(CausalLM(model.network), repeated_prompts, completion_ids, SamplingParams()).logp
+        log_ratio = logp.double().numpy() - np.stack([completion.logp_sampler for completion in completions])
+        return np.mean(np.expm1(log_ratio) - log_ratio)
+
+    input_ids, mask = pad(repeated_prompts, model.device, left=True)
     options = {"do_sample": True, "top_k": 0, "min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-    engines: dict[str, Callable[[], Any]] = {
-        "generate": partial(plain.network.generate, ids, attention_mask=mask, **options)
+    samplers: dict[str, Callable[[], Any]] = {
+        "generate": partial(model_without_lora.network.generate, input_ids, attention_mask=mask, **options)
     }
-    engines |= {
-        name: partial(own, LocalEngine(model.network, name, 7, calibrated(model.network, texts))) for name in precisions
-    }
-    rates, last = {name: [] for name in engines}, {}
-    for _ in range(3):
-        for name, engine in engines.items():
-            start, last[name] = time.perf_counter(), engine()
-            rates[name].append(len(owners) * NEW_TOKENS / (time.perf_counter() - start))
-    for name, done in last.items():
-        rate, k3 = statistics.median(rates[name]), ""
-        if name != "generate":
-            with torch.no_grad():
-                logp = (
-                    score_completions(CausalLM(model.network), owners, [it.ids for it in done], SamplingParams())
-                    .logp.double()
-                    .numpy()
-                )
-            gap = logp - np.stack([it.logp_sampler for it in done])
-            k3 = f"{np.mean(np.expm1(gap) - gap):.2g}"
-        yield [name, f"{rate:.0f}", f"{rate / statistics.median(rates['generate']):.1f}x", k3]
+    for precision in precisions:
+        samplers[precision] = partial(run_engine, LocalEngine(model.network, precision, 7, input_maxima))
+
+    speeds, outputs = {name: [] for name in samplers}, {}
+    for _ in range(REPEATS):
+        for name, sampler in samplers.items():
+            start = time.perf_counter()
+            outputs[name] = sampler()
+            speeds[name].append(len(repeated_prompts) * NEW_TOKENS / (time.perf_counter() - start))
+
+    for name, output in outputs.items():
+        speed = statistics.median(speeds[name])
+        k3 = "" if name == "generate" else f"{k3_to_float32(output):.2g}"
+        yield [name, f"{speed:.0f}", f"{speed / statistics.median(speeds['generate']):.1f}x", k3]
 
 
 def steps() -> Iterator[list[str]]:
-    """The median of four steps, after the first."""
+    """Each trainer's seconds per GRPO step: the median of four steps, after the first."""
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "prompts.jsonl")
         file.write_text("".join(json.dumps({"prompt": chat(topic)}) + "\n" for topic in TOPICS))
-        job = {"prompts": str(file), "batch_prompts": 2, "group_size": GROUP, "max_new_tokens": 16, "steps": 5}
-        job["learning_rate"] = 1e-5
-        peer = measure([peer_python("trl"), HERE / "peers" / "trl_grpo.py", json.dumps(job | {"model": MODEL})])
-        slowest = np.median(np.diff(peer.output["ends"]))
-        yield ["TRL", f"{slowest:.1f}", "1.0x", f"{peer.peak_megabytes:,.0f}"]
-        for name in ("fp32", "int8"):
-            out, reward = Path(scratch, name), f"{__file__}:characters"
-            done = offbeat("tune", MODEL, reward=reward, sampler=name, validation=0, out=out, **job)
+        job = {
+            "prompts": str(file),
+            "batch_prompts": 2,
+            "group_size": GROUP_SIZE,
+            "max_new_tokens": 16,
+            "steps": 5,
+            "learning_rate": 1e-5,
+        }
+
+        trl = measure([peer_python("trl"), HERE / "peers" / "trl_grpo.py", json.dumps(job | {"model": MODEL})])
+        trl_seconds = np.median(np.diff(trl.output["ends"]))
+        yield ["TRL", f"{trl_seconds:.1f}", "1.0x", f"{trl.peak_megabytes:,.0f}"]
+
+        for precision in ("fp32", "int8"):
+            out = Path(scratch, precision)
+            process = offbeat(
+                "tune", MODEL, reward=f"{__file__}:characters", sampler=precision, validation=0, out=out, **job
+            )
             seconds = np.median(np.diff([row["seconds"] for row in metrics(out)]))
-            yield [f"offbeat, `{name}`", f"{seconds:.1f}", f"{slowest / seconds:.1f}x", f"{done.peak_megabytes:,.0f}"]
+            speedup = trl_seconds / seconds
+            yield [f"offbeat, `{precision}`", f"{seconds:.1f}", f"{speedup:.1f}x", f"{process.peak_megabytes:,.0f}"]
 
 
 if __name__ == "__main__":

@@ -2,30 +2,31 @@ import pytest
 import torch
 from tiny_models import save_model
 
-from offbeat.language.models import Recipe, open_model
+from offbeat.language.models import ModelSpec, load_model
 
 
 @pytest.fixture(scope="session")
-def folder_of(tmp_path_factory):
-    made = {}
+def model_folder(tmp_path_factory):
+    """A function that saves a tiny model, once for the same arguments, and returns its folder."""
+    folders = {}
 
-    def make(shape, *arguments, **changes):
-        if (key := repr((shape, arguments, changes))) not in made:
-            made[key] = str(save_model(tmp_path_factory.mktemp(shape), shape, *arguments, **changes))
-        return made[key]
+    def make(architecture, *arguments, **changes):
+        if (key := repr((architecture, arguments, changes))) not in folders:
+            folders[key] = str(save_model(tmp_path_factory.mktemp(architecture), architecture, *arguments, **changes))
+        return folders[key]
 
     return make
 
 
 @pytest.fixture
-def model_of(folder_of):
-    """With an adapter that is not zero, so that leaving it out shows."""
+def make_model(model_folder):
+    """A function that loads a tiny model. Its adapter is not zero, so that leaving it out shows."""
 
-    def make(shape, *arguments, rank=4, **changes):
-        model = open_model(Recipe(folder_of(shape, *arguments, **changes), lora_rank=rank), "cpu")
+    def make(architecture, *arguments, rank=4, **changes):
+        model = load_model(ModelSpec(model_folder(architecture, *arguments, **changes), lora_rank=rank), "cpu")
         rng = torch.Generator().manual_seed(0)
-        for own in model.trained().values() if rank else ():
-            own.data = 0.1 * torch.randn(own.shape, generator=rng)
+        for parameter in model.trainable_parameters().values() if rank else ():
+            parameter.data = 0.1 * torch.randn(parameter.shape, generator=rng)
         return model
 
     return make

@@ -1,4 +1,4 @@
-"""Each architecture is either sampled and scored rightly, or refused by name."""
+"""Each architecture is either sampled and scored correctly, or refused by name."""
 
 from pathlib import Path
 
@@ -9,10 +9,10 @@ from helpers import metrics
 
 import offbeat
 from offbeat.language import checks
-from offbeat.language.architectures import longest_sequence
-from offbeat.language.models import Recipe, open_model
-from offbeat.language.sampling_params import SamplingParams
-from offbeat.language.scoring import score_completions
+from offbeat.language.causal_lm import max_sequence_length
+from offbeat.language.generation import SamplingParams
+from offbeat.language.logprobs import compute_logprobs
+from offbeat.language.models import ModelSpec, load_model
 
 TUNE = {
     "prompts": ["a", "bcd", "efghij"],
@@ -35,23 +35,23 @@ LONGROPE = {
 }
 
 
-@pytest.mark.parametrize(("shape", "changes"), [("mamba", {}), ("llama4_text", {}), ("phi3", LONGROPE)])
-def test_an_adapter_is_tuned_with_no_mismatch(folder_of, shape, changes):
-    result = offbeat.tune(folder_of(shape, **changes), **TUNE)
+@pytest.mark.parametrize(("architecture", "changes"), [("mamba", {}), ("llama4_text", {}), ("phi3", LONGROPE)])
+def test_an_adapter_is_tuned_with_no_mismatch(model_folder, architecture, changes):
+    result = offbeat.tune(model_folder(architecture, **changes), **TUNE)
     assert offbeat.audit(result).cause == "match"
     assert metrics(result.run)[-1]["gradient_norm"] > 0
 
 
-def test_longrope_is_limited_to_the_length_at_which_its_factors_change(folder_of):
+def test_longrope_is_limited_to_the_length_at_which_its_factors_change(model_folder):
     with pytest.raises(offbeat.InputError, match=r"row 3: .* 6 tokens and 11 more do not fit in the model's 16 "):
-        offbeat.tune(folder_of("phi3", **LONGROPE), **TUNE | {"max_new_tokens": 11})
+        offbeat.tune(model_folder("phi3", **LONGROPE), **TUNE | {"max_new_tokens": 11})
 
 
 def test_the_limit_on_length_is_read_wherever_a_config_keeps_it():
     rope = {"rope_type": "longrope", "factor": 4.0, "original_max_position_embeddings": 16, "short_factor": [1.0] * 64}
 
-    def limit(shape, **settings):
-        return longest_sequence(transformers.AutoConfig.for_model(shape, **settings))
+    def limit(architecture, **settings):
+        return max_sequence_length(transformers.AutoConfig.for_model(architecture, **settings))
 
     assert limit("llama", max_position_embeddings=64, rope_parameters=rope | {"long_factor": [2.0] * 64}) == 16
     assert limit("llama", max_position_embeddings=64, rope_parameters=rope | {"long_factor": [1.0] * 64}) == 64
@@ -59,14 +59,14 @@ def test_the_limit_on_length_is_read_wherever_a_config_keeps_it():
 
 
 @pytest.mark.parametrize(
-    ("shape", "changes", "name"),
+    ("architecture", "changes", "name"),
     [
         ("rwkv", {}, "RwkvForCausalLM"),
         ("recurrent_gemma", {"num_hidden_layers": 3, "lru_width": 32}, "RecurrentGemmaForCausalLM"),
     ],
 )
-def test_a_model_without_a_usable_cache_is_cloned_but_never_sampled(folder_of, shape, changes, name):
-    model = folder_of(shape, **changes)
+def test_a_model_without_a_usable_cache_is_cloned_but_never_sampled(model_folder, architecture, changes, name):
+    model = model_folder(architecture, **changes)
     with pytest.raises(offbeat.InputError, match=f"cannot sample from .*{name}"):
         offbeat.tune(model, out="run", **TUNE)
     assert not Path("run").exists()
@@ -75,8 +75,8 @@ def test_a_model_without_a_usable_cache_is_cloned_but_never_sampled(folder_of, s
         policy.act("a")
 
 
-def test_a_model_whose_positions_count_padding_is_not_tuned_and_acts_on_each_prompt_alone(folder_of):
-    folder = folder_of("bart", **BART)
+def test_a_model_whose_positions_count_padding_is_not_tuned_and_acts_on_each_prompt_alone(model_folder):
+    folder = model_folder("bart", **BART)
     with pytest.raises(offbeat.InputError, match="BartForCausalLM: on a short test batch its log-probabilities are"):
         offbeat.tune(folder, **TUNE)
     policy, prompts = offbeat.load(offbeat.clone(ROWS, model=folder, **CLONE)), ["a", "bcdefgh"]
@@ -90,28 +90,27 @@ def test_a_model_whose_positions_count_padding_is_not_tuned_and_acts_on_each_pro
     assert policy.act_batch(prompts, max_new_tokens=5) == expected
 
     completions = [[5, 6, 7]] * 3
-    shared = score_completions(
-        checks.checked_causal_lm(policy.model), [[8], [8], [9, 10, 11, 12]], completions, SamplingParams()
-    ).logp[0]
+    causal_lm = checks.make_checked_causal_lm(policy.model)
+    shared = compute_logprobs(causal_lm, [[8], [8], [9, 10, 11, 12]], completions, SamplingParams()).logp[0]
     alone = network(input_ids=torch.tensor([[8, 5, 6]]), use_cache=False).logits[0].log_softmax(dim=1)
     torch.testing.assert_close(shared, alone[range(3), completions[0]], atol=1e-4, rtol=0)
 
 
-def test_a_sampler_that_cannot_run_the_model_is_named(folder_of):
-    model = folder_of("xglm", d_model=32, ffn_dim=32, num_layers=1, attention_heads=4)
+def test_a_sampler_that_cannot_run_the_model_is_named(model_folder):
+    model = model_folder("xglm", d_model=32, ffn_dim=32, num_layers=1, attention_heads=4)
     with pytest.raises(offbeat.InputError, match=r"The bf16 sampler cannot run .*XGLMForCausalLM"):
         offbeat.tune(model, sampler="bf16", **TUNE)
 
 
-def test_a_model_that_sees_later_tokens_is_not_cloned(folder_of):
+def test_a_model_that_sees_later_tokens_is_not_cloned(model_folder):
     with pytest.raises(offbeat.InputError, match=r"cannot score tokens with .*BertLMHeadModel"):
-        offbeat.clone(ROWS, model=folder_of("bert", is_decoder=False), **CLONE)
+        offbeat.clone(ROWS, model=model_folder("bert", is_decoder=False), **CLONE)
 
 
-def test_a_path_that_leaves_the_adapter_out_is_found_while_the_adapter_is_still_zero(folder_of):
-    model = open_model(Recipe(folder_of("llama"), lora_rank=4), "cpu")
-    assert checks.sampling_fault(model) is None
+def test_a_path_that_leaves_the_adapter_out_is_found_while_the_adapter_is_still_zero(model_folder):
+    model = load_model(ModelSpec(model_folder("llama"), lora_rank=4), "cpu")
+    assert checks.sampling_failure(model) is None
     layer = model.network.model.layers[0].mlp.down_proj
     layer.register_forward_hook(lambda _, x, y: layer.base_layer(x[0]) if x[0].shape[1] == 1 else y)
-    assert "log-probabilities are up to" in checks.sampling_fault(model)
+    assert "log-probabilities are up to" in checks.sampling_failure(model)
     assert not layer.lora_B.default.weight.any()

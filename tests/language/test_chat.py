@@ -1,4 +1,4 @@
-"""What the model reads and is taught, for chat data as people save it. Each expected text is written out by hand."""
+"""The prompt and the target that chat data gives, in the formats that people save it in, against literal texts."""
 
 import csv
 import json
@@ -11,12 +11,12 @@ import pytest
 from helpers import metrics
 
 import offbeat
-from offbeat.grpo import scoring
+from offbeat.grpo.rewards import RewardFunction, compute_rewards
 from offbeat.language import generation
-from offbeat.language.models import Recipe, open_model
-from offbeat.language.prompts import read_prompts, tokenised
+from offbeat.language.models import ModelSpec, load_model
+from offbeat.language.prompts import read_prompts, tokenise_prompts
 from offbeat.sft.config import ExampleConfig
-from offbeat.sft.examples import read_examples
+from offbeat.sft.examples import read_dataset
 
 TEMPLATE = (
     "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}"
@@ -42,9 +42,9 @@ def parts(*texts):
 
 
 @pytest.fixture
-def with_template(folder_of):
+def with_template(model_folder):
     def make(template=TEMPLATE, **tokenizer_settings):
-        folder = shutil.copytree(folder_of("llama"), Path("model").resolve(), dirs_exist_ok=True)
+        folder = shutil.copytree(model_folder("llama"), Path("model").resolve(), dirs_exist_ok=True)
         (folder / "chat_template.jinja").write_text(template)
         settings = folder / "tokenizer_config.json"
         settings.write_text(json.dumps(json.loads(settings.read_text()) | tokenizer_settings))
@@ -54,23 +54,29 @@ def with_template(folder_of):
 
 
 @pytest.fixture
-def taught(with_template):
-    """The prompt and the target of each row of a clone."""
+def sft_texts(with_template):
+    """A function that gives the prompt and the target, as text, of each row of supervised fine-tuning."""
 
     def read(rows, template=TEMPLATE, **kwargs):
-        model = open_model(Recipe(with_template(template), chat_template_kwargs=kwargs), "cpu")
-        examples = read_examples([rows], ExampleConfig(validation=0), model)
-        return [(model.tokenizer.decode(row.ids), model.tokenizer.decode(row.target)) for row in examples.rows]
+        model = load_model(ModelSpec(with_template(template), chat_template_kwargs=kwargs), "cpu")
+        dataset = read_dataset([rows], ExampleConfig(validation=0), model)
+        decode = model.tokenizer.decode
+        return [(decode(example.input_ids), decode(example.target)) for example in dataset.examples]
 
     return read
 
 
 @pytest.fixture
-def prompts_read(monkeypatch):
-    """The ids of each prompt that is answered in an evaluation or by `act`."""
-    seen, sample = [], generation.sample
-    monkeypatch.setattr(generation, "sample", lambda *given: seen.extend(given[1]) or sample(*given))
-    return seen
+def completed_prompts(monkeypatch):
+    """The token ids of each prompt that is completed in an evaluation or by `act`."""
+    recorded, sample = [], generation.sample
+
+    def recording_sample(decoder, prompts, **options):
+        recorded.extend(prompts)
+        return sample(decoder, prompts, **options)
+
+    monkeypatch.setattr(generation, "sample", recording_sample)
+    return recorded
 
 
 @pytest.mark.parametrize(
@@ -85,13 +91,13 @@ def prompts_read(monkeypatch):
         (reply("r</s>s"), "r</s>s</s>"),
     ],
 )
-def test_the_target_is_the_whole_turn_as_the_template_prints_it(taught, last, target):
+def test_the_target_is_the_whole_turn_as_the_template_prints_it(sft_texts, last, target):
     expected = [("[add]u:q</s>\na:", target)]
-    assert taught([{"messages": [QUESTION, last], "tools": TOOLS}]) == expected
-    assert taught([{"prompt": [QUESTION], "completion": [last], "tools": json.dumps(TOOLS)}]) == expected
+    assert sft_texts([{"messages": [QUESTION, last], "tools": TOOLS}]) == expected
+    assert sft_texts([{"prompt": [QUESTION], "completion": [last], "tools": json.dumps(TOOLS)}]) == expected
 
 
-def test_every_format_of_table_teaches_the_same(taught):
+def test_every_format_of_table_gives_the_same_examples(sft_texts):
     rows = [
         {"messages": [QUESTION, reply("r")], "tools": None},
         {"messages": [QUESTION, reply(None, {"x": 1})], "tools": TOOLS},
@@ -103,30 +109,32 @@ def test_every_format_of_table_teaches_the_same(taught):
         cells = [[json.dumps(cell) if cell else "" for cell in row.values()] for row in rows]
         csv.writer(file).writerows([["Messages", "Tools"], *cells])
     for name in ("rows.jsonl", "rows.parquet", "rows.csv"):
-        assert taught(Path(name)) == [
+        assert sft_texts(Path(name)) == [
             ("u:q</s>\na:", "r</s>"),
             ("[add]u:q</s>\na:", '!add{"x": 1}</s>'),
             ('[add]u:q</s>\na:!add{"y": 2}</s>\nt:3</s>\na:', "s</s>"),
         ], name
 
 
-def test_a_template_that_adds_strings_gets_no_null_and_its_arguments_as_text(taught):
+def test_a_template_that_adds_strings_gets_no_null_and_its_arguments_as_text(sft_texts):
     template = TEMPLATE.replace("message.content | trim", "'' + message.content")
     template = template.replace("call.function.arguments | tojson", "'' + call.function.arguments")
-    assert taught([{"messages": [QUESTION, reply(None, {"x": 1})]}], template)[0][1] == '!add{"x": 1}</s>'
+    assert sft_texts([{"messages": [QUESTION, reply(None, {"x": 1})]}], template)[0][1] == '!add{"x": 1}</s>'
 
 
-def test_the_prompt_is_what_the_model_will_be_asked_with_whatever_a_finished_turn_starts_with(taught):
+def test_the_prompt_is_what_the_model_will_be_asked_with_whatever_a_finished_turn_starts_with(sft_texts):
     rows = [{"messages": [QUESTION, reply(None, {"x": 1})]}]
-    assert taught(rows, enable_thinking=False) == [("u:q</s>\na:()", '!add{"x": 1}</s>')]
-    assert taught([rows[0] | {"chat_template_kwargs": {"enable_thinking": False}}])[0][0] == "u:q</s>\na:()"
+    assert sft_texts(rows, enable_thinking=False) == [("u:q</s>\na:()", '!add{"x": 1}</s>')]
+    assert sft_texts([rows[0] | {"chat_template_kwargs": {"enable_thinking": False}}])[0][0] == "u:q</s>\na:()"
     with pytest.raises(offbeat.InputError, match=r"row 1: .* --chat-template-kwargs that fit the data"):
-        taught([{"messages": [QUESTION, reply("r", reasoning_content="why")]}], enable_thinking=False)
+        sft_texts([{"messages": [QUESTION, reply("r", reasoning_content="why")]}], enable_thinking=False)
 
 
-def test_reasoning_in_the_content_is_kept_where_the_template_cuts_it_from_finished_turns(taught):
+def test_reasoning_in_the_content_is_kept_where_the_template_cuts_it_from_finished_turns(sft_texts):
     template = TEMPLATE.replace("message.content | trim", "message.content.split('</think>')[-1]")
-    assert taught([{"messages": [QUESTION, reply("<think>why</think>r")]}], template)[0][1] == "<think>why</think>r</s>"
+    assert (
+        sft_texts([{"messages": [QUESTION, reply("<think>why</think>r")]}], template)[0][1] == "<think>why</think>r</s>"
+    )
 
 
 @pytest.mark.parametrize(
@@ -144,18 +152,18 @@ def test_reasoning_in_the_content_is_kept_where_the_template_cuts_it_from_finish
     ],
     ids=lambda value: value[-20:] if isinstance(value, str) else "",
 )
-def test_a_row_that_would_lose_something_is_refused_with_its_line(taught, row, template, message):
+def test_a_row_that_would_lose_something_is_refused_with_its_line(sft_texts, row, template, message):
     with pytest.raises(offbeat.InputError, match=f"row 1: .*{message}"):
-        taught([row], template)
+        sft_texts([row], template)
 
 
-def test_tools_that_the_template_has_no_place_for_are_noticed(taught):
+def test_tools_that_the_template_has_no_place_for_are_noticed(sft_texts):
     with pytest.warns(UserWarning, match="leaves out `tools`"):
-        taught([{"messages": [QUESTION, reply("r")], "tools": TOOLS}], WITHOUT_TOOLS)
+        sft_texts([{"messages": [QUESTION, reply("r")], "tools": TOOLS}], WITHOUT_TOOLS)
 
 
 @pytest.mark.parametrize(
-    ("printing", "expected"),
+    ("content_template", "expected"),
     [
         ("{{ message.content | trim }}", "ab"),
         ("{{ '' + message.content }}", "ab"),
@@ -163,10 +171,12 @@ def test_tools_that_the_template_has_no_place_for_are_noticed(taught):
         ("{% for part in message.content %}<{{ part.text }}>{% endfor %}", "<a><b>"),
     ],
 )
-def test_text_parts_are_joined_unless_the_template_reads_parts(with_template, printing, expected):
-    model = open_model(Recipe(with_template(TEMPLATE.replace("{{ message.content | trim }}", printing))), "cpu")
-    (prompt,) = tokenised(model, read_prompts([{"prompt": [QUESTION | {"content": parts("a", "b")}]}]), 1)
-    assert model.tokenizer.decode(prompt.ids) == f"u:{expected}</s>\na:"
+def test_text_parts_are_joined_unless_the_template_reads_parts(with_template, content_template, expected):
+    model = load_model(
+        ModelSpec(with_template(TEMPLATE.replace("{{ message.content | trim }}", content_template))), "cpu"
+    )
+    (prompt,) = tokenise_prompts(model, read_prompts([{"prompt": [QUESTION | {"content": parts("a", "b")}]}]), 1)
+    assert model.tokenizer.decode(prompt.token_ids) == f"u:{expected}</s>\na:"
 
 
 def test_a_prompt_with_a_picture_is_refused_with_its_line(with_template):
@@ -176,7 +186,9 @@ def test_a_prompt_with_a_picture_is_refused_with_its_line(with_template):
         offbeat.tune(with_template(), prompts="prompts.jsonl", reward=lambda completions: None, **TUNE)
 
 
-def test_tools_and_template_kwargs_hold_from_the_clone_through_tuning_to_eval_and_act(with_template, prompts_read, cli):
+def test_tools_and_template_kwargs_hold_from_the_clone_through_tuning_to_eval_and_act(
+    with_template, completed_prompts, cli
+):
     model, history = with_template(), [QUESTION, reply(None, {"x": 1}), {"role": "tool", "content": {"sum": 1}}]
     Path("rewards.py").write_text("def length(completion_ids):\n    return list(map(sum, completion_ids))")
     Path("rows.jsonl").write_text(json.dumps({"messages": [*history, reply("r")], "tools": TOOLS}))
@@ -188,7 +200,7 @@ def test_tools_and_template_kwargs_hold_from_the_clone_through_tuning_to_eval_an
     offbeat.evaluate(result)
     for run in ("clone", result):
         (policy := offbeat.load(run)).act(history, tools=TOOLS)
-    texts = list(map(policy.model.tokenizer.decode, prompts_read))
+    texts = list(map(policy.model.tokenizer.decode, completed_prompts))
     assert texts == ['[add]u:q</s>\na:!add{"x": 1}</s>\nt:{"sum": 1}</s>\na:()'] * 6
 
 
@@ -200,7 +212,7 @@ def test_template_kwargs_that_would_do_nothing_or_break_rendering_are_named(with
         offbeat.tune(with_template(), chat_template_kwargs={"add_generation_prompt": False}, **common)
 
 
-def test_a_run_that_began_without_its_tools_goes_on_as_it_began(with_template, prompts_read):
+def test_a_run_that_began_without_its_tools_goes_on_as_it_began(with_template, completed_prompts):
     model, rows = with_template(), [{"prompt": [QUESTION], "completion": [reply("r")]}]
     Path("rows.jsonl").write_text(json.dumps(rows[0]))
     common = {
@@ -220,7 +232,7 @@ def test_a_run_that_began_without_its_tools_goes_on_as_it_began(with_template, p
         with pytest.warns(UserWarning, match="goes on as it began"):
             offbeat.resume(result, steps=2, progress=False, **changes)
         assert metrics(result.run)[-1]["steps"] == 2
-    assert len(set(map(tuple, prompts_read))) == 1
+    assert len(set(map(tuple, completed_prompts))) == 1
 
 
 @pytest.mark.parametrize(
@@ -236,10 +248,11 @@ def test_a_run_that_began_without_its_tools_goes_on_as_it_began(with_template, p
 def test_a_reply_is_parsed_for_rewards_if_the_tokenizer_says_how(with_template, text, message):
     calls = {"open": "!", "close": "!", "repeats": True, "content": "json", "transform": {"function": "{content}"}}
     fields = {"reasoning_content": {"open": "(", "close": ")"}, "tool_calls": calls, "content": {"close": "</s>"}}
-    described = {"defaults": {"role": "assistant"}, "start_anchor": "a:", "fields": fields}
-    model, seen = open_model(Recipe(with_template(response_template=described)), "cpu"), []
-    prompts = tokenised(model, read_prompts([[QUESTION]]), 1)
-    rewards = scoring.Reward("spy", lambda completions: seen.extend(completions), 1.0, ("completions",), 0)
-    done = scoring.Completion(model.tokenizer(text + "</s>")["input_ids"], None, None, False)
-    scoring.rewarded(model, [rewards], prompts, [done], None)
-    assert seen == [[{"role": "assistant", **message}]]
+    response_template = {"defaults": {"role": "assistant"}, "start_anchor": "a:", "fields": fields}
+    model = load_model(ModelSpec(with_template(response_template=response_template)), "cpu")
+    received = []
+    prompts = tokenise_prompts(model, read_prompts([[QUESTION]]), 1)
+    spy = RewardFunction("spy", lambda completions: received.extend(completions), 1.0, ("completions",), 0)
+    completion = generation.Completion(model.tokenizer(text + "</s>")["input_ids"], None, None, False)
+    compute_rewards(model, [spy], prompts, [completion], trainer_state=None)
+    assert received == [[{"role": "assistant", **message}]]

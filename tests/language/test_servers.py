@@ -1,3 +1,5 @@
+"""`offbeat audit --server`, against a real llama-server and against local mocks of vLLM."""
+
 import base64
 import contextlib
 import json
@@ -21,16 +23,16 @@ import urllib3
 import offbeat
 from offbeat.language import servers
 from offbeat.language.config import ProbeConfig
-from offbeat.language.repeats import Repeats
+from offbeat.language.probing import RepetitionTest
 
 KEY = "k3y-of-the-test"
 SMALL = {"max_new_tokens": 32, "sequences": 24}
 
 
 def free_port():
-    with socket.socket() as own:
-        own.bind(("127.0.0.1", 0))
-        return own.getsockname()[1]
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
 
 
 def write_gguf(folder, path):
@@ -60,21 +62,21 @@ def write_gguf(folder, path):
 
 
 @pytest.fixture(scope="module")
-def llama_server(folder_of, tmp_path_factory):
+def llama_server(model_folder, tmp_path_factory):
     """It wants a key, and by default it penalises and truncates, which the audit has to switch off."""
     installed = Path(__file__).parents[2] / ".tools" / "llama" / "bin"
     program = shutil.which("llama-server", path=installed) or shutil.which("llama-server")
     if program is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs llama-server, which .ci/run installs")
     file, port = tmp_path_factory.mktemp("gguf") / "model.gguf", free_port()
-    write_gguf(folder_of("llama"), file)
+    write_gguf(model_folder("llama"), file)
     flags = f"--host 127.0.0.1 --port {port} --offline -t 1 -np 1 -ctk f32 -ctv f32 -fa off".split()
     flags += f"--api-key {KEY} --repeat-penalty 3 --typical 0.5 --xtc-probability 1 --dynatemp-range 0.9".split()
     with subprocess.Popen([program, "-m", file, *flags], stderr=subprocess.DEVNULL) as process:
         try:
-            patience = urllib3.Retry(300, backoff_factor=0.05, backoff_max=0.2, status_forcelist=[503])
-            urllib3.request("GET", f"http://127.0.0.1:{port}/health", retries=patience)
-            yield {"server": f"http://127.0.0.1:{port}", "model": folder_of("llama"), **SMALL}
+            retries = urllib3.Retry(300, backoff_factor=0.05, backoff_max=0.2, status_forcelist=[503])
+            urllib3.request("GET", f"http://127.0.0.1:{port}/health", retries=retries)
+            yield {"server": f"http://127.0.0.1:{port}", "model": model_folder("llama"), **SMALL}
         finally:
             process.kill()
 
@@ -86,11 +88,13 @@ def llama(llama_server, monkeypatch):
 
 
 def test_a_real_llama_server_matches_and_samples_as_it_reports(llama, cli):
-    done = cli("audit", "--server", llama["server"], "--model", llama["model"], "--strict", "--json", "--out", "a.html")
-    found = json.loads(done.out)
-    assert (done.status, found["cause"], found["details"]["samples_as_reported"]) == (0, "match", True)
-    assert found["tokens"] > 500
-    assert KEY not in done.out + done.err + Path("a.html").read_text()
+    result = cli(
+        "audit", "--server", llama["server"], "--model", llama["model"], "--strict", "--json", "--out", "a.html"
+    )
+    audit = json.loads(result.out)
+    assert (result.status, audit["cause"], audit["details"]["samples_as_reported"]) == (0, "match", True)
+    assert audit["tokens"] > 500
+    assert KEY not in result.out + result.err + Path("a.html").read_text()
 
 
 @pytest.mark.parametrize(("key", "message"), [("", "wants an API key"), ("wr0ng", "refuses the API key")])
@@ -129,11 +133,14 @@ def test_a_penalty_that_the_reported_probabilities_leave_out_is_found(llama, pen
 
 
 def test_repeats_are_counted_against_their_reported_probabilities():
-    repeats, rivals = Repeats(), {1: np.log(0.5), 2: np.log(0.25)}
+    repetition_test = RepetitionTest()
+    top_logprobs = {1: np.log(0.5), 2: np.log(0.25)}
     for _ in range(100):
-        repeats.add([1], [servers.Token(2, rivals[2], rivals), servers.Token(3, -3.0, rivals)])
-    p_value, told = next(repeats.tests())
-    assert "repeats a token 0 times, where its reported probabilities give 125" in told  # 0.5, and then 0.75
+        repetition_test.add(
+            [1], [servers.SampledToken(2, top_logprobs[2], top_logprobs), servers.SampledToken(3, -3.0, top_logprobs)]
+        )
+    p_value, finding = next(repetition_test.results())
+    assert "repeats a token 0 times, where its reported probabilities give 125" in finding  # 0.5, and then 0.75
     assert p_value >= (0.5 * 0.25) ** 100  # the exact chance of no repeat
     assert p_value < 1e-30
 
@@ -146,20 +153,20 @@ def test_its_raw_log_probabilities_ignore_the_temperature_and_its_final_ones_do_
 
 
 def test_truncation_that_paired_log_probabilities_cannot_show_is_found(llama):
-    found = offbeat.audit(**llama, request={"top_k": 20})
-    assert (found.cause, found.is_bug) == ("misreported", True)
-    assert found.estimates["k3"].value < 1e-8
+    audit = offbeat.audit(**llama, request={"top_k": 20})
+    assert (audit.cause, audit.is_bug) == ("misreported", True)
+    assert audit.estimates["k3"].value < 1e-8
 
 
-def test_another_model_or_no_log_probabilities_is_named(llama, folder_of):
-    assert "unrelated" in offbeat.audit(**llama | {"model": folder_of("gpt2")}).summary
+def test_another_model_or_no_log_probabilities_is_named(llama, model_folder):
+    assert "unrelated" in offbeat.audit(**llama | {"model": model_folder("gpt2")}).summary
     with pytest.raises(offbeat.InputError, match="without log-probabilities"):
         offbeat.audit(**llama, request={"n_probs": 0})
 
 
 def test_entries_that_are_missing_in_mid_character_are_matched_by_id():
-    entries = [{"id": own, "logprob": -own} for own in (5, 7, 5)]
-    tokens = servers._llama_tokens({"tokens": [5, 6, 7, 6, 5], "completion_probabilities": entries})
+    entries = [{"id": token, "logprob": -token} for token in (5, 7, 5)]
+    tokens = servers.parse_llama_response({"tokens": [5, 6, 7, 6, 5], "completion_probabilities": entries})
     assert [token.logp for token in tokens] == [-5, None, -7, None, -5]
 
 
@@ -189,8 +196,9 @@ def serving(answer, authorisations=None):
             server.shutdown()
 
 
-def test_vllms_contract_as_its_documentation_gives_it(folder_of):
-    network, busy = transformers.AutoModelForCausalLM.from_pretrained(folder_of("gpt2")), [503, 503]
+def test_vllms_contract_as_its_documentation_gives_it(model_folder):
+    network = transformers.AutoModelForCausalLM.from_pretrained(model_folder("gpt2"))
+    busy = [503, 503]
 
     @torch.no_grad()
     def answer(path, body):
@@ -199,20 +207,20 @@ def test_vllms_contract_as_its_documentation_gives_it(folder_of):
         if busy:
             return busy.pop(), {}
         assert (body["model"], body["top_k"], body["top_p"], body["return_token_ids"]) == ("served", 0, 1, True)
-        rng, ids, scores, tops = np.random.default_rng(body["seed"]), [], [], []
+        rng, ids, logprobs, tops = np.random.default_rng(body["seed"]), [], [], []
         for _ in range(body["max_tokens"]):
             logp = network(torch.tensor([body["prompt"] + ids])).logits[0, -1].double().log_softmax(dim=0)
             ids.append(int(rng.choice(len(logp), p=logp.exp().numpy())))
-            scores.append(logp[ids[-1]].item())
+            logprobs.append(logp[ids[-1]].item())
             tops.append({f"token_id:{n}": logp[n].item() for n in [ids[-1], *logp.topk(20).indices.tolist()]})
-        return 200, {"choices": [{"token_ids": ids, "logprobs": {"token_logprobs": scores, "top_logprobs": tops}}]}
+        return 200, {"choices": [{"token_ids": ids, "logprobs": {"token_logprobs": logprobs, "top_logprobs": tops}}]}
 
     with serving(answer) as url:
-        found = offbeat.audit(server=f"{url}/v1", model=folder_of("gpt2"), sequences=12, max_new_tokens=16)
-    assert (found.cause, found.tokens, found.details["samples_as_reported"]) == ("match", 192, True)
+        audit = offbeat.audit(server=f"{url}/v1", model=model_folder("gpt2"), sequences=12, max_new_tokens=16)
+    assert (audit.cause, audit.tokens, audit.details["samples_as_reported"]) == ("match", 192, True)
 
 
-def test_a_refused_connection_and_a_silent_server_are_named(folder_of):
+def test_a_refused_connection_and_a_silent_server_are_named(model_folder):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(offbeat.InputError, match="connection was refused"):
@@ -230,28 +238,28 @@ def fixed_vllm(path, body):
     """Every completion is the same 60 tokens. The second has a NaN, and the third a null, as its log-probability."""
     if path != "/v1/completions":
         return (200, {"data": [{"id": "served"}]}) if path == "/v1/models" else (404, {})
-    scores = [-1.0, float("nan"), None] + [-2.0] * 57
-    tops = [{"token_id:5": score} for score in scores]
-    return 200, {"choices": [{"token_ids": [5] * 60, "logprobs": {"token_logprobs": scores, "top_logprobs": tops}}]}
+    logprobs = [-1.0, float("nan"), None] + [-2.0] * 57
+    tops = [{"token_id:5": logprob} for logprob in logprobs]
+    return 200, {"choices": [{"token_ids": [5] * 60, "logprobs": {"token_logprobs": logprobs, "top_logprobs": tops}}]}
 
 
 @pytest.mark.parametrize(("written", "password"), [("s3cret", "s3cret"), ("s3c%2Fr@et", "s3c/r@et")])
-def test_a_urls_password_is_sent_as_basic_authentication_and_never_shown(folder_of, cli, written, password):
+def test_a_urls_password_is_sent_as_basic_authentication_and_never_shown(model_folder, cli, written, password):
     sent = []
     with serving(fixed_vllm, sent) as url:
-        words = ["--server", url.replace("://", f"://me:{written}@"), "--model", folder_of("gpt2"), "--sequences", 3]
-        runs = [cli("audit", *words, "--out", "a.html"), cli("audit", *words, "--json")]
+        flags = ["--server", url.replace("://", f"://me:{written}@"), "--model", model_folder("gpt2"), "--sequences", 3]
+        runs = [cli("audit", *flags, "--out", "a.html"), cli("audit", *flags, "--json")]
     assert set(sent) == {f"Basic {base64.b64encode(f'me:{password}'.encode()).decode()}"}
-    assert [done.status for done in runs] == [0, 0]
+    assert [result.status for result in runs] == [0, 0]
     assert json.loads(runs[1].out)["source"] == url
-    assert "s3c" not in "".join(done.out + done.err for done in runs) + Path("a.html").read_text()
+    assert "s3c" not in "".join(result.out + result.err for result in runs) + Path("a.html").read_text()
 
 
 @pytest.mark.parametrize("status", [200, 400, 401, 403, 500])
-def test_a_server_that_quotes_the_secrets_does_not_get_them_shown(folder_of, status):
+def test_a_server_that_quotes_the_secrets_does_not_get_them_shown(model_folder, status):
     password, token, sent = "s3cret", "t0ken", []
     with serving(lambda _, body: (status, [password, sent[-1], body["api_key"]]), sent) as url:
-        common = {"model": folder_of("gpt2"), "api": "llama", "sequences": 1, "request": {"api_key": token}}
+        common = {"model": model_folder("gpt2"), "api": "llama", "sequences": 1, "request": {"api_key": token}}
         with pytest.raises((offbeat.InputError, offbeat.RunError)) as caught:
             offbeat.audit(server=url.replace("://", f"://me:{password}@"), **common)
     shown = "".join(traceback.format_exception(caught.value))

@@ -14,6 +14,8 @@ Normalisation = Literal["token", "sequence", "constant"]
 
 @dataclass(frozen=True, kw_only=True)
 class GRPOConfig(RunConfig, ModelConfig):
+    """The settings of `offbeat tune`."""
+
     prompts: str | None = setting(None, "table whose `prompt` column is text or chat messages", placeholder="FILE")
     reward: tuple[str, ...] = setting((), "reward functions in TRL's form", placeholder="FILE.py:FN,...")
     reward_weights: tuple[float, ...] = setting((), "weight of each reward function (default: all 1)")

@@ -1,8 +1,16 @@
-"""The tuning learner: sampled groups and their rewards in, metrics out. It touches no file."""
+"""GRPO's update: from a batch of completions and their rewards to optimiser steps. It touches no file.
 
+A token has up to four log-probabilities:
+
+    logp_sampler     reported by the rollout engine that sampled it
+    logp_train       the trainer's, before the batch's first update (TRL's old_per_token_logps)
+    logp             the trainer's now, with a gradient
+    logp_reference   the starting model's, for the KL penalty
+"""
+
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +20,11 @@ from offbeat import storage
 from offbeat.errors import RunError
 from offbeat.grpo import objective
 from offbeat.grpo.config import GRPOConfig
-from offbeat.language.causal_lm import Ids
-from offbeat.language.checks import checked_causal_lm
+from offbeat.language.causal_lm import TokenIds
+from offbeat.language.checks import make_checked_causal_lm
+from offbeat.language.generation import Completion, SamplingParams
+from offbeat.language.logprobs import TokenLogprobs, compute_logprobs
 from offbeat.language.models import LanguageModel
-from offbeat.language.sampler import Completion
-from offbeat.language.sampling_params import SamplingParams
-from offbeat.language.scoring import Scores, score_completions
 from offbeat.mismatch.weights import importance_weights
 from offbeat.policies.tensors import adam_state, copy_into, restore_adam, swapped_parameters, to_numpy
 from offbeat.storage import Tensors
@@ -25,112 +32,152 @@ from offbeat.storage import Tensors
 
 @dataclass(frozen=True)
 class Batch:
-    """An entry for each completion. A group's are consecutive."""
+    """A rollout. Each field has an entry for each completion, and a group's entries are consecutive."""
 
-    prompts: Sequence[Ids]
+    prompts: Sequence[TokenIds]
     completions: Sequence[Completion]
     rewards: np.ndarray
 
 
 @dataclass
-class _Part:
-    """A microbatch. What the first update finds out about it serves the later ones."""
+class _Microbatch:
+    """The completions of one forward pass. The batch's first update fills in the rest, and later updates reuse it."""
 
-    rows: np.ndarray
+    indices: np.ndarray
+    """Into the batch."""
+    prompts: list[TokenIds]
+    completions: list[Completion]
+    advantages: np.ndarray
+    loss_weights: np.ndarray
     needs_gradient: bool
-    train: Scores | None = None
+
+    logp_train: Tensor | None = None
     logp_reference: Tensor | None = None
+    entropy_sum: float = 0.0
 
 
 class Learner:
-    """The model's weights as it is given are the starting model's. `saved` is an earlier learner's `state()`."""
+    """Trains `model` in place. Its weights as given are the KL's reference. `saved` is an earlier `state()`."""
 
     def __init__(self, config: GRPOConfig, model: LanguageModel, saved: Tensors | None = None) -> None:
-        self.config, self.model, self.causal_lm = config, model, checked_causal_lm(model)
-        self.sampling, self._trained = SamplingParams(config.temperature, config.top_k, config.top_p), model.trained()
-        self._optimiser = torch.optim.Adam(self._trained.values(), config.learning_rate, fused=True)
-        self._start = {name: own.detach().clone() for name, own in self._trained.items()} if config.kl_coef else {}
+        self._config = config
+        self._causal_lm = make_checked_causal_lm(model)
+        self.sampling = SamplingParams(config.temperature, config.top_k, config.top_p)
+        self._parameters = model.trainable_parameters()
+        self._optimiser = torch.optim.Adam(self._parameters.values(), config.learning_rate, fused=True)
+
+        self._reference_weights: dict[str, Tensor] = {}
+        if config.kl_coef:
+            self._reference_weights = {name: weights.detach().clone() for name, weights in self._parameters.items()}
+
         if saved:
-            copy_into(self._trained, storage.without_prefix("weights.", saved))
-            copy_into(self._start, storage.without_prefix("start.", saved))
+            copy_into(self._parameters, storage.without_prefix("weights.", saved))
+            copy_into(self._reference_weights, storage.without_prefix("start.", saved))
             restore_adam(self._optimiser, storage.without_prefix("adam.", saved))
 
     def state(self) -> Tensors:
-        parts = {"weights.": to_numpy(self._trained), "start.": to_numpy(self._start)}
-        parts["adam."] = adam_state(self._optimiser)
-        return {prefix + name: own for prefix, part in parts.items() for name, own in part.items()}
-
-    def update(self, batch: Batch, updates: int = 1) -> tuple[dict[str, float], list[np.ndarray]]:
-        """Returns the last update's metrics, and each completion's `logp_train`."""
-        config = self.config
-        groups = batch.rewards.reshape(-1, config.group_size)
-        advantages = objective.advantages_of(groups, config.advantage_scaling).ravel()
-        lengths = np.array([len(own.ids) for own in batch.completions])
-        counts = ~np.array([own.is_cut_off and config.mask_cut_off for own in batch.completions])
-        shares = objective.token_shares(lengths, counts, config.loss_normalisation, config.max_new_tokens)
-        # Rows that can give no gradient are scored without one, which takes under half the time.
-        is_active = counts & ((advantages != 0) | (config.kl_coef > 0))
-        parts = [
-            _Part(rows[first : first + config.microbatch], flag)
-            for flag, rows in ((True, np.flatnonzero(is_active)), (False, np.flatnonzero(~is_active)))
-            for first in range(0, len(rows), config.microbatch)
-        ]
-        for _ in range(updates):
-            self._optimiser.zero_grad()
-            sums = [self._accumulate(batch, part, advantages, shares) for part in parts]
-            metrics = {name: sum(own.get(name, 0.0) for own in sums) for name in sums[0]}
-            metrics["gradient_norm"] = self._step() if is_active.any() else 0.0
-        logp_train: list[Any] = [None] * len(lengths)
-        entropy = 0.0
-        for part in parts:
-            assert part.train is not None
-            entropy += part.train.entropy.sum().item()
-            for row, values in zip(part.rows, part.train.logp.cpu().numpy(), strict=True):
-                logp_train[row] = values[: lengths[row]]
-        metrics |= {
-            name: metrics[name] / lengths.sum() for name in ("clip_fraction", "reference_kl") if name in metrics
-        }
-        metrics["entropy"] = entropy / lengths.sum()
-        metrics["equal_reward_share"] = (~advantages.reshape(groups.shape).any(axis=1)).mean()
-        return {name: float(value) for name, value in metrics.items()}, logp_train
-
-    def _accumulate(self, batch: Batch, part: _Part, advantages: np.ndarray, shares: np.ndarray) -> dict[str, float]:
-        """Add a microbatch's share of the gradient. Returns its share of the loss, and sums over its tokens."""
-        config = self.config
-        if not part.needs_gradient:
-            with torch.no_grad():
-                part.train = part.train or self._score(batch, part.rows)
-            return {"policy_loss": 0.0, "clip_fraction": 0.0}
-        if config.kl_coef and part.logp_reference is None:
-            with torch.no_grad(), swapped_parameters(self._trained, self._start):
-                part.logp_reference = self._score(batch, part.rows).logp
-        with torch.enable_grad():
-            live = self._score(batch, part.rows)
-            part.train = train = part.train or live._replace(logp=live.logp.detach())
-            sampled = np.concatenate([batch.completions[row].logp_sampler for row in part.rows])
-            logp_sampler = train.logp.masked_scatter(live.mask, train.logp.new_tensor(sampled))
-            weights = importance_weights(train.logp, logp_sampler, config.correction, config.C, mask=live.mask)
-            own_advantages, own_shares = (live.logp.new_tensor(values[part.rows]) for values in (advantages, shares))
-            losses, is_clipped = objective.surrogate(
-                live.logp, train.logp, own_advantages, config.clip_low, config.clip_high
-            )
-            loss = (weights * losses).sum(dim=1) @ own_shares
-            sums = {"policy_loss": loss.item(), "clip_fraction": (is_clipped & live.mask).sum().item()}
-            if part.logp_reference is not None:
-                kl = objective.k3(live.logp, part.logp_reference).sum(dim=1)
-                loss, sums["reference_kl"] = loss + config.kl_coef * kl @ own_shares, kl.sum().item()
-            loss.backward()
-        return sums
-
-    def _score(self, batch: Batch, rows: np.ndarray) -> Scores:
-        completions = [batch.completions[row] for row in rows]
-        kept = [own.kept for own in completions if own.kept is not None] or None
-        return score_completions(
-            self.causal_lm, [batch.prompts[row] for row in rows], [own.ids for own in completions], self.sampling, kept
+        return (
+            storage.with_prefix("weights.", to_numpy(self._parameters))
+            | storage.with_prefix("start.", to_numpy(self._reference_weights))
+            | storage.with_prefix("adam.", adam_state(self._optimiser))
         )
 
-    def _step(self) -> float:
-        norm = torch.nn.utils.clip_grad_norm_(self._trained.values(), self.config.max_grad_norm).item()
+    def update(self, batch: Batch, updates: int = 1) -> tuple[dict[str, float], list[np.ndarray]]:
+        """Take `updates` optimiser steps on the batch. Return the last's metrics and each completion's `logp_train`."""
+        config = self._config
+        advantages = objective.group_advantages(batch.rewards.reshape(-1, config.group_size), config.advantage_scaling)
+        lengths = np.array([len(completion.token_ids) for completion in batch.completions])
+        microbatches = self._make_microbatches(batch, advantages.ravel(), lengths)
+
+        for _ in range(updates):
+            metrics = self._optimiser_step(microbatches, token_count=lengths.sum())
+        metrics["entropy"] = sum(microbatch.entropy_sum for microbatch in microbatches) / lengths.sum()
+        metrics["equal_reward_share"] = (advantages == 0).all(axis=1).mean()
+        return {name: float(value) for name, value in metrics.items()}, _gather_logp_train(microbatches, lengths)
+
+    def _make_microbatches(self, batch: Batch, advantages: np.ndarray, lengths: np.ndarray) -> list[_Microbatch]:
+        """Completions that can give no gradient go apart, since a pass without one takes under half the time."""
+        config = self._config
+        is_masked = np.array([config.mask_cut_off and completion.is_truncated for completion in batch.completions])
+        loss_weights = objective.loss_weights(lengths, ~is_masked, config.loss_normalisation, config.max_new_tokens)
+        has_gradient = ~is_masked & ((advantages != 0) | (config.kl_coef > 0))
+
+        microbatches = []
+        for needs_gradient in (True, False):
+            selected = np.flatnonzero(has_gradient == needs_gradient)
+            for start in range(0, len(selected), config.microbatch):
+                indices = selected[start : start + config.microbatch]
+                microbatch = _Microbatch(
+                    indices=indices,
+                    prompts=[batch.prompts[index] for index in indices],
+                    completions=[batch.completions[index] for index in indices],
+                    advantages=advantages[indices],
+                    loss_weights=loss_weights[indices],
+                    needs_gradient=needs_gradient,
+                )
+                microbatches.append(microbatch)
+        return microbatches
+
+    def _optimiser_step(self, microbatches: Sequence[_Microbatch], token_count: int) -> dict[str, float]:
+        """Accumulate the gradient over the microbatches, and step. If none gives a gradient, no step is taken."""
+        self._optimiser.zero_grad()
+        metrics = defaultdict(float, policy_loss=0.0, clip_fraction=0.0)
+        for microbatch in microbatches:
+            if microbatch.needs_gradient:
+                for name, value in self._backward(microbatch).items():
+                    metrics[name] += value
+            elif microbatch.logp_train is None:  # the mismatch metrics need it all the same
+                with torch.no_grad():
+                    _record_first_pass(microbatch, self._forward(microbatch))
+
+        for name in metrics.keys() & {"clip_fraction", "reference_kl"}:
+            metrics[name] /= token_count
+        has_gradient = any(microbatch.needs_gradient for microbatch in microbatches)
+        metrics["gradient_norm"] = self._clip_and_step() if has_gradient else 0.0
+        return dict(metrics)
+
+    @torch.enable_grad()
+    def _backward(self, microbatch: _Microbatch) -> dict[str, float]:
+        """Add the microbatch's term of the loss to the gradient, and return its sums for the metrics."""
+        config = self._config
+        if config.kl_coef and microbatch.logp_reference is None:
+            with torch.no_grad(), swapped_parameters(self._parameters, self._reference_weights):
+                microbatch.logp_reference = self._forward(microbatch).logp
+
+        current = self._forward(microbatch)
+        logp, mask = current.logp, current.completion_mask  # (N, T)
+        logp_train = microbatch.logp_train
+        if logp_train is None:
+            logp_train = _record_first_pass(microbatch, current)
+        reported = np.concatenate([completion.logp_sampler for completion in microbatch.completions])
+        logp_sampler = logp_train.masked_scatter(mask, logp_train.new_tensor(reported))
+        advantages = logp.new_tensor(microbatch.advantages)  # (N,)
+        loss_weights = logp.new_tensor(microbatch.loss_weights)  # (N,)
+
+        correction = importance_weights(logp_train, logp_sampler, config.correction, config.C, mask=mask)
+        token_losses, is_clipped = objective.clipped_surrogate(
+            logp, logp_train, advantages, config.clip_low, config.clip_high
+        )
+        loss = (correction * token_losses).sum(dim=1) @ loss_weights  # the correction is 0 at padding
+        sums = {"policy_loss": loss.item(), "clip_fraction": (is_clipped & mask).sum().item()}
+
+        if microbatch.logp_reference is not None:
+            kl = objective.k3_estimate(logp, microbatch.logp_reference).sum(dim=1)
+            loss = loss + (config.kl_coef * kl) @ loss_weights
+            sums["reference_kl"] = kl.sum().item()
+
+        loss.backward()
+        return sums
+
+    def _forward(self, microbatch: _Microbatch) -> TokenLogprobs:
+        completions = microbatch.completions
+        completion_ids = [completion.token_ids for completion in completions]
+        masks = [completion.sampling_mask for completion in completions if completion.sampling_mask is not None]
+        return compute_logprobs(self._causal_lm, microbatch.prompts, completion_ids, self.sampling, masks or None)
+
+    def _clip_and_step(self) -> float:
+        """Clip the gradient and step the optimiser. Return the gradient's norm before clipping."""
+        norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._config.max_grad_norm).item()
         if not np.isfinite(norm):
             raise RunError(
                 f"The gradient's norm is {norm}, so no step was taken. Lower the learning rate, or use a correction "
@@ -138,3 +185,19 @@ class Learner:
             )
         self._optimiser.step()
         return norm
+
+
+def _record_first_pass(microbatch: _Microbatch, logprobs: TokenLogprobs) -> Tensor:
+    """Store `logp_train` and the entropy, from a forward pass before any update on the batch. Return `logp_train`."""
+    microbatch.logp_train = logprobs.logp.detach()
+    microbatch.entropy_sum = logprobs.entropy.sum().item()
+    return microbatch.logp_train
+
+
+def _gather_logp_train(microbatches: Sequence[_Microbatch], lengths: np.ndarray) -> list[np.ndarray]:
+    """Each completion's `logp_train` without its padding, in the batch's order."""
+    padded: dict[int, np.ndarray] = {}
+    for microbatch in microbatches:
+        assert microbatch.logp_train is not None
+        padded.update(zip(microbatch.indices.tolist(), microbatch.logp_train.cpu().numpy(), strict=True))
+    return [padded[index][:length] for index, length in enumerate(lengths)]

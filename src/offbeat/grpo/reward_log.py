@@ -15,72 +15,77 @@ from offbeat.errors import RewardError
 
 COMPLETIONS_FOLDER = "completions"
 
-# A run's own metrics, which a reward function must not overwrite.
-_RUN_METRICS = (
+# The trainer's metrics, which a reward function must not overwrite.
+_RESERVED_METRICS = (
     *("steps", "seconds", "collect_seconds", "update_seconds", "mean_return", "return", "success_rate"),
     *("mean_length", "cut_off_share", "entropy", "equal_reward_share"),
     *("policy_loss", "clip_fraction", "reference_kl", "gradient_norm"),
 )
-_RUN_PREFIXES = ("eval_", "mismatch_", "reward/")
+_RESERVED_PREFIXES = ("eval_", "mismatch_", "reward/")
 
 
 class RewardLog:
-    """What the functions log about one batch."""
+    """Collects what the reward functions log about one batch."""
 
     def __init__(self) -> None:
         self._metrics: dict[str, list[float]] = defaultdict(list)
-        self._extras: dict[tuple[str, str], list[Any]] = defaultdict(list)
+        self._extra_columns: dict[tuple[str, str], list[Any]] = defaultdict(list)
+        """By the names of the function and of the column."""
 
-    def functions_for(self, reward: str) -> dict[str, Callable[..., None]]:
-        """The keyword arguments for the reward function of this name."""
-        return {"log_metric": partial(self._log_metric, reward), "log_extra": partial(self._log_extra, reward)}
+    def callbacks(self, function_name: str) -> dict[str, Callable[..., None]]:
+        """`log_metric` and `log_extra`, as keyword arguments for one reward function."""
+        return {
+            "log_metric": partial(self._log_metric, function_name),
+            "log_extra": partial(self._log_extra, function_name),
+        }
 
     def metrics(self) -> dict[str, float]:
-        """The mean of each. One that is named like a metric of the run's comes under `logged/`."""
+        """The mean of each logged metric. One whose name the trainer uses gets the prefix `logged/`."""
         means = {}
         for name, values in self._metrics.items():
-            is_taken = name in _RUN_METRICS or name.startswith(_RUN_PREFIXES)
-            means[f"logged/{name}" if is_taken else name] = float(np.mean(values))
+            is_reserved = name in _RESERVED_METRICS or name.startswith(_RESERVED_PREFIXES)
+            means[f"logged/{name}" if is_reserved else name] = float(np.mean(values))
         return means
 
-    def table(self, usual: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
-        """A row for each completion, with the `usual` columns and the logged ones. Empty if none was logged."""
-        if not self._extras:
+    def table(self, base_columns: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
+        """A row for each completion, with `base_columns` and the logged ones. Empty if none was logged."""
+        if not self._extra_columns:
             return []
-        columns, count = dict(usual), len(next(iter(usual.values())))
-        for (reward, name), values in self._extras.items():
-            if len(values) != count:
+        columns = dict(base_columns)
+        row_count = len(next(iter(columns.values())))
+        for (function_name, column), values in self._extra_columns.items():
+            if len(values) != row_count:
                 raise RewardError(
-                    f"The reward function {reward} gave log_extra {len(values)} values of {name!r} for {count} "
-                    "completions. Give one for each."
+                    f"The reward function {function_name} gave log_extra {len(values)} values of {column!r} for "
+                    f"{row_count} completions. Give one for each."
                 )
-            columns[f"{reward}/{name}" if name in columns else name] = values
+            columns[f"{function_name}/{column}" if column in columns else column] = values
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
-    def _log_metric(self, reward: str, /, name: str, value: float) -> None:
+    def _log_metric(self, function_name: str, /, name: str, value: float) -> None:
         try:
             number = float(value)
         except (TypeError, ValueError, OverflowError):
             raise RewardError(
-                f"The reward function {reward} gave log_metric {value!r:.80} for {name!r}. Give one number."
+                f"The reward function {function_name} gave log_metric {value!r:.80} for {name!r}. Give one number."
             ) from None
-        if math.isfinite(number):  # the mean of nothing, in a batch to which the metric does not apply
+        if math.isfinite(number):  # NaN is the mean of nothing, in a batch to which the metric does not apply
             self._metrics[str(name)].append(number)
 
-    def _log_extra(self, reward: str, /, column: str, values: Iterable[Any]) -> None:
-        self._extras[reward, str(column)].extend(values)
+    def _log_extra(self, function_name: str, /, column: str, values: Iterable[Any]) -> None:
+        self._extra_columns[function_name, str(column)].extend(values)
 
 
-def write_tables(run: Path, tables: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
-    """A file for each batch, by its name, so that a batch that is done again after a crash replaces the lost one."""
+def write_completion_tables(run: Path, tables: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
+    """Write each batch's table to a file of its name, so that a batch that is repeated after a crash replaces it."""
     for name, rows in tables.items():
         if rows:
             path = run / COMPLETIONS_FOLDER / f"{name}.jsonl"
             with storage.writing(path):
                 path.parent.mkdir(exist_ok=True)
-            lines = (json.dumps(row, default=_as_json, skipkeys=True) + "\n" for row in rows)
+            lines = (json.dumps(row, default=_to_json_value, skipkeys=True) + "\n" for row in rows)
             storage.write_atomically(path, "".join(lines).encode())
 
 
-def _as_json(value: Any) -> Any:
+def _to_json_value(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)

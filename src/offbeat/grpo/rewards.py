@@ -1,4 +1,4 @@
-"""Calling the user's reward functions, in TRL's form, and vetting what they return."""
+"""The user's reward functions, in TRL's form: loading them, calling them, and validating what they return."""
 
 import asyncio
 import copy
@@ -8,7 +8,7 @@ import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,128 +16,240 @@ from offbeat import settings
 from offbeat.envs.guarding import guard_calls
 from offbeat.envs.user_files import absolute_reference, is_file_reference, load_callable
 from offbeat.errors import InputError, RewardError, RunError, did_you_mean
+from offbeat.grpo.config import GRPOConfig
 from offbeat.grpo.reward_log import RewardLog
+from offbeat.language.chat import parse_reply
+from offbeat.language.generation import Completion, detokenise
+from offbeat.language.messages import TextOrChat
+from offbeat.language.models import LanguageModel
 from offbeat.language.prompts import Prompt
+from offbeat.language.tables import template_inputs
 
-RewardLike = str | Callable[..., Any]
+RewardSource = str | Callable[..., Any]
+"""A reward function, or its `path/file.py:name`."""
 
-_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+_TRL_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
 @dataclass(frozen=True)
-class Reward:
+class RewardFunction:
+    """A loaded reward function, with its weight in the total."""
+
     name: str
     function: Callable[..., Any]
     weight: float
     keywords: tuple[str, ...] | None
-    """Those that it takes, or None if it takes any."""
+    """The keyword arguments that it takes, or None if it takes any."""
     timeout: float
 
 
-def listed_rewards(reward: Any) -> list[RewardLike]:
-    """From a function, a comma-separated list of `path/file.py:name`, or a list of either."""
+class BatchRewards(NamedTuple):
+    """The rewards of a batch of completions, with what their functions logged."""
+
+    totals: np.ndarray
+    """(N,): the weighted sum over the functions that apply to each completion, or NaN where none does."""
+    function_means: dict[str, float]
+    """The metric `reward/NAME` of each function, if there are several."""
+    logged_metrics: dict[str, float]
+    """What the functions gave `log_metric`."""
+    table: list[dict[str, Any]]
+    """The completions with what the functions gave `log_extra`, if they gave any."""
+
+
+def parse_reward_sources(reward: Any) -> list[RewardSource]:
+    """Flatten the `reward` setting: a function, a comma-separated string of `path/file.py:name`, or a list of those."""
     if reward is None:
         return []
-    listed: list[RewardLike] = []
+    sources: list[RewardSource] = []
     for entry in reward if isinstance(reward, list | tuple) else [reward]:
         if callable(entry):
-            listed.append(entry)
+            sources.append(entry)
         else:
-            listed.extend(map(absolute_reference, settings.convert("reward", entry, tuple[str, ...])))
-    return listed
+            sources.extend(map(absolute_reference, settings.convert("reward", entry, tuple[str, ...])))
+    return sources
 
 
-def name_of(reward: RewardLike) -> str:
-    return reward if isinstance(reward, str) else getattr(reward, "__name__", type(reward).__name__)
+def source_name(source: RewardSource) -> str:
+    """How a run's config.json names a reward function."""
+    return source if isinstance(source, str) else getattr(source, "__name__", type(source).__name__)
 
 
-def rewards_of(
-    given: Sequence[RewardLike], weights: Sequence[float], example: Prompt, timeout: float = 0
-) -> list[Reward]:
-    if not given:
+def load_reward_functions(
+    sources: Sequence[RewardSource], weights: Sequence[float], example: Prompt, timeout: float = 0
+) -> list[RewardFunction]:
+    """Load the functions, and check that the `example` row has every column that they need."""
+    if not sources:
         raise InputError("There is no reward. Give --reward path/file.py:name.")
-    if weights and len(weights) != len(given):
-        raise InputError(f"There are {len(given)} reward functions, but {len(weights)} in --reward-weights.")
-    rewards: list[Reward] = []
-    for own, weight in zip(given, weights or [1.0] * len(given), strict=True):
-        if not (callable(own) or is_file_reference(own)):
+    if weights and len(weights) != len(sources):
+        raise InputError(f"There are {len(sources)} reward functions, but {len(weights)} in --reward-weights.")
+
+    loaded: list[RewardFunction] = []
+    for source, weight in zip(sources, weights or [1.0] * len(sources), strict=True):
+        if not (callable(source) or is_file_reference(source)):
             raise InputError(
-                f"reward (--reward) is {own!r}, but must be path/file.py:name. A run that was given the function "
+                f"reward (--reward) is {source!r}, but must be path/file.py:name. A run that was given the function "
                 "itself cannot keep it: give it again, with reward=."
             )
-        function, name = own if callable(own) else load_callable(own), name_of(own).rpartition(":")[2]
-        name += f"_{len(rewards) + 1}" * any(name == other.name for other in rewards)
-        rewards.append(Reward(name, function, weight, _keywords(name, function, example), timeout))
-    return rewards
+        function = source if callable(source) else load_callable(source)
+        name = source_name(source).rpartition(":")[2]
+        if any(name == earlier.name for earlier in loaded):
+            name += f"_{len(loaded) + 1}"
+        loaded.append(RewardFunction(name, function, weight, _accepted_keywords(name, function, example), timeout))
+    return loaded
+
+
+def make_trainer_state(config: GRPOConfig, steps: int, train_prompt_count: int | None) -> Any:
+    """transformers' `TrainerState` after `steps` optimiser steps, which TRL passes to reward functions."""
+    from transformers.trainer_callback import TrainerState
+
+    prompts_per_step = config.batch_prompts / config.updates_per_batch
+
+    def epochs_after(steps: int) -> float:
+        return steps * prompts_per_step / train_prompt_count if train_prompt_count else 0.0
+
+    return TrainerState(
+        global_step=steps,
+        max_steps=config.steps,
+        epoch=epochs_after(steps),
+        num_train_epochs=math.ceil(epochs_after(config.steps)),
+        train_batch_size=config.batch_prompts * config.group_size,
+        logging_steps=config.updates_per_batch,
+        eval_steps=config.eval_every or 0,
+    )
 
 
 def compute_rewards(
-    rewards: Sequence[Reward],
+    model: LanguageModel,
+    functions: Sequence[RewardFunction],
     prompts: Sequence[Prompt],
-    texts: Sequence[str],
-    arguments: Mapping[str, Sequence[Any]],
+    completions: Sequence[Completion],
     trainer_state: Any,
-    log: RewardLog,
-) -> np.ndarray:
-    """(completions, functions), unweighted, with NaN where a function gave None.
-
-    There is a prompt for each text, and `arguments` has their `completions` and `completion_ids`.
-    """
-    columns = {key: [prompt.columns.get(key) for prompt in prompts] for key in prompts[0].columns}
+) -> BatchRewards:
+    """Call each function once on the whole batch, and sum by their weights. `prompts` has one for each completion."""
+    texts = [detokenise(model, completion) for completion in completions]
+    columns = {name: [prompt.columns.get(name) for prompt in prompts] for name in prompts[0].columns}
     columns["prompts"] = [prompt.text for prompt in prompts]
-    columns |= {key: list(cells) for key, cells in arguments.items()}
+    columns["completions"] = [_in_prompt_format(model, *row) for row in zip(prompts, completions, texts, strict=True)]
+    columns["completion_ids"] = [completion.token_ids for completion in completions]
 
-    def call(reward: Reward, rows: slice) -> Any:
-        # Copies, since it may edit what it is given.
-        given: dict[str, Any] = {key: copy.deepcopy(cells[rows]) for key, cells in columns.items()}
-        given |= {"trainer_state": copy.deepcopy(trainer_state), **log.functions_for(reward.name)}
-        with guard_calls(f"The reward function {reward.name}", reward.timeout) as watched:
-            return watched(_called)(reward, given)
+    log = RewardLog()
+    caller = _BatchCaller(prompts, texts, columns, trainer_state, log)
+    rewards = np.stack([caller.rewards(function) for function in functions], axis=1)  # (N, functions)
+    weights = [function.weight for function in functions]
+    totals = np.where(np.isnan(rewards).all(axis=1), np.nan, np.nan_to_num(rewards) @ weights)
 
-    by_function = []
-    for reward in rewards:
+    function_means = {
+        f"reward/{function.name}": float(np.nanmean(values))
+        for function, values in zip(functions, rewards.T, strict=True)
+        if len(functions) > 1 and not np.isnan(values).all()
+    }
+    totals_or_none = [None if math.isnan(total) else total for total in totals.tolist()]
+    table = log.table({"prompt": columns["prompts"], "completion": columns["completions"], "reward": totals_or_none})
+    return BatchRewards(totals, function_means, log.metrics(), table)
+
+
+@dataclass(frozen=True)
+class _BatchCaller:
+    """Calls reward functions on one batch, and names the row at fault when one fails."""
+
+    prompts: Sequence[Prompt]
+    texts: Sequence[str]
+    """The completions, for error messages."""
+    columns: Mapping[str, Sequence[Any]]
+    """The keyword arguments that have an entry for each completion."""
+    trainer_state: Any
+    log: RewardLog
+
+    def rewards(self, function: RewardFunction) -> np.ndarray:
+        """(N,), unweighted, with NaN where the function gave None."""
         try:
-            answer = call(reward, slice(None))
+            result = self._call(function, slice(None))
         except (RunError, RewardError):
             raise
         except Exception as error:
-            error.add_note(f"The reward function {reward.name} raised this {_culprit(reward, call, prompts, texts)}.")
+            error.add_note(f"The reward function {function.name} raised this {self._find_failing_row(function)}.")
             raise
-        by_function.append(_vetted(reward, answer, prompts, texts))
-    return np.stack(by_function, axis=1)
+        return self._validate(function, result)
+
+    def _call(self, function: RewardFunction, rows: slice) -> Any:
+        # Copies, since a function may edit what it is given.
+        kwargs: dict[str, Any] = {name: copy.deepcopy(cells[rows]) for name, cells in self.columns.items()}
+        kwargs |= {"trainer_state": copy.deepcopy(self.trainer_state), **self.log.callbacks(function.name)}
+        if function.keywords is not None:
+            kwargs = {name: value for name, value in kwargs.items() if name in function.keywords}
+        with guard_calls(f"The reward function {function.name}", function.timeout) as guard:
+            return guard(_call_and_await)(function.function, kwargs)
+
+    def _find_failing_row(self, function: RewardFunction) -> str:
+        """Call a function that has raised on each row alone, and describe the first for which it raises again."""
+        for row, prompt in enumerate(self.prompts):
+            try:
+                self._call(function, slice(row, row + 1))
+            except Exception:
+                return f"for {prompt.location}, with the completion {self.texts[row]!r:.200}"
+        return f"for the batch that begins with {self.prompts[0].location}, though for none of its rows alone"
+
+    def _validate(self, function: RewardFunction, result: Any) -> np.ndarray:
+        count = len(self.texts)
+        if result is None:
+            result = [None] * count
+        elif hasattr(result, "tolist"):
+            result = result.tolist()
+
+        is_list = isinstance(result, list | tuple)
+        if not is_list or len(result) != count:
+            description = f"a list of length {len(result)}" if is_list else f"{result!r:.80}"
+            raise RewardError(
+                f"The reward function {function.name} returned {description} for the {count} completions of the batch "
+                f"that begins with {self.prompts[0].location}. It must return a list with a number, or None, for each."
+            )
+        for value, prompt, text in zip(result, self.prompts, self.texts, strict=True):
+            if value is not None and not _is_finite_number(value):
+                raise RewardError(
+                    f"{prompt.location}: the reward function {function.name} returned {value!r:.80} for the "
+                    f"completion {text!r:.200}. It must return a finite number, or None where it does not apply."
+                )
+        return np.array([math.nan if value is None else float(value) for value in result])
 
 
-def combined(rewards: Sequence[Reward], values: np.ndarray) -> np.ndarray:
-    """The weighted sum of those that apply, or NaN where none does."""
-    return np.where(np.isnan(values).all(axis=1), np.nan, np.nan_to_num(values) @ [own.weight for own in rewards])
-
-
-def _keywords(name: str, function: Callable[..., Any], example: Prompt) -> tuple[str, ...] | None:
+def _accepted_keywords(name: str, function: Callable[..., Any], example: Prompt) -> tuple[str, ...] | None:
+    """The function's keywords, or None if it takes any. One that it needs and cannot be given is refused."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
         return None
-    offered, named = (*_ALWAYS_GIVEN, *example.columns), [p for p in parameters if "VAR" not in p.kind.name]
-    if "solution_str" not in offered and any(parameter.name == "solution_str" for parameter in named):
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    available = (*_TRL_KEYWORDS, *example.columns)
+
+    if "solution_str" not in available and any(p.name == "solution_str" for p in named):
         raise InputError(
             f"The reward function {name} takes solution_str, as verl's do, but offbeat calls one as TRL does: once for "
             "the batch, with a list for each column. Give a function that wraps it, such as `def reward(completions, "
             f"data_source, reward_model, **_): return [{name}(source, reply[0]['content'], model['ground_truth']) for "
             "reply, source, model in zip(completions, data_source, reward_model)]`."
         )
-    if needed := [own.name for own in named if own.default is own.empty and own.name not in offered]:
+    if missing := [p.name for p in named if p.default is p.empty and p.name not in available]:
         raise InputError(
-            f"{example.where}: the column {needed[0]!r} is missing, and the reward function {name} takes it."
-            f"{did_you_mean(needed[0], offered)} It can be given {', '.join(offered)}."
+            f"{example.location}: the column {missing[0]!r} is missing, and the reward function {name} takes it."
+            f"{did_you_mean(missing[0], available)} It can be given {', '.join(available)}."
         )
-    return None if any(own.kind is own.VAR_KEYWORD for own in parameters) else tuple(own.name for own in named)
+    takes_any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    return None if takes_any_keyword else tuple(p.name for p in named)
 
 
-def _called(reward: Reward, given: dict[str, Any]) -> Any:
-    answer = reward.function(**{k: own for k, own in given.items() if reward.keywords is None or k in reward.keywords})
-    if not inspect.iscoroutine(answer):
-        return answer
-    future = asyncio.run_coroutine_threadsafe(answer, _event_loop())
+def _in_prompt_format(model: LanguageModel, prompt: Prompt, completion: Completion, text: str) -> TextOrChat:
+    """A completion as reward functions get it: text after text, and a list of one message after messages."""
+    if isinstance(prompt.text, str):
+        return text
+    reply = parse_reply(model, prompt.token_ids, completion.token_ids, template_inputs(prompt.columns))
+    return [reply or {"role": "assistant", "content": text}]
+
+
+def _call_and_await(function: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+    result = function(**kwargs)
+    if not inspect.iscoroutine(result):
+        return result
+    future = asyncio.run_coroutine_threadsafe(result, _event_loop())
     try:
         return future.result()
     finally:
@@ -147,39 +259,16 @@ def _called(reward: Reward, given: dict[str, Any]) -> Any:
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for good, since clients and semaphores bind to it, and on its own thread, since a notebook's has one."""
+    """The event loop of async reward functions.
+
+    It is reused, since clients and semaphores bind to it. It runs in a thread, since a notebook's already has a loop.
+    """
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="offbeat-rewards", daemon=True).start()
     return loop
 
 
-def _culprit(reward: Reward, call: Callable[..., Any], prompts: Sequence[Prompt], texts: Sequence[str]) -> str:
-    for row, prompt in enumerate(prompts):
-        try:
-            call(reward, slice(row, row + 1))
-        except Exception:
-            return f"for {prompt.where}, with the completion {texts[row]!r:.200}"
-    return f"for the batch that begins with {prompts[0].where}, though for none of its rows alone"
-
-
-def _vetted(reward: Reward, answer: Any, prompts: Sequence[Prompt], texts: Sequence[str]) -> np.ndarray:
-    answer = [None] * len(texts) if answer is None else answer.tolist() if hasattr(answer, "tolist") else answer
-    if not isinstance(answer, list | tuple) or len(answer) != len(texts):
-        told = f"a list of length {len(answer)}" if isinstance(answer, list | tuple) else f"{answer!r:.80}"
-        raise RewardError(
-            f"The reward function {reward.name} returned {told} for the {len(texts)} completions of the batch that "
-            f"begins with {prompts[0].where}. It must return a list with a number, or None, for each."
-        )
-    for value, prompt, text in zip(answer, prompts, texts, strict=True):
-        if value is not None and not _is_finite(value):
-            raise RewardError(
-                f"{prompt.where}: the reward function {reward.name} returned {value!r:.80} for the completion "
-                f"{text!r:.200}. It must return a finite number, or None where it does not apply."
-            )
-    return np.array([math.nan if value is None else float(value) for value in answer])
-
-
-def _is_finite(value: Any) -> bool:
+def _is_finite_number(value: Any) -> bool:
     try:
         return math.isfinite(value)
     except (TypeError, ValueError, OverflowError):

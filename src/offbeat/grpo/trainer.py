@@ -1,6 +1,8 @@
-"""GRPO's training loop: sample a group of completions for each prompt, reward them, and update."""
+"""GRPO's training loop: sample a group of completions for each prompt, compute their rewards, and update."""
 
+import hashlib
 import itertools
+import json
 import math
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
@@ -12,20 +14,17 @@ from offbeat import storage
 from offbeat.auditing.monitor import MismatchMonitor
 from offbeat.errors import InputError, notify
 from offbeat.grpo.config import GRPOConfig
+from offbeat.grpo.evaluation import summarise_rewards
 from offbeat.grpo.learner import Batch, Learner
-from offbeat.grpo.reward_log import write_tables
-from offbeat.grpo.rewards import Reward
-from offbeat.grpo.scoring import Rewarded, evaluation, rewarded, trainer_state
-from offbeat.grpo.splitting import fingerprint
-from offbeat.language.checks import fault_of, reader_fault
-from offbeat.language.generation import complete
-from offbeat.language.linear import calibrated
+from offbeat.grpo.reward_log import write_completion_tables
+from offbeat.grpo.rewards import BatchRewards, RewardFunction, compute_rewards, make_trainer_state
+from offbeat.language.checks import decoder_failure, describe_failure
+from offbeat.language.generation import Completion, SamplingParams, generate, sample
+from offbeat.language.linear import calibrate
 from offbeat.language.local_engine import LocalEngine
 from offbeat.language.models import LanguageModel
 from offbeat.language.policy import TextPolicy
 from offbeat.language.prompts import Prompt
-from offbeat.language.sampler import Completion, sample
-from offbeat.language.sampling_params import SamplingParams
 from offbeat.runs.folder import Checkpoint
 from offbeat.runs.metrics import Metrics
 from offbeat.runs.result import Result
@@ -33,40 +32,46 @@ from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
 from offbeat.training.trainer import EvalResult, RunContext, Schedule
 
-CALIBRATION_PROMPTS, CALIBRATION_TOKENS = 8, 16
+CALIBRATION_PROMPTS = 8
+CALIBRATION_TOKENS = 16
 BATCHES_BEFORE_NOTICE = 3
 
 
 @dataclass(frozen=True)
 class Task:
+    """What a run trains, on which tokenised prompts, and for which rewards."""
+
     model: LanguageModel
-    prompts: Sequence[Prompt]
-    held_out: Sequence[Prompt]
-    rewards: Sequence[Reward]
+    train_prompts: Sequence[Prompt]
+    eval_prompts: Sequence[Prompt]
+    reward_functions: Sequence[RewardFunction]
+
+    def fingerprint(self) -> str:
+        """A hash of the training prompts, by which a resumed run notices that they have changed."""
+        return hashlib.sha256(json.dumps([prompt.token_ids for prompt in self.train_prompts]).encode()).hexdigest()
 
 
 class GRPOTrainer:
-    """Without a checkpoint, it begins from the weights that the task's model has."""
+    """The `Trainer` of `offbeat tune`. Without a checkpoint, it begins from the weights that the task's model has."""
 
     def __init__(self, config: GRPOConfig, task: Task, context: RunContext, checkpoint: Checkpoint | None) -> None:
         tensors, header = checkpoint or (None, {})
         self._config, self._task, self._context = config, task, context
-        eval_every = config.eval_every if task.held_out else 0
+        eval_every = config.eval_every if task.eval_prompts else 0
         self.schedule = Schedule(
             total_steps=config.steps, eval_every=eval_every, eval_at_start=eval_every > 0, eval_at_end=eval_every > 0
         )
         self.steps: int = header.get("steps", 0)
 
-        self._calibration = storage.without_prefix("calibration.", tensors) if tensors else _calibration(config, task)
-        input_sizes = [torch.tensor(self._calibration[str(index)]) for index in range(len(self._calibration))]
-        self._engine = _checked_engine(config, task.model, input_sizes)
+        self._calibration = storage.without_prefix("calibration.", tensors) if tensors else _calibrate(config, task)
+        self._engine = _make_engine(config, task.model, self._calibration)
         self._learner = Learner(config, task.model, tensors)
         self._policy = TextPolicy(task.model, config.max_new_tokens, context.metadata)
         self._monitor = MismatchMonitor(context.folder.logprobs, header.get("watchdog"), self.steps)
 
         self._metrics: Metrics = {}
         self._latest_rewards: Metrics = header.get("latest", {"mean_return": None})
-        self._first_batches: list[Metrics] = []
+        self._first_batches_metrics: list[Metrics] = []
         self._unsaved_tables: dict[str, list[Metrics]] = {}
         """What the reward functions gave `log_extra`, by the name of its file."""
 
@@ -80,19 +85,21 @@ class GRPOTrainer:
             batch_index = math.ceil(self.steps / config.updates_per_batch)
             with context.collecting():
                 prompts, completions = self._sample_groups(batch_index)
-                scored = self._reward(prompts, completions)
-                batch_metrics = _batch_metrics(scored, completions)
+                rewards = self._compute_rewards(prompts, completions)
+                rollout_metrics = _rollout_metrics(rewards, completions)
 
             updates = min(config.updates_per_batch, config.steps - self.steps)
             with context.updating():
-                batch = Batch([prompt.ids for prompt in prompts], completions, scored.rewards)
+                batch = Batch([prompt.token_ids for prompt in prompts], completions, rewards.totals)
                 update_metrics, logp_train = self._learner.update(batch, updates)
                 self.steps += updates
+
                 logp_sampler = [completion.logp_sampler for completion in completions]
-                self._metrics = batch_metrics | update_metrics | self._monitor.add(logp_train, logp_sampler, self.steps)
-                self._unsaved_tables[f"step-{self.steps:06}"] = scored.table
-                if "mean_return" in batch_metrics:
-                    self._latest_rewards["mean_return"] = batch_metrics["mean_return"]
+                mismatch_metrics = self._monitor.add(logp_train, logp_sampler, self.steps)
+                self._metrics = rollout_metrics | update_metrics | mismatch_metrics
+                self._unsaved_tables[f"step-{self.steps:06}"] = rewards.table
+                if "mean_return" in rollout_metrics:
+                    self._latest_rewards["mean_return"] = rollout_metrics["mean_return"]
 
             self._check_first_batches(batch_index)
             self._monitor.report_bug(stops=config.stop_on_bug)
@@ -103,21 +110,23 @@ class GRPOTrainer:
 
     def evaluate(self) -> EvalResult:
         """The mean reward of greedy completions of the held-out prompts."""
-        model, prompts = self._task.model, self._task.held_out
-        ids = [prompt.ids for prompt in prompts]
-        completions = complete(model, ids, self._config.max_new_tokens, self._learner.sampling, None)
-        scored = self._reward(prompts, completions)
-        metrics = evaluation(scored.rewards, completions, prompts).metrics()
+        model, prompts = self._task.model, self._task.eval_prompts
+        prompt_ids = [prompt.token_ids for prompt in prompts]
+        completions = generate(model, prompt_ids, self._config.max_new_tokens, self._learner.sampling, rng=None)
+        rewards = self._compute_rewards(prompts, completions)
+
+        metrics = summarise_rewards(rewards.totals, prompts, completions).metrics()
         self._latest_rewards |= metrics
-        self._unsaved_tables[f"eval-step-{self.steps:06}"] = scored.table
-        return EvalResult(metrics | {f"eval_{name}": value for name, value in scored.logged.items()}, self._policy)
+        self._unsaved_tables[f"eval-step-{self.steps:06}"] = rewards.table
+        logged_metrics = {f"eval_{name}": value for name, value in rewards.logged_metrics.items()}
+        return EvalResult(metrics | logged_metrics, self._policy)
 
     def checkpoint(self) -> Checkpoint:
         if self.steps:  # a run that fails before its first step leaves nothing
-            write_tables(self._context.folder.path, self._unsaved_tables)
+            write_completion_tables(self._context.folder.path, self._unsaved_tables)
             self._unsaved_tables.clear()
         header = {
-            "prompts": fingerprint(self._task.prompts),
+            "prompts": self._task.fingerprint(),
             "latest": self._latest_rewards,
             "watchdog": self._monitor.flush(),
         }
@@ -135,89 +144,107 @@ class GRPOTrainer:
     def _sample_groups(self, batch_index: int) -> tuple[list[Prompt], list[Completion]]:
         """A batch's completions, each with its prompt. They follow from the seed and the weights alone."""
         config, task = self._config, self._task
-        prompts = _prompts_of_batch(config, task.prompts, batch_index)
-        ids, rng = [prompt.ids for prompt in prompts], generator(config.seed, Stream.ACTIONS, batch_index)
-        self._engine.take_weights()
-        with self._engine.running() as decoder:
+        prompts = _select_prompts(config, task.train_prompts, batch_index)
+
+        self._engine.sync_weights()
+        with self._engine.inference() as decoder:
             completions = sample(
-                decoder, ids, config.group_size, config.max_new_tokens, task.model.stop_ids, self._learner.sampling, rng
+                decoder,
+                [prompt.token_ids for prompt in prompts],
+                group_size=config.group_size,
+                max_new_tokens=config.max_new_tokens,
+                stop_token_ids=task.model.stop_token_ids,
+                sampling=self._learner.sampling,
+                rng=generator(config.seed, Stream.ACTIONS, batch_index),
             )
         return [prompt for prompt in prompts for _ in range(config.group_size)], completions
 
-    def _reward(self, prompts: Sequence[Prompt], completions: Sequence[Completion]) -> Rewarded:
-        state = trainer_state(self._config, self.steps, len(self._task.prompts))
-        return rewarded(self._task.model, self._task.rewards, prompts, completions, state)
+    def _compute_rewards(self, prompts: Sequence[Prompt], completions: Sequence[Completion]) -> BatchRewards:
+        task = self._task
+        trainer_state = make_trainer_state(self._config, self.steps, len(task.train_prompts))
+        return compute_rewards(task.model, task.reward_functions, prompts, completions, trainer_state)
 
     def _check_first_batches(self, batch_index: int) -> None:
         if batch_index < BATCHES_BEFORE_NOTICE:
-            self._first_batches.append(self._metrics)
+            self._first_batches_metrics.append(self._metrics)
             if batch_index + 1 == BATCHES_BEFORE_NOTICE or self.is_finished:
-                _notice_if_nothing_is_learned(self._first_batches)
+                _notify_if_there_is_no_gradient(self._first_batches_metrics)
 
 
-def _batch_metrics(scored: Rewarded, completions: Sequence[Completion]) -> Metrics:
-    metrics = scored.means | scored.logged
-    if np.isnan(scored.rewards).all():
-        notify("Every reward of a batch was None, so it taught nothing. Check that the reward function returns a list.")
-    else:
-        metrics["mean_return"] = float(np.nanmean(scored.rewards))
-    metrics["mean_length"] = float(np.mean([len(completion.ids) for completion in completions]))
-    metrics["cut_off_share"] = float(np.mean([completion.is_cut_off for completion in completions]))
-    return metrics
-
-
-def _checked_engine(config: GRPOConfig, model: LanguageModel, input_sizes: Sequence[torch.Tensor]) -> LocalEngine:
-    fault: str | None
-    try:
-        engine = LocalEngine(model.network, config.sampler, config.sampler_bits, input_sizes)
-    except RuntimeError as error:  # as when a model mixes float32 buffers into bfloat16 layers
-        fault = fault_of(error)
-    else:
-        with engine.running() as reader:
-            fault = reader_fault(model, reader, is_exact=config.sampler == "fp32")
-    if fault:
-        raise InputError(
-            f"The {config.sampler} sampler cannot run {model.recipe.name}, a {type(model.network).__name__}: {fault}. "
-            "Use another --sampler."
-        )
-    return engine
-
-
-def _notice_if_nothing_is_learned(rows: Sequence[Metrics]) -> None:
-    """`rows` are the run's first. A batch whose every reward is None has a notice of its own."""
-    if not all("mean_return" in row for row in rows):
-        return
-    if all(row["equal_reward_share"] == 1 for row in rows):
-        if any(row["mean_return"] for row in rows):
-            told = "The completions of each prompt have all had the same reward"
-        else:
-            told = "Every reward has been 0"
-        notify(
-            f"{told} so far, so nothing can be learned yet. Check the reward function; or try partial credit, a larger "
-            "--group-size, --max-new-tokens or --temperature, or a clone as --init."
-        )
-    elif all(row["cut_off_share"] == 1 and not row["gradient_norm"] for row in rows):
-        notify(
-            "Every completion so far was cut off, so --mask-cut-off leaves nothing to learn. Raise --max-new-tokens."
-        )
-
-
-def _prompts_of_batch(config: GRPOConfig, prompts: Sequence[Prompt], number: int) -> list[Prompt]:
-    """Each pass over the prompts has an order of its own."""
-    first_pass, skipped = divmod(number * config.batch_prompts, len(prompts))
-    orders = (
-        generator(config.seed, Stream.MINIBATCHES, n).permutation(len(prompts)) for n in itertools.count(first_pass)
+def _select_prompts(config: GRPOConfig, prompts: Sequence[Prompt], batch_index: int) -> list[Prompt]:
+    """The prompts of one batch. Each epoch is shuffled afresh, and a batch may span several."""
+    first_epoch, offset = divmod(batch_index * config.batch_prompts, len(prompts))
+    permutations = (
+        generator(config.seed, Stream.MINIBATCHES, epoch).permutation(len(prompts))
+        for epoch in itertools.count(first_epoch)
     )
-    indices = itertools.islice(itertools.chain.from_iterable(orders), skipped, skipped + config.batch_prompts)
+    indices = itertools.islice(itertools.chain.from_iterable(permutations), offset, offset + config.batch_prompts)
     return [prompts[index] for index in indices]
 
 
-def _calibration(config: GRPOConfig, task: Task) -> Tensors:
-    """On texts like those that the sampler will meet: some prompts, and how the starting model goes on."""
+def _rollout_metrics(rewards: BatchRewards, completions: Sequence[Completion]) -> Metrics:
+    metrics = rewards.function_means | rewards.logged_metrics
+    if np.isnan(rewards.totals).all():
+        notify("Every reward of a batch was None, so it taught nothing. Check that the reward function returns a list.")
+    else:
+        metrics["mean_return"] = float(np.nanmean(rewards.totals))
+    metrics["mean_length"] = float(np.mean([len(completion.token_ids) for completion in completions]))
+    metrics["cut_off_share"] = float(np.mean([completion.is_truncated for completion in completions]))
+    return metrics
+
+
+def _notify_if_there_is_no_gradient(batches: Sequence[Metrics]) -> None:
+    """Say why the run's first batches gave no policy gradient, if they gave none."""
+    if not all("mean_return" in batch for batch in batches):
+        return  # `_rollout_metrics` has reported it
+
+    if all(batch["equal_reward_share"] == 1 for batch in batches):
+        if any(batch["mean_return"] for batch in batches):
+            symptom = "The completions of each prompt have all had the same reward"
+        else:
+            symptom = "Every reward has been 0"
+        notify(
+            f"{symptom} so far, so nothing can be learned yet. Check the reward function; or try partial credit, a "
+            "larger --group-size, --max-new-tokens or --temperature, or a clone as --init."
+        )
+    elif all(batch["cut_off_share"] == 1 and not batch["gradient_norm"] for batch in batches):
+        notify(
+            "Every completion so far was truncated, so --mask-cut-off leaves nothing to learn. Raise --max-new-tokens."
+        )
+
+
+def _calibrate(config: GRPOConfig, task: Task) -> Tensors:
+    """The int8 sampler's activation statistics by layer index, from a few prompts and their sampled completions."""
     if config.sampler != "int8":
         return {}
-    prompts = [own.ids for own in task.prompts[:: max(1, len(task.prompts) // CALIBRATION_PROMPTS)]]
-    length, rng = min(CALIBRATION_TOKENS, config.max_new_tokens), generator(config.seed, Stream.DEMONSTRATIONS)
-    done = complete(task.model, prompts[:CALIBRATION_PROMPTS], length, SamplingParams(config.temperature), rng)
-    texts = [[*prompt, *own.ids] for prompt, own in zip(prompts, done, strict=False)]
-    return {str(index): own.numpy() for index, own in enumerate(calibrated(task.model.network, texts))}
+    stride = max(1, len(task.train_prompts) // CALIBRATION_PROMPTS)
+    prompts = [prompt.token_ids for prompt in task.train_prompts[::stride]][:CALIBRATION_PROMPTS]
+    completions = generate(
+        task.model,
+        prompts,
+        max_new_tokens=min(CALIBRATION_TOKENS, config.max_new_tokens),
+        sampling=SamplingParams(config.temperature),
+        rng=generator(config.seed, Stream.DEMONSTRATIONS),
+    )
+    sequences = [[*prompt, *completion.token_ids] for prompt, completion in zip(prompts, completions, strict=True)]
+    return {str(index): input_max.numpy() for index, input_max in enumerate(calibrate(task.model.network, sequences))}
+
+
+def _make_engine(config: GRPOConfig, model: LanguageModel, calibration: Tensors) -> LocalEngine:
+    """The rollout engine, once it has passed a test batch."""
+    input_maxima = [torch.tensor(calibration[str(index)]) for index in range(len(calibration))]
+    failure: str | None
+    try:
+        engine = LocalEngine(model.network, config.sampler, config.sampler_bits, input_maxima)
+    except RuntimeError as error:  # as when a model mixes float32 buffers into bfloat16 layers
+        failure = describe_failure(error)
+    else:
+        with engine.inference() as decoder:
+            failure = decoder_failure(model, decoder, must_match=config.sampler == "fp32")
+
+    if failure:
+        raise InputError(
+            f"The {config.sampler} sampler cannot run {model.spec.name}, a {type(model.network).__name__}: {failure}. "
+            "Use another --sampler."
+        )
+    return engine

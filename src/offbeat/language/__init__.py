@@ -1,1 +1,1 @@
-"""Causal language models as policies: loading, chat templates, sampling, scoring, and inference servers."""
+"""Causal language models as policies: loading, chat templates, generation, log-probabilities and inference servers."""

@@ -1,109 +1,143 @@
-"""Running any causal model in two halves: tokens to the final hidden states, and those to logits.
+"""A wrapper that runs any causal language model in two stages: tokens to hidden states, and those to logits.
 
-Logits are the largest tensor by far, so callers make them for a few tokens at a time.
+Logits are the largest tensor by far, so callers compute them for a few tokens at a time.
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from offbeat.language.architectures import longest_sequence
-
-Ids = Sequence[int]
+TokenIds = Sequence[int]
 
 # These have no attention. They multiply their input by the mask, so it must cover the new tokens alone.
 _STATE_SPACE_MODELS = ("mamba", "falcon_mamba", "mamba2")
+_DIFFERENTIABLE_CACHE_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
+_MAX_LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
 @dataclass
-class Past:
-    """What a batch of sequences has read so far."""
+class KVCache:
+    """transformers' cache for a batch of sequences, with the attention mask of the tokens in it."""
 
     cache: Any
-    mask: Tensor
+    attention_mask: Tensor
     """(B, L), 0 at padding."""
 
-    def select(self, rows: Tensor) -> None:
-        """Keep these rows. One may be named many times, and its gradient is then their sum."""
+    def select(self, indices: Tensor) -> None:
+        """Keep these sequences. An index may repeat, and the gradient is then summed over its copies."""
         if self.cache is None:
             raise NotImplementedError("it returns no cache whose rows can be selected")
-        self.cache.reorder_cache(rows)
-        self.mask = self.mask[rows]
+        self.cache.reorder_cache(indices)
+        self.attention_mask = self.attention_mask[indices]
 
 
 class CausalLM:
+    """A transformers model whose body and LM head can be called apart. It is also a `Decoder`."""
+
     def __init__(self, network: Any) -> None:
-        self.network, self.device = network, network.device
-        self._head = network.get_output_embeddings()
-        self.positions = longest_sequence(network.config)
+        self.network = network
+        self.device = network.device
+        self.max_length = max_sequence_length(network.config)
+        self._lm_head = network.get_output_embeddings()
+        self._is_state_space = network.config.model_type in _STATE_SPACE_MODELS
+        self._dummy_token = torch.ones(1, 1, dtype=torch.long, device=self.device)
+
         keywords = inspect.signature(network.forward).parameters
         self._cache_keyword = next((name for name in ("cache", "cache_params") if name in keywords), "past_key_values")
-        self._is_state_space = network.config.model_type in _STATE_SPACE_MODELS
-        self._token = torch.ones(1, 1, dtype=torch.long, device=self.device)
+
         with torch.no_grad():
-            hidden, past = self.start([[1]])
+            hidden, kv_cache = self.prefill_hidden([[1]])
             # Some models scale or cap their logits after the head.
-            self._is_plain = torch.equal(self._head(hidden[None])[0], self._through_the_model(hidden))
-        kinds = {type(layer).__name__ for layer in getattr(past.cache, "layers", [None])}
-        self.has_differentiable_cache = kinds <= {"DynamicLayer", "DynamicSlidingWindowLayer"}
+            self._head_gives_logits = torch.equal(self._lm_head(hidden[None])[0], self._logits_via_forward(hidden))
+        layer_types = {type(layer).__name__ for layer in getattr(kv_cache.cache, "layers", [None])}
+        self.has_differentiable_cache = layer_types <= _DIFFERENTIABLE_CACHE_LAYERS
 
-    def hidden(self, **inputs: Any) -> Tensor:
-        """(B, L, width), with no cache. Without a mask, padding must come last."""
-        return self._run(use_cache=False, **inputs)[0]
+    def hidden_states(self, input_ids: Tensor) -> Tensor:
+        """The final hidden states, (B, L, hidden), without a cache or a mask. Padding must be on the right."""
+        return self._forward(input_ids=input_ids, use_cache=False)[0]
 
-    def start(self, prompts: Sequence[Ids]) -> tuple[Tensor, Past]:
-        """(B, width): each prompt's last hidden state. Positions count from its own first token, not the padding's."""
-        ids, mask = padded(prompts, self.device, left=True)
-        hidden, cache = self._run(
-            input_ids=ids, attention_mask=mask, position_ids=(mask.cumsum(dim=1) - 1).clamp(min=0), use_cache=True
+    def prefill_hidden(self, prompts: Sequence[TokenIds]) -> tuple[Tensor, KVCache]:
+        """Each prompt's last hidden state, (B, hidden), and the cache. Positions do not count the left padding."""
+        input_ids, mask = pad(prompts, self.device, left=True)
+        positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
+        hidden, cache = self._forward(input_ids=input_ids, attention_mask=mask, position_ids=positions, use_cache=True)
+        return hidden[:, -1], KVCache(cache, mask)
+
+    def extend_hidden(self, kv_cache: KVCache, input_ids: Tensor, mask: Tensor) -> Tensor:
+        """Append (B, T) tokens to the cache, and return their hidden states, (B, T, hidden)."""
+        kv_cache.attention_mask = torch.cat([kv_cache.attention_mask, mask], dim=1)
+        hidden, kv_cache.cache = self._forward(
+            input_ids=input_ids,
+            attention_mask=mask if self._is_state_space else kv_cache.attention_mask,
+            position_ids=kv_cache.attention_mask.cumsum(dim=1)[:, -input_ids.shape[1] :] - 1,
+            use_cache=True,
+            **{self._cache_keyword: kv_cache.cache},
         )
-        return hidden[:, -1], Past(cache, mask)
-
-    def extend(self, past: Past, ids: Tensor, mask: Tensor) -> Tensor:
-        """(B, T, width), after reading `ids`, which `past` then includes."""
-        past.mask = torch.cat([past.mask, mask], dim=1)
-        positions = past.mask.cumsum(dim=1)[:, -ids.shape[1] :] - 1
-        inputs = {"input_ids": ids, "attention_mask": mask if self._is_state_space else past.mask}
-        inputs |= {"position_ids": positions, self._cache_keyword: past.cache}
-        hidden, past.cache = self._run(**inputs, use_cache=True)
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """(n, width) to (n, vocabulary), in float32."""
-        return (self._head(hidden) if self._is_plain else self._through_the_model(hidden)).float()
+        """(N, hidden) to (N, vocab), in float32."""
+        return (self._lm_head(hidden) if self._head_gives_logits else self._logits_via_forward(hidden)).float()
 
-    def first_logits(self, prompts: Sequence[Ids]) -> tuple[Tensor, Past]:
-        hidden, past = self.start(prompts)
-        return self.logits(hidden), past
+    def prefill(self, prompts: Sequence[TokenIds]) -> tuple[Tensor, KVCache]:
+        hidden, kv_cache = self.prefill_hidden(prompts)
+        return self.logits(hidden), kv_cache
 
-    def next_logits(self, past: Past, tokens: Tensor) -> Tensor:
-        return self.logits(self.extend(past, tokens[:, None], torch.ones_like(tokens[:, None]))[:, 0])
+    def decode(self, kv_cache: KVCache, tokens: Tensor) -> Tensor:
+        input_ids = tokens[:, None]
+        return self.logits(self.extend_hidden(kv_cache, input_ids, torch.ones_like(input_ids))[:, 0])
 
-    def _run(self, **inputs: Any) -> tuple[Tensor, Any]:
-        caught = []
+    def _forward(self, **inputs: Any) -> tuple[Tensor, Any]:
+        """The LM head's input, and the new cache. The head is handed no tokens, so no logits are computed."""
+        head_inputs = []
 
-        def catch(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
-            caught.append(arguments[0])
+        def intercept(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
+            head_inputs.append(arguments[0])
             return arguments[0][:, :0]
 
-        with self._head.register_forward_pre_hook(catch):
+        with self._lm_head.register_forward_pre_hook(intercept):
             outputs = self.network(**inputs)
-        return caught[0], getattr(outputs, self._cache_keyword, None)
+        return head_inputs[0], getattr(outputs, self._cache_keyword, None)
 
-    def _through_the_model(self, hidden: Tensor) -> Tensor:
-        with self._head.register_forward_pre_hook(lambda *_: hidden[None]):
-            return self.network(input_ids=self._token, use_cache=False).logits[0]
+    def _logits_via_forward(self, hidden: Tensor) -> Tensor:
+        """Run the model on a dummy token with `hidden` as the head's input, to apply whatever follows the head."""
+        with self._lm_head.register_forward_pre_hook(lambda *_: hidden[None]):
+            return self.network(input_ids=self._dummy_token, use_cache=False).logits[0]
 
 
-def padded(rows: Sequence[Ids], device: torch.device, *, left: bool = False) -> tuple[Tensor, Tensor]:
-    """(B, L) ids, and a mask that is 0 at padding."""
-    lengths = torch.tensor([len(row) for row in rows])
+def pad(sequences: Sequence[TokenIds], device: torch.device, *, left: bool = False) -> tuple[Tensor, Tensor]:
+    """Token ids padded to (B, L), and an attention mask that is 0 at padding."""
+    lengths = torch.tensor([len(sequence) for sequence in sequences])
     mask = torch.arange(int(lengths.max())) < lengths[:, None]
-    mask = mask.flip(1) if left else mask
-    ids = torch.zeros(mask.shape, dtype=torch.long)
-    ids[mask] = torch.tensor([token for row in rows for token in row], dtype=torch.long)
-    return ids.to(device), mask.long().to(device)
+    if left:
+        mask = mask.flip(1)
+    input_ids = torch.zeros(mask.shape, dtype=torch.long)
+    input_ids[mask] = torch.tensor([token for sequence in sequences for token in sequence], dtype=torch.long)
+    return input_ids.to(device), mask.long().to(device)
+
+
+def max_sequence_length(config: Any) -> int | None:
+    """The longest sequence in which a token's logits depend only on the tokens before it, or None for no limit.
+
+    That can be fewer tokens than the model has positions. Past its original length, LongRoPE changes its factors for
+    every token of the batch, and past `floor_scale` Llama 4 scales attention by a position that counts padding.
+    """
+    config = config.get_text_config()
+    limits = [getattr(config, key, None) for key in _MAX_LENGTH_KEYS]
+
+    rope = getattr(config, "rope_parameters", None) or {}
+    rope_by_layer_type = [value for value in rope.values() if isinstance(value, Mapping)]
+    for parameters in (rope, *rope_by_layer_type):
+        if any(parameters.get(f"long_{name}") != parameters.get(f"short_{name}") for name in ("factor", "mscale")):
+            key = "original_max_position_embeddings"
+            limits.append(parameters.get(key) or getattr(config, key, None))
+
+    if getattr(config, "attn_temperature_tuning", False):
+        limits.append(config.floor_scale)
+    if config.model_type == "moshi":  # its cache forgets what lies outside the window, but its uncached pass does not
+        limits.append(config.sliding_window)
+    return min((limit for limit in limits if limit is not None and limit > 0), default=None)

@@ -1,4 +1,4 @@
-"""The settings that say which language model to open, and how to audit a server that runs one."""
+"""The settings that say which language model to load, and how to audit a server that runs one."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,6 +12,8 @@ MODEL_HELP = "causal language model: its name on the Hugging Face Hub, or a fold
 
 @dataclass(frozen=True, kw_only=True)
 class HubConfig:
+    """How a model is loaded from the Hugging Face Hub or a folder, and how its chat template is applied."""
+
     revision: str | None = setting(None, "the model's branch, tag or commit on the Hub (default: the newest commit)")
     trust_remote_code: bool = setting(False, "let the model's repository run its own Python code")
     chat_template_kwargs: dict[str, Any] | None = setting(
@@ -21,16 +23,18 @@ class HubConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(HubConfig):
-    """A model that is trained."""
+    """The model to train, and which of its weights."""
 
     model: str = automatic(MODEL_HELP)
-    full_weights: bool = setting(False, "train all of the model instead of a LoRA adapter")
+    full_weights: bool = setting(False, "full fine-tuning: train every weight instead of a LoRA adapter")
     lora_rank: int = setting(16, "rank of the LoRA adapter on every linear layer", at_least=1)
     max_prompt_tokens: int | None = setting(None, "refuse longer prompts (default: what the model fits)", at_least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeConfig(HubConfig):
+    """The settings of `offbeat audit --server`."""
+
     server: str | None = setting(None, "audit this running inference server against --model", placeholder="URL")
     model: str | None = setting(None, MODEL_HELP)
     api: Literal["llama", "vllm"] | None = setting(None, "the kind of server (default: ask it)")

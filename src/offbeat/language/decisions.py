@@ -1,4 +1,7 @@
-"""A language model that picks one of a few actions: what it reads and chooses among, and its head."""
+"""A language model as a classifier over discrete actions: its actions, its side inputs, and its action head.
+
+A side input is a column of a row that the model gets beside the text, such as the direction that an agent faces.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -11,14 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from offbeat.errors import InputError
-from offbeat.language.causal_lm import CausalLM, Ids, padded
+from offbeat.language.causal_lm import CausalLM, TokenIds, pad
 from offbeat.language.models import LanguageModel
 
-MOST_CATEGORIES = 64
+MAX_INTEGER_CATEGORIES = 64
 
 
-def label_of(cell: Any) -> Any:
-    """A value however a table saved it: 2, 2.0 and "2" are one."""
+def parse_label(cell: Any) -> Any:
+    """A cell's value, whatever type the table saved it as: 2, 2.0 and "2" all give 2."""
     if isinstance(cell, str):
         try:
             cell = json.loads(cell)
@@ -28,92 +31,108 @@ def label_of(cell: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Side:
-    """A column of side input: one of some categories, or numbers to standardise."""
+class SideInput:
+    """How one column is encoded: one-hot over `categories`, or else standardised. Policy files store these fields."""
 
     name: str
     categories: Sequence[Any] = ()
     mean: Sequence[float] = ()
     deviation: Sequence[float] = ()
+    """The standard deviation, or 1 where that is 0."""
 
     @staticmethod
-    def fitted(name: str, values: Sequence[Any]) -> "Side":
-        if all(isinstance(own, str | int) for own in values):
+    def fit(name: str, values: Sequence[Any]) -> "SideInput":
+        """Strings, or a few distinct integers, are categories. Anything else must be numeric."""
+        if all(isinstance(value, str | int) for value in values):
             distinct = sorted(set(values), key=str)
-            if len(distinct) <= MOST_CATEGORIES or any(isinstance(own, str) for own in distinct):
-                return Side(name, distinct)
+            if len(distinct) <= MAX_INTEGER_CATEGORIES or any(isinstance(value, str) for value in distinct):
+                return SideInput(name, categories=distinct)
+
         try:
             numbers = np.array(values, np.float64).reshape(len(values), -1)
         except (TypeError, ValueError):
             raise InputError(f"The column {name!r} must hold labels, or as many numbers in every row.") from None
-        mean, deviation = np.nanmean(numbers, axis=0), np.nanstd(numbers, axis=0)
-        return Side(name, (), mean.tolist(), np.where(deviation > 0, deviation, 1).tolist())
+        mean, std = np.nanmean(numbers, axis=0), np.nanstd(numbers, axis=0)
+        return SideInput(name, mean=mean.tolist(), deviation=np.where(std > 0, std, 1).tolist())
 
     @property
-    def width(self) -> int:
+    def feature_count(self) -> int:
         return len(self.categories) + len(self.mean)
 
-    def features(self, value: Any) -> np.ndarray:
+    def encode(self, value: Any) -> np.ndarray:
+        """(feature_count,). An unknown category or a non-finite number is refused."""
         if self.categories:
             if value not in self.categories:
                 raise InputError(f"{self.name} is {value!r:.60}, but the policy knows only {self.categories!r:.200}.")
-            return np.array([value == own for own in self.categories], np.float64)
+            return np.array([value == category for category in self.categories], np.float64)
+
         try:
-            numbers = (np.array(value, np.float64).reshape(self.width) - self.mean) / self.deviation
+            features = (np.array(value, np.float64).reshape(self.feature_count) - self.mean) / self.deviation
         except (TypeError, ValueError):
-            numbers = np.array(np.nan)
-        if not np.isfinite(numbers).all():
-            raise InputError(f"{self.name} is {value!r:.60}, but must be {self.width} finite number(s).")
-        return numbers
+            features = np.array(np.nan)
+        if not np.isfinite(features).all():
+            raise InputError(f"{self.name} is {value!r:.60}, but must be {self.feature_count} finite number(s).")
+        return features
 
 
 @dataclass(frozen=True)
-class Decisions:
+class DecisionSpec:
+    """The actions and the side inputs of a policy that picks actions. Policy files store these fields."""
+
     actions: Sequence[Any]
-    """As the data has them: whole numbers, or names."""
-    sides: Sequence[Side]
+    """As the data has them: integers, or names."""
+    sides: Sequence[SideInput]
 
     @cached_property
-    def width(self) -> int:
-        return sum(side.width for side in self.sides)
+    def feature_count(self) -> int:
+        return sum(side.feature_count for side in self.sides)
 
-    def features(self, row: Mapping[str, Any]) -> np.ndarray:
+    def encode_side_inputs(self, row: Mapping[str, Any]) -> np.ndarray:
+        """(feature_count,), in float32."""
         if missing := [side.name for side in self.sides if row.get(side.name) is None]:
             raise InputError(f"the side input {missing[0]!r} is missing.")
-        parts = [side.features(label_of(row[side.name])) for side in self.sides]
-        return np.concatenate([np.zeros(0), *parts]).astype(np.float32)
+        features = [side.encode(parse_label(row[side.name])) for side in self.sides]
+        return np.concatenate([np.zeros(0), *features]).astype(np.float32)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     @staticmethod
-    def from_json(described: dict[str, Any]) -> "Decisions":
-        return Decisions(described["actions"], [Side(**own) for own in described["sides"]])
+    def from_json(stored: dict[str, Any]) -> "DecisionSpec":
+        return DecisionSpec(stored["actions"], [SideInput(**side) for side in stored["sides"]])
 
 
-class Head(nn.Module):
-    """One more token follows the text, and the action is read off its state.
+class ActionHead(nn.Module):
+    """Appends a learned query token to the text, and classifies its final hidden state h:
 
-    The side input is that token's embedding, so that every layer can look at the text in its light.
+        query = exp(log_size) * (question[0] + side features @ question[1:])
+        log pi = log_softmax(answer(layer_norm(h)))
+
+    The side inputs are in the query's embedding, so that every layer attends to the text in their light.
     """
 
-    def __init__(self, model: LanguageModel, decisions: Decisions) -> None:
+    def __init__(self, model: LanguageModel, decisions: DecisionSpec) -> None:
         super().__init__()
-        self._halves, embeddings = CausalLM(model.network), model.network.get_input_embeddings()
-        usual = embeddings(torch.arange(min(1000, model.vocabulary), device=model.device)).detach()
-        self.log_size = nn.Parameter(usual.std().log())
-        self.question = nn.Parameter(torch.randn(1 + decisions.width, embeddings.embedding_dim))
+        self._causal_lm = CausalLM(model.network)
+        embedding = model.network.get_input_embeddings()
+        typical_embeddings = embedding(torch.arange(min(1000, model.vocab_size), device=model.device)).detach()
+
+        self.log_size = nn.Parameter(typical_embeddings.std().log())
+        self.question = nn.Parameter(torch.randn(1 + decisions.feature_count, embedding.embedding_dim))
         self.answer = nn.Linear(model.network.get_output_embeddings().in_features, len(decisions.actions))
         nn.init.zeros_(self.answer.weight)
         self.to(model.device)
 
-    def forward(self, ids: Sequence[Ids], features: np.ndarray) -> Tensor:
-        """(B, actions) log-probabilities."""
+    def forward(self, texts: Sequence[TokenIds], side_features: np.ndarray) -> Tensor:
+        """(B, actions) log-probabilities, from B tokenised texts and their (B, feature_count) side features."""
         device = self.question.device
-        tokens, _ = padded([[*own, 0] for own in ids], device)
-        place = torch.arange(len(ids), device=device), torch.tensor([len(own) for own in ids], device=device)
-        question = self.log_size.exp() * (self.question[0] + torch.from_numpy(features).to(device) @ self.question[1:])
-        embeddings = self._halves.network.get_input_embeddings()
-        with embeddings.register_forward_hook(lambda _, __, embedded: embedded.index_put(place, question)):
-            state = self._halves.hidden(input_ids=tokens)[place]
-        return self.answer(nn.functional.layer_norm(state, state.shape[1:])).log_softmax(dim=1)
+        input_ids, _ = pad([[*text, 0] for text in texts], device)  # the 0 holds the query's place
+        lengths = torch.tensor([len(text) for text in texts], device=device)
+        query_positions = (torch.arange(len(texts), device=device), lengths)
+
+        features = torch.from_numpy(side_features).to(device)
+        queries = self.log_size.exp() * (self.question[0] + features @ self.question[1:])
+        embedding = self._causal_lm.network.get_input_embeddings()
+        with embedding.register_forward_hook(lambda _, __, output: output.index_put(query_positions, queries)):
+            hidden = self._causal_lm.hidden_states(input_ids)[query_positions]
+        return self.answer(nn.functional.layer_norm(hidden, hidden.shape[1:])).log_softmax(dim=1)

@@ -7,15 +7,15 @@ from offbeat.cloning.origin import check_data_is_unchanged, data_record
 from offbeat.cloning.trainer import CloningTrainer
 from offbeat.envs.sources import EnvSource
 from offbeat.errors import InputError
-from offbeat.language.checks import checked_causal_lm
-from offbeat.language.decisions import Decisions
+from offbeat.language.checks import make_checked_causal_lm
+from offbeat.language.decisions import DecisionSpec
 from offbeat.language.evaluation import check_env
-from offbeat.language.policy import DecisionPolicy, TextPolicy
-from offbeat.language.starting import WHOLE_TURNS, StartingModel, open_starting_model
+from offbeat.language.policy import DecisionPolicy, LanguagePolicy, TextPolicy
+from offbeat.language.starting import WHOLE_TURNS_KEY, StartingModel, load_starting_model
 from offbeat.runs.folder import Checkpoint
 from offbeat.settings import resolve_config
 from offbeat.sft.config import ExampleConfig, SFTConfig
-from offbeat.sft.examples import Examples, found_in, read_examples
+from offbeat.sft.examples import SFTDataset, find_sources, read_dataset
 from offbeat.sft.model import SFTModel
 from offbeat.training.method import BuildRequest, Setup
 from offbeat.training.progress import show_lines
@@ -29,54 +29,55 @@ FULL_PRESET = replace(LORA_PRESET, learning_rate=2e-5)
 
 
 def build(request: BuildRequest) -> Setup:
+    """Load and check all that a run needs, before its folder is written to."""
     given, folder = request.settings, request.resumed
-    data = found_in(request.inputs["data"] if folder is None else folder.data_paths())
+    data = find_sources(request.inputs["data"] if folder is None else folder.data_paths())
     source = request.optional_env_source()
-    start = open_starting_model(request)
-    causal_lm = checked_causal_lm(start.model)
+    start = load_starting_model(request)
+    causal_lm = make_checked_causal_lm(start.model)
 
     example_config = resolve_config(ExampleConfig, given)
-    examples = read_examples(data, example_config, start.model, _known_decisions(request, start))
-    check_data_is_unchanged(folder, examples.fingerprint())
-    policy = _make_policy(start, examples, source, example_config.seed)
+    dataset = read_dataset(data, example_config, start.model, _known_decisions(request, start))
+    check_data_is_unchanged(folder, dataset.fingerprint())
+    policy = _make_policy(start, dataset, source, example_config.seed)
     if request.show_progress and folder is None:
-        show_lines(examples.summary)
+        show_lines(dataset.summary)
 
-    preset = FULL_PRESET if start.model.recipe.lora_rank is None else LORA_PRESET
-    automatic = automatic_settings(given, preset, examples.parts.counts["train_rows"])
+    preset = FULL_PRESET if start.model.spec.lora_rank is None else LORA_PRESET
+    automatic = automatic_settings(given, preset, dataset.partition.counts["train_rows"])
     config = resolve_config(SFTConfig, automatic, given, start.settings)
 
     def make_trainer(context: RunContext, checkpoint: Checkpoint | None) -> Trainer:
-        model = SFTModel(config, policy, causal_lm, examples, context)
+        model = SFTModel(config, policy, causal_lm, dataset, context)
         return CloningTrainer(config, model, source, context, checkpoint)
 
     record = data_record(data, source) | {
-        "policy": examples.decisions and examples.decisions.to_json(),
-        WHOLE_TURNS: True,
+        "policy": dataset.decisions and dataset.decisions.to_json(),
+        WHOLE_TURNS_KEY: True,
     }
     return Setup(config, make_trainer, source, record)
 
 
-def _known_decisions(request: BuildRequest, start: StartingModel) -> Decisions | None:
+def _known_decisions(request: BuildRequest, start: StartingModel) -> DecisionSpec | None:
     """The actions and side inputs, if an earlier stage or the resumed run has fixed them."""
     if isinstance(start.policy, DecisionPolicy):
         return start.policy.decisions
     stored = request.resumed and request.resumed.read_config()["policy"]
-    return Decisions.from_json(stored) if stored else None
+    return DecisionSpec.from_json(stored) if stored else None
 
 
-def _make_policy(
-    start: StartingModel, examples: Examples, source: EnvSource | None, seed: int
-) -> TextPolicy | DecisionPolicy:
-    if examples.decisions is None:
+def _make_policy(start: StartingModel, dataset: SFTDataset, source: EnvSource | None, seed: int) -> LanguagePolicy:
+    """The policy to train. One that completes text may by default write half as much again as the longest target."""
+    if dataset.decisions is None:
         if source is not None:
             raise InputError("These rows are prompts and completions, which play no environment. Leave --env out.")
-        longest_target = max(len(example.target) for example in examples.rows)
-        return TextPolicy(start.model, longest_target + longest_target // 2, {})
+        longest_target = max(len(example.target) for example in dataset.examples)
+        return TextPolicy(start.model, max_new_tokens=longest_target + longest_target // 2, metadata={})
+
     if isinstance(start.policy, DecisionPolicy):
         policy = start.policy
     else:
-        policy = DecisionPolicy(start.model, examples.decisions, {}, seed)
+        policy = DecisionPolicy(start.model, dataset.decisions, metadata={}, seed=seed)
     if source is not None:
         check_env(policy, source)
     return policy

@@ -10,14 +10,16 @@ from offbeat.settings import setting
 
 @dataclass(frozen=True, kw_only=True)
 class SFTConfig(ModelConfig, SupervisedConfig):
+    """The settings of `offbeat clone --model`."""
+
     side: tuple[str, ...] | None = setting(
-        None, "with --model, columns that the action head reads beside the text (default: `facing`, if it is there)"
+        None, "with --model, extra columns that the action head gets with the text (default: `facing`, if it is there)"
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExampleConfig(DatasetConfig):
-    """The settings that reading the examples needs. The automatic ones depend on how many are read."""
+    """The settings for reading the examples. `SFTConfig` comes later, as its defaults depend on their number."""
 
     side: tuple[str, ...] | None = None
     max_prompt_tokens: int | None = None

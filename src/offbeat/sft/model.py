@@ -1,4 +1,4 @@
-"""A language model as the cloning trainer's model: its loss on decisions or completions, and its files."""
+"""A language policy as the model that the cloning trainer fits: its loss, its evaluation and its files."""
 
 import contextlib
 import math
@@ -14,12 +14,12 @@ from offbeat.data.demos.episodes import TRAIN, VALIDATION
 from offbeat.envs.sources import EnvSource
 from offbeat.language.causal_lm import CausalLM
 from offbeat.language.evaluation import play_episodes
-from offbeat.language.policy import DecisionPolicy, TextPolicy
-from offbeat.language.sampling_params import SamplingParams
-from offbeat.language.scoring import score_completions
+from offbeat.language.generation import SamplingParams
+from offbeat.language.logprobs import compute_logprobs
+from offbeat.language.policy import DecisionPolicy, LanguagePolicy, TextPolicy
 from offbeat.policies.tensors import swapped_parameters
 from offbeat.sft.config import SFTConfig
-from offbeat.sft.examples import Examples
+from offbeat.sft.examples import SFTDataset
 from offbeat.storage import Tensors
 from offbeat.training.trainer import RunContext
 
@@ -31,27 +31,29 @@ class SFTModel:
     """A `ClonedModel` for a language policy."""
 
     def __init__(
-        self,
-        config: SFTConfig,
-        policy: TextPolicy | DecisionPolicy,
-        causal_lm: CausalLM,
-        examples: Examples,
-        context: RunContext,
+        self, config: SFTConfig, policy: LanguagePolicy, causal_lm: CausalLM, dataset: SFTDataset, context: RunContext
     ) -> None:
-        self._policy, self._causal_lm, self._examples, self._folder = policy, causal_lm, examples, context.folder
+        self._policy, self._causal_lm, self._dataset = policy, causal_lm, dataset
+        self._folder = context.folder
+        self._confusions_by_step: dict[int, list[dict[str, Any]]] = {}
         policy.metadata = context.metadata
-        self.data_fingerprint, self.data_counts = examples.fingerprint(), examples.parts.counts
+
+        partition = dataset.partition
+        self.data_fingerprint = dataset.fingerprint()
+        self.data_counts = partition.counts
         self.constants: Tensors = {}
 
-        train = np.flatnonzero(examples.parts.split == TRAIN)
-        validation = self._subsample(np.flatnonzero(examples.parts.split == VALIDATION))
-        lengths = np.array([len(row.ids) + (0 if examples.decisions else len(row.target)) for row in examples.rows])
+        train = np.flatnonzero(partition.split == TRAIN)
+        validation = self._subsample(np.flatnonzero(partition.split == VALIDATION))
         microbatch = config.microbatch or config.effective_batch
-        weights = examples.parts.weights
-        self.task = SupervisedTask(_Networks(policy), self._losses, weights, train, validation, microbatch, lengths)
-        self._confusions_by_step: dict[int, list[dict[str, Any]]] = {}
+        lengths = np.array([len(example.input_ids) for example in dataset.examples])
+        if dataset.decisions is None:
+            lengths += [len(example.target) for example in dataset.examples]
+        module = _PolicyModule(policy)
+        self.task = SupervisedTask(module, self._losses, partition.weights, train, validation, microbatch, lengths)
 
     def save_policy(self, learner: Learner, steps: int) -> dict[str, Any]:
+        """Save and export the best weights so far, and return what the report shows of them."""
         has_validation_data = len(self.task.validation) > 0
         with _best_weights(learner):
             self._policy.save(self._folder.policy, {"steps": steps})
@@ -60,53 +62,63 @@ class SFTModel:
                 indices = self.task.validation if has_validation_data else self._subsample(self.task.train)
                 self._confusions_by_step[steps] = self._confusions(indices)
         return {
-            "account": self._examples.summary,
+            "account": self._dataset.summary,
             "split": "validation" if has_validation_data else "training",
             "errors": [],
             "confusions": self._confusions_by_step[steps],
         }
 
     def mean_return(self, learner: Learner, source: EnvSource, episodes: int, seed: int) -> float:
+        """The mean return of the best weights so far, with greedy actions."""
         assert isinstance(self._policy, DecisionPolicy)  # a run on completions is refused an environment
         with _best_weights(learner):
             return play_episodes(self._policy, source, episodes, seed, deterministic=True).mean_return
 
     def _losses(self, indices: np.ndarray) -> Tensor:
-        """The negative log-likelihood of each of those examples' targets."""
-        policy, rows = self._policy, [self._examples.rows[index] for index in indices]
-        ids, targets = [row.ids for row in rows], [row.target for row in rows]
+        """(B,): the negative log-likelihood of each example's target. A completion's is summed over its tokens."""
+        policy = self._policy
+        examples = [self._dataset.examples[index] for index in indices]
+        input_ids = [example.input_ids for example in examples]
+        targets = [example.target for example in examples]
         if isinstance(policy, TextPolicy):
-            return -score_completions(self._causal_lm, ids, targets, SamplingParams()).logp.sum(dim=1)
-        logp = policy.head(ids, np.stack([policy.decisions.features(row.sides) for row in rows]))
-        return -logp[range(len(rows)), [policy.decisions.actions.index(target) for target in targets]]
+            return -compute_logprobs(self._causal_lm, input_ids, targets, SamplingParams()).logp.sum(dim=1)
+
+        side_features = np.stack([policy.decisions.encode_side_inputs(example.side_inputs) for example in examples])
+        action_indices = [policy.decisions.actions.index(target) for target in targets]
+        return -policy.head(input_ids, side_features)[range(len(examples)), action_indices]
 
     def _confusions(self, indices: np.ndarray) -> list[dict[str, Any]]:
-        """The confusion matrix of a policy that picks actions, on those examples."""
+        """The confusion matrix on those examples, if the policy picks actions."""
         if isinstance(self._policy, TextPolicy):
             return []
-        rows, actions = [self._examples.rows[index] for index in indices], self._policy.decisions.actions
-        chosen, _ = self._policy.act_batch([{"ids": row.ids, **row.sides} for row in rows])
-        truth = np.array([actions.index(row.target) for row in rows])
+        examples = [self._dataset.examples[index] for index in indices]
+        actions = self._policy.decisions.actions
+        chosen, _ = self._policy.act_batch([{"ids": example.input_ids, **example.side_inputs} for example in examples])
+
+        actual = np.array([actions.index(example.target) for example in examples])
         predicted = np.array([actions.index(action) for action in chosen])
-        matrix = confusion(truth, predicted, self._examples.parts.weights[indices].astype(np.float64))
+        matrix = confusion(actual, predicted, self._dataset.partition.weights[indices].astype(np.float64))
         return [{"name": "target", **matrix, "options": [actions[option] for option in matrix["options"]]}]
 
     def _subsample(self, indices: np.ndarray) -> np.ndarray:
-        """Evenly spaced among those that have any weight."""
-        weighted = indices[self._examples.parts.weights[indices] > 0]
-        return weighted[:: max(1, math.ceil(len(weighted) / MAX_VALIDATION_EXAMPLES))]
+        """Up to `MAX_VALIDATION_EXAMPLES` of these examples, evenly spaced among those with a positive weight."""
+        weighted = indices[self._dataset.partition.weights[indices] > 0]
+        stride = max(1, math.ceil(len(weighted) / MAX_VALIDATION_EXAMPLES))
+        return weighted[::stride]
 
 
-class _Networks(nn.Module):
-    """Its parameters have the same names as the policy's, and it never turns dropout on."""
+class _PolicyModule(nn.Module):
+    """The policy as one module, with the parameter names of its file. It never turns dropout on."""
 
-    def __init__(self, policy: TextPolicy | DecisionPolicy) -> None:
+    def __init__(self, policy: LanguagePolicy) -> None:
         super().__init__()
-        self.network, self.head = policy.model.network, getattr(policy, "head", None)
+        self.network = policy.model.network
+        self.head = policy.head if isinstance(policy, DecisionPolicy) else None
 
-    def train(self, mode: bool = True) -> "_Networks":
+    def train(self, mode: bool = True) -> "_PolicyModule":
         return self
 
 
 def _best_weights(learner: Learner) -> contextlib.AbstractContextManager[None]:
+    """Put the learner's best weights so far into the model, for the length of a block."""
     return swapped_parameters(learner.trained, {name: torch.from_numpy(array) for name, array in learner.best.items()})

@@ -1,3 +1,5 @@
+"""Whole GRPO runs, through `offbeat tune`."""
+
 import csv
 import json
 import shutil
@@ -16,35 +18,38 @@ from offbeat.storage import load_tensors
 
 REWARDS = """
 def echoes(completions, letter, **kwargs):
-    return [own.count(wanted) / 3 for own, wanted in zip(completions, letter)]
+    return [text.count(wanted) / 3 for text, wanted in zip(completions, letter)]
 """
 ROWS = [
-    {"prompt": f"{n:03b}".replace("0", "c").replace("1", "d") + own, "letter": own} for n in range(20) for own in "ab"
+    {"prompt": f"{n:03b}".replace("0", "c").replace("1", "d") + letter, "letter": letter}
+    for n in range(20)
+    for letter in "ab"
 ]
 QUICK = {"max_new_tokens": 3, "batch_prompts": 4, "lora_rank": 4, "learning_rate": 0.01, "progress": False}
 
 
 @pytest.fixture
-def tune(folder_of):
+def tune(model_folder):
     Path("rewards.py").write_text(REWARDS)
     Path("prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
 
-    def run(shape="llama", **changes):
-        usual = {"prompts": "prompts.jsonl", "reward": "rewards.py:echoes", "steps": 3, **QUICK}
-        return offbeat.tune(folder_of(shape, "abcdu:"), **usual | changes)
+    def run(architecture="llama", **changes):
+        defaults = {"prompts": "prompts.jsonl", "reward": "rewards.py:echoes", "steps": 3, **QUICK}
+        return offbeat.tune(model_folder(architecture, "abcdu:"), **defaults | changes)
 
     return run
 
 
 def weights(run):
-    return np.concatenate([own.ravel() for _, own in sorted(load_tensors(Path(run, "policy.safetensors"))[0].items())])
+    tensors, _ = load_tensors(Path(run, "policy.safetensors"))
+    return np.concatenate([tensors[name].ravel() for name in sorted(tensors)])
 
 
 @pytest.mark.parametrize(
     "changes",
     [
         {},
-        {"shape": "gpt2", "sampler": "int8", "top_k": 6},
+        {"architecture": "gpt2", "sampler": "int8", "top_k": 6},
         {"full_weights": True, "learning_rate": 2e-3, "sampler": "bf16"},
     ],
     ids=["llama", "gpt2-int8", "full-bf16"],
@@ -58,15 +63,16 @@ def test_it_learns_and_other_libraries_load_the_result(tune, changes):
     assert offbeat.load(result).act_batch(["ccda", "dcdcb"]) == ["aaa", "bbb"]
 
     loader = transformers.AutoModelForCausalLM if "full_weights" in changes else peft.AutoPeftModelForCausalLM
-    network, tokenizer = (own.from_pretrained(result.run / "model") for own in (loader, transformers.AutoTokenizer))
+    network = loader.from_pretrained(result.run / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(result.run / "model")
     ids = network.generate(**tokenizer("dcdcb", return_tensors="pt"), max_new_tokens=3, do_sample=False)
     assert tokenizer.decode(ids[0]) == "dcdcbbbb"
 
 
 @pytest.mark.parametrize("changes", [{}, {"checkpoint_seconds": 5}])
-def test_a_runs_config_repeats_it_from_the_same_start(tune, folder_of, changes):
+def test_a_runs_config_repeats_it_from_the_same_start(tune, model_folder, changes):
     first = tune(init=tune(out="start").run, out="first")
-    again = offbeat.tune(folder_of("llama", "abcdu:"), config=first.run, progress=False, **changes)
+    again = offbeat.tune(model_folder("llama", "abcdu:"), config=first.run, progress=False, **changes)
     np.testing.assert_array_equal(weights(again.run), weights(first.run))
 
 
@@ -75,10 +81,10 @@ def test_a_reward_function_that_returns_nothing_is_noticed(tune):
         tune(reward=lambda completions: None, eval_every=0)
 
 
-def test_the_command_line_and_its_report(tune, folder_of, cli, visit):
-    words = ["--prompts", "prompts.jsonl", "--reward", "rewards.py:echoes,rewards.py:echoes", "--reward-weights", "1,2"]
-    done = cli("tune", folder_of("llama"), *words, "--steps", 12, "--max-new-tokens", 4, "--out", "run", "--json")
-    assert json.loads(done.out)["steps"] == 12
+def test_the_command_line_and_its_report(tune, model_folder, cli, visit):
+    flags = ["--prompts", "prompts.jsonl", "--reward", "rewards.py:echoes,rewards.py:echoes", "--reward-weights", "1,2"]
+    result = cli("tune", model_folder("llama"), *flags, "--steps", 12, "--max-new-tokens", 4, "--out", "run", "--json")
+    assert json.loads(result.out)["steps"] == 12
     last = metrics("run")[-1]
     assert last["mean_return"] == pytest.approx(3 * last["reward/echoes"])
     assert {"entropy", "mean_length", "equal_reward_share", "mismatch_k3"} <= last.keys()
@@ -137,21 +143,29 @@ def test_rewards_get_trls_keywords_and_held_out_prompts_are_never_trained_on(tun
         f"00{number}",
     )
     assert first["completions"][0][0]["role"] == "assistant"
-    trained = {number for call in training for number in call["Row number"]}
-    assert sorted([*trained, *first["Row number"]]) == list(range(40))
+    trained_rows = {number for call in training for number in call["Row number"]}
+    assert sorted([*trained_rows, *first["Row number"]]) == list(range(40))
 
 
 @pytest.mark.parametrize(
     ("answer", "error", "message"),
     [
         (
-            lambda prompts: [float("nan") if own == "cdda" else 1 for own in prompts],
+            lambda prompts: [float("nan") if prompt == "cdda" else 1 for prompt in prompts],
             offbeat.InputError,
             "line 7: .* nan",
         ),
-        (lambda prompts: ["high" if own == "cdda" else 1 for own in prompts], offbeat.InputError, "line 7: .* 'high'"),
+        (
+            lambda prompts: ["high" if prompt == "cdda" else 1 for prompt in prompts],
+            offbeat.InputError,
+            "line 7: .* 'high'",
+        ),
         (lambda prompts: [1.0], offbeat.InputError, r"length 1 for the 32 .* line \d"),
-        (lambda prompts: [1 / (own != "cdda") for own in prompts], ZeroDivisionError, "raised this for .* line 7,"),
+        (
+            lambda prompts: [1 / (prompt != "cdda") for prompt in prompts],
+            ZeroDivisionError,
+            "raised this for .* line 7,",
+        ),
     ],
 )
 def test_a_bad_reward_names_its_row_and_leaves_the_checkpoint(tune, answer, error, message):
@@ -185,22 +199,25 @@ def test_bad_input_is_named_and_makes_no_run(tune, changes, message):
     assert not Path("run").exists()
 
 
-def test_unknown_models_pickles_and_remote_code_are_refused(tune, folder_of):
+def test_unknown_models_pickles_and_remote_code_are_refused(tune, model_folder):
     def refusal(model):
         with pytest.raises(offbeat.InputError) as caught:
             offbeat.tune(model, prompts=ROWS, reward="rewards.py:echoes")
         return str(caught.value)
 
     assert "Cannot open the model './no/such/model'" in refusal("./no/such/model")
-    config = json.loads(Path(folder_of("llama"), "config.json").read_text())
-    Path("own").mkdir()
-    Path("own/config.json").write_text(json.dumps(config))
-    torch.save({}, "own/pytorch_model.bin")
-    assert "safetensors" in refusal("own")
-    Path("own/code.py").write_text("open('ran', 'w')")
-    own = {"model_type": "own", "auto_map": {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"}}
-    Path("own/config.json").write_text(json.dumps(config | own))
-    assert "--trust-remote-code" in refusal("own")
+    config = json.loads(Path(model_folder("llama"), "config.json").read_text())
+    Path("custom").mkdir()
+    Path("custom/config.json").write_text(json.dumps(config))
+    torch.save({}, "custom/pytorch_model.bin")
+    assert "safetensors" in refusal("custom")
+    Path("custom/code.py").write_text("open('ran', 'w')")
+    remote_code = {
+        "model_type": "custom",
+        "auto_map": {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"},
+    }
+    Path("custom/config.json").write_text(json.dumps(config | remote_code))
+    assert "--trust-remote-code" in refusal("custom")
     assert not Path("ran").exists()
 
 
@@ -211,28 +228,29 @@ def test_a_cell_that_turns_a_column_of_numbers_into_text_is_named(tune):
 
 
 def test_the_answer_in_a_whole_conversation_is_not_shown(tune):
-    seen, turns = [], [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-    tune(prompts=[{"messages": turns}], reward=lambda prompts: seen.extend(prompts), steps=1, validation=0)
-    assert seen[0] == turns[:1]
+    received = []
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    tune(prompts=[{"messages": turns}], reward=lambda prompts: received.extend(prompts), steps=1, validation=0)
+    assert received[0] == turns[:1]
 
 
-def test_a_hub_models_commit_is_kept(folder_of, tmp_path, monkeypatch):
+def test_a_hub_models_commit_is_kept(model_folder, tmp_path, monkeypatch):
     commit, repository = "ab" * 20, tmp_path / "cache" / "models--some--tiny"
-    shutil.copytree(folder_of("llama"), repository / "snapshots" / commit)
+    shutil.copytree(model_folder("llama"), repository / "snapshots" / commit)
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(commit)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
     result = offbeat.tune("some/tiny", prompts=["a"], reward=lambda prompts: None, steps=1, validation=0, **QUICK)
     (repository / "refs" / "main").write_text("cd" * 20)
-    assert offbeat.load(result).model.recipe.revision == commit
+    assert offbeat.load(result).model.spec.revision == commit
 
 
 def test_the_third_window_with_a_bug_stops_the_run(tune, monkeypatch):
-    honest = trainer.sample
+    sample = trainer.sample
 
-    def forgets_the_temperature(*arguments):
-        return honest(*arguments[:5], trainer.SamplingParams(), arguments[6])
+    def forgets_the_temperature(*arguments, **options):
+        return sample(*arguments, **options | {"sampling": trainer.SamplingParams()})
 
     monkeypatch.setattr(trainer, "sample", forgets_the_temperature)
     changes = {"temperature": 0.6, "batch_prompts": 32, "max_new_tokens": 20, "learning_rate": 0, "steps": 5}

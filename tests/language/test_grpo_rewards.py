@@ -1,3 +1,5 @@
+"""What reward functions are given, what they may log, and the notices when they give no gradient."""
+
 import json
 import sys
 import warnings
@@ -14,10 +16,12 @@ from offbeat.storage import load_tensors
 
 
 @pytest.fixture
-def tune(folder_of):
+def tune(model_folder):
     def run(reward, **changes):
-        usual = {"prompts": list("abcdefgh"), "eval_prompts": ["z"], "batch_prompts": 2, "group_size": 2, "steps": 4}
-        return offbeat.tune(folder_of("llama"), reward=reward, max_new_tokens=3, progress=False, **usual | changes)
+        defaults = {"prompts": list("abcdefgh"), "eval_prompts": ["z"], "batch_prompts": 2, "group_size": 2, "steps": 4}
+        return offbeat.tune(
+            model_folder("llama"), reward=reward, max_new_tokens=3, progress=False, **defaults | changes
+        )
 
     return run
 
@@ -26,7 +30,7 @@ def alternating(completions):
     return [index % 2 for index in range(len(completions))]
 
 
-def test_the_trainers_state_tells_the_progress_in_training_and_in_eval(tune):
+def test_the_trainers_state_gives_the_progress_in_training_and_in_eval(tune):
     states = []
 
     def reward(completions, trainer_state):
@@ -109,12 +113,13 @@ def test_one_batch_with_unequal_rewards_means_no_notice(tune):
 
 @pytest.mark.parametrize("correction", ["token_tis", "seq"])
 def test_a_nan_among_the_samplers_log_probabilities_counts_as_no_mismatch(tune, monkeypatch, correction):
-    clean, honest = tune(alternating, correction=correction), trainer.sample
+    clean = tune(alternating, correction=correction)
+    sample = trainer.sample
 
-    def with_a_nan(*arguments):
-        done = honest(*arguments)
-        done[0].logp_sampler[0] = np.nan
-        return done
+    def with_a_nan(*arguments, **options):
+        completions = sample(*arguments, **options)
+        completions[0].logp_sampler[0] = np.nan
+        return completions
 
     monkeypatch.setattr(trainer, "sample", with_a_nan)
     spoiled = tune(alternating, correction=correction)
