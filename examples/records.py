@@ -22,6 +22,7 @@ FIELDS = {
 
 
 def question(rng: random.Random) -> dict[str, Any]:
+    """A row for GRPO: a prompt, and the `answer` column that the reward functions take."""
     record = {field: rng.choice(FIELDS[field]) for field in rng.sample(list(FIELDS), 3)}
     asked = rng.choice(list(record))
     text = ", ".join(f"{field}: {value}" for field, value in record.items())
@@ -30,23 +31,30 @@ def question(rng: random.Random) -> dict[str, Any]:
 
 
 def is_exact(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
-    return [float(own[0]["content"].strip(" .\n") == right) for own, right in zip(completions, answer, strict=True)]
+    """1 for the answer and nothing else, and otherwise 0."""
+    replies = [completion[0]["content"].strip(" .\n") for completion in completions]
+    return [float(reply == expected) for reply, expected in zip(replies, answer, strict=True)]
 
 
 def overlap(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
     """Partial credit: 1 for the answer alone, and less the more words come with it."""
-    words = [re.findall(r"\w+", own[0]["content"]) for own in completions]
-    return [1 / len(own) if right in own else 0.0 for own, right in zip(words, answer, strict=True)]
+    replies = [re.findall(r"\w+", completion[0]["content"]) for completion in completions]
+    return [1 / len(words) if expected in words else 0.0 for words, expected in zip(replies, answer, strict=True)]
 
 
-def worked(rng: random.Random) -> dict[str, Any]:
-    """An example to clone. Two in three say more than was asked."""
+def worked_example(rng: random.Random) -> dict[str, Any]:
+    """A row for supervised fine-tuning. Two in three say more than was asked."""
     row = question(rng)
     answer = rng.choice(["{}", "It is {}.", "The record says {}."]).format(row["answer"])
     return {"prompt": row["prompt"], "completion": [{"role": "assistant", "content": answer}]}
 
 
+def write_jsonl(path: str, rows: list[dict[str, Any]]) -> None:
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
 if __name__ == "__main__":
     rng = random.Random(0)
-    for name, make, count in zip(sys.argv[1:], (question, worked), (2000, 200), strict=False):
-        Path(name).write_text("".join(json.dumps(make(rng)) + "\n" for _ in range(count)))
+    write_jsonl(sys.argv[1], [question(rng) for _ in range(2000)])
+    if len(sys.argv) > 2:
+        write_jsonl(sys.argv[2], [worked_example(rng) for _ in range(200)])
