@@ -13,7 +13,7 @@ CAUSES = ("match", "drift", "temperature", "truncation", "shift", "placeholder",
 
 
 @dataclass(frozen=True)
-class Bank:
+class LogitBank:
     """Next-token logits, as a trainer and as several bug-free samplers compute them."""
 
     logits: np.ndarray
@@ -33,7 +33,7 @@ class Case:
     logp_sampler: list[np.ndarray]
 
 
-def synthetic_bank(rng: np.random.Generator, rows: int = 3000, entries: int = 200) -> Bank:
+def synthetic_bank(rng: np.random.Generator, rows: int = 3000, entries: int = 200) -> LogitBank:
     """Zipf distributions, with an exponent and a lead for the first token that vary from row to row."""
     logits = 20 - rng.uniform(1.0, 2.6, (rows, 1)) * np.log(np.arange(1, entries + 1))
     logits += rng.normal(0, 0.4, logits.shape)
@@ -44,10 +44,10 @@ def synthetic_bank(rng: np.random.Generator, rows: int = 3000, entries: int = 20
     sampler_logits["rare outliers"] = np.where(
         rng.random((rows, 1)) < 0.03, sampler_logits["large noise"], sampler_logits["bfloat16"]
     )
-    return Bank(logits, np.ones(entries), sampler_logits)
+    return LogitBank(logits, np.ones(entries), sampler_logits)
 
 
-def plant(cause: str, bank: Bank, rng: np.random.Generator, sequences: int = 48) -> Case:
+def plant(cause: str, bank: LogitBank, rng: np.random.Generator, sequences: int = 48) -> Case:
     """Draw sequences of 16 to 64 tokens whose mismatch has this cause. A bug comes on top of bfloat16's noise."""
     lengths = rng.integers(16, 65, sequences)
     starts = rng.integers(len(bank.logits) - 65, size=sequences)

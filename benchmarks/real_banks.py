@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from harness import HERE
-from planted import Bank
+from planted import LogitBank
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
@@ -25,7 +25,7 @@ SAMPLES_PER_PROMPT, NEW_TOKENS = 4, 64
 EXACT_ENTRIES, TAIL_ENTRIES = 256, 256
 
 
-def real_bank(name: str) -> Bank:
+def real_bank(name: str) -> LogitBank:
     """The bank of a model on the Hub. It is built once, and then read from a cache."""
     path = HERE / ".peers" / f"{name.replace('/', '-')}.npz"
     if not path.exists():
@@ -34,7 +34,7 @@ def real_bank(name: str) -> Bank:
         np.savez(partial_path, **_build_bank(name))
         partial_path.replace(path)
     arrays = dict(np.load(path))
-    return Bank(arrays.pop("logits"), arrays.pop("counts"), arrays)
+    return LogitBank(arrays.pop("logits"), arrays.pop("counts"), arrays)
 
 
 def _build_bank(name: str) -> dict[str, Any]:

@@ -25,7 +25,7 @@ def logged_run(name, seed=0, settings=None, record=None, rows=100, **columns):
     return name
 
 
-def told(*runs):
+def report_findings(*runs):
     """The findings in these runs' report, as a mapping from title to detail."""
     page = offbeat.report(*runs, out="parsed.html").read_text()
     items = re.findall(r'<li class="\w+"><strong>(.*?)</strong> (.*?)</li>', page)

@@ -80,5 +80,5 @@ def under_a_memory_cap(megabytes, *words):
 
 def with_a_small_limit(*words):
     """Lines of 1 MiB stand in for lines of 1 GiB."""
-    text.LONGEST_LINE = json_rows.LONGEST_LINE = 1 << 20
+    text.MAX_LINE_BYTES = json_rows.MAX_LINE_BYTES = 1 << 20
     return under_a_memory_cap(100, *words)

@@ -60,7 +60,7 @@ def notify(message: str) -> None:
 
 
 @contextlib.contextmanager
-def memory_explained(error_type: type[Exception], message: str) -> Iterator[None]:
+def explain_out_of_memory(error_type: type[Exception], message: str) -> Iterator[None]:
     """Raise `error_type` with the message if the block runs out of memory, which torch reports as a RuntimeError."""
     try:
         yield

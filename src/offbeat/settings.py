@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 Config = TypeVar("Config", bound="DataclassInstance")
 
 DEFAULT_TIMEOUT = 600.0
-LARGEST_TEXT, DEEPEST_NESTING = 64 << 20, 64
+MAX_TEXT_BYTES, MAX_NESTING_DEPTH = 64 << 20, 64
 _BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le}
 _SUFFIX_MULTIPLIERS = {"k": 1e3, "m": 1e6}
 _TYPE_NAMES = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
@@ -102,18 +102,18 @@ def convert(name: str, value: Any, annotation: Any, bounds: Mapping[str, float] 
     try:
         return _convert(value, annotation, bounds)
     except RecursionError:
-        raise InputError(f"{name} is nested over {DEEPEST_NESTING} deep. Flatten it.") from None
+        raise InputError(f"{name} is nested over {MAX_NESTING_DEPTH} deep. Flatten it.") from None
     except (ValueError, TypeError, OverflowError):
         limits = " and ".join(f"{relation} {limit:g}" for relation, limit in bounds.items())
         wanted = describe(annotation) + (f", {limits}" if limits else "")
         raise InputError(f"{name} (--{name.replace('_', '-')}) is {value!r:.200}, but must be {wanted}.") from None
 
 
-def check_nesting(value: Any, depth_left: int = DEEPEST_NESTING) -> None:
+def check_nesting(value: Any, depth_left: int = MAX_NESTING_DEPTH) -> None:
     """Raises RecursionError well before whatever copies or prints the value would."""
     if isinstance(value, Mapping | list | tuple):
         if not depth_left:
-            raise RecursionError(f"nested over {DEEPEST_NESTING} deep")
+            raise RecursionError(f"nested over {MAX_NESTING_DEPTH} deep")
         for inner in value.values() if isinstance(value, Mapping) else value:
             check_nesting(inner, depth_left - 1)
 
@@ -142,7 +142,7 @@ def read_settings_file(path: Path) -> dict[str, Any]:
     try:
         values = json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
     except RecursionError:
-        raise InputError(f"{path} is nested over {DEEPEST_NESTING} deep. Flatten it.") from None
+        raise InputError(f"{path} is nested over {MAX_NESTING_DEPTH} deep. Flatten it.") from None
     except ValueError as error:
         raise InputError(f"{path} is neither valid TOML nor valid JSON: {error}.") from error
     if not values:
@@ -163,11 +163,11 @@ def read_text(path: Path) -> str:
     """A small text file, in whichever encoding and line ends an editor saved it."""
     try:
         with path.open("rb") as file:
-            content = file.read(LARGEST_TEXT + 1)
+            content = file.read(MAX_TEXT_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if len(content) > LARGEST_TEXT:
-        raise InputError(f"{path} is over {LARGEST_TEXT >> 20} MiB, which is too large for settings. Check the path.")
+    if len(content) > MAX_TEXT_BYTES:
+        raise InputError(f"{path} is over {MAX_TEXT_BYTES >> 20} MiB, which is too large for settings. Check the path.")
     if (text := decode(content)) is None:
         raise InputError(f"{path} is not text. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -13,7 +13,10 @@ import safetensors
 import safetensors.numpy
 
 from offbeat.errors import DamagedFileError, InputError, RunError
-from offbeat.formats import FORMAT_VERSION, check_format
+
+FORMAT_VERSION = 2
+"""Of all that offbeat stores. Every earlier format must still open: see tests/frozen."""
+
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -22,6 +25,16 @@ _FOREIGN_MODELS |= dict.fromkeys((".pt", ".pth", ".ckpt", ".bin"), "a PyTorch ch
 _FOREIGN_MODELS |= dict.fromkeys((".pkl", ".pickle", ".joblib", ".d3"), "another library's model")
 
 Tensors = dict[str, np.ndarray]
+
+
+def check_format(path: Path, version: object) -> None:
+    if not isinstance(version, int):
+        raise InputError(f"{path} has no format version, so offbeat did not write it.")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this offbeat reads up to {FORMAT_VERSION}. "
+            "Upgrade offbeat to open it."
+        )
 
 
 @contextlib.contextmanager
@@ -36,7 +49,7 @@ def writing(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def replacing(path: Path, *, backup: Path | None = None) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` only if the block succeeds. The old file becomes `backup`."""
-    scratch = scratch_of(path)
+    scratch = scratch_path(path)
     try:
         yield scratch
         with writing(path):
@@ -50,7 +63,7 @@ def replacing(path: Path, *, backup: Path | None = None) -> Iterator[Path]:
             scratch.unlink()
 
 
-def scratch_of(path: Path) -> Path:
+def scratch_path(path: Path) -> Path:
     return path.with_name(f".{path.stem}{PARTIAL_SUFFIX}{path.suffix}")
 
 
@@ -118,7 +131,7 @@ def load_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
     return tensors, header
 
 
-def kind_of(path: Path) -> object:
+def read_kind(path: Path) -> object:
     """The `kind` of a file of tensors, from its header alone. None if that cannot be read."""
     with (
         contextlib.suppress(OSError, safetensors.SafetensorError, ValueError, TypeError, LookupError, RecursionError),

@@ -20,7 +20,7 @@ def run_monitor(pattern, state=None):
     monitor = MismatchMonitor(Path("logprobs"), state, 0)
     for step, window in enumerate(pattern, start=1):
         monitor.add(WINDOWS[window].logp_train, WINDOWS[window].logp_sampler, step)
-        monitor.report_bug(stops=True)
+        monitor.report_bug(stop=True)
     return json.loads(json.dumps(monitor.flush()))
 
 
@@ -53,6 +53,6 @@ def test_a_nan_in_every_window_is_counted_and_neither_is_a_bug_nor_hides_one(win
     assert np.isfinite(list(metrics.values())).all()
     if window == "s":
         with pytest.raises(offbeat.RunError, match="shift"):
-            monitor.report_bug(stops=True)
+            monitor.report_bug(stop=True)
     else:
         assert monitor.flush() == [None] * 3

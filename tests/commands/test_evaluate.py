@@ -71,7 +71,7 @@ def test_a_lone_file_needs_an_environment_that_fits(run):
 
 
 def test_an_episode_that_never_ends_is_reported(monkeypatch):
-    monkeypatch.setattr(evaluation, "LONGEST_UNBOUNDED_EPISODE", 100)
+    monkeypatch.setattr(evaluation, "MAX_EPISODE_STEPS", 100)
     run = offbeat.train(toy("Toy"), steps=32, env_kwargs={"length": 10**9}, **SMALL)
     assert run.mean_return is None
     with pytest.warns(UserWarning, match="--max-episode-steps"):

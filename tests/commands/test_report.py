@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import SMALL
-from logged import RISE, logged_run, summary, told
+from logged import RISE, logged_run, report_findings, summary
 from PIL import Image
 from scipy import stats
 from toys import Lottery, Toy
@@ -19,7 +19,7 @@ import offbeat
 from offbeat import InputError
 from offbeat.cli import results
 from offbeat.intervals import difference_margin95
-from offbeat.pages.pictures import image_tag
+from offbeat.pages.markup import image_tag
 from offbeat.runs.result import Result
 from offbeat.sampling.evaluation import summarise_episodes
 
@@ -133,7 +133,7 @@ def test_seeds_that_are_behind_are_not_pooled_with_the_rest():
         ["Sim, unfinished at 100 steps", "1", "100", "0"],
         ["Sim, not begun", "1", "0", "n/a"],
     ]
-    assert not any("leads" in detail for detail in told("run").values())
+    assert not any("leads" in detail for detail in report_findings("run").values())
 
 
 def test_unfinished_seeds_are_pooled_at_the_steps_that_all_have_reached():
@@ -179,9 +179,9 @@ def test_runs_are_pooled_only_if_known_to_be_alike(first, second, settings, grou
 def test_only_runs_of_one_task_compete():
     easy, hard = (logged_run(str(wind), 0, {"env_kwargs": {"wind": wind}}, mean_return=-wind) for wind in (1, 9))
     other = logged_run("other", 0, {"env_kwargs": {"wind": 1}, "clip": 0.1}, mean_return=0)
-    assert "Too few seeds to compare." in told(easy, other).keys() - told(easy, hard).keys()
+    assert "Too few seeds to compare." in report_findings(easy, other).keys() - report_findings(easy, hard).keys()
     edited = [logged_run(digest, record={"env_identity": digest}, mean_return=len(digest)) for digest in ("a", "bb")]
-    assert "may not be the same" in told(*edited)["Too few seeds to compare."]
+    assert "may not be the same" in report_findings(*edited)["Too few seeds to compare."]
 
 
 def test_no_file_is_replaced_that_was_not_named():

@@ -17,7 +17,7 @@ from helpers import spec_of
 
 import offbeat
 from offbeat import InputError
-from offbeat.data.demos import limit
+from offbeat.data import limits
 from offbeat.data.demos.config import DemoConfig
 from offbeat.data.demos.reading import read_demonstrations
 
@@ -427,7 +427,7 @@ def test_copies_count_once():
 
 
 def test_a_parquet_file_is_refused_by_the_rows_that_it_states(monkeypatch):
-    monkeypatch.setattr(limit, "MAX_DATASET_BYTES", 100_000)
+    monkeypatch.setattr(limits, "MAX_DATASET_BYTES", 100_000)
     pq.write_table(pa.table({"x": np.zeros(50_000), "action": np.zeros(50_000)}), "demos.parquet")
     with pytest.raises(InputError, match=r"demos\.parquet would take"):
         read("demos.parquet")

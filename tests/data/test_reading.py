@@ -17,7 +17,8 @@ from gymnasium import spaces
 from helpers import spec_of
 
 from offbeat import InputError
-from offbeat.data.demos import limit, splitting
+from offbeat.data import limits
+from offbeat.data.demos import splitting
 from offbeat.data.demos.config import DemoConfig
 from offbeat.data.demos.episodes import TRAIN, UNUSED, VALIDATION
 from offbeat.data.demos.reading import read_demonstrations
@@ -307,7 +308,7 @@ def test_too_much_data_is_refused_before_it_is_read(monkeypatch):
     for name in ("huge.csv", "huge.h5"):
         with pytest.raises(InputError, match="the limit for demonstrations is 4 GiB"):
             read(name)
-    monkeypatch.setattr(limit, "MAX_DATASET_BYTES", 10_000)
+    monkeypatch.setattr(limits, "MAX_DATASET_BYTES", 10_000)
     with zipfile.ZipFile("bomb.npz", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("obs.npy", bytes(20_000))
     with pytest.raises(InputError, match="the limit"):

@@ -139,7 +139,9 @@ def test_a_gzip_file_that_was_cut_gives_what_it_has():
 
 def read_rows(text):
     Path("table").write_text(text)
-    return [row for block in read_blocks("table") for row in zip(block.places, *block.columns.values(), strict=True)]
+    return [
+        row for block in read_blocks("table") for row in zip(block.row_numbers, *block.columns.values(), strict=True)
+    ]
 
 
 @pytest.mark.parametrize("separator", ",\t;")

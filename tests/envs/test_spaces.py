@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from offbeat import InputError
 from offbeat.envs.layout import make_layout
 from offbeat.envs.spaces import space_from_json, space_to_json
-from offbeat.policies import heads
+from offbeat.policies import distributions
 from offbeat.policies.actions import ActionMap
-from offbeat.policies.normaliser import features
+from offbeat.policies.preprocessing import encode_features
 
 shapes = st.lists(st.integers(1, 3), max_size=2).map(tuple)
 bounds = st.sampled_from([(-1, 1), (0.1, 0.3), (-np.inf, np.inf), (2, np.inf), (-np.inf, -5), (4, 4), (-3e38, 3e38)])
@@ -45,7 +45,7 @@ def test_spaces_survive_strict_json(space):
 def test_any_output_becomes_a_legal_action(space, seed):
     layout, rng = make_layout(space, "action"), np.random.default_rng(seed)
     outputs = rng.normal(0, 50, (4, layout.width)).astype(np.float32)
-    raw = heads.choose(layout, outputs, np.zeros(layout.n_continuous), None, rng)
+    raw = distributions.select_actions(layout, outputs, np.zeros(layout.n_continuous), None, rng)
     assert all(space.contains(action) for action in layout.unbatch(ActionMap(layout).to_env(raw)))
 
 
@@ -53,7 +53,7 @@ def test_any_output_becomes_a_legal_action(space, seed):
 def test_features_hold_the_same_values_as_gymnasiums_flatten(space):
     space.seed(0)
     layout, value = make_layout(space, "observation"), space.sample()
-    encoded = features(layout, None, *layout.flatten(layout.split_checked(value, batched=False)))[0]
+    encoded = encode_features(layout, None, *layout.flatten(layout.split_checked(value, batched=False)))[0]
     reference = spaces.flatten(space, value).astype(np.float32)
     # offbeat puts continuous columns first, and spends two columns on each bit.
     zero_bits = sum(
@@ -68,7 +68,7 @@ def test_start_offsets_apply_to_observations_and_actions():
     space = spaces.Tuple([spaces.Discrete(3, start=-1), spaces.MultiDiscrete([2, 2], start=[5, 10])])
     layout = make_layout(space, "action")
     batch = layout.split_checked((1, [5, 11]), batched=False)
-    assert features(layout, None, *layout.flatten(batch)).tolist() == [[0, 0, 1, 1, 0, 0, 1]]
+    assert encode_features(layout, None, *layout.flatten(batch)).tolist() == [[0, 0, 1, 1, 0, 0, 1]]
     (action,) = layout.unbatch(ActionMap(layout).to_env(np.float32([[0, 1, 0]])))
     assert np.hstack(action).tolist() == [-1, 6, 10]
 

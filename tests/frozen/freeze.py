@@ -14,7 +14,7 @@ from kinds import KINDS, command, write_inputs  # noqa: E402
 
 from offbeat import storage  # noqa: E402
 from offbeat.cli import main  # noqa: E402
-from offbeat.formats import FORMAT_VERSION  # noqa: E402
+from offbeat.storage import FORMAT_VERSION  # noqa: E402
 
 SMALL = "--envs 2 --rollout-steps 8 --epochs 2 --steps 64"
 MORE = {

@@ -10,8 +10,8 @@ from behaviour import behaviour_of
 from helpers import metrics
 
 import offbeat
-from offbeat.formats import FORMAT_VERSION
 from offbeat.registry import METHODS
+from offbeat.storage import FORMAT_VERSION
 
 HERE = Path(__file__).parent
 FORMATS = [HERE / f"format-{number}" for number in range(1, FORMAT_VERSION + 1)]

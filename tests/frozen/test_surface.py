@@ -11,13 +11,13 @@ import typing
 from pathlib import Path
 
 import offbeat
-from offbeat.auditing.result import Audit
+from offbeat.auditing.report import Audit
 from offbeat.cli.commands import COMMANDS
 from offbeat.commands.exporting import Export
 from offbeat.commands.recording import Recording
 from offbeat.dreamer.policy import DreamerPolicy
 from offbeat.language.policy import DecisionPolicy, TextPolicy
-from offbeat.mismatch.calculator import Costs
+from offbeat.mismatch.calculator import BiasResult
 from offbeat.policies.policy import Policy
 from offbeat.runs.result import Result
 from offbeat.sampling.evaluation import Evaluation
@@ -25,7 +25,7 @@ from offbeat.settings import without_none
 
 SURFACE = Path(__file__).with_name("surface.txt")
 RESULTS = {"training": Result, "evaluation": Evaluation, "recording": Recording, "export": Export, "audit": Audit}
-RESULTS |= {"bias": Costs}
+RESULTS |= {"bias": BiasResult}
 POLICIES = {"control": Policy, "dreamer": DreamerPolicy, "decisions": DecisionPolicy, "text": TextPolicy}
 MEMBERS = ("act", "act_batch", "reset", "value", "log_prob", "observation_space", "action_space", "columns")
 

@@ -25,10 +25,10 @@ def compute_rewards(tokens, reward):
 def test_worked_values_for_one_binary_token():
     # pi = (1/2, 1/2) and mu = (1/5, 4/5). Only token 0 is rewarded. Its score is (1/2, -1/2), of squared norm 1/2.
     logits = {"logits_train": [[0, 0]], "logits_sampler": np.log([[0.2, 0.8]])}
-    costs = bias(vocabulary=2, length=1, batch=10, **logits)
-    assert costs.gradient[0] == pytest.approx([0.25, -0.25])
+    result = bias(vocabulary=2, length=1, batch=10, **logits)
+    assert result.gradient[0] == pytest.approx([0.25, -0.25])
     for mode, weight in {"none": 1, "token": 2.5, "token_tis": 2, "token_mask": 0}.items():
-        stats = costs.corrections[mode]
+        stats = result.corrections[mode]
         assert stats.bias == pytest.approx(abs(0.2 * weight - 0.5) * 0.5**0.5)
         assert stats.variance == pytest.approx(0.2 * 0.8 * weight**2 * 0.5 / 10)
         assert stats.mse == pytest.approx(stats.bias**2 + stats.variance)
@@ -45,26 +45,26 @@ def test_the_true_gradient_matches_finite_differences(policy, reward):
             total += pi[rows, tokens].prod() * compute_rewards(tokens, reward)
         return total
 
-    costs = bias(vocabulary=3, length=3, policy=policy, reward=reward)
-    for index in np.ndindex(costs.gradient.shape):
-        perturbation = np.zeros_like(costs.gradient)
+    result = bias(vocabulary=3, length=3, policy=policy, reward=reward)
+    for index in np.ndindex(result.gradient.shape):
+        perturbation = np.zeros_like(result.gradient)
         perturbation[index] = 1e-5
         slope = (
-            expected_reward(costs.logits_train + perturbation) - expected_reward(costs.logits_train - perturbation)
+            expected_reward(result.logits_train + perturbation) - expected_reward(result.logits_train - perturbation)
         ) / 2e-5
-        assert costs.gradient[index] == pytest.approx(slope, abs=1e-9)
+        assert result.gradient[index] == pytest.approx(slope, abs=1e-9)
 
 
 @for_every_problem
 @pytest.mark.parametrize("seed", range(3))
 def test_which_corrections_are_unbiased(policy, reward, seed):
-    costs = bias(vocabulary=3, length=3, policy=policy, reward=reward, mismatch=0.7, seed=seed)
-    assert costs.corrections["seq"].bias < 1e-12
+    result = bias(vocabulary=3, length=3, policy=policy, reward=reward, mismatch=0.7, seed=seed)
+    assert result.corrections["seq"].bias < 1e-12
     for mode in ("token", "prefix"):
         if (policy, reward) == ("position", "additive"):
-            assert costs.corrections[mode].bias < 1e-12
+            assert result.corrections[mode].bias < 1e-12
         else:
-            assert costs.corrections[mode].bias > 0.01 * costs.gradient_norm
+            assert result.corrections[mode].bias > 0.01 * result.gradient_norm
 
 
 def test_a_baseline_changes_the_variance_of_seq_but_not_its_mean():
@@ -80,15 +80,15 @@ def test_without_a_mismatch_every_mode_is_exact():
 @pytest.mark.parametrize("reward", ["additive", "all_or_nothing"])
 def test_monte_carlo_converges_to_the_exact_mean_and_variance(reward):
     sample_size, rng = 200_000, np.random.default_rng(0)
-    costs = bias(vocabulary=3, length=3, policy="position", reward=reward, mismatch=0.6, baseline=0.1, batch=1)
-    log_pi, log_mu = log_softmax(costs.logits_train, axis=1), log_softmax(costs.logits_sampler, axis=1)
+    result = bias(vocabulary=3, length=3, policy="position", reward=reward, mismatch=0.6, baseline=0.1, batch=1)
+    log_pi, log_mu = log_softmax(result.logits_train, axis=1), log_softmax(result.logits_sampler, axis=1)
     tokens = (log_mu + rng.gumbel(size=(sample_size, 3, 3))).argmax(axis=2)
     for mode in MODES:
         weights = importance_weights(log_pi[range(3), tokens], log_mu[range(3), tokens], mode)
         samples = pg_estimate(
             compute_rewards(tokens, reward), np.eye(3)[tokens] - np.exp(log_pi), weights, baseline=0.1
         )
-        exact = costs.corrections[mode]
+        exact = result.corrections[mode]
         assert (np.abs(samples.mean(axis=0) - exact.mean) < 4 * samples.std(axis=0) / sample_size**0.5).all()
         assert samples.var(axis=0).sum() == pytest.approx(exact.variance, rel=0.05)
 

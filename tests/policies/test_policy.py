@@ -14,9 +14,9 @@ from toys import Mimic
 
 import offbeat
 from offbeat.policies.compiled import CompiledActor
-from offbeat.policies.modules import ActorCritic
-from offbeat.policies.normaliser import RunningMeanStd, features
+from offbeat.policies.networks import ActorCritic
 from offbeat.policies.policy import Policy
+from offbeat.policies.preprocessing import RunningMeanStd, encode_features
 from offbeat.policies.spec import initial_weights
 from offbeat.sampling.rollout import draw_noise
 
@@ -41,9 +41,9 @@ def test_running_statistics_equal_those_of_all_the_data():
     data = np.random.default_rng(0).normal([1e9, 0, 5], [1, 1e-4, 0], (100, 3))
     normaliser = RunningMeanStd.identity(3)
     for chunk in np.split(data, [1, 8, 60]):
-        normaliser = normaliser.updated(chunk)
+        normaliser = normaliser.combine(chunk)
     np.testing.assert_allclose([normaliser.mean, normaliser.var], [data.mean(0), data.var(0)], rtol=1e-6, atol=1e-20)
-    scaled = features(spec_of(spaces.Box(0, 1, (3,)), POINT).obs, normaliser, data, np.empty((100, 0), int))
+    scaled = encode_features(spec_of(spaces.Box(0, 1, (3,)), POINT).obs, normaliser, data, np.empty((100, 0), int))
     assert scaled.std(axis=0) == pytest.approx([1, 1, 0], abs=1e-3)
 
 

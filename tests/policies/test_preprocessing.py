@@ -14,16 +14,16 @@ from PIL import Image
 from toys import Counter, Quiz
 
 import offbeat
-from offbeat.envs.atari import AtariSteps
+from offbeat.envs.atari import AtariWrapper
 from offbeat.envs.layout import make_layout
 from offbeat.envs.sources import make_env_source, make_vec_env
 from offbeat.policies.preprocessing import ObsPreprocessor, Preprocessing
-from offbeat.sampling.transformed_env import TransformedEnv
+from offbeat.sampling.local import TransformedEnv
 
 
 def preprocess(space, values, **preprocessing):
     preprocessor = ObsPreprocessor(make_layout(space, "observation"), Preprocessing(**preprocessing))
-    return preprocessor.see([values[None]], None, np.ones(1, bool))[0][0, 0]
+    return preprocessor.process([values[None]], None, np.ones(1, bool))[0][0, 0]
 
 
 def test_every_form_of_an_image_becomes_the_same_bytes():
@@ -50,9 +50,9 @@ def test_stacks_never_reach_into_another_episode(mode):
     with closing(make_vec_env(make_env_source(env), 1, 0)) as envs:
         transformed, acted_on, finals = TransformedEnv(envs, spec, "Counter"), [], []
         while len(finals) < 2:
-            before, step = transformed.seen[0].ravel().tolist(), transformed.step([np.zeros(1, int)])
+            before, step = transformed.obs[0].ravel().tolist(), transformed.step([np.zeros(1, int)])
             acted_on += [] if step.idle else [before]
-            finals += [ending.final_obs[0].ravel().tolist() for ending in step.endings]
+            finals += [ending.final_obs[0].ravel().tolist() for ending in step.episode_ends]
     assert acted_on == [[0, 0, 0], [0, 0, 1], [0, 1, 2]] * 2
     assert finals == [[1, 2, 3]] * 2
 
@@ -70,7 +70,7 @@ def test_a_nan_in_an_image_is_not_lost_in_its_bytes():
 
 def test_atari_steps_are_gymnasiums():
     make = partial(gym.make, "ale_py:ALE/Pong-v5", frameskip=1)
-    wrapped, gymnasium_env = AtariSteps(make()), gym.wrappers.MaxAndSkipObservation(make(), skip=4)
+    wrapped, gymnasium_env = AtariWrapper(make()), gym.wrappers.MaxAndSkipObservation(make(), skip=4)
     n_noops = wrapped.reset(seed=3)[1]["episode_frame_number"]
     assert 1 <= n_noops <= 30
     gymnasium_env.reset(seed=3)

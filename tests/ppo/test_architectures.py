@@ -15,7 +15,7 @@ from toys import Counter, Quiz, Spaces, toy
 
 import offbeat
 from offbeat.envs.sources import make_env_source, probe_env
-from offbeat.policies.building import new_spec, with_custom_encoder
+from offbeat.policies.spec import new_spec, with_custom_encoder
 from offbeat.ppo.defaults import resolve
 from offbeat.ppo.learner import Learner
 from offbeat.ppo.trainer import RolloutCollector
@@ -35,7 +35,7 @@ for_every_architecture = pytest.mark.parametrize(("quiz", "settings"), ARCHITECT
 
 def learner_and_rollouts(env, count=3, encoder=None, **settings):
     source, given = make_env_source(env), {"workers": 0, "envs": 2, "rollout_steps": 11, **settings}
-    probe = probe_env(source, seeks_masks=True)
+    probe = probe_env(source, look_for_masks=True)
     spec = replace(new_spec(given, probe.obs, probe.action, is_atari=False), uses_masks=probe.has_masks)
     spec = with_custom_encoder(spec, encoder, 0)
     config = resolve(given, source, spec)

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special, stats
 
-from offbeat.policies import heads
+from offbeat.policies import distributions
 from offbeat.policies.inputs import NetworkInputs
 from offbeat.ppo.engine import ACTOR_STATS, Batch, Demonstrations, OptimiserSettings, Reference, UpdatePlan
 from offbeat.ppo.fused_engine import FusedEngine
@@ -61,8 +61,8 @@ def make_batch(spec, weights, rng, batch_size=12, masked=True, with_reference=Tr
             masks = rng.random((count, spec.action.width - spec.action.n_continuous)) < 0.6
             masks[:, spec.action.choice_offsets[:-1] - spec.action.n_continuous] = True
         outputs, log_std = mlp(spec, weights, "actor", features), weights["actor.log_std"]
-        actions = heads.choose(spec.action, outputs, log_std, masks, rng)
-        return features, actions, masks, heads.log_prob(spec.action, outputs, log_std, actions, masks)
+        actions = distributions.select_actions(spec.action, outputs, log_std, masks, rng)
+        return features, actions, masks, distributions.log_prob(spec.action, outputs, log_std, actions, masks)
 
     features, actions, masks, logp = sample_actions(batch_size)
     batch = Batch(

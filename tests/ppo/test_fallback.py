@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from helpers import ROOT, assert_same_weights
-from logged import told
+from logged import report_findings
 from scipy import stats
 from toys import Quiz, Toy, toy
 
@@ -73,14 +73,14 @@ def test_a_slightly_worse_policy_is_detected_and_not_saved(expert):
     assert comparison["margin95"] < 0.01  # only because both had the same luck
     assert_same_weights(actor_weights(run), actor_weights(expert))  # with its own noise, not the run's
     assert offbeat.load(run).metadata == {"by": "me"} and np.isfinite(offbeat.load(run).value(STATES)).all()
-    assert WORSE in told(run) and "rose" not in str(told(run))
+    assert WORSE in report_findings(run) and "rose" not in str(report_findings(run))
 
 
 def test_a_better_policy_is_saved(expert):
     run = offbeat.train(Slope, init=expert, steps=1024, envs=2, **QUICK)
     assert offbeat.evaluate(run, env=Slope).mean_return == pytest.approx(start_comparison(run)["trained_return"])
     assert offbeat.evaluate(expert, env=Slope).mean_return == pytest.approx(start_comparison(run)["start_return"])
-    assert list(told(run)) == ["The trained policy beats the starting policy."]
+    assert list(report_findings(run)) == ["The trained policy beats the starting policy."]
 
 
 def test_resuming_keeps_the_choice_and_goes_on_from_the_learner(expert):
@@ -112,7 +112,9 @@ def test_ctrl_c_waits_for_no_comparison_and_says_so(expert):
 
     with pytest.raises(KeyboardInterrupt) as stop:
         offbeat.train(Ledge, init=expert, steps=1024, envs=2, callback=interrupt, out="run", **QUICK)
-    assert "not compared" in stop.value.__notes__[0] and "Not compared with the starting policy." in told("run")
+    assert "not compared" in stop.value.__notes__[0] and "Not compared with the starting policy." in report_findings(
+        "run"
+    )
     offbeat.resume("run", env=Ledge, progress=False)
     assert_same_weights(actor_weights("run"), actor_weights(expert))
 
@@ -139,7 +141,7 @@ def test_the_cost_is_bounded_where_episodes_never_end(expert, steps, episodes):
     run = offbeat.train(Ledge, init=expert, steps=steps, envs=2, env_kwargs={"length": 10**9}, **QUICK)
     assert Ledge.steps_taken - steps_taken <= 5 * steps and Ledge.copies_made - copies_made <= 5
     assert start_comparison(run)["episodes"] == episodes
-    assert ("of at most 1,000 steps" if episodes else "Too short to compare") in str(told(run))
+    assert ("of at most 1,000 steps" if episodes else "Too short to compare") in str(report_findings(run))
 
 
 @pytest.mark.parametrize("masks", ["info", "method"])

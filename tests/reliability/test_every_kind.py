@@ -26,8 +26,8 @@ from mishaps import (
 
 import offbeat
 from offbeat import storage
-from offbeat.formats import FORMAT_VERSION
 from offbeat.sampling import evaluation
+from offbeat.storage import FORMAT_VERSION
 from offbeat.timeouts import call_timeout
 
 

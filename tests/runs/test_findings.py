@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import SMALL
-from logged import RISE, logged_run, told
+from logged import RISE, logged_run, report_findings
 from toys import Toy
 
 import offbeat
-from offbeat.reporting.trend import trend_of
+from offbeat.reporting.trend import estimate_trend
 
 ROWS = np.arange(100)
 COLLAPSE = np.where(ROWS < 70, RISE, 9)
@@ -38,7 +38,7 @@ def simulate_trends(count, rows, episodes_per_row, logs_episodes=True, **keyword
     rng = np.random.default_rng(0)
     for _ in range(count):
         means, episode_counts = simulate_rolling_mean(rng, rows, episodes_per_row, **keywords)
-        yield trend_of((np.arange(rows), means), episode_counts if logs_episodes else None)
+        yield estimate_trend((np.arange(rows), means), episode_counts if logs_episodes else None)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_a_sudden_fall_is_detected(episodes_per_row):
     ],
 )
 def test_findings(columns, expected):
-    assert list(told(logged_run("run", **columns))) == expected
+    assert list(report_findings(logged_run("run", **columns))) == expected
 
 
 def test_words_agree_with_their_numbers():
@@ -104,7 +104,7 @@ def test_words_agree_with_their_numbers():
         means, episode_counts = simulate_rolling_mean(
             rng, 100, 5, level=lambda x, knots=knots: np.interp(x, [0, 0.3, 0.6, 1], knots)
         )
-        ((title, detail),) = told(logged_run(str(index), mean_return=means, episodes=episode_counts)).items()
+        ((title, detail),) = report_findings(logged_run(str(index), mean_return=means, episodes=episode_counts)).items()
         before, after, *rest = map(float, re.findall(r"-?\d[\d.]*(?:e-\d+)?(?<!\.)", detail.replace(",", "")))
         if "early on" in detail:
             assert rest[0] > after and (rest[0] > before or "not clearly" in title), detail
@@ -124,7 +124,7 @@ def test_the_first_episodes_to_end_do_not_set_the_starting_return():
     means = [lengths[(time - 3 < ends) & (ends <= time)].mean() for time in times]
     episode_counts = [(ends <= time).sum() for time in times]
     run = logged_run("run", steps=envs * times, mean_return=means, mean_length=means, episodes=episode_counts)
-    assert means[0] == 5 and means[-1] > 20 and "improve" in next(iter(told(run)))
+    assert means[0] == 5 and means[-1] > 20 and "improve" in next(iter(report_findings(run)))
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_the_first_episodes_to_end_do_not_set_the_starting_return():
     ],
 )
 def test_a_flat_end_is_not_called_convergence(settings, present, absent):
-    detail = told(logged_run("run", settings=settings, mean_return=RISE))["The return rose."]
+    detail = report_findings(logged_run("run", settings=settings, mean_return=RISE))["The return rose."]
     assert present in detail and absent not in detail
 
 
@@ -158,12 +158,12 @@ def test_a_flat_end_is_not_called_convergence(settings, present, absent):
     ],
 )
 def test_advice_fits_the_run(advice, record, columns, other_settings):
-    assert advice in str(told(logged_run("fits", record=record, **columns)))
-    assert advice not in str(told(logged_run("other", settings=other_settings, record=record, **columns)))
+    assert advice in str(report_findings(logged_run("fits", record=record, **columns)))
+    assert advice not in str(report_findings(logged_run("other", settings=other_settings, record=record, **columns)))
 
 
 def test_episodes_that_are_only_longer_than_the_run():
-    detail = told(offbeat.train("Pendulum-v1", steps=320, **SMALL))["No episode ended."]
+    detail = report_findings(offbeat.train("Pendulum-v1", steps=320, **SMALL))["No episode ended."]
     assert "taken 160 steps, and an episode can last 200" in detail and "--max-episode-steps" not in detail
 
 
@@ -174,7 +174,7 @@ def test_weighting_by_return_is_advised_only_where_it_is_new_and_possible():
 
     def advice(data, **settings):
         run = offbeat.clone(data, env=Toy, steps=4, validate_every=1, learning_rate=0, progress=False, **settings)
-        return told(run)["The clone explains little of the actions."]
+        return report_findings(run)["The clone explains little of the actions."]
 
     assert "--weights return" in advice(episodes)
     assert "--weights" not in advice(episodes, weights="return") + advice(noise)
@@ -186,7 +186,7 @@ def test_weighting_by_return_is_advised_only_where_it_is_new_and_possible():
         (1 / (1 + ROWS), "The validation loss was still falling."),
         (1 / (1 + ROWS) ** 3, "The validation loss fell."),  # by too little to outlast its patience
         (np.abs(ROWS - 30), "The validation loss fell."),
-        (1 + ROWS, "The validation loss did not fall after the first round."),
+        (1 + ROWS, "The validation loss did not fall after the first validation."),
     ],
 )
 def test_the_validation_loss_of_behaviour_cloning(losses, expected):
@@ -194,14 +194,14 @@ def test_the_validation_loss_of_behaviour_cloning(losses, expected):
     run = logged_run("run", settings=patience, record={"kind": "clone"}, validation_loss=losses)
     fit = {"account": [], "best_step": 1, "split": "validation", "errors": [], "confusions": []}
     Path(run, "fit.json").write_text(json.dumps(fit))
-    assert list(told(run)) == [expected]
+    assert list(report_findings(run)) == [expected]
 
 
 def test_grpo_compares_the_held_out_reward_with_the_training_reward():
-    findings = told(logged_run("run", record=TUNE, mean_return=RISE, eval_return=1 - ROWS / 200))
+    findings = report_findings(logged_run("run", record=TUNE, mean_return=RISE, eval_return=1 - ROWS / 200))
     assert list(findings) == ["The training reward rose.", "The held-out reward did not rise with it."]
 
 
 def test_a_warm_start_that_was_never_compared_claims_no_rise():
-    findings = told(logged_run("run", settings={"init": "clone"}, mean_return=RISE))
+    findings = report_findings(logged_run("run", settings={"init": "clone"}, mean_return=RISE))
     assert list(findings) == ["Not compared with the starting policy."]

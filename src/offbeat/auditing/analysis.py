@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from offbeat import storage
-from offbeat.auditing.dumps import Dump, dump_from_arrays, explain_out_of_memory, read_dump
-from offbeat.auditing.report import audit_page
-from offbeat.auditing.result import Audit, WorstSequence
+from offbeat.auditing.dumps import Dump, dump_from_arrays, read_dump, refuse_if_out_of_memory
+from offbeat.auditing.report import Audit, WorstSequence, audit_page
 from offbeat.errors import InputError, RunError
 from offbeat.mismatch import diagnostics
-from offbeat.mismatch.causes import BUGS, Verdict, diagnose
+from offbeat.mismatch.diagnosis import BUGS, Verdict, diagnose
 from offbeat.redaction import redacted
 
 _WORST_SEQUENCES_SHOWN = 5
@@ -37,7 +36,7 @@ def load_dump(source: Any, arrays: dict[str, Any]) -> Dump:
     return dump_from_arrays({"logp_train": source, **arrays})
 
 
-@explain_out_of_memory
+@refuse_if_out_of_memory
 def audit_dump(
     dump: Dump, C: float, path: Path | None, strict: bool, amend: Callable[[Verdict], Verdict] | None = None
 ) -> Audit:

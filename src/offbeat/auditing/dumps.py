@@ -17,7 +17,7 @@ from offbeat.auditing.padding import find_padding, remove_padding
 from offbeat.data.blocks import Block, canonical_name
 from offbeat.data.folders import abbreviate_names, distinct_files
 from offbeat.data.tables import EmptyTable, is_hidden, is_table, read_blocks
-from offbeat.errors import InputError, memory_explained, notify
+from offbeat.errors import InputError, explain_out_of_memory, notify
 from offbeat.mismatch.detectors import MAX_LOGP
 from offbeat.mismatch.paired import PairedLogprobs
 from offbeat.redaction import redacted
@@ -26,7 +26,9 @@ from offbeat.runs.folder import RunFolder
 _MIN_BYTES_TO_DEDUPLICATE = 100  # smaller files can be identical by chance
 _ARRAYS_NAME = "the arrays"
 
-explain_out_of_memory = memory_explained(InputError, "The log-probabilities do not fit in memory. Audit part of them.")
+refuse_if_out_of_memory = explain_out_of_memory(
+    InputError, "The log-probabilities do not fit in memory. Audit part of them."
+)
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Dump:
         return self.origins[batch], sequence - self.batch_starts[batch]
 
 
-@explain_out_of_memory
+@refuse_if_out_of_memory
 def read_dump(source: str | os.PathLike) -> Dump:
     """Read a file, a folder of files, or the log-probabilities that a run has saved."""
     if "://" in (name := os.fspath(source)):

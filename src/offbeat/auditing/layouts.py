@@ -45,7 +45,7 @@ class SequenceBatch:
         if not lengths.all():
             rows = np.flatnonzero(lengths).tolist()
             columns = {name: [cells[row] for row in rows] for name, cells in origin.columns.items()}
-            origin = replace(origin, places=[origin.places[row] for row in rows], columns=columns)
+            origin = replace(origin, row_numbers=[origin.row_numbers[row] for row in rows], columns=columns)
             lengths, steps = lengths[rows], steps[rows]
         return SequenceBatch(train, sampler, lengths, steps, origin, self.is_control, has_mask=mask is not None)
 
@@ -81,7 +81,7 @@ def _parse_sequence_rows(block: Block, default_step: float) -> SequenceBatch:
         if (unequal_rows := np.flatnonzero(field_lengths != lengths)).size:
             row = unequal_rows[0]
             sizes = f"{trainer_field} has {lengths[row]} entries, but {name} has {field_lengths[row]}"
-            raise source.refuse(row, f"unequal lengths: {sizes}. They must cover the same tokens.")
+            raise source.error_at(row, f"unequal lengths: {sizes}. They must cover the same tokens.")
         return values
 
     logp_sampler = read_token_values(block, sampler_field)
@@ -113,12 +113,12 @@ def _split_batch_rows(block: Block) -> Block:
         for row, (cell, batch_size) in enumerate(zip(block.columns[name], batch_sizes, strict=True)):
             if _is_list(cell) and len(cell) != batch_size:
                 sizes = f"{trainer_field} has {batch_size} sequences, but {name} has {len(cell)}"
-                raise block.refuse(row, f"unequal lengths: {sizes}.")
+                raise block.error_at(row, f"unequal lengths: {sizes}.")
             split_cells.extend(cell if _is_list(cell) else [cell] * batch_size)
 
     if len(block) == 1:
-        return replace(block, unit="sequence", places=range(1, batch_sizes[0] + 1), columns=columns)
-    return replace(block, places=np.repeat(block.places, batch_sizes).tolist(), columns=columns)
+        return replace(block, unit="sequence", row_numbers=range(1, batch_sizes[0] + 1), columns=columns)
+    return replace(block, row_numbers=np.repeat(block.row_numbers, batch_sizes).tolist(), columns=columns)
 
 
 # A row for each token
@@ -132,7 +132,7 @@ class _TokenRows(NamedTuple):
     mask: np.ndarray
     sequence_ids: np.ndarray
     positions: np.ndarray
-    places: np.ndarray
+    row_numbers: np.ndarray
 
 
 class _SequenceIds:
@@ -171,7 +171,7 @@ def _parse_token_rows(blocks: Iterable[Block], first: Block, default_step: float
     sequence_ids, positions, steps = tokens.sequence_ids, tokens.positions, ids.steps()
 
     def error_at(row: int, problem: str) -> Exception:
-        return replace(first, places=tokens.places.tolist()).refuse(row, problem)
+        return replace(first, row_numbers=tokens.row_numbers.tolist()).error_at(row, problem)
 
     if incomplete := ids.find_incomplete_key():
         sequence_id, name = incomplete
@@ -195,7 +195,7 @@ def _parse_token_rows(blocks: Iterable[Block], first: Block, default_step: float
     lengths = np.bincount(sequence_ids)
     starts = lengths.cumsum() - lengths
     previews = {"text": _preview_token_texts(texts, order, starts, lengths)} if texts else {}
-    origin = replace(first, places=tokens.places[order[starts]].tolist(), columns=previews)
+    origin = replace(first, row_numbers=tokens.row_numbers[order[starts]].tolist(), columns=previews)
     batch = SequenceBatch(tokens.logp_train[order], tokens.logp_sampler[order], lengths, steps, origin)
     return batch.apply_mask(tokens.mask[order] if fields.find_field(fields.MASKS, first) else None)
 
@@ -210,9 +210,9 @@ def _read_token_table(
     texts: list[Any] = []
     for block in blocks:
         if missing := required_fields - block.columns.keys():
-            raise block.refuse(0, f"the field {min(missing)!r} is missing.")
+            raise block.error_at(0, f"the field {min(missing)!r} is missing.")
         if added := _layout_fields(block) - required_fields:
-            raise first.refuse(0, f"the field {min(added)!r} is missing, though later rows have it. Fill it in.")
+            raise first.error_at(0, f"the field {min(added)!r} is missing, though later rows have it. Fill it in.")
         chunks.append(_read_token_block(block, first, ids, default_step))
         if text_field and text_field in block.columns and len(texts) < _MAX_TOKEN_TEXTS:
             texts.extend(block.columns[text_field])
@@ -234,8 +234,8 @@ def _read_token_block(block: Block, first: Block, ids: _SequenceIds, default_ste
     # The sampler's cell may be empty: pandas writes a NaN so, and orjson writes it as null.
     logp_sampler = block.numbers(sampler_field)
     logp_train = _required_numbers(block, trainer_field, mask & ~np.isnan(logp_sampler))
-    places = np.asarray(block.places, np.int32)
-    return _TokenRows(logp_train, logp_sampler, mask, sequence_ids, positions.astype(np.float32), places)
+    row_numbers = np.asarray(block.row_numbers, np.int32)
+    return _TokenRows(logp_train, logp_sampler, mask, sequence_ids, positions.astype(np.float32), row_numbers)
 
 
 def _layout_fields(block: Block) -> set[str]:
@@ -290,7 +290,7 @@ def _columns_to_token_rows(block: Block) -> Iterator[Block]:
     trainer_field, _ = fields.logprob_fields(block)
     for row, logprobs in enumerate(block.columns[trainer_field]):
         if not _is_list(logprobs):
-            raise block.refuse(row, f"{trainer_field} is {logprobs!r:.60}, but should be a list of numbers.")
+            raise block.error_at(row, f"{trainer_field} is {logprobs!r:.60}, but should be a list of numbers.")
         count = len(logprobs)
         columns = {}
         for name, cells in block.columns.items():
@@ -299,9 +299,9 @@ def _columns_to_token_rows(block: Block) -> Iterator[Block]:
             columns[name] = cells[row] if _is_list(cells[row]) else [cells[row]] * count
             if len(columns[name]) != count:
                 sizes = f"{trainer_field} has {count} entries, but {name} has {len(columns[name])}"
-                raise block.refuse(row, f"unequal lengths: {sizes}.")
+                raise block.error_at(row, f"unequal lengths: {sizes}.")
         if count:
-            yield replace(block, file=block.where(row), unit="entry", places=range(1, count + 1), columns=columns)
+            yield replace(block, file=block.where(row), unit="entry", row_numbers=range(1, count + 1), columns=columns)
 
 
 # Cells
@@ -312,7 +312,7 @@ def _required_numbers(block: Block, name: str, is_required: np.ndarray) -> np.nd
     values = block.numbers(name)
     for row in np.flatnonzero(np.isnan(values) & is_required).tolist():
         if str(block.columns[name][row]).strip().lower() != "nan":
-            raise block.refuse(row, f"{name} is empty. Fill it in, or add a mask column and put 0 there.")
+            raise block.error_at(row, f"{name} is empty. Fill it in, or add a mask column and put 0 there.")
     return values
 
 
@@ -323,7 +323,7 @@ def _parse_mask(values: np.ndarray, name: str, block: Block, *, row_ends: np.nda
         index = is_valid.argmin()
         row = int(np.searchsorted(row_ends, index, side="right"))
         problem = "has an empty entry" if np.isnan(values[index]) else f"holds {values[index]:g}"
-        raise block.refuse(row, f"{name} {problem}, but a mask is 1 or 0 for each token.")
+        raise block.error_at(row, f"{name} {problem}, but a mask is 1 or 0 for each token.")
     return values > 0
 
 

@@ -1,15 +1,17 @@
-"""An audit's result, as text for a terminal and as an HTML page with charts."""
+"""The result of an audit, and how it is shown: as text for a terminal, and as an HTML page with charts."""
 
 import json
 import math
 import textwrap
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
-from offbeat.auditing.result import Audit
-from offbeat.mismatch.diagnostics import Bin
+from offbeat.mismatch.diagnosis import Cause
+from offbeat.mismatch.diagnostics import Bin, ClipFractions, Estimate
 from offbeat.pages.charts import Line, line_chart
 from offbeat.pages.markup import Finding, document, finding_list, format_count, format_number, grid, section, table, tag
 from offbeat.pages.terminal import escape_controls, terminal_table
@@ -27,6 +29,50 @@ _ESTIMATE_LABELS = {
 }
 _MAX_TERMINAL_ROWS = 12
 _MIN_TOKENS_TO_PLOT = 10  # a smaller bin is mostly noise, and would set the chart's scale
+
+
+@dataclass(frozen=True)
+class WorstSequence:
+    """One of the sequences with the largest sum of squared log-ratios."""
+
+    sequence: int
+    """Its index among the sequences that have an unmasked token."""
+    where: str
+    """Its file and line."""
+    text: str
+    tokens: int
+    rms_gap: float
+    position: int
+    """The position of its largest gap."""
+    logp_train: float | None
+    """The trainer's value at `position`, or None if that is not finite."""
+    logp_sampler: float | None
+
+
+@dataclass(frozen=True)
+class Audit:
+    """The result of `offbeat.audit`. Its fields are the keys of `offbeat audit --json`."""
+
+    cause: Cause
+    is_bug: bool
+    """Whether the cause is one that no importance weight repairs."""
+    summary: str
+    evidence: tuple[str, ...]
+    remedy: str
+    details: dict[str, Any]
+    source: str
+    sequences: int
+    tokens: int
+    missing_tokens: int
+    """How many of the tokens lack a log-probability on either side, and so enter no estimate."""
+    estimates: dict[str, Estimate]
+    by_position: list[Bin]
+    by_probability: list[Bin]
+    by_step: list[Bin]
+    worst: list[WorstSequence]
+    C: float
+    corrections: list[ClipFractions]
+    report: Path | None
 
 
 class _Table(NamedTuple):
@@ -140,7 +186,7 @@ def _breakdown_charts(audit: Audit) -> Iterator[Markup]:
             Line("mean log w", centres, [bin_.mean_log_ratio for bin_ in bins]),
             Line("mean |log w|", centres, [bin_.mean_gap for bin_ in bins]),
         ]
-        yield line_chart(f"By {variable}", "Above 0, the trainer is higher.", lines, variable, keyed=True, log_x=log_x)
+        yield line_chart(f"By {variable}", "Above 0, the trainer is higher.", lines, variable, legend=True, log_x=log_x)
 
 
 def _corrections_table(audit: Audit) -> _Table:

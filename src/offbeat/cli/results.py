@@ -10,10 +10,10 @@ from offbeat.pages.markup import format_count, format_number, format_percent
 from offbeat.pages.terminal import escape_controls, terminal_table
 
 if TYPE_CHECKING:
-    from offbeat.auditing.result import Audit
+    from offbeat.auditing.report import Audit
     from offbeat.commands.exporting import Export
     from offbeat.commands.recording import Recording
-    from offbeat.mismatch.calculator import Costs
+    from offbeat.mismatch.calculator import BiasResult
     from offbeat.runs.result import Result
     from offbeat.sampling.evaluation import Evaluation
 
@@ -74,7 +74,7 @@ def audit(result: "Audit") -> Description:
     return asdict(result), format_audit(result)
 
 
-def costs(result: "Costs") -> Description:
+def costs(result: "BiasResult") -> Description:
     corrections = {
         mode: {"bias": cost.bias, "variance": cost.variance, "mse": cost.mse}
         for mode, cost in result.corrections.items()

@@ -12,7 +12,7 @@ from torch import nn
 from offbeat import storage
 from offbeat.cloning.config import SupervisedConfig
 from offbeat.cloning.epoch import LossFunction, StepConfig, make_batches, train_on_batches, weighted_sum
-from offbeat.policies.tensors import adam_state, copy_into, restore_adam, to_numpy
+from offbeat.policies.torch_utils import adam_state, copy_into, restore_adam, to_numpy
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
 
@@ -88,13 +88,13 @@ class Learner:
 
     def __init__(self, config: SupervisedConfig, task: SupervisedTask, saved: Tensors | None) -> None:
         self._config, self._task = config, task
-        self.trained = {
+        self.parameters = {
             name: parameter for name, parameter in task.module.named_parameters() if parameter.requires_grad
         }
-        self._optimiser = _make_optimiser(self.trained, task.learning_rate_factors)
+        self._optimiser = _make_optimiser(self.parameters, task.learning_rate_factors)
         self.steps = 0
         self.early_stopping = EarlyStopping()
-        self.best = to_numpy(self.trained, copy=True)
+        self.best_weights = to_numpy(self.parameters, copy=True)
         """The weights with the lowest validation loss, or the latest if there is no validation data."""
         if saved:
             self._restore(saved)
@@ -114,8 +114,8 @@ class Learner:
         return {
             "steps": np.array(self.steps),
             **self.early_stopping.tensors(),
-            **storage.with_prefix("weights.", to_numpy(self.trained)),
-            **storage.with_prefix("best.", self.best),
+            **storage.with_prefix("weights.", to_numpy(self.parameters)),
+            **storage.with_prefix("best.", self.best_weights),
             **storage.with_prefix("adam.", adam_state(self._optimiser)),
         }
 
@@ -130,14 +130,14 @@ class Learner:
         monitored_loss = metrics.get("validation_loss", metrics.get("train_loss", math.inf))
         self.early_stopping = self.early_stopping.updated(monitored_loss, self.steps)
         if self.early_stopping.best_step == self.steps or not has_validation_data:
-            self.best = to_numpy(self.trained, copy=True)
+            self.best_weights = to_numpy(self.parameters, copy=True)
         return metrics
 
     def _restore(self, saved: Tensors) -> None:
         self.steps = int(saved["steps"])
         self.early_stopping = EarlyStopping.from_tensors(saved)
-        self.best = storage.without_prefix("best.", saved)
-        copy_into(self.trained, storage.without_prefix("weights.", saved))
+        self.best_weights = storage.without_prefix("best.", saved)
+        copy_into(self.parameters, storage.without_prefix("weights.", saved))
         restore_adam(self._optimiser, storage.without_prefix("adam.", saved))
 
     def _train(self, steps: int) -> dict[str, float]:
@@ -154,7 +154,7 @@ class Learner:
             total_loss += step["weighted_ce"] * step_config.denominator(step["examples"])
             gradient_norms.append(step["gradient_norm"])
             for name, lower_bound in task.lower_bounds.items():
-                self.trained[name].data.clamp_(min=lower_bound)
+                self.parameters[name].data.clamp_(min=lower_bound)
         self.steps += steps
 
         metrics = {

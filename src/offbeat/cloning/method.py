@@ -1,18 +1,19 @@
 """Behaviour cloning's entry in the registry: from a request to a run that is ready to train a control policy."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from offbeat.cloning.config import CloneConfig, Preset, automatic_settings
-from offbeat.cloning.origin import check_data_is_unchanged, data_record
 from offbeat.cloning.report import REPORT
 from offbeat.data.demos.config import DemoConfig
+from offbeat.data.demos.dataset import OfflineDataset
 from offbeat.data.demos.formats import locate_data
-from offbeat.data.demos.reading import OfflineDataset, read_demonstrations, was_read_as_format_1
+from offbeat.data.demos.reading import READING_RULES, read_demonstrations, was_read_as_format_1
 from offbeat.envs.sources import EnvSource, probe_env
-from offbeat.policies.building import new_spec, resolved_network_settings, with_custom_encoder, with_masks
+from offbeat.errors import InputError
 from offbeat.policies.policy import Policy
-from offbeat.policies.spec import PolicySpec
+from offbeat.policies.spec import PolicySpec, new_spec, resolved_network_settings, with_custom_encoder, with_masks
 from offbeat.runs.folder import Checkpoint, RunFolder
 from offbeat.settings import resolve_config
 from offbeat.training.method import BuildRequest, Method, Setup
@@ -69,7 +70,7 @@ def _read_for_new_run(
     layouts = None
     reads_masks = given.get("masks") is not False
     if source is not None:
-        probe = probe_env(source, seeks_masks=reads_masks)
+        probe = probe_env(source, look_for_masks=reads_masks)
         layouts = (probe.obs, probe.action)
         reads_masks = probe.has_masks
         start = start and start.for_spaces(*layouts, source.name)
@@ -82,7 +83,7 @@ def _read_for_new_run(
             given, dataset.obs_layout, dataset.action_layout, is_atari=source is not None and source.is_atari
         )
     else:
-        spec = start.spec.in_spaces(dataset.obs_layout, dataset.action_layout)
+        spec = start.spec.with_spaces(dataset.obs_layout, dataset.action_layout)
     has_masks = reads_masks and (source is not None or dataset.masks is not None)
     spec = replace(
         with_masks(spec, given.get("masks"), has_masks, source.name if source else "the data"),
@@ -108,6 +109,27 @@ def _read_for_resumed_run(request: BuildRequest, folder: RunFolder) -> tuple[Off
     )
     check_data_is_unchanged(folder, dataset.fingerprint())
     return dataset, spec
+
+
+def data_record(data: list[Any], source: EnvSource | None) -> dict[str, Any]:
+    """What config.json records of the data: its paths, unless some is in memory, and the version of the reader."""
+    paths = [str(path.resolve()) for path in data] if all(isinstance(path, Path) for path in data) else None
+    record = {"data": paths, "reading_rules": READING_RULES}
+    if source is not None:
+        return record
+    # A run without an environment is named after its data.
+    first = Path(paths[0] if paths else "arrays")
+    return record | {"env_name": first.parent.name if first.is_dir() else first.name, "has_env": False}
+
+
+def check_data_is_unchanged(resumed: RunFolder | None, fingerprint: str) -> None:
+    """Raise InputError if a run is being resumed on other data than its checkpoint was trained on."""
+    checkpoint = resumed and resumed.read_checkpoint()
+    if resumed and checkpoint and checkpoint.header["data"] != fingerprint:
+        raise InputError(
+            f"The data has changed since {resumed.path} began. Restore it, or go on with the new data as a second "
+            f"stage: offbeat clone DATA --init {resumed.path}"
+        )
 
 
 METHOD = Method(

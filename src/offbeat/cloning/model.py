@@ -12,17 +12,17 @@ from torch import Tensor, nn
 
 from offbeat import storage
 from offbeat.cloning.config import CloneConfig
+from offbeat.cloning.examples import Examples, fit_normaliser, measure_fit, prepare_examples
 from offbeat.cloning.learner import Learner, SupervisedTask
-from offbeat.cloning.rows import Examples, fit_normaliser, measure_fit, prepare_examples
-from offbeat.data.demos.frame_stack import FrameStackView
-from offbeat.data.demos.reading import OfflineDataset
+from offbeat.data.demos.dataset import FrameStackView, OfflineDataset
 from offbeat.envs.sources import EnvSource
 from offbeat.host import keep_freed_memory
 from offbeat.policies.inputs import Embed, NetworkInputs
-from offbeat.policies.modules import ActorCritic, limit_threads, usable_device
-from offbeat.policies.normaliser import RunningMeanStd
+from offbeat.policies.networks import ActorCritic
 from offbeat.policies.policy import Policy
+from offbeat.policies.preprocessing import RunningMeanStd
 from offbeat.policies.spec import LOG_STD, TRUNK, PolicySpec, initial_weights, with_actions_mapped
+from offbeat.policies.torch_utils import limit_threads, usable_device
 from offbeat.policies.trunk import embed_in_batches
 from offbeat.runs.folder import Checkpoint
 from offbeat.sampling.evaluation import evaluate_policy
@@ -93,7 +93,7 @@ class ControlModel:
 
     def _best_policy(self, learner: Learner) -> Policy:
         """The learner's best weights, with the standardisation of the actions undone in the output layer."""
-        best = {name: learner.best[learner_name] for name, learner_name in self._learner_names.items()}
+        best = {name: learner.best_weights[learner_name] for name, learner_name in self._learner_names.items()}
         weights = self._starting_weights | best
         weights = with_actions_mapped(self._spec, weights, self._examples.action_std, self._examples.action_mean)
         return Policy(self._spec, weights, self._normaliser, value_scale=None, metadata=self._context.metadata)
@@ -146,7 +146,7 @@ def _make_recurrent_task(
     chunk_weights = np.add.reduceat(examples.weights[chunks.order], chunks.starts)
 
     def chunk_losses(batch: np.ndarray) -> Tensor:
-        transitions = chunks.rows(batch)
+        transitions = chunks.indices(batch)
         losses = transition_losses(chunks.inputs(batch, examples.inputs, hidden_states), transitions)
 
         position_in_batch = np.repeat(np.arange(len(batch)), chunks.lengths[batch])
@@ -159,8 +159,8 @@ def _make_recurrent_task(
         task,
         compute_losses=chunk_losses,
         weights=chunk_weights / mean_length,
-        train=np.flatnonzero(np.isin(chunks.first_rows, examples.train)),
-        validation=np.flatnonzero(np.isin(chunks.first_rows, examples.validation)),
+        train=np.flatnonzero(np.isin(chunks.first_indices, examples.train)),
+        validation=np.flatnonzero(np.isin(chunks.first_indices, examples.validation)),
         validation_batch_size=max(1, int(task.validation_batch_size / mean_length)),
         transitions_per_example=mean_length,
         refresh_hidden_states=partial(chunks.unroll, embed, examples.inputs, hidden_states),

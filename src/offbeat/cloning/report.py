@@ -12,7 +12,7 @@ from offbeat.errors import InputError
 from offbeat.pages.markup import Finding, format_number, section, table, tag
 from offbeat.reporting.groups import Run
 from offbeat.reporting.method_report import MethodReport, describe_mean_return
-from offbeat.reporting.return_findings import how_to_go_on
+from offbeat.reporting.return_findings import resume_advice
 from offbeat.runs.result import Result
 
 MIN_EXPLAINED_FRACTION = 0.5
@@ -52,20 +52,20 @@ def _validation_loss_finding(run: Run) -> Finding:
     if len(losses) == 1:
         return Finding("note", "Too short to judge.", f"The only validation loss so far is {first}.")
     if _is_still_falling(run) and lowest != first:
-        detail = f"It went from {first} to {lowest}, at the last validation. {how_to_go_on(run)}"
+        detail = f"It went from {first} to {lowest}, at the last validation. {resume_advice(run)}"
         return Finding("note", "The validation loss was still falling.", detail)
 
     kept = f"The weights of step {steps[best]:,.0f} are kept."
     if lowest == first:
         detail = f"It was {first} then, and {last} at the end. {kept}"
-        return Finding("note", "The validation loss did not fall after the first round.", detail)
+        return Finding("note", "The validation loss did not fall after the first validation.", detail)
     ending = "" if last == lowest else f", and ended at {last}"
     return Finding("good", "The validation loss fell.", f"It went from {first} to {lowest}{ending}. {kept}")
 
 
 def _is_still_falling(run: Run) -> bool:
     losses = run.values("validation_loss")
-    return losses.size > 0 and losses.argmin() == len(losses) - 1 and not run.has_run_out_of_patience
+    return losses.size > 0 and losses.argmin() == len(losses) - 1 and not run.has_stopped_early
 
 
 def _explain_poor_fit(run: Run, fit: dict[str, Any]) -> str:

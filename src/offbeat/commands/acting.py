@@ -9,7 +9,7 @@ from typing import Any
 from offbeat import settings, storage
 from offbeat.commands.loading import load
 from offbeat.envs.sources import EnvLike, EnvSource, make_env_source
-from offbeat.envs.user_files import is_file_reference, load_callable
+from offbeat.envs.user_code import is_file_reference, load_callable
 from offbeat.errors import InputError
 from offbeat.policies.interface import ControlPolicy
 from offbeat.registry import LANGUAGE_POLICY
@@ -33,7 +33,7 @@ class EnvOptions:
     def source(self, policy_file: Path | None) -> EnvSource:
         env = self.env
         if env is None:
-            folder = run_folder_of(policy_file)
+            folder = containing_run(policy_file)
             if folder is None:
                 raise InputError(f"{policy_file} is not in a run's folder, so its environment is unknown. Give --env.")
             env = folder.env()
@@ -45,7 +45,7 @@ def resolve_env_options(
 ) -> EnvOptions:
     """Raises InputError if the run's environment is to be used, and is code that this user has not trusted."""
     given = {"env_kwargs": env_kwargs, "max_episode_steps": max_episode_steps}
-    if (folder := run_folder_of(run)) is not None:
+    if (folder := containing_run(run)) is not None:
         record = folder.read_config()
         timeout = record["settings"].get("timeout") if timeout is None else timeout
         if env is None:
@@ -81,16 +81,16 @@ def resolve_policy(
 
 
 def is_language_policy(run: Any) -> bool:
-    return _is_saved_policy(run) and storage.kind_of(policy_path(run)) == LANGUAGE_POLICY
+    return _is_saved_policy(run) and storage.read_kind(policy_path(run)) == LANGUAGE_POLICY
 
 
-def run_folder_of(run: Any) -> RunFolder | None:
+def containing_run(run: Any) -> RunFolder | None:
     """The run that a saved policy is in, if it is in one."""
     if not _is_saved_policy(run):
         return None
     path = policy_path(run)
     folder = RunFolder(path.parent)
-    return folder if storage.kind_of(path) and folder.config.is_file() else None
+    return folder if storage.read_kind(path) and folder.config.is_file() else None
 
 
 def _is_saved_policy(run: Any) -> bool:

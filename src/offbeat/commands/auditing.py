@@ -7,7 +7,7 @@ from typing import Any
 from offbeat import settings, storage
 from offbeat.auditing.analysis import audit_dump, load_dump
 from offbeat.auditing.dumps import list_files
-from offbeat.auditing.result import Audit
+from offbeat.auditing.report import Audit
 from offbeat.data.tables import is_table
 from offbeat.errors import InputError, import_extra
 from offbeat.language.config import ProbeConfig

@@ -8,21 +8,21 @@ from typing import Any
 from offbeat import settings
 from offbeat.commands.acting import (
     OUT_OF_MEMORY,
+    containing_run,
     is_language_policy,
     resolve_env_options,
     resolve_policy,
-    run_folder_of,
 )
 from offbeat.commands.loading import load
 from offbeat.commands.video import video_writer
 from offbeat.envs.sources import EnvLike, with_rendering
-from offbeat.errors import InputError, RunError, memory_explained
+from offbeat.errors import InputError, RunError, explain_out_of_memory
 from offbeat.runs.folder import policy_path
 from offbeat.sampling.evaluation import Evaluation, evaluate_policy
 from offbeat.seeds import Stream, env_seed
 
 
-@memory_explained(RunError, OUT_OF_MEMORY)
+@explain_out_of_memory(RunError, OUT_OF_MEMORY)
 def evaluate(
     run: Any,
     *,
@@ -68,11 +68,13 @@ def evaluate(
         policy, source = resolve_policy(run, options, seed, encoder, device)
         with contextlib.nullcontext() if video is None else video_writer(video, source.name) as write_frame:
             source = source if video is None else with_rendering(source)
-            return evaluate_policy(policy, source, episodes, first_seed, deterministic=deterministic, watch=write_frame)
+            return evaluate_policy(
+                policy, source, episodes, first_seed, deterministic=deterministic, on_step=write_frame
+            )
 
     _refuse(f"{run} is a language policy", video=video, encoder=encoder)
     path = policy_path(run)
-    if reward is None and (folder := run_folder_of(path)) is not None:
+    if reward is None and (folder := containing_run(path)) is not None:
         folder.check_trust({"reward"}, trust)
     language_policy = load(path, device=device, seed=seed)
     # Only now, since loading has checked that the language extra is installed.

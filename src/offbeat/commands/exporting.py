@@ -43,9 +43,9 @@ def export(run: str | os.PathLike, *, out: str | os.PathLike | None = None, enco
         encoder: the custom encoder that the policy was trained with, if any.
     """
     source = policy_path(run)
-    if storage.kind_of(source) not in (None, policy_files.KIND):
+    if storage.read_kind(source) not in (None, policy_files.KIND):
         raise InputError(
-            f"{source} is a {storage.kind_of(source)} policy, but only PPO and cloned control policies export. A "
+            f"{source} is a {storage.read_kind(source)} policy, but only PPO and cloned control policies export. A "
             "Dreamer can be recorded and cloned; transformers loads a language model."
         )
     if out is not None and Path(out).suffix.lower() != ".onnx":

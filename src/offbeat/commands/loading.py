@@ -13,7 +13,7 @@ def load(run: str | os.PathLike, *, device: str = "cpu", encoder: Any = None, se
 
     Args:
         run: the folder or the file.
-        device: the torch device, for a policy that needs torch. A plain MLP acts in NumPy, on the CPU, whatever this says.
+        device: the torch device, for a policy that needs torch. A plain MLP always acts in NumPy.
         encoder: the custom encoder that the policy was trained with, if any: a module, or its factory.
         seed: the seed of the actions that the policy samples.
     """

@@ -13,13 +13,13 @@ from gymnasium.envs.registration import EnvSpec
 
 from offbeat import settings, storage
 from offbeat.commands.acting import OUT_OF_MEMORY, resolve_env_options, resolve_policy
-from offbeat.data.demos.limit import check_size
 from offbeat.data.demos.writing import Format, Trajectory, minari_id, write_demonstrations
+from offbeat.data.limits import check_dataset_size
 from offbeat.envs.layout import Leaves
 from offbeat.envs.masks import mask_leaves
 from offbeat.envs.sources import EnvLike, EnvSource
-from offbeat.envs.stepping import VecEnv, VecStep
-from offbeat.errors import InputError, RunError, import_extra, memory_explained
+from offbeat.envs.vec_env import VecEnv, VecStep
+from offbeat.errors import InputError, RunError, explain_out_of_memory, import_extra
 from offbeat.redaction import redacted
 from offbeat.sampling.evaluation import evaluate_policy
 from offbeat.seeds import Stream, env_seed
@@ -40,7 +40,7 @@ class Recording:
         return str(self.path)
 
 
-@memory_explained(RunError, OUT_OF_MEMORY)
+@explain_out_of_memory(RunError, OUT_OF_MEMORY)
 def record(
     run: Any,
     *,
@@ -137,23 +137,25 @@ class _TrajectoryRecorder:
         self._open_episodes: dict[int, list[_Transition]] = defaultdict(list)
         self._bytes = 0
 
-    def acting(self, envs: VecEnv, obs: Leaves, actions: Leaves, masks: np.ndarray | None, counts: np.ndarray) -> None:
+    def before_step(
+        self, envs: VecEnv, obs: Leaves, actions: Leaves, masks: np.ndarray | None, counts: np.ndarray
+    ) -> None:
         self.envs, self._is_recorded = envs, counts
         is_observed = bool(mask_leaves(envs.obs_layout, envs.action_layout))
         self._masks = [None] * envs.count if masks is None or is_observed else masks
         self._obs = [leaf.copy() for leaf in obs]
         self._actions = [leaf.copy() for leaf in actions]
         self._bytes += sum(leaf[counts].nbytes for leaf in (*obs, *actions))
-        check_size(self._bytes, "These episodes")
+        check_dataset_size(self._bytes, "These episodes")
 
-    def stepped(self, step: VecStep) -> None:
+    def after_step(self, step: VecStep) -> None:
         self._next_obs = step.obs
         for env in np.flatnonzero(self._is_recorded).tolist():
             if env not in step.idle:
                 obs = [leaf[env] for leaf in self._obs]
                 action = [leaf[env] for leaf in self._actions]
                 self._open_episodes[env].append(_Transition(obs, action, float(step.rewards[env]), self._masks[env]))
-        for ending in step.endings:
+        for ending in step.episode_ends:
             if ending.env in self._open_episodes:
                 self._finish_episode(
                     ending.env, [leaf[0] for leaf in ending.final_obs], ending.terminated, ending.truncated

@@ -214,15 +214,15 @@ def _cloning_kind(arguments: Mapping[str, Any]) -> str:
     """Whether `clone` trains an MLP or a language model. A setting that only the other has is refused."""
     init = arguments.get("init")
     uses_model = arguments.get("model") is not None or (
-        isinstance(init, str | os.PathLike) and storage.kind_of(policy_path(init)) == registry.LANGUAGE_POLICY
+        isinstance(init, str | os.PathLike) and storage.read_kind(policy_path(init)) == registry.LANGUAGE_POLICY
     )
     kind, other_kind = ("clone_language", "clone") if uses_model else ("clone", "clone_language")
-    if misplaced := arguments.keys() & (_keywords_of(other_kind) - _keywords_of(kind)):
+    if misplaced := arguments.keys() & (_accepted_keywords(other_kind) - _accepted_keywords(kind)):
         other_form = "without --model" if uses_model else "with --model"
         raise InputError(f"{min(misplaced)} is a setting for cloning {other_form}. Leave it out.")
     return kind
 
 
-def _keywords_of(kind: str) -> set[str]:
+def _accepted_keywords(kind: str) -> set[str]:
     method = registry.get_method(kind)
     return {*method.inputs, *(field.name for field in fields(method.config))}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from offbeat import storage
-from offbeat.envs.stepping import VecEnv
+from offbeat.envs.vec_env import VecEnv
 from offbeat.errors import InputError, import_extra
 
 _FORMATS = {

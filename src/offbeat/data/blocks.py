@@ -42,12 +42,12 @@ class Block:
 
     file: str
     unit: str
-    """What `places` counts: "line" or "row"."""
-    places: Sequence[int]
+    """What `row_numbers` counts: "line" or "row"."""
+    row_numbers: Sequence[int]
     """Each row's position in the file, for messages."""
     columns: Mapping[str, Any]
     """By canonical name, a cell for each row: text, a JSON value, an array, or None if it is missing."""
-    spellings: Mapping[str, str] = field(default_factory=dict)
+    original_names: Mapping[str, str] = field(default_factory=dict)
     """By canonical name, each column's name as the file has it."""
     is_all_text: bool = False
     """Whether the format has no types, so that numbers come as text too."""
@@ -58,16 +58,16 @@ class Block:
     """The file's total, if its format states it."""
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.row_numbers)
 
-    def spelled(self, name: str) -> str:
-        return self.spellings.get(name, name)
+    def original_name(self, name: str) -> str:
+        return self.original_names.get(name, name)
 
     def where(self, row: int) -> str:
         """The row's location for a message, such as "demos.csv, line 3"."""
-        return f"{self.file}, {self.unit} {self.places[row]}"
+        return f"{self.file}, {self.unit} {self.row_numbers[row]}"
 
-    def refuse(self, row: int, problem: str) -> InputError:
+    def error_at(self, row: int, problem: str) -> InputError:
         return InputError(f"{self.where(row)}: {problem}")
 
     def decimal_mark(self, name: str) -> ColumnMark:
@@ -110,14 +110,14 @@ class Block:
         if isinstance(cell, list | np.ndarray):
             return cell
         if cell is None:
-            raise self.refuse(row, f"the field {name!r} is missing.")
+            raise self.error_at(row, f"the field {name!r} is missing.")
         if isinstance(cell, str) and (match := re.fullmatch(r"\s*\[(.*)\]\s*", cell, re.DOTALL)):
             items = match[1]
             has_decimal_commas = "," in items and re.search(r"\d\s+[-+]?\d", items)
             if has_decimal_commas and not self.options.is_format_1:
-                raise self.refuse(row, f"{name} is {cell!r:.60}. Use decimal points in a list, as in [1.5, 2].")
+                raise self.error_at(row, f"{name} is {cell!r:.60}. Use decimal points in a list, as in [1.5, 2].")
             return items.replace(",", " ").split()  # as pandas or NumPy prints a list
-        raise self.refuse(row, f"{name} is {cell!r:.60}, but should be a list of numbers.")
+        raise self.error_at(row, f"{name} is {cell!r:.60}, but should be a list of numbers.")
 
     def _parse_floats(self, cells: Any, name: str, row_ends: np.ndarray, mark: ColumnMark) -> np.ndarray:
         """Parse flat cells as float64. `row_ends` is the index just past each row's cells, to locate an error."""
@@ -131,7 +131,7 @@ class Block:
             except ValueError as error:
                 row = int(np.searchsorted(row_ends, index, side="right"))
                 error_type = AmbiguousNumber if isinstance(error, AmbiguousMark) else InputError
-                problem = f"{self.spelled(name)} holds {cell!r:.60}, {error}."
+                problem = f"{self.original_name(name)} holds {cell!r:.60}, {error}."
                 raise error_type(f"{self.where(row)}: {problem}") from None
         return values
 

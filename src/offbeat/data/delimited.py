@@ -72,13 +72,13 @@ def read_delimited(batches: LineBatches, name: str, on_bad_row: BadRowHook, opti
         rows, lines, header_row, width=len(names), separator=separator, on_bad_row=on_bad_row, options=options
     )
     for line_numbers, block_rows in batched_rows:
-        columns, spellings = headers.rows_to_columns(names, block_rows)
+        columns, original_names = headers.rows_to_columns(names, block_rows)
         yield Block(
             file=name,
             unit="line",
-            places=line_numbers,
+            row_numbers=line_numbers,
             columns=columns,
-            spellings=spellings,
+            original_names=original_names,
             is_all_text=True,
             decimal_marks=mark_detector.update(columns),
             options=options,

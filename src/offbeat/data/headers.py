@@ -94,7 +94,7 @@ def rows_to_columns(names: list[str], rows: Sequence[Sequence[Any]]) -> tuple[di
     An unnamed column is left out if it is empty, or if it is an index at the left.
     """
     index_columns = len(list(itertools.takewhile(lambda name: not name, names)))
-    columns, spellings = {}, {}
+    columns, original_names = {}, {}
     for position, (name, cells) in enumerate(zip(names, zip(*rows, strict=True), strict=True)):
         if not name:
             is_data = _has_fraction if position < index_columns else _is_filled
@@ -102,8 +102,8 @@ def rows_to_columns(names: list[str], rows: Sequence[Sequence[Any]]) -> tuple[di
                 continue
             name = f"unnamed column {position + 1}"
         key = canonical_name(name)
-        columns[key], spellings[key] = cells, name
-    return columns, spellings
+        columns[key], original_names[key] = cells, name
+    return columns, original_names
 
 
 def _has_r_row_names(header: list[str], rows: list[list[str]]) -> bool:

@@ -12,9 +12,9 @@ import orjson
 
 from offbeat.data.blocks import BadRowHook, Block, ReadOptions, canonical_name
 from offbeat.data.limits import check_column_count, nesting_error
-from offbeat.data.text import LONGEST_LINE, LineBatches, notify_of_cut_off_line
+from offbeat.data.text import MAX_LINE_BYTES, LineBatches, notify_of_cut_off_line
 from offbeat.errors import InputError
-from offbeat.settings import DEEPEST_NESTING, check_nesting
+from offbeat.settings import MAX_NESTING_DEPTH, check_nesting
 
 _ROWS_PER_BLOCK = 4096
 _WIDE_ROW_FIELDS = 100
@@ -31,7 +31,7 @@ class _ParsedRows(NamedTuple):
     """Consecutive JSON values, with the number of each one's line or row."""
 
     unit: str
-    places: Sequence[int]
+    row_numbers: Sequence[int]
     rows: list[Any]
 
 
@@ -135,13 +135,13 @@ def _may_be_too_deep(text: bytes | bytearray) -> bool:
     brackets = np.frombuffer(text.translate(None, _ALL_BUT_BRACKETS), np.uint8)
     is_opening = (brackets == ord("[")) | (brackets == ord("{"))
     depth = np.where(is_opening, np.int8(1), np.int8(-1)).cumsum(dtype=np.int32)
-    return bool((depth - np.minimum.accumulate(depth)).max(initial=0) >= DEEPEST_NESTING)
+    return bool((depth - np.minimum.accumulate(depth)).max(initial=0) >= MAX_NESTING_DEPTH)
 
 
 def _check_depth(parsed: _ParsedRows, name: str) -> None:
-    for row_number, row in zip(parsed.places, parsed.rows, strict=True):
+    for row_number, row in zip(parsed.row_numbers, parsed.rows, strict=True):
         try:
-            check_nesting(row, DEEPEST_NESTING + 1)
+            check_nesting(row, MAX_NESTING_DEPTH + 1)
         except RecursionError:
             raise nesting_error(f"{name}, {parsed.unit} {row_number}") from None
 
@@ -151,8 +151,8 @@ def _parse_document(batches: LineBatches, name: str, options: ReadOptions) -> It
     text = bytearray()
     for batch in batches:
         text += b"".join(batch)
-        if len(text) > LONGEST_LINE:
-            raise InputError(f"{name} is one JSON document of over {LONGEST_LINE >> 30} GiB. Save it as JSON Lines.")
+        if len(text) > MAX_LINE_BYTES:
+            raise InputError(f"{name} is one JSON document of over {MAX_LINE_BYTES >> 30} GiB. Save it as JSON Lines.")
     try:
         document = _parse(text)
     except json.JSONDecodeError as error:
@@ -189,14 +189,14 @@ def _parse(text: bytes | bytearray) -> Any:
         except json.JSONDecodeError:
             raise
         except (RecursionError, ValueError):
-            problem = f"a number too long, or nested too deeply: the limit is {DEEPEST_NESTING} levels"
+            problem = f"a number too long, or nested too deeply: the limit is {MAX_NESTING_DEPTH} levels"
             raise json.JSONDecodeError(problem, "", 0) from None
 
 
 def _make_block(parsed: _ParsedRows, name: str, is_wanted: Callable[[str], bool]) -> Block:
-    unit, places, rows = parsed
+    unit, row_numbers, rows = parsed
     if set(map(type, rows)) != {dict}:
-        row_number = next(number for number, row in zip(places, rows, strict=True) if not isinstance(row, dict))
+        row_number = next(number for number, row in zip(row_numbers, rows, strict=True) if not isinstance(row, dict))
         raise InputError(f'{name}, {unit} {row_number}: expected an object with named fields, as in {{"x": 1}}.')
     keys = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
     check_column_count(len(keys), name)
@@ -207,14 +207,14 @@ def _make_block(parsed: _ParsedRows, name: str, is_wanted: Callable[[str], bool]
         cells = [row.get(key) for row in rows] if is_wanted(column) else None
         if cells is not None and column in columns:  # rows that spell one name differently
             pairs = list(zip(columns[column], cells, strict=True))
-            clashes = [number for number, pair in zip(places, pairs, strict=True) if None not in pair]
+            clashes = [number for number, pair in zip(row_numbers, pairs, strict=True) if None not in pair]
             if clashes:
                 where = f"{name}, {unit} {clashes[0]}"
                 raise InputError(f"{where}: two fields are called {column!r}. Rename or remove one.")
             cells = [earlier if cell is None else cell for earlier, cell in pairs]
         columns[column] = cells
-    spellings = {_cached_canonical_name(key): key for key in reversed(keys)}
-    return Block(name, unit, places, columns, spellings)
+    original_names = {_cached_canonical_name(key): key for key in reversed(keys)}
+    return Block(name, unit, row_numbers, columns, original_names)
 
 
 def _wrapped_rows(document: dict[str, Any]) -> list[Any] | None:

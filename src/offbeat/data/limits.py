@@ -6,8 +6,8 @@ import os
 import zlib
 from typing import IO
 
-from offbeat.errors import InputError
-from offbeat.settings import DEEPEST_NESTING
+from offbeat.errors import InputError, explain_out_of_memory
+from offbeat.settings import MAX_NESTING_DEPTH
 
 MAX_COLUMNS = 1 << 17
 MAX_DELIMITED_LINE_BYTES = 64 << 20
@@ -16,6 +16,10 @@ MAX_EXPANDED_BYTES = 4 << 30
 MAX_COMPRESSION_RATIO = 200
 MAX_BYTES_AT_ANY_RATIO = 128 << 20
 _GZIP_MAX_RATIO = 1032
+MAX_DATASET_BYTES = 4 << 30
+_DATASET_ADVICE = "Use part of the data, or clone it in stages with --init."
+
+explain_memory_errors = explain_out_of_memory(InputError, f"The demonstrations do not fit in memory. {_DATASET_ADVICE}")
 
 
 def check_column_count(count: int, where: str) -> None:
@@ -27,7 +31,7 @@ def check_column_count(count: int, where: str) -> None:
 
 
 def nesting_error(where: str) -> InputError:
-    return InputError(f"{where}: a cell is nested over {DEEPEST_NESTING} deep, which is the limit. Flatten it.")
+    return InputError(f"{where}: a cell is nested over {MAX_NESTING_DEPTH} deep, which is the limit. Flatten it.")
 
 
 def check_expansion(compressed_bytes: int, expanded_bytes: int, name: str) -> None:
@@ -59,3 +63,12 @@ def check_gzip(file: IO[bytes], name: str) -> None:
             expanded_bytes += len(chunk)
             check_expansion(file.tell(), expanded_bytes, name)
     file.seek(0)
+
+
+def check_dataset_size(size_in_bytes: float, subject: str) -> None:
+    """Refuse demonstrations that are too large to hold in memory. `subject` begins the message."""
+    if size_in_bytes > MAX_DATASET_BYTES:
+        raise InputError(
+            f"{subject} would take {size_in_bytes / 2**30:,.1f} GiB, and the limit for demonstrations is "
+            f"{MAX_DATASET_BYTES / 2**30:g} GiB. {_DATASET_ADVICE}"
+        )

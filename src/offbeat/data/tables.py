@@ -188,21 +188,21 @@ def arrays_to_blocks(arrays: Mapping[str, Any], name: str) -> Iterator[Block]:
         raise InputError(f"{name}: the arrays have unequal lengths: {', '.join(examples[:10])}.")
 
     row_count = max(lengths.values(), default=1)
-    spellings = _by_canonical_name(arrays, name)
+    original_names = _by_canonical_name(arrays, name)
     columns = {}
-    for column, key in spellings.items():
+    for column, key in original_names.items():
         is_scalar = arrays[key] is not None and key not in lengths
         columns[column] = np.full(row_count, arrays[key]) if is_scalar else arrays[key]
     if row_count:
-        yield Block(name, "row", range(1, row_count + 1), columns, spellings)
+        yield Block(name, "row", range(1, row_count + 1), columns, original_names)
 
 
 def _by_canonical_name(names: Iterable[str], file_name: str) -> dict[str, str]:
-    spellings: dict[str, str] = {}
+    original_names: dict[str, str] = {}
     for name in names:
-        if spellings.setdefault(canonical_name(name), name) != name:
+        if original_names.setdefault(canonical_name(name), name) != name:
             raise InputError(f"{file_name}: two columns are called {canonical_name(name)!r}. Rename or remove one.")
-    return spellings
+    return original_names
 
 
 def _read_parquet(file: IO[bytes], name: str, is_wanted: ColumnFilter) -> Iterator[Block]:
@@ -212,16 +212,16 @@ def _read_parquet(file: IO[bytes], name: str, is_wanted: ColumnFilter) -> Iterat
         pandas_index_prefix = "__index_level_"
         names = [column for column in table.schema_arrow.names if not column.startswith(pandas_index_prefix)]
         check_column_count(len(names), name)
-        spellings = _by_canonical_name(names, name)
+        original_names = _by_canonical_name(names, name)
         wanted_names = [column for column in names if is_wanted(canonical_name(column))]
 
         first_row = 1
         for batch in table.iter_batches(_PARQUET_ROWS_PER_BLOCK, columns=wanted_names):
-            columns = dict.fromkeys(spellings)
+            columns = dict.fromkeys(original_names)
             for column, cells in zip(batch.schema.names, batch.columns, strict=True):
                 columns[canonical_name(column)] = cells.to_numpy(zero_copy_only=False)
-            places = range(first_row, first_row + len(batch))
-            yield Block(name, "row", places, columns, spellings, rows_in_file=table.metadata.num_rows)
+            row_numbers = range(first_row, first_row + len(batch))
+            yield Block(name, "row", row_numbers, columns, original_names, rows_in_file=table.metadata.num_rows)
             first_row += len(batch)
     except arrow.ArrowException as error:
         raise InputError(f"{name} is a damaged Parquet file: {error}") from error

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from offbeat.decoding import detect_encoding
 from offbeat.errors import InputError, notify
 
-LONGEST_LINE = 1 << 30
+MAX_LINE_BYTES = 1 << 30
 _BYTES_PER_BATCH = 1 << 18
 _CODE_FENCE = b"```"
 
@@ -64,8 +64,8 @@ def _split_into_batches(chunks: Iterator[bytes], name: str) -> LineBatches:
         if pending_size >= _BYTES_PER_BATCH and (end := chunk.rfind(b"\n") + 1):
             yield _utf_8_lines(b"".join([*pending, chunk[:end]]), name)
             pending, pending_size = [chunk[end:]], len(chunk) - end
-        elif pending_size > LONGEST_LINE:
-            raise InputError(f"{name} has a line of over {LONGEST_LINE >> 30} GiB. Save it with a row to a line.")
+        elif pending_size > MAX_LINE_BYTES:
+            raise InputError(f"{name} has a line of over {MAX_LINE_BYTES >> 30} GiB. Save it with a row to a line.")
         else:
             pending.append(chunk)
     if pending_size:

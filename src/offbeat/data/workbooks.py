@@ -112,17 +112,17 @@ def _find_table(title: str, rows: list[list[Any]], name: str) -> _SheetTable:
 def _to_blocks(table: _SheetTable, name: str, on_bad_row: BadRowHook) -> Iterator[Block]:
     width = len(table.names)
     for start in range(0, len(table.rows), _ROWS_PER_BLOCK):
-        rows, places = [], []
+        rows, row_numbers = [], []
         for row_number, row in enumerate(table.rows[start : start + _ROWS_PER_BLOCK], table.first_row_number + start):
             if any(str(cell).strip() for cell in row[width:]):
                 problem = f"a cell lies beyond the {width} columns that the header names. Name its column, or clear it."
                 on_bad_row(InputError(f"{name}, row {row_number}: {problem}"))
             elif any(str(cell).strip() for cell in row):
                 rows.append(list(map(_to_json_value, row[:width])))
-                places.append(row_number)
+                row_numbers.append(row_number)
         if rows:
-            columns, spellings = headers.rows_to_columns(table.names, rows)
-            yield Block(name, "row", places, columns, spellings)
+            columns, original_names = headers.rows_to_columns(table.names, rows)
+            yield Block(name, "row", row_numbers, columns, original_names)
 
 
 def _to_json_value(cell: Any) -> int | float | str:

@@ -25,7 +25,7 @@ from offbeat.dreamer.maths import (
     unimix_softmax,
 )
 from offbeat.dreamer.spec import UNIMIX, AgentSpec
-from offbeat.policies.heads import HALF_LOG_TWO_PI
+from offbeat.policies.distributions import HALF_LOG_TWO_PI
 
 MIN_STD = 0.1
 SLOW_CRITIC_EMA_RATE = 0.02

@@ -18,7 +18,7 @@ from offbeat.dreamer.preprocessing import ObsScaling
 from offbeat.dreamer.replay import ReplayBuffer, RewardFunction
 from offbeat.dreamer.spec import AgentSpec
 from offbeat.errors import InputError, notify
-from offbeat.policies.tensors import copy_into, to_numpy
+from offbeat.policies.torch_utils import copy_into, to_numpy
 from offbeat.runs.folder import Checkpoint
 from offbeat.storage import Tensors
 

@@ -11,7 +11,7 @@ from offbeat.dreamer.policy import Agent, AgentState
 from offbeat.dreamer.replay import ReplayBuffer, RewardFunction
 from offbeat.envs.layout import Leaves
 from offbeat.envs.masks import mask_reader
-from offbeat.envs.stepping import InvalidEnvValue, VecEnv
+from offbeat.envs.vec_env import InvalidEnvValue, VecEnv
 from offbeat.sampling.episodes import Episode, EpisodeTracker
 from offbeat.sampling.validation import check_observations, checked_masks, invalid_value_error, transition_rewards
 
@@ -71,7 +71,7 @@ class Collector:
         with interruptible, self._locating_invalid_values():
             step = self._envs.step(self._agent.spec.to_env(actions))
             rewards = transition_rewards(step)
-            final_obs = {ending.env: self._preprocess(ending.final_obs, ending.env) for ending in step.endings}
+            final_obs = {ending.env: self._preprocess(ending.final_obs, ending.env) for ending in step.episode_ends}
             next_obs = self._preprocess(step.obs)
             next_masks = checked_masks(self._read_masks, self._envs.action_layout, step.obs)
 
@@ -87,7 +87,7 @@ class Collector:
         self._obs, self._masks, self._state = next_obs, next_masks, state
         self._is_first = self._is_first & ~has_stepped
 
-        for env, terminated, *_ in step.endings:
+        for env, terminated, *_ in step.episode_ends:
             self._replay.add(np.array([env]), final_obs[env], reward=final_rewards[env], last=True, terminal=terminated)
             self._pending_rewards[env] = 0
             self._is_first[env] = True
@@ -151,7 +151,7 @@ class Collector:
             yield
         except InvalidEnvValue as error:
             where = f"in environment {error.env} at its step {self._env_steps}"
-            raise invalid_value_error(self._env_name, error.what, where) from None
+            raise invalid_value_error(self._env_name, error.description, where) from None
 
 
 def _select(obs: Leaves, envs: np.ndarray) -> Leaves:

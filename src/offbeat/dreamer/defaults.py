@@ -10,8 +10,7 @@ from offbeat.dreamer.config import DreamerConfig
 from offbeat.dreamer.preprocessing import IMAGE_SIZES
 from offbeat.dreamer.replay import bytes_per_step
 from offbeat.dreamer.spec import SIZES, AgentSpec
-from offbeat.envs.images import is_image
-from offbeat.envs.layout import Layout
+from offbeat.envs.layout import Layout, is_image
 from offbeat.errors import InputError
 from offbeat.settings import resolve_config
 

@@ -21,9 +21,7 @@ from offbeat.dreamer.optimiser import LaProp
 from offbeat.dreamer.spec import UNIMIX, AgentSpec
 from offbeat.dreamer.world_model import LOSS_WEIGHTS, RSSM, MaskHead, WorldModel
 from offbeat.errors import RunError
-from offbeat.policies.modules import usable_device
-from offbeat.policies.seeding import seeded_torch
-from offbeat.policies.tensors import to_numpy
+from offbeat.policies.torch_utils import seeded_torch, to_numpy, usable_device
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
 

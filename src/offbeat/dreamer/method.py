@@ -12,9 +12,9 @@ from offbeat.dreamer.report import REPORT
 from offbeat.dreamer.spec import AgentSpec
 from offbeat.envs.masks import MASK_PLACES
 from offbeat.envs.sources import probe_env
-from offbeat.envs.user_files import absolute_reference, is_file_reference, load_callable
+from offbeat.envs.user_code import absolute_reference, is_file_reference, load_callable
 from offbeat.errors import InputError, notify
-from offbeat.policies.actions import LARGEST_REAL_BOUND
+from offbeat.policies.actions import MAX_FINITE_BOUND
 from offbeat.runs.folder import Checkpoint, RunFolder, find_runs
 from offbeat.storage import Tensors
 from offbeat.training.method import BuildRequest, Method, Setup
@@ -33,7 +33,9 @@ def build(request: BuildRequest) -> Setup:
         raise InputError(f"{folder.path} has the environment's rewards. For others, start a run with --init.")
 
     source = request.env_source()
-    probe = probe_env(source, is_evaluated=bool(given.get("eval_every")), seeks_masks=given.get("masks") is not False)
+    probe = probe_env(
+        source, needs_eval_env=bool(given.get("eval_every")), look_for_masks=given.get("masks") is not False
+    )
     if given.get("masks") and not probe.has_masks:
         raise InputError(
             f"masks is on, but {source.name} gives no action mask in {MASK_PLACES} at the start. For a new run, leave "
@@ -42,7 +44,7 @@ def build(request: BuildRequest) -> Setup:
     if probe.has_masks:
         given["masks"] = True
 
-    config = defaults.resolve(given, probe.obs, probe.fixed_envs, can_evaluate=not source.is_ready)
+    config = defaults.resolve(given, probe.obs, probe.fixed_envs, can_evaluate=not source.is_instance)
     spec = defaults.agent_spec(config, probe.obs, probe.action)
     defaults.replay_capacity(config, spec)  # refuses a buffer that cannot fit in memory
     if folder is not None:
@@ -106,7 +108,7 @@ def _check_action_bounds(spec: AgentSpec, env_name: str, *, is_new_world_model: 
     if (leaf := spec.unbounded_action()) is None:
         return
     problem = (
-        f"In {env_name}, {leaf.name} is {leaf.space}, but Dreamer needs both bounds, within ±{LARGEST_REAL_BOUND:g}."
+        f"In {env_name}, {leaf.name} is {leaf.space}, but Dreamer needs both bounds, within ±{MAX_FINITE_BOUND:g}."
     )
     if is_new_world_model:
         raise InputError(

@@ -15,9 +15,7 @@ from offbeat.dreamer.spec import AgentSpec
 from offbeat.dreamer.world_model import RSSM, Encoder, ObsTensors
 from offbeat.envs.layout import Layout, Leaves
 from offbeat.policies.interface import ControlPolicy
-from offbeat.policies.modules import usable_device
-from offbeat.policies.seeding import seeded_torch
-from offbeat.policies.tensors import copy_into, to_numpy
+from offbeat.policies.torch_utils import copy_into, seeded_torch, to_numpy, usable_device
 from offbeat.storage import Tensors
 
 KIND = "dreamer"

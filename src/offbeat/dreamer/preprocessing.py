@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offbeat.envs.images import image_shape, is_channel_first, is_image
-from offbeat.envs.layout import Layout, Leaves
+from offbeat.envs.layout import Layout, Leaves, image_shape, is_channel_first, is_image
 from offbeat.policies.preprocessing import ImageField
 from offbeat.storage import Tensors
 
@@ -141,7 +140,7 @@ class ObsPreprocessor:
         stored = []
         for i, (values, leaf) in enumerate(zip(obs, self.layout.leaves, strict=True)):
             if i in self._image_fields:
-                stored.append(np.array(self._image_fields[i].shrunk(values), order="C"))
+                stored.append(np.array(self._image_fields[i].resize(values), order="C"))
             else:
                 stored.append(values.astype(leaf.dtype))
         return stored

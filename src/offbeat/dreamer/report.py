@@ -7,12 +7,11 @@ from markupsafe import Markup
 
 from offbeat import storage
 from offbeat.pages.charts import Line, line_chart
-from offbeat.pages.markup import Finding, format_count, format_number, grid, section, tag
-from offbeat.pages.pictures import image_tag
+from offbeat.pages.markup import Finding, format_count, format_number, grid, image_tag, section, tag
 from offbeat.reporting.groups import Run
 from offbeat.reporting.method_report import TRAINING_RETURN, ChartText, MethodReport, describe_mean_return
-from offbeat.reporting.return_findings import Remedies, no_episode_ended, return_finding, return_trend
-from offbeat.reporting.trend import trend_of
+from offbeat.reporting.return_findings import Remedies, no_episodes_finding, return_finding, return_trend
+from offbeat.reporting.trend import estimate_trend
 from offbeat.runs.result import Result
 
 _CHARTS = {
@@ -44,7 +43,7 @@ def _findings(run: Run) -> Iterator[Finding]:
 
 def _exploration_finding(run: Run) -> Finding | None:
     """Whether the ensemble's disagreement has fallen from its peak, if there is enough of its curve to say."""
-    trend = trend_of(run.curves["intrinsic_reward"], None)
+    trend = estimate_trend(run.curves["intrinsic_reward"], None)
     if not trend:
         return None
     peak, last = format_number(trend.from_peak.before), format_number(trend.from_peak.after)
@@ -68,7 +67,7 @@ def _task_finding(run: Run) -> Finding:
         detail = "It has played no episode so far. `offbeat eval` scores it."
         return Finding("note", "The task policy has no return.", detail)
     if "mean_return" not in run.curves:
-        return no_episode_ended(run)
+        return no_episodes_finding(run)
 
     exploration_hint = " or --explore bonus" if run.setting("explore") in (None, "none") else ""
     remedies = Remedies(
@@ -82,12 +81,12 @@ def _task_finding(run: Run) -> Finding:
 
 def _sections(run: Run, title_suffix: str) -> Iterator[Markup]:
     """The open-loop prediction, if the run has saved one."""
-    if not run.folder.foresight.exists():
+    if not run.folder.open_loop.exists():
         return
-    tensors, header = storage.load_tensors(run.folder.foresight)
+    tensors, header = storage.load_tensors(run.folder.open_loop)
     steps = np.arange(len(tensors["real"]))
     charts = (
-        line_chart(name, "", [Line("Real", steps, real), Line("Imagined", steps, imagined)], "actions", keyed=True)
+        line_chart(name, "", [Line("Real", steps, real), Line("Imagined", steps, imagined)], "actions", legend=True)
         for name, real, imagined in zip(header["names"], tensors["real"].T, tensors["imagined"].T, strict=True)
     )
     caption = f"The world model sees the first {header['seen']} observations, and after them only the actions."

@@ -9,7 +9,7 @@ import numpy as np
 from offbeat.dreamer.preprocessing import ObsPreprocessor
 from offbeat.envs.layout import Layout, Leaf, Leaves, make_layout
 from offbeat.envs.spaces import space_from_json, space_to_json
-from offbeat.policies.actions import LARGEST_REAL_BOUND, ActionMap, bounds
+from offbeat.policies.actions import MAX_FINITE_BOUND, ActionMap, bounds
 from offbeat.policies.interface import check_spaces
 
 BLOCKS = 8
@@ -88,7 +88,7 @@ class AgentSpec:
     def unbounded_action(self) -> Leaf | None:
         """The first Box action that lacks a bound to map the actor's -1 or 1 to, if there is one."""
         for leaf in self.action.leaves:
-            if leaf.is_continuous and (np.abs(bounds(leaf)) > LARGEST_REAL_BOUND).any():
+            if leaf.is_continuous and (np.abs(bounds(leaf)) > MAX_FINITE_BOUND).any():
                 return leaf
         return None
 

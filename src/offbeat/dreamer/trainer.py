@@ -16,8 +16,8 @@ from offbeat.dreamer.policy import Agent, DreamerPolicy
 from offbeat.dreamer.preprocessing import refit_reward_unit
 from offbeat.dreamer.replay import RewardFunction
 from offbeat.dreamer.spec import AgentSpec
-from offbeat.envs.guarding import guard_calls
 from offbeat.envs.sources import EnvSource, make_vec_env
+from offbeat.envs.user_code import guard_calls
 from offbeat.runs.folder import Checkpoint
 from offbeat.runs.metrics import Metrics
 from offbeat.runs.result import Result
@@ -125,7 +125,7 @@ class DreamerTrainer:
                 if replay.has_masks:
                     self._learner.enable_masks()
                 if expects_rewards:
-                    zero_rewards.see(collected.rewards, self.steps)
+                    zero_rewards.update(collected.rewards, self.steps)
 
                 if len(replay) >= config.learning_starts and replay.can_sample:
                     self._updates_due += collected.decisions * config.train_ratio / steps_per_batch
@@ -192,7 +192,7 @@ class DreamerTrainer:
         folder = self._context.folder
         self._policy.save(folder.policy, {"steps": self.steps})
         if self._replay.steps_added[0]:
-            storage.save_tensors(folder.foresight, *open_loop_prediction(self._learner, self._replay))
+            storage.save_tensors(folder.open_loop, *open_loop_prediction(self._learner, self._replay))
 
     def finish(self) -> Result:
         details = {"updates": self._learner.updates}

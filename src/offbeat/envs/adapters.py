@@ -13,7 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.wrappers import TransformObservation
 
 from offbeat.envs.layout import Leaf, Leaves, make_layout
-from offbeat.envs.stepping import MASK_KEY, MASK_METHOD, EpisodeEnd, InvalidEnvValue, VecStep
+from offbeat.envs.vec_env import MASK_KEY, MASK_METHOD, EpisodeEnd, InvalidEnvValue, VecStep
 from offbeat.errors import InputError, notify
 
 # A malformed observation within this many steps means that the declared space is wrong, so it counts as bad input.
@@ -56,7 +56,7 @@ class SerialVecEnv:
         return self._obs
 
     def step(self, actions: Leaves) -> VecStep:
-        endings = []
+        episode_ends = []
         self._steps += 1
         for index, action in enumerate(self.action_layout.unbatch(actions)):
             env = self._envs[index]
@@ -72,9 +72,9 @@ class SerialVecEnv:
             if terminated or truncated:
                 final_obs = [leaf[index : index + 1].copy() for leaf in self._obs]
                 success = _read_success(_info_number, info)
-                endings.append(EpisodeEnd(index, bool(terminated), bool(truncated), final_obs, success))
+                episode_ends.append(EpisodeEnd(index, bool(terminated), bool(truncated), final_obs, success))
                 self._store(index, *env.reset())
-        return VecStep(self._obs, self._rewards, endings, (), self._info_values)
+        return VecStep(self._obs, self._rewards, episode_ends, (), self._info_values)
 
     def masks_from_info(self) -> Sequence[Any]:
         return [info.get(MASK_KEY) if info else None for info in self._latest_infos]
@@ -157,7 +157,7 @@ class VectorEnvAdapter:
         idle = self._pending_resets
         done = np.logical_or(terminated, truncated)
         ended = [index for index in done.nonzero()[0].tolist() if index not in idle]
-        endings = [self._episode_end(index, terminated[index], truncated[index], leaves, info) for index in ended]
+        episode_ends = [self._episode_end(index, terminated[index], truncated[index], leaves, info) for index in ended]
 
         self._latest_infos = [info] * self.count
         info_values = None
@@ -173,7 +173,7 @@ class VectorEnvAdapter:
             obs, reset_info = self._call(self._envs.reset, options={"reset_mask": done})
             leaves = self._split_obs(obs)
             self._latest_infos = [reset_info if is_done else info for is_done in done]
-        return VecStep(leaves, rewards, endings, idle, info_values)
+        return VecStep(leaves, rewards, episode_ends, idle, info_values)
 
     def masks_from_info(self) -> Sequence[Any]:
         shares_one_info = self._mode is not AutoresetMode.DISABLED

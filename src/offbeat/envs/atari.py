@@ -9,7 +9,7 @@ ATARI_FRAME_SKIP = 4
 ATARI_MAX_NOOPS = 30
 
 
-class AtariSteps(gym.Wrapper):
+class AtariWrapper(gym.Wrapper):
     """No-op starts, frame skipping and max-pooling (Mnih et al., 2015), for a game made with `frameskip=1`.
 
     Unlike Gymnasium's AtariPreprocessing, it leaves the observation space alone. The policy resizes its own input,

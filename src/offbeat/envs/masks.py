@@ -16,7 +16,7 @@ import numpy as np
 from gymnasium import spaces
 
 from offbeat.envs.layout import Layout, Leaf, Leaves
-from offbeat.envs.stepping import MASK_KEY, VecEnv
+from offbeat.envs.vec_env import MASK_KEY, VecEnv
 from offbeat.errors import InputError, notify
 
 MASK_PLACES = "obs['action_mask'], info['action_mask'] or an action_masks() method"
@@ -48,23 +48,23 @@ def mask_from_obs(obs: Layout, leaves: Leaves, action: Layout) -> np.ndarray | N
     if not parts:
         return None
     masks = np.concatenate(parts, axis=1)
-    if can_free_bits(obs, action):
+    if has_multibinary_mask(obs, action):
         masks = _expand_if_multibinary_mask(action, masks)
     return masks != 0
 
 
-def can_free_bits(obs: Layout, action: Layout) -> bool:
+def has_multibinary_mask(obs: Layout, action: Layout) -> bool:
     """Whether the size and bounds of the observation's mask are those of a MultiBinary mask."""
     leaves = [obs.leaves[index] for index in mask_leaves(obs, action)]
     size = sum(math.prod(leaf.shape) for leaf in leaves)
     if size == action.options:
         return False
-    columns, _ = bit_form(action)
+    columns, _ = multibinary_mask_columns(action)
     upper_bounds = [np.max(leaf.space.high if leaf.is_continuous else leaf.sizes - 1) for leaf in leaves]
     return size == columns[-1] + 1 and max(upper_bounds, default=0) >= _FREE_BIT
 
 
-def bit_form(action: Layout) -> tuple[np.ndarray, np.ndarray]:
+def multibinary_mask_columns(action: Layout) -> tuple[np.ndarray, np.ndarray]:
     """For each option, its column in a MultiBinary mask and the value there that forbids it. Both are (options,)."""
     options_per_column: list[int] = []
     forbidding_values: list[int] = []
@@ -171,7 +171,7 @@ def _expand_if_multibinary_mask(action: Layout, mask: np.ndarray) -> np.ndarray:
     # A boolean array is never one, since it cannot leave a bit free.
     if mask.shape[-1] == action.options or not action.options or mask.dtype.kind not in "iuf":
         return mask
-    columns, forbidding_values = bit_form(action)
+    columns, forbidding_values = multibinary_mask_columns(action)
     if mask.shape[-1] != columns[-1] + 1 or not np.isin(mask, (0, 1, _FREE_BIT)).all():
         return mask
     return mask[..., columns] != forbidding_values

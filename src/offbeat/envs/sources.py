@@ -19,12 +19,11 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
 from offbeat.envs.adapters import SerialVecEnv, VectorEnvAdapter, async_envpool_error
-from offbeat.envs.atari import AtariSteps
-from offbeat.envs.guarding import guard_calls
+from offbeat.envs.atari import AtariWrapper
 from offbeat.envs.layout import Layout
 from offbeat.envs.masks import provides_masks, warn_of_unused_masks
-from offbeat.envs.stepping import VecEnv
-from offbeat.envs.user_files import absolute_reference, is_file_reference, load_callable, pickle_for_worker
+from offbeat.envs.user_code import absolute_reference, guard_calls, is_file_reference, load_callable, pickle_for_worker
+from offbeat.envs.vec_env import VecEnv
 from offbeat.errors import InputError, did_you_mean, import_extra, install_hint, missing_extra, notify
 from offbeat.seeds import seeded_globals
 from offbeat.settings import DEFAULT_TIMEOUT
@@ -44,38 +43,38 @@ class EnvSource:
     max_episode_steps: int | None = None
     registration: EnvSpec | None = None
     """The id's entry in Gymnasium's registry. Workers need it, since they never ran the caller's `gym.register`."""
-    has_atari_steps: bool = False
+    use_atari_wrapper: bool = False
     timeout: float = DEFAULT_TIMEOUT
     """The seconds allowed for making one copy, and for each reset, step or close of all the copies in a process."""
 
     @property
-    def text(self) -> str | None:
+    def env_string(self) -> str | None:
         """The ENV string, or None for a factory or an instance."""
         return self.target if isinstance(self.target, str) else None
 
     @property
     def file(self) -> Path | None:
         """The file that a `path/file.py:name` string names, or None for any other target."""
-        if self.text is None or not is_file_reference(self.text):
+        if self.env_string is None or not is_file_reference(self.env_string):
             return None
-        return Path(self.text.rpartition(":")[0])
+        return Path(self.env_string.rpartition(":")[0])
 
     @property
     def name(self) -> str:
         """A short name for messages."""
-        if self.text is not None:
-            return Path(self.text).name if is_file_reference(self.text) else self.text
+        if self.env_string is not None:
+            return Path(self.env_string).name if is_file_reference(self.env_string) else self.env_string
         spec = getattr(self.target, "spec", None)
         return getattr(spec, "id", None) or getattr(self.target, "__name__", type(self.target).__name__)
 
     @property
-    def is_ready(self) -> bool:
+    def is_instance(self) -> bool:
         """Whether the user made the environment. It then cannot be copied, and is never closed."""
         return isinstance(self.target, gym.Env | VectorEnv)
 
     @property
     def is_envpool(self) -> bool:
-        return self.text is not None and self.text.startswith(_ENVPOOL_PREFIX)
+        return self.env_string is not None and self.env_string.startswith(_ENVPOOL_PREFIX)
 
     @property
     def is_atari(self) -> bool:
@@ -107,10 +106,10 @@ def make_env_source(
     """Check and resolve the `env` argument of a command, without making the environment."""
     target = os.fspath(env) if isinstance(env, os.PathLike) else env
     source = EnvSource(target, kwargs or {}, max_episode_steps, timeout=timeout)
-    if source.is_ready and kwargs:
+    if source.is_instance and kwargs:
         raise InputError("env_kwargs cannot change an environment that is already made. Pass a factory.")
     if not isinstance(target, str):
-        if not (source.is_ready or callable(target)):
+        if not (source.is_instance or callable(target)):
             raise InputError(f"{target!r} is no environment. Give an id, a factory or a vector environment.")
         return source
 
@@ -135,7 +134,7 @@ def inherited_kwargs(
     and is dropped otherwise.
     """
     source = make_env_source(env)
-    if not inherited or given == {} or source.is_ready:
+    if not inherited or given == {} or source.is_instance:
         return dict(given or {})
 
     rejected = []
@@ -155,9 +154,9 @@ def env_digest(source: EnvSource) -> str | None:
 
     What cannot be hashed gets a random value, and so equals nothing else.
     """
-    if source.text is not None:
+    if source.env_string is not None:
         return None if source.file is None else hashlib.sha256(source.file.read_bytes()).hexdigest()
-    if not source.is_ready:
+    if not source.is_instance:
         with contextlib.suppress(Exception):  # pickling runs the user's code, which may raise anything
             return hashlib.sha256(pickle_for_worker(source.target)).hexdigest()
     return uuid.uuid4().hex
@@ -166,14 +165,14 @@ def env_digest(source: EnvSource) -> str | None:
 def with_rendering(source: EnvSource) -> EnvSource:
     """The same source with `render_mode="rgb_array"`, if its environment takes that argument."""
     kwargs = {**source.kwargs, "render_mode": "rgb_array"}
-    if source.is_ready or (not source.is_envpool and _signature_mismatch(_load_factory(source), kwargs)):
+    if source.is_instance or (not source.is_envpool and _signature_mismatch(_load_factory(source), kwargs)):
         return source
     return replace(source, kwargs=kwargs)
 
 
 def make_env(source: EnvSource) -> gym.Env | VectorEnv:
     """Make one environment, with its time limit but with no timeout on its calls. It does not make an envpool."""
-    if source.is_ready:
+    if source.is_instance:
         return _check_and_limit(source.target, source)
 
     factory = _load_factory(source)
@@ -183,11 +182,11 @@ def make_env(source: EnvSource) -> gym.Env | VectorEnv:
     if source.registration is None:
         return _check_and_limit(factory(**source.kwargs), source)
 
-    if source.has_atari_steps and source.is_atari:
+    if source.use_atari_wrapper and source.is_atari:
         if source.kwargs.get("frameskip", 1) != 1:
             raise InputError("The Atari preprocessing skips frames itself. Leave frameskip out, or use --no-atari.")
         game = gym.make(source.registration, **{**source.kwargs, "frameskip": 1})
-        return _check_and_limit(AtariSteps(game), source)
+        return _check_and_limit(AtariWrapper(game), source)
 
     try:
         return gym.make(source.registration, max_episode_steps=source.max_episode_steps, **source.kwargs)
@@ -204,7 +203,7 @@ def make_vec_env(source: EnvSource, count: int, seed: int, info_keys: tuple[str,
     """
     with contextlib.ExitStack() as on_close, contextlib.ExitStack() as on_failure:
         guard = on_close.enter_context(guard_calls(source.name, source.timeout))
-        closes_envs = not source.is_ready
+        closes_envs = not source.is_instance
 
         @guard
         def make_copy() -> Any:
@@ -219,7 +218,7 @@ def make_vec_env(source: EnvSource, count: int, seed: int, info_keys: tuple[str,
             reset_seed = None if source.is_envpool else seed
             envs = VectorEnvAdapter(source.name, first, info_keys, closes_envs=closes_envs, seed=reset_seed)
         else:
-            copies = [first] if source.is_ready else [first, *(make_copy() for _ in range(count - 1))]
+            copies = [first] if source.is_instance else [first, *(make_copy() for _ in range(count - 1))]
             if len({id(env.unwrapped) for env in copies}) < len(copies):
                 raise InputError(f"{source.name} returned the same environment twice. Make a new one at each call.")
             envs = SerialVecEnv(source.name, copies, info_keys, closes_envs=closes_envs, seed=seed)
@@ -242,18 +241,18 @@ def single_env(source: EnvSource) -> Iterator[Any]:
         try:
             yield SimpleNamespace(reset=guard(env.reset), step=guard(env.step), action_space=env.action_space)
         finally:
-            if not source.is_ready:
+            if not source.is_instance:
                 guard(env.close)()
 
 
-def probe_env(source: EnvSource, *, is_evaluated: bool = False, seeks_masks: bool = False) -> EnvProbe:
+def probe_env(source: EnvSource, *, needs_eval_env: bool = False, look_for_masks: bool = False) -> EnvProbe:
     """Make one copy to read its spaces. It is reset only to look for masks."""
-    if is_evaluated and source.is_ready:
+    if needs_eval_env and source.is_instance:
         raise InputError("eval_every needs an environment of its own. Pass an id or a factory, not an instance.")
 
     has_masks = False
     with seeded_globals(0), contextlib.closing(make_vec_env(source, count=1, seed=0)) as envs:
-        if seeks_masks and envs.action_layout.options:
+        if look_for_masks and envs.action_layout.options:
             envs.reset()
             has_masks = provides_masks(envs)
             if not has_masks:
@@ -261,7 +260,7 @@ def probe_env(source: EnvSource, *, is_evaluated: bool = False, seeks_masks: boo
 
     if envs.obs_layout.skipped:
         notify(f"Skipping the text in {', '.join(envs.obs_layout.skipped)}: the policy reads only numbers.")
-    can_be_copied = source.is_envpool or (isinstance(envs, SerialVecEnv) and not source.is_ready)
+    can_be_copied = source.is_envpool or (isinstance(envs, SerialVecEnv) and not source.is_instance)
     return EnvProbe(envs.obs_layout, envs.action_layout, None if can_be_copied else envs.count, has_masks)
 
 
@@ -300,7 +299,7 @@ def _import_registering_module(module: str) -> None:
 def _load_factory(source: EnvSource) -> Callable[..., Any]:
     """The class or function that makes the environment."""
     if source.registration is None:
-        return source.target if source.text is None else load_callable(source.text)
+        return source.target if source.env_string is None else load_callable(source.env_string)
     entry_point = source.registration.entry_point
     if entry_point is None:
         raise InputError(f"{source.name} exists only as a vector environment. Pass one, made in Python.")

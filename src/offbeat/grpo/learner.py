@@ -26,7 +26,7 @@ from offbeat.language.generation import Completion, SamplingParams
 from offbeat.language.logprobs import TokenLogprobs, compute_logprobs
 from offbeat.language.models import LanguageModel
 from offbeat.mismatch.weights import importance_weights
-from offbeat.policies.tensors import adam_state, copy_into, restore_adam, swapped_parameters, to_numpy
+from offbeat.policies.torch_utils import adam_state, copy_into, restore_adam, swapped_parameters, to_numpy
 from offbeat.storage import Tensors
 
 

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from offbeat import settings
-from offbeat.envs.guarding import guard_calls
-from offbeat.envs.user_files import absolute_reference, is_file_reference, load_callable
+from offbeat.envs.user_code import absolute_reference, guard_calls, is_file_reference, load_callable
 from offbeat.errors import InputError, RewardError, RunError, did_you_mean
 from offbeat.grpo.config import GRPOConfig
 from offbeat.grpo.reward_log import RewardLog

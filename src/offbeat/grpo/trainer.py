@@ -102,7 +102,7 @@ class GRPOTrainer:
                     self._latest_rewards["mean_return"] = rollout_metrics["mean_return"]
 
             self._check_first_batches(batch_index)
-            self._monitor.report_bug(stops=config.stop_on_bug)
+            self._monitor.report_bug(stop=config.stop_on_bug)
             yield
 
     def metrics(self) -> Metrics:

@@ -14,7 +14,7 @@ from torch import Tensor
 from offbeat.errors import InputError
 from offbeat.language.causal_lm import CausalLM, pad
 from offbeat.language.generation import Decoder
-from offbeat.policies.tensors import swapped_parameters
+from offbeat.policies.torch_utils import swapped_parameters
 
 if TYPE_CHECKING:
     from offbeat.language.models import LanguageModel

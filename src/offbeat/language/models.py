@@ -18,8 +18,7 @@ from offbeat.errors import InputError, RunError, import_extra
 from offbeat.language import checks
 from offbeat.language.causal_lm import max_sequence_length
 from offbeat.language.messages import check_template_kwargs
-from offbeat.policies.modules import usable_device
-from offbeat.policies.seeding import seeded_torch
+from offbeat.policies.torch_utils import seeded_torch, usable_device
 
 # lora_alpha / rank. It is the same at any rank, so that one learning rate suits them all.
 LORA_SCALE = 2

@@ -19,8 +19,7 @@ from offbeat.language.generation import INFERENCE_BATCH_SIZE, SamplingParams, de
 from offbeat.language.messages import TemplateInputs
 from offbeat.language.models import LanguageModel, ModelSpec, load_model, resolve_model_name
 from offbeat.language.prompts import check_prompt_ids, encode_prompt
-from offbeat.policies.seeding import seeded_torch
-from offbeat.policies.tensors import copy_into, to_numpy
+from offbeat.policies.torch_utils import copy_into, seeded_torch, to_numpy
 from offbeat.storage import Tensors
 
 KIND = "language"

@@ -23,7 +23,7 @@ from offbeat.language.logprobs import compute_logprobs
 from offbeat.language.models import ModelSpec, load_model
 from offbeat.language.prompts import read_prompts, tokenise_prompts
 from offbeat.language.servers import SampledToken, Server
-from offbeat.mismatch.causes import BUGS, FEWEST_TOKENS, Verdict
+from offbeat.mismatch.diagnosis import BUGS, MIN_TOKENS, Verdict
 from offbeat.seeds import Stream, generator
 
 DEFAULT_PROMPTS = (
@@ -160,7 +160,7 @@ def _report_missing_data(config: ProbeConfig, server: Server, completions: list[
 
 def _add_sampling_tests(verdict: Verdict, quantiles: np.ndarray, repetition_test: RepetitionTest) -> Verdict:
     """The verdict with the tests' finding. A failure becomes its cause, unless it already names a bug."""
-    if len(quantiles) < FEWEST_TOKENS:
+    if len(quantiles) < MIN_TOKENS:
         finding = f"Only {len(quantiles)} tokens came with top log-probabilities: too few to test the server's draws."
         return replace(verdict, evidence=(*verdict.evidence, finding))
 

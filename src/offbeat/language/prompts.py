@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from offbeat.errors import InputError, memory_explained, notify
+from offbeat.errors import InputError, explain_out_of_memory, notify
 from offbeat.language import tables
 from offbeat.language.chat import ChatTemplate
 from offbeat.language.messages import Message, TemplateInputs, TextOrChat
@@ -28,7 +28,7 @@ class Prompt:
     """Empty until `tokenise_prompts`."""
 
 
-@memory_explained(InputError, "The prompts do not fit in memory. Use part of them.")
+@explain_out_of_memory(InputError, "The prompts do not fit in memory. Use part of them.")
 def read_prompts(source: Any, source_name: str = "prompts") -> list[Prompt]:
     """Read the `prompt` or `messages` column of a file or a list, with the rest of each row."""
     prompts = []
@@ -36,7 +36,9 @@ def read_prompts(source: Any, source_name: str = "prompts") -> list[Prompt]:
     for block in tables.read_table(source, source_name):
         is_all_text = block.is_all_text
         prompt_column = tables.find_column(block, "prompt", "messages")
-        other_columns = {block.spelled(name): cells for name, cells in block.columns.items() if name != prompt_column}
+        other_columns = {
+            block.original_name(name): cells for name, cells in block.columns.items() if name != prompt_column
+        }
         for row in range(len(block)):
             with tables.prefix_errors(block.where(row)):
                 text = tables.parse_text_or_chat(block.columns[prompt_column][row], "prompt")

@@ -12,7 +12,7 @@ from offbeat.data.blocks import Block, canonical_name
 from offbeat.data.tables import read_blocks
 from offbeat.errors import InputError, did_you_mean
 from offbeat.language.messages import TEMPLATE_COLUMNS, TemplateInputs, TextOrChat, is_conversation, parse_if_json
-from offbeat.settings import DEEPEST_NESTING
+from offbeat.settings import MAX_NESTING_DEPTH
 
 _CHAT_COLUMNS = ("prompt", "completion", "messages", *TEMPLATE_COLUMNS)
 
@@ -33,7 +33,7 @@ def read_table(source: Any, source_name: str) -> Iterator[Block]:
     keys = dict.fromkeys(key for row in rows for key in row)
     columns = {canonical_name(key): [row.get(key) for row in rows] for key in keys}
     spellings = {canonical_name(key): key for key in keys}
-    yield Block(source_name, "row", range(1, len(rows) + 1), columns, spellings=spellings)
+    yield Block(source_name, "row", range(1, len(rows) + 1), columns, original_names=spellings)
 
 
 def find_column(block: Block, *candidates: str) -> str:
@@ -41,9 +41,9 @@ def find_column(block: Block, *candidates: str) -> str:
     for name in candidates:
         if name in block.columns:
             return name
-    present = [block.spelled(name) for name in block.columns]
+    present = [block.original_name(name) for name in block.columns]
     wanted = candidates[0]
-    raise block.refuse(0, f"there is no column {wanted!r}, only {present!r:.300}.{did_you_mean(wanted, present)}")
+    raise block.error_at(0, f"there is no column {wanted!r}, only {present!r:.300}.{did_you_mean(wanted, present)}")
 
 
 def parse_cell(column: str, cell: Any) -> Any:
@@ -51,10 +51,10 @@ def parse_cell(column: str, cell: Any) -> Any:
     return restore_structure(cell) if canonical_name(column) in _CHAT_COLUMNS else to_builtins(cell)
 
 
-def to_builtins(cell: Any, depth_left: int = DEEPEST_NESTING) -> Any:
+def to_builtins(cell: Any, depth_left: int = MAX_NESTING_DEPTH) -> Any:
     """Convert arrays, tuples and bytes, at any depth, to the types that JSON would have given."""
     if depth_left < 0:
-        raise InputError(f"a cell is nested over {DEEPEST_NESTING} deep. Flatten it.")
+        raise InputError(f"a cell is nested over {MAX_NESTING_DEPTH} deep. Flatten it.")
     if isinstance(cell, np.ndarray | np.generic):
         cell = cell.tolist()
     if isinstance(cell, dict):

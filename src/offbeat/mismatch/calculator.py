@@ -43,7 +43,7 @@ class EstimatorStats:
 
 
 @dataclass(frozen=True)
-class Costs:
+class BiasResult:
     """The result of `bias`: a problem, its true policy gradient, and each correction's error."""
 
     settings: BiasConfig
@@ -88,7 +88,7 @@ def bias(
     logits_sampler: ArrayLike | None = None,
     out: str | os.PathLike | None = None,
     **settings: Any,
-) -> Costs:
+) -> BiasResult:
     """The true gradient of a small sequence policy, and each correction's exact bias, variance and MSE.
 
     Args:
@@ -109,11 +109,13 @@ def bias(
     else:
         sampler = _parse_logits("logits_sampler", logits_sampler, shape)
 
-    costs = _enumerate(config, train, sampler)
+    result = _enumerate(config, train, sampler)
     if path is not None:
-        page = document("Bias and variance of each correction", costs.caption(), table(*costs.table()), *_sweeps(costs))
+        page = document(
+            "Bias and variance of each correction", result.caption(), table(*result.table()), *_sweeps(result)
+        )
         storage.write_atomically(path, page)
-    return replace(costs, report=path)
+    return replace(result, report=path)
 
 
 def _check_size(config: BiasConfig) -> None:
@@ -159,7 +161,7 @@ def _all_sequences(config: BiasConfig) -> tuple[np.ndarray, np.ndarray]:
     return tokens, shorter_prefixes + sequence_ids // vocabulary ** (length - positions)
 
 
-def _enumerate(config: BiasConfig, logits_train: np.ndarray, logits_sampler: np.ndarray) -> Costs:
+def _enumerate(config: BiasConfig, logits_train: np.ndarray, logits_sampler: np.ndarray) -> BiasResult:
     """Compare E_mu[sum_t (R - baseline) * weight_t * score_t] with the true gradient, E_pi[R * sum_t score_t].
 
     Token 0 is the correct one. A token's score, the gradient of its log-probability, is onehot(token) - pi in its row
@@ -193,16 +195,16 @@ def _enumerate(config: BiasConfig, logits_train: np.ndarray, logits_sampler: np.
         variance = max(0.0, float(second_moment - (mean**2).sum())) / config.batch
         bias = float(np.linalg.norm(mean - gradient))
         errors[mode] = EstimatorStats(mean, bias, variance, mse=bias**2 + variance)
-    return Costs(config, logits_train, logits_sampler, gradient, errors)
+    return BiasResult(config, logits_train, logits_sampler, gradient, errors)
 
 
 def _log_softmax(logits: np.ndarray) -> np.ndarray:
     return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
 
-def _sweeps(costs: Costs) -> Iterator[Markup]:
+def _sweeps(result: BiasResult) -> Iterator[Markup]:
     """The page's sections, each of which varies one setting of the problem."""
-    config, train, sampler = costs.settings, costs.logits_train, costs.logits_sampler
+    config, train, sampler = result.settings, result.logits_train, result.logits_sampler
     noise = sampler - train
     yield _sweep_section(
         "By mismatch",
@@ -218,7 +220,7 @@ def _sweeps(costs: Costs) -> Iterator[Markup]:
     yield _sweep_section("By C", "C", {C: _enumerate(replace(config, C=C), train, sampler) for C in _SWEPT_THRESHOLDS})
 
 
-def _sweep_section(title: str, x_label: str, results_by_x: Mapping[Any, Costs]) -> Markup:
+def _sweep_section(title: str, x_label: str, results_by_x: Mapping[Any, BiasResult]) -> Markup:
     """Charts of every correction's bias, variance and MSE, relative to the true gradient's norm."""
     results = list(results_by_x.values())
     norms = np.array([max(result.gradient_norm, 1e-150) for result in results])

@@ -89,12 +89,12 @@ def line_chart(
     x_label: str,
     *,
     wide: bool = False,
-    keyed: bool = False,
+    legend: bool = False,
     log_x: bool = False,
     log_y: bool = False,
     y_range: tuple[float, float] | None = None,
 ) -> Markup:
-    """A <figure> with a caption and a chart, and with a legend if `keyed`.
+    """A <figure> with a caption and a chart, and with a legend if `legend`.
 
     Points that are not finite, or not positive on a log axis, are left out. Bands are clipped to the axes.
     """
@@ -112,7 +112,7 @@ def line_chart(
         shapes = _draw_series(x_axis, y_axis, points)
         css_class = "faint" if line.is_faint else "plain"
         elements.append(tag("g", tag("title", line.label), *shapes, style=_colour_style(colour), class_=css_class))
-        if keyed and not line.is_faint:
+        if legend and not line.is_faint:
             legend_entries.append(legend_entry(line.label, colour))
 
     caption = tag("figcaption", tag("strong", title), tag("span", note), *legend_entries)

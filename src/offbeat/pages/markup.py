@@ -1,10 +1,13 @@
 """The building blocks of a page. Anything that is not already `Markup` is shown as text, with secrets masked."""
 
+import base64
+import io
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any, Literal
 
+import numpy as np
 from markupsafe import Markup
 
 from offbeat.redaction import redacted
@@ -78,3 +81,13 @@ def format_percent(fraction: float) -> str:
 def format_count(number: int, noun: str, plural: str | None = None) -> str:
     """A number with its noun, as in "1 step" and "2,000 steps"."""
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def image_tag(pixels: np.ndarray, description: str) -> Markup:
+    """An <img> element that embeds a (height, width, 3) uint8 array as a PNG."""
+    from PIL import Image  # few pages have an image
+
+    png = io.BytesIO()
+    Image.fromarray(pixels).save(png, format="PNG")
+    encoded = base64.b64encode(png.getvalue()).decode()
+    return Markup('<img alt="{}" src="data:image/png;base64,{}">').format(description, encoded)

@@ -12,7 +12,7 @@ from offbeat.envs.layout import Layout, Leaf, Leaves
 from offbeat.errors import InputError, notify
 
 # Simulators often write the largest float for "no bound", and stretching [-1, 1] to that is useless.
-LARGEST_REAL_BOUND = 1e9
+MAX_FINITE_BOUND = 1e9
 _MIN_OBVIOUS_INFINITY = 1e18
 # Beyond this, float32 cannot tell a sample from the mean well enough for its log-probability.
 _MAX_UNSCALED_OFFSET = 1e5
@@ -63,21 +63,21 @@ def check_explorable(layout: Layout) -> None:
     """Refuse or warn of a huge unscaled Box, whose exploration in steps of about 1 would be lost in its range."""
     if np.abs(nearest_to_zero(layout)).max(initial=0) > _MAX_UNSCALED_OFFSET:
         raise InputError(
-            f"The action space {layout.space} lies far from 0, and lacks two bounds within {LARGEST_REAL_BOUND:g} to "
+            f"The action space {layout.space} lies far from 0, and lacks two bounds within {MAX_FINITE_BOUND:g} to "
             "scale it by. Give it such bounds, in a larger unit if need be."
         )
     for leaf in layout.leaves:
         is_unscaled = leaf.is_continuous and not _is_scaled(leaf).all()
         if is_unscaled and np.abs(bounds(leaf)).max() < _MIN_OBVIOUS_INFINITY:
             notify(
-                f"{leaf.name} has a bound beyond {LARGEST_REAL_BOUND:g}, which is taken to mean that it has none, so "
+                f"{leaf.name} has a bound beyond {MAX_FINITE_BOUND:g}, which is taken to mean that it has none, so "
                 "it is explored in steps of about 1. If the bound is real, use a larger unit."
             )
 
 
 def _is_scaled(leaf: Leaf) -> np.ndarray:
     """For each column of a Box, whether it has two bounds to map [-1, 1] onto."""
-    return np.abs(bounds(leaf)).max(axis=0) <= LARGEST_REAL_BOUND
+    return np.abs(bounds(leaf)).max(axis=0) <= MAX_FINITE_BOUND
 
 
 def change_of_bounds(old: Layout, new: Layout) -> tuple[np.ndarray, np.ndarray]:

@@ -8,8 +8,8 @@ import numpy as np
 from offbeat.envs.layout import Leaves
 from offbeat.errors import RunError
 from offbeat.policies import kernels
-from offbeat.policies.normaliser import FEATURE_CLIP, RunningMeanStd
 from offbeat.policies.policy import embed_step
+from offbeat.policies.preprocessing import FEATURE_CLIP, RunningMeanStd
 from offbeat.policies.spec import PolicySpec
 from offbeat.storage import Tensors
 

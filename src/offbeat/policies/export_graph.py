@@ -10,14 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from offbeat.envs.images import is_channel_first
-from offbeat.envs.layout import Layout, Leaf
-from offbeat.envs.masks import bit_form, can_free_bits, mask_leaves
+from offbeat.envs.layout import Layout, Leaf, is_channel_first
+from offbeat.envs.masks import has_multibinary_mask, mask_leaves, multibinary_mask_columns
 from offbeat.policies.actions import bounds, centre_and_radius
-from offbeat.policies.modules import ActorCritic
-from offbeat.policies.normaliser import FEATURE_CLIP
+from offbeat.policies.networks import ActorCritic
 from offbeat.policies.policy import Policy
-from offbeat.policies.preprocessing import LUMINANCE, ImageField
+from offbeat.policies.preprocessing import FEATURE_CLIP, LUMINANCE, ImageField
 from offbeat.policies.spec import PolicySpec
 
 MASK, FIRST, MEMORY, VALID = "mask", "first", "state.memory", "valid"
@@ -39,13 +37,17 @@ class ExportGraph(nn.Module):
         self.examples = dict(zip(self._obs_names, spec.obs.zeros(batch_size), strict=True))
 
         self._mask_leaves = mask_leaves(spec.obs, spec.action) if spec.uses_masks else []
-        self._bit_form = bit_form(spec.action) if self._mask_leaves and can_free_bits(spec.obs, spec.action) else None
+        self._bit_form = (
+            multibinary_mask_columns(spec.action)
+            if self._mask_leaves and has_multibinary_mask(spec.obs, spec.action)
+            else None
+        )
         if spec.uses_masks and not self._mask_leaves:
             self.examples[MASK] = np.ones((batch_size, spec.action.options), bool)
 
         stacked_leaves = preprocessor.order if preprocessor.frames > 1 else []
         self._stack_names = [f"state.{self._obs_names[index]}" for index in stacked_leaves]
-        state = dict(zip(self._stack_names, preprocessor.seen.zeros(batch_size), strict=False))
+        state = dict(zip(self._stack_names, preprocessor.output_layout.zeros(batch_size), strict=False))
         if spec.memory:
             state[MEMORY] = np.zeros((batch_size, spec.memory), np.float32)
         if state:

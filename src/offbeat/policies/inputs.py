@@ -91,17 +91,17 @@ class SequenceChunks:
         return self.lengths.cumsum() - self.lengths
 
     @property
-    def first_rows(self) -> np.ndarray:
+    def first_indices(self) -> np.ndarray:
         """The index of each chunk's first step."""
         return self.order[self.starts]
 
-    def rows(self, chunks: np.ndarray) -> np.ndarray:
+    def indices(self, chunks: np.ndarray) -> np.ndarray:
         """The indices of the given chunks' steps, end to end."""
         return self.order[concatenate_ranges(self.starts[chunks], self.lengths[chunks])]
 
     def inputs(self, chunks: np.ndarray, inputs_at: InputsAt, memory: np.ndarray) -> NetworkInputs:
         """The given chunks as a network's inputs. `memory` holds the hidden state before every chunk."""
-        return replace(inputs_at(self.rows(chunks)), lengths=self.lengths[chunks], memory=memory[chunks])
+        return replace(inputs_at(self.indices(chunks)), lengths=self.lengths[chunks], memory=memory[chunks])
 
     def unroll(self, embed: Embed, inputs_at: InputsAt, memory: np.ndarray, out: np.ndarray | None = None) -> None:
         """Run a recurrent network over whole episodes, and fill `memory` with the hidden state before every chunk.
@@ -123,7 +123,7 @@ class SequenceChunks:
                 continues = has_successor[chunks]
                 memory[chunks[continues] + 1] = final_memory[continues]
                 if out is not None:
-                    out[self.rows(chunks)] = embedding
+                    out[self.indices(chunks)] = embedding
 
 
 def concatenate_ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

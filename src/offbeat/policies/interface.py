@@ -7,8 +7,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from gymnasium import Space
 
-from offbeat.envs.images import image_scales
-from offbeat.envs.layout import Layout, Leaves
+from offbeat.envs.layout import Layout, Leaves, image_scales
 from offbeat.envs.masks import first_row_without_legal_action, flat_mask, mask_from_obs
 from offbeat.errors import InputError, notify
 

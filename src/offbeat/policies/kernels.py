@@ -17,7 +17,7 @@ import numpy as np
 from numba.core.caching import FunctionCache
 from numpy import float32
 
-from offbeat.policies.heads import HALF_LOG_TWO_PI, ILLEGAL_LOGIT
+from offbeat.policies.distributions import HALF_LOG_TWO_PI, ILLEGAL_LOGIT
 from offbeat.policies.spec import ADAM_BETAS, ADAM_EPSILON
 
 Function = TypeVar("Function", bound=Callable[..., Any])

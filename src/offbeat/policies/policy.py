@@ -10,11 +10,11 @@ import numpy as np
 from offbeat import storage
 from offbeat.envs.layout import Layout, Leaves
 from offbeat.errors import InputError
-from offbeat.policies import heads
+from offbeat.policies import distributions
 from offbeat.policies.actions import ActionMap, change_of_bounds
 from offbeat.policies.inputs import Embed, NetworkInputs
 from offbeat.policies.interface import ControlPolicy, parse_leaves
-from offbeat.policies.normaliser import RunningMeanStd, features
+from offbeat.policies.preprocessing import RunningMeanStd, encode_features
 from offbeat.policies.spec import LOG_STD, NETWORKS, TRUNK, Network, PolicySpec, with_actions_mapped
 from offbeat.storage import Tensors
 
@@ -83,7 +83,7 @@ class Policy(ControlPolicy[RecurrentState]):
         if len(raw_actions) != len(outputs):
             raise InputError(f"There are {len(outputs)} observations but {len(raw_actions)} actions.")
         legal = self._legal_actions(leaves, mask)
-        logp = heads.log_prob(self.spec.action, outputs, self.weights[LOG_STD], raw_actions, legal)
+        logp = distributions.log_prob(self.spec.action, outputs, self.weights[LOG_STD], raw_actions, legal)
         return logp if batched else float(logp[0])
 
     def attach_encoder(self, encoder: Any, policy_name: object) -> None:
@@ -97,7 +97,7 @@ class Policy(ControlPolicy[RecurrentState]):
             return self
         scale, shift = change_of_bounds(self.spec.action, action)
         weights = with_actions_mapped(self.spec, self.weights, scale, shift)
-        spec = self.spec.in_spaces(obs, action)
+        spec = self.spec.with_spaces(obs, action)
         return Policy(spec, weights, self.normaliser, value_scale=self.value_scale, seed=self._rng, device=self._device)
 
     def save(self, path: Path, provenance: Mapping[str, Any]) -> None:
@@ -124,13 +124,13 @@ class Policy(ControlPolicy[RecurrentState]):
         embedding, state = self._embed_step(obs, state if self.spec.is_stateful else None, first)
         outputs = mlp_outputs(self.spec, self.weights, "actor", embedding)
         rng = None if deterministic else self._rng
-        raw_actions = heads.choose(self.spec.action, outputs, self.weights[LOG_STD], mask, rng)
+        raw_actions = distributions.select_actions(self.spec.action, outputs, self.weights[LOG_STD], mask, rng)
         return self._action_map.to_env(raw_actions), state if self.spec.is_stateful else None
 
     def _embed_step(
         self, obs: Leaves, state: RecurrentState | None, first: np.ndarray
     ) -> tuple[np.ndarray, RecurrentState]:
-        stacked_obs = self.spec.preprocessor.see(obs, None if state is None else state.stacked_obs, first)
+        stacked_obs = self.spec.preprocessor.process(obs, None if state is None else state.stacked_obs, first)
         memory = np.zeros((len(first), self.spec.memory), np.float32) if state is None else state.memory
         embedding, memory = embed_step(self.spec, self.embed, self.normaliser, stacked_obs, memory, first)
         return embedding, RecurrentState(stacked_obs, memory)
@@ -171,7 +171,8 @@ def network_inputs(spec: PolicySpec, normaliser: RunningMeanStd | None, stacked_
     """Normalise and flatten preprocessed observations."""
     continuous, discrete = spec.preprocessor.flatten(stacked_obs)
     return NetworkInputs(
-        features(spec.preprocessor.vectors, normaliser, continuous, discrete), spec.preprocessor.images(stacked_obs)
+        encode_features(spec.preprocessor.vectors, normaliser, continuous, discrete),
+        spec.preprocessor.images(stacked_obs),
     )
 
 
@@ -199,8 +200,7 @@ def with_saved_encoder(spec: PolicySpec, encoder: Any, weights: Tensors, policy_
         raise InputError(f"{policy_name} was trained {how} (encoder=, or --encoder file.py:name).")
     if encoder is None:
         return spec
-    from offbeat.policies.encoders import with_encoder
-    from offbeat.policies.trunk import check_encoder_weights
+    from offbeat.policies.trunk import check_encoder_weights, with_encoder
 
     spec = with_encoder(spec, encoder)
     if weights:
@@ -221,7 +221,7 @@ def load_policy(path: Path, tensors: Tensors, header: dict[str, Any], seed: int 
     obs_stats = storage.without_prefix("normaliser.", tensors)
     normaliser = RunningMeanStd.from_tensors(obs_stats) if obs_stats else None
     if spec.has_trunk and device != "cpu":
-        from offbeat.policies.modules import usable_device
+        from offbeat.policies.torch_utils import usable_device
 
         usable_device(device)
     return Policy(

@@ -1,7 +1,7 @@
-"""Preprocessing observations before a network reads them: images become small and uint8, and frames are stacked.
+"""Preprocessing observations for a network: resizing images, stacking frames, and normalising the other features.
 
-The output has the other leaves first, in their original dtype and order, then the images, each (frames, height, width,
-channels). With one frame and no image, it is the observation itself.
+`ObsPreprocessor`'s output has the other leaves first, in their original dtype and order, then the images, each uint8
+(frames, height, width, channels). With one frame and no image, it is the observation itself.
 """
 
 import math
@@ -10,9 +10,15 @@ from functools import cached_property
 
 import numpy as np
 
-from offbeat.envs.images import channel_last, image_shape, is_image
-from offbeat.envs.layout import Layout, Leaf, Leaves
+from offbeat.envs.layout import Layout, Leaf, Leaves, channel_last, image_shape, is_image
+from offbeat.storage import Tensors
 
+FEATURE_CLIP = 10.0
+# The floor on the standard deviation is relative to the mean, so that no unit is too small to learn from, while the
+# rounding in a constant column stays near 0. The absolute floor only keeps a column of zeros finite.
+_MIN_RELATIVE_STD = 1e-12
+_MIN_STD = 1e-60
+_FORMAT_1_VARIANCE_FLOOR = 1e-12
 LUMINANCE = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -54,7 +60,7 @@ class ImageField:
             return None
         return _area_weights(height, old_height), _area_weights(width, old_width).T.copy()
 
-    def shrunk(self, values: np.ndarray) -> np.ndarray:
+    def resize(self, values: np.ndarray) -> np.ndarray:
         """Convert a batch of images to uint8, channels last, in the target shape."""
         pixels = channel_last(values, self.leaf)
         if pixels.dtype == np.uint8 and pixels.shape[1:] == self.shape and self.gain == 1:
@@ -93,20 +99,20 @@ class ObsPreprocessor:
             replace(image.leaf, shape=(self.frames, *image.shape), dtype=np.dtype(np.uint8))
             for image in self.image_fields
         ]
-        self.seen = replace(obs, leaves=(*self.vectors.leaves, *image_leaves))
+        self.output_layout = replace(obs, leaves=(*self.vectors.leaves, *image_leaves))
         """The layout of the whole output."""
 
-    def frames_of(self, obs: Leaves) -> Leaves:
+    def to_frames(self, obs: Leaves) -> Leaves:
         """Convert a batch of observations to single frames: the leaves in the output's order, with images resized."""
         leaves, n_vectors = [obs[index] for index in self.order], len(self.vectors.leaves)
-        return [*leaves[:n_vectors], *map(ImageField.shrunk, self.image_fields, leaves[n_vectors:])]
+        return [*leaves[:n_vectors], *map(ImageField.resize, self.image_fields, leaves[n_vectors:])]
 
-    def see(self, obs: Leaves, previous: Leaves | None, first: np.ndarray) -> Leaves:
+    def process(self, obs: Leaves, previous: Leaves | None, first: np.ndarray) -> Leaves:
         """Preprocess `obs` and push it onto the `previous` output. An episode's `first` observation fills its stack."""
         if self.is_identity:
             return obs
         stacks = []
-        for index, (frame, leaf) in enumerate(zip(self.frames_of(obs), self.seen.leaves, strict=True)):
+        for index, (frame, leaf) in enumerate(zip(self.to_frames(obs), self.output_layout.leaves, strict=True)):
             stack = np.empty((len(frame), self.frames, *frame.shape[1:]), frame.dtype)
             if previous is None or self.frames == 1:
                 stack[:] = frame[:, None]
@@ -151,3 +157,56 @@ def _stacked_layout(obs: Layout, leaves: list[Leaf], frames: int) -> Layout:
         sizes, starts = np.tile(leaf.sizes, frames), np.tile(leaf.starts, frames)
         stacked.append(replace(leaf, shape=shape, columns=slice(start, stop), sizes=sizes, starts=starts))
     return replace(obs, leaves=tuple(stacked))
+
+
+@dataclass(frozen=True, eq=False)
+class RunningMeanStd:
+    """The running mean and variance of each column. It is immutable, so whoever holds one holds it frozen."""
+
+    mean: np.ndarray
+    var: np.ndarray
+    count: int = 0
+    saved_scale: np.ndarray | None = None
+    """The scale in the file that this was read from, so that a stored policy acts as it did when it was saved."""
+
+    @staticmethod
+    def identity(n_columns: int) -> "RunningMeanStd":
+        return RunningMeanStd(np.zeros(n_columns), np.ones(n_columns))
+
+    @cached_property
+    def scale(self) -> np.ndarray:
+        """What each centred column is multiplied by: the reciprocal of its standard deviation."""
+        if self.saved_scale is not None:
+            return self.saved_scale
+        return 1 / np.hypot(np.sqrt(self.var), _MIN_RELATIVE_STD * np.abs(self.mean) + _MIN_STD)
+
+    def combine(self, batch: np.ndarray) -> "RunningMeanStd":
+        """New statistics that also cover `batch`, (batch size, columns), by Chan's parallel formula."""
+        total = self.count + len(batch)
+        fraction = len(batch) / total
+        batch_mean = batch.mean(axis=0)
+        centred, delta = batch - batch_mean, batch_mean - self.mean
+        batch_var = np.einsum("ij,ij->j", centred, centred) / len(batch)
+        var = (1 - fraction) * self.var + fraction * batch_var + fraction * (1 - fraction) * delta**2
+        return RunningMeanStd(self.mean + fraction * delta, var, total)
+
+    def tensors(self) -> Tensors:
+        return {"mean": self.mean, "var": self.var, "scale": self.scale, "count": np.array(self.count, np.int64)}
+
+    @staticmethod
+    def from_tensors(tensors: Tensors) -> "RunningMeanStd":
+        scale = tensors["scale"] if "scale" in tensors else 1 / np.sqrt(tensors["var"] + _FORMAT_1_VARIANCE_FLOOR)
+        return RunningMeanStd(tensors["mean"], tensors["var"], int(tensors["count"]), scale)
+
+
+def encode_features(
+    layout: Layout, normaliser: RunningMeanStd | None, continuous: np.ndarray, discrete: np.ndarray
+) -> np.ndarray:
+    """The float32 (batch size, layout.width) features: normalised, clipped Box columns, then one-hot discrete ones."""
+    result = np.zeros((len(continuous), layout.width), np.float32)
+    if normaliser is not None:
+        continuous = ((continuous - normaliser.mean) * normaliser.scale).clip(-FEATURE_CLIP, FEATURE_CLIP)
+    result[:, : layout.n_continuous] = continuous
+    if discrete.size:
+        np.put_along_axis(result, discrete + layout.choice_offsets[:-1], 1.0, axis=1)
+    return result

@@ -1,4 +1,4 @@
-"""A control policy's architecture, and its initial weights.
+"""A control policy's architecture: how settings and spaces decide it, and its initial weights.
 
 The actor and the critic are MLPs. They read the observation's features or, if there are images, an encoder or a GRU,
 the embedding from a shared *trunk*. The actor has `action.width` outputs: a mean for each continuous column, then a
@@ -7,15 +7,19 @@ then the categoricals' indices.
 """
 
 import itertools
+import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from offbeat.envs.images import image_scales
-from offbeat.envs.layout import Layout, make_layout
+from offbeat.envs.layout import Layout, Leaf, image_scales, image_shape, is_image, make_layout
+from offbeat.envs.masks import MASK_PLACES
 from offbeat.envs.spaces import space_from_json, space_to_json
+from offbeat.errors import InputError, notify
+from offbeat.policies.config import NetworkConfig
 from offbeat.policies.interface import check_spaces
 from offbeat.policies.preprocessing import ObsPreprocessor, Preprocessing
 from offbeat.storage import Tensors
@@ -27,6 +31,9 @@ LOG_STD = "actor.log_std"
 TRUNK = "actor.trunk."
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-5
+DEFAULT_IMAGE_SIZE = 84
+MAX_UNSCALED_IMAGE_SIZE = 128
+ATARI_FRAMES = 4
 
 
 class CNNArchitecture(NamedTuple):
@@ -107,7 +114,7 @@ class PolicySpec:
         """Raise InputError unless the policy can act in an environment with these spaces."""
         check_spaces((self.obs, self.action), (obs, action), env_name, self.is_inferred)
 
-    def in_spaces(self, obs: Layout, action: Layout) -> "PolicySpec":
+    def with_spaces(self, obs: Layout, action: Layout) -> "PolicySpec":
         """The spec for other spaces that fit. It keeps its observation space if the images' ranges would change."""
         return replace(self, action=action, obs=obs if image_scales(obs) == image_scales(self.obs) else self.obs)
 
@@ -201,3 +208,77 @@ def _orthogonal(rng: np.random.Generator, n_rows: int, n_columns: int) -> np.nda
     q, r = np.linalg.qr(rng.standard_normal((max(n_rows, n_columns), min(n_rows, n_columns))))
     q *= np.sign(np.diag(r))  # makes the draw uniform over orthogonal matrices
     return q if n_rows >= n_columns else q.T
+
+
+def new_spec(given: Mapping[str, Any], obs: Layout, action: Layout, *, is_atari: bool) -> PolicySpec:
+    """Build a spec from the `NetworkConfig` settings that the user has `given`. The spaces decide the rest."""
+    reads_images = given.get("images", NetworkConfig.images)
+    images = [leaf for leaf in obs.leaves if reads_images and is_image(leaf)]
+    longest_side = max((max(image_shape(leaf)[:2]) for leaf in images), default=0)
+    if reads_images:
+        for leaf in obs.leaves:
+            _warn_if_misread(leaf)
+    if not images and (given.get("atari") or given.get("image_size")):
+        raise InputError(
+            f"{'atari' if given.get('atari') else 'image_size'} is for images, but {obs.space} holds none. An image is "
+            "a Box of 16 by 16 or more, from 0 to 255 or to 1."
+        )
+
+    atari = given.get("atari", is_atari and bool(images))
+    if atari and not is_atari:
+        notify("This is no id of ale_py's, so atari changes what the policy sees, but skips no frames.")
+    frames = given.get("frames", ATARI_FRAMES if atari else 1)
+    image_size = given.get("image_size", DEFAULT_IMAGE_SIZE if longest_side > MAX_UNSCALED_IMAGE_SIZE else None)
+    return PolicySpec(
+        obs=obs,
+        action=action,
+        hidden=given.get("hidden", NetworkConfig.hidden),
+        activation=given.get("activation", NetworkConfig.activation),
+        preprocessing=Preprocessing(frames=frames, images=reads_images, image_size=image_size, atari=atari),
+        memory=given.get("memory_size", NetworkConfig.memory_size) if given.get("memory") == "gru" else 0,
+    )
+
+
+def _warn_if_misread(leaf: Leaf) -> None:
+    """Warn if a field is read as an image but may not be one, or the other way round."""
+    if is_image(leaf) and leaf.dtype.kind == "f":
+        notify(
+            f"{leaf.name} is read as an image, so it is clipped to its bounds and kept in 256 levels. "
+            "--no-images keeps its numbers."
+        )
+    elif not is_image(leaf) and leaf.dtype == np.uint8 and len(leaf.shape) > 2 and math.prod(leaf.shape) > 10_000:
+        notify(
+            f"{leaf.name}, of shape {leaf.shape}, is read as one long vector. If it is a stack of images, "
+            "give single ones, and --frames."
+        )
+
+
+def with_masks(spec: PolicySpec, masks: bool | None, has_masks: bool, source_name: str) -> PolicySpec:
+    """Apply the `masks` setting. `has_masks` says whether the environment or dataset gives any at the start."""
+    if masks and not has_masks:
+        raise InputError(
+            f"masks is on, but {source_name} gives no action mask in {MASK_PLACES} at the start. Leave --masks "
+            "out: a mask "
+            "that comes later is obeyed without it."
+        )
+    return replace(spec, obeys_masks=masks is not False, uses_masks=has_masks, has_late_masks=False)
+
+
+def with_custom_encoder(spec: PolicySpec, encoder: Any, seed: int) -> PolicySpec:
+    """Add the user's encoder, if there is one. Only then is torch imported."""
+    if encoder is None:
+        return spec
+    from offbeat.policies.trunk import with_encoder
+
+    return with_encoder(spec, encoder, seed)
+
+
+def network_settings(spec: PolicySpec) -> dict[str, Any]:
+    """The settings that a policy's weights fix, and that a run which starts from it cannot change."""
+    fixed = {"hidden": spec.hidden, "activation": spec.activation, **vars(spec.preprocessing)}
+    return fixed | ({"memory": "gru", "memory_size": spec.memory} if spec.memory else {"memory": "none"})
+
+
+def resolved_network_settings(spec: PolicySpec) -> dict[str, Any]:
+    """The settings that a run records for its spec. Without masks at the start, `masks` stays open for later ones."""
+    return network_settings(spec) | ({"masks": True} if spec.needs_masks else {})

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from offbeat.errors import InputError
-from offbeat.policies.normaliser import RunningMeanStd
+from offbeat.policies.preprocessing import RunningMeanStd
 from offbeat.sampling.rollout import Rollout
 from offbeat.storage import Tensors
 
@@ -109,7 +109,7 @@ class RewardScaler:
             last_returns = np.where(was_restarted, 0.0, last_returns)
         returns = running_returns(rollout.rewards, rollout.done, last_returns, gamma)
 
-        self.return_stats = self.return_stats.updated(returns[rollout.valid][:, None])
+        self.return_stats = self.return_stats.combine(returns[rollout.valid][:, None])
         self.max_abs_reward = max(self.max_abs_reward, float(np.abs(rollout.rewards).max()))
         self.last_returns = np.where(rollout.done[-1], 0.0, returns[-1])
 

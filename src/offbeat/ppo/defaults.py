@@ -7,8 +7,7 @@ from typing import Any
 from offbeat.envs.sources import EnvSource
 from offbeat.errors import InputError
 from offbeat.host import usable_cores
-from offbeat.policies.building import resolved_network_settings
-from offbeat.policies.spec import PolicySpec
+from offbeat.policies.spec import PolicySpec, resolved_network_settings
 from offbeat.ppo.config import PPOConfig
 from offbeat.sampling.workers import why_not_in_workers
 from offbeat.settings import resolve_config

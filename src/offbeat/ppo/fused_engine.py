@@ -8,7 +8,7 @@ import scipy.linalg.cython_blas  # noqa: F401 (the kernels' BLAS, loaded now so 
 from threadpoolctl import threadpool_limits
 
 from offbeat import storage
-from offbeat.policies import heads
+from offbeat.policies import distributions
 from offbeat.policies.compiled import aligned_zeros, named_views, parameter_count
 from offbeat.policies.inputs import NetworkInputs
 from offbeat.policies.kernels import predict
@@ -140,7 +140,7 @@ class FusedEngine:
 
         reference, reference_log_std = np.empty((0, 0), np.float32), np.empty(0, np.float32)
         if batch.reference is not None:
-            reference = heads.log_softmax(layout, batch.reference.outputs, batch.masks)
+            reference = distributions.log_softmax(layout, batch.reference.outputs, batch.masks)
             reference_log_std = batch.reference.log_std
 
         return ActorBatch(

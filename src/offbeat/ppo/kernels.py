@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import float32
 
-from offbeat.policies.heads import HALF_LOG_TWO_PI, ILLEGAL_LOGIT
+from offbeat.policies.distributions import HALF_LOG_TWO_PI, ILLEGAL_LOGIT
 from offbeat.policies.kernels import (
     SOURCE_DIGEST,
     ZERO,

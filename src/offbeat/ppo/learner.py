@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from offbeat import storage
-from offbeat.data.demos.reading import OfflineDataset
+from offbeat.data.demos.dataset import OfflineDataset
 from offbeat.errors import RunError
-from offbeat.policies import heads
+from offbeat.policies import distributions
 from offbeat.policies.actions import nearest_to_zero
 from offbeat.policies.inputs import NetworkInputs
-from offbeat.policies.normaliser import RunningMeanStd, features
 from offbeat.policies.policy import Policy
+from offbeat.policies.preprocessing import RunningMeanStd, encode_features
 from offbeat.policies.spec import LOG_STD, PolicySpec, initial_weights, with_actions_mapped
 from offbeat.ppo.advantages import RewardScaler, vtrace
 from offbeat.ppo.config import PPOConfig
@@ -140,7 +140,7 @@ class Learner:
 
         # 6. Update the normaliser. It comes last, so that the sampler and the epochs saw the same features.
         if warm_start is None:
-            self._obs_stats = self._obs_stats.updated(forward.continuous_obs)
+            self._obs_stats = self._obs_stats.combine(forward.continuous_obs)
         else:  # the normaliser stays frozen, since moving it would change the starting policy's actions
             self._advance_warm_start(warm_start, forward, has_actor_moved=plan.actor.learning_rate > 0)
         self.updates += 1
@@ -166,7 +166,8 @@ class Learner:
         ]
         continuous_obs, discrete_obs = preprocessor.flatten(obs)
         all_inputs = NetworkInputs(
-            features(preprocessor.vectors, self.normaliser, continuous_obs, discrete_obs), preprocessor.images(obs)
+            encode_features(preprocessor.vectors, self.normaliser, continuous_obs, discrete_obs),
+            preprocessor.images(obs),
         )
 
         indices: slice | np.ndarray
@@ -181,7 +182,9 @@ class Learner:
         embedding = all_embeddings[indices]
         actions = _flatten_time(rollout.actions)[indices]
         masks = None if rollout.masks is None else _flatten_time(rollout.masks)[indices]
-        logp = heads.log_prob(spec.action, engine.outputs("actor", embedding), self.weights[LOG_STD], actions, masks)
+        logp = distributions.log_prob(
+            spec.action, engine.outputs("actor", embedding), self.weights[LOG_STD], actions, masks
+        )
 
         all_values = engine.outputs("critic", all_embeddings)[:, 0]
         first_final = (n_steps + 1) * n_envs

@@ -8,14 +8,14 @@ from typing import Any
 
 from offbeat import settings
 from offbeat.data.demos.config import DemoConfig
-from offbeat.data.demos.reading import OfflineDataset, read_demonstrations
+from offbeat.data.demos.dataset import OfflineDataset
+from offbeat.data.demos.reading import read_demonstrations
 from offbeat.envs.sources import EnvProbe, EnvSource, probe_env
 from offbeat.errors import InputError, import_extra, notify
 from offbeat.policies.actions import check_explorable
-from offbeat.policies.building import new_spec, with_custom_encoder, with_masks
-from offbeat.policies.heads import max_entropy
+from offbeat.policies.distributions import max_entropy
 from offbeat.policies.policy import Policy
-from offbeat.policies.spec import PolicySpec
+from offbeat.policies.spec import PolicySpec, new_spec, with_custom_encoder, with_masks
 from offbeat.ppo import defaults
 from offbeat.ppo.config import PPOConfig, WarmStartConfig
 from offbeat.ppo.report import REPORT
@@ -36,14 +36,16 @@ def build(request: BuildRequest) -> Setup:
     )
 
     source = request.env_source()
-    probe = probe_env(source, is_evaluated=bool(given.get("eval_every")), seeks_masks=given.get("masks") is not False)
+    probe = probe_env(
+        source, needs_eval_env=bool(given.get("eval_every")), look_for_masks=given.get("masks") is not False
+    )
     if start is not None:
         start = start.for_spaces(probe.obs, probe.action, source.name)
     spec = _policy_spec(request, start, source, probe)
 
     config = defaults.resolve(given, source, spec, probe.fixed_envs)
     if config.ray is not None:
-        import_extra("offbeat.sampling.connecting", "ray").check_reachable(config.ray)
+        import_extra("offbeat.sampling.cluster", "ray").check_reachable(config.ray)
     demos = _read_demos(config, spec) if start is not None and config.demos else None
     if start is not None and config.warmup_steps >= config.steps:
         notify(f"All {config.steps:,} steps go to the warm-up, so the actor will not change in this run.")

@@ -9,13 +9,13 @@ from offbeat import storage
 from offbeat.errors import InputError
 from offbeat.pages.markup import Finding, format_count, format_number, format_percent
 from offbeat.ppo.fallback import COMPARISON_KEY, StartComparison
-from offbeat.reporting.groups import Group, Run, thinned
+from offbeat.reporting.groups import Group, Run, downsample
 from offbeat.reporting.method_report import ChartText, MethodReport, describe_mean_return
 from offbeat.reporting.return_findings import (
     Remedies,
     has_collapsed,
-    how_to_go_on,
-    no_episode_ended,
+    no_episodes_finding,
+    resume_advice,
     return_finding,
     return_trend,
 )
@@ -48,7 +48,7 @@ def diagnose(run: Run) -> Iterator[Finding]:
     if versus_start is not None:
         yield versus_start
     if n_updates and "mean_return" not in run.curves:
-        yield no_episode_ended(run)
+        yield no_episodes_finding(run)
         return
     if n_updates < _MIN_UPDATES:
         if versus_start is None:
@@ -149,7 +149,7 @@ def _warm_start_advice(run: Run, *, is_worse: bool) -> str:
     if _is_all_warm_up(run):
         return "Every step went to the critic's warm-up, so the actor has not learned yet."
     if not is_worse:
-        return "" if run.is_finished else how_to_go_on(run)
+        return "" if run.is_finished else resume_advice(run)
     penalties = "a larger --kl-coef" if run.setting("demos") else "a larger --kl-coef or --demos"
     return f"Try a lower --learning-rate, or keep it near the starting policy with {penalties}."
 
@@ -163,7 +163,7 @@ def _remedies(run: Run) -> Remedies:
     if run.number("learning_rate") == 0:
         no_rise_advice = "The learning rate is 0, so the actor cannot change."
     elif not run.is_finished and run.number("steps") is not None:
-        no_rise_advice = how_to_go_on(run)
+        no_rise_advice = resume_advice(run)
     else:
         no_rise_advice = (
             "Check that the reward depends on the actions, then try more --steps or a larger --entropy-coef."
@@ -173,11 +173,11 @@ def _remedies(run: Run) -> Remedies:
 
 def _smooth(run: Run, metric: str) -> np.ndarray:
     """The metric's mean in each of a few equal parts of the run. Empty if it was not logged."""
-    return thinned(run.curves[metric], _SMOOTHING_BINS)[1] if metric in run.curves else np.empty(0)
+    return downsample(run.curves[metric], _SMOOTHING_BINS)[1] if metric in run.curves else np.empty(0)
 
 
 def _check_exploration(run: Run) -> Finding | None:
-    entropies, max_entropy = _smooth(run, "entropy"), run.record.get("largest_entropy")
+    entropies, max_entropy = _smooth(run, "entropy"), run.config.get("largest_entropy")
     action_stds = run.values("action_std")
     if entropies.size and max_entropy and entropies[-1] < 0.02 * max_entropy:
         evidence = f"Its entropy is {format_number(entropies[-1])} of a possible {format_number(max_entropy)}."
@@ -232,7 +232,7 @@ def _check_simulator_speed(run: Run) -> Finding | None:
         return None
     share = collect_seconds / max(collect_seconds + update_seconds, run.last("seconds") or 0)
     detail = f"Collecting took {format_percent(share)} of the time, in one process."
-    if not run.record["env_name"].startswith("envpool:") and run.setting("envs") != 1:
+    if not run.config["env_name"].startswith("envpool:") and run.setting("envs") != 1:
         detail += " Unless it is a vector environment, --workers runs its copies in parallel."
     return Finding("note", "The simulator is the bottleneck.", detail)
 

@@ -63,8 +63,8 @@ def unroll_recurrent(
     chunks = SequenceChunks.cut(order, np.diff(sequence_ids[order], prepend=-1) != 0, chunk_length)
 
     memory = np.zeros((len(chunks.lengths), spec.memory), np.float32)
-    begins_rollout = chunks.first_rows < n_envs
-    memory[begins_rollout] = rollout.memory[chunks.first_rows[begins_rollout]]
+    begins_rollout = chunks.first_indices < n_envs
+    memory[begins_rollout] = rollout.memory[chunks.first_indices[begins_rollout]]
     embeddings = np.empty((len(all_inputs), spec.sizes("actor")[0]), np.float32)
     chunks.unroll(embed, all_inputs.select, memory, embeddings)
 

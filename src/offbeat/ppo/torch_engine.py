@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from offbeat.policies.inputs import NetworkInputs
-from offbeat.policies.modules import ActorCritic, Distribution, limit_threads, usable_device
+from offbeat.policies.networks import ActorCritic, Distribution
 from offbeat.policies.spec import ADAM_BETAS, ADAM_EPSILON, NETWORKS, Network, PolicySpec
+from offbeat.policies.torch_utils import limit_threads, usable_device
 from offbeat.policies.trunk import embed_in_batches
 from offbeat.ppo.engine import (
     ACTOR_STATS,

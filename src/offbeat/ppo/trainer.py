@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Generator
 from dataclasses import replace
 
-from offbeat.auditing.mismatch_log import MismatchLog
-from offbeat.data.demos.reading import OfflineDataset
+from offbeat.auditing.monitor import MismatchLog
+from offbeat.data.demos.dataset import OfflineDataset
 from offbeat.envs.sources import EnvSource
 from offbeat.errors import import_extra, notify
 from offbeat.host import keep_freed_memory
@@ -19,7 +19,7 @@ from offbeat.ppo.learner import Learner
 from offbeat.runs.folder import Checkpoint
 from offbeat.runs.metrics import Metrics
 from offbeat.runs.result import Result
-from offbeat.sampling.episodes import EpisodeStats, OpenEpisodes, ZeroRewardNotice, info_metrics
+from offbeat.sampling.episodes import EpisodeStats, RolloutEpisodeTracker, ZeroRewardNotice, info_metrics
 from offbeat.sampling.evaluation import evaluate_during_training
 from offbeat.sampling.local import LocalSampler, SamplerSpec
 from offbeat.sampling.rollout import Rollout, RolloutRequest, Sampler, draw_noise
@@ -70,7 +70,7 @@ class PPOTrainer:
             context.resources.enter_context(self._fallback.note_skipped_comparison(lambda: self.steps))
 
         self._episodes = EpisodeStats(header.get("episodes"))
-        self._open_episodes = OpenEpisodes(config.envs)
+        self._open_episodes = RolloutEpisodeTracker(config.envs)
         self._mismatch_log = MismatchLog(context.folder.logprobs, self.steps, is_control=True)
         self._metrics: Metrics = {}
         self._logged_names: set[str] = set()
@@ -133,7 +133,7 @@ class PPOTrainer:
         self.steps += int(rollout.valid.sum())
         if logprobs is not None:
             update_metrics |= self._mismatch_log.add(logprobs.logp_train, logprobs.logp_sampler, self.steps)
-        self._episodes.add(self._open_episodes.ended_in(rollout))
+        self._episodes.add(self._open_episodes.add_rollout(rollout))
         self._metrics = self._episodes.metrics() | info_metrics(rollout, self._config.info_keys) | update_metrics
 
     def _policy(self) -> Policy:
@@ -192,7 +192,7 @@ class RolloutCollector:
             self._sampler.submit(request)
 
         rollout = self._sampler.collect()
-        self._zero_rewards.see(rollout.rewards, steps + pending.popleft())
+        self._zero_rewards.update(rollout.rewards, steps + pending.popleft())
         return rollout
 
     def close(self) -> None:
@@ -201,7 +201,7 @@ class RolloutCollector:
 
 def _make_sampler(config: PPOConfig, source: EnvSource, spec: PolicySpec, steps: int) -> Sampler:
     seed = env_seed(config.seed, Stream.TRAINING_ENVS, steps)
-    source = replace(source, has_atari_steps=spec.preprocessing.atari)
+    source = replace(source, use_atari_wrapper=spec.preprocessing.atari)
     sampler_spec = SamplerSpec(source, spec, seed, range(config.envs), config.envs, config.info_keys)
     if config.ray is not None:
         return import_extra("offbeat.sampling.cluster", "ray").RaySampler(sampler_spec, config.ray, config.workers)

@@ -10,10 +10,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from offbeat import storage
+from offbeat.data.demos.dataset import FrameStackView, OfflineDataset
 from offbeat.data.demos.episodes import TRAIN
-from offbeat.data.demos.frame_stack import FrameStackView
-from offbeat.data.demos.reading import OfflineDataset
-from offbeat.policies import heads
+from offbeat.policies import distributions
 from offbeat.policies.actions import ActionMap
 from offbeat.policies.inputs import NetworkInputs
 from offbeat.policies.policy import Policy, make_embedder, mlp_outputs, network_inputs
@@ -113,7 +112,7 @@ class WarmStart:
         outputs = mlp_outputs(self.spec, weights, "actor", embedding)
 
         def entropy(factor: float) -> float:
-            logp = heads.log_softmax(layout, factor * outputs, masks)[:, layout.n_continuous :]
+            logp = distributions.log_softmax(layout, factor * outputs, masks)[:, layout.n_continuous :]
             return -(np.exp(logp) * logp).sum(axis=1).mean()
 
         factor = 1.0
@@ -149,12 +148,12 @@ def _subsample_demos(demos: OfflineDataset, start: Policy, config: PPOConfig) ->
     spec = start.spec
     rng = generator(config.seed, Stream.DEMONSTRATIONS)
     stacked_view = FrameStackView(demos, spec.preprocessor)
-    train_indices = demos.rows(TRAIN)
+    train_indices = demos.indices(TRAIN)
     image_bytes_per_step = sum(image.nbytes for image in stacked_view.images(train_indices[:1]))
     n_steps = min(MAX_DEMO_STEPS, 4 * len(train_indices), MAX_DEMO_IMAGE_BYTES // max(1, image_bytes_per_step))
 
     def inputs_at(indices: np.ndarray) -> NetworkInputs:
-        return network_inputs(spec, start.normaliser, stacked_view.seen(indices))
+        return network_inputs(spec, start.normaliser, stacked_view.observations(indices))
 
     if spec.memory:
         chunks = stacked_view.chunks(config.sequence_length)
@@ -163,7 +162,7 @@ def _subsample_demos(demos: OfflineDataset, start: Policy, config: PPOConfig) ->
         step_weights = np.where(demos.split == TRAIN, demos.weights, 0)[chunks.order]
         weights = np.add.reduceat(step_weights, chunks.starts, dtype=float) / chunks.lengths
         chosen = rng.choice(len(weights), 1 + int(n_steps / chunks.lengths.mean()), p=weights / weights.sum())
-        inputs, indices = chunks.inputs(chosen, inputs_at, memory), chunks.rows(chosen)
+        inputs, indices = chunks.inputs(chosen, inputs_at, memory), chunks.indices(chosen)
     else:
         weights = demos.weights[train_indices].astype(np.float64)
         indices = rng.choice(train_indices, n_steps, p=weights / weights.sum())

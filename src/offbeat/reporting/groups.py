@@ -42,7 +42,7 @@ class Run:
     """A run's settings and logged metrics, as read from its folder."""
 
     folder: RunFolder
-    record: dict[str, Any]
+    config: dict[str, Any]
     """The contents of config.json."""
     curves: dict[str, Curve]
 
@@ -58,7 +58,7 @@ class Run:
         return float(values.min() if metric == "validation_loss" else values[-1])
 
     def setting(self, name: str) -> Any:
-        return self.record["settings"].get(name)
+        return self.config["settings"].get(name)
 
     def number(self, name: str) -> float | None:
         """A numeric setting. None if it is off, absent, or has been edited into something else."""
@@ -75,7 +75,7 @@ class Run:
         return target is not None and latest is not None and latest >= target
 
     @property
-    def has_run_out_of_patience(self) -> bool:
+    def has_stopped_early(self) -> bool:
         """Whether the loss has stopped falling for as long as early stopping allows."""
         patience = int(self.number("patience") or 0)
         losses = self.values("validation_loss" if "validation_loss" in self.curves else "train_loss")
@@ -87,12 +87,12 @@ class Run:
     def is_finished(self) -> bool:
         total_steps = self.number("steps")
         has_all_steps = bool(self.curves) and total_steps is not None and self.steps >= total_steps
-        return has_all_steps or self.has_reached_target_return or self.has_run_out_of_patience
+        return has_all_steps or self.has_reached_target_return or self.has_stopped_early
 
     @property
     def task_key(self) -> str:
         """A key that is equal for runs whose returns are comparable, as far as names and settings show."""
-        parts = [self.record["env_name"], *map(self.setting, _TASK_SETTINGS)]
+        parts = [self.config["env_name"], *map(self.setting, _TASK_SETTINGS)]
         return json.dumps([part or None for part in parts], sort_keys=True)
 
 
@@ -124,14 +124,14 @@ class Group:
             return None
         first_step, last_step = max(steps[0] for steps, _ in curves), min(steps[-1] for steps, _ in curves)
 
-        curves = [thinned(curve, max_points) for curve in curves]
+        curves = [downsample(curve, max_points) for curve in curves]
         grid = min((steps for steps, _ in curves), key=lambda steps: steps[-1])
         grid = grid[(first_step <= grid) & (grid <= last_step)]
         values = np.array([np.interp(grid, *curve) for curve in curves])
         return MeanCurve(grid, values.mean(axis=0), margin95(values))
 
 
-def thinned(curve: Curve, max_points: int) -> Curve:
+def downsample(curve: Curve, max_points: int) -> Curve:
     """Reduce a curve to at most `max_points` points, by averaging consecutive ones."""
     steps, values = curve
     if len(steps) <= max_points:
@@ -168,17 +168,17 @@ def group_runs(folders: Sequence[RunFolder]) -> list[Group]:
 
 
 def _hyperparameters(run: Run) -> dict[str, Any]:
-    settings = {name: value for name, value in run.record["settings"].items() if name not in _NON_HYPERPARAMETERS}
-    return {"env": run.record["env_name"], "kind": run.record["kind"], **settings}
+    settings = {name: value for name, value in run.config["settings"].items() if name not in _NON_HYPERPARAMETERS}
+    return {"env": run.config["env_name"], "kind": run.config["kind"], **settings}
 
 
 def _differ_only_in_seed(run: Run, other: Run) -> bool:
     # Two runs with one seed are not independent samples: they differ in their code, or not at all.
     if run.setting("seed") == other.setting("seed") or _hyperparameters(run) != _hyperparameters(other):
         return False
-    if any(run.record.get(key) != other.record.get(key) for key in ("env", "policy", "data")):
+    if any(run.config.get(key) != other.config.get(key) for key in ("env", "policy", "data")):
         return False
-    digest, other_digest = run.record.get("env_identity"), other.record.get("env_identity")
+    digest, other_digest = run.config.get("env_identity"), other.config.get("env_identity")
     if digest and other_digest and digest != other_digest:
         return False
     if _has_anonymous_inputs(run) or _has_anonymous_inputs(other):
@@ -189,7 +189,7 @@ def _differ_only_in_seed(run: Run, other: Run) -> bool:
 
 def _has_anonymous_inputs(run: Run) -> bool:
     """Whether the run was given a Python object that config.json cannot identify, such as a lambda."""
-    config = run.record
+    config = run.config
     has_env_object = config["env"] is None and config.get("has_env", True) and not config.get("env_identity")
     has_data_in_memory = not config["settings"].get("prompts", True) or not config.get("data", True)
 
@@ -322,7 +322,7 @@ def _comparison_caveats(best: Group, second: Group, method_caveats: Callable[[Gr
             caveats.append(f"[{group.label}] is unfinished, at {format_count(run.steps, 'step')}.")
         caveats.extend(method_caveats(group))
 
-    digest, other_digest = (group.runs[0].record.get("env_identity") for group in (best, second))
+    digest, other_digest = (group.runs[0].config.get("env_identity") for group in (best, second))
     if digest and other_digest and digest != other_digest:
         caveats.append("Their environments share a name, but may not be the same.")
     return caveats

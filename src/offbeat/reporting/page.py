@@ -14,7 +14,7 @@ from offbeat.intervals import margin95
 from offbeat.pages.charts import Line, legend_entry, line_chart
 from offbeat.pages.markup import Finding, document, finding_list, format_count, format_number, grid, section, table, tag
 from offbeat.redaction import redacted
-from offbeat.reporting.groups import Group, compare_groups, group_runs, thinned
+from offbeat.reporting.groups import Group, compare_groups, downsample, group_runs
 from offbeat.reporting.method_report import TRAINING_RETURN, ChartText, MethodReport
 from offbeat.runs.folder import RunFolder
 
@@ -55,7 +55,7 @@ def write_report(folders: Sequence[RunFolder], out: Path) -> None:
 def report_page(folders: Sequence[RunFolder]) -> bytes:
     """The HTML report of these runs, with seeds pooled."""
     groups = group_runs(folders)
-    env_names = dict.fromkeys(run.record["env_name"] for group in groups for run in group.runs)
+    env_names = dict.fromkeys(run.config["env_name"] for group in groups for run in group.runs)
     comparisons = compare_groups(groups, lambda group: _method_report(group).caveats(group))
     return document(
         ", ".join(env_names),
@@ -70,7 +70,7 @@ def report_page(folders: Sequence[RunFolder]) -> bytes:
 
 
 def _method_report(group: Group) -> MethodReport:
-    kind = group.runs[0].record["kind"]
+    kind = group.runs[0].config["kind"]
     return registry.get_method(kind).report if kind in registry.METHODS else _UNKNOWN_METHOD
 
 
@@ -175,7 +175,7 @@ def _timing_table(groups: list[Group]) -> Markup:
 
 
 def _settings_table(group: Group) -> Markup:
-    config = group.runs[0].record
+    config = group.runs[0].config
     settings = redacted(config["settings"])
     rows = [(name, json.dumps(value, ensure_ascii=False)) for name, value in settings.items() if name != "seed"]
     rows += [(f"{package} version", version) for package, version in config.get("versions", {}).items()]
@@ -197,7 +197,7 @@ def _main_charts(groups: list[Group]) -> Iterator[Markup]:
             losses.append(replace(line, label=f"{name}, {line.label}" if len(groups) > 1 else name, colour=None))
     if losses:
         note = "Negative log-likelihood of the demonstrated action, averaged by weight."
-        yield line_chart("Loss", note, losses, "optimiser steps", wide=True, keyed=True)
+        yield line_chart("Loss", note, losses, "optimiser steps", wide=True, legend=True)
 
 
 def _small_charts(groups: list[Group]) -> Iterator[Markup]:
@@ -219,7 +219,7 @@ def _return_chart_text(groups: list[Group]) -> ChartText | None:
 
 def _small_chart_texts(groups: list[Group]) -> dict[str, ChartText]:
     """The text of each metric's chart. A method overrides a common chart's text only if it is alone on the page."""
-    charts_by_kind = {group.runs[0].record["kind"]: _method_report(group).charts for group in groups}
+    charts_by_kind = {group.runs[0].config["kind"]: _method_report(group).charts for group in groups}
     texts = dict(_COMMON_CHARTS)
     for charts in charts_by_kind.values():
         texts |= {metric: text for metric, text in charts.items() if len(charts_by_kind) == 1 or metric not in texts}
@@ -244,7 +244,7 @@ def _lines(groups: list[Group], metric: str, max_points: int) -> list[Line]:
         elif _draws_each_seed(group):
             for run in group.runs:
                 if metric in run.curves:
-                    steps, values = thinned(run.curves[metric], max_points)
+                    steps, values = downsample(run.curves[metric], max_points)
                     label = f"{group.label}, seed {run.setting('seed')}"
                     lines.append(Line(label, steps, values, colour=colour, is_faint=True))
             lines.append(mean_line)

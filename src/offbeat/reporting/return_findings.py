@@ -7,7 +7,7 @@ import numpy as np
 
 from offbeat.pages.markup import Finding, format_count, format_number
 from offbeat.reporting.groups import Run
-from offbeat.reporting.trend import MIN_POINTS, MIN_RELATIVE_CHANGE, WINDOW_EPISODES, Change, Trend, trend_of
+from offbeat.reporting.trend import MIN_POINTS, MIN_RELATIVE_CHANGE, WINDOW_EPISODES, Change, Trend, estimate_trend
 
 # A collapse loses at least these fractions of the return's range and of its peak.
 _COLLAPSE_FRACTION_OF_RANGE = 0.4
@@ -21,8 +21,8 @@ _SUSPICIOUS_EPISODE_LENGTH = 1000
 class Remedies:
     """A method's advice for a return that fell and for one that did not rise, as whole sentences."""
 
-    for_a_fall: str
-    for_no_rise: str
+    if_fell: str
+    if_flat: str
 
 
 def return_trend(run: Run, *, is_rolling: bool = True) -> Trend | None:
@@ -31,9 +31,9 @@ def return_trend(run: Run, *, is_rolling: bool = True) -> Trend | None:
         return None
     steps, returns = run.curves["mean_return"]
     if not is_rolling:
-        return trend_of((steps, returns), WINDOW_EPISODES * np.arange(1, len(steps) + 1))
+        return estimate_trend((steps, returns), WINDOW_EPISODES * np.arange(1, len(steps) + 1))
     if not run.values("episodes").any():
-        return trend_of((steps, returns), None)
+        return estimate_trend((steps, returns), None)
 
     episodes = np.interp(steps, *run.curves["episodes"]).clip(0, 1e15)
     start = 0
@@ -41,7 +41,7 @@ def return_trend(run: Run, *, is_rolling: bool = True) -> Trend | None:
         # Skip the first episodes to end. They are the short ones, whose returns are not typical of the policy.
         completed_steps = episodes * np.interp(steps, *run.curves["mean_length"]).clip(0, 1e15)
         start = min(int(np.argmax(completed_steps >= _MIN_COMPLETED_FRACTION * steps)), len(steps) // 4)
-    return trend_of((steps[start:], returns[start:]), episodes[start:])
+    return estimate_trend((steps[start:], returns[start:]), episodes[start:])
 
 
 def has_collapsed(trend: Trend) -> bool:
@@ -59,13 +59,13 @@ def return_finding(run: Run, trend: Trend | None, remedies: Remedies, noun: str 
 
     if has_collapsed(trend):
         peak, last = format_number(trend.from_peak.before), format_number(trend.from_peak.after)
-        detail = f"The {noun} reached {peak} and then fell to {last}. {remedies.for_a_fall}{_best_policy_hint(run)}"
+        detail = f"The {noun} reached {peak} and then fell to {last}. {remedies.if_fell}{_best_policy_hint(run)}"
         return Finding("problem", "The policy collapsed.", detail)
 
     overall, recent = trend.overall, trend.recent
-    recent_rise = f"over about the last third it rose {_from_to(recent)}. {how_to_go_on(run)}"
+    recent_rise = f"over about the last third it rose {_from_to(recent)}. {resume_advice(run)}"
     if overall.is_fall:
-        advice = f"But {recent_rise}" if recent.is_rise else remedies.for_a_fall
+        advice = f"But {recent_rise}" if recent.is_rise else remedies.if_fell
         return Finding("problem", f"The {noun} fell.", f"It went {_from_to(overall)}. {advice}{_best_policy_hint(run)}")
     if recent.is_rise:
         detail = f"It averaged {format_number(overall.before)} early on, and {recent_rise}"
@@ -77,7 +77,7 @@ def return_finding(run: Run, trend: Trend | None, remedies: Remedies, noun: str 
     return _no_improvement_finding(run, overall, remedies, noun)
 
 
-def no_episode_ended(run: Run) -> Finding:
+def no_episodes_finding(run: Run) -> Finding:
     """The finding for a run that has logged no return, since none of its episodes has ended."""
     envs = max(1, int(run.number("envs") or 1))
     steps_per_env, time_limit = run.steps // envs, _time_limit(run)
@@ -92,7 +92,7 @@ def no_episode_ended(run: Run) -> Finding:
     return Finding("problem" if run.is_finished else "note", "No episode ended.", detail)
 
 
-def how_to_go_on(run: Run) -> str:
+def resume_advice(run: Run) -> str:
     """A sentence on whether and how to train the run for longer."""
     if run.has_reached_target_return:
         return "It stopped on reaching --stop-at-return."
@@ -106,13 +106,13 @@ def _no_improvement_finding(run: Run, change: Change, remedies: Remedies, noun: 
     title = f"The {noun} did not clearly improve." if looks_higher else f"The {noun} did not improve."
     returns = run.values("mean_return")
     if np.ptp(returns) == 0:
-        return Finding("problem", title, f"It was {format_number(returns[0])} throughout. {remedies.for_no_rise}")
+        return Finding("problem", title, f"It was {format_number(returns[0])} throughout. {remedies.if_flat}")
 
     if change.noise > 0 and abs(change.after - change.before) <= change.noise:
         reason = f"and noise alone could move it by {format_number(change.noise)}"
     else:
         reason = f"a change of at most {MIN_RELATIVE_CHANGE:.1%}"
-    detail = f"It went {_from_to(change)}, {reason}. {remedies.for_no_rise}"
+    detail = f"It went {_from_to(change)}, {reason}. {remedies.if_flat}"
     # A warm start may already be as good as it can be.
     return Finding("note" if run.setting("init") else "problem", title, detail)
 
@@ -125,7 +125,7 @@ def _describe_ending(run: Run, trend: Trend) -> str:
     if trend.recent.is_fall:
         return f"Over about the last third it slipped {_from_to(trend.recent)}."
     if run.has_reached_target_return or (not run.is_finished and run.number("steps") is not None):
-        return how_to_go_on(run)
+        return resume_advice(run)
     flat = "No further rise stands out in the last third"
     if run.setting("anneal"):
         return f"{flat}, but the learning rate was annealed, which flattens any curve: a longer run may do better."
@@ -141,12 +141,12 @@ def _best_policy_hint(run: Run) -> str:
     if run.folder.best.exists():
         return f" {run.folder.best.name} is the policy that scored best in evaluation."
     # GRPO evaluates by default, unless it has no held-out prompts, and then the flag would not help.
-    if run.setting("eval_every") or run.record["kind"] == "tune":
+    if run.setting("eval_every") or run.config["kind"] == "tune":
         return ""
     return " --eval-every would keep the best policy beside the last."
 
 
 def _time_limit(run: Run) -> float | None:
     """The maximum episode length, from the settings or Gymnasium's registry. No module that a run names is imported."""
-    spec = gym.registry.get(run.record["env_name"].rpartition(":")[2])
+    spec = gym.registry.get(run.config["env_name"].rpartition(":")[2])
     return run.number("max_episode_steps") or (spec.max_episode_steps if spec else None)

@@ -67,7 +67,7 @@ class Trend:
     """The lowest mean over a segment."""
 
 
-def trend_of(curve: Curve, episodes: np.ndarray | None) -> Trend | None:
+def estimate_trend(curve: Curve, episodes: np.ndarray | None) -> Trend | None:
     """Summarise a curve of rolling means, or return None if it has too few points to estimate its noise.
 
     `episodes` has, for each point, the number of episodes that had ended by then. Without it, the overlap between the

@@ -14,8 +14,8 @@ from typing import Any
 
 from offbeat import settings, storage
 from offbeat.errors import InputError
-from offbeat.formats import FORMAT_VERSION
 from offbeat.runs.folder import RunFolder, encode_record
+from offbeat.storage import FORMAT_VERSION
 from offbeat.version import __version__
 
 _RECORDED_PACKAGES = ("numpy", "numba", "scipy", "torch", "gymnasium")
@@ -66,7 +66,7 @@ def discard_if_unbegun(top: Path, folders: Sequence[RunFolder], *, is_unnamed: b
                 folder.previous_checkpoint,
                 folder.metrics,
                 folder.fit,
-                folder.foresight,
+                folder.open_loop,
                 folder.report,
                 folder.config,
             ):

@@ -15,11 +15,10 @@ import filelock
 from offbeat import settings, storage
 from offbeat.envs.sources import EnvSource
 from offbeat.errors import DamagedFileError, InputError, notify
-from offbeat.formats import FORMAT_VERSION, check_format
 from offbeat.redaction import secrets_in
 from offbeat.runs import references
 from offbeat.runs.migrations import migrated
-from offbeat.storage import Tensors
+from offbeat.storage import FORMAT_VERSION, Tensors, check_format
 
 _RECORD_TYPES: dict[str, Any] = {"kind": str, "env": str | None, "env_name": str, "settings": dict, "metadata": dict}
 _OPTIONAL_RECORD_TYPES = {"data": list | None, "policy": dict | None, "largest_entropy": float | None}
@@ -67,7 +66,7 @@ class RunFolder:
         return self.path / "fit.json"
 
     @property
-    def foresight(self) -> Path:
+    def open_loop(self) -> Path:
         """A world model's open-loop prediction beside the real trajectory, for the report."""
         return self.path / "foresight.safetensors"
 
@@ -123,10 +122,10 @@ class RunFolder:
         before = references.with_absolute_paths(stored, self.path)
         record: dict[str, Any] = before | {"format": FORMAT_VERSION, "settings": asdict(config)}
         record.setdefault("id", uuid.uuid4().hex)
-        if source is not None and source.text is not None:
+        if source is not None and source.env_string is not None:
             if source.name != record["env_name"] and record.pop("has_env", True):
                 notify(f"{self.path} began on {record['env_name']}, and goes on with {source.name}.")
-            record |= {"env": source.text, "env_name": source.name}
+            record |= {"env": source.env_string, "env_name": source.name}
         # Code that ran only by OFFBEAT_TRUST stays untrusted, unless the user has now named other code instead.
         keys = {reference.key for reference in references.untrusted_code(stored, self.path)}
         named_before, named_now = _settings_and_env(before), _settings_and_env(record)
@@ -198,7 +197,7 @@ class RunFolder:
         try:
             # A killed writer's scratch copy of the best policy might never be written over.
             with contextlib.suppress(OSError):
-                storage.scratch_of(self.best).unlink()
+                storage.scratch_path(self.best).unlink()
             yield
         finally:
             lock.release()
@@ -209,7 +208,7 @@ def read_stored_config(path: Path) -> dict[str, Any]:
     text = settings.read_text(path)
     try:
         record = dict(json.loads(text))
-        settings.check_nesting(record, 2 * settings.DEEPEST_NESTING)
+        settings.check_nesting(record, 2 * settings.MAX_NESTING_DEPTH)
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is damaged ({error}). Restore it from a copy.") from error
     check_format(path, record.get("format"))

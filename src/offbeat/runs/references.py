@@ -16,7 +16,7 @@ import platformdirs
 
 from offbeat import settings
 from offbeat.envs.sources import imports_code
-from offbeat.envs.user_files import absolute_reference, is_file_reference
+from offbeat.envs.user_code import absolute_reference, is_file_reference
 from offbeat.errors import InputError, notify
 
 Record = Mapping[str, Any]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from offbeat.envs.stepping import VecStep
+from offbeat.envs.vec_env import VecStep
 from offbeat.errors import notify
 from offbeat.sampling.rollout import Rollout
 from offbeat.sampling.validation import transition_rewards
@@ -69,20 +69,20 @@ class EpisodeTracker:
         self.lengths[list(step.idle)] -= 1
 
         finished = {}
-        for end in step.endings:
+        for end in step.episode_ends:
             finished[end.env] = Episode(float(self.returns[end.env]), float(self.lengths[end.env]), end.success)
             self.returns[end.env] = self.lengths[end.env] = 0
         return finished
 
 
-class OpenEpisodes:
+class RolloutEpisodeTracker:
     """Each environment's return and length so far, carried from one rollout to the next."""
 
     def __init__(self, envs: int) -> None:
         self._returns = np.zeros(envs)
         self._lengths = np.zeros(envs)
 
-    def ended_in(self, rollout: Rollout) -> list[Episode]:
+    def add_rollout(self, rollout: Rollout) -> list[Episode]:
         """Count a rollout, and return the episodes that ended in it, in order of time."""
         restarted = list(rollout.restarted)
         self._returns[restarted] = self._lengths[restarted] = 0
@@ -112,7 +112,7 @@ class ZeroRewardNotice:
         self._is_active = True
         self._first_step: int | None = None
 
-    def see(self, rewards: np.ndarray, steps_so_far: int) -> None:
+    def update(self, rewards: np.ndarray, steps_so_far: int) -> None:
         """Take the latest rewards. `steps_so_far` includes their steps."""
         if self._first_step is None:  # a resumed run does not know its earlier rewards
             self._first_step = max(0, steps_so_far - np.size(rewards))

@@ -10,7 +10,7 @@ import numpy as np
 
 from offbeat.envs.layout import Layout, Leaves
 from offbeat.envs.sources import EnvSource, make_vec_env
-from offbeat.envs.stepping import InvalidEnvValue, VecEnv, VecStep
+from offbeat.envs.vec_env import InvalidEnvValue, VecEnv, VecStep
 from offbeat.errors import notify
 from offbeat.intervals import margin95
 from offbeat.policies.interface import BatchActor
@@ -26,7 +26,7 @@ from offbeat.sampling.validation import (
 from offbeat.seeds import Stream, env_seed, seeded_globals
 
 # Without max_episode_steps, an episode this long is assumed never to end.
-LONGEST_UNBOUNDED_EPISODE = 200_000
+MAX_EPISODE_STEPS = 200_000
 
 
 class ActingPolicy(MaskUser, Protocol):
@@ -39,12 +39,12 @@ class ActingPolicy(MaskUser, Protocol):
 class Observer(Protocol):
     """Hooks around each step of an evaluation."""
 
-    def acting(
+    def before_step(
         self, envs: VecEnv, obs: Leaves, actions: Leaves, masks: np.ndarray | None, is_counted: np.ndarray, /
     ) -> None:
         """`is_counted` flags the environments whose current episode is one of those asked for."""
 
-    def stepped(self, step: VecStep, /) -> None: ...
+    def after_step(self, step: VecStep, /) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -80,14 +80,14 @@ def evaluate_policy(
     seed: int,
     *,
     deterministic: bool = True,
-    watch: Callable[[VecEnv, int], None] | None = None,
+    on_step: Callable[[VecEnv, int], None] | None = None,
     observer: Observer | None = None,
 ) -> Evaluation:
     """Run the policy for `episodes` episodes, in one environment or spread over a vector environment's copies.
 
-    `watch` is called before each action is chosen, with the number of episodes that environment 0 has finished.
+    `on_step` is called before each action is chosen, with the number of episodes that environment 0 has finished.
     """
-    source = replace(source, has_atari_steps=isinstance(policy, Policy) and policy.spec.preprocessing.atari)
+    source = replace(source, use_atari_wrapper=isinstance(policy, Policy) and policy.spec.preprocessing.atari)
     with seeded_globals(seed), contextlib.closing(make_vec_env(source, count=1, seed=seed)) as envs:
         act = policy.batch_actor(envs.obs_layout, envs.action_layout, source.name, deterministic)
         # Each environment has a fixed quota. Taking whichever episodes end first would favour short ones.
@@ -103,26 +103,26 @@ def evaluate_policy(
             try:
                 check_observations(envs.obs_layout, obs)
                 masks = checked_masks(read_masks, envs.action_layout, obs)
-                if watch is not None:
-                    watch(envs, n_finished[0])
+                if on_step is not None:
+                    on_step(envs, n_finished[0])
                 actions = act(obs, tracker.lengths == 0, masks)
                 if observer is not None:
-                    observer.acting(envs, obs, actions, masks, n_finished < quotas)
+                    observer.before_step(envs, obs, actions, masks, n_finished < quotas)
                 untracked_steps = 1
                 step = envs.step(actions)
                 finished = tracker.add(step)
             except InvalidEnvValue as error:
                 where = f"at step {tracker.lengths[error.env] + untracked_steps} of an evaluation episode"
-                raise invalid_value_error(source.name, error.what, where) from None
+                raise invalid_value_error(source.name, error.description, where) from None
             obs = step.obs
             if observer is not None:
-                observer.stepped(step)
+                observer.after_step(step)
 
             for env, episode in finished.items():
                 if n_finished[env] < quotas[env]:
                     results.append(episode)
                     n_finished[env] += 1
-            if source.max_episode_steps is None and tracker.lengths.max() >= LONGEST_UNBOUNDED_EPISODE:
+            if source.max_episode_steps is None and tracker.lengths.max() >= MAX_EPISODE_STEPS:
                 results.append(_cut_off_longest_episode(tracker, source.name))
                 break
 
@@ -148,7 +148,7 @@ def summarise_episodes(
 
 def _cut_off_longest_episode(tracker: EpisodeTracker, env_name: str) -> Episode:
     notify(
-        f"An episode of {env_name} had not ended after {LONGEST_UNBOUNDED_EPISODE:,} steps, so the "
+        f"An episode of {env_name} had not ended after {MAX_EPISODE_STEPS:,} steps, so the "
         "evaluation stopped there. Bound episodes with --max-episode-steps."
     )
     env = tracker.lengths.argmax()

@@ -3,19 +3,20 @@
 import contextlib
 import itertools
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from offbeat.envs.layout import Leaves
 from offbeat.envs.sources import EnvSource, make_vec_env
-from offbeat.envs.stepping import InvalidEnvValue
+from offbeat.envs.vec_env import InvalidEnvValue, VecEnv, VecStep
 from offbeat.errors import RunError
 from offbeat.policies.actions import ActionMap
 from offbeat.policies.spec import PolicySpec
 from offbeat.sampling.rollout import Rollout, RolloutRequest
-from offbeat.sampling.transformed_env import TransformedEnv
-from offbeat.sampling.validation import invalid_value_error
+from offbeat.sampling.validation import check_observations, checked_masks, invalid_value_error, mask_reader_for
 from offbeat.seeds import seeded_globals
 
 
@@ -58,8 +59,8 @@ class LocalSampler:
             try:
                 self._envs = TransformedEnv(envs, spec.policy_spec, spec.source.name)
             except InvalidEnvValue as error:
-                raise self._invalid_value_error(0, error.env, error.what, steps_before=0) from None
-            self._obs = self._envs.seen
+                raise self._invalid_value_error(0, error.env, error.description, steps_before=0) from None
+            self._obs = self._envs.obs
             self.close = stack.pop_all().close
 
     def submit(self, request: RolloutRequest) -> None:
@@ -78,7 +79,7 @@ class LocalSampler:
 
     def _roll_out(self, request: RolloutRequest) -> Rollout:
         noise, policy_spec, envs = request.noise, self._spec.policy_spec, self._envs
-        obs_layout = policy_spec.preprocessor.seen
+        obs_layout = policy_spec.preprocessor.output_layout
         n_steps, n_envs = shape = noise.shape[:2]
 
         observations = obs_layout.zeros(n_steps + 1, n_envs)
@@ -108,13 +109,13 @@ class LocalSampler:
                 masks[t] = envs.masks
 
             try:
-                obs, rewards[t], endings, idle, step_info = step(to_env(actions[t]))
+                obs, rewards[t], episode_ends, idle, step_info = step(to_env(actions[t]))
             except InvalidEnvValue as error:
-                raise self._invalid_value_error(t + 1, error.env, error.what, request.steps_before) from None
+                raise self._invalid_value_error(t + 1, error.env, error.description, request.steps_before) from None
 
             if initial_memory is not None:
                 self._actor.memory[envs.episode_starts] = 0
-            for end in endings:
+            for end in episode_ends:
                 terminated[t, end.env], truncated[t, end.env] = end.terminated, end.truncated
                 final_obs.append(end.final_obs)
                 success.append(end.success)
@@ -171,3 +172,57 @@ class LocalSampler:
         run_step = steps_before + t * self._spec.total_envs
         where = f"in environment {self._spec.env_ids[env]} at its step {env_step} (step {run_step} of the run)"
         return invalid_value_error(self._spec.source.name, description, where)
+
+
+class TransformedEnv:
+    """Wraps and resets a `VecEnv`, preprocesses its observations for a policy, and reads its action masks."""
+
+    def __init__(self, envs: VecEnv, spec: PolicySpec, env_name: str) -> None:
+        self._envs, self._preprocessor = envs, spec.preprocessor
+        self._has_float_images = any(field.leaf.dtype.kind == "f" for field in spec.preprocessor.image_fields)
+        raw_obs = envs.reset()
+        self._read_masks = mask_reader_for(spec, envs, env_name)
+
+        self.episode_starts = np.ones(envs.count, bool)
+        """True where the current observation is the first of an episode."""
+        self.obs = self._preprocess(raw_obs, None, self.episode_starts)
+        """The current observations, preprocessed."""
+        self.masks = np.empty((0, 0), bool)
+        """The current action masks, (envs, options). Empty until an environment first gives one."""
+        self._update_masks(raw_obs)
+
+        self.step: Callable[[Leaves], VecStep] = self._step_and_preprocess
+        """For speed, it updates only `masks` if the policy has neither preprocessing nor memory."""
+        if spec.preprocessor.is_identity and not spec.memory:
+            self.step = envs.step if self._read_masks is None else self._step_and_read_masks
+
+    def _step_and_read_masks(self, actions: Leaves) -> VecStep:
+        step = self._envs.step(actions)
+        self._update_masks(step.obs)
+        return step
+
+    def _step_and_preprocess(self, actions: Leaves) -> VecStep:
+        step = self._envs.step(actions)
+        self.episode_starts = np.zeros(self._envs.count, bool)
+        self.episode_starts[[*step.idle, *(end.env for end in step.episode_ends)]] = True
+
+        episode_ends = []
+        for end in step.episode_ends:
+            previous = [leaf[end.env, None] for leaf in self.obs]
+            final_obs = self._preprocess(end.final_obs, previous, np.zeros(1, bool), first_env=end.env)
+            episode_ends.append(end._replace(final_obs=final_obs))
+
+        self.obs = self._preprocess(step.obs, self.obs, self.episode_starts)
+        self._update_masks(step.obs)
+        return step._replace(obs=self.obs, episode_ends=episode_ends)
+
+    def _update_masks(self, raw_obs: Leaves) -> None:
+        if (masks := checked_masks(self._read_masks, self._envs.action_layout, raw_obs)) is not None:
+            self.masks = masks
+
+    def _preprocess(
+        self, raw_obs: Leaves, previous: Leaves | None, episode_starts: np.ndarray, first_env: int = 0
+    ) -> Leaves:
+        if self._has_float_images:  # the conversion to bytes would hide a NaN
+            check_observations(self._envs.obs_layout, raw_obs, first_env)
+        return self._preprocessor.process(raw_obs, previous, episode_starts)

@@ -8,9 +8,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from offbeat.envs.guarding import guard_calls
 from offbeat.envs.sources import EnvSource, make_env
-from offbeat.envs.stepping import MASK_METHOD, VecStep
+from offbeat.envs.user_code import guard_calls
+from offbeat.envs.vec_env import MASK_METHOD, VecStep
 from offbeat.policies.policy import Policy
 from offbeat.sampling.evaluation import evaluate_policy
 from offbeat.seeds import seeded_globals
@@ -88,14 +88,14 @@ class _EpisodeBatch:
         self.steps = 0
         self._max_steps = max_steps
 
-    def acting(self, *_: object) -> None:
+    def before_step(self, *_: object) -> None:
         if self.steps >= self._max_steps:
             raise _OutOfSteps
 
-    def stepped(self, step: VecStep) -> None:
+    def after_step(self, step: VecStep) -> None:
         self.steps += 1
         self.returns += np.where(self.is_running, step.rewards, 0.0)
-        for end in step.endings:
+        for end in step.episode_ends:
             self.is_running[end.env] = False
 
 
@@ -130,9 +130,9 @@ def _reusable_env(source: EnvSource, policy: Policy, seed: int) -> Iterator[tupl
     with contextlib.ExitStack() as stack:
         guard = stack.enter_context(guard_calls(source.name, source.timeout))
         env = source.target
-        if not source.is_ready:
+        if not source.is_instance:
             with seeded_globals(seed):
-                env = guard(make_env)(replace(source, has_atari_steps=policy.spec.preprocessing.atari))
+                env = guard(make_env)(replace(source, use_atari_wrapper=policy.spec.preprocessing.atari))
             stack.callback(guard(env.close))
 
         instance = replace(source, target=env, kwargs={}, registration=None)

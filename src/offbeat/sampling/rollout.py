@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from offbeat.envs.layout import Layout, Leaves
-from offbeat.policies.normaliser import RunningMeanStd
+from offbeat.policies.preprocessing import RunningMeanStd
 from offbeat.storage import Tensors
 
 

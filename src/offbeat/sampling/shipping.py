@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from offbeat.envs.sources import EnvSource
-from offbeat.envs.user_files import import_root
+from offbeat.envs.user_code import import_root
 from offbeat.errors import InputError, notify
 from offbeat.sampling.local import SamplerSpec
 

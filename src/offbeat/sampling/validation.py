@@ -6,7 +6,7 @@ import numpy as np
 
 from offbeat.envs.layout import Layout, Leaves
 from offbeat.envs.masks import MASK_PLACES, MaskReader, first_row_without_legal_action, mask_reader, provides_masks
-from offbeat.envs.stepping import InvalidEnvValue, VecEnv, VecStep
+from offbeat.envs.vec_env import InvalidEnvValue, VecEnv, VecStep
 from offbeat.errors import InputError, RunError
 
 

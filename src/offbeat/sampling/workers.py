@@ -24,7 +24,7 @@ from typing import Any
 
 from offbeat import streams
 from offbeat.envs.sources import EnvSource
-from offbeat.envs.user_files import pickle_for_worker
+from offbeat.envs.user_code import pickle_for_worker
 from offbeat.errors import InputError, RunError, notify
 from offbeat.sampling.local import LocalSampler, SamplerSpec
 from offbeat.sampling.rollout import Rollout, RolloutRequest, concatenate_rollouts
@@ -47,7 +47,7 @@ def why_not_in_workers(source: EnvSource, encoder: Any = None) -> str | None:
     """The reason that the environment and the encoder cannot run in workers, or None if they can."""
     if os.name != "posix":
         return "workers need Linux or macOS"
-    if source.is_ready:
+    if source.is_instance:
         return "the environment is already made; pass a factory instead"
     for name, value in (("factory", source), ("encoder", encoder)):
         try:

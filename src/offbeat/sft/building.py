@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from offbeat.cloning.config import Preset, automatic_settings
-from offbeat.cloning.origin import check_data_is_unchanged, data_record
+from offbeat.cloning.method import check_data_is_unchanged, data_record
 from offbeat.cloning.trainer import CloningTrainer
 from offbeat.envs.sources import EnvSource
 from offbeat.errors import InputError

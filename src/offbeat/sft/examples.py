@@ -13,9 +13,9 @@ from offbeat.data.blocks import Block, canonical_name
 from offbeat.data.demos import episodes, roles
 from offbeat.data.demos.file_table import BadRows, FileTable, read_file_table
 from offbeat.data.demos.formats import DataSource, locate_data
-from offbeat.data.demos.limit import check_size, within_memory
 from offbeat.data.demos.reading import describe_file
 from offbeat.data.demos.splitting import DatasetSplit, split_and_weight
+from offbeat.data.limits import check_dataset_size, explain_memory_errors
 from offbeat.data.tables import read_blocks
 from offbeat.errors import InputError
 from offbeat.language import tables
@@ -84,7 +84,7 @@ def find_sources(data: Sequence[Any]) -> list[Source]:
     return [*files, *row_lists]
 
 
-@within_memory
+@explain_memory_errors
 def read_dataset(
     sources: Sequence[Source], config: ExampleConfig, model: LanguageModel, decisions: DecisionSpec | None = None
 ) -> SFTDataset:
@@ -97,7 +97,7 @@ def read_dataset(
         parsed_tables.append(_parse_table(source, config, model, bad_rows))
         _check_same_columns(parsed_tables[0].table, parsed_tables[-1].table)
     file_tables = [parsed.table for parsed in parsed_tables]
-    marks = [episodes.marks_of(table) for table in file_tables]
+    marks = [episodes.annotate_rows(table) for table in file_tables]
 
     if _has_completions(file_tables[0]):
         decisions = None
@@ -139,7 +139,7 @@ def _check_same_columns(first: FileTable, other: FileTable) -> None:
 def _parse_table(source: Source, config: ExampleConfig, model: LanguageModel, bad_rows: BadRows) -> _ParsedTable:
     """Read one source, and tokenise its rows. A row that fails is rejected."""
     if isinstance(source, Path):
-        check_size(source.stat().st_size, str(source))
+        check_dataset_size(source.stat().st_size, str(source))
         blocks = list(read_blocks(source, on_bad_row=bad_rows.add))
     else:
         blocks = list(tables.read_table(source, "the rows"))
@@ -183,14 +183,14 @@ def _assign_roles(blocks: list[Block], config: ExampleConfig) -> roles.Roles:
     elif names & {"prompt", "messages"}:
         obs, action = _completion_columns(blocks)
     else:
-        raise block.refuse(
+        raise block.error_at(
             0,
             "a row needs `target` with `text` or `ids`, or `prompt` with `completion`, or `messages`, but the "
-            f"columns are {list(map(block.spelled, names))!r:.300}.",
+            f"columns are {list(map(block.original_name, names))!r:.300}.",
         )
 
     remaining = [name for name in names if name not in obs + action]
-    notes = roles.notes_of(remaining)
+    notes = roles.roles_by_name(remaining)
     ignored = [name for name in remaining if name not in notes]
     return roles.Roles(obs, action, notes, ignored)
 
@@ -225,7 +225,7 @@ def _decision_example(model: LanguageModel, cells: dict[str, Any], table: FileTa
 
     side_columns = table.roles.obs[1:]
     if empty := [name for name in side_columns if cells[name] in (None, "")]:
-        raise InputError(f"column {table.spelled(empty[0])!r} is empty.")
+        raise InputError(f"column {table.original_name(empty[0])!r} is empty.")
     input_ids = encode_observation(model, cells, config.max_prompt_tokens)
     return Example(input_ids, target, {name: parse_label(cells[name]) for name in side_columns})
 

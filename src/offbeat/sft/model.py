@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from offbeat.cloning.examples import confusion_matrix
 from offbeat.cloning.learner import Learner, SupervisedTask
-from offbeat.cloning.rows import confusion
 from offbeat.data.demos.episodes import TRAIN, VALIDATION
 from offbeat.envs.sources import EnvSource
 from offbeat.language.causal_lm import CausalLM
@@ -17,7 +17,7 @@ from offbeat.language.evaluation import play_episodes
 from offbeat.language.generation import SamplingParams
 from offbeat.language.logprobs import compute_logprobs
 from offbeat.language.policy import DecisionPolicy, LanguagePolicy, TextPolicy
-from offbeat.policies.tensors import swapped_parameters
+from offbeat.policies.torch_utils import swapped_parameters
 from offbeat.sft.config import SFTConfig
 from offbeat.sft.examples import SFTDataset
 from offbeat.storage import Tensors
@@ -97,7 +97,7 @@ class SFTModel:
 
         actual = np.array([actions.index(example.target) for example in examples])
         predicted = np.array([actions.index(action) for action in chosen])
-        matrix = confusion(actual, predicted, self._dataset.partition.weights[indices].astype(np.float64))
+        matrix = confusion_matrix(actual, predicted, self._dataset.partition.weights[indices].astype(np.float64))
         return [{"name": "target", **matrix, "options": [actions[option] for option in matrix["options"]]}]
 
     def _subsample(self, indices: np.ndarray) -> np.ndarray:
@@ -121,4 +121,6 @@ class _PolicyModule(nn.Module):
 
 def _best_weights(learner: Learner) -> contextlib.AbstractContextManager[None]:
     """Put the learner's best weights so far into the model, for the length of a block."""
-    return swapped_parameters(learner.trained, {name: torch.from_numpy(array) for name, array in learner.best.items()})
+    return swapped_parameters(
+        learner.parameters, {name: torch.from_numpy(array) for name, array in learner.best_weights.items()}
+    )

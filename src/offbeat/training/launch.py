@@ -10,7 +10,7 @@ from typing import Any
 
 from offbeat import registry, settings
 from offbeat.envs.sources import env_digest
-from offbeat.errors import InputError, RewardError, RunError, import_extra, memory_explained
+from offbeat.errors import InputError, RewardError, RunError, explain_out_of_memory, import_extra
 from offbeat.reporting.page import write_report
 from offbeat.runs.config import RunConfig
 from offbeat.runs.creation import create_runs, discard_if_unbegun
@@ -100,7 +100,7 @@ def _make_request(method: Method, arguments: Mapping[str, Any], show_progress: b
 def _check_machine(config: RunConfig) -> None:
     """Raise now for a device or an extra that this machine lacks."""
     if config.device != "cpu":
-        from offbeat.policies.modules import usable_device
+        from offbeat.policies.torch_utils import usable_device
 
         usable_device(config.device)
     if config.tensorboard:
@@ -114,7 +114,7 @@ def _make_record(kind: str, method: Method, request: BuildRequest, setup: Setup,
     resolved = asdict(setup.config)
     return {
         "kind": kind,
-        "env": source and source.text,
+        "env": source and source.env_string,
         "env_name": source and source.name,
         "env_identity": source and env_digest(source),
         "settings": resolved,
@@ -128,7 +128,11 @@ def _train_each(top: Path, folders: Sequence[RunFolder], train: Callable[[RunFol
     """Call `train` on each folder in turn, under its lock. `top` is the only folder, or holds them all."""
     results = []
     for folder in folders:
-        with folder.locked(), _reporting_afterwards(folder, top, folders), memory_explained(RunError, _OUT_OF_MEMORY):
+        with (
+            folder.locked(),
+            _reporting_afterwards(folder, top, folders),
+            explain_out_of_memory(RunError, _OUT_OF_MEMORY),
+        ):
             results.append(train(folder))
     if folders[0].path == top:
         return results[0]

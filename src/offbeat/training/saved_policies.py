@@ -4,9 +4,8 @@ from typing import Any
 
 from offbeat import storage
 from offbeat.errors import InputError
-from offbeat.policies.building import network_settings
 from offbeat.policies.policy import KIND, Policy, load_policy, with_saved_encoder
-from offbeat.policies.spec import PolicySpec
+from offbeat.policies.spec import PolicySpec, network_settings
 from offbeat.runs.folder import RunFolder, policy_path
 from offbeat.training.method import BuildRequest
 

@@ -89,9 +89,9 @@ def _is_shaped_like_episodes(
         min_steps = _MIN_STEPS_OF_DISCRETE_SCALARS if is_unlike_joints else _MIN_STEPS_OF_CONTINUOUS_SCALARS
         if has_step_scalars or steps < min_steps:
             return False
-    raise block.refuse(
+    raise block.error_at(
         0,
-        f"{block.spelled(roles.action[0])!r} has {steps} entries, and so has the observation. That could be an "
+        f"{block.original_name(roles.action[0])!r} has {steps} entries, and so has the observation. That could be an "
         f"episode of {steps} steps, or one step whose action has {steps} parts. Say which with --each-row episode or "
         "--each-row step, or give --env.",
     )
@@ -106,7 +106,7 @@ def explode_episodes(blocks: Iterator[Block], roles: Roles, on_bad_row: BadRowHo
     per_step = _per_step_columns(first_block, roles.action[0])
     if not per_step.issuperset(roles.action) or per_step.isdisjoint(roles.obs):
         problem = "its observations and actions are not lists of one length, as an episode's would be."
-        raise first_block.refuse(0, f"{problem} Fix them or, if the row is one step, use --each-row step.")
+        raise first_block.error_at(0, f"{problem} Fix them or, if the row is one step, use --each-row step.")
     required = per_step & {*roles.obs, *roles.action}
 
     peeked = list(itertools.islice(blocks, 1))
@@ -131,8 +131,8 @@ def explode_episodes(blocks: Iterator[Block], roles: Roles, on_bad_row: BadRowHo
             if adds_episode_column:
                 _check_no_early_ends(block, columns, lengths)
                 columns["episode"] = np.repeat(rows_before + np.arange(len(block)), lengths)
-            places = np.repeat(block.places, lengths).tolist()
-            yield replace(block, places=places, columns=columns, rows_in_file=None)
+            row_numbers = np.repeat(block.row_numbers, lengths).tolist()
+            yield replace(block, row_numbers=row_numbers, columns=columns, rows_in_file=None)
         rows_before += len(block)
     if padding_steps:
         notify(f"{first_block.file}: left out {padding_steps:,} steps of padding at the ends of episodes.")
@@ -145,8 +145,8 @@ def _count_steps(
     actions = lists[action_name][row] if action_name in lists else None
     for name in sorted(required):
         if name not in lists or not _is_per_step(lists[name][row], actions):
-            problem = f"{block.spelled(name)!r} should be a list with an entry for each action, as in other rows."
-            on_bad_row(block.refuse(row, problem))
+            problem = f"{block.original_name(name)!r} should be a list with an entry for each action, as in other rows."
+            on_bad_row(block.error_at(row, problem))
             return 0
     return 0 if actions is None else len(actions)
 
@@ -208,9 +208,9 @@ def _check_no_early_ends(block: Block, columns: dict[str, Any], lengths: list[in
             is_early_end = cells.reshape(len(cells), -1).any(axis=1)
             is_early_end[row_ends - 1] = False
             if is_early_end.any():
-                raise block.refuse(
+                raise block.error_at(
                     int(np.searchsorted(row_ends, is_early_end.argmax(), side="right")),
-                    f"{block.spelled(name)!r} marks an end before the row's last step, so the arrays are not "
+                    f"{block.original_name(name)!r} marks an end before the row's last step, so the arrays are not "
                     "(episodes, steps). Save them with a row for each step.",
                 )
 

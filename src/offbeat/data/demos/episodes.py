@@ -26,7 +26,7 @@ class RowAnnotations:
     """NaN if there are no rewards."""
 
 
-def marks_of(table: FileTable) -> RowAnnotations:
+def annotate_rows(table: FileTable) -> RowAnnotations:
     """Annotate every row, and reject invalid weights and splits. Bad rows count too, since one may end an episode."""
     episode = _episode_ids(table)
     given_weight = table.column_with_role("weight")

@@ -15,9 +15,9 @@ from offbeat.data.demos import episode_rows, formats, roles
 from offbeat.data.demos.config import DemoConfig
 from offbeat.data.demos.file_table import BadRows, FileTable, cell_shape, flatten_objects, read_file_table
 from offbeat.data.demos.heuristics import has_standard_role, synonym_role
-from offbeat.data.demos.limit import check_size
 from offbeat.data.demos.roles import RoleHints, Roles
 from offbeat.data.folders import notify_of_copies
+from offbeat.data.limits import check_dataset_size
 from offbeat.data.numbers import DecimalMark
 from offbeat.data.tables import EmptyTable
 from offbeat.envs.layout import Layout, make_layout
@@ -104,7 +104,7 @@ def read_tables(
             expected = expected.after(table)
         tables.append(table)
         size += sum(column.nbytes for column in table.columns.values())
-        check_size(size, "Together, the files")
+        check_dataset_size(size, "Together, the files")
 
     if not tables:
         raise InputError("There is no data to read. Give at least one file.")
@@ -174,9 +174,9 @@ def _check_no_extra_columns(
     if expected.has_named_obs:
         assigned = replace(assigned, unselected=[])
     if extra := roles.extra_columns(block, assigned, expected.first_file_roles, has_named_action=has_named_action):
-        raise block.refuse(
+        raise block.error_at(
             0,
-            f"wrong width. It has {block.spelled(extra[0])!r}, which {expected.expected_by} lacks or has for "
+            f"wrong width. It has {block.original_name(extra[0])!r}, which {expected.expected_by} lacks or has for "
             "another use. Give the files the same columns, or pick them with --obs and --action.",
         )
 

@@ -15,12 +15,11 @@ import numpy as np
 from offbeat.data.blocks import AmbiguousNumber, Block, canonical_name
 from offbeat.data.demos.formats import DataSource
 from offbeat.data.demos.heuristics import has_standard_role, is_outcome
-from offbeat.data.demos.limit import check_size
 from offbeat.data.demos.roles import Roles
-from offbeat.data.limits import check_column_count, nesting_error
+from offbeat.data.limits import check_column_count, check_dataset_size, nesting_error
 from offbeat.data.tables import EmptyTable
 from offbeat.errors import InputError
-from offbeat.settings import DEEPEST_NESTING
+from offbeat.settings import MAX_NESTING_DEPTH
 
 _CATEGORICAL_ROLES = ("episode", "level", "split")
 _MAX_FLOAT32 = np.float64(np.finfo(np.float32).max)
@@ -61,8 +60,8 @@ class FileTable:
     def __len__(self) -> int:
         return len(self.is_bad)
 
-    def spelled(self, name: str) -> str:
-        return self.origins[0].spelled(name)
+    def original_name(self, name: str) -> str:
+        return self.origins[0].original_name(name)
 
     def where(self, row: int) -> str:
         """The row's location for a message, such as "demos.csv, line 3"."""
@@ -71,7 +70,7 @@ class FileTable:
         return self.origins[index].where(row - block_starts[index])
 
     def names_with_role(self, role: str) -> list[str]:
-        return [name for name, assigned in self.roles.notes.items() if assigned == role]
+        return [name for name, assigned in self.roles.metadata_roles.items() if assigned == role]
 
     def column_with_role(self, role: str) -> np.ndarray | None:
         """The first metadata column that has this role, if any has."""
@@ -88,7 +87,7 @@ class FileTable:
 
     def component_names(self, names: Iterable[str]) -> list[str]:
         """A name for each column of `matrix(names)`, such as "obs[2]"."""
-        widths = {self.spelled(name): self.width([name]) for name in names}
+        widths = {self.original_name(name): self.width([name]) for name in names}
         return [name if width == 1 else f"{name}[{index}]" for name, width in widths.items() for index in range(width)]
 
     def reject(self, is_invalid: np.ndarray, describe_problem: Callable[[int], str]) -> None:
@@ -116,10 +115,10 @@ def read_file_table(
         raise EmptyTable(f"{source.name} is empty: it has no rows of data.")
     roles = assign_roles(first_block)
     observed = set(roles.obs)
-    used_names = (*roles.obs, *roles.action, *roles.mask, *roles.notes)
+    used_names = (*roles.obs, *roles.action, *roles.mask, *roles.metadata_roles)
     shapes = {name: cell_shape(first_block, name) for name in used_names}
     codes_by_label: dict[str, dict[str, int]] = {
-        name: {} for name, role in roles.notes.items() if role in _CATEGORICAL_ROLES
+        name: {} for name, role in roles.metadata_roles.items() if role in _CATEGORICAL_ROLES
     }
 
     def parse_column(block: Block, name: str) -> np.ndarray:
@@ -127,7 +126,7 @@ def read_file_table(
             return _parse_or_reject(block, name, shapes[name], bad_rows, is_observed=name in observed)
         # Each sheet of a workbook numbers its episodes afresh.
         is_later_sheet = source.format == "table" and block.file != first_block.file
-        suffix = f" of {block.file}" if is_later_sheet and roles.notes[name] == "episode" else ""
+        suffix = f" of {block.file}" if is_later_sheet and roles.metadata_roles[name] == "episode" else ""
         return _encode_labels(block.columns[name], codes_by_label[name], suffix)
 
     parts: dict[str, list[np.ndarray]] = defaultdict(list)
@@ -140,13 +139,13 @@ def read_file_table(
             parts[name].append(parse_column(block, name))
             size += parts[name][-1].nbytes
         if block.rows_in_file and not origins:
-            check_size(size * block.rows_in_file / len(block), source.name)
-        check_size(size, f"{source.name}, up to {block.unit} {block.places[-1]},")
+            check_dataset_size(size * block.rows_in_file / len(block), source.name)
+        check_dataset_size(size, f"{source.name}, up to {block.unit} {block.row_numbers[-1]},")
         origins.append(_without_cells(block))
 
     row_count = sum(map(len, origins))
     columns = {name: concatenate(parts.pop(name)) for name in shapes}
-    for name in roles.notes:
+    for name in roles.metadata_roles:
         if columns[name].size != row_count:
             raise InputError(f"{source.name}: {name} should be a single value in each row.")
         columns[name] = columns[name].ravel()
@@ -174,16 +173,16 @@ def concatenate(parts: list[np.ndarray]) -> np.ndarray:
 def _check_no_late_fields(block: Block, first_block: Block, is_needed: Callable[[str], bool]) -> None:
     for name in block.columns:
         if name not in first_block.columns and is_needed(name):
-            problem = f"the field {block.spelled(name)!r} is missing, though later rows have it."
-            raise first_block.refuse(0, f"{problem} Give it in every row, or in none.")
+            problem = f"the field {block.original_name(name)!r} is missing, though later rows have it."
+            raise first_block.error_at(0, f"{problem} Give it in every row, or in none.")
 
 
 def _without_cells(block: Block) -> Block:
     """The block reduced to what locates its rows, stored compactly."""
-    places = block.places
-    if not isinstance(places, range):
-        places = array.array("q", places)
-    return replace(block, columns={}, places=places, decimal_marks={})
+    row_numbers = block.row_numbers
+    if not isinstance(row_numbers, range):
+        row_numbers = array.array("q", row_numbers)
+    return replace(block, columns={}, row_numbers=row_numbers, decimal_marks={})
 
 
 def _is_written_as_float(cell: Any) -> bool:
@@ -197,7 +196,7 @@ def _is_written_as_float(cell: Any) -> bool:
 def _reject_missing_values(table: FileTable, name: str) -> None:
     """Reject rows whose label is empty, or whose numbers are not finite as float32."""
     values = table.columns[name]
-    column = f"column {table.spelled(name)!r}"
+    column = f"column {table.original_name(name)!r}"
     if name in table.labels:
         is_empty_label = np.array([not label for label in table.labels[name]])
         table.reject(is_empty_label[values], lambda _: f"{column} is empty.")
@@ -213,15 +212,15 @@ def flatten_objects(block: Block) -> Block:
     if block.is_all_text:
         return block
     columns: dict[str, Any] = {}
-    spellings = dict(block.spellings)
+    original_names = dict(block.original_names)
 
     def add_column(path: str, cells: Any, depth: int) -> None:
         first_cell = None if is_typed_array(cells) else next((cell for cell in cells if cell is not None), None)
         if not isinstance(first_cell, dict):
             columns[canonical_name(path)] = cells
-            spellings[canonical_name(path)] = path
+            original_names[canonical_name(path)] = path
             return
-        if depth >= DEEPEST_NESTING:
+        if depth >= MAX_NESTING_DEPTH:
             raise nesting_error(block.file)
 
         objects = [cell if isinstance(cell, dict) else {} for cell in cells]
@@ -232,8 +231,8 @@ def flatten_objects(block: Block) -> Block:
             add_column(f"{path}.{key}", [cell.get(key) for cell in objects], depth + 1)
 
     for name, cells in block.columns.items():
-        add_column(block.spelled(name), cells, depth=0)
-    return replace(block, columns=columns, spellings=spellings)
+        add_column(block.original_name(name), cells, depth=0)
+    return replace(block, columns=columns, original_names=original_names)
 
 
 def is_typed_array(cells: Any) -> bool:
@@ -298,7 +297,7 @@ def _parse_row_by_row(block: Block, name: str, row_count: int) -> Iterator[np.nd
         one_row = slice(row, row + 1)
         columns = {name: block.columns[name][one_row]}
         try:
-            yield _parse(replace(block, places=block.places[one_row], columns=columns), name, shape=None)
+            yield _parse(replace(block, row_numbers=block.row_numbers[one_row], columns=columns), name, shape=None)
         except InputError:
             yield None
 
@@ -318,13 +317,13 @@ def _parse(block: Block, name: str, shape: tuple[int, ...] | None) -> np.ndarray
         if shape is not None:
             row = next(row for row, values in enumerate(arrays) if values.shape != shape)
             problem = f"is not numbers of shape {shape}, as other rows are"
-            raise block.refuse(row, f"column {block.spelled(name)!r} {problem}.")
+            raise block.error_at(row, f"column {block.original_name(name)!r} {problem}.")
 
     values, lengths = block.lists(name)
     if shape is not None and (lengths != shape[0]).any():
         row = int((lengths != shape[0]).argmax())
         problem = f"has {lengths[row]} numbers, but other rows have {shape[0]}"
-        raise block.refuse(row, f"column {block.spelled(name)!r} {problem}.")
+        raise block.error_at(row, f"column {block.original_name(name)!r} {problem}.")
     return values.reshape(len(block), lengths[0])
 
 

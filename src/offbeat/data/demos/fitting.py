@@ -12,10 +12,9 @@ from offbeat.data.blocks import canonical_name
 from offbeat.data.demos.config import ActionType
 from offbeat.data.demos.file_table import FileTable
 from offbeat.data.demos.roles import space_key
-from offbeat.envs.images import is_image
-from offbeat.envs.layout import Layout, Leaf, Leaves, make_layout
+from offbeat.envs.layout import Layout, Leaf, Leaves, is_image, make_layout
 from offbeat.envs.masks import mask_from_obs
-from offbeat.envs.stepping import MASK_KEY
+from offbeat.envs.vec_env import MASK_KEY
 from offbeat.errors import InputError, notify
 
 MAX_DISCRETE_ACTIONS = 10_000
@@ -29,7 +28,7 @@ def infer_observation_space(table: FileTable) -> Space:
     """The space that the format declares, or else unbounded Boxes and images in the shapes of the observed columns."""
     if table.source.observation_space is not None:
         return table.source.observation_space
-    boxes = {table.spelled(name): _column_box(table.columns[name]) for name in table.roles.obs}
+    boxes = {table.original_name(name): _column_box(table.columns[name]) for name in table.roles.obs}
 
     keys = [re.sub(r"(?i)^(obs|observations?)[./]", "", name) for name in boxes]
     if set(keys).isdisjoint(boxes):  # all are prefixed: the fields of an object, or a group of arrays
@@ -199,7 +198,7 @@ def _check_shapes(table: FileTable, names: list[str], layout: Layout) -> None:
         flag = "--action" if layout.role == "action" else "--obs"
         raise InputError(
             f"{table.where(0)}: the {layout.role} has the wrong width. It has {mismatch}, in the columns "
-            f"{list(map(table.spelled, names))!r:.400}, but {layout.space} takes {expected_width}. Pick the "
+            f"{list(map(table.original_name, names))!r:.400}, but {layout.space} takes {expected_width}. Pick the "
             f"columns with {flag}, or check the environment."
         )
 

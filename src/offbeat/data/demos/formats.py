@@ -17,12 +17,11 @@ from offbeat import settings
 from offbeat.data import folders, workbooks
 from offbeat.data.blocks import BadRowHook, Block, ReadOptions, canonical_name
 from offbeat.data.demos import heuristics
-from offbeat.data.demos.limit import check_size
 from offbeat.data.demos.roles import space_key
-from offbeat.data.limits import check_column_count, nesting_error
+from offbeat.data.limits import check_column_count, check_dataset_size, nesting_error
 from offbeat.data.tables import READ_ERRORS, arrays_to_blocks, read_blocks, read_npz, unreadable_error
 from offbeat.envs.layout import Layout, make_layout
-from offbeat.envs.stepping import MASK_KEY
+from offbeat.envs.vec_env import MASK_KEY
 from offbeat.errors import InputError, did_you_mean, import_extra, notify
 
 _HDF5_SUFFIXES = (".hdf5", ".h5")
@@ -147,7 +146,7 @@ def open_source(
                 open_hdf5 = _open_robomimic if "data" in file else _open_flat_hdf5
                 yield open_hdf5(name, file, requested)
         else:
-            check_size(location.stat().st_size, name)
+            check_dataset_size(location.stat().st_size, name)
             yield DataSource(name, "table", read_blocks(location, on_bad_row=on_bad_row, options=options))
     except READ_ERRORS as error:
         raise unreadable_error(location, error) from error
@@ -174,7 +173,7 @@ def _signature(path: Path) -> bytes:
 
 def _flatten_groups(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The leaves of nested mappings or HDF5 groups, under keys such as `obs/position`."""
-    if prefix.count("/") > settings.DEEPEST_NESTING:
+    if prefix.count("/") > settings.MAX_NESTING_DEPTH:
         raise nesting_error(f"{prefix:.40}...")
     for key, value in tree.items():
         if isinstance(value, Mapping):
@@ -188,7 +187,7 @@ def _open_npz(path: Path, requested: Collection[str]) -> DataSource:
         sizes = {member.filename.removesuffix(".npy"): member.file_size for member in archive.infolist()}
 
     def load(keys: list[str]) -> dict[str, Any]:
-        check_size(sum(sizes[key] for key in keys), str(path))
+        check_dataset_size(sum(sizes[key] for key in keys), str(path))
         with path.open("rb") as file:
             return read_npz(file, str(path), set(keys).__contains__)
 
@@ -200,7 +199,7 @@ def _open_flat_hdf5(name: str, file: Any, requested: Collection[str]) -> DataSou
     datasets = {key: value for key, value in _flatten_groups(file) if hasattr(value, "nbytes")}
 
     def load(keys: list[str]) -> dict[str, Any]:
-        check_size(sum(datasets[key].nbytes for key in keys), name)
+        check_dataset_size(sum(datasets[key].nbytes for key in keys), name)
         return {key: datasets[key][()] for key in keys}
 
     return _open_arrays(name, "HDF5 arrays", keys=datasets, load=load, requested=requested)
@@ -280,7 +279,7 @@ def _open_robomimic(name: str, file: Any, requested: Collection[str]) -> DataSou
         fields = [*(f"obs/{key}" for key in obs_keys), "actions"]
         if "rewards" in first_demo:
             fields.append("rewards")
-        check_size(sum(file["data"][demo][field].nbytes for demo in demos for field in fields), name)
+        check_dataset_size(sum(file["data"][demo][field].nbytes for demo in demos for field in fields), name)
         demos_by_split = {
             split: file["mask"][split].asstr()[()] for split in ("train", "valid") if f"mask/{split}" in file
         }
@@ -342,7 +341,7 @@ def _open_minari(folder: Path) -> DataSource:
         obs_layout = make_layout(dataset.observation_space, "observation")
         action_layout = make_layout(dataset.action_space, "action")
         bytes_per_step = sum(leaf.nbytes for leaf in obs_layout.zeros(1) + action_layout.zeros(1))
-        check_size(dataset.total_steps * bytes_per_step, name)
+        check_dataset_size(dataset.total_steps * bytes_per_step, name)
 
     def blocks() -> Iterator[Block]:
         with _explaining_minari_errors(name):

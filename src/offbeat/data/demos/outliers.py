@@ -25,7 +25,7 @@ def reject_invalid_flags(table: FileTable) -> None:
         table.reject(
             ~np.isin(flags, FLAG_CODES),
             lambda row: (
-                f"column {table.spelled(name)!r} holds {flags[row]:g}, but as an episode flag it should be 0 "
+                f"column {table.original_name(name)!r} holds {flags[row]:g}, but as an episode flag it should be 0 "
                 "or 1. If it is a measurement, pick it with --obs."
             ),
         )

@@ -1,25 +1,24 @@
 """Reads a DATA argument into an `OfflineDataset`, with notices and a summary of how it was understood."""
 
-import hashlib
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from offbeat.data.demos import fitting, outliers
 from offbeat.data.demos.config import DemoConfig
-from offbeat.data.demos.episodes import RowAnnotations, has_episodes, marks_of
+from offbeat.data.demos.dataset import OfflineDataset
+from offbeat.data.demos.episodes import RowAnnotations, annotate_rows, has_episodes
 from offbeat.data.demos.file_matching import read_tables
 from offbeat.data.demos.file_table import BadRows, FileTable
-from offbeat.data.demos.limit import check_size, within_memory
 from offbeat.data.demos.splitting import join_valid_rows, split_and_weight
 from offbeat.data.folders import abbreviate_names
-from offbeat.envs.images import is_image
-from offbeat.envs.layout import Layout, Leaves, make_layout
-from offbeat.envs.stepping import MASK_KEY
+from offbeat.data.limits import check_dataset_size, explain_memory_errors
+from offbeat.envs.layout import Layout, Leaves, is_image, make_layout
+from offbeat.envs.vec_env import MASK_KEY
 from offbeat.errors import notify
 from offbeat.policies.spec import PolicySpec
 
@@ -29,47 +28,12 @@ _MAX_FILES_DESCRIBED = 5
 _CLOCK_SAMPLE_ROWS = 10_001
 
 
-@dataclass(frozen=True, kw_only=True)
-class OfflineDataset:
-    """Demonstrations that are ready to learn from. Every array has an entry for each transition."""
-
-    obs_layout: Layout
-    action_layout: Layout
-    obs_columns: tuple[str, ...]
-    action_columns: tuple[str, ...]
-    action_names: tuple[str, ...]
-    """A name for each number in an action."""
-    obs: Leaves
-    actions: Leaves
-    masks: np.ndarray | None
-    weights: np.ndarray
-    split: np.ndarray
-    episode: np.ndarray
-    time: np.ndarray
-    """Orders the transitions within an episode."""
-    summary: tuple[str, ...]
-    """How the data was understood, as lines to show the user."""
-    counts: dict[str, int]
-
-    def rows(self, split: int) -> np.ndarray:
-        """The indices of the transitions in a split."""
-        return np.flatnonzero(self.split == split)
-
-    def fingerprint(self) -> str:
-        """A hash of what is learned from. Checkpoints store it, to detect changed data on resuming."""
-        digest = hashlib.sha256()
-        masks = [] if self.masks is None else [self.masks]
-        for array in (*self.obs, *self.actions, self.weights, self.split, *masks):
-            digest.update(np.ascontiguousarray(array).data)
-        return digest.hexdigest()
-
-
 def was_read_as_format_1(run_config: Mapping[str, Any]) -> bool:
     """Whether a cloning run, given its config.json, read its data by the rules of format 1."""
     return "reading_rules" not in run_config
 
 
-@within_memory
+@explain_memory_errors
 def read_demonstrations(
     data: Any,
     config: DemoConfig,
@@ -92,7 +56,7 @@ def read_demonstrations(
     if not is_format_1:
         infers_spaces = are_layouts_inferred if layouts else start is None or start.is_inferred
         _reject_outliers(tables, config, infers_spaces=infers_spaces)
-    annotations = [marks_of(table) for table in tables]
+    annotations = [annotate_rows(table) for table in tables]
     _notify_of_doubtful_columns(tables, annotations, config, is_new_policy=start is None)
 
     obs_layout, action_layout = layouts or _infer_layouts(tables, start, config)
@@ -125,8 +89,8 @@ def read_demonstrations(
     return OfflineDataset(
         obs_layout=obs_layout,
         action_layout=action_layout,
-        obs_columns=tuple(map(first_table.spelled, first_table.roles.obs)),
-        action_columns=tuple(map(first_table.spelled, first_table.roles.action)),
+        obs_columns=tuple(map(first_table.original_name, first_table.roles.obs)),
+        action_columns=tuple(map(first_table.original_name, first_table.roles.action)),
         action_names=tuple(first_table.component_names(first_table.roles.action)),
         obs=_join_leaves(tables, obs),
         actions=_join_leaves(tables, actions),
@@ -160,7 +124,7 @@ def _check_feature_size(obs_layout: Layout, row_count: int) -> None:
     """Check the size of the network's inputs: float32 features, and images as bytes."""
     pixels = sum(math.prod(leaf.shape) for leaf in obs_layout.leaves if is_image(leaf))
     bytes_per_row = 4 * (obs_layout.width - pixels) + pixels
-    check_size(bytes_per_row * row_count, "The observations, as the network reads them,")
+    check_dataset_size(bytes_per_row * row_count, "The observations, as the network reads them,")
 
 
 def _order_columns(table: FileTable, obs_layout: Layout, action_layout: Layout) -> FileTable:
@@ -202,7 +166,7 @@ def _notify_of_doubtful_columns(
     tables: list[FileTable], annotations: list[RowAnnotations], config: DemoConfig, *, is_new_policy: bool
 ) -> None:
     table = tables[0]
-    if doubtful := [table.spelled(name) for name in table.roles.doubtful]:
+    if doubtful := [table.original_name(name) for name in table.roles.doubtful]:
         notify(
             f"{table.source.name}: not observed, since each looks like a clock or like something that is known only "
             f"after the action: {abbreviate_names(doubtful)}. --obs can pick them."
@@ -231,7 +195,7 @@ def _evenly_rising_columns(table: FileTable, episode: np.ndarray) -> list[str]:
         if np.mean(increments > 0) > 0.9:
             low, high = np.quantile(increments, [0.05, 0.95])
             if 0 < low <= high < 1.5 * low:
-                rising.append(table.spelled(name))
+                rising.append(table.original_name(name))
     return rising
 
 
@@ -239,7 +203,7 @@ def _notify_of_weight_column(tables: list[FileTable], *, is_used: bool) -> None:
     """Say how a `weight` column was taken, since its values cannot show whether it is a loss weight or a mass."""
     weights = join_valid_rows(tables, [table.columns[table.names_with_role("weight")[0]] for table in tables])
     if (weights != 1).any():
-        column = tables[0].spelled(tables[0].names_with_role("weight")[0])
+        column = tables[0].original_name(tables[0].names_with_role("weight")[0])
         use = "is taken as each row's weight in the loss, unless --weights is uniform" if is_used else "is unused"
         notify(
             f"{tables[0].source.name}: the column {column!r}, which runs from {weights.min():g} to {weights.max():g}, "
@@ -270,11 +234,11 @@ def describe_file(table: FileTable, annotations: RowAnnotations) -> list[str]:
     groups = {
         "Observation": roles.obs,
         "Action": roles.action,
-        "Recognised": [*roles.notes, *roles.mask],
+        "Recognised": [*roles.metadata_roles, *roles.mask],
         "Ignored": [*roles.ignored, *table.source.unread],
     }
     sentences = [
-        f"{title}: {_list_names(list(map(table.spelled, names)))}." for title, names in groups.items() if names
+        f"{title}: {_list_names(list(map(table.original_name, names)))}." for title, names in groups.items() if names
     ]
     return [f"{table.source.name}: {table.source.format}, {size}.", " ".join(sentences)]
 

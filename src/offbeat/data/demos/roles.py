@@ -26,7 +26,7 @@ class Roles:
 
     obs: list[str]
     action: list[str]
-    notes: dict[str, str]
+    metadata_roles: dict[str, str]
     """Each metadata column's role: episode, level, split, weight, reward, step, start or end."""
     ignored: list[str]
     mask: list[str] = field(default_factory=list)
@@ -52,7 +52,7 @@ class RoleHints:
     """Format-1 runs assigned roles by standard names alone, without synonyms or a look at the values."""
 
 
-def notes_of(names: Collection[str]) -> dict[str, str]:
+def roles_by_name(names: Collection[str]) -> dict[str, str]:
     """The metadata role of each column that has a standard name."""
     return {name: ROLE_BY_NAME[name] for name in names if name in ROLE_BY_NAME}
 
@@ -83,12 +83,12 @@ def assign_roles(block: Block, obs_names: Sequence[str], action_names: Sequence[
     uses = Counter(named_obs + action + reward)
     if repeated := next((name for name, count in uses.items() if count > 1), None):
         raise InputError(
-            f"The column {block.spelled(repeated)!r} is used twice. Check --obs, --action and --reward-column."
+            f"The column {block.original_name(repeated)!r} is used twice. Check --obs, --action and --reward-column."
         )
 
     remaining = [name for name in block.columns if name not in uses]
     sample = ColumnSample(block)
-    metadata = notes_of(remaining) if hints.is_format_1 else _find_metadata(remaining, sample, hints)
+    metadata = roles_by_name(remaining) if hints.is_format_1 else _find_metadata(remaining, sample, hints)
     if reward:
         metadata = {name: role for name, role in metadata.items() if role != "reward"} | {reward[0]: "reward"}
 
@@ -105,7 +105,7 @@ def assign_roles(block: Block, obs_names: Sequence[str], action_names: Sequence[
     return Roles(
         obs=obs,
         action=action,
-        notes=metadata,
+        metadata_roles=metadata,
         ignored=[name for name in remaining if name not in used and name not in metadata],
         mask=mask,
         doubtful=[] if named_obs else doubtful,
@@ -131,7 +131,7 @@ def _find_metadata(names: list[str], sample: ColumnSample, hints: RoleHints) -> 
     """The roles of the metadata columns. Standard names precede synonyms, since a role's first column counts."""
     metadata = {
         name: role
-        for name, role in notes_of(names).items()
+        for name, role in roles_by_name(names).items()
         if (role == "level" and hints.balances_levels) or sample.fits_role(name, role)
     }
     for name in names:
@@ -187,7 +187,7 @@ def _check_default_observation(block: Block, names: list[str]) -> None:
     if unnamed := next(filter(UNNAMED_COLUMN.fullmatch, names), None):
         raise InputError(
             f"{block.file}: column {unnamed.rpartition('_')[2]} has cells, but no name in the header. Name it, or pick "
-            f"the observation's columns with --obs, where it is {block.spelled(unnamed)!r}."
+            f"the observation's columns with --obs, where it is {block.original_name(unnamed)!r}."
         )
 
 
@@ -232,7 +232,7 @@ def _look_up(block: Block, names: Sequence[str], flag: str) -> list[str]:
     known = {space_key(name): name for name in block.columns} | {name: name for name in block.columns}
     for name in names:
         if canonical_name(name) not in known:
-            hint = did_you_mean(name, map(block.spelled, block.columns))
+            hint = did_you_mean(name, map(block.original_name, block.columns))
             raise InputError(f"{flag} names {name!r}, but {block.file} has {_list_columns(block)}.{hint}")
     return [known[canonical_name(name)] for name in names]
 
@@ -246,4 +246,4 @@ def _column_index(name: str) -> int:
 
 
 def _list_columns(block: Block) -> str:
-    return f"{list(map(block.spelled, block.columns))!r:.400}"
+    return f"{list(map(block.original_name, block.columns))!r:.400}"

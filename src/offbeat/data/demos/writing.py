@@ -16,7 +16,7 @@ from offbeat.data.demos.formats import minari_root
 from offbeat.data.limits import MAX_COLUMNS
 from offbeat.envs.layout import Layout, Leaves, make_layout
 from offbeat.envs.spaces import without_text
-from offbeat.envs.stepping import MASK_KEY
+from offbeat.envs.vec_env import MASK_KEY
 from offbeat.errors import InputError, import_extra
 
 Format = Literal["npz", "csv", "minari"]

@@ -1,23 +1,17 @@
 """A control policy's networks and action distribution in torch."""
 
-import contextlib
 import itertools
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
 from offbeat.envs.layout import Layout
-from offbeat.errors import InputError
-from offbeat.policies.heads import HALF_LOG_TWO_PI, ILLEGAL_LOGIT
+from offbeat.policies.distributions import HALF_LOG_TWO_PI, ILLEGAL_LOGIT
 from offbeat.policies.inputs import NetworkInputs
 from offbeat.policies.spec import Network, PolicySpec
-from offbeat.policies.tensors import copy_into, to_numpy
+from offbeat.policies.torch_utils import copy_into, to_numpy
 from offbeat.policies.trunk import new_trunk
 from offbeat.storage import Tensors
-
-# In a forward pass. Below this, waking more threads costs more than they save.
-_MIN_MULTIPLY_ADDS_FOR_THREADS = 20_000_000
 
 
 class MLP(nn.Module):
@@ -108,25 +102,3 @@ class ActorCritic(nn.Module):
 
     def weights(self) -> Tensors:
         return to_numpy(self.state_dict(), copy=True)
-
-
-@contextlib.contextmanager
-def limit_threads(multiply_adds: int) -> Iterator[None]:
-    """Keep torch to one thread inside the block, unless a forward pass is large enough to gain from more."""
-    previous = torch.get_num_threads()
-    torch.set_num_threads(previous if multiply_adds >= _MIN_MULTIPLY_ADDS_FOR_THREADS else 1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(previous)
-
-
-def usable_device(name: str) -> torch.device:
-    """The device called `name`. Raise InputError if a tensor cannot be made on it."""
-    try:
-        device = torch.device(name)
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).strip().splitlines()[0].rstrip(".")
-        raise InputError(f"The device {name!r} cannot be used ({reason:.200}). Try --device cpu.") from error
-    return device

@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from offbeat.data.demos.dataset import FrameStackView, OfflineDataset
 from offbeat.data.demos.episodes import TRAIN, VALIDATION
-from offbeat.data.demos.frame_stack import FrameStackView
-from offbeat.data.demos.reading import OfflineDataset
 from offbeat.envs.layout import Leaf
-from offbeat.policies import heads
+from offbeat.policies import distributions
 from offbeat.policies.actions import ActionMap, centre_and_radius
 from offbeat.policies.inputs import NetworkInputs, SequenceChunks
-from offbeat.policies.normaliser import RunningMeanStd, features
 from offbeat.policies.policy import Policy, mlp_outputs
+from offbeat.policies.preprocessing import RunningMeanStd, encode_features
 from offbeat.policies.spec import LOG_STD
 
 MAX_CONFUSION_MATRIX_SIZE = 20
@@ -54,11 +53,11 @@ class Examples:
 def fit_normaliser(dataset: OfflineDataset, frame_stacks: FrameStackView) -> RunningMeanStd:
     """The moments of the training observations that have any weight. A constant column is centred, but not scaled."""
     layout = frame_stacks.preprocessor.vectors
-    train = dataset.rows(TRAIN)
+    train = dataset.indices(TRAIN)
     moments = RunningMeanStd.identity(layout.n_continuous)
     for batch in _split_into_batches(train[dataset.weights[train] > 0], layout.width):
         continuous, _ = frame_stacks.vectors(batch)
-        moments = moments.updated(continuous)
+        moments = moments.combine(continuous)
 
     is_constant = np.sqrt(moments.var) <= 1e-12 * np.abs(moments.mean)
     return RunningMeanStd(moments.mean, np.where(is_constant, 1.0, moments.var), moments.count)
@@ -77,9 +76,9 @@ def prepare_examples(
     n_transitions = len(dataset.weights)
     obs_features = np.empty((n_transitions, layout.width), np.float32)
     for batch in _split_into_batches(np.arange(n_transitions), layout.width):
-        obs_features[batch] = features(layout, normaliser, *frame_stacks.vectors(batch))
+        obs_features[batch] = encode_features(layout, normaliser, *frame_stacks.vectors(batch))
 
-    train = dataset.rows(TRAIN)
+    train = dataset.indices(TRAIN)
     actions = ActionMap(dataset.action_layout).to_raw(dataset.actions)
     continuous = actions[:, : dataset.action_layout.n_continuous]  # a view, standardised in place
     train_actions = continuous[train[dataset.weights[train] > 0]]
@@ -100,7 +99,7 @@ def prepare_examples(
         saturation=_find_saturation(dataset) if has_true_bounds else None,
         weights=dataset.weights,
         train=train,
-        validation=dataset.rows(VALIDATION),
+        validation=dataset.indices(VALIDATION),
     )
 
 
@@ -127,11 +126,11 @@ def measure_fit(policy: Policy, examples: Examples, action_names: tuple[str, ...
             else:
                 targets = (demonstrated[:, layout.n_continuous + column] + leaf.starts[element]).astype(int)
                 predictions = (predicted[:, layout.n_continuous + column] + leaf.starts[element]).astype(int)
-                confusions.append({"name": name, **confusion(targets, predictions, weights)})
+                confusions.append({"name": name, **confusion_matrix(targets, predictions, weights)})
     return {"split": "validation" if has_validation_data else "training", "errors": errors, "confusions": confusions}
 
 
-def confusion(targets: np.ndarray, predictions: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
+def confusion_matrix(targets: np.ndarray, predictions: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
     """The confusion matrix of the most frequent classes, as `counts[target][prediction]`.
 
     Beside it are the weighted `accuracy`, and that of always predicting the majority class (`commonest`).
@@ -163,7 +162,7 @@ def _deterministic_actions(policy: Policy, examples: Examples, indices: np.ndarr
     spec = policy.spec
     outputs = [mlp_outputs(spec, policy.weights, "actor", batch) for batch in _embed(policy, examples, indices)]
     masks = None if examples.masks is None else examples.masks[indices]
-    return heads.choose(spec.action, np.concatenate(outputs), policy.weights[LOG_STD], masks, None)
+    return distributions.select_actions(spec.action, np.concatenate(outputs), policy.weights[LOG_STD], masks, None)
 
 
 def _embed(policy: Policy, examples: Examples, indices: np.ndarray) -> Iterator[np.ndarray]:

@@ -1,4 +1,4 @@
-"""Converting torch's parameters and optimiser state to and from the arrays that are stored."""
+"""Torch utilities for every method: saving parameters and optimisers as arrays, seeding, threads and devices."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -6,7 +6,11 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from offbeat.errors import InputError
 from offbeat.storage import Tensors
+
+# In a forward pass. Below this, waking more threads costs more than they save.
+_MIN_MULTIPLY_ADDS_FOR_THREADS = 20_000_000
 
 
 def to_numpy(tensors: Mapping[str, Tensor], *, copy: bool = False) -> Tensors:
@@ -47,3 +51,33 @@ def restore_adam(optimiser: torch.optim.Optimizer, saved: Tensors) -> None:
         index, key = name.split(".")
         states.setdefault(int(index), {})[key] = torch.tensor(values)
     optimiser.load_state_dict({**optimiser.state_dict(), "state": states})
+
+
+@contextlib.contextmanager
+def seeded_torch(seed: int) -> Iterator[None]:
+    """Seed torch's CPU generator inside the block, and restore the caller's afterwards."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+@contextlib.contextmanager
+def limit_threads(multiply_adds: int) -> Iterator[None]:
+    """Keep torch to one thread inside the block, unless a forward pass is large enough to gain from more."""
+    previous = torch.get_num_threads()
+    torch.set_num_threads(previous if multiply_adds >= _MIN_MULTIPLY_ADDS_FOR_THREADS else 1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(previous)
+
+
+def usable_device(name: str) -> torch.device:
+    """The device called `name`. Raise InputError if a tensor cannot be made on it."""
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).strip().splitlines()[0].rstrip(".")
+        raise InputError(f"The device {name!r} cannot be used ({reason:.200}). Try --device cpu.") from error
+    return device

@@ -1,4 +1,4 @@
-"""The user's code: importing `path/file.py:name`, and pickling it for workers.
+"""The user's code: importing `path/file.py:name`, pickling it for workers, and guarding calls that may hang or exit.
 
 Such a file may import its neighbours. One process may load files from several folders, or the same file after an edit,
 as a notebook does. Python would return the modules that it cached first, so those from a user's folder are dropped
@@ -10,6 +10,7 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -17,7 +18,8 @@ from typing import Any
 
 import cloudpickle
 
-from offbeat.errors import InputError, did_you_mean
+from offbeat.errors import SIGNAL_STATUSES, InputError, did_you_mean, early_exit
+from offbeat.timeouts import CallGuard, call_timeout
 
 
 @dataclass
@@ -117,3 +119,24 @@ def _import_standalone_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+@contextlib.contextmanager
+def guard_calls(name: str, timeout: float) -> Iterator[CallGuard]:
+    """Yield a decorator under which a call raises RunError if it takes over `timeout` seconds or calls `sys.exit`."""
+    with call_timeout(name, timeout) as with_timeout:
+
+        def guard(function: Any) -> Any:
+            timed_function = with_timeout(function)
+
+            def call(*args: Any, **kwargs: Any) -> Any:
+                try:
+                    return timed_function(*args, **kwargs)
+                except SystemExit as error:
+                    if error.code in SIGNAL_STATUSES:
+                        raise
+                    raise early_exit(name, error) from error
+
+            return call
+
+        yield guard

@@ -1,13 +1,49 @@
-"""A view of demonstrations as a policy would have observed them: with stacked frames, and in episode order."""
+"""`OfflineDataset`, and a view of it with stacked frames, as a policy would have observed it."""
 
+import hashlib
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from offbeat.data.demos.reading import OfflineDataset
-from offbeat.envs.layout import Leaves
+from offbeat.envs.layout import Layout, Leaves
 from offbeat.policies.inputs import SequenceChunks
 from offbeat.policies.preprocessing import ObsPreprocessor
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfflineDataset:
+    """Demonstrations that are ready to learn from. Every array has an entry for each transition."""
+
+    obs_layout: Layout
+    action_layout: Layout
+    obs_columns: tuple[str, ...]
+    action_columns: tuple[str, ...]
+    action_names: tuple[str, ...]
+    """A name for each number in an action."""
+    obs: Leaves
+    actions: Leaves
+    masks: np.ndarray | None
+    weights: np.ndarray
+    split: np.ndarray
+    episode: np.ndarray
+    time: np.ndarray
+    """Orders the transitions within an episode."""
+    summary: tuple[str, ...]
+    """How the data was understood, as lines to show the user."""
+    counts: dict[str, int]
+
+    def indices(self, split: int) -> np.ndarray:
+        """The indices of the transitions in a split."""
+        return np.flatnonzero(self.split == split)
+
+    def fingerprint(self) -> str:
+        """A hash of what is learned from. Checkpoints store it, to detect changed data on resuming."""
+        digest = hashlib.sha256()
+        masks = [] if self.masks is None else [self.masks]
+        for array in (*self.obs, *self.actions, self.weights, self.split, *masks):
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()
 
 
 class FrameStackView:
@@ -16,22 +52,22 @@ class FrameStackView:
     def __init__(self, dataset: OfflineDataset, preprocessor: ObsPreprocessor) -> None:
         self.preprocessor = preprocessor
         self._dataset = dataset
-        self._frames = preprocessor.frames_of(dataset.obs)
+        self._frames = preprocessor.to_frames(dataset.obs)
 
-    def seen(self, indices: np.ndarray, leaves: slice = slice(None)) -> Leaves:
+    def observations(self, indices: np.ndarray, leaves: slice = slice(None)) -> Leaves:
         """The stacked observations of these transitions, or a slice of their leaves."""
         frame_indices = indices if self.preprocessor.frames == 1 else self._frame_indices[indices]
-        pairs = list(zip(self._frames, self.preprocessor.seen.leaves, strict=True))[leaves]
+        pairs = list(zip(self._frames, self.preprocessor.output_layout.leaves, strict=True))[leaves]
         return [frames[frame_indices].reshape(len(indices), *leaf.shape) for frames, leaf in pairs]
 
     def vectors(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The continuous and the discrete parts of the observations that are not images, as from `Layout.flatten`."""
         layout = self.preprocessor.vectors
-        leaves = self.seen(indices, slice(len(layout.leaves)))
+        leaves = self.observations(indices, slice(len(layout.leaves)))
         return layout.flatten(leaves or [indices])  # with no leaves, it still needs the batch size
 
     def images(self, indices: np.ndarray) -> tuple[np.ndarray, ...]:
-        return tuple(self.seen(indices, slice(len(self.preprocessor.vectors.leaves), None)))
+        return tuple(self.observations(indices, slice(len(self.preprocessor.vectors.leaves), None)))
 
     def chunks(self, max_length: int) -> SequenceChunks:
         """The episodes, cut into chunks for truncated BPTT."""

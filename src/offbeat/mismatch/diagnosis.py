@@ -17,7 +17,7 @@ Cause = Literal[
 BUGS = ("temperature", "truncation", "shift", "placeholder", "misaligned", "misreported")
 """The causes that no importance weight repairs."""
 
-FEWEST_TOKENS = 100
+MIN_TOKENS = 100
 # float32 logits of size 100 are 8e-6 apart, and a forward pass adds up many such errors. fp16's are 1e-3.
 _ROUNDING_RMS_GAP = 2e-4
 _ROUNDING_MAX_GAP = 1e-2
@@ -75,8 +75,8 @@ def _diagnose_scored_tokens(paired: PairedLogprobs, sums: MismatchSums, estimate
     """Run the tests in order. Each assumes that the faults tested before it are absent."""
     if placeholder := detectors.detect_impossible_values(paired):
         return _placeholder_verdict(placeholder)
-    if (tokens := int(sums.scored_tokens.sum())) < FEWEST_TOKENS:
-        evidence = f"{tokens} tokens; {FEWEST_TOKENS} are needed."
+    if (tokens := int(sums.scored_tokens.sum())) < MIN_TOKENS:
+        evidence = f"{tokens} tokens; {MIN_TOKENS} are needed."
         remedy = "Record more: a thousand tokens, in a few dozen sequences, is enough for most causes."
         return Verdict("unknown", "There is too little data.", (evidence,), remedy)
 

@@ -18,7 +18,7 @@ class InvalidEnvValue(RunError):
     def __init__(self, env: int, description: str, env_name: str = "The simulator") -> None:
         super().__init__(f"{env_name} returned an unusable value: {description}, in environment {env}.")
         self.env = env
-        self.what = description
+        self.description = description
 
 
 class EpisodeEnd(NamedTuple):
@@ -39,7 +39,7 @@ class VecStep(NamedTuple):
     obs: Leaves
     """The observations to act on next."""
     rewards: np.ndarray
-    endings: list[EpisodeEnd]
+    episode_ends: list[EpisodeEnd]
     idle: Sequence[int]
     """The environments that ignored their action and reset, as in next-step autoreset. They made no transition."""
     info: np.ndarray | None

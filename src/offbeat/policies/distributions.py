@@ -43,7 +43,7 @@ def log_prob(
     return result
 
 
-def choose(
+def select_actions(
     layout: Layout,
     outputs: np.ndarray,
     log_std: np.ndarray,
