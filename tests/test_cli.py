@@ -119,7 +119,14 @@ def test_flags_override_a_config_file_however_it_was_saved(cli, encoding):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("gama = 0.9", "Did you mean 'gamma'"), ("\nsteps = = 1", "line 2"), ("", "no settings")]
+    ("text", "message"),
+    [
+        ("gama = 0.9", "Did you mean 'gamma'"),
+        ("\nsteps = = 1", "line 2"),
+        ("", "no settings"),
+        ("ENV = 'a'", "sets env"),
+        ("data = 'a'", "sets data"),
+    ],
 )
 def test_a_bad_config_file_is_explained(cli, text, message):
     Path("mine.toml").write_text(text)

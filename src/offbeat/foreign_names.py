@@ -49,6 +49,10 @@ _OFFBEAT_NAMES = {
         "train_dataset": "prompts",
         "eval_dataset": "eval_prompts",
         "eval_steps": "eval_every",
+        "generation_batch_size": "batch_prompts",
+        "loss_type": "loss_normalisation",
+        "vllm_importance_sampling_mode": "correction",
+        "peft_config": "lora_rank",
     },
 }
 
@@ -60,10 +64,11 @@ def hint_for_setting(name: str, known: Collection[str], *, as_flag: bool = False
         return "--" + keyword.replace("_", "-") if as_flag else keyword
 
     keyword = name.lstrip("-").replace("-", "_")
-    # Only `tune` has groups, and elsewhere TRL's names are too ordinary to be taken for its own.
-    library = "TRL" if "group_size" in known else "Stable-Baselines3"
-    equivalent = _OFFBEAT_NAMES[library].get(keyword)
+    # Away from language models, TRL's names are too ordinary to be taken for TRL's.
+    libraries = ["TRL", "Stable-Baselines3"] if "lora_rank" in known else ["Stable-Baselines3"]
     keywords = () if as_flag else ("progress", "encoder")  # Python takes these beside the settings
-    if equivalent is not None and (equivalent in known or equivalent in keywords):
-        return f" {library}'s {keyword} is {spelled(equivalent)!r} here."
+    for library in libraries:
+        equivalent = _OFFBEAT_NAMES[library].get(keyword)
+        if equivalent is not None and (equivalent in known or equivalent in keywords):
+            return f" {library}'s {keyword} is {spelled(equivalent)!r} here."
     return did_you_mean(name, map(spelled, known))

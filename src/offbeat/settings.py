@@ -149,10 +149,11 @@ def read_settings_file(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} holds no settings. Write some, such as `steps = 300000`, or leave it out.")
     if is_run_record(values):
         return values
-    if misplaced := values.keys() & {"env", "out", "trust"}:
-        raise InputError(f"{path} sets {misplaced.pop()}, which belongs in the command rather than in a file.")
     names = (key.strip().lower().replace("-", "_") for key in values)
-    return {"C" if name == "c" else name: value for name, value in zip(names, values.values(), strict=True)}
+    values = {"C" if name == "c" else name: value for name, value in zip(names, values.values(), strict=True)}
+    if misplaced := values.keys() & {"env", "data", "out", "trust"}:
+        raise InputError(f"{path} sets {min(misplaced)}, which belongs in the command rather than in a file.")
+    return values
 
 
 def is_run_record(values: Mapping[str, Any]) -> bool:

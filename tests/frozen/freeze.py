@@ -1,4 +1,4 @@
-"""Stores a tiny run of each kind in today's format. Run it once for a new format, and never edit what it made."""
+"""Stores a tiny run of each kind in today's format, where there is none yet. Never edit what it made."""
 
 import contextlib
 import json
@@ -34,25 +34,46 @@ def make_portable(file):
         storage.save_tensors(file, tensors, json.loads(json.dumps(header).replace(here, "")))
 
 
+def freeze(name, words):
+    run = Path("runs", name)
+    assert main([*map(str, words), "--out", str(run), "--metadata", '{"made": "once"}']) == 0
+    # What is written anew at every save need not be kept.
+    shutil.rmtree(run / "model", ignore_errors=True)
+    for file_name in ("report.html", ".lock", "checkpoint.previous.safetensors"):
+        (run / file_name).unlink(missing_ok=True)
+    for file in run.iterdir():
+        make_portable(file)
+
+
+def freeze_new_format():
+    write_inputs(Path.cwd())
+    for name in KINDS:
+        freeze(name, command(name, 4))
+    for name, text in MORE.items():
+        freeze(name, text.split())
+    Path("runs/images/policy.safetensors").rename("images.safetensors")  # its checkpoint is not tiny
+    shutil.rmtree("runs/images")
+    for name in ("played.npz", "played.csv", "played-v0"):
+        assert main(["record", "runs/ppo", "--episodes", "3", "--out", name]) == 0
+
+
+def record_behaviour():
+    """Note how each policy acts, unless that is noted already."""
+    path = Path("behaviour.json")
+    noted = json.loads(path.read_text()) if path.exists() else {}
+    policies = [*Path("runs").glob("*/policy.safetensors"), *Path("runs").glob("*/best.*"), "images.safetensors"]
+    actions = {name: noted.get(name) or behaviour_of(name) for name in sorted(map(str, policies))}
+    path.write_text(
+        "{\n" + ",\n".join(f"{json.dumps(name)}: {json.dumps(actions[name])}" for name in actions) + "\n}\n"
+    )
+
+
 if __name__ == "__main__":
-    (home := HERE / f"format-{FORMAT_VERSION}").mkdir()
+    (home := HERE / f"format-{FORMAT_VERSION}").mkdir(exist_ok=True)
     with contextlib.chdir(home):
-        write_inputs(home)
-        commands = {kind: command(kind, 4) for kind in KINDS} | {name: text.split() for name, text in MORE.items()}
-        for name, words in commands.items():
-            assert main([*map(str, words), "--out", f"runs/{name}", "--metadata", '{"made": "once"}']) == 0
-            # What is written anew at every save need not be kept.
-            shutil.rmtree(f"runs/{name}/model", ignore_errors=True)
-            for file_name in ("report.html", ".lock", "checkpoint.previous.safetensors"):
-                Path("runs", name, file_name).unlink(missing_ok=True)
-        Path("runs/images/policy.safetensors").rename("images.safetensors")  # its checkpoint is not tiny
-        shutil.rmtree("runs/images")
-        for name in ("played.npz", "played.csv", "played-v0"):
-            assert main(["record", "runs/ppo", "--episodes", "3", "--out", name]) == 0
-        for file in (*Path("runs").glob("*/*"), Path("images.safetensors")):
-            make_portable(file)
-        policies = [*Path("runs").glob("*/policy.safetensors"), *Path("runs").glob("*/best.*"), "images.safetensors"]
-        lines = (
-            f"{json.dumps(str(policy))}: {json.dumps(behaviour_of(policy))}" for policy in sorted(map(str, policies))
-        )
-        Path("behaviour.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        if not Path("runs").exists():
+            freeze_new_format()
+        for kind in KINDS:
+            if not Path("runs", kind).exists():
+                freeze(kind, command(kind, 4))
+        record_behaviour()

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from behaviour import behaviour_of
-from helpers import metrics
+from helpers import metrics, settings_of
 
 import offbeat
 from offbeat.registry import METHODS
+from offbeat.runs.folder import RunFolder
 from offbeat.storage import FORMAT_VERSION
 
 HERE = Path(__file__).parent
@@ -61,3 +62,14 @@ def test_a_run_resumes_from_its_own_state(stored, cli):
 def test_a_recording_is_read_whole(stored, name):
     counts = offbeat.clone(stored / name, steps=1, validation=0, progress=False).details
     assert counts["train_rows"] == 12
+
+
+@pytest.mark.parametrize("stored", FORMATS, ids=named)
+def test_resuming_changes_no_setting_and_makes_no_automatic_one_the_users(stored):
+    shutil.copytree(stored, Path.cwd(), dirs_exist_ok=True)
+    for name in ("ppo", "clone", "dream"):
+        before = RunFolder(Path("runs", name)).read_config()["settings"]
+        offbeat.resume(f"runs/{name}", trust=True, progress=False)
+        assert RunFolder(Path("runs", name)).read_config()["settings"].items() >= before.items()
+    warm = offbeat.train("sim.py:Cue", config="runs/ppo", init="runs/clone", steps=128, progress=False)
+    assert settings_of(warm).items() >= {"warmup_steps": 64, "hold_steps": 32}.items()

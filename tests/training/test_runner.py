@@ -1,6 +1,7 @@
 """What a method gets from the runner and the registry, shown on one that offbeat has never heard of."""
 
 import json
+import shutil
 import signal
 from pathlib import Path
 
@@ -71,3 +72,16 @@ def test_a_failed_update_is_never_saved(monkeypatch):
 def test_each_seed_is_the_run_that_it_would_be_alone():
     second = search("both", steps=20, seeds=[3, 4]).runs[1]
     assert_same_weights(offbeat.load(second).weights, offbeat.load(search("alone", steps=20, seed=4)).weights)
+
+
+def test_every_seed_gets_the_inputs_that_the_command_began_with(run):
+    Path("data").mkdir()
+    offbeat.record(run, episodes=3, out="data/first.npz")
+
+    def meddle(row):
+        shutil.rmtree(run, ignore_errors=True)
+        if not Path("data/second.npz").exists():
+            offbeat.record(lambda obs: 0, env="CartPole-v1", episodes=3, out="data/second.npz")
+
+    result = offbeat.clone("data", init=run, steps=1, seeds=[0, 1], callback=meddle, progress=False)
+    assert [seed.details["episodes"] for seed in result.runs] == [3, 3]

@@ -32,7 +32,7 @@ def build(request: BuildRequest) -> Setup:
     start, fixed_by_start = load_starting_policy(request)
     source = request.optional_env_source()
     if request.resumed is None:
-        data = locate_data(request.inputs["data"])
+        data = request.read_once("data", lambda: locate_data(request.inputs["data"]))
         dataset, spec, start = _read_for_new_run(request, data, source, start)
     else:
         data = request.resumed.data_paths()

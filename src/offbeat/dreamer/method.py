@@ -1,6 +1,7 @@
 """DreamerV3's entry in the registry: from a request to a run that is ready to train."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ def build(request: BuildRequest) -> Setup:
     relabel, folder = request.inputs.get("relabel"), request.resumed
     given = {**request.settings, "relabel": _function_name(relabel)}
     if folder is None:
-        given |= _fixed_by_init(given)
+        given |= request.read_once("settings of init", lambda: _fixed_by_init(given))
     elif relabel is not None and folder.read_config()["settings"]["relabel"] is None:
         raise InputError(f"{folder.path} has the environment's rewards. For others, start a run with --init.")
 
@@ -51,7 +52,9 @@ def build(request: BuildRequest) -> Setup:
         _saved_spec(folder).check_fits(spec.obs, spec.action, source.name)
     _check_action_bounds(spec, source.name, is_new_world_model=folder is None and config.init is None)
 
-    start = None if config.init is None or request.has_checkpoint else _read_start(config.init, spec, source.name)
+    start = None
+    if config.init is not None and not request.has_checkpoint:
+        start = request.read_once("init", partial(_read_start, config.init, spec, source.name))
     has_nothing_to_relabel = request.has_checkpoint and config.steps == 0
     reward_function = None if has_nothing_to_relabel else _load_reward_function(relabel, config, spec)
 

@@ -106,7 +106,7 @@ class DreamerTrainer:
                 show_progress({"steps": learner.updates})
                 if self._is_pretraining:
                     yield
-        yield
+        yield  # the last update's, once the progress display has closed
 
     def _collect_and_update(self) -> Generator[None]:
         config, context, replay = self._config, self._context, self._replay

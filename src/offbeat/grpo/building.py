@@ -34,7 +34,7 @@ PromptTables = Mapping[str, list[Prompt]]
 def build(request: BuildRequest) -> Setup:
     """Load and check all that a run needs, before its folder is written to."""
     given, inputs = request.settings, request.inputs
-    tables = _read_tables(request)
+    tables = request.read_once("prompts", lambda: _read_tables(request))
     paths = {name: str(Path(inputs[name]).expanduser().resolve()) for name in tables if _is_path(inputs.get(name))}
     reward_sources = parse_reward_sources(inputs.get("reward"))
     # A bad reward function is refused before the model is downloaded.

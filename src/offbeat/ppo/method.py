@@ -46,7 +46,9 @@ def build(request: BuildRequest) -> Setup:
     config = defaults.resolve(given, source, spec, probe.fixed_envs)
     if config.ray is not None:
         import_extra("offbeat.sampling.cluster", "ray").check_reachable(config.ray)
-    demos = _read_demos(config, spec) if start is not None and config.demos else None
+    demos = None
+    if start is not None and config.demos:
+        demos = request.read_once("demos", lambda: _read_demos(config, spec))
     if start is not None and config.warmup_steps >= config.steps:
         notify(f"All {config.steps:,} steps go to the warm-up, so the actor will not change in this run.")
 

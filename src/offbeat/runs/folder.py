@@ -27,7 +27,7 @@ _OPTIONAL_RECORD_TYPES = {"data": list | None, "policy": dict | None, "largest_e
 class Checkpoint(NamedTuple):
     tensors: Tensors
     header: dict[str, Any]
-    """JSON values. The runner adds `steps`, among others."""
+    """JSON values. The runner adds `kind`, `steps`, `seconds`, `has_rows` and `evaluated_at`."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from offbeat.runs.folder import RunFolder, find_runs, read_stored_config
 
 _ENV_SETTINGS = ("env_kwargs", "max_episode_steps")
 # Giving these anew leaves a run's automatic choices as they were.
-_NOT_OVERRIDES = ("seed", "env", "data", "encoder")
+_NOT_OVERRIDES = ("seed", "env", "data")
 
 
 def read_config_file(path: Path, overrides: Mapping[str, Any], trust: bool) -> tuple[dict[str, Any], Collection[str]]:
@@ -49,6 +49,9 @@ def read_config_file(path: Path, overrides: Mapping[str, Any], trust: bool) -> t
     changed = overrides.keys() - _NOT_OVERRIDES
     if overrides.get("model") == values.get("model"):  # `tune` always names its model
         changed.discard("model")
+    network = (record.get("policy") or {}).get("network")
+    if isinstance(network, dict) and network.get("encoder_width"):  # and a run's encoder must always be given again
+        changed.discard("encoder")
     if changed:
         return {name: value for name, value in values.items() if name not in automatic}, ()
     return values, [name for name in values if name in automatic]

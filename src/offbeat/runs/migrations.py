@@ -2,10 +2,26 @@
 
 from typing import Any
 
+# By kind of run: the value that each of these settings has where an earlier config.json says null.
+_VALUES_FOR_NULL: dict[str, dict[str, int]] = {
+    "ppo": {"warmup_steps": 0, "hold_steps": 0, "averaged_updates": 1, "eval_every": 0, "sequence_length": 16},
+    "clone": {"sequence_length": 32},
+    "dream": {"eval_every": 0},
+}
+
 
 def migrated(record: dict[str, Any]) -> dict[str, Any]:
     """The record with today's settings and meanings. Its `format` says what is on disk, and stays."""
-    return _from_format_1(record) if record["format"] < 2 else record
+    return _with_nulls_filled(_from_format_1(record) if record["format"] < 2 else record)
+
+
+def _with_nulls_filled(record: dict[str, Any]) -> dict[str, Any]:
+    """So that the run still pools with its other seeds, and `--config` does not take the values for the user's."""
+    settings, automatic = record["settings"], record.get("automatic")
+    values = _VALUES_FOR_NULL.get(record["kind"], {})
+    filled = {name: value for name, value in values.items() if name in settings and settings[name] is None}
+    automatic = [*(automatic if isinstance(automatic, list) else ()), *filled]
+    return record | {"settings": settings | filled, "automatic": automatic}
 
 
 def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:

@@ -31,7 +31,8 @@ FULL_PRESET = replace(LORA_PRESET, learning_rate=2e-5)
 def build(request: BuildRequest) -> Setup:
     """Load and check all that a run needs, before its folder is written to."""
     given, folder = request.settings, request.resumed
-    data = find_sources(request.inputs["data"] if folder is None else folder.data_paths())
+    named_data = request.inputs["data"] if folder is None else folder.data_paths()
+    data = request.read_once("data", lambda: find_sources(named_data))
     source = request.optional_env_source()
     start = load_starting_model(request)
     causal_lm = make_checked_causal_lm(start.model)

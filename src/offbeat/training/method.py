@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from offbeat.envs.sources import EnvSource, make_env_source
 from offbeat.errors import InputError
@@ -12,13 +12,15 @@ from offbeat.runs.folder import RunFolder
 from offbeat.settings import resolve_config
 from offbeat.training.trainer import TrainerFactory
 
+Value = TypeVar("Value")
+
 
 @dataclass(frozen=True)
 class BuildRequest:
     """What the user asked for, whether to start a run or to resume one."""
 
     settings: Mapping[str, Any]
-    """Checked and converted. On starting, those that the user gave; on resuming, all of the run's."""
+    """Checked and converted: those that the user gave, or all of the run's on resuming and for a further seed."""
     inputs: Mapping[str, Any]
     """The method's `inputs` that were given, unchecked."""
     show_progress: bool
@@ -26,18 +28,28 @@ class BuildRequest:
     """The run to continue, or None for a new one."""
     changed: Collection[str] = ()
     """On resuming, the names of the settings and inputs that the user gave anew."""
+    cache: dict[str, Any] = field(default_factory=dict)
+    """For `read_once`. The requests for all the seeds of one command share it."""
 
     @property
     def has_checkpoint(self) -> bool:
         """Whether the weights will come from a checkpoint, so that `--init` need not be read."""
         return self.resumed is not None and self.resumed.has_checkpoint
 
+    def read_once(self, name: str, read: Callable[[], Value]) -> Value:
+        """Call `read` for the first seed only, so that every seed gets the same input even if its file changes."""
+        if name not in self.cache:
+            self.cache[name] = read()
+        return self.cache[name]
+
     def env_source(self) -> EnvSource:
         """The environment that was given, or else the resumed run's."""
         config = resolve_config(EnvConfig, self.settings)
-        env: Any = self.inputs.get("env")
+        env = self.inputs.get("env")
         if env is None and self.resumed is not None:
             env = self.resumed.env()
+        if env is None:
+            raise InputError("There is no environment. Give an id, a factory or a vector environment.")
         return make_env_source(env, config.env_kwargs, config.max_episode_steps, config.timeout)
 
     def optional_env_source(self) -> EnvSource | None:
@@ -57,17 +69,17 @@ class Setup:
     make_trainer: TrainerFactory
     source: EnvSource | None
     record: Mapping[str, Any] = field(default_factory=dict)
-    """The method's own entries for a new run's config.json."""
+    """The method's entries for a new run's config.json. Without a `source` they include `env_name`, the run's title."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
     config: type[RunConfig]
-    """The dataclass that declares its settings."""
+    """The dataclass that declares its settings, which include `steps`."""
     inputs: Collection[str]
     """The keywords that may be Python objects, such as `env`. They reach `build` as they were given."""
     resume_options: Collection[str]
-    """The keywords that `resume` may change, besides `steps`, `device` and `timeout`."""
+    """Which of the keywords of `offbeat.resume` apply, besides `steps`, `device` and `timeout`."""
     build: Callable[[BuildRequest], Setup]
-    """Raises InputError for anything that is wrong with the request. It writes nothing."""
+    """Called for each seed and on resuming. It writes nothing, and raises InputError if the request is wrong."""
     report: MethodReport

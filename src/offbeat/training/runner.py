@@ -101,7 +101,7 @@ class _Runner:
             return
         self._logger.sync()
         tensors, header = trainer.checkpoint()
-        header = {"kind": "checkpoint", **self._logger.state(), "evaluated_at": self._evaluated_at_step, **header}
+        header = {**header, "kind": "checkpoint", **self._logger.state(), "evaluated_at": self._evaluated_at_step}
         storage.save_tensors(folder.checkpoint, tensors, header, backup=folder.previous_checkpoint)
         trainer.save_policy()
         context.has_unsaved_changes = False

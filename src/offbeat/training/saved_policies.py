@@ -15,6 +15,10 @@ def load_starting_policy(request: BuildRequest) -> tuple[Policy | None, dict[str
     name = request.settings.get("init")
     if name is None or request.has_checkpoint:
         return None, {}
+    return request.read_once("init", lambda: _load_starting_policy(request, name))
+
+
+def _load_starting_policy(request: BuildRequest, name: str) -> tuple[Policy, dict[str, Any]]:
     path = policy_path(name)
     tensors, header = storage.load_tensors(path)
     if header.get("kind") != KIND:
