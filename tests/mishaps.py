@@ -1,5 +1,6 @@
 """Bad circumstances, for a forked process to put itself in, and what must hold of a run after them."""
 
+import contextlib
 import ctypes
 import os
 import re
@@ -14,8 +15,9 @@ from helpers import metrics
 from kinds import KINDS, command
 
 import offbeat
-from offbeat import storage
+from offbeat import InputError, storage
 from offbeat.data import json_rows, text
+from offbeat.runs.folder import RunFolder
 from offbeat.timeouts import call_timeout
 
 CHECKPOINT, POLICY = Path("run/checkpoint.safetensors"), Path("run/policy.safetensors")
@@ -23,7 +25,11 @@ NOT_PERMITTED = 77
 
 
 def saved_steps():
-    return storage.load_tensors(CHECKPOINT)[1]["steps"] if CHECKPOINT.exists() else 0
+    """Between the two renames of a save, the newest checkpoint is the previous one."""
+    for path in (CHECKPOINT, RunFolder(CHECKPOINT.parent).previous_checkpoint):
+        with contextlib.suppress(InputError):
+            return storage.load_tensors(path)[1]["steps"]
+    return 0
 
 
 def assert_whole(kind, total):

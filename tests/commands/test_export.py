@@ -100,7 +100,7 @@ def test_an_encoder_that_fixes_the_batch_is_refused():
             return obs.view(len(obs), -1)
 
     run = offbeat.train("CartPole-v1", encoder=Counting, steps=32, **SMALL)
-    with pytest.raises(offbeat.InputError, match="fixes the number of rows"):
+    with pytest.raises(offbeat.InputError, match="fixes the batch size"):
         offbeat.export(run, encoder=Counting)
 
 

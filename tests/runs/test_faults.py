@@ -14,10 +14,10 @@ import psutil
 import pytest
 from gymnasium.vector import SyncVectorEnv
 from helpers import OFFBEAT, SMALL, metrics, wait_until
+from mishaps import saved_steps
 from toys import Faulty, Toy, toy
 
 import offbeat
-from offbeat.storage import load_tensors
 from offbeat.training.interrupts import Interrupts
 
 SIZES = ["--envs", "2", "--rollout-steps", "16", "--hidden", "8", "--out", "run"]
@@ -32,10 +32,6 @@ def faulty(fault, *flags, when=70):
         *SIZES,
         *flags,
     ]
-
-
-def saved_steps():
-    return load_tensors(Path("run/checkpoint.safetensors"))[1]["steps"]
 
 
 def rows_written():

@@ -154,7 +154,7 @@ def test_a_flat_end_is_not_called_convergence(settings, present, absent):
         ("--anneal", DREAM, {"mean_return": COLLAPSE, "reconstruction_loss": 1}, {"anneal": True}),
         ("It went from", DREAM, {"mean_return": RISE, "reconstruction_loss": 1}, {"relabel": "task.py:left"}),
         ("--init", TUNE, {"mean_return": 0, "equal_reward_share": 1}, {"init": "clone"}),
-        ("finer --sampler", TUNE, {"mean_return": RISE, "mismatch_k3": 1}, {"sampler": "fp32"}),
+        ("--sampler of higher precision", TUNE, {"mean_return": RISE, "mismatch_k3": 1}, {"sampler": "fp32"}),
     ],
 )
 def test_advice_fits_the_run(advice, record, columns, other_settings):

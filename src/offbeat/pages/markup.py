@@ -5,12 +5,14 @@ import io
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib import resources
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
 from markupsafe import Markup
 
 from offbeat.redaction import redacted
+
+if TYPE_CHECKING:  # `offbeat --help` imports this module, and should not wait for NumPy
+    import numpy as np
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ def format_count(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
-def image_tag(pixels: np.ndarray, description: str) -> Markup:
+def image_tag(pixels: "np.ndarray", description: str) -> Markup:
     """An <img> element that embeds a (height, width, 3) uint8 array as a PNG."""
     from PIL import Image  # few pages have an image
 
