@@ -10,13 +10,14 @@ from harness import metrics, print_machine, print_table
 import offbeat
 
 STEPS, SEEDS = 1_000_000, (5, 6, 7, 8, 9)
-LAGS = {"LunarLander-v3": (1, 16), "HalfCheetah-v5": (4,)}
-CORRECTIONS = {"default": {}, "`--correction none`": {"correction": "none"}, "`--vtrace`": {"vtrace": True}}
+CORRECTIONS = {"default": {}, "`none`": {"correction": "none"}, "`--vtrace`": {"vtrace": True}}
+# For each environment: the corrections to try at each lag.
+LAGS = {"LunarLander-v3": {1: ["default", "`none`"], 16: [*CORRECTIONS]}, "HalfCheetah-v5": {4: [*CORRECTIONS]}}
 
 
 def rows(envs: list[str], seeds: list[int], workers: int | None) -> Iterator[list[str]]:
     for env in envs:
-        arms = [(0, "", {}), *((lag, name, flags) for lag in LAGS[env] for name, flags in CORRECTIONS.items())]
+        arms = [(0, "", {}), *((lag, name, CORRECTIONS[name]) for lag, names in LAGS[env].items() for name in names)]
         means = []
         for lag, name, flags in arms:
             settings = {"steps": STEPS, "lag": lag, "workers": workers, "progress": False, **flags}
