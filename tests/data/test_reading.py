@@ -20,7 +20,7 @@ from offbeat import InputError
 from offbeat.data import limits
 from offbeat.data.demos import splitting
 from offbeat.data.demos.config import DemoConfig
-from offbeat.data.demos.episodes import TRAIN, UNUSED, VALIDATION
+from offbeat.data.demos.dataset import TRAIN, UNUSED, VALIDATION
 from offbeat.data.demos.reading import read_demonstrations
 
 BOX_2D = spaces.Box(-np.inf, np.inf, (2,))

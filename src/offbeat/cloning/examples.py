@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from offbeat.data.demos.dataset import FrameStackView, OfflineDataset
-from offbeat.data.demos.episodes import TRAIN, VALIDATION
+from offbeat.data.demos.dataset import TRAIN, VALIDATION, FrameStackView, OfflineDataset
 from offbeat.envs.layout import Leaf
 from offbeat.policies import distributions
 from offbeat.policies.actions import ActionMap, centre_and_radius

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from offbeat import storage
-from offbeat.data.demos.episodes import SPLITS, TRAIN, VALIDATION
+from offbeat.data.demos.dataset import TRAIN, VALIDATION
+from offbeat.data.demos.episodes import SPLITS
 from offbeat.errors import InputError, notify
 from offbeat.grpo.config import GRPOConfig
 from offbeat.grpo.evaluation import HELD_OUT_FILE

@@ -9,7 +9,6 @@ from typing import Any
 from offbeat import settings
 from offbeat.data.demos.config import DemoConfig
 from offbeat.data.demos.dataset import OfflineDataset
-from offbeat.data.demos.reading import read_demonstrations
 from offbeat.envs.sources import EnvProbe, EnvSource, probe_env
 from offbeat.errors import InputError, import_extra, notify
 from offbeat.policies.actions import check_explorable
@@ -96,6 +95,8 @@ def _policy_spec(request: BuildRequest, start: Policy | None, source: EnvSource,
 
 def _read_demos(config: PPOConfig, spec: PolicySpec) -> OfflineDataset:
     """Read `config.demos`. Each is a data file, or a cloning run that gives its data, columns, split and weights."""
+    from offbeat.data.demos.reading import read_demonstrations  # only now, so that other runs start sooner
+
     paths, demo_config = [], DemoConfig(validation=0)
     for name in config.demos:
         folder = RunFolder(Path(name))

@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from offbeat import storage
-from offbeat.data.demos.dataset import FrameStackView, OfflineDataset
-from offbeat.data.demos.episodes import TRAIN
+from offbeat.data.demos.dataset import TRAIN, FrameStackView, OfflineDataset
 from offbeat.policies import distributions
 from offbeat.policies.actions import ActionMap
 from offbeat.policies.inputs import NetworkInputs

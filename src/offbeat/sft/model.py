@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from offbeat.cloning.examples import confusion_matrix
 from offbeat.cloning.learner import Learner, SupervisedTask
-from offbeat.data.demos.episodes import TRAIN, VALIDATION
+from offbeat.data.demos.dataset import TRAIN, VALIDATION
 from offbeat.envs.sources import EnvSource
 from offbeat.language.causal_lm import CausalLM
 from offbeat.language.evaluation import play_episodes

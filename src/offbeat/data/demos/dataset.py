@@ -10,6 +10,9 @@ from offbeat.envs.layout import Layout, Leaves
 from offbeat.policies.inputs import SequenceChunks
 from offbeat.policies.preprocessing import ObsPreprocessor
 
+TRAIN, VALIDATION, UNUSED = range(3)
+"""The splits that an example can be in."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class OfflineDataset:

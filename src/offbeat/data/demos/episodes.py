@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from offbeat.data.demos.dataset import TRAIN, UNUSED, VALIDATION
 from offbeat.data.demos.file_table import FileTable
 
-TRAIN, VALIDATION, UNUSED = range(3)
 SPLITS = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("test", "testing"), UNUSED),

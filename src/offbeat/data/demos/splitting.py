@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from offbeat.data.demos.config import DatasetConfig, DemoConfig
-from offbeat.data.demos.episodes import TRAIN, UNUSED, VALIDATION, RowAnnotations, has_episodes, level_ids
+from offbeat.data.demos.dataset import TRAIN, UNUSED, VALIDATION
+from offbeat.data.demos.episodes import RowAnnotations, has_episodes, level_ids
 from offbeat.data.demos.file_table import BadRows, FileTable, concatenate
 from offbeat.errors import InputError, notify
 from offbeat.seeds import Stream, generator
