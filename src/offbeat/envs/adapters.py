@@ -39,6 +39,7 @@ class SerialVecEnv:
         self._rewards = np.zeros(self.count)
         self._info_values = np.zeros((self.count, len(info_keys))) if info_keys else None
         self._latest_infos: list[Any] = [None] * self.count
+        self.may_have_info_mask = False
         self._steps = 0
 
     def reset(self) -> Leaves:
@@ -98,6 +99,8 @@ class SerialVecEnv:
     def _store(self, index: int, obs: Any, info: Any) -> None:
         """Copy an observation into the batch at once, since the environment may reuse its buffer."""
         self._latest_infos[index] = info
+        if info and MASK_KEY in info:
+            self.may_have_info_mask = True
         if self._steps < _STRICTLY_CHECKED_STEPS:
             self.obs_layout.check_fits_space(obs)
         try:
@@ -131,6 +134,7 @@ class VectorEnvAdapter:
 
         self._pending_resets: list[int] = []
         self._latest_infos: list[Any] = []
+        self.may_have_info_mask = True
         self._has_unfinished_call = False
 
         # In same-step mode Gymnasium resets before it copies the final observation, so a simulator that reuses its

@@ -52,6 +52,8 @@ class VecEnv(Protocol):
     count: int
     obs_layout: Layout
     action_layout: Layout
+    may_have_info_mask: bool
+    """False only while no `info` has held an action mask, so that a loop need not look for one at every step."""
 
     def reset(self) -> Leaves: ...
 

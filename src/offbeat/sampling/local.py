@@ -10,6 +10,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from offbeat.envs.layout import Leaves
+from offbeat.envs.masks import provides_masks
 from offbeat.envs.sources import EnvSource, make_vec_env
 from offbeat.envs.vec_env import InvalidEnvValue, VecEnv, VecStep
 from offbeat.errors import RunError
@@ -182,6 +183,9 @@ class TransformedEnv:
         self._has_float_images = any(field.leaf.dtype.kind == "f" for field in spec.preprocessor.image_fields)
         raw_obs = envs.reset()
         self._read_masks = mask_reader_for(spec, envs, env_name)
+        self._always_reads_masks = self._read_masks is not None and (
+            provides_masks(envs) or envs.masks_from_method() is not None
+        )
 
         self.episode_starts = np.ones(envs.count, bool)
         """True where the current observation is the first of an episode."""
@@ -198,7 +202,8 @@ class TransformedEnv:
 
     def _step_and_read_masks(self, actions: Leaves) -> VecStep:
         step = self._envs.step(actions)
-        self._update_masks(step.obs)
+        if self._always_reads_masks or self._envs.may_have_info_mask:
+            self._update_masks(step.obs)
         return step
 
     def _step_and_preprocess(self, actions: Leaves) -> VecStep:
