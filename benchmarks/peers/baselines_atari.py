@@ -17,7 +17,7 @@ if __name__ == "__main__":
     settings = {"n_steps": job["rollout_steps"], "batch_size": job["minibatch_size"], "n_epochs": job["epochs"]}
     model = PPO("CnnPolicy", vec_env.VecFrameStack(games, 4), policy_kwargs={"net_arch": [64, 64]}, **settings)
     rollout = job["envs"] * job["rollout_steps"]
-    model.update(rollout)
+    model.learn(rollout)
     start = time.perf_counter()
-    model.update(3 * rollout, reset_num_timesteps=False)
+    model.learn(3 * rollout, reset_num_timesteps=False)
     print(json.dumps({"rate": 3 * rollout / (time.perf_counter() - start)}))

@@ -37,7 +37,7 @@ def main(job: dict[str, Any]) -> None:
     env = make_vec_env(job["env"], job["envs"], seed=job["seed"])
     model = importlib.import_module(job["library"]).PPO("MlpPolicy", env, seed=job["seed"], device="cpu", **settings)
     stopwatch = Stopwatch(job.get("target"))
-    model.update(job["steps"], callback=stopwatch)
+    model.learn(job["steps"], callback=stopwatch)
     # From the second rollout on, so that compilation counts against nobody.
     (first_step, start), (last_step, end) = stopwatch.marks[1], stopwatch.marks[-1]
     print(
