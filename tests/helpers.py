@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from offbeat.envs.layout import make_layout
-from offbeat.policies.spec import NETWORKS, PolicySpec
+from offbeat.policies.spec import PolicySpec
 
 ROOT = Path(__file__).resolve().parents[1]
 OFFBEAT = [sys.executable, "-m", "offbeat"]
@@ -41,7 +41,7 @@ def spec_of(observation_space, action_space, hidden=(8,), activation="tanh"):
 
 
 def random_weights(spec, rng, scale=0.5):
-    shapes = {name: shape for network in NETWORKS for name, shape in spec.shapes(network).items()}
+    shapes = {name: shape for network in spec.networks for name, shape in spec.shapes(network).items()}
     return {name: rng.normal(0, scale, shape).astype(np.float32) for name, shape in shapes.items()}
 
 

@@ -6,7 +6,7 @@ method does not import the libraries of the others.
 
 import importlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from offbeat.errors import InputError, import_extra
 
@@ -15,12 +15,17 @@ if TYPE_CHECKING:
 
 METHODS = {
     "ppo": "offbeat.ppo.method",
+    "sac": "offbeat.sac.method",
+    "dqn": "offbeat.dqn.method",
     "clone": "offbeat.cloning.method",
     "dream": "offbeat.dreamer.method",
     "clone_language": "offbeat.sft.method",
     "tune": "offbeat.grpo.method",
 }
 """From the `kind` in a run's config.json to a module that has a `METHOD`."""
+
+Algo = Literal["ppo", "sac", "dqn"]
+"""The kinds that `train` chooses among."""
 
 LANGUAGE_POLICY = "language"
 POLICY_FORMATS = {

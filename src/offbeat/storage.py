@@ -6,11 +6,10 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from offbeat.errors import DamagedFileError, InputError, RunError
 
@@ -107,7 +106,25 @@ def save_tensors(
     content = {"format": FORMAT_VERSION, **header}
     # A single metadata entry, because safetensors writes several in a random order.
     metadata = {"offbeat": json.dumps({**content, "sha256": _checksum(arrays, content)})}
-    write_atomically(path, safetensors.numpy.save(arrays, metadata), backup=backup)
+    with replacing(path, backup=backup) as scratch, writing(path), scratch.open("wb") as file:
+        _write_safetensors(file, arrays, metadata)
+
+
+def _write_safetensors(file: BinaryIO, arrays: Tensors, metadata: Mapping[str, str]) -> None:
+    """Write contiguous arrays without copying them, since they may be a replay buffer that fills the memory.
+
+    The library's `save` makes two copies, and its `save_file` leaves a scratch file of its own if the process dies.
+    """
+    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))  # the widest first, so that all are aligned
+    index: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name in names:
+        array = arrays[name]
+        dtype = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{8 * array.itemsize}"
+        index[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": [end, end := end + array.nbytes]}
+    text = json.dumps(index, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    file.writelines([len(text).to_bytes(8, "little"), text, *(arrays[name].data for name in names)])
 
 
 def load_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
@@ -182,5 +199,5 @@ def _checksum(tensors: Tensors, header: Mapping[str, Any]) -> str:
     digest = hashlib.sha256(json.dumps(header).encode())
     for name, array in sorted(tensors.items()):
         digest.update(f"{name}{array.dtype.str}{array.shape}".encode())
-        digest.update(array.tobytes())
+        digest.update(array.data)
     return digest.hexdigest()

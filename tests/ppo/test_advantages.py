@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import offbeat
-from offbeat.ppo.advantages import running_returns
+from offbeat.sampling.scans import running_returns
 
 REWARDS, VALUES, NEXT_VALUES = [1, 2, 3], [4, 2, 6], [2, 10, 8]
 NEVER, MIDDLE = [False] * 3, [False, True, False]

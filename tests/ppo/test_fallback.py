@@ -14,8 +14,8 @@ from toys import Quiz, Toy, toy
 
 import offbeat
 from offbeat import storage
-from offbeat.ppo.fallback import compare_returns
-from offbeat.ppo.report import describe_comparison
+from offbeat.training.fallback import compare_returns
+from offbeat.training.findings import describe_comparison
 
 QUICK = {"rollout_steps": 64, "learning_rate": 0.01, "warmup_steps": 0, "kl_coef": 0, "progress": False}
 STATES = np.arange(5.0)[:, None]

@@ -13,6 +13,7 @@ from toys import Careless, Counter, Spaces, Toy, toy
 import offbeat
 from offbeat.envs.sources import make_env_source
 from offbeat.ppo import defaults
+from offbeat.training import placement
 
 
 def weights(env, **settings):
@@ -100,7 +101,7 @@ def test_the_automatic_engine(hidden, engine):
 
 
 def test_workers_are_automatic_only_where_they_pay_and_can_run(monkeypatch):
-    monkeypatch.setattr(defaults, "usable_cores", lambda: 2)
+    monkeypatch.setattr(placement, "usable_cores", lambda: 2)
     lock = threading.Lock()
 
     def automatic_workers(env, steps):

@@ -7,14 +7,19 @@ from typing import Any, NamedTuple
 
 from offbeat.cli import results
 from offbeat.cloning.config import CloneConfig
-from offbeat.data.demos.config import DatasetConfig, DemoConfig
+from offbeat.data.demos.config import DatasetConfig, DemoConfig, LogConfig, TableConfig
+from offbeat.dqn.config import DQNConfig
 from offbeat.dreamer.config import DreamerConfig, ExplorationConfig
 from offbeat.grpo.config import GRPOConfig
 from offbeat.language.config import MODEL_HELP, HubConfig, ModelConfig, ProbeConfig
 from offbeat.mismatch.config import BiasConfig
-from offbeat.policies.config import NetworkConfig
+from offbeat.offpolicy.config import CollectionConfig, ImitationConfig, ReplayConfig
+from offbeat.policies.config import NetworkConfig, PreprocessingConfig
 from offbeat.ppo.config import PPOConfig, SamplingConfig, WarmStartConfig
+from offbeat.registry import Algo
 from offbeat.runs.config import EnvConfig, RunConfig
+from offbeat.sac.config import SACConfig
+from offbeat.sampling.config import WorkerConfig
 from offbeat.sft.config import SFTConfig
 
 
@@ -46,17 +51,26 @@ class Command:
     flags: Mapping[str, Flag]
     describe: Callable[[Any], tuple[dict[str, Any], str]]
     """The result as JSON fields and as text."""
+    flags_by_algo: Mapping[str, Mapping[str, Flag]] | None = None
+    """For a command with --algo, the flags that its help shows for each. `flags` holds them all."""
 
 
 _GROUPS = {
     RunConfig: "running",
     EnvConfig: "the environment",
     NetworkConfig: "the network",
+    PreprocessingConfig: "the network",
     SamplingConfig: "sampling",
+    CollectionConfig: "sampling",
+    WorkerConfig: "sampling",
+    ReplayConfig: "the replay buffer",
+    ImitationConfig: "warm start",
     WarmStartConfig: "warm start",
     ExplorationConfig: "exploration",
     DatasetConfig: "the data",
     DemoConfig: "the data",
+    LogConfig: "the data",
+    TableConfig: "the data",
     SFTConfig: "the language model",
     HubConfig: "the language model",
     ModelConfig: "the language model",
@@ -115,12 +129,24 @@ _EPISODE_FLAGS = {
     "trust": _TRUST,
 }
 
+_ALGO = Flag(
+    Algo,
+    "PPO is fastest on a fast simulator. SAC, for Box actions, and DQN, for discrete ones, need far fewer steps. "
+    "With --help, it shows that algorithm's settings",
+    "ppo",
+)
+_FLAGS_BY_ALGO = {
+    algo: {"algo": _ALGO} | _training_flags(config_class) | {"algo": _ALGO, "encoder": _ENCODER}
+    for algo, config_class in (("ppo", PPOConfig), ("sac", SACConfig), ("dqn", DQNConfig))
+}
+
 COMMANDS = {
     "train": Command(
         function="train",
-        summary="Train a policy with PPO.",
+        summary="Train a policy in a simulator, with PPO, SAC or DQN.",
         argument=Argument("ENV", _ENV_FORMS),
-        flags={**_training_flags(PPOConfig), "encoder": _ENCODER},
+        flags={name: flag for flags in reversed(_FLAGS_BY_ALGO.values()) for name, flag in flags.items()},
+        flags_by_algo=_FLAGS_BY_ALGO,
         describe=results.training,
     ),
     "clone": Command(
@@ -164,8 +190,8 @@ COMMANDS = {
                 bool, "whether a bug in a GRPO run's log-probabilities stops it (default: as in the run)"
             ),
             "encoder": _SAVED_ENCODER,
-            "workers": Flag(int, "new number of worker processes, for PPO"),
-            "ray": Flag("ADDRESS", "new Ray cluster for PPO's workers, or none"),
+            "workers": Flag(int, "new number of worker processes, for a run of `train`"),
+            "ray": Flag("ADDRESS", "new Ray cluster for the workers, or none"),
             "device": Flag(str, "new torch device to train on"),
             "timeout": _TIMEOUT,
             "trust": _TRUST,
@@ -198,7 +224,7 @@ COMMANDS = {
     "export": Command(
         function="export",
         summary="Write a policy as ONNX, from raw observations to legal actions.",
-        argument=Argument("RUN", "a PPO or cloning run's folder, or a policy file"),
+        argument=Argument("RUN", "the folder of a run of `train` or `clone`, or a policy file"),
         flags={
             "out": Flag("FILE", "the ONNX file to write (default: policy.onnx, beside the policy)"),
             "encoder": _SAVED_ENCODER,

@@ -24,7 +24,9 @@ def parse(argv: Sequence[str]) -> tuple[Command, list[str], dict[str, Any], bool
     """The command, its positional arguments, its keywords, and whether --json was given."""
     if argv and not argv[0].startswith("-") and argv[0] not in COMMANDS:
         raise InputError(f"There is no command {argv[0]!r}.{did_you_mean(argv[0], COMMANDS)} See `offbeat --help`.")
-    namespace, unknown = _parser().parse_known_args(_with_negative_values_attached(argv) or ["--help"])
+    namespace, unknown = _parser(_chosen_algo(argv)).parse_known_args(
+        _with_negative_values_attached(argv) or ["--help"]
+    )
     keywords = vars(namespace)
     name = keywords.pop("command")
     if unknown:
@@ -34,10 +36,17 @@ def parse(argv: Sequence[str]) -> tuple[Command, list[str], dict[str, Any], bool
     return COMMANDS[name], [given] if isinstance(given, str) else given, keywords, keywords.pop("json", False)
 
 
-def _parser() -> _Parser:
+def _chosen_algo(argv: Sequence[str]) -> str | None:
+    """The value of --algo, which decides what the help shows wherever it stands."""
+    parser = _Parser(prog="offbeat train", add_help=False, allow_abbrev=False)
+    parser.add_argument("--algo")
+    return parser.parse_known_args(argv)[0].algo
+
+
+def _parser(algo: str | None = None) -> _Parser:
     parser = _Parser(
         prog="offbeat",
-        description="Reinforcement learning that is fast on a plain CPU: PPO, behaviour cloning, DreamerV3 and GRPO.",
+        description="Reinforcement learning that is fast on a plain CPU: PPO, SAC, DQN, cloning, DreamerV3 and GRPO.",
         epilog="Try `offbeat train CartPole-v1`. `offbeat COMMAND --help` lists a command's flags.",
     )
     parser.add_argument("--version", action="version", version=f"offbeat {__version__}")
@@ -54,19 +63,25 @@ def _parser() -> _Parser:
             allow_abbrev=False,  # or a new flag could break an old command line
             formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=32),
         )
-        _add_arguments(subparser, command)
+        _add_arguments(subparser, command, algo)
     return parser
 
 
-def _add_arguments(parser: argparse.ArgumentParser, command: Command) -> None:
+def _add_arguments(parser: argparse.ArgumentParser, command: Command, algo: str | None) -> None:
     if command.argument:
         placeholder, help_text = command.argument
         nargs: Any = "+" if placeholder.endswith("...") else "?" if placeholder.startswith("[") else 1
         parser.add_argument("positional", metavar=placeholder.strip(".[]"), nargs=nargs, help=help_text)
-    titles = dict.fromkeys(flag.group for flag in command.flags.values())
+    by_algo = command.flags_by_algo
+    shown = command.flags if by_algo is None else by_algo.get(algo or "ppo", by_algo["ppo"])
+    titles = dict.fromkeys(flag.group for flag in shown.values())
     groups = {title: parser if title is None else parser.add_argument_group(title) for title in titles}
-    for keyword, flag in command.flags.items():
+    for keyword, flag in shown.items():
         groups[flag.group].add_argument(_flag_name(keyword), dest=keyword, help=_help(flag), **_argument_options(flag))
+    # Another algorithm's flags reach the function too, since a --config file may choose that algorithm.
+    for keyword, flag in command.flags.items():
+        if keyword not in shown:
+            parser.add_argument(_flag_name(keyword), dest=keyword, help=argparse.SUPPRESS, **_argument_options(flag))
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
 

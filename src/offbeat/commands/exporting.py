@@ -35,7 +35,7 @@ class Export:
 
 
 def export(run: str | os.PathLike, *, out: str | os.PathLike | None = None, encoder: Any = None) -> Export:
-    """Write a PPO or cloned policy as ONNX, which goes from raw observations to its deterministic, legal actions.
+    """Write a policy of `train` or `clone` as ONNX, from raw observations to its deterministic, legal actions.
 
     Args:
         run: a run's folder, or a policy file.
@@ -45,8 +45,8 @@ def export(run: str | os.PathLike, *, out: str | os.PathLike | None = None, enco
     source = policy_path(run)
     if storage.read_kind(source) not in (None, policy_files.KIND):
         raise InputError(
-            f"{source} is a {storage.read_kind(source)} policy, but only PPO and cloned control policies export. A "
-            "Dreamer can be recorded and cloned; transformers loads a language model."
+            f"{source} is a {storage.read_kind(source)} policy, but only PPO, SAC, DQN and cloned control policies "
+            "export. A Dreamer can be recorded and cloned; transformers loads a language model."
         )
     if out is not None and Path(out).suffix.lower() != ".onnx":
         raise InputError(f"out (--out) is {str(out)!r}, but must end in .onnx.")

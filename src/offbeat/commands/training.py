@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from offbeat.errors import InputError
 from offbeat.runs.folder import RunFolder, find_runs, not_resumable, policy_path
 from offbeat.runs.inheritance import read_config_file
 from offbeat.runs.result import Result
+from offbeat.settings import convert
 from offbeat.training.launch import LaunchOptions, resume_runs, start_runs
 from offbeat.training.runner import Callback
 
@@ -47,14 +49,15 @@ def train(
     progress: bool = True,
     **settings: Any,
 ) -> Result:
-    """Train a policy with PPO, and return where the run is and how it did.
+    """Train a policy with PPO, or with `algo="sac"` or `"dqn"`, and return where the run is and how it did.
 
     Args:
         env: a Gymnasium id, `module:Id`, `envpool:Id`, `path/file.py:name`, a factory or a ready environment.
         encoder: a `torch.nn.Module` from observations to features, a factory for one, or `path/file.py:name`.
     """
     options = LaunchOptions(out, seeds, metadata, callback, progress)
-    return start_runs("ppo", *_gather_arguments(config, settings, options, env=env, encoder=encoder))
+    arguments, options = _gather_arguments(config, settings, options, env=env, encoder=encoder)
+    return start_runs(_training_kind(arguments), arguments, options)
 
 
 @_with_shared_arguments_documented
@@ -163,7 +166,7 @@ def resume(
         reward: a GRPO run's reward functions, if they were Python objects or their file has moved.
         relabel: a Dreamer run's relabelling function, if it was a Python object or its file has moved.
         stop_on_bug: whether a bug in a GRPO run's log-probabilities stops it.
-        workers: a new number of worker processes, for PPO.
+        workers: a new number of worker processes, for a run of `train`.
         ray: a new Ray cluster's address, or "none" to go on without one.
         device: a new torch device to train on.
         timeout: seconds to wait for a call of the simulator or a reward function; 0 is for ever.
@@ -208,6 +211,18 @@ def _gather_arguments(
     if options.seeds is None and "seed" not in keywords:
         options = replace(options, seeds=seeds)
     return from_file | keywords, replace(options, automatic=automatic)
+
+
+def _training_kind(arguments: Mapping[str, Any]) -> str:
+    """The algorithm that `train` is to use. A setting that only others have is refused."""
+    algo = convert("algo", arguments.get("algo", "ppo"), registry.Algo)
+    for name in sorted(arguments.keys() - _accepted_keywords(algo)):
+        if owners := [other for other in typing.get_args(registry.Algo) if name in _accepted_keywords(other)]:
+            raise InputError(
+                f"{name} (--{name.replace('_', '-')}) is a setting of --algo {' or '.join(owners)}, but the algorithm "
+                f"is {algo}. Leave it out, or change --algo."
+            )
+    return algo
 
 
 def _cloning_kind(arguments: Mapping[str, Any]) -> str:

@@ -39,7 +39,7 @@ class SerialVecEnv:
         self._rewards = np.zeros(self.count)
         self._info_values = np.zeros((self.count, len(info_keys))) if info_keys else None
         self._latest_infos: list[Any] = [None] * self.count
-        self.may_have_info_mask = False
+        self.may_have_info_mask = self.reads_final_masks = False
         self._steps = 0
 
     def reset(self) -> Leaves:
@@ -73,7 +73,8 @@ class SerialVecEnv:
             if terminated or truncated:
                 final_obs = [leaf[index : index + 1].copy() for leaf in self._obs]
                 success = _read_success(_info_number, info)
-                episode_ends.append(EpisodeEnd(index, bool(terminated), bool(truncated), final_obs, success))
+                mask = self._final_mask(env, info, terminated) if self.reads_final_masks else None
+                episode_ends.append(EpisodeEnd(index, bool(terminated), bool(truncated), final_obs, success, mask))
                 self._store(index, *env.reset())
         return VecStep(self._obs, self._rewards, episode_ends, (), self._info_values)
 
@@ -95,6 +96,12 @@ class SerialVecEnv:
         if self._closes_envs:
             for env in self._envs:
                 env.close()
+
+    def _final_mask(self, env: gym.Env, info: Any, terminated: bool) -> Any:
+        mask = info.get(MASK_KEY) if info else None
+        if mask is None and not terminated and env.has_wrapper_attr(MASK_METHOD):
+            mask = _call_if_callable(env.get_wrapper_attr(MASK_METHOD))
+        return copy.deepcopy(mask)  # the reset may overwrite it
 
     def _store(self, index: int, obs: Any, info: Any) -> None:
         """Copy an observation into the batch at once, since the environment may reuse its buffer."""
@@ -134,7 +141,7 @@ class VectorEnvAdapter:
 
         self._pending_resets: list[int] = []
         self._latest_infos: list[Any] = []
-        self.may_have_info_mask = True
+        self.may_have_info_mask, self.reads_final_masks = True, False
         self._has_unfinished_call = False
 
         # In same-step mode Gymnasium resets before it copies the final observation, so a simulator that reuses its
@@ -264,7 +271,16 @@ class VectorEnvAdapter:
             raise InvalidEnvValue(index, f"the final {error}", self._name) from None
 
         success = _read_success(partial(_vector_info_number, index=index), info)
-        return EpisodeEnd(index, bool(terminated), bool(truncated), final_obs, success)
+        mask = self._final_mask(index, info, terminated) if self.reads_final_masks else None
+        return EpisodeEnd(index, bool(terminated), bool(truncated), final_obs, success, copy.deepcopy(mask))
+
+    def _final_mask(self, index: int, info: Any, terminated: bool) -> Any:
+        has_reset = self._mode is AutoresetMode.SAME_STEP
+        final_info = (info or {}).get("final_info", {}) if has_reset else info or {}
+        if _vector_info_has(final_info, MASK_KEY, index):
+            return final_info[MASK_KEY][index]
+        masks = None if has_reset or terminated else self.masks_from_method()
+        return None if masks is None else masks[index]
 
 
 def async_envpool_error(name: str) -> InputError:

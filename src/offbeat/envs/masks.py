@@ -16,7 +16,7 @@ import numpy as np
 from gymnasium import spaces
 
 from offbeat.envs.layout import Layout, Leaf, Leaves
-from offbeat.envs.vec_env import MASK_KEY, VecEnv
+from offbeat.envs.vec_env import MASK_KEY, EpisodeEnd, VecEnv
 from offbeat.errors import InputError, notify
 
 MASK_PLACES = "obs['action_mask'], info['action_mask'] or an action_masks() method"
@@ -131,6 +131,17 @@ def mask_reader(envs: VecEnv, env_name: str) -> MaskReader | None:
         return masks
 
     return read
+
+
+def final_mask(envs: VecEnv, end: EpisodeEnd, env_name: str) -> np.ndarray | None:
+    """The mask of an episode's final observation, (options,), or None if it has none or allows no action."""
+    action = envs.action_layout
+    observed = mask_from_obs(envs.obs_layout, end.final_obs, action)
+    raw = end.final_mask if observed is None else observed[0]
+    if raw is None:
+        return None
+    mask = _parse_mask(raw, action, env_name).astype(bool)
+    return mask if first_row_without_legal_action(action, mask[None]) is None else None
 
 
 def flat_mask(action: Layout, mask: Any) -> np.ndarray:

@@ -68,6 +68,12 @@ class EnvSource:
         return getattr(spec, "id", None) or getattr(self.target, "__name__", type(self.target).__name__)
 
     @property
+    def time_limit(self) -> int | None:
+        """The length at which episodes are truncated, unless only the simulator's own code knows it."""
+        spec = self.registration or getattr(self.target, "spec", None)
+        return self.max_episode_steps or getattr(spec, "max_episode_steps", None)
+
+    @property
     def is_instance(self) -> bool:
         """Whether the user made the environment. It then cannot be copied, and is never closed."""
         return isinstance(self.target, gym.Env | VectorEnv)

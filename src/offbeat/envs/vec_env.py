@@ -31,6 +31,8 @@ class EpisodeEnd(NamedTuple):
     """A copy of the last observation before the reset, with a batch axis of 1."""
     success: float
     """`info["is_success"]`, or NaN."""
+    final_mask: Any = None
+    """With `reads_final_masks`, the mask that `info` or `action_masks()` gave for `final_obs`, unchecked, if any."""
 
 
 class VecStep(NamedTuple):
@@ -54,6 +56,8 @@ class VecEnv(Protocol):
     action_layout: Layout
     may_have_info_mask: bool
     """False only while no `info` has held an action mask, so that a loop need not look for one at every step."""
+    reads_final_masks: bool
+    """False until the caller sets it. `action_masks()` is never called for a terminal state."""
 
     def reset(self) -> Leaves: ...
 

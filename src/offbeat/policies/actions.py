@@ -75,6 +75,18 @@ def check_explorable(layout: Layout) -> None:
             )
 
 
+def first_unbounded(layout: Layout) -> Leaf | None:
+    """The first Box that has a column without two bounds to map [-1, 1] onto."""
+    return next((leaf for leaf in layout.leaves if leaf.is_continuous and not _is_scaled(leaf).all()), None)
+
+
+def off_policy_algo_for(layout: Layout) -> str | None:
+    """The off-policy algorithm that can act in this space, if either can."""
+    if not layout.n_continuous:
+        return "dqn"
+    return None if layout.options or first_unbounded(layout) else "sac"
+
+
 def _is_scaled(leaf: Leaf) -> np.ndarray:
     """For each column of a Box, whether it has two bounds to map [-1, 1] onto."""
     return np.abs(bounds(leaf)).max(axis=0) <= MAX_FINITE_BOUND

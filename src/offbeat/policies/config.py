@@ -1,4 +1,4 @@
-"""The settings of a control policy's architecture, which PPO and behaviour cloning share."""
+"""The settings of a control policy's preprocessing and architecture, which several methods share."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,9 +9,7 @@ MASKS_HELP = "require the environment's action masks, or with --no-masks ignore 
 
 
 @dataclass(frozen=True, kw_only=True)
-class NetworkConfig:
-    hidden: tuple[int, ...] = setting((64, 64), "widths of the hidden layers", at_least=1)
-    activation: Literal["tanh", "relu"] = setting("tanh", "activation function of the hidden layers")
+class PreprocessingConfig:
     normalise_obs: bool = setting(True, "standardise Box observations other than images")
     frames: int = automatic("observations to stack (default: 1, or 4 for Atari)", at_least=1, at_most=256)
     images: bool = setting(True, "read grids of pixels as images, with a CNN, rather than as vectors")
@@ -19,6 +17,12 @@ class NetworkConfig:
         "scale an image's sides down to at most this (default: 84, if a side is over 128)", at_least=16
     )
     atari: bool = automatic("apply the standard Atari preprocessing (default: for ale_py's games)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkConfig(PreprocessingConfig):
+    hidden: tuple[int, ...] = setting((64, 64), "widths of the hidden layers", at_least=1)
+    activation: Literal["tanh", "relu"] = setting("tanh", "activation function of the hidden layers")
     memory: Literal["none", "gru"] = setting("none", "recurrent layer, for partially observed tasks")
     memory_size: int = setting(64, "width of the recurrent layer", at_least=1)
     sequence_length: int = automatic(

@@ -13,10 +13,13 @@ from torch import Tensor, nn
 from offbeat.envs.layout import Layout, Leaf, is_channel_first
 from offbeat.envs.masks import has_multibinary_mask, mask_leaves, multibinary_mask_columns
 from offbeat.policies.actions import bounds, centre_and_radius
-from offbeat.policies.networks import ActorCritic
+from offbeat.policies.networks import MLP
 from offbeat.policies.policy import Policy
 from offbeat.policies.preprocessing import FEATURE_CLIP, LUMINANCE, ImageField
-from offbeat.policies.spec import PolicySpec
+from offbeat.policies.q_values import QHeads
+from offbeat.policies.spec import TRUNK, PolicySpec
+from offbeat.policies.torch_utils import copy_into
+from offbeat.policies.trunk import new_trunk
 
 MASK, FIRST, MEMORY, VALID = "mask", "first", "state.memory", "valid"
 
@@ -31,7 +34,11 @@ class ExportGraph(nn.Module):
         super().__init__()
         spec, preprocessor = policy.spec, policy.spec.preprocessor
         self._spec, self._normaliser = spec, policy.normaliser
-        self.actor = ActorCritic(spec, policy.weights).actor
+        self.actor = MLP(spec, "actor")
+        copy_into(self.actor.state_dict(prefix="actor."), policy.weights)
+        self.trunk = new_trunk(spec) if spec.has_trunk else None
+        if self.trunk is not None:
+            copy_into(self.trunk.state_dict(prefix=TRUNK), policy.weights)
 
         self._obs_names = _leaf_names(spec.obs, "obs")
         self.examples = dict(zip(self._obs_names, spec.obs.zeros(batch_size), strict=True))
@@ -56,6 +63,8 @@ class ExportGraph(nn.Module):
 
         # Evaluate the cached properties now, since torch cannot trace them.
         _ = spec.action.width, preprocessor.vectors.width
+        if spec.head == "q_values" and spec.q_heads.is_joint:
+            _ = spec.q_heads.joint_options
         for image in preprocessor.image_fields:
             _ = image.resize_matrices, image.gain
 
@@ -73,7 +82,7 @@ class ExportGraph(nn.Module):
         next_state = stacks[: len(self._stack_names)]
 
         x = self._features(stacks[:n_vectors], batch_size=obs[0].shape[0])
-        if (trunk := self.actor.trunk) is not None:
+        if (trunk := self.trunk) is not None:
             x = trunk.encode(x, stacks[n_vectors:])
             if trunk.gru is not None:
                 memory = _gru_step(trunk.gru, x, named_inputs[MEMORY] * ~named_inputs[FIRST][:, None])
@@ -82,7 +91,7 @@ class ExportGraph(nn.Module):
 
         mask = self._mask_from_obs(obs) if self._mask_leaves else named_inputs.get(MASK)
         outputs = self.actor(x)
-        return *_deterministic_actions(spec.action, outputs, mask), *next_state, _is_valid(spec, obs, mask, outputs)
+        return *_deterministic_actions(spec, outputs, mask), *next_state, _is_valid(spec, obs, mask, outputs)
 
     def _mask_from_obs(self, obs: Sequence[Tensor]) -> Tensor:
         entries = torch.cat([obs[index][:, None].flatten(1).float() for index in self._mask_leaves], dim=1)
@@ -143,9 +152,13 @@ def _gru_step(gru: nn.GRU, x: Tensor, h: Tensor) -> Tensor:
     return (1 - update) * (from_x[2] + reset * from_h[2]).tanh() + update * h
 
 
-def _deterministic_actions(layout: Layout, outputs: Tensor, mask: Tensor | None) -> list[Tensor]:
-    """The distribution's mode in the environment's form, with a tensor for each leaf of the action space."""
-    n_gaussians = layout.n_continuous
+def _deterministic_actions(spec: PolicySpec, outputs: Tensor, mask: Tensor | None) -> list[Tensor]:
+    """The deterministic action in the environment's form, with a tensor for each leaf of the action space."""
+    layout, n_gaussians = spec.action, spec.action.n_continuous
+    if spec.head == "squashed_gaussian":
+        outputs = outputs[:, :n_gaussians].tanh()
+    elif spec.head == "q_values":
+        outputs = _best_joint_action(spec.q_heads, outputs, mask) if spec.q_heads.is_joint else outputs[:, :-1]
     logits = outputs[:, n_gaussians:] if mask is None else outputs[:, n_gaussians:].masked_fill(~mask, -torch.inf)
     logit_ranges = list(itertools.pairwise((layout.choice_offsets - n_gaussians).tolist()))
 
@@ -160,6 +173,16 @@ def _deterministic_actions(layout: Layout, outputs: Tensor, mask: Tensor | None)
         return values.to(torch.from_numpy(np.empty(0, leaf.dtype)).dtype).reshape(-1, *leaf.shape)
 
     return list(map(action, layout.leaves))
+
+
+def _best_joint_action(heads: QHeads, outputs: Tensor, mask: Tensor | None) -> Tensor:
+    """(batch size, options): 1 for the options of the legal column with the highest Q-value, and 0 for the others."""
+    options = torch.zeros(len(heads.joint_options), sum(heads.choice_sizes))
+    options = options.scatter(1, torch.tensor(heads.joint_options), 1.0)
+    advantages = outputs[:, :-1]
+    if mask is not None:
+        advantages = advantages.masked_fill((~mask).float() @ options.T > 0, -torch.inf)
+    return options.index_select(0, advantages.argmax(dim=1))
 
 
 def _is_valid(spec: PolicySpec, obs: Sequence[Tensor], mask: Tensor | None, outputs: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from offbeat.envs.layout import Layout
 from offbeat.policies.distributions import HALF_LOG_TWO_PI, ILLEGAL_LOGIT
 from offbeat.policies.inputs import NetworkInputs
-from offbeat.policies.spec import Network, PolicySpec
+from offbeat.policies.spec import LAYER_NORM_EPSILON, Network, PolicySpec
 from offbeat.policies.torch_utils import copy_into, to_numpy
 from offbeat.policies.trunk import new_trunk
 from offbeat.storage import Tensors
@@ -24,9 +24,12 @@ class MLP(nn.Module):
             nn.utils.skip_init(nn.Linear, n_in, n_out) for n_in, n_out in itertools.pairwise(spec.sizes(network))
         )
         self.activation = torch.tanh if spec.activation == "tanh" else torch.relu
+        self.has_layer_norm = spec.has_layer_norm
 
     def forward(self, x: Tensor) -> Tensor:
         for index, layer in enumerate(self.layers):
+            if index and self.has_layer_norm:
+                x = nn.functional.layer_norm(x, x.shape[-1:], eps=LAYER_NORM_EPSILON)
             x = layer(self.activation(x) if index else x)
         return x
 

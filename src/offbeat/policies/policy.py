@@ -1,4 +1,4 @@
-"""A policy trained by PPO or behaviour cloning, and its file. Unless it has a trunk, it needs only NumPy."""
+"""A policy trained by PPO, SAC, DQN or cloning, and its file. Unless it has a trunk, it needs only NumPy."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -10,12 +10,12 @@ import numpy as np
 from offbeat import storage
 from offbeat.envs.layout import Layout, Leaves
 from offbeat.errors import InputError
-from offbeat.policies import distributions
+from offbeat.policies import distributions, q_values, squashed_gaussian
 from offbeat.policies.actions import ActionMap, change_of_bounds
 from offbeat.policies.inputs import Embed, NetworkInputs
 from offbeat.policies.interface import ControlPolicy, parse_leaves
 from offbeat.policies.preprocessing import RunningMeanStd, encode_features
-from offbeat.policies.spec import LOG_STD, NETWORKS, TRUNK, Network, PolicySpec, with_actions_mapped
+from offbeat.policies.spec import LAYER_NORM_EPSILON, LOG_STD, TRUNK, Network, PolicySpec, with_actions_mapped
 from offbeat.storage import Tensors
 
 KIND = "actor_critic"
@@ -30,7 +30,7 @@ class RecurrentState(NamedTuple):
 
 
 class Policy(ControlPolicy[RecurrentState]):
-    """An actor and a critic, with a frozen observation normaliser.
+    """An actor and its critics, with a frozen observation normaliser.
 
     `value_scale` is None for a clone, whose critic was never trained.
     """
@@ -62,28 +62,30 @@ class Policy(ControlPolicy[RecurrentState]):
         """For a clone, the columns that make up an observation, in order."""
         return self.spec.obs_columns
 
-    def value(self, obs: Any) -> Any:
-        """The expected discounted return, in the environment's units: a float, or an array for a batch."""
+    def value(self, obs: Any, *, mask: Any = None) -> Any:
+        """The expected discounted return, in the environment's units: a float, or an array for a batch.
+
+        For SAC and DQN it is the Q-value of the deterministic action, which for DQN depends on `mask`.
+        """
         if self.value_scale is None:
             raise InputError("A clone has no critic, and so no values. `offbeat train --init` trains one.")
         batched = self._is_batch(obs)
         leaves = parse_leaves(self.spec.obs, obs, batched=batched)
-        values = self._outputs("critic", leaves)[:, 0] * self.value_scale
+        values = self._scaled_values(leaves, mask) * self.value_scale
         return values if batched else float(values[0])
 
     def log_prob(self, obs: Any, action: Any, *, mask: Any = None) -> Any:
         """The log-probability of an action in the environment's form: a float, or an array for a batch.
 
-        For a Box it is the density of the Gaussian before clipping, on the scale where the bounds are -1 and 1.
+        For a Box it is a density on the scale where the bounds are -1 and 1: PPO's before clipping, SAC's after tanh.
         """
         batched = self._is_batch(obs)
         leaves = parse_leaves(self.spec.obs, obs, batched=batched)
-        outputs = self._outputs("actor", leaves)
+        outputs = mlp_outputs(self.spec, self.weights, "actor", self._embed_alone(leaves))
         raw_actions = self._action_map.to_raw(parse_leaves(self.spec.action, action, batched=batched))
         if len(raw_actions) != len(outputs):
             raise InputError(f"There are {len(outputs)} observations but {len(raw_actions)} actions.")
-        legal = self._legal_actions(leaves, mask)
-        logp = distributions.log_prob(self.spec.action, outputs, self.weights[LOG_STD], raw_actions, legal)
+        logp = _log_prob(self.spec, self.weights, outputs, raw_actions, self._legal_actions(leaves, mask))
         return logp if batched else float(logp[0])
 
     def attach_encoder(self, encoder: Any, policy_name: object) -> None:
@@ -123,8 +125,7 @@ class Policy(ControlPolicy[RecurrentState]):
     ) -> tuple[Leaves, RecurrentState | None]:
         embedding, state = self._embed_step(obs, state if self.spec.is_stateful else None, first)
         outputs = mlp_outputs(self.spec, self.weights, "actor", embedding)
-        rng = None if deterministic else self._rng
-        raw_actions = distributions.select_actions(self.spec.action, outputs, self.weights[LOG_STD], mask, rng)
+        raw_actions = select_actions(self.spec, self.weights, outputs, mask, None if deterministic else self._rng)
         return self._action_map.to_env(raw_actions), state if self.spec.is_stateful else None
 
     def _embed_step(
@@ -135,11 +136,22 @@ class Policy(ControlPolicy[RecurrentState]):
         embedding, memory = embed_step(self.spec, self.embed, self.normaliser, stacked_obs, memory, first)
         return embedding, RecurrentState(stacked_obs, memory)
 
-    def _outputs(self, network: Network, obs: Leaves) -> np.ndarray:
+    def _scaled_values(self, obs: Leaves, mask: Any) -> np.ndarray:
+        spec, embedding = self.spec, self._embed_alone(obs)
+        if spec.head == "gaussian":
+            return mlp_outputs(spec, self.weights, "critic", embedding)[:, 0]
+        outputs = mlp_outputs(spec, self.weights, "actor", embedding)
+        actions = select_actions(spec, self.weights, outputs, self._legal_actions(obs, mask), None)
+        if spec.head == "q_values":
+            return spec.q_heads.q_values(outputs, spec.q_heads.to_columns(actions))
+        inputs = np.hstack([embedding, actions])
+        logits = (mlp_outputs(spec, self.weights, critic, inputs) for critic in spec.networks[1:])
+        return np.mean(list(map(squashed_gaussian.expected_value, logits)), axis=0)
+
+    def _embed_alone(self, obs: Leaves) -> np.ndarray:
         if self.spec.is_stateful:
             raise InputError("This policy has memory or stacked frames, so it cannot evaluate a single observation.")
-        embedding, _ = self._embed_step(obs, None, np.ones(len(obs[0]), bool))
-        return mlp_outputs(self.spec, self.weights, network, embedding)
+        return self._embed_step(obs, None, np.ones(len(obs[0]), bool))[0]
 
     def _is_batch(self, obs: Any) -> bool:
         try:
@@ -151,11 +163,42 @@ class Policy(ControlPolicy[RecurrentState]):
 def mlp_outputs(spec: PolicySpec, weights: Tensors, network: Network, inputs: np.ndarray) -> np.ndarray:
     """The forward pass of the actor's or the critic's MLP, in NumPy."""
     x = inputs
-    for layer in range(len(spec.hidden) + 1):
+    for layer in range(len(spec.sizes(network)) - 1):
+        if layer and spec.has_layer_norm:
+            x = x - x.sum(axis=-1, keepdims=True) / x.shape[-1]
+            x /= np.sqrt((x * x).sum(axis=-1, keepdims=True) / x.shape[-1] + LAYER_NORM_EPSILON)
         if layer:
             x = np.tanh(x) if spec.activation == "tanh" else np.maximum(x, 0)
         x = x @ weights[f"{network}.layers.{layer}.weight"].T + weights[f"{network}.layers.{layer}.bias"]
     return x
+
+
+def select_actions(
+    spec: PolicySpec, weights: Tensors, outputs: np.ndarray, mask: np.ndarray | None, rng: np.random.Generator | None
+) -> np.ndarray:
+    """Sample raw actions from the actor's `outputs`. Without `rng`, return the deterministic ones."""
+    if spec.head == "gaussian":
+        return distributions.select_actions(spec.action, outputs, weights[LOG_STD], mask, rng)
+    if spec.head == "squashed_gaussian":
+        noise = 0.0 if rng is None else rng.standard_normal((len(outputs), spec.action.width), np.float32)
+        return squashed_gaussian.sample(outputs, noise)
+    heads = spec.q_heads
+    legal = None if mask is None else heads.legal_columns(mask)
+    if rng is None:
+        return heads.to_raw(heads.greedy(outputs, legal))
+    noise = q_values.epsilon_greedy_noise(q_values.STOCHASTIC_EPSILON, (len(outputs), len(heads.ranges)), rng)
+    return heads.to_raw(heads.select(outputs, legal, noise))
+
+
+def _log_prob(
+    spec: PolicySpec, weights: Tensors, outputs: np.ndarray, raw_actions: np.ndarray, mask: np.ndarray | None
+) -> np.ndarray:
+    if spec.head == "gaussian":
+        return distributions.log_prob(spec.action, outputs, weights[LOG_STD], raw_actions, mask)
+    if spec.head == "squashed_gaussian":
+        return squashed_gaussian.log_prob(outputs, raw_actions)
+    heads = spec.q_heads
+    return heads.log_prob(outputs, None if mask is None else heads.legal_columns(mask), heads.to_columns(raw_actions))
 
 
 def make_embedder(spec: PolicySpec, weights: Tensors, device: str = "cpu") -> Embed:
@@ -215,7 +258,7 @@ def load_policy(path: Path, tensors: Tensors, header: dict[str, Any], seed: int 
     """
     spec = PolicySpec.from_json(header)
     weights: Tensors = {}
-    for network in NETWORKS:
+    for network in spec.networks:
         weights |= {name: tensors[name].reshape(shape) for name, shape in spec.shapes(network).items()}
     weights |= {name: values for name, values in tensors.items() if name.startswith(TRUNK)}
     obs_stats = storage.without_prefix("normaliser.", tensors)

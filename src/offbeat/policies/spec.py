@@ -4,6 +4,9 @@ The actor and the critic are MLPs. They read the observation's features or, if t
 the embedding from a shared *trunk*. The actor has `action.width` outputs: a mean for each continuous column, then a
 logit for each option of each categorical. A *raw action* is a float32 vector of the Gaussians' samples, unclipped,
 then the categoricals' indices.
+
+That is the `gaussian` head, of PPO and clones. The modules `squashed_gaussian` and `q_values` describe SAC's and DQN's.
+Their hidden layers are normalised, with no gain or bias, before the activation.
 """
 
 import itertools
@@ -22,11 +25,18 @@ from offbeat.errors import InputError, notify
 from offbeat.policies.config import NetworkConfig
 from offbeat.policies.interface import check_spaces
 from offbeat.policies.preprocessing import ObsPreprocessor, Preprocessing
+from offbeat.policies.q_values import QHeads
 from offbeat.storage import Tensors
 
 Activation = Literal["tanh", "relu"]
-Network = Literal["actor", "critic"]
-NETWORKS: tuple[Network, ...] = ("actor", "critic")
+Head = Literal["gaussian", "squashed_gaussian", "q_values"]
+Network = Literal["actor", "critic", "second_critic"]
+NETWORKS: dict[Head, tuple[Network, ...]] = {
+    "gaussian": ("actor", "critic"),
+    "squashed_gaussian": ("actor", "critic", "second_critic"),
+    "q_values": ("actor",),
+}
+LAYER_NORM_EPSILON = 1e-5
 LOG_STD = "actor.log_std"
 TRUNK = "actor.trunk."
 ADAM_BETAS = (0.9, 0.999)
@@ -73,6 +83,22 @@ class PolicySpec:
     encoder_width: int = 0
     encoder: Any = None
     """The user's module, if `encoder_width` is not 0. Files hold its weights, but never its code."""
+    head: Head = "gaussian"
+    critic_hidden: tuple[int, ...] = ()
+    atoms: int = 0
+    """The hidden layers and the outputs of SAC's critics, which read the embedding and then the raw action."""
+
+    @property
+    def networks(self) -> tuple[Network, ...]:
+        return NETWORKS[self.head]
+
+    @property
+    def has_layer_norm(self) -> bool:
+        return self.head != "gaussian"
+
+    @cached_property
+    def q_heads(self) -> QHeads:
+        return QHeads(tuple(self.action.choice_sizes.tolist()))
 
     @cached_property
     def preprocessor(self) -> ObsPreprocessor:
@@ -98,7 +124,14 @@ class PolicySpec:
 
     def sizes(self, network: Network) -> tuple[int, ...]:
         """The widths of an MLP's layers, from its input to its output."""
-        return (self.encoded_width + self.memory, *self.hidden, self.action.width if network == "actor" else 1)
+        n_inputs, n_actions = self.encoded_width + self.memory, self.action.width
+        if self.head == "q_values":
+            return (n_inputs, *self.hidden, int(self.q_heads.offsets[-1]) + 1)
+        if self.head == "gaussian":
+            return (n_inputs, *self.hidden, n_actions if network == "actor" else 1)
+        if network == "actor":
+            return (n_inputs, *self.hidden, 2 * n_actions)
+        return (n_inputs + n_actions, *self.critic_hidden, self.atoms)
 
     def shapes(self, network: Network) -> dict[str, tuple[int, ...]]:
         """The name and shape of every parameter outside the trunk. Weights are (outputs, inputs), as in torch."""
@@ -106,7 +139,7 @@ class PolicySpec:
         for layer, (inputs, outputs) in enumerate(itertools.pairwise(self.sizes(network))):
             shapes[f"{network}.layers.{layer}.weight"] = (outputs, inputs)
             shapes[f"{network}.layers.{layer}.bias"] = (outputs,)
-        if network == "actor":
+        if network == "actor" and self.head == "gaussian":
             shapes[LOG_STD] = (self.action.n_continuous,)
         return shapes
 
@@ -131,6 +164,9 @@ class PolicySpec:
                 "activation": self.activation,
                 "memory": self.memory,
                 "encoder_width": self.encoder_width,
+                "head": self.head,
+                "critic_hidden": list(self.critic_hidden),
+                "atoms": self.atoms,
             },
             "columns": {"observation": list(self.obs_columns), "action": list(self.action_columns)},
             "inferred_spaces": self.is_inferred,
@@ -154,6 +190,9 @@ class PolicySpec:
             has_late_masks=header.get("has_late_masks", False),
             memory=network["memory"],
             encoder_width=network["encoder_width"],
+            head=network.get("head", "gaussian"),
+            critic_hidden=tuple(network.get("critic_hidden", ())),
+            atoms=network.get("atoms", 0),
         )
 
 
@@ -167,7 +206,7 @@ def initial_weights(
 ) -> Tensors:
     """Orthogonal weights and zero biases. Hidden layers have gain sqrt(2), and the last ones the given gains."""
     weights = {}
-    for network, last_gain in zip(NETWORKS, (actor_gain, critic_gain), strict=True):
+    for network, last_gain in zip(spec.networks, (actor_gain, critic_gain), strict=True):
         for name, shape in spec.shapes(network).items():
             if name.endswith("weight"):
                 is_last = name == f"{network}.layers.{len(spec.hidden)}.weight"

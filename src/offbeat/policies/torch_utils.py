@@ -62,7 +62,7 @@ def seeded_torch(seed: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def limit_threads(multiply_adds: int) -> Iterator[None]:
+def limit_threads(multiply_adds: float) -> Iterator[None]:
     """Keep torch to one thread inside the block, unless a forward pass is large enough to gain from more."""
     previous = torch.get_num_threads()
     torch.set_num_threads(previous if multiply_adds >= _MIN_MULTIPLY_ADDS_FOR_THREADS else 1)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from offbeat.errors import InputError
 from offbeat.policies.preprocessing import RunningMeanStd
 from offbeat.sampling.rollout import Rollout
+from offbeat.sampling.scans import backward_scan, running_returns
 from offbeat.storage import Tensors
 
 MAX_SCALED_REWARD = 10.0
@@ -127,25 +128,3 @@ class RewardScaler:
             max_abs_reward=float(tensors["largest"]),
             inherited_scale=float(tensors.get("inherited", 0.0)),  # format 1 has none
         )
-
-
-def running_returns(rewards: np.ndarray, done: np.ndarray, initial: np.ndarray, gamma: float) -> np.ndarray:
-    """(T, N) sums R[t] = rewards[t] + gamma * R[t - 1], restarted after each episode. `initial` is R before step 0."""
-    terms, decays = rewards.copy(), np.zeros_like(rewards)
-    terms[0] += gamma * initial
-    decays[1:] = np.where(done[:-1], 0.0, gamma)
-    return backward_scan(terms[::-1], decays[::-1])[::-1]
-
-
-def backward_scan(terms: np.ndarray, decays: np.ndarray) -> np.ndarray:
-    """Solve x[t] = terms[t] + decays[t] * x[t + 1], with x[T] = 0.
-
-    Each pass doubles how far ahead x[t] has summed, so log2(T) array operations replace a loop over time.
-    """
-    sums, decays = terms.copy(), decays.copy()
-    stride = 1
-    while stride < len(sums):
-        sums[:-stride] += decays[:-stride] * sums[stride:]
-        decays[:-stride] = decays[:-stride] * decays[stride:]
-        stride *= 2
-    return sums

@@ -6,19 +6,13 @@ from typing import Literal
 from offbeat.mismatch.config import Correction
 from offbeat.policies.config import NetworkConfig
 from offbeat.runs.config import EnvConfig
+from offbeat.sampling.config import WorkerConfig
 from offbeat.settings import automatic, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingConfig:
+class SamplingConfig(WorkerConfig):
     envs: int = automatic("parallel copies of the environment (default: 8 or 16, by --steps)", at_least=1)
-    workers: int | None = automatic(
-        "processes that step the environments, or 0 for this one (default: one a core, where that pays)", at_least=0
-    )
-    """None only on Ray, where the size of the cluster decides."""
-    ray: str | None = setting(
-        None, "run the workers on the Ray cluster at HOST:PORT or auto, or on a local one", placeholder="ADDRESS"
-    )
     lag: int = setting(0, "let workers act on weights up to this many updates old, while the learner works", at_least=0)
     correction: Correction = automatic("importance weight for lagged rollouts (default: token_tis, with --lag)")
     C: float = setting(2.0, "upper bound on the importance weight", at_least=1)
@@ -52,6 +46,7 @@ class WarmStartConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class PPOConfig(EnvConfig, NetworkConfig, WarmStartConfig, SamplingConfig):
+    algo: Literal["ppo"] = setting("ppo", "the algorithm")
     steps: int = setting(100_000, "transitions to collect, summed over environments", at_least=1)
     stop_at_return: float | None = setting(None, "stop once the last 20 episodes average this return")
     engine: Literal["auto", "fused", "torch"] = setting(

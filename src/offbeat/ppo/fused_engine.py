@@ -12,7 +12,7 @@ from offbeat.policies import distributions
 from offbeat.policies.compiled import aligned_zeros, named_views, parameter_count
 from offbeat.policies.inputs import NetworkInputs
 from offbeat.policies.kernels import predict
-from offbeat.policies.spec import NETWORKS, Network, PolicySpec
+from offbeat.policies.spec import Network, PolicySpec
 from offbeat.ppo.engine import ACTOR_STATS, CRITIC_STATS, Batch, MinibatchStats, UpdatePlan
 from offbeat.ppo.kernels import ActorBatch, ActorObjective, FlatMLP, train_actor, train_critic
 from offbeat.storage import Tensors
@@ -26,7 +26,7 @@ class FusedEngine:
 
     def __init__(self, spec: PolicySpec, weights: Tensors, optimiser_state: Tensors | None = None) -> None:
         self._spec = spec
-        self._mlps = {network: _new_mlp(spec, network) for network in NETWORKS}
+        self._mlps = {network: _new_mlp(spec, network) for network in spec.networks}
 
         # These are views of the kernels' flat buffers.
         self._weights = self._named_views(_PARAMETERS)

@@ -1,17 +1,15 @@
 """PPO's entry in the registry: from a request to a run that is ready to train."""
 
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from offbeat import settings
-from offbeat.data.demos.config import DemoConfig
 from offbeat.data.demos.dataset import OfflineDataset
 from offbeat.envs.sources import EnvProbe, EnvSource, probe_env
-from offbeat.errors import InputError, import_extra, notify
-from offbeat.policies.actions import check_explorable
+from offbeat.errors import InputError, notify
+from offbeat.policies.actions import check_explorable, off_policy_algo_for
 from offbeat.policies.distributions import max_entropy
 from offbeat.policies.policy import Policy
 from offbeat.policies.spec import PolicySpec, new_spec, with_custom_encoder, with_masks
@@ -19,20 +17,22 @@ from offbeat.ppo import defaults
 from offbeat.ppo.config import PPOConfig, WarmStartConfig
 from offbeat.ppo.report import REPORT
 from offbeat.ppo.trainer import PPOTrainer
-from offbeat.runs.folder import RunFolder
+from offbeat.training.demos import absolute_demo_paths, locate_demos
 from offbeat.training.method import BuildRequest, Method, Setup
+from offbeat.training.placement import check_cluster, implied_by_changes
+from offbeat.training.progress import show_lines
 from offbeat.training.saved_policies import load_saved_spec, load_starting_policy
+
+FEW_STEPS = 50_000
 
 
 def build(request: BuildRequest) -> Setup:
     """Check the settings against the environment, resolve the automatic ones, and load any warm start's inputs."""
     start, fixed_by_start = load_starting_policy(request)
-    given = {**request.settings, **_implied_by_changes(request), **fixed_by_start}
+    given = {**request.settings, **implied_by_changes(request), **fixed_by_start}
     if given.get("init") is None:
         _refuse_warm_start_settings(given)
-    given["demos"] = tuple(
-        str(Path(name).resolve()) if Path(name).exists() else name for name in given.get("demos", ())
-    )
+    given["demos"] = absolute_demo_paths(given)
 
     source = request.env_source()
     probe = probe_env(
@@ -43,13 +43,14 @@ def build(request: BuildRequest) -> Setup:
     spec = _policy_spec(request, start, source, probe)
 
     config = defaults.resolve(given, source, spec, probe.fixed_envs)
-    if config.ray is not None:
-        import_extra("offbeat.sampling.cluster", "ray").check_reachable(config.ray)
+    check_cluster(config)
     demos = None
     if start is not None and config.demos:
         demos = request.read_once("demos", lambda: _read_demos(config, spec))
     if start is not None and config.warmup_steps >= config.steps:
         notify(f"All {config.steps:,} steps go to the warm-up, so the actor will not change in this run.")
+    if request.show_progress and request.resumed is None and start is None and config.steps <= FEW_STEPS:
+        _mention_off_policy_algorithm(spec)
 
     record = {
         "policy": spec.to_json(),
@@ -58,16 +59,9 @@ def build(request: BuildRequest) -> Setup:
     return Setup(config, partial(PPOTrainer, config, source, spec, start, demos), source, record)
 
 
-def _implied_by_changes(request: BuildRequest) -> dict[str, Any]:
-    """The stored settings that must give way to what `resume` was asked to change."""
-    implied: dict[str, Any] = {}
-    if "ray" in request.changed and "workers" not in request.changed:
-        implied["workers"] = None
-    if "steps" in request.changed:
-        implied["stop_at_return"] = None  # or a run that had reached it would never go on
-    if "device" in request.changed and request.settings["device"] != "cpu":
-        implied["engine"] = "torch"
-    return implied
+def _mention_off_policy_algorithm(spec: PolicySpec) -> None:
+    if not spec.memory and (algo := off_policy_algo_for(spec.action)):
+        show_lines([f"With so few steps, --algo {algo} usually learns more than PPO, but takes longer for each."])
 
 
 def _refuse_warm_start_settings(given: Mapping[str, Any]) -> None:
@@ -94,19 +88,10 @@ def _policy_spec(request: BuildRequest, start: Policy | None, source: EnvSource,
 
 
 def _read_demos(config: PPOConfig, spec: PolicySpec) -> OfflineDataset:
-    """Read `config.demos`. Each is a data file, or a cloning run that gives its data, columns, split and weights."""
+    """Read `config.demos`, with the split and weights of any cloning run among them."""
     from offbeat.data.demos.reading import read_demonstrations  # only now, so that other runs start sooner
 
-    paths, demo_config = [], DemoConfig(validation=0)
-    for name in config.demos:
-        folder = RunFolder(Path(name))
-        if folder.config.is_file():
-            paths += folder.data_paths()
-            stored = folder.read_config()["settings"]
-            names = stored.keys() & {field.name for field in fields(DemoConfig)}
-            demo_config = settings.parse_config(DemoConfig, {name: stored[name] for name in names})
-        else:
-            paths.append(name)
+    paths, demo_config = locate_demos(config.demos)
     return read_demonstrations(paths, demo_config, (spec.obs, spec.action), spec, reads_masks=spec.uses_masks)
 
 

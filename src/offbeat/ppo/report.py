@@ -1,16 +1,13 @@
 """PPO's part of the HTML report: chart captions, and diagnoses. A check is silent if the run lacks its metrics."""
 
-import contextlib
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
-from offbeat import storage
-from offbeat.errors import InputError
-from offbeat.pages.markup import Finding, format_count, format_number, format_percent
-from offbeat.ppo.fallback import COMPARISON_KEY, StartComparison
-from offbeat.reporting.groups import Group, Run, downsample
-from offbeat.reporting.method_report import ChartText, MethodReport, describe_mean_return
+from offbeat.pages.markup import Finding, format_count, format_number
+from offbeat.reporting.groups import Run, downsample
+from offbeat.reporting.method_report import ChartText, MethodReport
 from offbeat.reporting.return_findings import (
     Remedies,
     has_collapsed,
@@ -19,8 +16,12 @@ from offbeat.reporting.return_findings import (
     return_finding,
     return_trend,
 )
-from offbeat.runs.folder import RunFolder
-from offbeat.runs.result import Result
+from offbeat.training.findings import (
+    check_simulator_speed,
+    comparison_finding,
+    describe_with_comparison,
+    fallback_caveats,
+)
 
 _CHARTS = {
     "action_std": ChartText("Action noise", "Standard deviation, where the bounds are ±1."),
@@ -37,14 +38,14 @@ _CHARTS = {
 _MIN_UPDATES = 10
 _MIN_ACTION_STD = 0.02
 _SMOOTHING_BINS = 20
-# Two or three episodes that happen to agree have no spread, and so an interval of no width.
-_MIN_COMPARISON_EPISODES = 5
 
 
 def diagnose(run: Run) -> Iterator[Finding]:
     """Say whether the run learned and, if it did not, what the metrics suggest as the cause."""
     n_updates = len(run.values("steps"))
-    versus_start = _comparison_finding(run) if run.setting("init") and n_updates else None
+    versus_start = (
+        comparison_finding(run, partial(_warm_start_advice, run)) if run.setting("init") and n_updates else None
+    )
     if versus_start is not None:
         yield versus_start
     if n_updates and "mean_return" not in run.curves:
@@ -74,78 +75,10 @@ def diagnose(run: Run) -> Iterator[Finding]:
         if exploration is None and step_size is None:
             step_size = _check_small_steps(run)
         findings = [exploration, _check_critic(run), step_size]
-    yield from filter(None, [*findings, _check_simulator_speed(run)])
+    yield from filter(None, [*findings, check_simulator_speed(run)])
 
 
-def describe_comparison(comparison: StartComparison) -> Finding:
-    """Put a warm start's comparison of the trained and the starting policy into words."""
-    start, trained, margin = comparison.start_return, comparison.trained_return, comparison.margin95
-    if start is None or trained is None or margin is None:
-        return Finding(
-            "note",
-            "Too short to compare with the starting policy.",
-            "Two episodes of each would take far longer than the run did. The trained policy is saved.",
-        )
-
-    gain = trained - start
-    is_clear = abs(gain) > margin and comparison.episodes >= _MIN_COMPARISON_EPISODES
-    episodes = format_count(comparison.episodes, "paired episode")
-    if comparison.cut_off_at is not None:
-        episodes += f" of at most {comparison.cut_off_at:,} steps"
-    detail = (
-        f"On {episodes} it scored {format_number(trained)} against {format_number(start)}, a difference of "
-        f"{format_number(gain)} ± {format_number(margin)}: better in {comparison.better:,}, worse in "
-        f"{comparison.worse:,}."
-    )
-
-    if comparison.keeps_start:
-        title = f"The trained policy {'is' if is_clear else 'may be'} worse than the starting policy."
-        return Finding("problem", title, f"{detail} So the starting policy is the one saved.")
-    if is_clear:
-        return Finding("good", "The trained policy beats the starting policy.", detail)
-    if comparison.episodes < _MIN_COMPARISON_EPISODES:
-        return Finding("note", "Too few episodes to tell the trained policy from the starting policy.", detail)
-    return Finding("note", "No clear difference between the trained policy and the starting policy.", detail)
-
-
-def _read_comparison(folder: RunFolder) -> StartComparison | None:
-    """The comparison in the run's policy file. None if it has none, or cannot be read."""
-    with contextlib.suppress(InputError, LookupError, TypeError):
-        _, header = storage.load_tensors(folder.policy)
-        return StartComparison(**header["provenance"][COMPARISON_KEY])
-    return None
-
-
-def _caveats(group: Group) -> Iterator[str]:
-    comparisons = (_read_comparison(run.folder) for run in group.runs if run.setting("init"))
-    if any(comparison is not None and comparison.keeps_start for comparison in comparisons):
-        yield f"For [{group.label}] that is the return in training, not that of the starting policy that was saved."
-
-
-def _describe_result(result: Result) -> str:
-    text = describe_mean_return(result)
-    if record := result.details.get(COMPARISON_KEY):
-        finding = describe_comparison(StartComparison(**record))
-        text += f"\n  {finding.title} {finding.detail}"
-    return text
-
-
-def _comparison_finding(run: Run) -> Finding:
-    """A warm start's comparison with advice, or a note that its latest policy has not been compared."""
-    comparison = _read_comparison(run.folder)
-    if comparison is not None and comparison.steps >= run.steps:
-        finding = describe_comparison(comparison)
-        advice = _warm_start_advice(run, is_worse=comparison.keeps_start) if finding.level != "good" else ""
-        return Finding(finding.level, finding.title, f"{finding.detail} {advice}".strip())
-
-    detail = "The training return cannot tell which is better, since the actions get added noise that then decays."
-    if comparison is not None and comparison.keeps_start:
-        detail += f" The starting policy is still the one saved, as it was the better at step {comparison.steps:,}."
-    advice = "`offbeat eval` scores either." if run.is_finished else "They are compared when the run ends."
-    return Finding("note", "Not compared with the starting policy.", f"{detail} {advice}")
-
-
-def _warm_start_advice(run: Run, *, is_worse: bool) -> str:
+def _warm_start_advice(run: Run, is_worse: bool) -> str:
     if _is_all_warm_up(run):
         return "Every step went to the critic's warm-up, so the actor has not learned yet."
     if not is_worse:
@@ -226,17 +159,6 @@ def _check_small_steps(run: Run) -> Finding | None:
     return Finding("problem", "The policy barely moves.", detail)
 
 
-def _check_simulator_speed(run: Run) -> Finding | None:
-    collect_seconds, update_seconds = run.values("collect_seconds").sum(), run.values("update_seconds").sum()
-    if collect_seconds <= max(30.0, 2 * update_seconds) or run.setting("workers") != 0:
-        return None
-    share = collect_seconds / max(collect_seconds + update_seconds, run.last("seconds") or 0)
-    detail = f"Collecting took {format_percent(share)} of the time, in one process."
-    if not run.config["env_name"].startswith("envpool:") and run.setting("envs") != 1:
-        detail += " Unless it is a vector environment, --workers runs its copies in parallel."
-    return Finding("note", "The simulator is the bottleneck.", detail)
-
-
 REPORT = MethodReport(
-    title="PPO", findings=diagnose, charts=_CHARTS, caveats=_caveats, describe_result=_describe_result
+    title="PPO", findings=diagnose, charts=_CHARTS, caveats=fallback_caveats, describe_result=describe_with_comparison
 )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from offbeat.policies.inputs import NetworkInputs
 from offbeat.policies.networks import ActorCritic, Distribution
-from offbeat.policies.spec import ADAM_BETAS, ADAM_EPSILON, NETWORKS, Network, PolicySpec
+from offbeat.policies.spec import ADAM_BETAS, ADAM_EPSILON, Network, PolicySpec
 from offbeat.policies.torch_utils import limit_threads, usable_device
 from offbeat.policies.trunk import embed_in_batches
 from offbeat.ppo.engine import (
@@ -51,7 +51,7 @@ class TorchEngine:
     ) -> None:
         self._device = usable_device(device)
         self._model = ActorCritic(spec, weights).to(self._device)
-        self._optimisers = {network: self._make_adam(network, optimiser_state or {}) for network in NETWORKS}
+        self._optimisers = {network: self._make_adam(network, optimiser_state or {}) for network in spec.networks}
 
         # The limit also holds for a trunk that acts in this process. Convolutions and the user's encoder are exempt,
         # since they do far more work than their parameter count suggests.

@@ -4,29 +4,31 @@ import contextlib
 import math
 from collections import deque
 from collections.abc import Generator
-from dataclasses import replace
 
 from offbeat.auditing.monitor import MismatchLog
 from offbeat.data.demos.dataset import OfflineDataset
 from offbeat.envs.sources import EnvSource
-from offbeat.errors import import_extra, notify
 from offbeat.host import keep_freed_memory
 from offbeat.policies.policy import Policy
 from offbeat.policies.spec import PolicySpec
 from offbeat.ppo.config import PPOConfig
-from offbeat.ppo.fallback import Fallback
 from offbeat.ppo.learner import Learner
 from offbeat.runs.folder import Checkpoint
 from offbeat.runs.metrics import Metrics
 from offbeat.runs.result import Result
-from offbeat.sampling.episodes import EpisodeStats, RolloutEpisodeTracker, ZeroRewardNotice, info_metrics
+from offbeat.sampling.episodes import (
+    EpisodeStats,
+    RolloutEpisodeTracker,
+    ZeroRewardNotice,
+    info_metrics,
+    warn_of_unlogged_info,
+)
 from offbeat.sampling.evaluation import evaluate_during_training
-from offbeat.sampling.local import LocalSampler, SamplerSpec
-from offbeat.sampling.rollout import Rollout, RolloutRequest, Sampler, draw_noise
-from offbeat.sampling.workers import WorkerSampler
+from offbeat.sampling.local import SamplerSpec
+from offbeat.sampling.rollout import Rollout, RolloutRequest, draw_noise
 from offbeat.seeds import Stream, env_seed, generator
-from offbeat.training.progress import show_lines
-from offbeat.training.runner import save_if_best
+from offbeat.training.fallback import Fallback
+from offbeat.training.placement import make_sampler
 from offbeat.training.trainer import EvalResult, RunContext, Schedule
 
 
@@ -82,7 +84,7 @@ class PPOTrainer:
     def train(self) -> Generator[None]:
         config, context = self._config, self._context
         if self._fallback is not None and config.eval_every and self.steps == 0:
-            self._save_starting_policy_as_best(self._fallback)
+            self._fallback.save_as_best(self._policy(), self._source, context, config.eval_episodes, config.seed)
 
         while not self.is_finished:
             with context.collecting():
@@ -121,10 +123,13 @@ class PPOTrainer:
             self._fallback.save_better(self._policy(), path, self.steps)
 
     def finish(self) -> Result:
-        for key in self._config.info_keys:
-            if self._logged_names and f"info/{key}" not in self._logged_names:
-                notify(f"{self._source.name} never put {key!r} in its info, so it was not logged.")
-        details = {} if self._fallback is None else self._compare_with_starting_policy(self._fallback)
+        warn_of_unlogged_info(self._config.info_keys, self._logged_names, self._source.name)
+        details = {}
+        if self._fallback is not None:
+            self._env_resources.close()  # a simulator may allow only so many copies at once
+            details = self._fallback.settle(
+                self._policy(), self._source, self._context, self._config.seed, self.steps, self._episodes
+            )
         return Result(self._context.folder.path, self.steps, self._episodes.mean_return, details=details)
 
     def _update(self, rollout: Rollout, learning_rate_factor: float) -> None:
@@ -139,32 +144,6 @@ class PPOTrainer:
     def _policy(self) -> Policy:
         return self._learner.policy(self._context.metadata)
 
-    def _save_starting_policy_as_best(self, fallback: Fallback) -> None:
-        """Evaluate the starting policy and save it as best.safetensors, so that the best is never worse than it."""
-        config, context = self._config, self._context
-        with context.interrupts.allowed(), context.timed("eval"):
-            policy = fallback.starting_policy(self._policy())
-            evaluation = evaluate_during_training(policy, self._source, config.eval_episodes, config.seed)
-            save_if_best(policy, context.folder, evaluation.mean_return, steps=0)
-
-    def _compare_with_starting_policy(self, fallback: Fallback) -> Metrics:
-        """Choose whether the trained or the starting policy is saved, and return the comparison."""
-        context = self._context
-        if fallback.compared_at != self.steps:
-            self._env_resources.close()  # a simulator may allow only so many copies at once
-            if context.show_progress:
-                show_lines([f"{context.folder.path}: comparing with the starting policy"])
-            mean_length = self._episodes.metrics().get("mean_length", 0.0)
-            context.has_unsaved_changes = True
-            with context.interrupts.allowed():
-                fallback.compare(self._policy(), self._source, self._config.seed, self.steps, mean_length)
-        if fallback.keeps_start:
-            notify(
-                f"The trained policy scored below the starting policy, so {context.folder.policy} is the "
-                "starting policy."
-            )
-        return fallback.comparison_record()
-
 
 class RolloutCollector:
     """Collects the learner's rollouts, and keeps the sampler `config.lag` rollouts ahead of it.
@@ -175,7 +154,9 @@ class RolloutCollector:
 
     def __init__(self, config: PPOConfig, source: EnvSource, spec: PolicySpec, steps: int) -> None:
         self._config = config
-        self._sampler = _make_sampler(config, source, spec, steps)
+        seed = env_seed(config.seed, Stream.TRAINING_ENVS, steps)
+        sampler_spec = SamplerSpec(source, spec, seed, range(config.envs), config.envs, config.info_keys)
+        self._sampler = make_sampler(sampler_spec, config, config.device)
         self._pending_sizes: deque[int] = deque()
         """The transitions in each rollout that has been requested but not yet collected."""
         self._zero_rewards = ZeroRewardNotice(source.name, config.steps)
@@ -197,14 +178,3 @@ class RolloutCollector:
 
     def close(self) -> None:
         self._sampler.close()
-
-
-def _make_sampler(config: PPOConfig, source: EnvSource, spec: PolicySpec, steps: int) -> Sampler:
-    seed = env_seed(config.seed, Stream.TRAINING_ENVS, steps)
-    source = replace(source, use_atari_wrapper=spec.preprocessing.atari)
-    sampler_spec = SamplerSpec(source, spec, seed, range(config.envs), config.envs, config.info_keys)
-    if config.ray is not None:
-        return import_extra("offbeat.sampling.cluster", "ray").RaySampler(sampler_spec, config.ray, config.workers)
-    if config.workers:
-        return WorkerSampler(sampler_spec, config.workers)
-    return LocalSampler(sampler_spec, config.device)

@@ -21,6 +21,8 @@ def _with_nulls_filled(record: dict[str, Any]) -> dict[str, Any]:
     values = _VALUES_FOR_NULL.get(record["kind"], {})
     filled = {name: value for name, value in values.items() if name in settings and settings[name] is None}
     automatic = [*(automatic if isinstance(automatic, list) else ()), *filled]
+    if record["kind"] == "ppo":
+        settings = {"algo": "ppo"} | settings
     return record | {"settings": settings | filled, "automatic": automatic}
 
 

@@ -1,7 +1,7 @@
 """Episode returns, lengths and success rates, accumulated step by step or rollout by rollout."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -137,6 +137,13 @@ def info_metrics(rollout: Rollout, keys: Sequence[str]) -> dict[str, float]:
             if included.size:
                 metrics[name] = float(included.mean())
     return metrics
+
+
+def warn_of_unlogged_info(keys: Sequence[str], logged_names: Collection[str], env_name: str) -> None:
+    """Point out each of the info `keys` that no row of metrics has held, if there has been a row."""
+    for key in keys:
+        if logged_names and f"info/{key}" not in logged_names:
+            notify(f"{env_name} never put {key!r} in its info, so it was not logged.")
 
 
 def _mean_without_nan(values: Iterable[float]) -> float | None:

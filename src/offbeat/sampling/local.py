@@ -3,22 +3,27 @@
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from offbeat.envs.layout import Leaves
-from offbeat.envs.masks import provides_masks
+from offbeat.envs.masks import final_mask, provides_masks
 from offbeat.envs.sources import EnvSource, make_vec_env
-from offbeat.envs.vec_env import InvalidEnvValue, VecEnv, VecStep
+from offbeat.envs.vec_env import EpisodeEnd, InvalidEnvValue, VecEnv, VecStep
 from offbeat.errors import RunError
 from offbeat.policies.actions import ActionMap
+from offbeat.policies.exploring import ExploringActor
 from offbeat.policies.spec import PolicySpec
 from offbeat.sampling.rollout import Rollout, RolloutRequest
 from offbeat.sampling.validation import check_observations, checked_masks, invalid_value_error, mask_reader_for
 from offbeat.seeds import seeded_globals
+
+if TYPE_CHECKING:
+    from offbeat.policies.compiled import CompiledActor
 
 
 @dataclass(frozen=True)
@@ -43,9 +48,6 @@ class LocalSampler:
     """A `Sampler` that queues requests, and steps its environments when a rollout is collected."""
 
     def __init__(self, spec: SamplerSpec, device: str = "cpu") -> None:
-        # Imported here, so that a parent can start its workers before it spends time on importing Numba.
-        from offbeat.policies.compiled import CompiledActor
-
         self._spec = spec
         self._action_map = ActionMap(spec.policy_spec.action)
         self._requests: deque[RolloutRequest] = deque()
@@ -56,7 +58,7 @@ class LocalSampler:
             stack.enter_context(seeded_globals(seed))
             envs = make_vec_env(spec.source, len(spec.env_ids), seed, spec.info_keys)
             stack.callback(envs.close)
-            self._actor = CompiledActor(spec.policy_spec, envs.count, device)
+            self._actor = _make_actor(spec.policy_spec, envs.count, device)
             try:
                 self._envs = TransformedEnv(envs, spec.policy_spec, spec.source.name)
             except InvalidEnvValue as error:
@@ -92,7 +94,7 @@ class LocalSampler:
         info = np.zeros((*shape, len(self._spec.info_keys)))
         final_obs = [obs_layout.zeros(0)]
         success = []
-        masks = None
+        masks = next_masks = None
         initial_memory = self._actor.memory.copy() if policy_spec.memory else None
 
         # Looked up once, since this loop sets the speed of sampling.
@@ -114,6 +116,10 @@ class LocalSampler:
             except InvalidEnvValue as error:
                 raise self._invalid_value_error(t + 1, error.env, error.description, request.steps_before) from None
 
+            if envs.reads_next_masks and len(envs.masks):
+                if next_masks is None:
+                    next_masks = np.ones((*shape, policy_spec.action.options), bool)
+                next_masks[t] = envs.next_masks
             if initial_memory is not None:
                 self._actor.memory[envs.episode_starts] = 0
             for end in episode_ends:
@@ -141,6 +147,7 @@ class LocalSampler:
             version=request.version,
             normaliser=request.normaliser,
             masks=masks,
+            next_masks=next_masks,
             memory=initial_memory,
         )
 
@@ -175,11 +182,20 @@ class LocalSampler:
         return invalid_value_error(self._spec.source.name, description, where)
 
 
+def _make_actor(spec: PolicySpec, n_envs: int, device: str) -> "CompiledActor | ExploringActor":
+    if spec.head != "gaussian":
+        return ExploringActor(spec, n_envs, device)
+    # Imported here, so that a parent can start its workers before it spends time on importing Numba.
+    from offbeat.policies.compiled import CompiledActor
+
+    return CompiledActor(spec, n_envs, device)
+
+
 class TransformedEnv:
     """Wraps and resets a `VecEnv`, preprocesses its observations for a policy, and reads its action masks."""
 
     def __init__(self, envs: VecEnv, spec: PolicySpec, env_name: str) -> None:
-        self._envs, self._preprocessor = envs, spec.preprocessor
+        self._envs, self._preprocessor, self._env_name = envs, spec.preprocessor, env_name
         self._has_float_images = any(field.leaf.dtype.kind == "f" for field in spec.preprocessor.image_fields)
         raw_obs = envs.reset()
         self._read_masks = mask_reader_for(spec, envs, env_name)
@@ -194,6 +210,10 @@ class TransformedEnv:
         self.masks = np.empty((0, 0), bool)
         """The current action masks, (envs, options). Empty until an environment first gives one."""
         self._update_masks(raw_obs)
+        self.reads_next_masks = envs.reads_final_masks = spec.head == "q_values" and self._read_masks is not None
+        self.next_masks = self.masks
+        """With `reads_next_masks`, the latest step's row of `Rollout.next_masks`."""
+        self._needs_masks = spec.needs_masks
 
         self.step: Callable[[Leaves], VecStep] = self._step_and_preprocess
         """For speed, it updates only `masks` if the policy has neither preprocessing nor memory."""
@@ -203,7 +223,7 @@ class TransformedEnv:
     def _step_and_read_masks(self, actions: Leaves) -> VecStep:
         step = self._envs.step(actions)
         if self._always_reads_masks or self._envs.may_have_info_mask:
-            self._update_masks(step.obs)
+            self._update_masks(step.obs, step.episode_ends)
         return step
 
     def _step_and_preprocess(self, actions: Leaves) -> VecStep:
@@ -218,12 +238,21 @@ class TransformedEnv:
             episode_ends.append(end._replace(final_obs=final_obs))
 
         self.obs = self._preprocess(step.obs, self.obs, self.episode_starts)
-        self._update_masks(step.obs)
+        self._update_masks(step.obs, step.episode_ends)
         return step._replace(obs=self.obs, episode_ends=episode_ends)
 
-    def _update_masks(self, raw_obs: Leaves) -> None:
-        if (masks := checked_masks(self._read_masks, self._envs.action_layout, raw_obs)) is not None:
-            self.masks = masks
+    def _update_masks(self, raw_obs: Leaves, episode_ends: Sequence[EpisodeEnd] = ()) -> None:
+        masks = checked_masks(self._read_masks, self._envs.action_layout, raw_obs)
+        if masks is None:
+            return
+        self.masks = self.next_masks = masks
+        if episode_ends and self.reads_next_masks:
+            self.next_masks = masks.copy()
+            for end in episode_ends:
+                mask = final_mask(self._envs, end, self._env_name)
+                # Where masks come in some states only, a state without one allows every action.
+                allows_all = not self._needs_masks and end.final_mask is None
+                self.next_masks[end.env] = allows_all if mask is None else mask
 
     def _preprocess(
         self, raw_obs: Leaves, previous: Leaves | None, episode_starts: np.ndarray, first_env: int = 0

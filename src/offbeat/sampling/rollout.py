@@ -53,6 +53,8 @@ class Rollout:
     normaliser: RunningMeanStd | None
     masks: np.ndarray | None = None
     """(T, N, options): the action masks, if any were applied."""
+    next_masks: np.ndarray | None = None
+    """(T, N, options), for DQN: those of the observations that followed. All false for a final one without a mask."""
     memory: np.ndarray | None = None
     """(N, ...): a recurrent actor's hidden state before the first step."""
     restarted: tuple[int, ...] = ()
@@ -103,15 +105,20 @@ def concatenate_rollouts(parts: Sequence[Rollout]) -> Rollout:
         info=concatenate("info"),
         version=parts[0].version,
         normaliser=parts[0].normaliser,
-        masks=_concatenate_masks(parts),
+        masks=_concatenate_masks(parts, "masks"),
+        next_masks=_concatenate_masks(parts, "next_masks"),
         memory=None if parts[0].memory is None else concatenate("memory", axis=0),
     )
 
 
-def _concatenate_masks(parts: Sequence[Rollout]) -> np.ndarray | None:
-    """Join the masks. A sampler whose environments have given none yet allowed every action."""
-    n_options = next((part.masks.shape[2] for part in parts if part.masks is not None), None)
+def _concatenate_masks(parts: Sequence[Rollout], field: str) -> np.ndarray | None:
+    """Join a field of masks. A sampler whose environments have given none yet allowed every action."""
+    given = [getattr(part, field) for part in parts]
+    n_options = next((masks.shape[2] for masks in given if masks is not None), None)
     if n_options is None:
         return None
-    masks = [np.ones((*part.valid.shape, n_options), bool) if part.masks is None else part.masks for part in parts]
-    return np.concatenate(masks, axis=1)
+    filled = [
+        np.ones((*part.valid.shape, n_options), bool) if masks is None else masks
+        for part, masks in zip(parts, given, strict=True)
+    ]
+    return np.concatenate(filled, axis=1)

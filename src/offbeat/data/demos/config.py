@@ -11,12 +11,29 @@ EachRow = Literal["auto", "step", "episode"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class DatasetConfig:
+class TableConfig:
+    """The settings for reading any table of examples."""
+
+    action: tuple[str, ...] = setting((), "the action's columns (default: action, or action_0, action_1, ...)")
+    drop_bad_rows: bool = setting(False, "skip invalid rows instead of refusing the data")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogConfig(TableConfig):
+    """The settings for reading the logs of a control task."""
+
+    obs: tuple[str, ...] = setting((), "the observation's columns, in order (default: all that have no other role)")
+    clip_actions: bool = setting(False, "clip actions to the action space instead of refusing them")
+    reward_column: str | None = setting(None, "the reward's column, which is then not observed (default: reward)")
+    each_row: EachRow = setting("auto", "whether a row is one step, or holds an episode's steps as lists")
+    decimal: Literal["auto", "point", "comma"] = setting("auto", "the decimal mark, where 1.234 is ambiguous")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetConfig(TableConfig):
     """The data settings that behaviour cloning and supervised fine-tuning share."""
 
     seed: int = setting(0, "the seed of every random number generator", at_least=0, at_most=2**63 - 1)
-    action: tuple[str, ...] = setting((), "the action's columns (default: action, or action_0, action_1, ...)")
-    drop_bad_rows: bool = setting(False, "skip invalid rows instead of refusing the data")
     weights: Weighting = setting(
         "given", "loss weights: the weight column, uniform, balanced over levels and episodes, or by episode return"
     )
@@ -26,12 +43,7 @@ class DatasetConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DemoConfig(DatasetConfig):
-    """The data settings for demonstrations of a control policy."""
+class DemoConfig(DatasetConfig, LogConfig):
+    """The data settings for cloning a control policy."""
 
-    obs: tuple[str, ...] = setting((), "the observation's columns, in order (default: all that have no other role)")
-    clip_actions: bool = setting(False, "clip actions to the action space instead of refusing them")
-    reward_column: str | None = setting(None, "the reward's column, which is then not observed (default: reward)")
     action_type: ActionType = setting("auto", "whether integer actions are discrete or continuous, without --env")
-    each_row: EachRow = setting("auto", "whether a row is one step, or holds an episode's steps as lists")
-    decimal: Literal["auto", "point", "comma"] = setting("auto", "the decimal mark, where 1.234 is ambiguous")

@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,18 @@ from offbeat.policies.preprocessing import ObsPreprocessor
 
 TRAIN, VALIDATION, UNUSED = range(3)
 """The splits that an example can be in."""
+
+
+class Outcomes(NamedTuple):
+    """What followed each row's action."""
+
+    rewards: np.ndarray
+    terminated: np.ndarray
+    continues: np.ndarray
+    """Whether the next row, by episode and time, is the very next step."""
+    has_next: np.ndarray
+    """Whether `next_obs` is known: from that row, or from columns of its own."""
+    next_obs: Leaves
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +48,8 @@ class OfflineDataset:
     summary: tuple[str, ...]
     """How the data was understood, as lines to show the user."""
     counts: dict[str, int]
+    outcomes: Outcomes | None = None
+    """Only if they were asked for."""
 
     def indices(self, split: int) -> np.ndarray:
         """The indices of the transitions in a split."""

@@ -14,7 +14,7 @@ from offbeat.data.blocks import Block, ReadOptions, canonical_name
 from offbeat.data.demos import episode_rows, formats, roles
 from offbeat.data.demos.config import DemoConfig
 from offbeat.data.demos.file_table import BadRows, FileTable, cell_shape, flatten_objects, read_file_table
-from offbeat.data.demos.heuristics import has_standard_role, synonym_role
+from offbeat.data.demos.heuristics import NEXT_OBSERVATION_ARRAYS, has_standard_role, synonym_role
 from offbeat.data.demos.roles import RoleHints, Roles
 from offbeat.data.folders import notify_of_copies
 from offbeat.data.limits import check_dataset_size
@@ -40,6 +40,7 @@ class _ExpectedColumns:
     has_named_obs: bool
     """Whether the user or a policy has named the observation's columns, so that any others are of no use."""
     is_only_file: bool
+    reads_next_obs: bool
     first_file_roles: Roles | None = None
 
     def after(self, first_table: FileTable) -> "_ExpectedColumns":
@@ -62,6 +63,7 @@ def read_tables(
     start: PolicySpec | None,
     bad_rows: BadRows,
     is_format_1: bool,
+    reads_next_obs: bool = False,
 ) -> list[FileTable]:
     """Read a table for each file, leaving out files without rows and copies of other files."""
     locations = formats.locate_data(data, keep_all=is_format_1)
@@ -75,6 +77,7 @@ def read_tables(
         action_width=_flat_size(layouts[1]) if layouts else None,
         has_named_obs=bool(config.obs or (start and start.obs_columns)),
         is_only_file=len(locations) == 1,
+        reads_next_obs=reads_next_obs,
     )
     options = ReadOptions(decimal_mark=_DECIMAL_MARKS.get(config.decimal), is_format_1=is_format_1)
 
@@ -138,6 +141,8 @@ def _read_table(
         return not expected.has_named_obs and roles.would_be_observed(name, first_block_columns)
 
     requested = (*config.obs, *config.action, *expected.obs, *expected.action, config.reward_column or "")
+    if expected.reads_next_obs:
+        requested += NEXT_OBSERVATION_ARRAYS
     with formats.open_source(location, set(map(canonical_name, requested)), bad_rows.add, options) as source:
         if expected.action_width is None and source.action_space is not None:
             expected = replace(expected, action_width=_flat_size(make_layout(source.action_space, "action")))
@@ -163,7 +168,8 @@ def _assign_roles(
     )
     action = config.action or roles.match_columns(block, expected.action, expected.expected_by, is_action=True)
     obs = config.obs or roles.match_columns(block, expected.obs, expected.expected_by, is_action=False)
-    return roles.assign_roles(block, obs, action, hints)
+    assigned = roles.assign_roles(block, obs, action, hints)
+    return roles.with_next_obs(assigned) if expected.reads_next_obs else assigned
 
 
 def _check_no_extra_columns(

@@ -116,7 +116,7 @@ def read_file_table(
     roles = assign_roles(first_block)
     observed = set(roles.obs)
     used_names = (*roles.obs, *roles.action, *roles.mask, *roles.metadata_roles)
-    shapes = {name: cell_shape(first_block, name) for name in used_names}
+    shapes = {name: cell_shape(first_block, name) for name in (*used_names, *roles.next_obs.values())}
     codes_by_label: dict[str, dict[str, int]] = {
         name: {} for name, role in roles.metadata_roles.items() if role in _CATEGORICAL_ROLES
     }
@@ -160,7 +160,7 @@ def read_file_table(
         is_bad=np.zeros(row_count, bool),
         has_float_actions=any(_is_written_as_float(first_block.columns[name][:1]) for name in roles.action),
     )
-    for name in columns:
+    for name in dict.fromkeys(used_names):
         _reject_missing_values(table, name)
     return table
 

@@ -138,7 +138,7 @@ def open_source(
     name = str(location)
     try:
         if location.is_dir():
-            yield _open_minari(location)
+            yield _open_minari(location, requested)
         elif _is_npz(location):
             yield _open_npz(location, requested)
         elif _signature(location) == _HDF5_SIGNATURE:
@@ -221,7 +221,7 @@ def _open_arrays(
     def is_required(column: str) -> bool:
         if heuristics.has_standard_role(column) or heuristics.OBSERVATION_ARRAY.fullmatch(column):
             return True
-        if column in requested or space_key(column) in requested:
+        if column in requested or space_key(column) in requested or _is_requested_next_obs(column, requested):
             return True
         return column == "indices" if is_imitation else not (has_observation_array or heuristics.is_outcome(column))
 
@@ -232,7 +232,7 @@ def _open_arrays(
     required = [key for key in keys if is_required(canonical_name(key))]
     if is_imitation:
         loaded = load(required)
-        arrays = _imitation_to_flat_arrays(name, {key: loaded[key] for key in required})
+        arrays = _imitation_to_flat_arrays(name, {key: loaded[key] for key in required}, requested)
         return DataSource(name, format_name, arrays_to_blocks(arrays, name))
 
     optional = [key for key in keys if is_optional(canonical_name(key))]
@@ -253,7 +253,12 @@ def _open_arrays(
     )
 
 
-def _imitation_to_flat_arrays(name: str, arrays: dict[str, Any]) -> dict[str, Any]:
+def _is_requested_next_obs(column: str, requested: Collection[str]) -> bool:
+    group = re.split("[./]", column)[0]
+    return group in heuristics.NEXT_OBSERVATION_ARRAYS and group in requested
+
+
+def _imitation_to_flat_arrays(name: str, arrays: dict[str, Any], requested: Collection[str]) -> dict[str, Any]:
     """Convert the `imitation` library's layout: `indices` cut `acts` into episodes, each with a final observation."""
     obs, actions, cuts = (np.atleast_1d(arrays[key]) for key in ("obs", "acts", "indices"))
     steps = np.arange(len(actions))
@@ -263,8 +268,12 @@ def _imitation_to_flat_arrays(name: str, arrays: dict[str, Any]) -> dict[str, An
             "layout the indices rise, and each episode has one observation more than it has actions."
         )
     episode = np.searchsorted(cuts, steps, side="right")
-    rewards = {"rews": arrays["rews"]} if "rews" in arrays else {}
-    return {"obs": obs[steps + episode], "acts": actions, "episode": episode, **rewards}
+    outcomes = {"rews": arrays["rews"]} if "rews" in arrays else {}
+    if "next_obs" in requested:
+        outcomes["next_obs"] = obs[steps + episode + 1]
+        if np.shape(arrays.get("terminal")) == (len(cuts) + 1,):
+            outcomes["terminal"] = (np.diff(episode, append=-1) != 0) & arrays["terminal"][episode].astype(bool)
+    return {"obs": obs[steps + episode], "acts": actions, "episode": episode, **outcomes}
 
 
 def _open_robomimic(name: str, file: Any, requested: Collection[str]) -> DataSource:
@@ -329,7 +338,7 @@ def _explaining_minari_errors(name: str) -> Iterator[None]:
         raise InputError(f"minari cannot read {name}: {error!r}.") from error
 
 
-def _open_minari(folder: Path) -> DataSource:
+def _open_minari(folder: Path, requested: Collection[str]) -> DataSource:
     minari = import_extra("minari", "data")
     name = str(folder.parent)
     with _explaining_minari_errors(name):
@@ -351,9 +360,13 @@ def _open_minari(folder: Path) -> DataSource:
                     **_leaves_by_path(obs_layout, episode.observations, steps),
                     **_leaves_by_path(action_layout, episode.actions, steps),
                     "reward": episode.rewards,
-                    "done": np.logical_or(episode.terminations, episode.truncations),
+                    "terminated": episode.terminations,
+                    "truncated": episode.truncations,
                     "episode": episode.id,
                 }
+                if "next_observation" in requested:
+                    all_obs = _leaves_by_path(obs_layout, episode.observations, steps + 1)
+                    arrays |= {f"next_{key}": values[1:] for key, values in all_obs.items()}
                 if MASK_KEY in (episode.infos or {}):
                     arrays[MASK_KEY] = np.asarray(episode.infos[MASK_KEY])[:steps]
                 yield from arrays_to_blocks(arrays, f"{name}, episode {episode.id}")

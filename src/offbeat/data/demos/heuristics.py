@@ -47,6 +47,7 @@ ACTION = re.compile(r"(actions?|acts)(_?\d+|\[\d+\]|[./].+)?")
 MASK = re.compile(r"action_masks?(_?\d+|\[\d+\])?")
 NUMBERED = re.compile(r"(obs|observations?|actions?|acts)(_?\d+|\[\d+\])?")
 OBSERVATION_ARRAY = re.compile(r"(obs|observations?)([./].+)?")
+NEXT_OBSERVATION_ARRAYS = ("next_obs", "next_observation", "next_observations", "next_state", "next_states", "obs2")
 EPISODE_LENGTH = re.compile(r"((ep|episode|traj|seq)_?)?(lens?|lengths?)(_b)?")
 REMARK = re.compile(r"remarks?|comments?|notes|description")
 
@@ -64,6 +65,7 @@ _OUTCOME = re.compile(
     rf"|(advantages?|value_targets?|td_error|vf_preds?|q_?values?){_INDEX}|(ep|episode)_(len|length)s?"
     r"|actions?_(?!space|dim|points|cost|count|repeat|prev|last)\w+"
 )
+_NEXT_AFFIX = re.compile(r"^(next|new)[._/]?|[._]?(next|new|prime|tp1|after|t\+1)(?=(_\d+)?$)|'$")
 _BOOKKEEPING = re.compile(
     rf"(prev_actions|prev_rewards){_INDEX}|unroll_id|agent_index|module_id|weights_seq_no|task_index|seed"
     r"|episode_name|transition_number|frame_index|unnamed:_0(\.\d+)?|__index_level_\d+__|timestamps?|time_stamp|datetime|date"
@@ -106,10 +108,22 @@ def may_be_outcome(name: str, other_names: Collection[str]) -> bool:
     """Whether the name suggests a value that is known only after the action, but could also be a measurement's."""
     if OBSERVATION_ARRAY.fullmatch(name):
         return False
-    base = re.sub(r"^(next|new)[._/]?|[._]?(next|new|prime|tp1|after|t\+1)(?=(_\d+)?$)|'$", "", name)
+    base = _NEXT_AFFIX.sub("", name)
     is_next_value = base != name and (base in other_names or base in ("obs", "observation", "state"))
     is_second_state = name in ("obs2", "state2") and name[:-1] in other_names and f"{name[:-1]}1" not in other_names
     return is_next_value or is_second_state or bool(_OUTCOME.fullmatch(name))
+
+
+def next_value_columns(observed: Collection[str], candidates: Collection[str]) -> dict[str, str]:
+    """For each observed column, the candidate that holds its value after the step. Empty unless every one has such."""
+
+    def generic(name: str) -> str:
+        return re.sub(r"^(observations?|obs|states?)", "obs", name)
+
+    bases = {name: re.sub(r"^(obs|state)2$", r"\1", _NEXT_AFFIX.sub("", name)) for name in candidates}
+    by_base = {generic(base): name for name, base in bases.items() if base != name}
+    found = {name: by_base[generic(name)] for name in observed if generic(name) in by_base}
+    return found if len(found) == len(observed) else {}
 
 
 def is_bookkeeping(name: str) -> bool:

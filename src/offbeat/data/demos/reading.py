@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from offbeat.data.demos import fitting, outliers
+from offbeat.data.demos import fitting, outcomes, outliers
 from offbeat.data.demos.config import DemoConfig
-from offbeat.data.demos.dataset import OfflineDataset
+from offbeat.data.demos.dataset import OfflineDataset, Outcomes
 from offbeat.data.demos.episodes import RowAnnotations, annotate_rows, has_episodes
 from offbeat.data.demos.file_matching import read_tables
 from offbeat.data.demos.file_table import BadRows, FileTable
@@ -43,6 +43,8 @@ def read_demonstrations(
     reads_masks: bool = True,
     are_layouts_inferred: bool = False,
     is_format_1: bool = False,
+    reads_outcomes: bool = False,
+    time_limit: int | None = None,
 ) -> OfflineDataset:
     """Read, check, split and weight demonstrations.
 
@@ -50,9 +52,18 @@ def read_demonstrations(
     `start` is a policy that will go on learning, whose columns the data must have.
     `are_layouts_inferred` is for a run that resumes, so that it finds the same bad rows as when it inferred them.
     `is_format_1` gives the rows that a format-1 run learned from, even where the files are now read better.
+    `reads_outcomes` adds rewards, ends and next observations. `time_limit` is the environment's, if it is known.
     """
     bad_rows = BadRows(config.drop_bad_rows)
-    tables = read_tables(data, config, layouts=layouts, start=start, bad_rows=bad_rows, is_format_1=is_format_1)
+    tables = read_tables(
+        data,
+        config,
+        layouts=layouts,
+        start=start,
+        bad_rows=bad_rows,
+        is_format_1=is_format_1,
+        reads_next_obs=reads_outcomes,
+    )
     if not is_format_1:
         infers_spaces = are_layouts_inferred if layouts else start is None or start.is_inferred
         _reject_outliers(tables, config, infers_spaces=infers_spaces)
@@ -72,6 +83,8 @@ def read_demonstrations(
         fitting.read_action_masks(table, obs_layout, table_obs, action_layout, table_actions) if reads_masks else None
         for table, table_obs, table_actions in zip(tables, obs, actions, strict=True)
     ]
+
+    given_next = [outcomes.read_next_obs(table, obs_layout) for table in tables]
 
     # Every bad row is known by now.
     dataset_split = split_and_weight(tables, annotations, config, bad_rows)
@@ -101,6 +114,7 @@ def read_demonstrations(
         time=join_valid_rows(tables, list(map(_time_steps, tables))),
         summary=summary,
         counts=dataset_split.counts | {"clipped_rows": clipped_rows},
+        outcomes=_join_outcomes(tables, annotations, obs, given_next, time_limit) if reads_outcomes else None,
     )
 
 
@@ -144,6 +158,23 @@ def _order_columns(table: FileTable, obs_layout: Layout, action_layout: Layout) 
 
 def _join_leaves(tables: list[FileTable], leaves_by_table: list[Leaves]) -> Leaves:
     return [join_valid_rows(tables, parts) for parts in zip(*leaves_by_table, strict=True)]
+
+
+def _join_outcomes(
+    tables: list[FileTable],
+    annotations: list[RowAnnotations],
+    obs: list[Leaves],
+    given_next: list[tuple[Leaves, np.ndarray] | None],
+    time_limit: int | None,
+) -> Outcomes:
+    parts = [
+        outcomes.read_outcomes(table, rows.episode, _time_steps(table), table_obs, table_next, time_limit)
+        for table, rows, table_obs, table_next in zip(tables, annotations, obs, given_next, strict=True)
+    ]
+    *columns, next_obs = zip(*parts, strict=True)
+    return Outcomes._make(
+        [*(join_valid_rows(tables, arrays) for arrays in columns), _join_leaves(tables, list(next_obs))]
+    )
 
 
 def _join_masks(tables: list[FileTable], masks: list[np.ndarray | None], action_layout: Layout) -> np.ndarray | None:
@@ -234,7 +265,7 @@ def describe_file(table: FileTable, annotations: RowAnnotations) -> list[str]:
     groups = {
         "Observation": roles.obs,
         "Action": roles.action,
-        "Recognised": [*roles.metadata_roles, *roles.mask],
+        "Recognised": [*roles.metadata_roles, *roles.mask, *roles.next_obs.values()],
         "Ignored": [*roles.ignored, *table.source.unread],
     }
     sentences = [

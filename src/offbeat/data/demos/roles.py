@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from offbeat.data.blocks import Block, canonical_name
 from offbeat.data.demos import heuristics
@@ -34,6 +34,8 @@ class Roles:
     """The columns that are ignored as clocks or outcomes, though they could also be measurements."""
     unselected: list[str] = field(default_factory=list)
     """The columns that would be observed by default, if the observation's columns were named instead."""
+    next_obs: dict[str, str] = field(default_factory=dict)
+    """For each observed column, the one with its value after the step, if outcomes are read and the table has them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +113,14 @@ def assign_roles(block: Block, obs_names: Sequence[str], action_names: Sequence[
         doubtful=[] if named_obs else doubtful,
         unselected=default_obs if named_obs else [],
     )
+
+
+def with_next_obs(roles: Roles) -> Roles:
+    """The roles with any next observation's columns taken from among the ignored ones."""
+    next_obs = heuristics.next_value_columns(roles.obs, roles.ignored)
+    taken = set(next_obs.values())
+    ignored, doubtful = ([name for name in names if name not in taken] for names in (roles.ignored, roles.doubtful))
+    return replace(roles, next_obs=next_obs, ignored=ignored, doubtful=doubtful)
 
 
 def _default_action(block: Block, hints: RoleHints) -> list[str]:

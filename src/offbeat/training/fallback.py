@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,18 @@ import numpy as np
 
 from offbeat import storage
 from offbeat.envs.sources import EnvSource
+from offbeat.errors import notify
 from offbeat.intervals import margin95, sign_test, t_test_below_zero
 from offbeat.policies.policy import Policy
+from offbeat.policies.spec import PolicySpec
+from offbeat.sampling.episodes import EpisodeStats
+from offbeat.sampling.evaluation import evaluate_during_training
 from offbeat.sampling.paired_evaluation import paired_returns
 from offbeat.seeds import Stream, env_seed
 from offbeat.storage import Tensors
+from offbeat.training.progress import show_lines
+from offbeat.training.runner import save_if_best
+from offbeat.training.trainer import RunContext
 
 COMPARISON_KEY = "start_comparison"
 """The comparison's name in a policy's provenance, in a checkpoint's header and in a result's details."""
@@ -73,6 +80,8 @@ class Fallback:
     compared_at: int = 0
     """The step count at which the policy to save was last chosen."""
     comparison: StartComparison | None = None
+    spec: PolicySpec | None = None
+    """The starting policy's, where it may differ from the trained policy's."""
 
     @staticmethod
     def from_checkpoint(tensors: Tensors, header: Mapping[str, Any]) -> "Fallback | None":
@@ -80,7 +89,8 @@ class Fallback:
         if weights := storage.without_prefix("start.", tensors):
             record = header[COMPARISON_KEY]
             comparison = None if record is None else StartComparison(**record)
-            return Fallback(weights, header["start_value_scale"], header["settled_at"], comparison)
+            spec = PolicySpec.from_json(header["start_spec"]) if "start_spec" in header else None
+            return Fallback(weights, header["start_value_scale"], header["settled_at"], comparison, spec)
         # Format 1 kept only the KL penalty's reference actor, whose deterministic actions are the starting policy's.
         reference_actor = storage.without_prefix("anchor.held.", tensors)
         return Fallback(reference_actor, value_scale=None, compared_at=header["steps"]) if reference_actor else None
@@ -89,7 +99,8 @@ class Fallback:
         return storage.with_prefix("start.", self.weights)
 
     def header(self) -> dict[str, Any]:
-        return {"start_value_scale": self.value_scale, "settled_at": self.compared_at, **self.comparison_record()}
+        header = {"start_value_scale": self.value_scale, "settled_at": self.compared_at, **self.comparison_record()}
+        return header if self.spec is None else header | {"start_spec": self.spec.to_json()}
 
     def comparison_record(self) -> dict[str, Any]:
         return {COMPARISON_KEY: None if self.comparison is None else asdict(self.comparison)}
@@ -101,20 +112,48 @@ class Fallback:
     def starting_policy(self, trained: Policy) -> Policy:
         """The starting policy, with the spaces, frozen normaliser and metadata of `trained`.
 
-        A clone has no critic, so it gets the trained one, unless that depends on the trained trunk.
+        A clone has no critic, so it gets PPO's trained one, unless that depends on the trained trunk.
         """
-        weights, value_scale = trained.weights | self.weights, self.value_scale
+        value_scale, metadata = self.value_scale, trained.metadata
+        if self.spec is not None:
+            spec = replace(self.spec, encoder=trained.spec.encoder)
+            return Policy(spec, self.weights, trained.normaliser, value_scale=value_scale, metadata=metadata)
+        weights = trained.weights | self.weights
         if value_scale is None and not trained.spec.has_trunk:
             weights |= {name: values for name, values in trained.weights.items() if name.startswith("critic.")}
             value_scale = trained.value_scale
-        return Policy(trained.spec, weights, trained.normaliser, value_scale=value_scale, metadata=trained.metadata)
+        return Policy(trained.spec, weights, trained.normaliser, value_scale=value_scale, metadata=metadata)
 
-    def compare(self, trained: Policy, source: EnvSource, seed: int, steps: int, mean_length: float) -> None:
-        """Evaluate both policies, on seeds that neither training nor `offbeat eval` uses, and record the outcome."""
-        first_seed = env_seed(seed, Stream.SELECTION_ENVS, counter=steps)
-        returns = paired_returns(self.starting_policy(trained), trained, source, first_seed, steps, mean_length)
-        self.comparison = compare_returns(returns.first, returns.second, steps, returns.cut_off_at)
-        self.compared_at = steps
+    def save_as_best(self, trained: Policy, source: EnvSource, context: RunContext, episodes: int, seed: int) -> None:
+        """Evaluate the starting policy and save it as best.safetensors, so that the best is never worse than it."""
+        with context.interrupts.allowed(), context.timed("eval"):
+            policy = self.starting_policy(trained)
+            evaluation = evaluate_during_training(policy, source, episodes, seed)
+            save_if_best(policy, context.folder, evaluation.mean_return, steps=0)
+
+    def settle(
+        self, trained: Policy, source: EnvSource, context: RunContext, seed: int, steps: int, episodes: EpisodeStats
+    ) -> dict[str, Any]:
+        """Choose whether the trained or the starting policy is saved, and return the comparison.
+
+        Both are evaluated on seeds that neither training nor `offbeat eval` uses.
+        """
+        if self.compared_at != steps:
+            if context.show_progress:
+                show_lines([f"{context.folder.path}: comparing with the starting policy"])
+            first_seed = env_seed(seed, Stream.SELECTION_ENVS, counter=steps)
+            mean_length = episodes.metrics().get("mean_length", 0.0)
+            context.has_unsaved_changes = True
+            with context.interrupts.allowed():
+                returns = paired_returns(self.starting_policy(trained), trained, source, first_seed, steps, mean_length)
+                self.comparison = compare_returns(returns.first, returns.second, steps, returns.cut_off_at)
+                self.compared_at = steps
+        if self.keeps_start:
+            notify(
+                f"The trained policy scored below the starting policy, so {context.folder.policy} is the "
+                "starting policy."
+            )
+        return self.comparison_record()
 
     def save_better(self, trained: Policy, path: Path, steps: int) -> None:
         """Save the policy that the latest comparison chose, or the trained one if there has been none."""

@@ -1,0 +1,163 @@
+"""From a request to a run of SAC or DQN that is ready to train."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from offbeat.data.demos.config import LogConfig
+from offbeat.envs.layout import Layout
+from offbeat.envs.sources import EnvProbe, EnvSource, probe_env
+from offbeat.errors import InputError, notify
+from offbeat.offpolicy import defaults
+from offbeat.offpolicy.config import OffPolicyConfig
+from offbeat.offpolicy.engine import Algorithm
+from offbeat.offpolicy.goals import GoalProbe, check_goal_space, has_goals, probe_goals
+from offbeat.offpolicy.replay import Transitions, bytes_per_row
+from offbeat.offpolicy.trainer import OffPolicyTrainer, RunInputs
+from offbeat.policies.actions import first_unbounded, off_policy_algo_for
+from offbeat.policies.policy import Policy
+from offbeat.policies.spec import Head, PolicySpec, new_spec, with_custom_encoder, with_masks
+from offbeat.settings import resolve_config
+from offbeat.training.demos import absolute_demo_paths
+from offbeat.training.method import BuildRequest, Setup
+from offbeat.training.placement import Given, check_cluster, implied_by_changes
+from offbeat.training.progress import show_lines
+from offbeat.training.saved_policies import load_saved_spec, load_starting_policy
+
+_DEPENDENT_SETTINGS = {
+    "init": ("imitation_coef", "hold_steps"),
+    "her": ("her_fraction",),
+    "demos": ("demo_fraction", *(field.name for field in fields(LogConfig))),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """How an algorithm's runs are built."""
+
+    name: str
+    config: type[OffPolicyConfig]
+    algorithm: Algorithm
+    head: Head
+    architecture: tuple[str, ...]
+    """The settings that are also fields of its `PolicySpec`."""
+    usual_update_ratio: float
+    defaults: Callable[[Given, PolicySpec], dict[str, Any]]
+    """Its own automatic settings, and all of `architecture`. The spec has only its spaces and preprocessing."""
+
+
+def build(recipe: Recipe, request: BuildRequest) -> Setup:
+    """Check the settings against the environment, resolve the automatic ones, and read --init and --demos."""
+    start, fixed_by_start = load_starting_policy(request, partial(_settings_fixed_by_start, recipe))
+    given = {**request.settings, **implied_by_changes(request), **fixed_by_start}
+    given["demos"] = absolute_demo_paths(given)
+    _refuse_idle_settings(given)
+
+    source = request.env_source()
+    probe = probe_env(
+        source, needs_eval_env=bool(given.get("eval_every")), look_for_masks=given.get("masks") is not False
+    )
+    _check_action_space(recipe.name, probe.action, source.name)
+    goals = _probe_goals(given, source, probe, is_new=request.resumed is None)
+    if start is not None:
+        start = start.for_spaces(probe.obs, probe.action, source.name)
+    spec = _policy_spec(recipe, request, given, start, source, probe)
+
+    row_bytes = bytes_per_row(spec, n_extras=len(goals.info_keys) + 1 if goals else 0)
+    config = resolve_config(
+        recipe.config,
+        defaults.learning_defaults(given, source, spec, recipe.usual_update_ratio),
+        recipe.defaults(given, spec),
+        given,
+        defaults.settle_collection(given, source, spec, probe.fixed_envs, row_bytes),
+        vars(spec.preprocessing) | ({"masks": True} if spec.needs_masks else {}),
+    )
+    check_cluster(config)
+    if config.learning_starts >= config.steps:
+        notify(
+            f"learning_starts is {config.learning_starts:,}, so the policy will not learn in {config.steps:,} steps."
+        )
+
+    demos = None
+    if config.demos and not request.has_checkpoint:
+        demos = request.read_once("demos", lambda: _read_demos(request, config, spec, source, goals))
+    inputs = RunInputs(
+        algorithm=recipe.algorithm, config=config, source=source, spec=spec, goals=goals, start=start, demos=demos
+    )
+    return Setup(config, partial(OffPolicyTrainer, inputs), source, {"policy": spec.to_json()})
+
+
+def _settings_fixed_by_start(recipe: Recipe, spec: PolicySpec, path: Path) -> dict[str, Any]:
+    """Its preprocessing, so that both policies read the same batch, and its architecture if its weights are taken."""
+    if spec.memory:
+        raise InputError(f"{path} has a GRU, but --algo {recipe.name} has none. Start PPO from it, or use --frames.")
+    names = recipe.architecture if spec.head == recipe.head else ()
+    return vars(spec.preprocessing) | {name: getattr(spec, name) for name in names}
+
+
+def _refuse_idle_settings(given: Given) -> None:
+    for needed, names in _DEPENDENT_SETTINGS.items():
+        for name in () if given.get(needed) else names:
+            if given.get(name, default := getattr(OffPolicyConfig, name, 0)) != default:
+                raise InputError(f"{name} applies only with {needed}. Add --{needed}, or leave it out.")
+
+
+def _check_action_space(algo: str, action: Layout, env_name: str) -> None:
+    if algo == (right_algo := off_policy_algo_for(action)):
+        return
+    unbounded = first_unbounded(action)
+    if algo == "sac" and unbounded is not None and not action.options:
+        raise InputError(
+            f"--algo sac squashes each action between two bounds, but in {env_name} {unbounded.name} is unbounded: "
+            f"{unbounded.space}. Give it finite bounds, or use --algo ppo."
+        )
+    takes = "Box actions" if algo == "sac" else "discrete actions"
+    raise InputError(
+        f"--algo {algo} takes {takes}, but {env_name} has {action.space}. Use --algo {right_algo or 'ppo'}."
+    )
+
+
+def _probe_goals(given: Given, source: EnvSource, probe: EnvProbe, *, is_new: bool) -> GoalProbe | None:
+    if given.get("her"):
+        check_goal_space(probe.obs, source.name)
+        return probe_goals(source)
+    if is_new and has_goals(probe.obs) and "her" not in given:
+        notify(f"{source.name} has goals. If its reward is sparse, --her will learn far sooner.")
+    return None
+
+
+def _policy_spec(
+    recipe: Recipe, request: BuildRequest, given: Given, start: Policy | None, source: EnvSource, probe: EnvProbe
+) -> PolicySpec:
+    """The resumed run's architecture, or a new one, which takes its preprocessing from any starting policy."""
+    encoder = request.inputs.get("encoder")
+    if request.resumed is not None:
+        spec = load_saved_spec(request.resumed, encoder)
+        spec.check_fits(probe.obs, probe.action, source.name)
+        return spec
+    if start is None:
+        spec = new_spec(given, probe.obs, probe.action, is_atari=source.is_atari)
+        spec = with_custom_encoder(spec, encoder, given.get("seed", OffPolicyConfig.seed))
+    else:
+        spec = replace(start.spec, is_inferred=False)
+    chosen = recipe.defaults(given, spec) | dict(given)
+    spec = replace(spec, head=recipe.head, activation="relu", **{name: chosen[name] for name in recipe.architecture})
+    return with_masks(spec, given.get("masks"), probe.has_masks, source.name)
+
+
+def _read_demos(
+    request: BuildRequest, config: OffPolicyConfig, spec: PolicySpec, source: EnvSource, goals: GoalProbe | None
+) -> Transitions:
+    from offbeat.offpolicy.demos import read_transitions  # only now, so that other runs start sooner
+
+    if goals is not None and goals.info_keys:
+        raise InputError(
+            f"The compute_reward of {source.name} reads info, which demonstrations do not keep. Leave --demos or "
+            "--her out; a clone of them can be given as --init."
+        )
+    transitions, summary = read_transitions(config, spec, source)
+    if request.show_progress:
+        show_lines(summary)
+    return transitions

@@ -1,0 +1,133 @@
+"""The off-policy learner: it takes the gradient steps that the transitions so far have made due."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from offbeat import storage
+from offbeat.errors import RunError
+from offbeat.offpolicy.config import OffPolicyConfig
+from offbeat.offpolicy.engine import Algorithm, UpdatePlan, initial_state
+from offbeat.offpolicy.experience import Experience
+from offbeat.policies.policy import Policy
+from offbeat.policies.spec import TRUNK, PolicySpec
+from offbeat.seeds import Stream, generator
+from offbeat.storage import Tensors
+
+# Batches are drawn together, which spreads NumPy's overhead, up to these limits.
+_MAX_BATCHES_AT_ONCE = 64
+_MAX_FEATURES_AT_ONCE = 2**19
+
+
+class Learner:
+    """Holds an algorithm's engine, and updates it on batches from `experience`.
+
+    It continues from `saved`, an earlier learner's `tensors()`. Without that it begins afresh, apart from those weights
+    of the policy `start` that fit.
+    """
+
+    def __init__(
+        self,
+        config: OffPolicyConfig,
+        spec: PolicySpec,
+        algorithm: Algorithm,
+        experience: Experience,
+        saved: Tensors | None = None,
+        start: Policy | None = None,
+    ) -> None:
+        self.config, self.spec, self._algorithm, self._experience = config, spec, algorithm, experience
+        if saved is None:
+            weights = algorithm.initial_weights(config, spec, generator(config.seed, Stream.WEIGHTS))
+            state, self.updates = initial_state(weights | self._inherit(start)), 0
+        else:
+            state, self.updates = storage.without_prefix("engine.", saved), int(saved["updates"])
+            if saved["has_late_masks"]:
+                self.enable_late_masks()
+        self._engine = algorithm.make_engine(config, spec, state, self.updates)
+        self.weights = self._engine.weights()
+        self._stats: list[np.ndarray] = []
+        self._learning_rate = config.learning_rate
+
+        preprocessor = spec.preprocessor
+        pixels = sum(preprocessor.frames * math.prod(image.shape) for image in preprocessor.image_fields)
+        features_per_batch = config.batch_size * (preprocessor.vectors.width + pixels + spec.action.width)
+        self._batches_at_once = min(_MAX_BATCHES_AT_ONCE, math.ceil(_MAX_FEATURES_AT_ONCE / features_per_batch))
+
+    def updates_due(self, steps: int) -> int:
+        """The gradient steps still owed after so many transitions. How those were collected makes no difference."""
+        first_step = 0 if self.config.init else self.config.learning_starts
+        return max(0, math.floor((steps - first_step) * self.config.update_ratio) - self.updates)
+
+    def update(self, steps: int, start: Policy | None = None) -> None:
+        """Take the gradient steps that are due after `steps` transitions. `start` is the policy to imitate, if any."""
+        while n_batches := min(self.updates_due(steps), self._batches_at_once):
+            plan = self._plan()
+            rng = generator(self.config.seed, Stream.MINIBATCHES, self.updates)
+            batches = self._experience.sample(n_batches, rng, start if plan.imitation_coef else None)
+            self._stats.append(self._engine.update(batches, plan))
+            self.updates, self._learning_rate = self.updates + n_batches, plan.learning_rate
+        self._accept_weights(self._engine.weights())
+
+    def metrics(self) -> dict[str, float]:
+        """Means over the gradient steps since the last call. Values are in the environment's units."""
+        reward_scale = self._experience.reward_scale
+        metrics = {"updates": self.updates, "largest_return": reward_scale.largest_return}
+        if not self._stats:
+            return metrics
+        for name, column in zip(self._algorithm.stats, np.concatenate(self._stats).T, strict=True):
+            if (values := column[~np.isnan(column)]).size:
+                metrics[name] = float(values.mean())
+        self._stats.clear()
+        if not metrics.get("imitation_loss"):
+            metrics.pop("imitation_loss", None)
+        q_value = metrics.get("q_value", 0.0) * reward_scale.scale
+        return metrics | {"q_value": q_value, "learning_rate": self._learning_rate}
+
+    def policy(self, metadata: Mapping[str, Any] | None = None) -> Policy:
+        normaliser, scale = self._experience.normaliser, self._experience.reward_scale.scale
+        return Policy(self.spec, self.weights, normaliser, value_scale=scale, metadata=metadata)
+
+    def enable_late_masks(self) -> None:
+        """Record that the environment gives action masks, although its first reset gave none."""
+        self.spec = replace(self.spec, uses_masks=True, has_late_masks=True)
+
+    def tensors(self) -> Tensors:
+        counters = {"updates": np.array(self.updates), "has_late_masks": np.array(self.spec.has_late_masks)}
+        return counters | storage.with_prefix("engine.", self._engine.state())
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def _plan(self) -> UpdatePlan:
+        """The schedules, at the transition that made the next gradient step due."""
+        config = self.config
+        steps = self.updates / config.update_ratio + (0 if config.init else config.learning_starts)
+        learning_rate = config.learning_rate * (max(0.0, 1 - steps / config.steps) if config.anneal else 1.0)
+        if config.init is None:
+            return UpdatePlan(self.updates, learning_rate)
+        steps_since_warmup = steps - config.learning_starts
+        decay = min(1.0, max(0.0, 1 - steps_since_warmup / max(1, config.hold_steps)))
+        return UpdatePlan(self.updates, learning_rate, decay * config.imitation_coef, float(steps_since_warmup >= 0))
+
+    def _inherit(self, start: Policy | None) -> Tensors:
+        """Adopt the starting policy's statistics. Return its weights, or its trunk's if another algorithm made it."""
+        if start is None:
+            return {}
+        self._experience.obs_stats = start.normaliser or self._experience.obs_stats
+        if start.spec.head != self.spec.head:
+            return {name: values for name, values in start.weights.items() if name.startswith(TRUNK)}
+        self._experience.reward_scale.inherited = start.value_scale or 0.0
+        return start.weights
+
+    def _accept_weights(self, weights: Tensors) -> None:
+        for name, values in weights.items():
+            # An encoder's buffer may hold an infinity by design.
+            if not (np.isfinite(values).all() or np.array_equal(values, self.weights[name])):
+                raise RunError(
+                    f"By update {self.updates:,}, {name} was not finite, although the environment's numbers were. "
+                    "Lower the learning rate, or leave normalise_obs on."
+                )
+        self.weights = weights

@@ -1,0 +1,24 @@
+"""SAC's settings."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from offbeat.offpolicy.config import OffPolicyConfig
+from offbeat.settings import automatic, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class SACConfig(OffPolicyConfig):
+    algo: Literal["sac"] = setting("sac", "the algorithm")
+    critic_hidden: tuple[int, ...] = automatic(
+        "widths of a critic's hidden layers (default: by the spaces)", at_least=2
+    )
+    atoms: int = setting(51, "points in a critic's distribution of the return", at_least=2)
+    pessimism: float = setting(
+        1.0, "1 bootstraps from the lower of the two critics, and 0 from their mean", at_least=0, at_most=1
+    )
+    actor_every: int = setting(2, "update the actor and the temperature at every so many gradient steps", at_least=1)
+    temperature: float = setting(0.01, "initial coefficient of the entropy bonus, which is then learned", above=0)
+    target_entropy: float = setting(
+        -0.5, "entropy that the temperature aims at, for each dimension of an action in [-1, 1]", at_most=0.6
+    )

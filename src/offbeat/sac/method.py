@@ -1,0 +1,83 @@
+"""SAC's entry in the registry: its defaults, initial weights, exploration and engines."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from offbeat.offpolicy.building import Recipe, build
+from offbeat.offpolicy.engine import Algorithm, Engine, initial_mlp_weights
+from offbeat.offpolicy.report import method_report
+from offbeat.policies.spec import PolicySpec
+from offbeat.policies.squashed_gaussian import LOG_STD_CENTRE, LOG_STD_RADIUS
+from offbeat.reporting.method_report import ChartText
+from offbeat.sac.config import SACConfig
+from offbeat.sac.losses import LOG_TEMPERATURE, STATS
+from offbeat.storage import Tensors
+from offbeat.training.method import Method
+from offbeat.training.placement import Given
+
+# Through tanh, a Gaussian of this standard deviation is nearly uniform, so the first actions need no special case.
+INITIAL_STD = 0.9
+# Features and action dimensions together. Up to here, narrower critics learn as much in a third of the time.
+MAX_INPUTS_FOR_NARROW_CRITICS = 8
+
+_CHARTS = {
+    "critic_loss": ChartText("Critic loss", "Cross-entropy with the target distribution of the return."),
+    "temperature": ChartText("Temperature", "The coefficient of the entropy bonus, in scaled rewards."),
+    "entropy": ChartText("Entropy", "The temperature is learned so as to hold it at its target."),
+    "clipped_mass": ChartText("Clipped probability", "The share of the target distribution beyond the critics' range."),
+}
+
+
+def _defaults(given: Given, spec: PolicySpec) -> dict[str, Any]:
+    is_small = spec.encoded_width + spec.action.width <= MAX_INPUTS_FOR_NARROW_CRITICS
+    return {
+        "hidden": (128, 128),
+        "critic_hidden": (128, 128) if is_small else (256, 256),
+        "atoms": SACConfig.atoms,
+        "noise_hold": 16,
+    }
+
+
+def initial_weights(config: SACConfig, spec: PolicySpec, rng: np.random.Generator) -> Tensors:
+    weights = initial_mlp_weights(spec, rng)
+    log_std_output = math.atanh((math.log(INITIAL_STD) - LOG_STD_CENTRE) / LOG_STD_RADIUS)
+    weights[f"actor.layers.{len(spec.hidden)}.bias"][spec.action.width :] = log_std_output
+    return weights | {LOG_TEMPERATURE: np.log([config.temperature], dtype=np.float32)}
+
+
+def make_engine(config: SACConfig, spec: PolicySpec, state: Tensors, updates: int) -> Engine:
+    """The imports are local, so that a fused run never loads torch."""
+    if config.engine == "torch":
+        from offbeat.sac.torch_engine import TorchEngine
+
+        return TorchEngine(config, spec, state, updates)
+    from offbeat.sac.fused_engine import FusedEngine
+
+    return FusedEngine(config, spec, state)
+
+
+def _draw_noise(
+    config: SACConfig, spec: PolicySpec, steps: int, shape: tuple[int, int], rng: np.random.Generator
+) -> np.ndarray:
+    return rng.standard_normal((*shape, spec.action.width), np.float32)
+
+
+RECIPE = Recipe(
+    name="sac",
+    config=SACConfig,
+    algorithm=Algorithm(stats=STATS, initial_weights=initial_weights, make_engine=make_engine, draw_noise=_draw_noise),
+    head="squashed_gaussian",
+    architecture=("hidden", "critic_hidden", "atoms"),
+    usual_update_ratio=1.0,
+    defaults=_defaults,
+)
+METHOD = Method(
+    config=SACConfig,
+    inputs=("env", "encoder"),
+    resume_options=("env", "encoder", "workers", "ray"),
+    build=partial(build, RECIPE),
+    report=method_report("SAC", _CHARTS, exploration_advice="a larger --target-entropy"),
+)

@@ -1,0 +1,95 @@
+"""Where `train`'s work runs, whatever the algorithm: the environments' workers, and the engine for the gradients."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from offbeat.envs.sources import EnvSource
+from offbeat.errors import InputError, import_extra
+from offbeat.host import usable_cores
+from offbeat.policies.spec import PolicySpec
+from offbeat.runs.config import RunConfig
+from offbeat.sampling.config import WorkerConfig
+from offbeat.sampling.local import LocalSampler, SamplerSpec
+from offbeat.sampling.rollout import Sampler
+from offbeat.sampling.workers import WorkerSampler, why_not_in_workers
+from offbeat.training.method import BuildRequest
+
+Given = Mapping[str, Any]
+"""The settings that the user gave, checked."""
+
+# Beyond this, a network's matrix products are large enough for torch to share among many cores.
+MAX_FUSED_ACTOR_PARAMETERS = 500_000
+
+
+def implied_by_changes(request: BuildRequest) -> dict[str, Any]:
+    """The stored settings that must give way to what `resume` was asked to change."""
+    implied: dict[str, Any] = {}
+    if "ray" in request.changed and "workers" not in request.changed:
+        implied["workers"] = None
+    if "steps" in request.changed:
+        implied["stop_at_return"] = None  # or a run that had reached it would never go on
+    if "device" in request.changed and request.settings["device"] != "cpu":
+        implied["engine"] = "torch"
+    return implied
+
+
+def choose_engine(given: Given, spec: PolicySpec) -> str:
+    """The fused engine wherever it can run, unless the user has chosen."""
+    engine, device = given.get("engine", "auto"), given.get("device", RunConfig.device)
+    if engine == "fused" and device != "cpu":
+        raise InputError(f"The fused engine runs on the CPU, but device is {device!r}. Use --engine torch.")
+    if engine == "fused" and spec.has_trunk:
+        raise InputError("The fused engine has no images, memory or encoder. Use --engine torch, or leave it out.")
+    if engine != "auto":
+        return engine
+    parameters = sum(math.prod(shape) for shape in spec.shapes("actor").values())
+    return "fused" if device == "cpu" and not spec.has_trunk and parameters <= MAX_FUSED_ACTOR_PARAMETERS else "torch"
+
+
+def check_env_count(given: Given, fixed_envs: int | None, env_name: str) -> None:
+    """Refuse an `envs` other than `fixed_envs`, the size of a vector or ready environment."""
+    if fixed_envs is not None and given.get("envs", fixed_envs) != fixed_envs:
+        raise InputError(f"envs is {given['envs']}, but {env_name} comes as {fixed_envs}. Leave envs out.")
+
+
+def choose_workers(
+    given: Given, source: EnvSource, spec: PolicySpec, envs: int, *, can_split: bool, is_long_enough: bool
+) -> int | None:
+    """None leaves it to the size of a Ray cluster. `is_long_enough` says that the run earns back starting workers."""
+    workers, uses_ray = given.get("workers"), given.get("ray") is not None
+    if workers == 0 and not uses_ray:
+        return 0
+    obstacle = why_not_in_workers(source, spec.encoder)
+    if obstacle is None and not can_split:
+        obstacle = "a vector environment cannot be split"
+    if uses_ray and (obstacle or workers == 0):
+        raise InputError(f"ray runs the environments in workers, but {obstacle or 'workers is 0'}. Use --ray none.")
+
+    if workers is not None:
+        if obstacle:
+            raise InputError(f"workers is {workers}, but {obstacle}. Use --workers 0.")
+        if workers > envs:
+            raise InputError(f"workers is {workers}, but envs is only {envs}. Each worker needs one.")
+        return workers
+    if uses_ray:
+        return None
+
+    one_a_core = min(usable_cores(), envs)
+    workers_pay = is_long_enough and one_a_core > 1 and not source.is_envpool  # envpool has threads of its own
+    return one_a_core if not obstacle and (workers_pay or given.get("lag")) else 0
+
+
+def check_cluster(config: WorkerConfig) -> None:
+    """Raise InputError now, rather than after the run's folder is made, if the Ray cluster cannot be reached."""
+    if config.ray is not None:
+        import_extra("offbeat.sampling.cluster", "ray").check_reachable(config.ray)
+
+
+def make_sampler(spec: SamplerSpec, config: WorkerConfig, device: str) -> Sampler:
+    """Start the environments on Ray, in workers, or in this process, where a trunk runs on `device`."""
+    spec = replace(spec, source=replace(spec.source, use_atari_wrapper=spec.policy_spec.preprocessing.atari))
+    if config.ray is not None:
+        return import_extra("offbeat.sampling.cluster", "ray").RaySampler(spec, config.ray, config.workers)
+    return WorkerSampler(spec, config.workers) if config.workers else LocalSampler(spec, device)
