@@ -44,6 +44,13 @@ class Cue(gym.Env):
         return self.cue
 
 
+class Dial(Cue):
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def step(self, action):
+        return super().step(action[0] > 0)
+
+
 class Pictured(Cue):
     observation_space = spaces.Box(0, 255, (16, 16), np.uint8)
 
@@ -63,12 +70,16 @@ def echoes(prompts, completions):
     return [completion.count(prompt[-1]) for prompt, completion in zip(prompts, completions, strict=True)]
 '''
 _PPO = "train sim.py:Cue --envs 2 --rollout-steps 8 --epochs 2 --hidden 8 --eval-every 32 --eval-episodes 1"
+_REPLAYING = "--envs 2 --rollout-steps 8 --hidden 8 --batch-size 4 --learning-starts 16 --update-ratio 0.25"
+_REPLAYING += " --log-every 16 --replay-size 200 --workers 0 --eval-every 32 --eval-episodes 1"
 _CLONING = "--validate-every 1 --patience none --eval-episodes 1"
 _DREAMING = "--size nano --batch-size 2 --batch-length 4 --horizon 2 --learning-starts 12 --train-ratio 1 --no-compile"
 _TUNING = "--max-new-tokens 3 --batch-prompts 2 --group-size 4 --lora-rank 2 --learning-rate 0.01"
 # Each kind's command, and the steps in a row of its metrics.
 KINDS = {
     "ppo": (f"{_PPO} --lag 1 --workers 0", 16),
+    "sac": (f"train sim.py:Dial --algo sac --critic-hidden 8 --atoms 5 {_REPLAYING}", 16),
+    "dqn": (f"train sim.py:Cue --algo dqn {_REPLAYING}", 16),
     "clone": (f"clone demos.csv --env sim.py:Cue --hidden 8 --effective-batch 16 {_CLONING}", 1),
     "dream": (f"dream sim.py:Cue --envs 2 --log-every 8 --explore bonus --ensemble-size 2 {_DREAMING}", 8),
     "clone_language": (f"clone moves.jsonl --model tiny --env sim.py:Worded --lora-rank 2 {_CLONING}", 1),

@@ -30,6 +30,13 @@ _OFFBEAT_NAMES = {
         "reward_threshold": "stop_at_return",
         "info_keywords": "info_keys",
         "buffer_size": "replay_size",
+        "gradient_steps": "update_ratio",
+        "train_freq": "rollout_steps",
+        "exploration_final_eps": "epsilon",
+        "exploration_fraction": "exploration_steps",
+        "target_update_interval": "tau",
+        "replay_buffer_class": "her",
+        "n_sampled_goal": "her_fraction",
         "verbose": "progress",
         "progress_bar": "progress",
     },
@@ -55,6 +62,8 @@ _OFFBEAT_NAMES = {
         "peft_config": "lora_rank",
     },
 }
+_OFF_POLICY_NAMES = {"n_steps": "n_step", "ent_coef": "temperature"}
+"""Those of Stable-Baselines3's names that mean something else in its SAC and DQN than in its PPO."""
 
 
 def hint_for_setting(name: str, known: Collection[str], *, as_flag: bool = False) -> str:
@@ -68,7 +77,7 @@ def hint_for_setting(name: str, known: Collection[str], *, as_flag: bool = False
     libraries = ["TRL", "Stable-Baselines3"] if "lora_rank" in known else ["Stable-Baselines3"]
     keywords = () if as_flag else ("progress", "encoder")  # Python takes these beside the settings
     for library in libraries:
-        equivalent = _OFFBEAT_NAMES[library].get(keyword)
+        equivalent = (_OFFBEAT_NAMES[library] | (_OFF_POLICY_NAMES if "n_step" in known else {})).get(keyword)
         if equivalent is not None and (equivalent in known or equivalent in keywords):
             return f" {library}'s {keyword} is {spelled(equivalent)!r} here."
     return did_you_mean(name, map(spelled, known))

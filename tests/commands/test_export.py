@@ -10,6 +10,7 @@ import torch
 from encoders import Reader
 from gymnasium import spaces
 from helpers import ROOT, SMALL
+from offpolicy_runs import tiny
 from toys import Mimic, Quiz, Spaces
 
 import offbeat
@@ -77,6 +78,34 @@ def assert_acts_alike(run, encoder=None):
 def test_a_ppo_policy_acts_the_same(env, settings):
     run = offbeat.train(env, steps=32, actor_gain=2.0, learning_rate=0.0, **SMALL, **settings)
     assert_acts_alike(run, settings.get("encoder"))
+
+
+@pytest.mark.parametrize(
+    ("algo", "env", "settings"),
+    [
+        ("sac", partial(Spaces, spaces.Box(-1, 1, (3,)), spaces.Box(np.float32([-1, 5]), np.float32([3, 900]))), {}),
+        ("sac", *KINDS["image"]),
+        ("dqn", partial(Quiz, masks="obs"), {"frames": 2}),
+        ("dqn", partial(Spaces, spaces.Box(-1, 1, (3,)), spaces.MultiDiscrete([5, 4, 4], start=[1, -1, 0])), {}),
+    ],
+)
+def test_an_off_policy_run_acts_the_same(algo, env, settings):
+    assert_acts_alike(offbeat.train(env, **tiny(algo, steps=160, learning_rate=0.01, **settings)))
+
+
+def test_a_joint_head_picks_the_same_legal_action():
+    class Masked(Spaces):
+        def action_masks(self):
+            return np.ones(5, bool)
+
+    space = spaces.MultiDiscrete([2, 3], start=[4, -1])
+    run = offbeat.train(partial(Masked, spaces.Box(-1, 1, (3,)), space), **tiny("dqn", steps=160))
+    rng = np.random.default_rng(0)
+    obs, masks = rng.uniform(-1, 1, (200, 3)).astype(np.float32), rng.random((200, 5)) < 0.6
+    masks[np.arange(200)[:, None], rng.integers([0, 2], [2, 5], (200, 2))] = True
+    actions, _ = onnxruntime.InferenceSession(offbeat.export(run)).run(None, {"obs": obs, "mask": masks})
+    np.testing.assert_array_equal(actions, offbeat.load(run).act_batch(obs, mask=masks)[0])
+    assert len(np.unique(actions, axis=0)) == 6
 
 
 @pytest.mark.parametrize("settings", [{}, {"memory": "gru"}])

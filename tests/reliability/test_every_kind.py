@@ -151,7 +151,7 @@ def test_a_hang_in_the_users_code_ends_the_run_with_its_name(kind, how, status, 
     Path(how).touch()
     result = finished(command_line, "resume", "run", "--steps", 5 * KINDS[kind][1], "--timeout", 0.5)
     assert result.status == status
-    assert any(f"{name} has not answered for 0.5 seconds" in result.err for name in ("Cue", "Worded", "echoes"))
+    assert any(f"{name} has not answered for 0.5 seconds" in result.err for name in ("Cue", "Dial", "Worded", "echoes"))
     assert "Traceback" not in result.err and ("sim.py. If it is only slow" in result.err) == (how == "sleep")
     Path(how).unlink()
     assert cli("resume", "run", "--steps", 6 * KINDS[kind][1], "--timeout", 0).status == 0

@@ -105,6 +105,13 @@ def test_a_local_cluster_gives_the_same_weights():
     assert offbeat.resume(ray_run, steps=352, ray="none", workers=0, progress=False).steps == 352
 
 
+def test_a_local_cluster_gives_dqn_the_same_weights():
+    words = ["train", "Taxi-v4", "--algo=dqn", "--hidden=8", "--steps=320", "--workers=2", "--json"]
+    ray_run = json.loads(run_sealed(*OFFBEAT, *words, "--ray=local"))["run"]
+    single_process_run = offbeat.train("Taxi-v4", algo="dqn", hidden=8, steps=320, progress=False)
+    assert_same_weights(offbeat.load(ray_run).weights, offbeat.load(single_process_run).weights)
+
+
 def test_a_closed_port_is_reported_before_anything_is_made(cli):
     with socket.socket() as closed_port:
         closed_port.bind(("127.0.0.1", 0))

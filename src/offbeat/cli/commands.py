@@ -54,6 +54,11 @@ class Command:
     flags_by_algo: Mapping[str, Mapping[str, Flag]] | None = None
     """For a command with --algo, the flags that its help shows for each. `flags` holds them all."""
 
+    def flags_for(self, algo: str | None) -> Mapping[str, Flag]:
+        """The flags that apply with this value of --algo, or without one."""
+        by_algo = self.flags_by_algo
+        return self.flags if by_algo is None else by_algo.get(algo or "ppo", by_algo["ppo"])
+
 
 _GROUPS = {
     RunConfig: "running",

@@ -24,13 +24,12 @@ def parse(argv: Sequence[str]) -> tuple[Command, list[str], dict[str, Any], bool
     """The command, its positional arguments, its keywords, and whether --json was given."""
     if argv and not argv[0].startswith("-") and argv[0] not in COMMANDS:
         raise InputError(f"There is no command {argv[0]!r}.{did_you_mean(argv[0], COMMANDS)} See `offbeat --help`.")
-    namespace, unknown = _parser(_chosen_algo(argv)).parse_known_args(
-        _with_negative_values_attached(argv) or ["--help"]
-    )
+    algo = _chosen_algo(argv)
+    namespace, unknown = _parser(algo).parse_known_args(_with_negative_values_attached(argv) or ["--help"])
     keywords = vars(namespace)
     name = keywords.pop("command")
     if unknown:
-        hint = hint_for_setting(unknown[0].partition("=")[0], COMMANDS[name].flags, as_flag=True)
+        hint = hint_for_setting(unknown[0].partition("=")[0], COMMANDS[name].flags_for(algo), as_flag=True)
         raise InputError(f"`offbeat {name}` does not take {unknown[0]!r}.{hint} See `offbeat {name} --help`.")
     given = keywords.pop("positional", [])
     return COMMANDS[name], [given] if isinstance(given, str) else given, keywords, keywords.pop("json", False)
@@ -72,8 +71,7 @@ def _add_arguments(parser: argparse.ArgumentParser, command: Command, algo: str 
         placeholder, help_text = command.argument
         nargs: Any = "+" if placeholder.endswith("...") else "?" if placeholder.startswith("[") else 1
         parser.add_argument("positional", metavar=placeholder.strip(".[]"), nargs=nargs, help=help_text)
-    by_algo = command.flags_by_algo
-    shown = command.flags if by_algo is None else by_algo.get(algo or "ppo", by_algo["ppo"])
+    shown = command.flags_for(algo)
     titles = dict.fromkeys(flag.group for flag in shown.values())
     groups = {title: parser if title is None else parser.add_argument_group(title) for title in titles}
     for keyword, flag in shown.items():
