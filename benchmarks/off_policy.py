@@ -2,8 +2,11 @@
 
 import argparse
 import statistics
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from harness import HERE, offbeat, print_machine, print_table
@@ -11,6 +14,8 @@ from harness import HERE, offbeat, print_machine, print_table
 SEEDS = (0, 1, 2)
 CRANE_FILE = HERE.parent.parent / "shared" / "data" / "faults" / "simulators.py"
 FETCH, BITS = "gymnasium_robotics:FetchReach-v4", f"{HERE / 'bit_flipping.py'}:BitFlipping"
+# Gymnasium-Robotics fails an assertion of its own on MuJoCo 4.2, so its task runs with these ahead of ours on the path.
+ROBOTICS_PACKAGES = ("gymnasium-robotics==1.4.2", "pettingzoo==1.28.0", "mujoco==3.3.7")
 
 
 class Task(NamedTuple):
@@ -37,15 +42,22 @@ TASKS = {
 }
 
 
+def robotics_variables() -> dict[str, str]:
+    folder = HERE / ".peers" / "robotics"
+    if not folder.exists():
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder]
+        subprocess.run([*install, *ROBOTICS_PACKAGES], check=True)
+    return {"PYTHONPATH": str(folder)}
+
+
 def rows(names: Sequence[str]) -> Iterator[list[str]]:
     for name in names:
         task, results, runs = TASKS[name], [], []
+        run = partial(offbeat, env=robotics_variables() if task.env == FETCH else None)
         for seed in SEEDS:
             with tempfile.TemporaryDirectory() as out:
-                runs.append(
-                    offbeat("train", task.env, *task.flags, out=out, algo=task.algo, steps=task.steps, seed=seed)
-                )
-                results.append(offbeat("eval", out, episodes=task.episodes).output)
+                runs.append(run("train", task.env, *task.flags, out=out, algo=task.algo, steps=task.steps, seed=seed))
+                results.append(run("eval", out, episodes=task.episodes).output)
         metric, form = ("mean_return", ",.0f") if results[0].get("success_rate") is None else ("success_rate", ".0%")
         scores = [result[metric] for result in results]
         yield [
@@ -66,5 +78,5 @@ if __name__ == "__main__":
     print_machine()
     print_table(["Task", "Algorithm", "Steps", "Mean", "Each seed", "Most seconds", "Peak MB"], rows(names))
     if "Crane" in names:
-        controller = offbeat("eval", f"{CRANE_FILE}:pd", env=TASKS["Crane"].env, episodes=TASKS["Crane"].episodes)
+        controller = offbeat("eval", f"{CRANE_FILE}:pd", "--env", TASKS["Crane"].env, episodes=TASKS["Crane"].episodes)
         print(f"\nThe crane's own controller, on the same episodes: {controller.output['mean_return']:.0f}")

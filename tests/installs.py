@@ -29,6 +29,8 @@ CORE = [
     "clone cart.csv --env CartPole-v1 --steps 20",
     f"{KINDS['dream'][0]} --steps 32",
     f"train CartPole-v1 {SHORT} --memory gru --lag 1 --out lagged",
+    "train Pendulum-v1 --algo sac --steps 64",
+    "train CartPole-v1 --algo dqn --steps 64 --demos cart.csv --engine torch",
     "audit lagged --out audit.html",
     "bias",
     "report cart lagged --out both.html",

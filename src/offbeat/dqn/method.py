@@ -28,6 +28,7 @@ def _defaults(given: Given, spec: PolicySpec) -> dict[str, Any]:
     return {
         "hidden": (128, 128) if is_small else (256, 256),
         "noise_hold": 100,
+        "n_step": 1 if given.get("her") else 3,
         "exploration_steps": 0 if given.get("init") else given.get("steps", DQNConfig.steps) // 5,
     }
 

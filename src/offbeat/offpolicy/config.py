@@ -23,7 +23,7 @@ class CollectionConfig(WorkerConfig):
 class ReplayConfig:
     replay_size: int = automatic("observations to keep (default: 1M, or as many as fit in 2 GiB)", at_least=1)
     n_step: int = automatic(
-        "rewards in a return before it bootstraps (default: 3, or 1 with --her)", at_least=1, at_most=100
+        "rewards in a return before it bootstraps (default: 1 for SAC or --her, and 3 for DQN)", at_least=1, at_most=100
     )
     her: bool = setting(False, "hindsight experience replay, for a goal environment of Gymnasium-Robotics' kind")
     her_fraction: float = setting(

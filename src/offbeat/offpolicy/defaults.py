@@ -24,7 +24,6 @@ def learning_defaults(given: Given, source: EnvSource, spec: PolicySpec, usual_r
     # A short run has time to spare for its few transitions, and a very long one has transitions to spare.
     ratio_factor = min(4.0, max(50_000 / steps, min(1.0, 1e6 / steps)))
     return {
-        "n_step": 1 if given.get("her") else 3,
         "hold_steps": steps // 4 if given.get("init") else 0,
         "learning_starts": min(5000, steps // 20),
         "update_ratio": 0.25 if has_images else float(f"{usual_ratio * ratio_factor:.2g}"),

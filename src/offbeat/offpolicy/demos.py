@@ -67,7 +67,7 @@ def _to_transitions(dataset: OfflineDataset, spec: PolicySpec, *, needs_final_ob
         masks = dataset.masks[order, None]
         observed = mask_from_obs(spec.obs, outcomes.next_obs, spec.action)
         next_masks = np.roll(masks, -1, axis=0) & continues[..., None] if observed is None else observed[order, None]
-        has_mask = next_masks.any(axis=2)
+        has_mask = np.asarray(next_masks.any(axis=2))
         can_bootstrap, next_masks = has_next & has_mask, next_masks | ~has_mask[..., None]
 
     def frames(obs: Leaves) -> Leaves:

@@ -146,7 +146,7 @@ def probe_goals(source: EnvSource) -> GoalProbe:
         # Each step under its real goal, and then under the one that it achieved.
         pairs = np.concatenate([achieved, achieved]), np.concatenate([desired, achieved])
         results = {name: _call_on_rows(function, *pairs, 2 * infos) for name, function in functions.items()}
-        if read_keys and np.array_equal(*np.split(results[REWARD], 2)):
+        if read_keys and np.array_equal(results[REWARD][: len(infos)], results[REWARD][len(infos) :]):
             raise InputError(
                 f"In {source.name}, {REWARD} gives the same reward whatever the goal, so --her cannot change the goal. "
                 f"It reads info[{min(read_keys)!r}]; compute success from {ACHIEVED} and {DESIRED} instead."

@@ -58,7 +58,7 @@ class Transitions:
 
         is_whole, next_masks = np.ones_like(rollout.valid), rollout.next_masks
         if next_masks is not None:  # without its mask, a final observation's value could be an illegal action's
-            has_mask = next_masks.any(axis=2)
+            has_mask = np.asarray(next_masks.any(axis=2))
             is_whole, next_masks = has_mask | rollout.terminated, next_masks | ~has_mask[:, :, None]
         return Transitions(
             obs=obs,

@@ -58,7 +58,7 @@ class QHeads:
 
     def legal_columns(self, masks: np.ndarray) -> np.ndarray:
         """Convert action masks, (batch size, options), to `legal`."""
-        return masks[:, self.joint_options].all(axis=2) if self.is_joint else masks
+        return np.asarray(masks[:, self.joint_options].all(axis=2)) if self.is_joint else masks
 
     def to_columns(self, raw_actions: np.ndarray) -> np.ndarray:
         choices = raw_actions.astype(np.int64)

@@ -15,7 +15,7 @@ class SACConfig(OffPolicyConfig):
     )
     atoms: int = setting(51, "points in a critic's distribution of the return", at_least=2)
     pessimism: float = setting(
-        1.0, "1 bootstraps from the lower of the two critics, and 0 from their mean", at_least=0, at_most=1
+        0.0, "1 bootstraps from the lower of the two critics, and 0 from their mean", at_least=0, at_most=1
     )
     actor_every: int = setting(2, "update the actor and the temperature at every so many gradient steps", at_least=1)
     temperature: float = setting(0.01, "initial coefficient of the entropy bonus, which is then learned", above=0)

@@ -271,7 +271,7 @@ def _imitation_to_flat_arrays(name: str, arrays: dict[str, Any], requested: Coll
     outcomes = {"rews": arrays["rews"]} if "rews" in arrays else {}
     if "next_obs" in requested:
         outcomes["next_obs"] = obs[steps + episode + 1]
-        if np.shape(arrays.get("terminal")) == (len(cuts) + 1,):
+        if np.shape(arrays.get("terminal", ())) == (len(cuts) + 1,):
             outcomes["terminal"] = (np.diff(episode, append=-1) != 0) & arrays["terminal"][episode].astype(bool)
     return {"obs": obs[steps + episode], "acts": actions, "episode": episode, **outcomes}
 
