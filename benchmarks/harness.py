@@ -100,3 +100,5 @@ def print_machine() -> None:
     model = next((line.split(": ")[1] for line in info.splitlines() if line.startswith("model name")), "unknown CPU")
     vectors = "AVX-512" if "avx512f" in info else "AVX2" if "avx2" in info else platform.machine()
     print(f"{model}, {len(os.sched_getaffinity(0))} cores, {vectors}, Python {platform.python_version()}")
+    if core_type := os.environ.get("OPENBLAS_CORETYPE"):
+        print(f"OPENBLAS_CORETYPE holds NumPy's and the kernels' matrix products to {core_type}'s instructions.")

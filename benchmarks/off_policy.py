@@ -1,6 +1,7 @@
 """What SAC and DQN learn with their defaults: the last policy of seeds 0, 1 and 2, each on fresh episodes."""
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
@@ -37,8 +38,8 @@ TASKS = {
     "MountainCar": Task("MountainCar-v0", "dqn", 120_000),
     "FetchReach-her": Task(FETCH, "sac", 20_000, flags=("--her",)),
     "FetchReach": Task(FETCH, "sac", 20_000),
-    "BitFlipping-her": Task(BITS, "dqn", 100_000, flags=("--her",)),
-    "BitFlipping": Task(BITS, "dqn", 100_000),
+    "BitFlipping-her": Task(BITS, "dqn", 50_000, flags=("--her",)),
+    "BitFlipping": Task(BITS, "dqn", 50_000),
 }
 
 
@@ -47,7 +48,7 @@ def robotics_variables() -> dict[str, str]:
     if not folder.exists():
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder]
         subprocess.run([*install, *ROBOTICS_PACKAGES], check=True)
-    return {"PYTHONPATH": str(folder)}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 
 
 def rows(names: Sequence[str]) -> Iterator[list[str]]:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
+from helpers import assert_same_weights
 from offpolicy_runs import Corridor, Target, Trap, tiny
 from toys import Quiz, Toy
 
@@ -101,3 +102,10 @@ def test_sac_swings_up_a_pendulum_in_a_few_thousand_steps():
     settings = {"hidden": (64, 64), "critic_hidden": (64, 64), "batch_size": 64, "update_ratio": 1.5}
     run = offbeat.train("Pendulum-v1", algo="sac", steps=8000, progress=False, **settings)
     assert offbeat.evaluate(run).mean_return > -400  # random actions score about -1,200
+
+
+@pytest.mark.parametrize(("terminates", "n_step", "pessimism"), [(True, 3, 1.0), (False, 1, 0.5)])
+def test_sacs_returns_and_pessimism_follow_whether_episodes_terminate(terminates, n_step, pessimism):
+    env, settings = partial(Corridor, "sac", terminates, reward=1.0), {"steps": 200, "learning_starts": 32}
+    chosen, given = trained(env, "sac", **settings), trained(env, "sac", n_step=n_step, pessimism=pessimism, **settings)
+    assert_same_weights(chosen.weights, given.weights)

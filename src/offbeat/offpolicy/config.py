@@ -22,8 +22,10 @@ class CollectionConfig(WorkerConfig):
 @dataclass(frozen=True, kw_only=True)
 class ReplayConfig:
     replay_size: int = automatic("observations to keep (default: 1M, or as many as fit in 2 GiB)", at_least=1)
-    n_step: int = automatic(
-        "rewards in a return before it bootstraps (default: 1 for SAC or --her, and 3 for DQN)", at_least=1, at_most=100
+    n_step: int | None = automatic(
+        "rewards in a return before it bootstraps (default: 3; 1 with --her, or for SAC until an episode terminates)",
+        at_least=1,
+        at_most=100,
     )
     her: bool = setting(False, "hindsight experience replay, for a goal environment of Gymnasium-Robotics' kind")
     her_fraction: float = setting(

@@ -43,6 +43,8 @@ class UpdatePlan(NamedTuple):
     imitation_coef: float = 0.0
     q_coef: float = 1.0
     """Of the Q-value in SAC's actor loss. It is 0 while the critics are still learning the starting policy's."""
+    has_terminations: bool = False
+    """Whether any episode has terminated so far."""
 
 
 class Engine(Protocol):

@@ -62,6 +62,7 @@ class Experience:
         self._demos: ReplayBuffer | None = None
         self.reward_scale = RewardScale(config.gamma, bounds_by_reward=hindsight is not None)
         self.obs_stats = RunningMeanStd.identity(spec.preprocessor.vectors.n_continuous)
+        self.has_terminations = False
 
     @property
     def normaliser(self) -> RunningMeanStd | None:
@@ -92,8 +93,10 @@ class Experience:
         """Draw batches, and label them with the deterministic actions of the policy `start`, if it is given."""
         config, spec = self._config, self._spec
         n_demos = 0 if self._demos is None else math.ceil(config.demo_fraction * config.batch_size)
+        # Longer returns bring a termination's cost back sooner. Without one, their off-policy bias outweighs the gain.
+        n_step = config.n_step or (3 if self.has_terminations else 1)
         parts = [
-            sample_transitions(replay, n_batches * count, config.n_step, config.gamma, self._hindsight, rng)
+            sample_transitions(replay, n_batches * count, n_step, config.gamma, self._hindsight, rng)
             for replay, count in ((self.replay, config.batch_size - n_demos), (self._demos, n_demos))
             if replay is not None and count
         ]
@@ -130,6 +133,7 @@ class Experience:
 
     def tensors(self) -> Tensors:
         tensors = {
+            "has_terminations": np.array(self.has_terminations),
             **storage.with_prefix("replay.", self.replay.tensors()),
             **storage.with_prefix("obs_moments.", self.obs_stats.tensors()),
             **storage.with_prefix("reward_scale.", self.reward_scale.tensors()),
@@ -143,6 +147,7 @@ class Experience:
     def restore(self, saved: Tensors) -> None:
         """Go on from `tensors()`. The replay buffers' are removed from `saved`, so that they are not held twice."""
         self.replay.restore(saved, "replay.")
+        self.has_terminations = bool(saved["has_terminations"])
         if "demo_capacity" in saved:
             self._demos = ReplayBuffer(self._spec, int(saved["demo_capacity"]), 1, self._n_extras)
             self._demos.restore(saved, "demos.")
@@ -155,6 +160,7 @@ class Experience:
         if self._spec.preprocessing.atari:  # scores differ by orders of magnitude, within a game too
             transitions = replace(transitions, rewards=np.sign(transitions.rewards))
         replay.add(transitions)
+        self.has_terminations |= bool(transitions.terminated.any())
         self.reward_scale.update(transitions.rewards, transitions.terminated)
         if self._config.init is None:  # otherwise it stays the starting policy's, which reads the same features
             self._update_obs_stats(transitions)

@@ -106,11 +106,12 @@ class Learner:
         config = self.config
         steps = self.updates / config.update_ratio + (0 if config.init else config.learning_starts)
         learning_rate = config.learning_rate * (max(0.0, 1 - steps / config.steps) if config.anneal else 1.0)
+        plan = UpdatePlan(self.updates, learning_rate, has_terminations=self._experience.has_terminations)
         if config.init is None:
-            return UpdatePlan(self.updates, learning_rate)
+            return plan
         steps_since_warmup = steps - config.learning_starts
         decay = min(1.0, max(0.0, 1 - steps_since_warmup / max(1, config.hold_steps)))
-        return UpdatePlan(self.updates, learning_rate, decay * config.imitation_coef, float(steps_since_warmup >= 0))
+        return plan._replace(imitation_coef=decay * config.imitation_coef, q_coef=float(steps_since_warmup >= 0))
 
     def _inherit(self, start: Policy | None) -> Tensors:
         """Adopt the starting policy's statistics. Return its weights, or its trunk's if another algorithm made it."""

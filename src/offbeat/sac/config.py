@@ -14,11 +14,21 @@ class SACConfig(OffPolicyConfig):
         "widths of a critic's hidden layers (default: by the spaces)", at_least=2
     )
     atoms: int = setting(51, "points in a critic's distribution of the return", at_least=2)
-    pessimism: float = setting(
-        0.0, "1 bootstraps from the lower of the two critics, and 0 from their mean", at_least=0, at_most=1
+    pessimism: float | None = setting(
+        None,
+        "1 bootstraps from the lower of the two critics, and 0 from their mean (default: 0.5, and 1 once an episode "
+        "has terminated)",
+        at_least=0,
+        at_most=1,
     )
     actor_every: int = setting(2, "update the actor and the temperature at every so many gradient steps", at_least=1)
     temperature: float = setting(0.01, "initial coefficient of the entropy bonus, which is then learned", above=0)
     target_entropy: float = setting(
         -0.5, "entropy that the temperature aims at, for each dimension of an action in [-1, 1]", at_most=0.6
     )
+
+    def pessimism_for(self, has_terminations: bool) -> float:
+        """An overestimate costs more where one bad action can end the episode."""
+        if self.pessimism is not None:
+            return self.pessimism
+        return 1.0 if has_terminations else 0.5

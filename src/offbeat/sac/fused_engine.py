@@ -43,9 +43,7 @@ class FusedEngine:
             action_grads=aligned_zeros(2, batch_size, dimensions),
             atoms=atoms(spec.atoms),
         )
-        self._objective = Objective(
-            config.tau, config.pessimism, config.target_entropy * dimensions, config.actor_every
-        )
+        self._config, self._target_entropy = config, config.target_entropy * dimensions
 
         self._state: Tensors = {}
         for network, buffer in zip(spec.networks, (networks.actor, *networks.critics), strict=True):
@@ -57,10 +55,13 @@ class FusedEngine:
         self._team = Team()
 
     def update(self, batches: Batches, plan: UpdatePlan) -> np.ndarray:
+        config = self._config
+        pessimism = config.pessimism_for(plan.has_terminations)
+        objective = Objective(config.tau, pessimism, self._target_entropy, config.actor_every)
         shares = np.zeros((len(batches.returns), 2, len(STATS)))
-        self._team.run(train, self._networks, self._workspace, self._objective, batches, plan, shares)
+        self._team.run(train, self._networks, self._workspace, objective, batches, plan, shares)
         stats = shares.sum(axis=1)
-        skips_actor = (plan.updates_before + np.arange(len(stats))) % self._objective.actor_every != 0
+        skips_actor = (plan.updates_before + np.arange(len(stats))) % config.actor_every != 0
         stats[skips_actor, FIRST_ACTOR_STAT:] = np.nan
         return stats
 

@@ -38,7 +38,7 @@ def _defaults(given: Given, spec: PolicySpec) -> dict[str, Any]:
         "critic_hidden": (128, 128) if is_small else (256, 256),
         "atoms": SACConfig.atoms,
         "noise_hold": 16,
-        "n_step": 1,
+        "n_step": 1 if given.get("her") else None,
     }
 
 

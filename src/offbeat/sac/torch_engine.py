@@ -45,9 +45,11 @@ class TorchEngine:
         actor_steps = math.ceil(updates / config.actor_every)
         self._actor_optimiser = torch_state.optimiser(("actor", LOG_TEMPERATURE), actor_steps, has_trunk=False)
         self._atoms = torch.tensor(atoms(spec.atoms), device=torch_state.device)
+        self._pessimism = torch.tensor(config.pessimism_for(has_terminations=False), device=torch_state.device)
         self._no_actor_stats = torch.full((len(STATS) - FIRST_ACTOR_STAT,), math.nan, device=torch_state.device)
 
     def update(self, batches: Batches, plan: UpdatePlan) -> np.ndarray:
+        self._pessimism.fill_(self._config.pessimism_for(plan.has_terminations))
         return self._state.run(self.step, batches, plan)
 
     def step(self, batch: Batch, updates_before: int) -> Tensor:
@@ -77,7 +79,7 @@ class TorchEngine:
     @torch.no_grad()
     def _target_distribution(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The critics' target, (batch size, atoms), and the mean probability that lay beyond the atoms."""
-        online, target, pessimism = self._state.online, self._state.target, self._config.pessimism
+        online, target, pessimism = self._state.online, self._state.target, self._pessimism
         actor_outputs = online.mlps[0](online.embed(batch.next_features, batch.next_images))
         actions, logp = sample_actions(actor_outputs, batch.next_noise)
         probs = _critic_logits(target, target.embed(batch.next_features, batch.next_images), actions).softmax(dim=2)
