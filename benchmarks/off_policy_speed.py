@@ -55,7 +55,15 @@ def random_batches(spec: PolicySpec, batch_size: int, rng: np.random.Generator) 
     actions = np.tanh(normal(n_continuous)) if n_continuous else (normal(1) > 0).astype(np.float32)
     observations, noise = (normal(n_features), normal(n_features)), (normal(n_continuous), normal(n_continuous))
     return Batches(
-        *observations, actions, normal() / 20, np.full_like(normal(), 0.99), no_masks, no_masks, normal(0), *noise
+        *observations,
+        actions,
+        normal() / 20,
+        np.full_like(normal(), 0.99),
+        no_masks,
+        no_masks,
+        normal(0),
+        *noise,
+        normal(0),
     )
 
 

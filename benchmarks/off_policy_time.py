@@ -9,6 +9,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 from harness import HERE, Finished, measure, offbeat, peer_python, print_machine, print_table
 
@@ -20,7 +21,8 @@ PEERS = {"SBX": "sbx", "Stable-Baselines3": "stable_baselines3"}
 
 def offbeat_run(env: str, seed: int, **settings: int) -> Finished:
     with tempfile.TemporaryDirectory() as out:
-        return offbeat("train", env, out=out, algo="sac", seed=seed, stop_at_return=TASKS[env][0], **settings)
+        run = offbeat("train", env, out=out, algo="sac", seed=seed, stop_at_return=TASKS[env][0], **settings)
+    return replace(run, output=run.output | {"mean_return": run.output["training_return"]})
 
 
 def peer_run(name: str, env: str, seed: int, seconds: float) -> Finished:

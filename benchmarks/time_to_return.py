@@ -18,7 +18,7 @@ TUNED |= {"learning_rate": 1e-3, "clip_range": 0.2}
 def offbeat_run(seed: int, cache: str) -> Finished:
     with tempfile.TemporaryDirectory() as out:
         finished = offbeat("train", ENV, out=out, seed=seed, stop_at_return=TARGET, env={"NUMBA_CACHE_DIR": cache})
-    assert finished.output["mean_return"] >= TARGET
+    assert finished.output.get("training_return", finished.output["mean_return"]) >= TARGET
     return finished
 
 

@@ -15,6 +15,7 @@ ACTION_SPACES = {"sac": spaces.Box(-1, 1, (1,)), "dqn": spaces.Discrete(2)}
 _AUTOMATIC = {"envs": 1, "rollout_steps": 4, "noise_hold": 1, "workers": 0, "replay_size": 100, "n_step": 1}
 _AUTOMATIC |= {"hold_steps": 0, "learning_starts": 0, "update_ratio": 1.0, "batch_size": 8, "learning_rate": 1e-3}
 _AUTOMATIC |= {"gamma": 0.9, "log_every": 1, "frames": 1, "image_size": None, "atari": False, "exploration_steps": 0}
+_AUTOMATIC |= {"steps": 1000}
 
 
 def tiny(algo, **settings):

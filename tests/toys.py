@@ -213,3 +213,50 @@ class Quiz(Toy):
 
     def info(self):
         return {"action_mask": self.legal} if self.masks == "info" else {}
+
+
+class Raffle(Toy):
+    """Pays a prize that each reset draws, plus the action. Action 1 also uses up random numbers."""
+
+    def reset(self, *, seed=None, options=None):
+        result = super().reset(seed=seed)
+        self.prize = self.np_random.normal(0, 100)
+        return result
+
+    def reward(self, action):
+        self.np_random.random(action)
+        return self.prize + action
+
+
+class Throttle(Toy):
+    """Pays the action, from 0 to 10, and costs its square. Under a limit L, the best action is sqrt(L / length)."""
+
+    action_space = spaces.Box(0, 10, (1,), np.float32)
+
+    def reward(self, action):
+        self.cost = float(action[0]) ** 2
+        return float(action[0])
+
+    def info(self):
+        return {"cost": self.cost}
+
+
+class Levelled(Toy):
+    """Pays its `level`."""
+
+    level = 0.0
+
+    def reward(self, action):
+        return self.level
+
+    def raise_level(self, by):
+        self.level += by
+        return self.level
+
+
+def always_one(obs):
+    return 1
+
+
+def always_zero(obs):
+    return 0

@@ -4,11 +4,13 @@ from . import mismatch as mismatch
 from . import ppo as ppo
 from .auditing.recorder import Recorder as Recorder
 from .commands.auditing import audit as audit
+from .commands.converting import from_sb3 as from_sb3
 from .commands.evaluation import evaluate as evaluate
 from .commands.exporting import export as export
 from .commands.loading import load as load
 from .commands.recording import record as record
 from .commands.reporting import report as report
+from .commands.sweeping import sweep as sweep
 from .commands.training import clone as clone
 from .commands.training import dream as dream
 from .commands.training import resume as resume

@@ -22,6 +22,12 @@ def margin95(samples: ArrayLike) -> np.ndarray:
     return critical95(count - 1) * values.std(axis=0, ddof=1) / np.sqrt(count)
 
 
+def interval95(samples: ArrayLike) -> tuple[float, float] | None:
+    """Student's 95% interval for the mean. None for a single sample."""
+    mean, margin = float(np.mean(np.asarray(samples))), float(margin95(samples))
+    return None if np.isnan(margin) else (mean - margin, mean + margin)
+
+
 def difference_margin95(first: ArrayLike, second: ArrayLike) -> float:
     """Half the width of Welch's 95% interval for a difference of means. NaN if either has a single sample."""
     samples = np.asarray(first, dtype=np.float64), np.asarray(second, dtype=np.float64)

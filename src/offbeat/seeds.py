@@ -25,6 +25,9 @@ class Stream(enum.IntEnum):
     SPLIT = 7
     DEMONSTRATIONS = 8
     IMAGINATION = 9
+    FINAL_EVALUATION_ENVS = 10
+    COST_ENVS = 11
+    SWEEP = 12
 
 
 def generator(seed: int, stream: Stream, counter: int = 0) -> np.random.Generator:

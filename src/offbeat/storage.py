@@ -190,8 +190,9 @@ def _foreign(path: Path) -> InputError | None:
         return None
     return InputError(
         f"{path} is no offbeat policy, but looks like {_FOREIGN_MODELS[path.suffix.lower()]}. Such files hold "
-        "pickles, which offbeat never opens. To use that model, wrap it in a controller for `offbeat record "
-        "file.py:name`, and clone the recording. If the file is an archive of a run, unpack it."
+        "pickles, which offbeat never opens. Load one of Stable-Baselines3's yourself, for offbeat.from_sb3. Wrap "
+        "any other in a controller for `offbeat record file.py:name`, and clone the recording. If the file is an "
+        "archive of a run, unpack it."
     )
 
 

@@ -66,6 +66,7 @@ def random_batches(spec, rng, count, size, *, masked=False, imitates=False):
         starting_actions=starting if imitates else starting[:, :, :0].copy(),
         noise=normal(layout.n_continuous),
         next_noise=normal(layout.n_continuous),
+        cost_returns=normal(int(spec.has_cost_critics)),
     )
 
 
@@ -104,6 +105,13 @@ hidden_layers = st.lists(st.integers(6, 40), max_size=3).map(tuple)
 def test_sacs_losses_and_gradients_agree(seed, dimensions, hidden, critic_hidden, atoms, size, pessimism, coefs):
     spec = off_policy_spec(OBS, spaces.Box(-1, 1, (dimensions,)), hidden, critic_hidden=critic_hidden, atoms=atoms)
     assert_engines_agree(spec, np.random.default_rng(seed), size, UpdatePlan(0, 0.0, *coefs), pessimism=pessimism)
+
+
+@given(seed=st.integers(0, 2**32), multiplier=st.sampled_from([0.1, 3.0]), size=st.integers(2, 33))
+def test_sacs_gradients_agree_with_cost_critics_and_a_key_that_only_critics_see(seed, multiplier, size):
+    obs = spaces.Dict(seen=spaces.Box(-1, 1, (2,)), secret=spaces.Box(-1, 1, (1,)))
+    spec = off_policy_spec(obs, spaces.Box(-1, 1, (2,)), has_cost_critics=True, critic_keys=("secret",))
+    assert_engines_agree(spec, np.random.default_rng(seed), size, UpdatePlan(0, 0.0, cost_multiplier=multiplier))
 
 
 @given(

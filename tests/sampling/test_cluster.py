@@ -129,3 +129,21 @@ def test_a_server_that_is_not_ray_is_reported_and_leaves_no_run():
 def test_a_wrong_address_or_environment_is_refused(cli):
     assert "must be the head node's HOST:PORT" in cli("train", "CartPole-v1", "--ray", "cluster").err
     assert "workers is 0" in cli("train", "CartPole-v1", "--ray", "local", "--workers", 0).err
+
+
+SWEEP_AND_CURRICULUM = """
+import json, sys, offbeat
+from offbeat.sampling.cluster import connect
+from offbeat.sampling.shipping import UserCode
+
+toys, small = sys.argv[1], {"steps": 320, "envs": 2, "rollout_steps": 16, "ray": "local", "progress": False}
+with connect("local", UserCode((), ".")):
+    run = offbeat.train(f"{toys}:Levelled", lag=1, callback=lambda row, run: run.set_attr("level", 2.0), **small)
+    best = offbeat.sweep(f"{toys}:Throttle", space={"learning_rate": [0.02]}, trials=2, final_seeds=2, **small)
+print(json.dumps([run.details["training_return"], best.settings, offbeat.evaluate(best).episodes]))
+"""
+
+
+def test_a_callback_reaches_the_actors_and_a_sweep_brings_its_runs_home():
+    printed = run_sealed(sys.executable, "-c", SWEEP_AND_CURRICULUM, ROOT / "tests" / "toys.py")
+    assert json.loads(printed.splitlines()[-1]) == [10, {"learning_rate": 0.02}, 20]

@@ -6,13 +6,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import spec_of
 from ray._private.runtime_env.packaging import create_package
-from toys import Toy
 
 from offbeat import InputError
 from offbeat.envs.sources import make_env_source
-from offbeat.sampling.local import SamplerSpec
 from offbeat.sampling.shipping import MAX_UPLOAD_BYTES, find_user_code
 
 CODE = {"sim.py", "parts/wheel.py", "runs/plot.py"}
@@ -41,8 +38,7 @@ def project():
 
 
 def user_code(env):
-    policy_spec = spec_of(Toy.observation_space, Toy.action_space)
-    return find_user_code(SamplerSpec(make_env_source(env), policy_spec, seed=0, env_ids=range(1), total_envs=1))
+    return find_user_code(make_env_source(env), encoder=None)
 
 
 def packaged_files(runtime_env):

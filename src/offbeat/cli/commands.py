@@ -21,6 +21,7 @@ from offbeat.runs.config import EnvConfig, RunConfig
 from offbeat.sac.config import SACConfig
 from offbeat.sampling.config import WorkerConfig
 from offbeat.sft.config import SFTConfig
+from offbeat.sweeping.config import SweepConfig
 
 
 @dataclass(frozen=True)
@@ -145,14 +146,38 @@ _FLAGS_BY_ALGO = {
     for algo, config_class in (("ppo", PPOConfig), ("sac", SACConfig), ("dqn", DQNConfig))
 }
 
+_SWEEP_FLAGS = {
+    "space": Flag("FILE", "the settings to vary and their ranges, in TOML (default: the algorithm's own)"),
+    **_config_flags(SweepConfig),
+    "out": Flag("FOLDER", "the sweep's folder: new, empty, or that of the same sweep, which then goes on"),
+}
+_SWEEP_FLAGS_BY_ALGO = {
+    algo: _SWEEP_FLAGS
+    | {name: flag for name, flag in flags.items() if name not in (*_SWEEP_FLAGS, "seeds", "metadata")}
+    for algo, flags in _FLAGS_BY_ALGO.items()
+}
+
+
+def _all_flags(flags_by_algo: Mapping[str, Mapping[str, Flag]]) -> dict[str, Flag]:
+    return {name: flag for flags in reversed(list(flags_by_algo.values())) for name, flag in flags.items()}
+
+
 COMMANDS = {
     "train": Command(
         function="train",
         summary="Train a policy in a simulator, with PPO, SAC or DQN.",
         argument=Argument("ENV", _ENV_FORMS),
-        flags={name: flag for flags in reversed(_FLAGS_BY_ALGO.values()) for name, flag in flags.items()},
+        flags=_all_flags(_FLAGS_BY_ALGO),
         flags_by_algo=_FLAGS_BY_ALGO,
         describe=results.training,
+    ),
+    "sweep": Command(
+        function="sweep",
+        summary="Search the settings of `train`. Any that you give hold in every trial.",
+        argument=Argument("ENV", _ENV_FORMS),
+        flags=_all_flags(_SWEEP_FLAGS_BY_ALGO),
+        flags_by_algo=_SWEEP_FLAGS_BY_ALGO,
+        describe=results.sweep,
     ),
     "clone": Command(
         function="clone",
@@ -185,7 +210,7 @@ COMMANDS = {
     "resume": Command(
         function="resume",
         summary="Continue a run from its last checkpoint.",
-        argument=Argument("RUN", "a run's folder, or a folder of runs"),
+        argument=Argument("RUN", "a run's folder, a folder of runs, or a sweep's folder"),
         flags={
             "steps": Flag(int, "new total of steps, which the learning rate then anneals against"),
             "env": Flag("ENV", "the environment, if the run can no longer find it"),
@@ -202,7 +227,7 @@ COMMANDS = {
             "trust": _TRUST,
             "progress": _PROGRESS,
         },
-        describe=results.training,
+        describe=results.resumed,
     ),
     "eval": Command(
         function="evaluate",
@@ -210,6 +235,8 @@ COMMANDS = {
         argument=_POLICY,
         flags={
             **_EPISODE_FLAGS,
+            "against": Flag("POLICY", "another policy or controller, to play the same episodes and be compared with"),
+            "info_keys": Flag(tuple[str, ...], "keys of numbers in the environment's info to summarise"),
             "video": Flag("FILE", "save a video of the first episode, as .mp4, .webm or .gif"),
             "reward": Flag("FILE.py:FN,...", "reward functions, for a GRPO run (default: the run's)"),
         },
@@ -239,9 +266,14 @@ COMMANDS = {
     "report": Command(
         function="report",
         summary="Write one HTML page for one run or several.",
-        argument=Argument("RUN...", "folders of runs; those that differ only in seed are pooled"),
+        argument=Argument(
+            "RUN...",
+            "folders of runs, which are pooled if they differ only in seed, and after them "
+            "any controllers as baselines, as path/file.py:name",
+        ),
         flags={
-            "out": Flag("FILE", "the HTML file to write (default: the run's report.html, or a new file for several)")
+            "out": Flag("FILE", "the HTML file to write (default: the run's report.html, or a new file for several)"),
+            "trust": _TRUST,
         },
         describe=results.page,
     ),

@@ -29,23 +29,24 @@ class EnvOptions:
     env: EnvLike | None
     """None for the run's environment."""
     config: EnvConfig
+    folder: RunFolder | None
+    """The run, if there is one."""
 
     def source(self, policy_file: Path | None) -> EnvSource:
         env = self.env
         if env is None:
-            folder = containing_run(policy_file)
-            if folder is None:
+            if self.folder is None:
                 raise InputError(f"{policy_file} is not in a run's folder, so its environment is unknown. Give --env.")
-            env = folder.env()
+            env = self.folder.env()
         return make_env_source(env, self.config.env_kwargs, self.config.max_episode_steps, self.config.timeout)
 
 
 def resolve_env_options(
-    run: Any, env: EnvLike | None, *, env_kwargs: Any, max_episode_steps: Any, timeout: Any, trust: bool
+    folder: RunFolder | None, env: EnvLike | None, *, env_kwargs: Any, max_episode_steps: Any, timeout: Any, trust: bool
 ) -> EnvOptions:
     """Raises InputError if the run's environment is to be used, and is code that this user has not trusted."""
     given = {"env_kwargs": env_kwargs, "max_episode_steps": max_episode_steps}
-    if (folder := containing_run(run)) is not None:
+    if folder is not None:
         record = folder.read_config()
         timeout = record["settings"].get("timeout") if timeout is None else timeout
         if env is None:
@@ -53,7 +54,7 @@ def resolve_env_options(
         given = inherit_env_settings(folder.path, given, record["env"] if env is None else env)
     if timeout is not None:
         given["timeout"] = timeout
-    return EnvOptions(env, settings.parse_config(EnvConfig, given))
+    return EnvOptions(env, settings.parse_config(EnvConfig, given), folder)
 
 
 def resolve_policy(
@@ -73,7 +74,7 @@ def resolve_policy(
     if text is None and not (callable(run) or hasattr(run, "act")):
         raise InputError(f"{run!r:.80} is no policy. Give a run, a policy file, file.py:name or a function.")
     name = getattr(run, "__name__", type(run).__name__) if text is None else Path(text).name
-    if options.env is None:
+    if options.env is None and options.folder is None:
         raise InputError(f"{name} has no environment of its own. Give --env.")
     if isinstance(run, ControlPolicy):
         return run, options.source(None)
@@ -81,17 +82,23 @@ def resolve_policy(
 
 
 def is_language_policy(run: Any) -> bool:
-    return _is_saved_policy(run) and storage.read_kind(policy_path(run)) == LANGUAGE_POLICY
+    return is_saved_policy(run) and storage.read_kind(policy_path(run)) == LANGUAGE_POLICY
+
+
+def needs_encoder(run: Any) -> bool:
+    return is_saved_policy(run) and bool(
+        storage.load_tensors(policy_path(run))[1].get("network", {}).get("encoder_width")
+    )
 
 
 def containing_run(run: Any) -> RunFolder | None:
     """The run that a saved policy is in, if it is in one."""
-    if not _is_saved_policy(run):
+    if not is_saved_policy(run):
         return None
     path = policy_path(run)
     folder = RunFolder(path.parent)
     return folder if storage.read_kind(path) and folder.config.is_file() else None
 
 
-def _is_saved_policy(run: Any) -> bool:
+def is_saved_policy(run: Any) -> bool:
     return isinstance(run, str | os.PathLike) and not re.search(r"\.py(:[^:]*)?$", os.fspath(run))

@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from offbeat import settings
@@ -10,15 +11,17 @@ from offbeat.commands.acting import (
     OUT_OF_MEMORY,
     containing_run,
     is_language_policy,
+    needs_encoder,
     resolve_env_options,
     resolve_policy,
 )
 from offbeat.commands.loading import load
 from offbeat.commands.video import video_writer
 from offbeat.envs.sources import EnvLike, with_rendering
-from offbeat.errors import InputError, RunError, explain_out_of_memory
+from offbeat.errors import InputError, RunError, explain_out_of_memory, notify
 from offbeat.runs.folder import policy_path
-from offbeat.sampling.evaluation import Evaluation, evaluate_policy
+from offbeat.sampling.evaluation import Evaluation, summarise_episodes
+from offbeat.sampling.seeded_episodes import play_seeded
 from offbeat.seeds import Stream, env_seed
 
 
@@ -27,6 +30,8 @@ def evaluate(
     run: Any,
     *,
     episodes: int = 20,
+    against: Any = None,
+    info_keys: Sequence[str] | str = (),
     env: EnvLike | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     max_episode_steps: int | None = None,
@@ -44,6 +49,8 @@ def evaluate(
     Args:
         run: a run's folder, a policy file, or a controller: `path/file.py:name`, a function or a class.
         episodes: the number of episodes. For a GRPO run, the maximum number of held-out prompts.
+        against: another policy or controller, in the same forms, to play the same episodes and be compared with.
+        info_keys: keys of numbers in the environment's info to summarise.
         env: an environment with the same spaces. By default, the run's; a controller needs one.
         env_kwargs: keyword arguments for the environment, on top of the run's. `{}` drops the run's.
         max_episode_steps: truncate episodes at this length. By default, as in the run; "none" lifts its limit.
@@ -58,21 +65,30 @@ def evaluate(
     """
     episodes = settings.convert("episodes", episodes, int, {"at least": 1})
     seed = settings.convert("seed", seed, int, {"at least": 0})
+    info_keys = settings.convert("info_keys", info_keys, tuple[str, ...])
+    env_run = containing_run(run) or containing_run(against)
     options = resolve_env_options(
-        run, env, env_kwargs=env_kwargs, max_episode_steps=max_episode_steps, timeout=timeout, trust=trust
+        env_run, env, env_kwargs=env_kwargs, max_episode_steps=max_episode_steps, timeout=timeout, trust=trust
     )
     first_seed = env_seed(seed, Stream.EVALUATION_ENVS)
 
     if not is_language_policy(run):
         _refuse("This policy plays an environment", reward=reward)
-        policy, source = resolve_policy(run, options, seed, encoder, device)
-        with contextlib.nullcontext() if video is None else video_writer(video, source.name) as write_frame:
-            source = source if video is None else with_rendering(source)
-            return evaluate_policy(
-                policy, source, episodes, first_seed, deterministic=deterministic, on_step=write_frame
-            )
+        policy, source = resolve_policy(run, options, seed, _encoder_for(run, against, encoder), device)
+        other = None
+        if against is not None:
+            other, _ = resolve_policy(against, options, seed, _encoder_for(against, run, encoder), device)
+        play = partial(play_seeded, seed=first_seed, deterministic=deterministic, info_keys=info_keys)
+        with contextlib.nullcontext() if video is None else video_writer(video, source.name) as camera:
+            played = play(policy, source if video is None else with_rendering(source), episodes, first_observer=camera)
+        evaluation = summarise_episodes(played, info_keys)
+        for key in (key for key in info_keys if key not in evaluation.info):
+            notify(f"{source.name} never put {key!r} in its info.")
+        if other is None:
+            return evaluation
+        return evaluation.compared_with(summarise_episodes(play(other, source, len(played)), info_keys))
 
-    _refuse(f"{run} is a language policy", video=video, encoder=encoder)
+    _refuse(f"{run} is a language policy", video=video, encoder=encoder, against=against, info_keys=info_keys or None)
     path = policy_path(run)
     if reward is None and (folder := containing_run(path)) is not None:
         folder.check_trust({"reward"}, trust)
@@ -88,6 +104,11 @@ def evaluate(
     _refuse(f"{run} completes text", env=env, env_kwargs=env_kwargs, max_episode_steps=max_episode_steps)
     sampling_seed = None if deterministic else seed
     return evaluate_on_held_out(language_policy, path, episodes, reward, options.config.timeout, sampling_seed)
+
+
+def _encoder_for(policy: Any, other: Any, encoder: Any) -> Any:
+    """The encoder, unless it is meant for the other policy alone."""
+    return None if needs_encoder(other) and not needs_encoder(policy) else encoder
 
 
 def _refuse(reason: str, **keywords: Any) -> None:

@@ -57,6 +57,7 @@ def export(run: str | os.PathLike, *, out: str | os.PathLike | None = None, enco
         raise InputError(
             f"{path} exists, and offbeat did not write it. To replace it, or for another name, give --out."
         )
+    policy = policy.actor_alone
     model = _trace(policy)
     onnx.helper.set_model_props(model, {"offbeat": json.dumps(policy.spec.to_json() | {"metadata": policy.metadata})})
     storage.write_atomically(path, model.SerializeToString())

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from offbeat import settings, storage
-from offbeat.commands.acting import OUT_OF_MEMORY, resolve_env_options, resolve_policy
+from offbeat.commands.acting import OUT_OF_MEMORY, containing_run, resolve_env_options, resolve_policy
 from offbeat.data.demos.writing import Format, Trajectory, minari_id, write_demonstrations
 from offbeat.data.limits import check_dataset_size
 from offbeat.envs.layout import Leaves
@@ -77,7 +77,12 @@ def record(
     episodes = settings.convert("episodes", episodes, int, {"at least": 1})
     seed = settings.convert("seed", seed, int, {"at least": 0})
     options = resolve_env_options(
-        run, env, env_kwargs=env_kwargs, max_episode_steps=max_episode_steps, timeout=timeout, trust=trust
+        containing_run(run),
+        env,
+        env_kwargs=env_kwargs,
+        max_episode_steps=max_episode_steps,
+        timeout=timeout,
+        trust=trust,
     )
     policy, source = resolve_policy(run, options, seed, encoder, device)
     path, format = _destination(out, settings.convert("format", format, Format | None))

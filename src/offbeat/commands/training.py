@@ -2,21 +2,22 @@
 
 import inspect
 import os
-import typing
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from offbeat import registry, storage
+from offbeat.commands.arguments import cloning_kind, merge_config_file, training_kind
 from offbeat.envs.sources import EnvLike
 from offbeat.errors import InputError
-from offbeat.runs.folder import RunFolder, find_runs, not_resumable, policy_path
-from offbeat.runs.inheritance import read_config_file
+from offbeat.runs.folder import RunFolder, find_runs, not_resumable
 from offbeat.runs.result import Result
-from offbeat.settings import convert
+from offbeat.sweeping.trials import SweepFolder
+from offbeat.training.callback import Callback
 from offbeat.training.launch import LaunchOptions, resume_runs, start_runs
-from offbeat.training.runner import Callback
+
+if TYPE_CHECKING:
+    from offbeat.sweeping.results import SweepResult
 
 Command = TypeVar("Command", bound=Callable[..., Result])
 
@@ -26,7 +27,7 @@ _SHARED_ARGUMENTS = """\
     trust: let `config` name code to run, even if it belongs to a run that this user did not make.
     seeds: make one run for each of these seeds, in `out/seed-N`, and a report that pools them.
     metadata: JSON values to keep in the policy file.
-    callback: gets each row of metrics. Returning False saves and stops.
+    callback: gets each row of metrics, and the live run if it takes two arguments. Returning False saves and stops.
     progress: whether to show progress on stderr.
     settings: any flag of `offbeat {} --help`, with underscores for dashes."""
 
@@ -57,7 +58,7 @@ def train(
     """
     options = LaunchOptions(out, seeds, metadata, callback, progress)
     arguments, options = _gather_arguments(config, settings, options, env=env, encoder=encoder)
-    return start_runs(_training_kind(arguments), arguments, options)
+    return start_runs(training_kind(arguments), arguments, options)
 
 
 @_with_shared_arguments_documented
@@ -84,7 +85,7 @@ def clone(
     """
     options = LaunchOptions(out, seeds, metadata, callback, progress)
     arguments, options = _gather_arguments(config, settings, options, data=data, env=env, encoder=encoder, model=model)
-    return start_runs(_cloning_kind(arguments), arguments, options)
+    return start_runs(cloning_kind(arguments), arguments, options)
 
 
 @_with_shared_arguments_documented
@@ -155,11 +156,11 @@ def resume(
     trust: bool = False,
     callback: Callback | None = None,
     progress: bool = True,
-) -> Result:
+) -> "Result | SweepResult":
     """Restore a run's learner, counters and generators, start fresh episodes, and train to its total.
 
     Args:
-        run: a run's folder, or a folder of runs such as `seeds` makes.
+        run: a run's folder, a folder of runs such as `seeds` makes, or a sweep's folder.
         steps: a new total of steps, which the learning rate then anneals against.
         env: the environment, if the run began from a factory or a ready one, or can no longer find its file.
         encoder: the custom encoder that the run was started with, if any.
@@ -177,7 +178,6 @@ def resume(
     path = Path(run).expanduser()
     if path.is_file() and path == RunFolder(path.parent).policy:
         raise not_resumable(path)
-    folders = find_runs(path)
     arguments = {
         "steps": steps,
         "env": env,
@@ -191,6 +191,11 @@ def resume(
         "timeout": timeout,
     }
     changes = {name: value for name, value in arguments.items() if value is not None}
+    if SweepFolder(path).config.is_file():
+        from offbeat.commands.sweeping import resume_sweep
+
+        return resume_sweep(SweepFolder(path), changes | ({"callback": callback} if callback else {}), trust, progress)
+    folders = find_runs(path)
     for folder in folders:
         folder.check_trust({"env", "reward", "relabel", "ray", "model"} - changes.keys(), trust)
     return resume_runs(path if path.is_dir() else path.parent, folders, changes, callback, progress)
@@ -203,41 +208,8 @@ def _gather_arguments(
     if options.seeds is not None and "seed" in settings:
         raise InputError("Both seed and seeds are given. Keep one.")
     keywords = {**settings, **{name: value for name, value in inputs.items() if value is not None}}
-    trust = keywords.pop("trust", False)
-    if config_file is None:
-        return keywords, options
-    from_file, automatic = read_config_file(Path(config_file).expanduser(), keywords, trust)
-    seeds = from_file.pop("seeds", None)
+    arguments, automatic = merge_config_file(config_file, keywords)
+    seeds = arguments.pop("seeds", None)
     if options.seeds is None and "seed" not in keywords:
         options = replace(options, seeds=seeds)
-    return from_file | keywords, replace(options, automatic=automatic)
-
-
-def _training_kind(arguments: Mapping[str, Any]) -> str:
-    """The algorithm that `train` is to use. A setting that only others have is refused."""
-    algo = convert("algo", arguments.get("algo", "ppo"), registry.Algo)
-    for name in sorted(arguments.keys() - _accepted_keywords(algo)):
-        if owners := [other for other in typing.get_args(registry.Algo) if name in _accepted_keywords(other)]:
-            raise InputError(
-                f"{name} (--{name.replace('_', '-')}) is a setting of --algo {' or '.join(owners)}, but the algorithm "
-                f"is {algo}. Leave it out, or change --algo."
-            )
-    return algo
-
-
-def _cloning_kind(arguments: Mapping[str, Any]) -> str:
-    """Whether `clone` trains an MLP or a language model. A setting that only the other has is refused."""
-    init = arguments.get("init")
-    uses_model = arguments.get("model") is not None or (
-        isinstance(init, str | os.PathLike) and storage.read_kind(policy_path(init)) == registry.LANGUAGE_POLICY
-    )
-    kind, other_kind = ("clone_language", "clone") if uses_model else ("clone", "clone_language")
-    if misplaced := arguments.keys() & (_accepted_keywords(other_kind) - _accepted_keywords(kind)):
-        other_form = "without --model" if uses_model else "with --model"
-        raise InputError(f"{min(misplaced)} is a setting for cloning {other_form}. Leave it out.")
-    return kind
-
-
-def _accepted_keywords(kind: str) -> set[str]:
-    method = registry.get_method(kind)
-    return {*method.inputs, *(field.name for field in fields(method.config))}
+    return arguments, replace(options, automatic=automatic)

@@ -3,8 +3,9 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from offbeat import storage
 from offbeat.envs.vec_env import VecEnv
 from offbeat.errors import InputError, import_extra
+from offbeat.sampling.evaluation import Observer
 
 _FORMATS = {
     ".mp4": {"codec": "libx264"},
@@ -21,8 +23,8 @@ _FORMATS = {
 
 
 @contextlib.contextmanager
-def video_writer(name: str | os.PathLike, env_name: str) -> Iterator[Callable[[VecEnv, int], None]]:
-    """Yield a function for `evaluate_policy` to call before each step. Frames stream to ffmpeg."""
+def video_writer(name: str | os.PathLike, env_name: str) -> Iterator[Observer]:
+    """Yield an observer of an evaluation, which films its first copy's episode. Frames stream to ffmpeg."""
     if Path(name).suffix.lower() not in _FORMATS:
         raise InputError(f"video (--video) is {str(name)!r}, but must end in one of {', '.join(_FORMATS)}.")
     ffmpeg = import_extra("imageio_ffmpeg", "video")
@@ -35,9 +37,9 @@ def video_writer(name: str | os.PathLike, env_name: str) -> Iterator[Callable[[V
 
     with storage.replacing(path) as scratch, contextlib.ExitStack() as stack:
 
-        def write_frame(envs: VecEnv, episodes_finished: int) -> None:
+        def write_frame(envs: VecEnv, _obs: Any, _actions: Any, _masks: Any, is_counted: np.ndarray) -> None:
             nonlocal writer
-            if episodes_finished:
+            if not is_counted[0]:
                 return
             frame, fps = envs.render()
             if np.ndim(frame) != 3 or np.shape(frame)[2] != 3:
@@ -53,4 +55,4 @@ def video_writer(name: str | os.PathLike, env_name: str) -> Iterator[Callable[[V
                     writer.send(None)
                 writer.send(np.ascontiguousarray(frame, np.uint8))
 
-        yield write_frame
+        yield SimpleNamespace(before_step=write_frame, after_step=lambda step: None)

@@ -14,7 +14,7 @@ from offbeat.policies.q_values import epsilon_greedy_noise
 from offbeat.policies.spec import PolicySpec
 from offbeat.reporting.method_report import ChartText
 from offbeat.storage import Tensors
-from offbeat.training.method import Method
+from offbeat.training.method import Method, Range
 from offbeat.training.placement import Given
 
 # Features and options together. Up to here, a narrower network learns as much in a third of the time.
@@ -29,7 +29,7 @@ def _defaults(given: Given, spec: PolicySpec) -> dict[str, Any]:
         "hidden": (128, 128) if is_small else (256, 256),
         "noise_hold": 100,
         "n_step": 1 if given.get("her") else 3,
-        "exploration_steps": 0 if given.get("init") else given.get("steps", DQNConfig.steps) // 5,
+        "exploration_steps": 0 if given.get("init") else given["steps"] // 5,
     }
 
 
@@ -78,4 +78,12 @@ METHOD = Method(
     resume_options=("env", "encoder", "workers", "ray"),
     build=partial(build, RECIPE),
     report=method_report("DQN", _CHARTS, exploration_advice="more --exploration-steps"),
+    search_space=lambda spec: {
+        "learning_rate": Range(2e-4, 3e-3, log=True),
+        "gamma": (0.9, 0.95, 0.98, 0.99, 0.995),
+        "n_step": (1, 3, 5),
+        "tau": Range(0.003, 0.05, log=True),
+        "epsilon": Range(0.01, 0.2, log=True),
+        "noise_hold": (1, 10, 100),
+    },
 )

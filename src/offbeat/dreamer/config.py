@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from offbeat.policies.config import MASKS_HELP
-from offbeat.runs.config import EnvConfig
 from offbeat.settings import automatic, setting
+from offbeat.training.config import FinalEvaluationConfig
 
 SizeName = Literal["nano", "micro", "mini", "1m", "12m", "25m", "50m", "100m", "200m", "400m"]
 
@@ -36,7 +36,7 @@ class ExplorationConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DreamerConfig(EnvConfig, ExplorationConfig):
+class DreamerConfig(FinalEvaluationConfig, ExplorationConfig):
     """The resolved settings of a DreamerV3 run."""
 
     steps: int = automatic(

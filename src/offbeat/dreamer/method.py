@@ -37,6 +37,10 @@ def build(request: BuildRequest) -> Setup:
     probe = probe_env(
         source, needs_eval_env=bool(given.get("eval_every")), look_for_masks=given.get("masks") is not False
     )
+    if probe.agents > 1:
+        raise InputError(
+            f"{source.name} has several agents, which a world model does not allow for. Use `offbeat train`."
+        )
     if given.get("masks") and not probe.has_masks:
         raise InputError(
             f"masks is on, but {source.name} gives no action mask in {MASK_PLACES} at the start. For a new run, leave "

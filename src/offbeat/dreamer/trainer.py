@@ -3,6 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Generator
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +17,11 @@ from offbeat.dreamer.policy import Agent, DreamerPolicy
 from offbeat.dreamer.preprocessing import refit_reward_unit
 from offbeat.dreamer.replay import RewardFunction
 from offbeat.dreamer.spec import AgentSpec
+from offbeat.envs.calls import EnvCall
 from offbeat.envs.sources import EnvSource, make_vec_env
 from offbeat.envs.user_code import guard_calls
+from offbeat.envs.vec_env import VecEnv
+from offbeat.errors import InputError
 from offbeat.runs.folder import Checkpoint
 from offbeat.runs.metrics import Metrics
 from offbeat.runs.result import Result
@@ -25,6 +29,7 @@ from offbeat.sampling.episodes import EpisodeStats, ZeroRewardNotice
 from offbeat.sampling.evaluation import evaluate_during_training
 from offbeat.seeds import Stream, env_seed, generator, seeded_globals
 from offbeat.storage import Tensors
+from offbeat.training.final_evaluation import with_final_evaluation
 from offbeat.training.progress import progress_display
 from offbeat.training.trainer import EvalResult, RunContext, Schedule
 
@@ -61,6 +66,8 @@ class DreamerTrainer:
             eval_at_end=config.eval_every > 0,
         )
         self.steps: int = header.get("steps", 0)
+        self._envs: VecEnv | None = None
+        self._env_resources = context.resources.enter_context(contextlib.ExitStack())
         host.keep_freed_memory()
 
         if reward_function is not None:
@@ -196,7 +203,20 @@ class DreamerTrainer:
 
     def finish(self) -> Result:
         details = {"updates": self._learner.updates}
-        return Result(self._context.folder.path, self.steps, self._mean_return, details=details)
+        result = Result(self._context.folder.path, self.steps, self._mean_return, details=details)
+        if self._config.relabel:  # the environment's reward is not the task's
+            return result
+        self._env_resources.close()  # a simulator may allow only so many copies at once
+        return with_final_evaluation(result, self._policy, self._source, self._context, self._config, self._episodes)
+
+    def policy(self) -> DreamerPolicy:
+        """The one that trains, and so changes with each update."""
+        return self._policy
+
+    def call_envs(self, call: EnvCall) -> list[Any]:
+        if self._envs is None:
+            raise InputError("The run has not made its environments yet: it is learning from an earlier replay buffer.")
+        return self._envs.apply(call)
 
     @property
     def _is_pretraining(self) -> bool:
@@ -208,7 +228,9 @@ class DreamerTrainer:
 
     def _make_collector(self, seed: int) -> Collector:
         config = self._config
-        envs = self._context.resources.enter_context(contextlib.closing(make_vec_env(self._source, config.envs, seed)))
+        self._envs = envs = self._env_resources.enter_context(
+            contextlib.closing(make_vec_env(self._source, config.envs, seed))
+        )
         return Collector(
             envs,
             self._source.name,

@@ -12,7 +12,8 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import TransformObservation
 
-from offbeat.envs.layout import Leaf, Leaves, make_layout
+from offbeat.envs.calls import EnvCall
+from offbeat.envs.layout import Layout, Leaf, Leaves, make_layout
 from offbeat.envs.vec_env import MASK_KEY, MASK_METHOD, EpisodeEnd, InvalidEnvValue, VecStep
 from offbeat.errors import InputError, notify
 
@@ -27,13 +28,11 @@ class SerialVecEnv:
     def __init__(
         self, name: str, envs: list[gym.Env], info_keys: tuple[str, ...], *, closes_envs: bool, seed: int
     ) -> None:
-        self.count = len(envs)
+        self.count, self.agents = len(envs), 1
         self.obs_layout = make_layout(envs[0].observation_space, "observation")
         self.action_layout = make_layout(envs[0].action_space, "action")
         self._name, self._envs, self._info_keys = name, envs, info_keys
         self._closes_envs, self._seed = closes_envs, seed
-        self._first_leaf = self.obs_layout.leaves[0]
-        self._is_obs_nested = bool(self._first_leaf.path)
 
         self._obs = self.obs_layout.zeros(self.count)
         self._rewards = np.zeros(self.count)
@@ -68,11 +67,11 @@ class SerialVecEnv:
                 obs, self._rewards[index], terminated, truncated, info = _with_scalar_reward(result)
             self._store(index, obs, info)
             if self._info_values is not None:
-                self._info_values[index] = [_info_number(info, key) for key in self._info_keys]
+                self._info_values[index] = [info_number(info, key) for key in self._info_keys]
 
             if terminated or truncated:
                 final_obs = [leaf[index : index + 1].copy() for leaf in self._obs]
-                success = _read_success(_info_number, info)
+                success = read_success(info_number, info)
                 mask = self._final_mask(env, info, terminated) if self.reads_final_masks else None
                 episode_ends.append(EpisodeEnd(index, bool(terminated), bool(truncated), final_obs, success, mask))
                 self._store(index, *env.reset())
@@ -89,8 +88,11 @@ class SerialVecEnv:
     def pending_resets(self) -> Sequence[int]:
         return ()
 
+    def apply(self, call: EnvCall) -> list[Any]:
+        return list(map(call.apply, self._envs))
+
     def render(self) -> tuple[Any, float]:
-        return _render(self._envs[0])
+        return render_frame(self._envs[0])
 
     def close(self) -> None:
         if self._closes_envs:
@@ -110,18 +112,7 @@ class SerialVecEnv:
             self.may_have_info_mask = True
         if self._steps < _STRICTLY_CHECKED_STEPS:
             self.obs_layout.check_fits_space(obs)
-        try:
-            if self._is_obs_nested:
-                values = self.obs_layout.split(obs)
-                for leaf, batch, value in zip(self.obs_layout.leaves, self._obs, values, strict=True):
-                    _store_leaf(leaf, batch, index, value)
-            else:
-                _store_leaf(self._first_leaf, self._obs[0], index, obs)
-        except InputError as error:
-            raise InvalidEnvValue(index, str(error), self._name) from None
-        except (LookupError, TypeError, ValueError, OverflowError) as error:
-            description = f"the observation {obs!r:.200} does not fit {self.obs_layout.space} ({error!r})"
-            raise InvalidEnvValue(index, description, self._name) from error
+        store_observation(self.obs_layout, self._obs, index, obs, self._name)
 
 
 class VectorEnvAdapter:
@@ -132,7 +123,7 @@ class VectorEnvAdapter:
     ) -> None:
         if getattr(envs.unwrapped, "is_async", False):
             raise async_envpool_error(name)
-        self.count = envs.num_envs
+        self.count, self.agents = envs.num_envs, 1
         self.obs_layout = make_layout(envs.single_observation_space, "observation")
         self.action_layout = make_layout(envs.single_action_space, "action")
         self._name, self._envs, self._info_keys = name, envs, info_keys
@@ -208,8 +199,18 @@ class VectorEnvAdapter:
     def pending_resets(self) -> Sequence[int]:
         return self._pending_resets
 
+    def apply(self, call: EnvCall) -> list[Any]:
+        """A vector environment without copies of its own, such as one written in NumPy, is the only copy."""
+        envs: Any = self._envs.unwrapped
+        if not (hasattr(envs, "call") and all(envs.call("has_wrapper_attr", call.name))):
+            return [call.apply(self._envs)]
+        if call.kind == "set":
+            envs.set_attr(call.name, [*call.args] * self.count)
+            return [None] * self.count
+        return list(envs.get_attr(call.name) if call.kind == "get" else envs.call(call.name, *call.args, **call.kwargs))
+
     def render(self) -> tuple[Any, float]:
-        frames, fps = _render(self._envs)
+        frames, fps = render_frame(self._envs)
         return None if frames is None else frames[0], fps
 
     def close(self) -> None:
@@ -270,7 +271,7 @@ class VectorEnvAdapter:
         except InputError as error:
             raise InvalidEnvValue(index, f"the final {error}", self._name) from None
 
-        success = _read_success(partial(_vector_info_number, index=index), info)
+        success = read_success(partial(_vector_info_number, index=index), info)
         mask = self._final_mask(index, info, terminated) if self.reads_final_masks else None
         return EpisodeEnd(index, bool(terminated), bool(truncated), final_obs, success, copy.deepcopy(mask))
 
@@ -288,6 +289,21 @@ def async_envpool_error(name: str) -> InputError:
         f"{name} is an asynchronous envpool: a step returns only the copies that are ready, where every copy is "
         "needed. Leave batch_size out."
     )
+
+
+def store_observation(layout: Layout, batch: Leaves, index: int, obs: Any, env_name: str) -> None:
+    """Copy one observation into a row of the batch. One that does not fit the space raises InvalidEnvValue."""
+    try:
+        if (first_leaf := layout.leaves[0]).path:
+            for leaf, array, value in zip(layout.leaves, batch, layout.split(obs), strict=True):
+                _store_leaf(leaf, array, index, value)
+        else:
+            _store_leaf(first_leaf, batch[0], index, obs)
+    except InputError as error:
+        raise InvalidEnvValue(index, str(error), env_name) from None
+    except (LookupError, TypeError, ValueError, OverflowError) as error:
+        description = f"the observation {obs!r:.200} does not fit {layout.space} ({error!r})"
+        raise InvalidEnvValue(index, description, env_name) from error
 
 
 def _store_leaf(leaf: Leaf, batch: np.ndarray, index: int, value: Any) -> None:
@@ -342,8 +358,8 @@ def _reset_takes_seed(env: gym.Env) -> bool:
     return any(parameter.name == "seed" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
 
-def _render(env: Any) -> tuple[Any, float]:
-    frame = env.render() if env.render_mode == "rgb_array" else None
+def render_frame(env: Any) -> tuple[Any, float]:
+    frame = env.render() if getattr(env, "render_mode", None) == "rgb_array" else None
     return frame, env.metadata.get("render_fps") or _DEFAULT_RENDER_FPS
 
 
@@ -351,7 +367,7 @@ def _call_if_callable(attribute: Any) -> Any:
     return attribute() if callable(attribute) else attribute
 
 
-def _read_success(read_number: Callable[[Any, str], float], info: Any) -> float:
+def read_success(read_number: Callable[[Any, str], float], info: Any) -> float:
     """`info["is_success"]`, or NaN. The user did not ask for this key, so a bad value is no reason to stop."""
     try:
         return read_number(info, "is_success")
@@ -360,7 +376,7 @@ def _read_success(read_number: Callable[[Any, str], float], info: Any) -> float:
         return math.nan
 
 
-def _info_number(info: Mapping[str, Any], key: str) -> float:
+def info_number(info: Mapping[str, Any] | None, key: str) -> float:
     """`info[key]` as a float, or NaN if it is absent."""
     value = info.get(key) if info else None
     try:
@@ -381,4 +397,4 @@ def _vector_info_number(info: Mapping[str, Any], key: str, index: int) -> float:
     if not _vector_info_has(info, key, index):
         return math.nan
     value = info[key] if isinstance(info[key], Mapping) else info[key][index]
-    return _info_number({key: value}, key)
+    return info_number({key: value}, key)

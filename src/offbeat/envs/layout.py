@@ -84,6 +84,11 @@ class Layout:
         """A value that is equal for two layouts if one network fits both."""
         return [(leaf.path, leaf.shape, leaf.sizes.tolist(), leaf.starts.tolist()) for leaf in self.leaves]
 
+    def feature_columns(self, leaf: Leaf) -> slice:
+        """Where the leaf lies in a flat vector of length `width`."""
+        columns, offsets = leaf.columns, self.choice_offsets
+        return columns if leaf.is_continuous else slice(int(offsets[columns.start]), int(offsets[columns.stop]))
+
     def zeros(self, *leading: int) -> Leaves:
         return [np.zeros((*leading, *leaf.shape), leaf.dtype) for leaf in self.leaves]
 

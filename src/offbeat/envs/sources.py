@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import importlib
 import inspect
+import math
 import os
 import sys
 import uuid
@@ -22,6 +23,8 @@ from offbeat.envs.adapters import SerialVecEnv, VectorEnvAdapter, async_envpool_
 from offbeat.envs.atari import AtariWrapper
 from offbeat.envs.layout import Layout
 from offbeat.envs.masks import provides_masks, warn_of_unused_masks
+from offbeat.envs.multi_agent import MultiAgentVecEnv, possible_agents
+from offbeat.envs.stable_baselines import StableBaselinesVectorEnv
 from offbeat.envs.user_code import absolute_reference, guard_calls, is_file_reference, load_callable, pickle_for_worker
 from offbeat.envs.vec_env import VecEnv
 from offbeat.errors import InputError, did_you_mean, import_extra, install_hint, missing_extra, notify
@@ -46,6 +49,8 @@ class EnvSource:
     use_atari_wrapper: bool = False
     timeout: float = DEFAULT_TIMEOUT
     """The seconds allowed for making one copy, and for each reset, step or close of all the copies in a process."""
+    label: str | None = None
+    """For an instance that was made from another source, that one's name."""
 
     @property
     def env_string(self) -> str | None:
@@ -62,6 +67,8 @@ class EnvSource:
     @property
     def name(self) -> str:
         """A short name for messages."""
+        if self.label is not None:
+            return self.label
         if self.env_string is not None:
             return Path(self.env_string).name if is_file_reference(self.env_string) else self.env_string
         spec = getattr(self.target, "spec", None)
@@ -76,7 +83,8 @@ class EnvSource:
     @property
     def is_instance(self) -> bool:
         """Whether the user made the environment. It then cannot be copied, and is never closed."""
-        return isinstance(self.target, gym.Env | VectorEnv)
+        target = self.target
+        return isinstance(target, gym.Env | VectorEnv) or is_multi_agent(target) or _is_stable_baselines_env(target)
 
     @property
     def is_envpool(self) -> bool:
@@ -101,6 +109,21 @@ class EnvProbe(NamedTuple):
     """The number of copies in a vector environment or an instance. None if any number can be made."""
     has_masks: bool
     """Whether its reset gives an action mask. A later step may give one even if it does not."""
+    agents: int = 1
+    """The possible agents of one copy, each of which counts as an environment."""
+
+
+def is_multi_agent(env: Any) -> bool:
+    return _is_instance_of(env, "pettingzoo", "ParallelEnv")
+
+
+def _is_stable_baselines_env(env: Any) -> bool:
+    return _is_instance_of(env, "stable_baselines3.common.vec_env", "VecEnv")
+
+
+def _is_instance_of(value: Any, module: str, class_name: str) -> bool:
+    """`isinstance` without an import: there can be no instance until the user's code has imported the module."""
+    return isinstance(value, getattr(sys.modules.get(module), class_name, ()))
 
 
 def make_env_source(
@@ -116,6 +139,7 @@ def make_env_source(
         raise InputError("env_kwargs cannot change an environment that is already made. Pass a factory.")
     if not isinstance(target, str):
         if not (source.is_instance or callable(target)):
+            _refuse_turn_based(target, source.name)
             raise InputError(f"{target!r} is no environment. Give an id, a factory or a vector environment.")
         return source
 
@@ -176,7 +200,7 @@ def with_rendering(source: EnvSource) -> EnvSource:
     return replace(source, kwargs=kwargs)
 
 
-def make_env(source: EnvSource) -> gym.Env | VectorEnv:
+def make_env(source: EnvSource) -> Any:
     """Make one environment, with its time limit but with no timeout on its calls. It does not make an envpool."""
     if source.is_instance:
         return _check_and_limit(source.target, source)
@@ -224,13 +248,24 @@ def make_vec_env(source: EnvSource, count: int, seed: int, info_keys: tuple[str,
             reset_seed = None if source.is_envpool else seed
             envs = VectorEnvAdapter(source.name, first, info_keys, closes_envs=closes_envs, seed=reset_seed)
         else:
-            copies = [first] if source.is_instance else [first, *(make_copy() for _ in range(count - 1))]
+            n_copies = math.ceil(count / len(possible_agents(first, source.name))) if is_multi_agent(first) else count
+            copies = [first] if source.is_instance else [first, *(make_copy() for _ in range(n_copies - 1))]
             if len({id(env.unwrapped) for env in copies}) < len(copies):
                 raise InputError(f"{source.name} returned the same environment twice. Make a new one at each call.")
-            envs = SerialVecEnv(source.name, copies, info_keys, closes_envs=closes_envs, seed=seed)
+            if is_multi_agent(first):
+                envs = MultiAgentVecEnv(
+                    source.name,
+                    copies,
+                    info_keys,
+                    closes_envs=closes_envs,
+                    seed=seed,
+                    time_limit=source.max_episode_steps,
+                )
+            else:
+                envs = SerialVecEnv(source.name, copies, info_keys, closes_envs=closes_envs, seed=seed)
         on_failure.pop_all()
 
-        for method in ("reset", "step", "masks_from_method", "render"):
+        for method in ("reset", "step", "masks_from_method", "apply", "render"):
             setattr(envs, method, guard(getattr(envs, method)))
         on_close.callback(guard(envs.close))
         envs.close = on_close.pop_all().close  # type: ignore[method-assign]
@@ -266,8 +301,8 @@ def probe_env(source: EnvSource, *, needs_eval_env: bool = False, look_for_masks
 
     if envs.obs_layout.skipped:
         notify(f"Skipping the text in {', '.join(envs.obs_layout.skipped)}: the policy reads only numbers.")
-    can_be_copied = source.is_envpool or (isinstance(envs, SerialVecEnv) and not source.is_instance)
-    return EnvProbe(envs.obs_layout, envs.action_layout, None if can_be_copied else envs.count, has_masks)
+    can_be_copied = source.is_envpool or not (isinstance(envs, VectorEnvAdapter) or source.is_instance)
+    return EnvProbe(envs.obs_layout, envs.action_layout, None if can_be_copied else envs.count, has_masks, envs.agents)
 
 
 def _find_registration(env_string: str) -> EnvSpec:
@@ -332,8 +367,18 @@ def _signature_mismatch(
     return None
 
 
-def _check_and_limit(env: Any, source: EnvSource) -> gym.Env | VectorEnv:
-    """Check that `env` is a Gymnasium environment, and apply `max_episode_steps`."""
+def _refuse_turn_based(env: Any, name: str) -> None:
+    if _is_instance_of(env, "pettingzoo", "AECEnv"):
+        raise InputError(f"The agents of {name} take turns, but must act at once. Use its parallel_env.")
+
+
+def _check_and_limit(env: Any, source: EnvSource) -> Any:
+    """Check the kind of `env`, and apply `max_episode_steps`. A `MultiAgentVecEnv` applies that itself."""
+    if is_multi_agent(env):
+        return env
+    _refuse_turn_based(env, source.name)
+    if _is_stable_baselines_env(env):
+        env = StableBaselinesVectorEnv(env, source.name)
     if isinstance(env, VectorEnv):
         if source.max_episode_steps is not None:
             raise InputError("max_episode_steps cannot bound a vector environment. Set its own time limit.")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from offbeat.envs.calls import EnvCall
 from offbeat.envs.layout import Layout, Leaves
 from offbeat.errors import RunError
 
@@ -46,12 +47,16 @@ class VecStep(NamedTuple):
     """The environments that ignored their action and reset, as in next-step autoreset. They made no transition."""
     info: np.ndarray | None
     """(envs, info keys), with NaN for an absent key. None if no keys were asked for."""
+    ended_copies: Sequence[int] | None = None
+    """With several agents, the copies that were reset. An agent's episode may end before its copy's does."""
 
 
 class VecEnv(Protocol):
     """`count` environments that step together and reset themselves. Observations and actions are batched leaves."""
 
     count: int
+    agents: int
+    """The consecutive environments that are one copy's agents. It is 1, except for PettingZoo."""
     obs_layout: Layout
     action_layout: Layout
     may_have_info_mask: bool
@@ -71,6 +76,9 @@ class VecEnv(Protocol):
 
     def pending_resets(self) -> Sequence[int]:
         """The environments that will be idle in the next step."""
+
+    def apply(self, call: EnvCall) -> list[Any]:
+        """Make the call on every copy, and return each one's result."""
 
     def render(self) -> tuple[Any, float]:
         """The first environment's RGB frame, or None, and its frames per second."""

@@ -1,6 +1,5 @@
 """Evaluating a GRPO policy: its mean reward on held-out prompts."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +17,7 @@ from offbeat.language.prompts import Prompt, read_prompts, tokenise_prompts
 from offbeat.language.starting import WHOLE_TURNS_KEY
 from offbeat.runs.folder import RunFolder
 from offbeat.sampling.evaluation import Evaluation, summarise_episodes
+from offbeat.sampling.play_tracker import PlayedEpisode
 
 HELD_OUT_FILE = "held_out.jsonl"
 """A run's copy of its held-out prompts, among its inputs."""
@@ -63,7 +63,4 @@ def summarise_rewards(rewards: np.ndarray, prompts: Sequence[Prompt], completion
         raise InputError(
             f"The reward is None for every held-out prompt, such as {prompts[0].location}. Return numbers."
         )
-    returns = tuple(rewards[indices].tolist())
-    lengths = tuple(len(completions[index].token_ids) for index in indices)
-    successes = (math.nan,) * len(indices)
-    return summarise_episodes(returns, lengths, successes)
+    return summarise_episodes([PlayedEpisode(float(rewards[i]), len(completions[i].token_ids)) for i in indices])

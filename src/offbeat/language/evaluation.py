@@ -9,6 +9,7 @@ from offbeat.envs.sources import EnvSource, single_env
 from offbeat.errors import InputError, RunError
 from offbeat.language.policy import DecisionPolicy
 from offbeat.sampling.evaluation import Evaluation, summarise_episodes
+from offbeat.sampling.play_tracker import PlayedEpisode
 from offbeat.seeds import seeded_globals
 
 # Each step is a forward pass of the model, so an episode that never ends must be noticed soon.
@@ -33,8 +34,7 @@ def play_episodes(
             _play_episode(policy, env, source, seed if episode == 0 else None, deterministic)
             for episode in range(episodes)
         ]
-    returns, lengths, successes = zip(*results, strict=True)
-    return summarise_episodes(returns, lengths, successes)
+    return summarise_episodes([PlayedEpisode(*result) for result in results])
 
 
 def _play_episode(

@@ -17,12 +17,13 @@ from offbeat.offpolicy.goals import GoalProbe, check_goal_space, has_goals, prob
 from offbeat.offpolicy.replay import Transitions, bytes_per_row
 from offbeat.offpolicy.trainer import OffPolicyTrainer, RunInputs
 from offbeat.policies.actions import first_unbounded, off_policy_algo_for
+from offbeat.policies.critic_keys import with_critic_keys
 from offbeat.policies.policy import Policy
 from offbeat.policies.spec import Head, PolicySpec, new_spec, with_custom_encoder, with_masks
 from offbeat.settings import resolve_config
 from offbeat.training.demos import absolute_demo_paths
 from offbeat.training.method import BuildRequest, Setup
-from offbeat.training.placement import Given, check_cluster, implied_by_changes
+from offbeat.training.placement import Given, check_cluster, default_steps, implied_settings
 from offbeat.training.progress import show_lines
 from offbeat.training.saved_policies import load_saved_spec, load_starting_policy
 
@@ -51,7 +52,7 @@ class Recipe:
 def build(recipe: Recipe, request: BuildRequest) -> Setup:
     """Check the settings against the environment, resolve the automatic ones, and read --init and --demos."""
     start, fixed_by_start = load_starting_policy(request, partial(_settings_fixed_by_start, recipe))
-    given = {**request.settings, **implied_by_changes(request), **fixed_by_start}
+    given = {**request.settings, **implied_settings(request), **fixed_by_start}
     given["demos"] = absolute_demo_paths(given)
     _refuse_idle_settings(given)
 
@@ -59,6 +60,7 @@ def build(recipe: Recipe, request: BuildRequest) -> Setup:
     probe = probe_env(
         source, needs_eval_env=bool(given.get("eval_every")), look_for_masks=given.get("masks") is not False
     )
+    given.setdefault("steps", default_steps(given, probe.fixed_envs, defaults.STEPS_PER_COPY))
     _check_action_space(recipe.name, probe.action, source.name)
     goals = _probe_goals(given, source, probe, is_new=request.resumed is None)
     if start is not None:
@@ -71,7 +73,7 @@ def build(recipe: Recipe, request: BuildRequest) -> Setup:
         defaults.learning_defaults(given, source, spec, recipe.usual_update_ratio),
         recipe.defaults(given, spec),
         given,
-        defaults.settle_collection(given, source, spec, probe.fixed_envs, row_bytes),
+        defaults.settle_collection(given, source, spec, probe, row_bytes),
         vars(spec.preprocessing) | ({"masks": True} if spec.needs_masks else {}),
     )
     check_cluster(config)
@@ -84,7 +86,15 @@ def build(recipe: Recipe, request: BuildRequest) -> Setup:
     if config.demos and not request.has_checkpoint:
         demos = request.read_once("demos", lambda: _read_demos(request, config, spec, source, goals))
     inputs = RunInputs(
-        algorithm=recipe.algorithm, config=config, source=source, spec=spec, goals=goals, start=start, demos=demos
+        algorithm=recipe.algorithm,
+        config=config,
+        source=source,
+        spec=spec,
+        agents=probe.agents,
+        goals=goals,
+        cost_limit=given.get("cost_limit"),
+        start=start,
+        demos=demos,
     )
     return Setup(config, partial(OffPolicyTrainer, inputs), source, {"policy": spec.to_json()})
 
@@ -93,7 +103,7 @@ def _settings_fixed_by_start(recipe: Recipe, spec: PolicySpec, path: Path) -> di
     """Its preprocessing, so that both policies read the same batch, and its architecture if its weights are taken."""
     if spec.memory:
         raise InputError(f"{path} has a GRU, but --algo {recipe.name} has none. Start PPO from it, or use --frames.")
-    names = recipe.architecture if spec.head == recipe.head else ()
+    names = (*recipe.architecture, "critic_keys") if spec.head == recipe.head and spec.has_layer_norm else ()
     return vars(spec.preprocessing) | {name: getattr(spec, name) for name in names}
 
 
@@ -144,6 +154,8 @@ def _policy_spec(
         spec = replace(start.spec, is_inferred=False)
     chosen = recipe.defaults(given, spec) | dict(given)
     spec = replace(spec, head=recipe.head, activation="relu", **{name: chosen[name] for name in recipe.architecture})
+    spec = replace(spec, skips_layer_norm=False, has_cost_critics=given.get("cost_limit") is not None)
+    spec = with_critic_keys(spec, given.get("critic_keys", ()))
     return with_masks(spec, given.get("masks"), probe.has_masks, source.name)
 
 
@@ -152,6 +164,10 @@ def _read_demos(
 ) -> Transitions:
     from offbeat.offpolicy.demos import read_transitions  # only now, so that other runs start sooner
 
+    if spec.has_cost_critics:
+        raise InputError(
+            "Demonstrations keep no costs. Leave --demos or --cost-limit out; a clone can be given as --init."
+        )
     if goals is not None and goals.info_keys:
         raise InputError(
             f"The compute_reward of {source.name} reads info, which demonstrations do not keep. Leave --demos or "

@@ -49,6 +49,7 @@ class Collector:
     def __init__(self, config: OffPolicyConfig, algorithm: Algorithm, spec: SamplerSpec) -> None:
         self._config, self._algorithm = config, algorithm
         self._sampler = make_sampler(spec, config, config.device)
+        self.call_envs = self._sampler.apply
         self._noise = HeldNoise(config.envs, config.noise_hold)
         self._pending_sizes: deque[int] = deque()
         """The transitions in each rollout that has been requested but not yet collected."""

@@ -1,13 +1,12 @@
 """The settings that SAC and DQN share. `offbeat.offpolicy.defaults` has the rules for the automatic ones."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from offbeat.data.demos.config import LogConfig
 from offbeat.policies.config import PreprocessingConfig
-from offbeat.runs.config import EnvConfig
 from offbeat.sampling.config import WorkerConfig
 from offbeat.settings import automatic, setting
+from offbeat.training.config import OnlineConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,13 +46,7 @@ class ImitationConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OffPolicyConfig(EnvConfig, PreprocessingConfig, LogConfig, ImitationConfig, ReplayConfig, CollectionConfig):
-    steps: int = setting(100_000, "transitions to collect, summed over environments", at_least=1)
-    stop_at_return: float | None = setting(None, "stop once the last 20 episodes average this return")
-    engine: Literal["auto", "fused", "torch"] = setting(
-        "auto", "compute gradients with compiled Numba kernels (fused) or with autograd (torch)"
-    )
-
+class OffPolicyConfig(OnlineConfig, PreprocessingConfig, LogConfig, ImitationConfig, ReplayConfig, CollectionConfig):
     hidden: tuple[int, ...] = automatic("widths of the policy's hidden layers (default: by the spaces)", at_least=2)
     learning_starts: int = automatic(
         "steps of random actions before learning, or with --init of imitating alone (default: by --steps)", at_least=0
@@ -68,6 +61,3 @@ class OffPolicyConfig(EnvConfig, PreprocessingConfig, LogConfig, ImitationConfig
     tau: float = setting(0.01, "share of the weights that an update averages into the target's", above=0, at_most=1)
 
     log_every: int = automatic("steps between rows of metrics (default: 500, or by --steps)", at_least=1)
-    eval_every: int = setting(0, "evaluate after every so many steps, keeping the best policy; 0 is never", at_least=0)
-    eval_episodes: int = setting(10, "episodes in each evaluation", at_least=1)
-    info_keys: tuple[str, ...] = setting((), "keys of numbers in the environment's info to log")

@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
-from offbeat.envs.sources import EnvSource
+from offbeat.envs.sources import EnvProbe, EnvSource
 from offbeat.errors import InputError
 from offbeat.host import memory_bytes
-from offbeat.offpolicy.config import OffPolicyConfig
 from offbeat.policies.spec import PolicySpec
-from offbeat.training.placement import Given, check_env_count, choose_engine, choose_workers
+from offbeat.training.placement import Given, check_env_count, choose_engine, choose_workers, whole_copies
 
 ENVS = 4
+STEPS_PER_COPY = 250
 TRANSITIONS_PER_ROLLOUT = 32
 MAX_REPLAY_SIZE, MAX_REPLAY_BYTES = 1_000_000, 2**31
 # Gymnasium's own tasks take far less time than the updates. Another simulator may be slow.
@@ -20,7 +20,7 @@ _MIN_GOAL_HORIZON, _MAX_GOAL_HORIZON, _USUAL_GOAL_HORIZON = 20, 100, 50
 
 def learning_defaults(given: Given, source: EnvSource, spec: PolicySpec, usual_ratio: float) -> dict[str, Any]:
     """The automatic settings of the updates. `usual_ratio` is the algorithm's `update_ratio` for 100,000 steps."""
-    steps, has_images = given.get("steps", OffPolicyConfig.steps), bool(spec.preprocessor.image_fields)
+    steps, has_images = given["steps"], bool(spec.preprocessor.image_fields)
     # A short run has time to spare for its few transitions, and a very long one has transitions to spare.
     ratio_factor = min(4.0, max(50_000 / steps, min(1.0, 1e6 / steps)))
     return {
@@ -35,12 +35,13 @@ def learning_defaults(given: Given, source: EnvSource, spec: PolicySpec, usual_r
 
 
 def settle_collection(
-    given: Given, source: EnvSource, spec: PolicySpec, fixed_envs: int | None, row_bytes: int
+    given: Given, source: EnvSource, spec: PolicySpec, probe: EnvProbe, row_bytes: int
 ) -> dict[str, Any]:
     """The environments, workers, engine and replay buffer, with any that are `given` checked against the others."""
+    fixed_envs, agents = probe.fixed_envs, probe.agents
     check_env_count(given, fixed_envs, source.name)
-    steps = given.get("steps", OffPolicyConfig.steps)
-    envs = fixed_envs or given.get("envs") or max(ENVS, given.get("workers") or 0)
+    steps = given["steps"]
+    envs = whole_copies(fixed_envs or given.get("envs") or max(ENVS, agents * (given.get("workers") or 0)), agents)
     rollout_steps = given.get("rollout_steps") or math.ceil(TRANSITIONS_PER_ROLLOUT / envs)
     is_long = steps >= MIN_STEPS_FOR_WORKERS and not source.is_part_of_gymnasium
     # Each step of a rollout may also bring a final observation.
@@ -48,7 +49,9 @@ def settle_collection(
     return {
         "envs": envs,
         "rollout_steps": rollout_steps,
-        "workers": choose_workers(given, source, spec, envs, can_split=fixed_envs is None, is_long_enough=is_long),
+        "workers": choose_workers(
+            given, source, spec, envs // agents, can_split=fixed_envs is None, is_long_enough=is_long
+        ),
         "engine": choose_engine(given, spec),
         "replay_size": _replay_size(given.get("replay_size"), min_replay_size, row_bytes),
     }

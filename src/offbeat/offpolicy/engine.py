@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from offbeat.policies.spec import PolicySpec
+from offbeat.policies.spec import FIRST_ACTOR_WEIGHT, PolicySpec
 from offbeat.storage import Tensors
 
 ADAM_EPSILON = 1e-8
@@ -31,6 +31,8 @@ class Batches(NamedTuple):
     noise: np.ndarray
     next_noise: np.ndarray
     """Standard normal, for sampling a Box action in the observation and in the next one."""
+    cost_returns: np.ndarray
+    """Like `returns`, under a cost limit."""
     images: tuple[np.ndarray, ...] = ()
     next_images: tuple[np.ndarray, ...] = ()
 
@@ -45,6 +47,7 @@ class UpdatePlan(NamedTuple):
     """Of the Q-value in SAC's actor loss. It is 0 while the critics are still learning the starting policy's."""
     has_terminations: bool = False
     """Whether any episode has terminated so far."""
+    cost_multiplier: float = 0.0
 
 
 class Engine(Protocol):
@@ -94,6 +97,7 @@ def initial_mlp_weights(spec: PolicySpec, rng: np.random.Generator) -> Tensors:
             if name.endswith("bias") and layer == 0 and bound:
                 bound = 0.5  # without a large bias, layer normalisation would hide the size of the inputs
             weights[name] = rng.uniform(-bound, bound, shape).astype(np.float32)
+    weights[FIRST_ACTOR_WEIGHT] *= spec.is_actor_input
     if spec.has_trunk:
         from offbeat.policies.trunk import initial_trunk_weights
 

@@ -30,6 +30,8 @@ class Sample(NamedTuple):
     discounts: np.ndarray
     masks: np.ndarray
     next_masks: np.ndarray
+    cost_returns: np.ndarray
+    """With no columns, unless the buffer has costs."""
 
 
 def sample_transitions(
@@ -49,7 +51,13 @@ def sample_transitions(
         hindsight.set_goals(obs, relabelled, goals)
         hindsight.set_goals(next_obs, relabelled, goals)
     masks, next_masks = ~replay.read("is_illegal", rows, envs), ~replay.read("is_illegal", rows + lengths, envs)
-    return Sample(obs, next_obs, replay.read("actions", rows, envs), returns, discounts, masks, next_masks)
+    cost_returns = np.empty((count, 0))
+    if replay.has_costs:
+        costs = replay.read("costs", window, envs[:, None])
+        cost_returns = n_step_returns(costs, terminated, last_rows - rows, gamma).returns[:, None]
+    return Sample(
+        obs, next_obs, replay.read("actions", rows, envs), returns, discounts, masks, next_masks, cost_returns
+    )
 
 
 class Experience:
@@ -61,6 +69,7 @@ class Experience:
         self.replay = ReplayBuffer(spec, math.ceil(config.replay_size / config.envs), config.envs, self._n_extras)
         self._demos: ReplayBuffer | None = None
         self.reward_scale = RewardScale(config.gamma, bounds_by_reward=hindsight is not None)
+        self._cost_scale = RewardScale(config.gamma)
         self.obs_stats = RunningMeanStd.identity(spec.preprocessor.vectors.n_continuous)
         self.has_terminations = False
 
@@ -127,6 +136,7 @@ class Experience:
             starting_actions=batched(starting_actions),
             noise=noise[0],
             next_noise=noise[1],
+            cost_returns=batched(sample.cost_returns / self._cost_scale.scale),
             images=tuple(batched(image, np.uint8) for image in inputs.images),
             next_images=tuple(batched(image, np.uint8) for image in next_inputs.images),
         )
@@ -139,6 +149,8 @@ class Experience:
             **storage.with_prefix("reward_scale.", self.reward_scale.tensors()),
             **storage.with_prefix("hindsight.", self._hindsight.tensors() if self._hindsight else {}),
         }
+        if self.replay.has_costs:
+            tensors |= storage.with_prefix("cost_scale.", self._cost_scale.tensors())
         if self._demos is not None:
             tensors |= {"demo_capacity": np.array(self._demos.capacity)}
             tensors |= storage.with_prefix("demos.", self._demos.tensors())
@@ -153,6 +165,8 @@ class Experience:
             self._demos.restore(saved, "demos.")
         self.obs_stats = RunningMeanStd.from_tensors(storage.without_prefix("obs_moments.", saved))
         self.reward_scale.restore(storage.without_prefix("reward_scale.", saved))
+        if self.replay.has_costs:
+            self._cost_scale.restore(storage.without_prefix("cost_scale.", saved))
         if self._hindsight is not None:
             self._hindsight.restore(storage.without_prefix("hindsight.", saved))
 
@@ -162,6 +176,8 @@ class Experience:
         replay.add(transitions)
         self.has_terminations |= bool(transitions.terminated.any())
         self.reward_scale.update(transitions.rewards, transitions.terminated)
+        if transitions.costs is not None:
+            self._cost_scale.update(transitions.costs, transitions.terminated)
         if self._config.init is None:  # otherwise it stays the starting policy's, which reads the same features
             self._update_obs_stats(transitions)
 

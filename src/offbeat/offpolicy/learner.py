@@ -61,10 +61,10 @@ class Learner:
         first_step = 0 if self.config.init else self.config.learning_starts
         return max(0, math.floor((steps - first_step) * self.config.update_ratio) - self.updates)
 
-    def update(self, steps: int, start: Policy | None = None) -> None:
+    def update(self, steps: int, start: Policy | None = None, cost_multiplier: float = 0.0) -> None:
         """Take the gradient steps that are due after `steps` transitions. `start` is the policy to imitate, if any."""
         while n_batches := min(self.updates_due(steps), self._batches_at_once):
-            plan = self._plan()
+            plan = self._plan()._replace(cost_multiplier=cost_multiplier)
             rng = generator(self.config.seed, Stream.MINIBATCHES, self.updates)
             batches = self._experience.sample(n_batches, rng, start if plan.imitation_coef else None)
             self._stats.append(self._engine.update(batches, plan))
@@ -118,10 +118,10 @@ class Learner:
         if start is None:
             return {}
         self._experience.obs_stats = start.normaliser or self._experience.obs_stats
-        if start.spec.head != self.spec.head:
+        if start.spec.head != self.spec.head or not start.spec.has_layer_norm:
             return {name: values for name, values in start.weights.items() if name.startswith(TRUNK)}
         self._experience.reward_scale.inherited = start.value_scale or 0.0
-        return start.weights
+        return {name: values for name, values in start.weights.items() if name.split(".")[0] in self.spec.networks}
 
     def _accept_weights(self, weights: Tensors) -> None:
         for name, values in weights.items():

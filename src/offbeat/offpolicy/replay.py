@@ -43,6 +43,7 @@ class Transitions:
     """(T, N, columns): what hindsight relabelling needs to know about each step."""
     masks: np.ndarray | None = None
     next_masks: np.ndarray | None = None
+    costs: np.ndarray | None = None
 
     @staticmethod
     def from_rollout(rollout: Rollout, frames: int) -> "Transitions":
@@ -72,6 +73,7 @@ class Transitions:
             extras=rollout.info,
             masks=rollout.masks,
             next_masks=next_masks,
+            costs=rollout.costs,
         )
 
 
@@ -91,6 +93,7 @@ def _column_types(spec: PolicySpec, n_extras: int) -> dict[str, tuple[tuple[int,
         "is_illegal": ((action.options if spec.obeys_masks else 0,), bool),
         "first_row": ((), np.int64),
         "last_row": ((), np.int64),
+        **({"costs": ((), np.float64)} if spec.has_cost_critics else {}),
     }
 
 
@@ -105,7 +108,7 @@ class ReplayBuffer:
     """
 
     def __init__(self, spec: PolicySpec, capacity: int, n_envs: int, n_extras: int = 0) -> None:
-        self.capacity, self._n_envs = capacity, n_envs
+        self.capacity, self._n_envs, self.has_costs = capacity, n_envs, spec.has_cost_critics
         self._frames, self._leaves = spec.preprocessor.frames, spec.preprocessor.output_layout.leaves
         self._columns = {
             name: np.zeros((capacity * n_envs, *shape), dtype)
@@ -133,7 +136,7 @@ class ReplayBuffer:
         self._write_observations(next_index, has_next, transitions.next_obs, transitions.next_masks)
         index = self._index(all_rows[valid], all_envs[valid])
         self._write_observations(index, valid, transitions.obs, transitions.masks)
-        for name in ("actions", "rewards", "terminated", "extras"):
+        for name in self._columns.keys() & {"actions", "rewards", "costs", "terminated", "extras"}:
             self._columns[name][index] = getattr(transitions, name)[valid]
         self._columns["first_row"][index] = starts[:-1][valid]
         self._columns["last_row"][index] = _STILL_OPEN
@@ -167,7 +170,7 @@ class ReplayBuffer:
         )
 
     def read(self, column: str, rows: np.ndarray, envs: np.ndarray) -> np.ndarray:
-        """The rows' `actions`, `rewards`, `terminated`, `extras` or `is_illegal`, or their frames `obs.INDEX`."""
+        """The rows' `actions`, `rewards`, `costs`, `terminated`, `extras` or `is_illegal`, or frames `obs.INDEX`."""
         return self._columns[column].take(self._index(rows, envs), axis=0)
 
     def last_rows(self, rows: np.ndarray, envs: np.ndarray) -> np.ndarray:

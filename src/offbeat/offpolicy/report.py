@@ -10,6 +10,7 @@ from offbeat.reporting.groups import Run
 from offbeat.reporting.method_report import ChartText, MethodReport
 from offbeat.reporting.return_findings import Remedies, no_episodes_finding, resume_advice, return_finding, return_trend
 from offbeat.training.findings import (
+    check_cost,
     check_simulator_speed,
     comparison_finding,
     describe_with_comparison,
@@ -40,6 +41,7 @@ def method_report(title: str, charts: Mapping[str, ChartText], exploration_advic
 
 def _diagnose(run: Run, exploration_advice: str) -> Iterator[Finding]:
     """Say whether the run learned and, if it did not, what the metrics suggest as the cause."""
+    yield from check_cost(run)
     if run.steps and run.setting("init"):
         yield comparison_finding(run, partial(_warm_start_advice, run))
     if run.steps and "mean_return" not in run.curves:

@@ -34,6 +34,7 @@ class Schedules(NamedTuple):
     learning_rate: Tensor
     imitation_coef: Tensor
     q_coef: Tensor
+    cost_multiplier: Tensor
 
 
 class Networks(nn.Module):

@@ -1,6 +1,5 @@
 """The training loop of SAC and DQN: collect a few steps, store them, take the gradient steps that are due."""
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -22,14 +21,13 @@ from offbeat.policies.policy import Policy
 from offbeat.policies.spec import PolicySpec
 from offbeat.runs.folder import Checkpoint
 from offbeat.runs.metrics import Metrics
-from offbeat.runs.result import Result
-from offbeat.sampling.episodes import EpisodeStats, RolloutEpisodeTracker, info_metrics, warn_of_unlogged_info
-from offbeat.sampling.evaluation import evaluate_during_training
+from offbeat.sampling.episodes import info_metrics
 from offbeat.sampling.local import SamplerSpec
 from offbeat.sampling.rollout import Rollout
 from offbeat.seeds import Stream, env_seed
 from offbeat.training.fallback import Fallback
-from offbeat.training.trainer import EvalResult, RunContext, Schedule
+from offbeat.training.online_run import OnlineRun
+from offbeat.training.trainer import RunContext, Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +38,9 @@ class RunInputs:
     config: OffPolicyConfig
     source: EnvSource
     spec: PolicySpec
+    agents: int
     goals: GoalProbe | None
+    cost_limit: float | None
     start: Policy | None
     demos: Transitions | None
 
@@ -49,103 +49,69 @@ class OffPolicyTrainer:
     """The `Trainer` of SAC and DQN: it joins a `Collector` to a `Learner` through their `Experience`."""
 
     def __init__(self, inputs: RunInputs, context: RunContext, checkpoint: Checkpoint | None) -> None:
-        tensors, header = checkpoint or (None, {})
         config, source, spec, start = inputs.config, inputs.source, inputs.spec, inputs.start
-        self._config, self._source, self._context = config, source, context
+        self._config, self._context = config, context
         self.schedule = Schedule(
             total_steps=config.steps,
             log_every=config.log_every,
             eval_every=config.eval_every,
             eval_at_end=config.eval_every > 0,
         )
-        self.steps: int = header.get("steps", 0)
+        fallback = None if start is None else Fallback(start.weights, start.value_scale, spec=start.spec)
+        self._run = run = OnlineRun(
+            config, config.envs, source, context, checkpoint, self.policy, fallback, inputs.cost_limit
+        )
+        self.evaluate, self.save_policy, self.finish = run.evaluate, run.save_policy, run.finish
 
-        # A stack of its own lets `finish` close the environments early.
-        self._env_resources = context.resources.enter_context(contextlib.ExitStack())
-        info_keys = config.info_keys + (inputs.goals.info_keys if inputs.goals else ())
-        seed = env_seed(config.seed, Stream.TRAINING_ENVS, self.steps)
-        sampler_spec = SamplerSpec(source, spec, seed, range(config.envs), config.envs, info_keys)
+        info_keys = config.info_keys + (inputs.goals.info_keys if inputs.goals else ()) + run.cost_keys
+        seed = env_seed(config.seed, Stream.TRAINING_ENVS, run.steps)
+        sampler_spec = SamplerSpec(source, spec, seed, range(config.envs), config.envs, info_keys, inputs.agents)
         self._collector = Collector(config, inputs.algorithm, sampler_spec)
-        self._env_resources.callback(self._collector.close)
+        run.env_resources.callback(self._collector.close)
+        self.call_envs = self._collector.call_envs
 
         self._experience = self._make_experience(inputs, checkpoint)
         if spec.preprocessor.image_fields:
             keep_freed_memory()
-        self._learner = Learner(config, spec, inputs.algorithm, self._experience, tensors, start)
+        saved = checkpoint.tensors if checkpoint else None
+        self._learner = Learner(config, spec, inputs.algorithm, self._experience, saved, start)
         context.resources.callback(self._learner.close)
-
-        if tensors is not None:
-            self._fallback = Fallback.from_checkpoint(tensors, header)
-        else:
-            self._fallback = None if start is None else Fallback(start.weights, start.value_scale, spec=start.spec)
-        self._start = None
-        if self._fallback is not None:
-            self._start = self._fallback.starting_policy(self._policy())
-            context.resources.enter_context(self._fallback.note_skipped_comparison(lambda: self.steps))
-
-        self._episodes = EpisodeStats(header.get("episodes"))
-        self._open_episodes = RolloutEpisodeTracker(config.envs)
+        self._start = None if run.fallback is None else run.fallback.starting_policy(self.policy())
         self._info_means: dict[str, list[float]] = defaultdict(list)
-        self._logged_names: set[str] = set()
+
+    @property
+    def steps(self) -> int:
+        return self._run.steps
 
     @property
     def is_finished(self) -> bool:
-        return self.steps >= self._config.steps or self._episodes.has_reached(self._config.stop_at_return)
+        return self._run.is_finished
 
     def train(self) -> Generator[None]:
-        config, context, learner = self._config, self._context, self._learner
-        if self._fallback is not None and config.eval_every and self.steps == 0:
-            self._fallback.save_as_best(self._policy(), self._source, context, config.eval_episodes, config.seed)
-
-        while not self.is_finished:
-            with context.collecting():
-                rollout = self._collector.collect(learner.policy(), learner.updates, self.steps)
-            if not rollout.valid.any():  # the environments only reset
-                continue
-            with context.updating():
+        run, learner = self._run, self._learner
+        run.begin()
+        while not run.is_finished:
+            rollout = run.collect(lambda: self._collector.collect(learner.policy(), learner.updates, run.steps))
+            with self._context.updating():
                 self._add(rollout)
-                learner.update(self.steps, self._start)
+                learner.update(run.steps, self._start, run.cost_multiplier)
             yield
 
     def metrics(self) -> Metrics:
         info = {name: fmean(means) for name, means in self._info_means.items()}
         self._info_means.clear()
-        metrics = self._episodes.metrics() | info | self._learner.metrics()
-        self._logged_names.update(metrics)
-        return metrics
-
-    def evaluate(self) -> EvalResult:
-        policy = self._policy()
-        evaluation = evaluate_during_training(policy, self._source, self._config.eval_episodes, self._config.seed)
-        return EvalResult(evaluation.metrics(), policy)
+        return self._run.metrics(info | self._learner.metrics())
 
     def checkpoint(self) -> Checkpoint:
-        tensors, header = self._learner.tensors() | self._experience.tensors(), {"episodes": self._episodes.state()}
-        if self._fallback is None:
-            return Checkpoint(tensors, header)
-        return Checkpoint(tensors | self._fallback.tensors(), header | self._fallback.header())
+        return self._run.checkpoint(self._learner.tensors() | self._experience.tensors())
 
-    def save_policy(self) -> None:
-        path = self._context.folder.policy
-        if self._fallback is None:
-            self._policy().save(path, {"steps": self.steps})
-        else:
-            self._fallback.save_better(self._policy(), path, self.steps)
-
-    def finish(self) -> Result:
-        warn_of_unlogged_info(self._config.info_keys, self._logged_names, self._source.name)
-        details = {}
-        if self._fallback is not None:
-            self._env_resources.close()  # a simulator may allow only so many copies at once
-            details = self._fallback.settle(
-                self._policy(), self._source, self._context, self._config.seed, self.steps, self._episodes
-            )
-        return Result(self._context.folder.path, self.steps, self._episodes.mean_return, details=details)
+    def policy(self) -> Policy:
+        return self._learner.policy(self._context.metadata)
 
     def _make_experience(self, inputs: RunInputs, checkpoint: Checkpoint | None) -> Experience:
         hindsight = None
         if inputs.goals is not None:
-            functions = self._env_resources.enter_context(goal_functions(inputs.source, inputs.goals))
+            functions = self._run.env_resources.enter_context(goal_functions(inputs.source, inputs.goals))
             hindsight = Hindsight(inputs.spec, functions, inputs.config.her_fraction)
         experience = Experience(inputs.config, inputs.spec, hindsight, inputs.source.name)
         if inputs.goals is not None:  # real steps may never get the reward for reaching a goal
@@ -161,10 +127,6 @@ class OffPolicyTrainer:
         if rollout.next_masks is not None and not self._learner.spec.uses_masks:
             self._learner.enable_late_masks()
         self._experience.add_rollout(rollout)
-        self.steps += int(rollout.valid.sum())
-        self._episodes.add(self._open_episodes.add_rollout(rollout))
+        self._run.count(rollout)
         for name, mean in info_metrics(rollout, self._config.info_keys).items():
             self._info_means[name].append(mean)
-
-    def _policy(self) -> Policy:
-        return self._learner.policy(self._context.metadata)

@@ -73,6 +73,12 @@ def format_number(value: float | None) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
+def format_interval(mean: float, ci95: Sequence[float] | None) -> str:
+    """A mean, followed by its 95% interval if it has one."""
+    text = format_number(mean)
+    return text if ci95 is None else f"{text} (95% interval {format_number(ci95[0])} to {format_number(ci95[1])})"
+
+
 def format_percent(fraction: float) -> str:
     """Format as a whole percentage, never rounding to 0% or to 100%."""
     if 0 < fraction < 0.01:

@@ -25,8 +25,16 @@ class MLP(nn.Module):
         )
         self.activation = torch.tanh if spec.activation == "tanh" else torch.relu
         self.has_layer_norm = spec.has_layer_norm
+        # An input of 0 gives its weights no gradient, so they stay at 0.
+        hides_inputs = network == "actor" and spec.critic_keys
+        self.input_mask: Tensor | None
+        self.register_buffer(
+            "input_mask", torch.tensor(spec.is_actor_input) if hides_inputs else None, persistent=False
+        )
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.input_mask is not None:
+            x = x * self.input_mask
         for index, layer in enumerate(self.layers):
             if index and self.has_layer_norm:
                 x = nn.functional.layer_norm(x, x.shape[-1:], eps=LAYER_NORM_EPSILON)

@@ -12,6 +12,7 @@ from offbeat.envs.layout import Layout, Leaves
 from offbeat.errors import InputError
 from offbeat.policies import distributions, q_values, squashed_gaussian
 from offbeat.policies.actions import ActionMap, change_of_bounds
+from offbeat.policies.critic_keys import without_critic_keys
 from offbeat.policies.inputs import Embed, NetworkInputs
 from offbeat.policies.interface import ControlPolicy, parse_leaves
 from offbeat.policies.preprocessing import RunningMeanStd, encode_features
@@ -58,6 +59,29 @@ class Policy(ControlPolicy[RecurrentState]):
         return make_embedder(self.spec, self.weights, self._device)
 
     @property
+    def actor_alone(self) -> "Policy":
+        """The policy for observations without the keys that only its critic sees."""
+        return self._reduced if self.spec.critic_keys else self
+
+    @cached_property
+    def _reduced(self) -> "Policy":
+        parts = without_critic_keys(self.spec, self.weights, self.normaliser)
+        return Policy(*parts, value_scale=None, metadata=self.metadata, seed=self._rng, device=self._device)
+
+    def reset(self) -> None:
+        ControlPolicy.reset(self.actor_alone)
+
+    def act(self, obs: Any, deterministic: bool = True, *, mask: Any = None) -> Any:
+        return ControlPolicy.act(self.actor_alone, obs, deterministic, mask=mask)
+
+    def act_batch(
+        self, obs: Any, state: Any = None, *, first: Any = None, mask: Any = None, deterministic: bool = True
+    ) -> tuple[Any, RecurrentState | None]:
+        return ControlPolicy.act_batch(
+            self.actor_alone, obs, state, first=first, mask=mask, deterministic=deterministic
+        )
+
+    @property
     def columns(self) -> tuple[str, ...]:
         """For a clone, the columns that make up an observation, in order."""
         return self.spec.obs_columns
@@ -79,6 +103,8 @@ class Policy(ControlPolicy[RecurrentState]):
 
         For a Box it is a density on the scale where the bounds are -1 and 1: PPO's before clipping, SAC's after tanh.
         """
+        if self.spec.critic_keys:
+            return self.actor_alone.log_prob(obs, action, mask=mask)
         batched = self._is_batch(obs)
         leaves = parse_leaves(self.spec.obs, obs, batched=batched)
         outputs = mlp_outputs(self.spec, self.weights, "actor", self._embed_alone(leaves))
@@ -94,6 +120,8 @@ class Policy(ControlPolicy[RecurrentState]):
 
     def for_spaces(self, obs: Layout, action: Layout, env_name: str) -> "Policy":
         """The same policy for these spaces, which may differ from its spec's only in bounds inferred from data."""
+        if self.spec.critic_keys and obs.signature == self.actor_alone.spec.obs.signature:
+            return self.actor_alone.for_spaces(obs, action, env_name)
         self.spec.check_fits(obs, action, env_name)
         if not self.spec.is_inferred:
             return self
@@ -145,7 +173,7 @@ class Policy(ControlPolicy[RecurrentState]):
         if spec.head == "q_values":
             return spec.q_heads.q_values(outputs, spec.q_heads.to_columns(actions))
         inputs = np.hstack([embedding, actions])
-        logits = (mlp_outputs(spec, self.weights, critic, inputs) for critic in spec.networks[1:])
+        logits = (mlp_outputs(spec, self.weights, critic, inputs) for critic in spec.networks[1:3])
         return np.mean(list(map(squashed_gaussian.expected_value, logits)), axis=0)
 
     def _embed_alone(self, obs: Leaves) -> np.ndarray:

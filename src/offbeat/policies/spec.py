@@ -30,20 +30,23 @@ from offbeat.storage import Tensors
 
 Activation = Literal["tanh", "relu"]
 Head = Literal["gaussian", "squashed_gaussian", "q_values"]
-Network = Literal["actor", "critic", "second_critic"]
+Network = Literal["actor", "critic", "second_critic", "cost_critic", "second_cost_critic"]
 NETWORKS: dict[Head, tuple[Network, ...]] = {
     "gaussian": ("actor", "critic"),
     "squashed_gaussian": ("actor", "critic", "second_critic"),
     "q_values": ("actor",),
 }
+COST_CRITICS: tuple[Network, ...] = ("cost_critic", "second_cost_critic")
 LAYER_NORM_EPSILON = 1e-5
 LOG_STD = "actor.log_std"
+FIRST_ACTOR_WEIGHT = "actor.layers.0.weight"
 TRUNK = "actor.trunk."
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-5
 DEFAULT_IMAGE_SIZE = 84
 MAX_UNSCALED_IMAGE_SIZE = 128
 ATARI_FRAMES = 4
+_OPTIONAL_NETWORK_FIELDS = ("has_cost_critics", "skips_layer_norm", "critic_keys")
 
 
 class CNNArchitecture(NamedTuple):
@@ -87,14 +90,29 @@ class PolicySpec:
     critic_hidden: tuple[int, ...] = ()
     atoms: int = 0
     """The hidden layers and the outputs of SAC's critics, which read the embedding and then the raw action."""
+    has_cost_critics: bool = False
+    """SAC's, under a cost limit."""
+    skips_layer_norm: bool = False
+    """It is a SAC actor from Stable-Baselines3."""
+    critic_keys: tuple[str, ...] = ()
+    """The observation's keys that the actor does not read. Its first layer's weights for them are 0."""
 
     @property
     def networks(self) -> tuple[Network, ...]:
-        return NETWORKS[self.head]
+        return NETWORKS[self.head] + (COST_CRITICS if self.has_cost_critics else ())
 
     @property
     def has_layer_norm(self) -> bool:
-        return self.head != "gaussian"
+        return self.head != "gaussian" and not self.skips_layer_norm
+
+    @cached_property
+    def is_actor_input(self) -> np.ndarray:
+        """For each input of the actor's MLP, whether it comes from outside `critic_keys`."""
+        vectors, flags = self.preprocessor.vectors, np.ones(self.sizes("actor")[0], bool)
+        for leaf in vectors.leaves:
+            if leaf.path and leaf.path[0] in self.critic_keys:
+                flags[vectors.feature_columns(leaf)] = False
+        return flags
 
     @cached_property
     def q_heads(self) -> QHeads:
@@ -167,6 +185,7 @@ class PolicySpec:
                 "head": self.head,
                 "critic_hidden": list(self.critic_hidden),
                 "atoms": self.atoms,
+                **{name: value for name in _OPTIONAL_NETWORK_FIELDS if (value := getattr(self, name))},
             },
             "columns": {"observation": list(self.obs_columns), "action": list(self.action_columns)},
             "inferred_spaces": self.is_inferred,
@@ -193,6 +212,9 @@ class PolicySpec:
             head=network.get("head", "gaussian"),
             critic_hidden=tuple(network.get("critic_hidden", ())),
             atoms=network.get("atoms", 0),
+            has_cost_critics=network.get("has_cost_critics", False),
+            skips_layer_norm=network.get("skips_layer_norm", False),
+            critic_keys=tuple(network.get("critic_keys", ())),
         )
 
 
@@ -214,6 +236,7 @@ def initial_weights(
             else:
                 value = np.full(shape, log_std if name == LOG_STD else 0.0)
             weights[name] = value.astype(np.float32)
+    weights[FIRST_ACTOR_WEIGHT] *= spec.is_actor_input
     if spec.has_trunk:
         from offbeat.policies.trunk import initial_trunk_weights
 
@@ -314,7 +337,12 @@ def with_custom_encoder(spec: PolicySpec, encoder: Any, seed: int) -> PolicySpec
 
 def network_settings(spec: PolicySpec) -> dict[str, Any]:
     """The settings that a policy's weights fix, and that a run which starts from it cannot change."""
-    fixed = {"hidden": spec.hidden, "activation": spec.activation, **vars(spec.preprocessing)}
+    fixed = {
+        "hidden": spec.hidden,
+        "activation": spec.activation,
+        "critic_keys": spec.critic_keys,
+        **vars(spec.preprocessing),
+    }
     return fixed | ({"memory": "gru", "memory_size": spec.memory} if spec.memory else {"memory": "none"})
 
 

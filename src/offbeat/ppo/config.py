@@ -5,9 +5,9 @@ from typing import Literal
 
 from offbeat.mismatch.config import Correction
 from offbeat.policies.config import NetworkConfig
-from offbeat.runs.config import EnvConfig
 from offbeat.sampling.config import WorkerConfig
 from offbeat.settings import automatic, setting
+from offbeat.training.config import CriticConfig, OnlineConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,13 +45,8 @@ class WarmStartConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOConfig(EnvConfig, NetworkConfig, WarmStartConfig, SamplingConfig):
+class PPOConfig(OnlineConfig, CriticConfig, NetworkConfig, WarmStartConfig, SamplingConfig):
     algo: Literal["ppo"] = setting("ppo", "the algorithm")
-    steps: int = setting(100_000, "transitions to collect, summed over environments", at_least=1)
-    stop_at_return: float | None = setting(None, "stop once the last 20 episodes average this return")
-    engine: Literal["auto", "fused", "torch"] = setting(
-        "auto", "compute gradients with compiled Numba kernels (fused) or with autograd (torch)"
-    )
 
     log_std: float = setting(-0.5, "initial log standard deviation of a Box action", at_least=-20, at_most=20)
     actor_gain: float = setting(0.01, "orthogonal initialisation gain of the actor's output layer", at_least=0)
@@ -79,9 +74,3 @@ class PPOConfig(EnvConfig, NetworkConfig, WarmStartConfig, SamplingConfig):
     critic_max_grad_norm: float = automatic(
         "clip the critic's gradient to this norm (default: --max-grad-norm)", above=0
     )
-
-    eval_every: int = automatic(
-        "evaluate after every so many steps, keeping the best policy (default: 0, never)", at_least=0
-    )
-    eval_episodes: int = setting(10, "episodes in each evaluation", at_least=1)
-    info_keys: tuple[str, ...] = setting((), "keys of numbers in the environment's info to log")

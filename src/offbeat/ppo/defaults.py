@@ -6,10 +6,19 @@ from offbeat.envs.sources import EnvSource
 from offbeat.policies.spec import PolicySpec, resolved_network_settings
 from offbeat.ppo.config import PPOConfig
 from offbeat.settings import resolve_config
-from offbeat.training.placement import Given, check_env_count, choose_engine, choose_workers
+from offbeat.training.method import Range, SearchSpace
+from offbeat.training.placement import (
+    Given,
+    check_env_count,
+    choose_engine,
+    choose_workers,
+    default_steps,
+    whole_copies,
+)
 
 BASE_LEARNING_RATE = 3e-4
 SEQUENCE_LENGTH = 16
+STEPS_PER_COPY = 1000
 # Steps in a run, and transitions in a rollout. Workers take a second to start and a millisecond an update.
 # Gymnasium's own tasks earn that back late; other simulators are presumed ten times slower.
 WORKERS_PAY_FROM = {"gymnasium": (200_000, 1024), "other": (20_000, 128)}
@@ -19,12 +28,15 @@ CONTINUOUS_WARM_START = {"learning_rate": 6e-4, "target_kl": 0.04, "gamma": 0.99
 NO_WARM_START = {"warmup_steps": 0, "hold_steps": 0, "averaged_updates": 1}
 
 
-def resolve(given: Given, source: EnvSource, spec: PolicySpec, fixed_envs: int | None = None) -> PPOConfig:
+def resolve(
+    given: Given, source: EnvSource, spec: PolicySpec, fixed_envs: int | None = None, agents: int = 1
+) -> PPOConfig:
     """Layer the user's settings over the automatic ones. `fixed_envs` is the size of a vector or ready environment."""
-    steps = given.get("steps", PPOConfig.steps)
+    given = {"steps": default_steps(given, fixed_envs, STEPS_PER_COPY), **given}
+    steps = given["steps"]
     has_images = bool(spec.preprocessor.image_fields)
     is_discrete = not spec.action.n_continuous
-    envs, rollout_steps = _rollout_shape(given, steps, has_images, fixed_envs, source.name)
+    envs, rollout_steps = _rollout_shape(given, steps, has_images, fixed_envs, agents, source.name)
     batch_size = envs * rollout_steps
     minibatches = 4 if has_images or spec.memory else 16
     # A short run has few updates, so each must go further. A categorical policy that does so soon stops exploring.
@@ -34,14 +46,13 @@ def resolve(given: Given, source: EnvSource, spec: PolicySpec, fixed_envs: int |
     automatic = {
         "correction": "token_tis" if given.get("lag") else "none",
         "epochs": 4 if has_images else 10,
-        "minibatch_size": max(128, math.ceil(batch_size / minibatches)),
+        "minibatch_size": min(1024, max(128, math.ceil(batch_size / minibatches))),
         "learning_rate": learning_rate,
         "critic_learning_rate": given.get("learning_rate", round(BASE_LEARNING_RATE * short_run_factor, 5)),
         "critic_max_grad_norm": given.get("max_grad_norm", PPOConfig.max_grad_norm),
         "gamma": 0.997 if is_discrete and not has_images and steps >= 200_000 else 0.99,
         # On a Gaussian the bonus only inflates the noise, which the learned standard deviation already controls.
         "entropy_coef": 0.01 if is_discrete else 0.0,
-        "eval_every": 0,
         "sequence_length": SEQUENCE_LENGTH,
         **(_warm_start_defaults(steps, batch_size, is_discrete) if given.get("init") else NO_WARM_START),
     }
@@ -50,7 +61,9 @@ def resolve(given: Given, source: EnvSource, spec: PolicySpec, fixed_envs: int |
     settled = {
         "envs": envs,
         "rollout_steps": rollout_steps,
-        "workers": choose_workers(given, source, spec, envs, can_split=fixed_envs is None, is_long_enough=is_long),
+        "workers": choose_workers(
+            given, source, spec, envs // agents, can_split=fixed_envs is None, is_long_enough=is_long
+        ),
         "engine": choose_engine(given, spec),
         **resolved_network_settings(spec),
     }
@@ -58,14 +71,17 @@ def resolve(given: Given, source: EnvSource, spec: PolicySpec, fixed_envs: int |
 
 
 def _rollout_shape(
-    given: Given, steps: int, has_images: bool, fixed_envs: int | None, env_name: str
+    given: Given, steps: int, has_images: bool, fixed_envs: int | None, agents: int, env_name: str
 ) -> tuple[int, int]:
     """The number of environments, and the steps of each in a rollout."""
     check_env_count(given, fixed_envs, env_name)
     # A power of two that gives a run about 400 updates. Fewer than 512 transitions make too noisy a gradient.
     batch_size = min(1024 if has_images else 4096, max(512, 2 ** round(math.log2(steps / 400))))
-    envs = fixed_envs or given.get("envs") or max(8 if batch_size < 2048 else 16, given.get("workers") or 0)
-    rollout_steps = given.get("rollout_steps") or max(16, math.ceil(batch_size / envs))
+    usual_envs = max(8 if batch_size < 2048 else 16, agents * (given.get("workers") or 0))
+    envs = whole_copies(fixed_envs or given.get("envs") or usual_envs, agents)
+    # Short rollouts lean on the critic, but with very many copies, long ones would leave too few updates.
+    min_length = min(16, max(4, steps // (100 * envs)))
+    rollout_steps = given.get("rollout_steps") or max(min_length, math.ceil(batch_size / envs))
     return envs, min(rollout_steps, math.ceil(steps / envs))
 
 
@@ -76,4 +92,19 @@ def _warm_start_defaults(steps: int, batch_size: int, is_discrete: bool) -> dict
         "hold_steps": steps // 4,
         "averaged_updates": min(20, max(1, updates // 16)),
         **({} if is_discrete else CONTINUOUS_WARM_START),
+    }
+
+
+def search_space(spec: PolicySpec) -> SearchSpace:
+    """What `sweep` varies by default."""
+    exploration: SearchSpace = {}
+    if spec.action.options:
+        exploration["entropy_coef"] = (0.0, 0.003, 0.01, 0.03)
+    if spec.action.n_continuous:
+        exploration["log_std"] = Range(-2.0, 0.0)
+    return exploration | {
+        "learning_rate": Range(1e-4, 2e-3, log=True),
+        "gamma": (0.9, 0.95, 0.98, 0.99, 0.997),
+        "gae_lambda": Range(0.6, 0.98),
+        "hidden": ((64, 64), (128, 128)),
     }

@@ -64,7 +64,6 @@ class FusedEngine:
         max_minibatch_size = math.ceil(len(actor_batch.features) / plan.n_minibatches) + 1
         n_gradient_steps = len(plan.permutations) * plan.n_minibatches
         actor_stats = np.zeros((n_gradient_steps, len(ACTOR_STATS)))
-        critic_stats = np.zeros((n_gradient_steps, len(CRITIC_STATS)))
         objective = ActorObjective(
             clip=plan.clip,
             entropy_coef=plan.entropy_coef,
@@ -72,18 +71,7 @@ class FusedEngine:
             max_kl=plan.max_kl,
         )
 
-        critic_future = self._critic_thread.submit(
-            train_critic,
-            mlp=self._reserve("critic", max_minibatch_size),
-            features=batch.inputs.features,
-            returns=batch.returns,
-            value_coef=plan.value_coef,
-            permutations=plan.permutations,
-            n_minibatches=plan.n_minibatches,
-            learning_rate=plan.critic.learning_rate,
-            max_grad_norm=plan.critic.max_grad_norm,
-            stats=critic_stats,
-        )
+        critic_future = self._critic_thread.submit(self.update_critic, batch.inputs.features, batch.returns, plan)
         n_evaluated = train_actor(
             mlp=self._reserve("actor", max_minibatch_size),
             offsets=self._spec.action.choice_offsets,
@@ -96,8 +84,23 @@ class FusedEngine:
             indices=np.empty(max_minibatch_size, np.int64),
             stats=actor_stats,
         )
-        critic_future.result()
-        return MinibatchStats(actor_stats[:n_evaluated], critic_stats)
+        return MinibatchStats(actor_stats[:n_evaluated], critic_future.result())
+
+    def update_critic(self, features: np.ndarray, returns: np.ndarray, plan: UpdatePlan) -> np.ndarray:
+        """Run the critic's epochs alone, and return each minibatch's `CRITIC_STATS`."""
+        stats = np.zeros((len(plan.permutations) * plan.n_minibatches, len(CRITIC_STATS)))
+        train_critic(
+            mlp=self._reserve("critic", math.ceil(len(features) / plan.n_minibatches)),
+            features=features,
+            returns=returns,
+            value_coef=plan.value_coef,
+            permutations=plan.permutations,
+            n_minibatches=plan.n_minibatches,
+            learning_rate=plan.critic.learning_rate,
+            max_grad_norm=plan.critic.max_grad_norm,
+            stats=stats,
+        )
+        return stats
 
     def weights(self) -> Tensors:
         return {name: view.copy(order="K") for name, view in self._weights.items()}
@@ -137,6 +140,9 @@ class FusedEngine:
                 masks = np.empty((len(features), layout.options), bool)
                 masks[:batch_size] = True if batch.masks is None else batch.masks
                 masks[batch_size:] = True if demos.masks is None else demos.masks
+
+        if self._spec.critic_keys:  # an input of 0 gives its weights no gradient, so they stay at 0
+            features = features * self._spec.is_actor_input
 
         reference, reference_log_std = np.empty((0, 0), np.float32), np.empty(0, np.float32)
         if batch.reference is not None:

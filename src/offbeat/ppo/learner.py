@@ -47,7 +47,8 @@ class _ForwardPass(NamedTuple):
     inputs: NetworkInputs
     continuous_obs: np.ndarray
     """(B, columns): the Box observations, not normalised."""
-    embedding: np.ndarray
+    all_embeddings: np.ndarray
+    """Of the (T + 1) * N observations, and then of each episode's final one."""
     actions: np.ndarray
     masks: np.ndarray | None
     logp: np.ndarray
@@ -87,9 +88,17 @@ class Learner:
         elif start is not None:
             self._start_from(start, demos)
         self._engine = _make_engine(config, spec, self.weights, storage.without_prefix("optimiser.", saved or {}))
+        self._cost_critic = None
+        if config.cost_limit is not None:
+            from offbeat.ppo.cost_critic import CostCritic  # only now, so that a torch run never loads Numba for it
 
-    def update(self, rollout: Rollout, learning_rate_factor: float = 1.0) -> UpdateResult:
-        """Run one PPO update on `rollout`, with both learning rates multiplied by `learning_rate_factor`."""
+            self._cost_critic = CostCritic(config, spec, storage.without_prefix("cost_critic.", saved or {}))
+
+    def update(self, rollout: Rollout, learning_rate_factor: float = 1.0, cost_multiplier: float = 0.0) -> UpdateResult:
+        """Run one PPO update on `rollout`, with both learning rates multiplied by `learning_rate_factor`.
+
+        Under a cost limit, `cost_multiplier` weighs the cost's advantages against the reward's, both standardised.
+        """
         config, warm_start = self.config, self._warm_start
         if rollout.masks is not None and not self.spec.uses_masks:
             self._enable_late_masks()
@@ -115,8 +124,13 @@ class Learner:
             lam=config.gae_lambda,
         )
         advantages, returns = forward.select(advantages), forward.select(returns)
-        if config.normalise_advantages and len(advantages) > 1:
-            advantages = (advantages - advantages.mean()) / (math.sqrt(advantages.var()) + 1e-8)
+        plan = self._plan(forward.inputs, learning_rate_factor)
+        if self._cost_critic is not None:
+            cost_advantages = self._cost_critic.update(rollout, forward.all_embeddings, forward.indices, plan)
+            advantages = _standardised(advantages) - cost_multiplier * _standardised(cost_advantages)
+            advantages /= 1 + cost_multiplier
+        if config.normalise_advantages:
+            advantages = _standardised(advantages)
 
         # 5. Run the epochs of minibatch gradient steps. `offbeat.ppo.engine` states the losses.
         batch = Batch(
@@ -128,7 +142,6 @@ class Learner:
             importance_weights=importance_weights,
             masks=forward.masks,
         )
-        plan = self._plan(batch, learning_rate_factor)
         if warm_start is not None:
             batch = warm_start.add_penalties(batch, log_std=self.weights[LOG_STD])
         stats = self._engine.update(batch, plan)
@@ -186,21 +199,17 @@ class Learner:
             spec.action, engine.outputs("actor", embedding), self.weights[LOG_STD], actions, masks
         )
 
-        all_values = engine.outputs("critic", all_embeddings)[:, 0]
-        first_final = (n_steps + 1) * n_envs
-        values = all_values[:first_final].reshape(n_steps + 1, n_envs)
-        next_values = values[1:].copy()
-        next_values[rollout.done] = all_values[first_final:]
+        values, next_values = rollout.split_values(engine.outputs("critic", all_embeddings)[:, 0])
 
         return _ForwardPass(
             indices=indices,
             inputs=inputs,
             continuous_obs=continuous_obs[indices],
-            embedding=embedding,
+            all_embeddings=all_embeddings,
             actions=actions,
             masks=masks,
             logp=logp,
-            values=values[:-1],
+            values=values,
             next_values=next_values,
         )
 
@@ -218,17 +227,17 @@ class Learner:
         log_ratios = logp_train - rollout.logp_sampler if config.vtrace else None
         return forward.select(weights), log_ratios, logprobs
 
-    def _plan(self, batch: Batch, learning_rate_factor: float) -> UpdatePlan:
+    def _plan(self, inputs: NetworkInputs, learning_rate_factor: float) -> UpdatePlan:
         """Shuffle the batch for each epoch, and settle this update's hyperparameters."""
-        config, n_sequences = self.config, batch.inputs.n_sequences
+        config, n_sequences = self.config, inputs.n_sequences
         actor_learning_rate = config.learning_rate * learning_rate_factor
         if self._warm_start is not None:
-            actor_learning_rate *= self._warm_start.learning_rate_factor(len(batch.inputs))
+            actor_learning_rate *= self._warm_start.learning_rate_factor(len(inputs))
 
         rng = generator(config.seed, Stream.MINIBATCHES, self.updates)
         return UpdatePlan(
             permutations=rng.permuted(np.tile(np.arange(n_sequences), (config.epochs, 1)), axis=1),
-            n_minibatches=min(n_sequences, math.ceil(len(batch.inputs) / config.minibatch_size)),
+            n_minibatches=min(n_sequences, math.ceil(len(inputs) / config.minibatch_size)),
             clip=config.clip,
             entropy_coef=config.entropy_coef,
             value_coef=config.value_coef,
@@ -294,9 +303,12 @@ class Learner:
             **storage.with_prefix("obs_moments.", self._obs_stats.tensors()),
             **storage.with_prefix("reward_scale.", self._reward_scaler.tensors()),
             **storage.with_prefix("anchor.", self._warm_start.tensors() if self._warm_start else {}),
+            **storage.with_prefix("cost_critic.", self._cost_critic.tensors() if self._cost_critic else {}),
         }
 
     def close(self) -> None:
+        if self._cost_critic is not None:
+            self._cost_critic.close()
         self._engine.close()
 
     def _load_state(self, saved: Tensors) -> None:
@@ -324,9 +336,17 @@ class Learner:
     def _advance_warm_start(self, warm_start: WarmStart, forward: _ForwardPass, *, has_actor_moved: bool) -> None:
         warm_start.advance(self.weights, len(forward.inputs))
         if has_actor_moved and not warm_start.is_softened:
-            self.weights = warm_start.soften_logits(self.weights, forward.embedding, forward.masks)
+            self.weights = warm_start.soften_logits(
+                self.weights, forward.all_embeddings[forward.indices], forward.masks
+            )
             self._engine.close()
             self._engine = _make_engine(self.config, self.spec, self.weights, self._engine.optimiser_state())
+
+
+def _standardised(advantages: np.ndarray) -> np.ndarray:
+    if len(advantages) == 1:
+        return advantages
+    return (advantages - advantages.mean()) / (math.sqrt(advantages.var()) + 1e-8)
 
 
 def _fresh_weights(config: PPOConfig, spec: PolicySpec) -> Tensors:

@@ -10,6 +10,7 @@ from offbeat.data.demos.dataset import OfflineDataset
 from offbeat.envs.sources import EnvProbe, EnvSource, probe_env
 from offbeat.errors import InputError, notify
 from offbeat.policies.actions import check_explorable, off_policy_algo_for
+from offbeat.policies.critic_keys import with_critic_keys
 from offbeat.policies.distributions import max_entropy
 from offbeat.policies.policy import Policy
 from offbeat.policies.spec import PolicySpec, new_spec, with_custom_encoder, with_masks
@@ -19,7 +20,7 @@ from offbeat.ppo.report import REPORT
 from offbeat.ppo.trainer import PPOTrainer
 from offbeat.training.demos import absolute_demo_paths, locate_demos
 from offbeat.training.method import BuildRequest, Method, Setup
-from offbeat.training.placement import check_cluster, implied_by_changes
+from offbeat.training.placement import check_cluster, implied_settings
 from offbeat.training.progress import show_lines
 from offbeat.training.saved_policies import load_saved_spec, load_starting_policy
 
@@ -29,7 +30,7 @@ FEW_STEPS = 50_000
 def build(request: BuildRequest) -> Setup:
     """Check the settings against the environment, resolve the automatic ones, and load any warm start's inputs."""
     start, fixed_by_start = load_starting_policy(request)
-    given = {**request.settings, **implied_by_changes(request), **fixed_by_start}
+    given = {**request.settings, **implied_settings(request), **fixed_by_start}
     if given.get("init") is None:
         _refuse_warm_start_settings(given)
     given["demos"] = absolute_demo_paths(given)
@@ -42,7 +43,7 @@ def build(request: BuildRequest) -> Setup:
         start = start.for_spaces(probe.obs, probe.action, source.name)
     spec = _policy_spec(request, start, source, probe)
 
-    config = defaults.resolve(given, source, spec, probe.fixed_envs)
+    config = defaults.resolve(given, source, spec, probe.fixed_envs, probe.agents)
     check_cluster(config)
     demos = None
     if start is not None and config.demos:
@@ -56,7 +57,7 @@ def build(request: BuildRequest) -> Setup:
         "policy": spec.to_json(),
         "largest_entropy": None if spec.action.n_continuous else max_entropy(spec.action),
     }
-    return Setup(config, partial(PPOTrainer, config, source, spec, start, demos), source, record)
+    return Setup(config, partial(PPOTrainer, config, source, spec, probe.agents, start, demos), source, record)
 
 
 def _mention_off_policy_algorithm(spec: PolicySpec) -> None:
@@ -82,6 +83,7 @@ def _policy_spec(request: BuildRequest, start: Policy | None, source: EnvSource,
     if start is None:
         spec = new_spec(given, probe.obs, probe.action, is_atari=source.is_atari)
         spec = with_custom_encoder(spec, encoder, given.get("seed", PPOConfig.seed))
+        spec = with_critic_keys(spec, given.get("critic_keys", ()))
     else:
         spec = replace(start.spec, is_inferred=False)
     return with_masks(spec, given.get("masks"), probe.has_masks, source.name)
@@ -101,4 +103,5 @@ METHOD = Method(
     resume_options=("env", "encoder", "workers", "ray"),
     build=build,
     report=REPORT,
+    search_space=defaults.search_space,
 )

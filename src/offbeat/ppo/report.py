@@ -17,6 +17,7 @@ from offbeat.reporting.return_findings import (
     return_trend,
 )
 from offbeat.training.findings import (
+    check_cost,
     check_simulator_speed,
     comparison_finding,
     describe_with_comparison,
@@ -42,6 +43,7 @@ _SMOOTHING_BINS = 20
 
 def diagnose(run: Run) -> Iterator[Finding]:
     """Say whether the run learned and, if it did not, what the metrics suggest as the cause."""
+    yield from check_cost(run)
     n_updates = len(run.values("steps"))
     versus_start = (
         comparison_finding(run, partial(_warm_start_advice, run)) if run.setting("init") and n_updates else None

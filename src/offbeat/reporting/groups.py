@@ -12,6 +12,7 @@ import numpy as np
 from offbeat.intervals import difference_margin95, margin95
 from offbeat.pages.markup import Finding, format_count, format_number
 from offbeat.redaction import redacted
+from offbeat.reporting.final_evaluation import FinalEvaluation
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.metrics import Curve, read_curves
 
@@ -28,8 +29,11 @@ _NON_HYPERPARAMETERS = {
     "eval_episodes",
     "log_every",
     "compile",
+    "logger",
+    "final_episodes",
 }
 _TASK_SETTINGS = ("env_kwargs", "max_episode_steps", "prompts", "reward", "reward_weights")
+FINAL_RETURN = "final_return"
 _MAX_LABEL_LENGTH = 60
 # Unfinished runs are pooled only if they have at least this fraction of the furthest one's steps.
 _MIN_RELATIVE_PROGRESS = 0.9
@@ -45,6 +49,8 @@ class Run:
     config: dict[str, Any]
     """The contents of config.json."""
     curves: dict[str, Curve]
+    evaluation: FinalEvaluation | None = None
+    """Its mean is also the one point of the curve `FINAL_RETURN`."""
 
     def values(self, metric: str) -> np.ndarray:
         """A metric's logged values. Empty if it was never logged."""
@@ -149,11 +155,30 @@ def seeds_folder(folder: RunFolder) -> Path | None:
 # Grouping
 
 
+def read_run(folder: RunFolder) -> Run:
+    run = Run(folder, folder.read_config(), read_curves(folder.metrics))
+    if (evaluation := FinalEvaluation.read(folder, run.steps)) is None:
+        return run
+    point = np.array([run.steps], float), np.array([np.mean(evaluation.returns)])
+    return replace(run, curves=run.curves | {FINAL_RETURN: point}, evaluation=evaluation)
+
+
+def return_metric(groups: Iterable[Group]) -> str:
+    """What to compare by: the saved policies' returns if every run has one, or else the returns in training."""
+    return FINAL_RETURN if all(run.evaluation for group in groups for run in group.runs) else "mean_return"
+
+
+def chosen_settings(run: Run) -> dict[str, Any]:
+    """The algorithm, and those hyperparameters that were not automatic, apart from the task and its budget."""
+    left_out = {"env", "steps", "stop_at_return", *_TASK_SETTINGS, *(run.config.get("automatic") or ())}
+    return {name: value for name, value in _hyperparameters(run).items() if name not in left_out}
+
+
 def group_runs(folders: Sequence[RunFolder]) -> list[Group]:
     """Read the runs, and pool those that differ only in their seed and have made similar progress."""
     experiments: list[list[Run]] = []
     for folder in folders:
-        run = Run(folder, folder.read_config(), read_curves(folder.metrics))
+        run = read_run(folder)
         for runs in experiments:
             if all(_differ_only_in_seed(run, other) for other in runs):
                 runs.append(run)
@@ -169,6 +194,9 @@ def group_runs(folders: Sequence[RunFolder]) -> list[Group]:
 
 def _hyperparameters(run: Run) -> dict[str, Any]:
     settings = {name: value for name, value in run.config["settings"].items() if name not in _NON_HYPERPARAMETERS}
+    for name in ("cost_limit", "critic_keys"):  # older runs lack them
+        if settings.get(name) in (None, []):
+            settings.pop(name, None)
     return {"env": run.config["env_name"], "kind": run.config["kind"], **settings}
 
 
@@ -240,11 +268,16 @@ def _truncate(run: Run, last_step: int) -> Run:
 # Labels
 
 
+def varied_names(configs: Sequence[dict[str, Any]]) -> list[str]:
+    """The settings that are not the same in all of `configs`."""
+    names = dict.fromkeys(name for config in configs for name in config)
+    return [name for name in names if any(config.get(name) != configs[0].get(name) for config in configs)]
+
+
 def _make_labels(experiments: list[list[Run]]) -> list[str]:
     """Label each set of seeds with the hyperparameters that distinguish it or, if they are many, with its folder."""
     configs = [_hyperparameters(runs[0]) for runs in experiments]
-    names = dict.fromkeys(name for config in configs for name in config)
-    varied = [name for name in names if any(config.get(name) != configs[0].get(name) for config in configs)]
+    varied = varied_names(configs)
 
     labels = [_hyperparameter_label(redacted(config), varied) for config in configs]
     if len(experiments) > 1 and max(map(len, labels)) > _MAX_LABEL_LENGTH:
@@ -280,24 +313,30 @@ def _folder_label(runs: list[Run]) -> str:
 
 def compare_groups(groups: Sequence[Group], method_caveats: Callable[[Group], Iterable[str]]) -> list[Finding]:
     """For each task, test whether the group with the highest final return is significantly ahead of the second."""
-    groups_by_task: dict[str, list[Group]] = {}
+    findings = []
+    for task_groups in groups_by_task(groups).values():
+        if len(task_groups) > 1:
+            metric = return_metric(task_groups)
+            best, second, *_ = sorted(task_groups, key=lambda group: -np.mean(group.final_values(metric)))
+            caveats = _comparison_caveats(best, second, method_caveats if metric != FINAL_RETURN else lambda group: ())
+            findings.append(_compare_pair(best, second, metric, caveats))
+    return findings
+
+
+def groups_by_task(groups: Sequence[Group]) -> dict[str, list[Group]]:
+    """The groups whose final returns can be compared, by `Run.task_key`."""
+    by_task: dict[str, list[Group]] = {}
     for group in groups:
         run = group.runs[0]
         # A relabelled run logs the return of a reward that it does not optimise.
         if group.final_values("mean_return") and not group.is_behind and not run.setting("relabel"):
-            groups_by_task.setdefault(run.task_key, []).append(group)
-
-    findings = []
-    for task_groups in groups_by_task.values():
-        if len(task_groups) > 1:
-            best, second, *_ = sorted(task_groups, key=lambda group: -np.mean(group.final_values("mean_return")))
-            findings.append(_compare_pair(best, second, _comparison_caveats(best, second, method_caveats)))
-    return findings
+            by_task.setdefault(run.task_key, []).append(group)
+    return by_task
 
 
-def _compare_pair(best: Group, second: Group, caveats: list[str]) -> Finding:
+def _compare_pair(best: Group, second: Group, metric: str, caveats: list[str]) -> Finding:
     """Compare final returns by Welch's 95% confidence interval for the difference of their means."""
-    best_returns, second_returns = best.final_values("mean_return"), second.final_values("mean_return")
+    best_returns, second_returns = best.final_values(metric), second.final_values(metric)
     difference = float(np.mean(best_returns) - np.mean(second_returns))
     if difference == 0:
         return Finding("note", "No clear winner.", f"[{best.label}] and [{second.label}] have the same final return.")
@@ -305,7 +344,7 @@ def _compare_pair(best: Group, second: Group, caveats: list[str]) -> Finding:
     margin = difference_margin95(best_returns, second_returns)
     lead = f"[{best.label}] leads [{second.label}] by {format_number(difference)}"
     if np.isnan(margin):
-        labels = [f"[{group.label}]" for group in (best, second) if len(group.final_values("mean_return")) < 2]
+        labels = [f"[{group.label}]" for group in (best, second) if len(group.final_values(metric)) < 2]
         detail = f"{lead}, which may be luck. An interval needs more seeds of {' and '.join(labels)}."
         return Finding("note", "Too few seeds to compare.", " ".join([detail, *caveats]))
     lead += f" ± {format_number(margin)}"

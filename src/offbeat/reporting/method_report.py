@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
-from offbeat.pages.markup import Finding, format_number
+from offbeat.pages.markup import Finding, format_interval
+from offbeat.reporting.final_evaluation import describe_episodes
 from offbeat.reporting.groups import Group, Run
 from offbeat.runs.result import Result
 
@@ -22,7 +23,12 @@ TRAINING_RETURN = ChartText("Return", "Recent training episodes.")
 
 
 def describe_mean_return(result: Result) -> str:
-    return "no episode ended" if result.mean_return is None else f"mean return {format_number(result.mean_return)}"
+    if result.mean_return is None:
+        return "no episode ended"
+    text = f"mean return {format_interval(result.mean_return, result.ci95)}"
+    if result.ci95 is not None:
+        return f"{text} on {describe_episodes(result.details['episodes'], result.details.get('cut_off_at'))}"
+    return f"{text} in training" if "training_return" in result.details else text
 
 
 @dataclass(frozen=True, kw_only=True)

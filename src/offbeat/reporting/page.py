@@ -14,7 +14,10 @@ from offbeat.intervals import margin95
 from offbeat.pages.charts import Line, legend_entry, line_chart
 from offbeat.pages.markup import Finding, document, finding_list, format_count, format_number, grid, section, table, tag
 from offbeat.redaction import redacted
-from offbeat.reporting.groups import Group, compare_groups, downsample, group_runs
+from offbeat.reporting.across_tasks import across_tasks_section
+from offbeat.reporting.baselines import Baseline, compare_with_baselines
+from offbeat.reporting.final_evaluation import UNMET_COST_LIMIT
+from offbeat.reporting.groups import FINAL_RETURN, Group, compare_groups, downsample, group_runs
 from offbeat.reporting.method_report import TRAINING_RETURN, ChartText, MethodReport
 from offbeat.runs.folder import RunFolder
 
@@ -22,6 +25,8 @@ _COMMON_CHARTS = {
     "eval_return": ChartText("Evaluation return", "Deterministic actions, on separate seeds."),
     "success_rate": ChartText("Success rate", "The mean of is_success over recent episodes."),
     "eval_success_rate": ChartText("Evaluation success rate", "The mean of is_success, with deterministic actions."),
+    "mean_cost": ChartText("Cost", "The sum of info['cost'] over recent training episodes."),
+    "cost_multiplier": ChartText("Cost multiplier", "Rises while the cost is over its limit."),
     "mean_length": ChartText("Episode length", "Steps in recent training episodes."),
     "entropy": ChartText("Entropy", "Falls as the policy commits to its actions."),
     "clip_fraction": ChartText("Clip fraction", "The fraction of samples whose probability ratio left the clip range."),
@@ -37,6 +42,7 @@ _COMMON_CHARTS = {
 _NOTES_BY_PREFIX = {
     "info": "The mean over steps.",
     "final_info": "The mean at the ends of episodes.",
+    "user": "Logged by the callback.",
     "reward": "Before it is multiplied by its weight.",
 }
 _UNKNOWN_METHOD = MethodReport(title="A")  # as in "A run in FOLDER"
@@ -52,21 +58,27 @@ def write_report(folders: Sequence[RunFolder], out: Path) -> None:
     storage.write_atomically(out, report_page(folders))
 
 
-def report_page(folders: Sequence[RunFolder]) -> bytes:
+def report_page(folders: Sequence[RunFolder], baselines: Sequence[Baseline] = ()) -> bytes:
     """The HTML report of these runs, with seeds pooled."""
     groups = group_runs(folders)
     env_names = dict.fromkeys(run.config["env_name"] for group in groups for run in group.runs)
     comparisons = compare_groups(groups, lambda group: _method_report(group).caveats(group))
+    comparisons += compare_with_baselines(groups, baselines)
     return document(
         ", ".join(env_names),
         _subtitle(groups),
-        _summary_table(groups),
-        section("Findings", finding_list([*comparisons, *_findings(groups)])),
-        section("Learning", *_main_charts(groups), grid(_small_charts(groups))),
+        _summary_table(groups, baselines),
+        section("Findings", finding_list(sorted([*comparisons, *_findings(groups)], key=_is_not_about_an_unmet_limit))),
+        *across_tasks_section(groups, baselines),
+        section("Learning", *_main_charts(groups, baselines), grid(_small_charts(groups))),
         *_method_sections(groups),
         section("Where the time went", _timing_table(groups)),
         section("Settings", *map(_settings_table, groups)),
     )
+
+
+def _is_not_about_an_unmet_limit(finding: Finding) -> bool:
+    return not finding.title.startswith(UNMET_COST_LIMIT)
 
 
 def _method_report(group: Group) -> MethodReport:
@@ -113,20 +125,30 @@ def _method_sections(groups: list[Group]) -> Iterator[Markup]:
 # Tables
 
 
-def _summary_table(groups: list[Group]) -> Markup:
+def _summary_table(groups: list[Group], baselines: Sequence[Baseline]) -> Markup:
     return_title = (_return_chart_text(groups) or TRAINING_RETURN).title
     titles = {
+        FINAL_RETURN: "Saved policy, on fresh episodes",
         "mean_return": f"Final {return_title.lower()}",
         "eval_return": "Final evaluation",
         "success_rate": "Success rate",
         "validation_loss": "Best validation loss",
     }
     metrics = [metric for metric in titles if any(group.final_values(metric) for group in groups)]
+    if baselines and FINAL_RETURN not in metrics:
+        metrics.insert(0, FINAL_RETURN)
     rows = []
     for colour, group in enumerate(groups):
         final_values = [_format_final_value(group, metric) for metric in metrics]
         rows.append([legend_entry(group.label, colour), len(group.runs), _format_steps(group), *final_values])
+    for colour, baseline in enumerate(baselines, len(groups)):
+        mean = _format_mean(baseline.returns)
+        rows.append([legend_entry(baseline.name, colour), "", "", mean, *[""] * (len(metrics) - 1)])
     return table(["Settings", "Seeds", "Steps", *(titles[metric] for metric in metrics)], rows)
+
+
+def _format_mean(values: Sequence[float]) -> str:
+    return f"{format_number(float(np.mean(values)))} ± {format_number(float(margin95(values)))}"
 
 
 def _format_steps(group: Group) -> str:
@@ -142,10 +164,12 @@ def _format_final_value(group: Group, metric: str) -> str:
     if not values:
         return format_number(None)
     mean, margin = float(np.mean(values)), float(margin95(values))
-    if len(values) == 1:
+    if metric == FINAL_RETURN and len(group.runs) == 1 and (evaluation := group.runs[0].evaluation):
+        text = f"{_format_mean(evaluation.returns)}, over {format_count(len(evaluation.returns), 'episode')}"
+    elif len(values) == 1:
         text = format_number(mean)
     elif not _is_proportion([group], metric):
-        text = f"{format_number(mean)} ± {format_number(margin)}"
+        text = _format_mean(values)
     elif min(values) == max(values):  # an interval of no width would claim to know the proportion exactly
         text = f"{format_number(mean)} in each"
     else:
@@ -186,10 +210,13 @@ def _settings_table(group: Group) -> Markup:
 # Charts
 
 
-def _main_charts(groups: list[Group]) -> Iterator[Markup]:
+def _main_charts(groups: list[Group], baselines: Sequence[Baseline]) -> Iterator[Markup]:
     """The wide charts: the return, and the losses of supervised runs."""
     if (text := _return_chart_text(groups)) is not None:
-        yield line_chart(text.title, text.note, _lines(groups, "mean_return", _MAIN_CHART_POINTS), "steps", wide=True)
+        lines, last_step = _lines(groups, "mean_return", _MAIN_CHART_POINTS), max(g.runs[0].steps for g in groups)
+        for colour, baseline in enumerate(baselines, len(groups)):
+            lines.append(Line(baseline.name, [0, last_step], float(np.mean(baseline.returns)), colour=colour))
+        yield line_chart(text.title, text.note, lines, "steps", wide=True)
 
     losses = []
     for name, metric in (("Training loss", "train_loss"), ("Validation loss", "validation_loss")):

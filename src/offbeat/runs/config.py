@@ -1,7 +1,7 @@
 """The settings that every run has, and those of every run that has an environment."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from offbeat.settings import DEFAULT_TIMEOUT, setting
 
@@ -15,6 +15,9 @@ class RunConfig:
     )
     checkpoint_seconds: float = setting(10.0, "minimum seconds between checkpoints", at_least=0)
     tensorboard: bool = setting(False, "also write the metrics as TensorBoard events")
+    logger: tuple[Literal["wandb", "mlflow"], ...] = setting(
+        (), "also send the settings and metrics to Weights & Biases or MLflow", placeholder="wandb|mlflow"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ import platform
 import re
 import shutil
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -37,18 +37,25 @@ def create_runs(
         if not numbers or len(set(numbers)) < len(numbers):
             raise InputError(f"seeds (--seeds) is {seeds!r}, but must list different seeds, as in 0,1,2.")
         contents = {f"seed-{n}": record | {"settings": record["settings"] | {"seed": n}} for n in numbers}
+    with claim_folder(out, record["env_name"]) as top:
+        for name, content in contents.items():
+            (top / name).mkdir(exist_ok=True)
+            RunFolder(top / name).write_config(content)
+    return top, [RunFolder(top / name) for name in contents]
+
+
+@contextlib.contextmanager
+def claim_folder(out: str | os.PathLike | None, title: str) -> Iterator[Path]:
+    """Yield `out`, which must be new or empty, or else a new folder named after `title`. The block has its lock."""
     try:
-        top = _unused_folder(record["env_name"]) if out is None else Path(out).expanduser()
-        top.mkdir(parents=True, exist_ok=True)
-        _check_empty(top)  # before locking too, which would leave a file in someone else's folder
-        with RunFolder(top).locked():
-            _check_empty(top)
-            for name, content in contents.items():
-                (top / name).mkdir(exist_ok=True)
-                RunFolder(top / name).write_config(content)
+        path = _unused_folder(title) if out is None else Path(out).expanduser()
+        path.mkdir(parents=True, exist_ok=True)
+        _check_empty(path)  # before locking too, which would leave a file in someone else's folder
+        with RunFolder(path).locked():
+            _check_empty(path)
+            yield path
     except OSError as error:
         raise InputError(f"Cannot make the folder {error.filename}: {error.strerror}. Choose another --out.") from error
-    return top, [RunFolder(top / name) for name in contents]
 
 
 def discard_if_unbegun(top: Path, folders: Sequence[RunFolder], *, is_unnamed: bool) -> None:
@@ -57,7 +64,7 @@ def discard_if_unbegun(top: Path, folders: Sequence[RunFolder], *, is_unnamed: b
         if any(folder.has_begun() for folder in folders):
             return
         for folder in dict.fromkeys([*folders, RunFolder(top)]):
-            for inner in (folder.tensorboard, folder.model, folder.logprobs, folder.inputs):
+            for inner in (folder.tensorboard, folder.wandb, folder.model, folder.logprobs, folder.inputs):
                 shutil.rmtree(inner, ignore_errors=True)
             for file in (
                 folder.policy,

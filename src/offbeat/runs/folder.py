@@ -66,6 +66,11 @@ class RunFolder:
         return self.path / "fit.json"
 
     @property
+    def evaluation(self) -> Path:
+        """The saved policy's results on fresh episodes."""
+        return self.path / "evaluation.json"
+
+    @property
     def open_loop(self) -> Path:
         """A world model's open-loop prediction beside the real trajectory, for the report."""
         return self.path / "foresight.safetensors"
@@ -91,6 +96,11 @@ class RunFolder:
     @property
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
+
+    @property
+    def wandb(self) -> Path:
+        """Where the client of Weights & Biases keeps its files."""
+        return self.path / "wandb"
 
     @property
     def lock(self) -> Path:

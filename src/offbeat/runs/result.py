@@ -12,11 +12,16 @@ class Result:
     run: Path
     steps: int
     mean_return: float | None
-    """The mean over the latest episodes, or None if none ended. With several seeds, the mean over them."""
+    """The saved policy's on fresh episodes or, where those do not fit, that of the latest training episodes.
+
+    None if no episode ended. With several seeds, the mean over them.
+    """
     runs: tuple["Result", ...] = ()
     """With several seeds, each one's result."""
     details: dict[str, Any] = field(default_factory=dict)
     """What only this method reports."""
+    ci95: tuple[float, float] | None = None
+    """The 95% interval of `mean_return`, if that is of fresh episodes or of several seeds."""
 
     def __fspath__(self) -> str:
         return str(self.run)

@@ -5,10 +5,11 @@ from typing import Literal
 
 from offbeat.offpolicy.config import OffPolicyConfig
 from offbeat.settings import automatic, setting
+from offbeat.training.config import CriticConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class SACConfig(OffPolicyConfig):
+class SACConfig(OffPolicyConfig, CriticConfig):
     algo: Literal["sac"] = setting("sac", "the algorithm")
     critic_hidden: tuple[int, ...] = automatic(
         "widths of a critic's hidden layers (default: by the spaces)", at_least=2

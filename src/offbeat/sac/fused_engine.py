@@ -23,10 +23,12 @@ class FusedEngine:
     def __init__(self, config: SACConfig, spec: PolicySpec, state: Tensors) -> None:
         actor_shapes, critic_shapes = spec.shapes("actor"), spec.shapes("critic")
         batch_size, dimensions = config.batch_size, spec.action.width
+        n_critics = len(spec.networks) - 1
         self._networks = networks = Networks(
             actor=parameter_buffers(actor_shapes, len(STATE_ROWS)),
             actor_sizes=np.array(spec.sizes("actor")),
-            critics=parameter_buffers(critic_shapes, 2, len(STATE_ROWS)),
+            critic_columns=np.flatnonzero(~spec.is_actor_input),
+            critics=parameter_buffers(critic_shapes, n_critics, len(STATE_ROWS)),
             critic_sizes=np.array(spec.sizes("critic")),
             log_temperature=aligned_zeros(len(STATE_ROWS), 1),
         )
@@ -37,10 +39,10 @@ class FusedEngine:
             critic_grads=parameter_buffers(critic_shapes, 2),
             actions=aligned_zeros(2, batch_size, dimensions),
             logp=aligned_zeros(2, batch_size),
-            target_probs=aligned_zeros(2, batch_size, spec.atoms),
-            target_values=aligned_zeros(2, batch_size),
+            target_probs=aligned_zeros(n_critics, batch_size, spec.atoms),
+            target_values=aligned_zeros(n_critics, batch_size),
             values=aligned_zeros(2, batch_size),
-            action_grads=aligned_zeros(2, batch_size, dimensions),
+            action_grads=aligned_zeros(n_critics, batch_size, dimensions),
             atoms=atoms(spec.atoms),
         )
         self._config, self._target_entropy = config, config.target_entropy * dimensions

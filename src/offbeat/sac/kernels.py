@@ -1,6 +1,6 @@
 """SAC's gradient steps as a Numba kernel, with hand-derived gradients of the losses in `offbeat.sac.losses`.
 
-Two threads share each step. In the critics' phases each takes one critic, and in the actor's, half of the batch.
+Two threads share each step. In the critics' phases each takes one of a pair, and in the actor's, half of the batch.
 """
 
 import math
@@ -35,10 +35,12 @@ _NOW, _NEXT = range(2)
 
 
 class Networks(NamedTuple):
-    """Each state is (`STATE_ROWS`, parameters). `critics` is a stack of two."""
+    """Each state is (`STATE_ROWS`, parameters). `critics` stacks the reward's two, then any two of the cost."""
 
     actor: np.ndarray
     actor_sizes: np.ndarray
+    critic_columns: np.ndarray
+    """The features that the actor does not see."""
     critics: np.ndarray
     critic_sizes: np.ndarray
     log_temperature: np.ndarray
@@ -52,16 +54,16 @@ class Workspace(NamedTuple):
     """For each half of the batch."""
     critic_scratch: np.ndarray
     critic_grads: np.ndarray
-    """For each critic."""
+    """For each task."""
     actions: np.ndarray
     logp: np.ndarray
     """(2, B, dimensions) and (2, B): sampled in the observations, and in the next ones."""
     target_probs: np.ndarray
     target_values: np.ndarray
-    """(2, B, atoms) and (2, B), for each target critic."""
+    """(critics, B, atoms) and (critics, B), of the target networks."""
     values: np.ndarray
     action_grads: np.ndarray
-    """(2, B) and (2, B, dimensions): each critic's Q-values, and its part of the actor loss's gradient."""
+    """(2, B) and (critics, B, dimensions): each task's Q-values, and each critic's part of the actor's gradient."""
     atoms: np.ndarray
 
 
@@ -100,15 +102,22 @@ def train(
             if steps_actor:  # last, so that the scratch keeps this pass for the gradient
                 _sample_actions(networks, work, task, ZERO + _NOW, batches.features[k], batches.noise[k])
         elif stage == _EVALUATE_TARGETS:
-            target, probs, values = networks.critics[task, TARGET], work.target_probs[task], work.target_values[task]
-            scratch, features = work.critic_scratch[task], batches.next_features[k]
-            _evaluate(target, networks.critic_sizes, scratch, features, work.actions[_NEXT], work.atoms, probs, values)
+            scratch, features, actions = work.critic_scratch[task], batches.next_features[k], work.actions[_NEXT]
+            for critic in range(task, len(networks.critics), 2):
+                target, probs, values = (
+                    networks.critics[critic, TARGET],
+                    work.target_probs[critic],
+                    work.target_values[critic],
+                )
+                _evaluate(target, networks.critic_sizes, scratch, features, actions, work.atoms, probs, values)
         elif stage == _STEP_CRITICS:
-            _critic_gradient(networks, work, task, objective.pessimism, batches, k, stats[k, task])
-            state, grads = networks.critics[task], work.critic_grads[task]
-            adam_step(state, ZERO, grads, update + 1, plan.learning_rate, objective.tau)
-            if steps_actor:
-                _action_gradient(networks, work, task, batches.features[k], plan.q_coef)
+            for critic in range(task, len(networks.critics), 2):
+                _critic_gradient(networks, work, critic, objective.pessimism, batches, k, stats[k, task])
+                state, grads = networks.critics[critic], work.critic_grads[task]
+                adam_step(state, ZERO, grads, update + 1, plan.learning_rate, objective.tau)
+                if steps_actor:
+                    weight = (-plan.cost_multiplier if critic >= 2 else 1.0) / (1 + plan.cost_multiplier)
+                    _action_gradient(networks, work, critic, batches.features[k], weight * plan.q_coef)
         elif steps_actor and stage == _ACTOR_GRADIENT:
             starting_actions = batches.starting_actions[k]
             _actor_gradient(
@@ -130,7 +139,11 @@ def _sample_actions(
     """Fill a task's half of `work.actions[which]` and `work.logp[which]`."""
     start, stop = half_of(len(features), task)
     scratch, sizes, dimensions = work.actor_scratch[task], networks.actor_sizes, noise.shape[1]
-    copy_block(features[start:stop], inputs_of(scratch, sizes, stop - start), ZERO)
+    inputs = inputs_of(scratch, sizes, stop - start)
+    copy_block(features[start:stop], inputs, ZERO)
+    for column in networks.critic_columns:  # an input of 0 gives its weights no gradient, so they stay at 0
+        for row in range(stop - start):
+            inputs[row, column] = 0
     forward(networks.actor[WEIGHTS], sizes, scratch, stop - start)
 
     outputs, actions = outputs_of(scratch, sizes, stop - start)[0], work.actions[which]
@@ -189,18 +202,22 @@ def _critic_gradient(
     networks: Networks, work: Workspace, critic: int, pessimism: float, batches: Batches, k: int, stats: np.ndarray
 ) -> None:
     """The cross-entropy's gradient with respect to the logits is the critic's probabilities less the target's."""
-    params, sizes, scratch = networks.critics[critic, WEIGHTS], networks.critic_sizes, work.critic_scratch[critic]
-    atoms, target_probs, values = work.atoms, work.target_probs, work.values[critic]
+    task, is_of_cost = critic % 2, critic >= 2
+    params, sizes, scratch = networks.critics[critic, WEIGHTS], networks.critic_sizes, work.critic_scratch[task]
+    atoms, target_probs, values = work.atoms, work.target_probs[critic - task :], work.values[task]
     batch_size, last_atom = len(values), len(atoms) - 1
     log_probs, delta = outputs_of(scratch, sizes, batch_size)
     _evaluate(params, sizes, scratch, batches.features[k], batches.actions[k], atoms, delta, values)
 
     temperature, spacing = math.exp(networks.log_temperature[WEIGHTS, 0]), 2 * MAX_VALUE / last_atom
+    if is_of_cost:
+        temperature = pessimism = 0.0
     loss = clipped_mass = total_value = float32(0)
     for row in range(batch_size):
         discount, is_first_lower = batches.discounts[k, row], work.target_values[0, row] <= work.target_values[1, row]
         first_weight = float32((1 + pessimism) / 2 if is_first_lower else (1 - pessimism) / 2)
-        lowest_return = batches.returns[k, row] + discount * (-MAX_VALUE - temperature * work.logp[_NEXT, row])
+        step_return = batches.cost_returns[k, row, 0] if is_of_cost else batches.returns[k, row]
+        lowest_return = step_return + discount * (-MAX_VALUE - temperature * work.logp[_NEXT, row])
         lowest_position = float32((lowest_return + MAX_VALUE) / spacing)
         for j in range(len(atoms)):
             mass = first_weight * target_probs[0, row, j] + (float32(1) - first_weight) * target_probs[1, row, j]
@@ -217,16 +234,17 @@ def _critic_gradient(
             delta[row, j] /= float32(batch_size)
         total_value += values[row]
 
-    backward(params, sizes, scratch, batch_size, work.critic_grads[critic])
-    stats[_CRITIC_LOSS], stats[_Q_VALUE] = loss / (2 * batch_size), total_value / (2 * batch_size)
-    stats[_CLIPPED_MASS] = clipped_mass / (2 * batch_size)
+    backward(params, sizes, scratch, batch_size, work.critic_grads[task])
+    if not is_of_cost:
+        stats[_CRITIC_LOSS], stats[_Q_VALUE] = loss / (2 * batch_size), total_value / (2 * batch_size)
+        stats[_CLIPPED_MASS] = clipped_mass / (2 * batch_size)
 
 
 @subkernel
 def _action_gradient(networks: Networks, work: Workspace, critic: int, features: np.ndarray, q_coef: float) -> None:
     """Fill `work.action_grads[critic]`. A Q-value's gradient with respect to a logit is p * (z - Q)."""
-    params, sizes, scratch = networks.critics[critic, WEIGHTS], networks.critic_sizes, work.critic_scratch[critic]
-    atoms, values, batch_size = work.atoms, work.values[critic], len(features)
+    params, sizes, scratch = networks.critics[critic, WEIGHTS], networks.critic_sizes, work.critic_scratch[critic % 2]
+    atoms, values, batch_size = work.atoms, work.values[critic % 2], len(features)
     delta = outputs_of(scratch, sizes, batch_size)[1]
     _evaluate(params, sizes, scratch, features, work.actions[_NOW], atoms, delta, values)
     coef = float32(-q_coef / (2 * batch_size))
@@ -260,6 +278,8 @@ def _actor_gradient(
         for j in range(dimensions):
             action = work.actions[_NOW, row, j]
             action_grad = float(work.action_grads[0, row, j] + work.action_grads[1, row, j])
+            if len(work.action_grads) > 2:
+                action_grad += work.action_grads[2, row, j] + work.action_grads[3, row, j]
             if starting_actions.shape[1]:
                 error = action - starting_actions[row, j]
                 action_grad += 2 * imitation_coef * error / batch_size

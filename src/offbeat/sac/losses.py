@@ -13,6 +13,9 @@ and Q the mean of the two updated critics' expected values,
     actor       = mean(alpha * log pi(a) - q_coef * Q(a) + imitation_coef * |a - starting action|^2)
     temperature = log alpha * (mean(-log pi(a)) - target_entropy * dimensions)
 
+Under a cost limit, two more critics learn the cost in the same way, but from an even mixture and with no entropy term.
+With C their mean, the actor's Q is then (Q - cost_multiplier * C) / (1 + cost_multiplier).
+
 A trunk learns from the critics alone, and has a target network too.
 """
 

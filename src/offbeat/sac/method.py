@@ -15,7 +15,7 @@ from offbeat.reporting.method_report import ChartText
 from offbeat.sac.config import SACConfig
 from offbeat.sac.losses import LOG_TEMPERATURE, STATS
 from offbeat.storage import Tensors
-from offbeat.training.method import Method
+from offbeat.training.method import Method, Range
 from offbeat.training.placement import Given
 
 # Through tanh, a Gaussian of this standard deviation is nearly uniform, so the first actions need no special case.
@@ -81,4 +81,12 @@ METHOD = Method(
     resume_options=("env", "encoder", "workers", "ray"),
     build=partial(build, RECIPE),
     report=method_report("SAC", _CHARTS, exploration_advice="a larger --target-entropy"),
+    search_space=lambda spec: {
+        "learning_rate": Range(2e-4, 3e-3, log=True),
+        "gamma": (0.9, 0.95, 0.98, 0.99, 0.995),
+        "n_step": (1, 3, 5),
+        "tau": Range(0.003, 0.05, log=True),
+        "target_entropy": Range(-2.0, 0.3),
+        "noise_hold": (1, 4, 16, 64),
+    },
 )

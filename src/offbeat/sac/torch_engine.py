@@ -55,14 +55,14 @@ class TorchEngine:
     def step(self, batch: Batch, updates_before: int) -> Tensor:
         """One gradient step. Return its `STATS`."""
         online = self._state.online
-        target_probs, clipped_mass = self._target_distribution(batch)
+        target_probs, clipped_mass = self._target_distributions(batch)
         embedding = online.embed(batch.features, batch.images)
-        log_probs = _critic_logits(online, embedding, batch.actions).log_softmax(dim=2)
-        losses = -(target_probs * log_probs).sum(dim=2).mean(dim=1)
+        log_probs = _critic_logits(online, embedding, batch.actions).log_softmax(dim=3)
+        losses = -(target_probs[:, None] * log_probs).sum(dim=3).mean(dim=2)
         self._critic_optimiser.minimise(losses.sum())
         self._critic_optimiser.update_targets()
 
-        critic_stats = torch.stack([losses.mean(), (log_probs.exp() @ self._atoms).mean(), clipped_mass])
+        critic_stats = torch.stack([losses[0].mean(), (log_probs[0].exp() @ self._atoms).mean(), clipped_mass])
         steps_actor = updates_before % self._config.actor_every == 0
         actor_stats = self._step_actor(embedding.detach(), batch) if steps_actor else self._no_actor_stats
         return torch.cat([critic_stats, actor_stats]).detach()
@@ -77,25 +77,30 @@ class TorchEngine:
         pass
 
     @torch.no_grad()
-    def _target_distribution(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The critics' target, (batch size, atoms), and the mean probability that lay beyond the atoms."""
+    def _target_distributions(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The target of each pair of critics, (pairs, batch size, atoms), and the first's mass beyond the atoms."""
         online, target, pessimism = self._state.online, self._state.target, self._pessimism
         actor_outputs = online.mlps[0](online.embed(batch.next_features, batch.next_images))
         actions, logp = sample_actions(actor_outputs, batch.next_noise)
-        probs = _critic_logits(target, target.embed(batch.next_features, batch.next_images), actions).softmax(dim=2)
+        next_embedding = target.embed(batch.next_features, batch.next_images)
+        probs, *cost_probs = _critic_logits(target, next_embedding, actions).softmax(dim=3)
 
         values = probs @ self._atoms
         first_weight = (1 - pessimism) / 2 + pessimism * (values[0] <= values[1]).float()
         mixture = torch.lerp(probs[1], probs[0], first_weight[:, None])
         soft_values = self._atoms - self._log_temperature.exp() * logp[:, None]
         returns = batch.returns[:, None] + batch.discounts[:, None] * soft_values
-        return project(returns, mixture), (mixture * (returns.abs() > MAX_VALUE)).sum(dim=1).mean()
+        targets = [project(returns, mixture)]
+        for pair in cost_probs:
+            targets.append(project(batch.cost_returns + batch.discounts[:, None] * self._atoms, pair.mean(dim=0)))
+        return torch.stack(targets), (mixture * (returns.abs() > MAX_VALUE)).sum(dim=1).mean()
 
     def _step_actor(self, embedding: Tensor, batch: Batch) -> Tensor:
         online, schedules = self._state.online, self._state.schedules
         temperature = self._log_temperature.detach().exp()[0]
         actions, logp = sample_actions(online.mlps[0](embedding), batch.noise)
-        q_value = (_critic_logits(online, embedding, actions).softmax(dim=2) @ self._atoms).mean()
+        values = (_critic_logits(online, embedding, actions).softmax(dim=3) @ self._atoms).mean(dim=(1, 2))
+        q_value = (values[0] - schedules.cost_multiplier * values[1:].sum()) / (1 + schedules.cost_multiplier)
         entropy = -logp.mean()
         starting_actions = batch.starting_actions if batch.starting_actions.shape[1] else actions.detach()
         imitation_loss = (actions - starting_actions).square().sum(dim=1).mean()
@@ -108,6 +113,6 @@ class TorchEngine:
 
 
 def _critic_logits(networks: Networks, embedding: Tensor, actions: Tensor) -> Tensor:
-    """(critics, batch size, atoms)"""
+    """(pairs, 2, batch size, atoms): the reward's critics, and then any of the cost."""
     inputs = torch.cat([embedding, actions], dim=1)
-    return torch.stack([critic(inputs) for critic in networks.mlps[1:]])
+    return torch.stack([critic(inputs) for critic in networks.mlps[1:]]).unflatten(0, (-1, 2))

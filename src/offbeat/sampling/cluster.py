@@ -27,11 +27,12 @@ from ray.exceptions import (
 )
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from offbeat.envs.calls import EnvCall
 from offbeat.envs.user_code import pickle_for_worker
 from offbeat.errors import InputError, RunError, notify
 from offbeat.sampling.local import LocalSampler, SamplerSpec
 from offbeat.sampling.rollout import Rollout, RolloutRequest, concatenate_rollouts
-from offbeat.sampling.shipping import UserCode, find_user_code
+from offbeat.sampling.shipping import NodeCode, UserCode, find_user_code
 from offbeat.seeds import Stream, env_seed
 from offbeat.version import __version__
 
@@ -43,22 +44,49 @@ _CLOSE_TIMEOUT_SECONDS = 3.0
 _ACTOR_LOST_ERRORS = (RayActorError, ActorUnschedulableError, ObjectLostError, OutOfMemoryError, RuntimeEnvSetupError)
 
 
+@dataclass(frozen=True)
+class NodeSetup:
+    """What a process on a Ray node needs before it can run the user's code."""
+
+    code: UserCode
+    version: str
+    home: str | None
+
+    @staticmethod
+    def for_cluster(address: str, code: UserCode) -> "NodeSetup":
+        # A local cluster starts under a temporary HOME, but the simulator needs the user's.
+        return NodeSetup(code, __version__, os.environ.get("HOME") if address == LOCAL else None)
+
+    def apply(self) -> NodeCode:
+        """Call it on the node. It makes the user's code importable there."""
+        if self.version != __version__:
+            raise InputError(f"A node has offbeat {__version__}, but the learner has {self.version}. Install the same.")
+        if self.home is not None:
+            os.environ["HOME"] = self.home
+        runtime_env = ray.get_runtime_context().runtime_env
+        code = self.code.on_this_node(is_uploaded=bool(runtime_env.get("working_dir") or runtime_env.get("py_modules")))
+        code.activate()
+        return code
+
+
 class _SamplerActor:
     """A Ray actor around a `LocalSampler`. It exchanges pickles, since Ray would deliver read-only arrays."""
 
-    def __init__(self, code: UserCode, pickled_spec: bytes, learner_version: str, home: str | None) -> None:
-        self._code, self._pickled_spec = code, pickled_spec
-        self._learner_version, self._home = learner_version, home
+    def __init__(self, node_setup: NodeSetup, pickled_spec: bytes) -> None:
+        self._node_setup, self._pickled_spec = node_setup, pickled_spec
         # Made with the first request, since Ray reports an error in a constructor as a lost actor.
         self._sampler: LocalSampler | None = None
 
-    def sample(self, pickled_request: bytes) -> bytes:
-        """Return a pickled rollout, or a pickled exception for the learner to raise."""
+    def serve(self, message: bytes) -> bytes:
+        """Return a pickled rollout or a call's results, or a pickled exception for the learner to raise."""
         reply: Rollout | Exception
         try:
             if self._sampler is None:
                 self._sampler = self._make_sampler()
-            self._sampler.submit(pickle.loads(pickled_request))
+            request = pickle.loads(message)
+            if isinstance(request, EnvCall):
+                return pickle_for_worker(self._sampler.apply(request))
+            self._sampler.submit(request)
             reply = self._sampler.collect()
         except (InputError, RunError) as error:
             reply = error
@@ -71,18 +99,7 @@ class _SamplerActor:
             self._sampler.close()
 
     def _make_sampler(self) -> LocalSampler:
-        if self._learner_version != __version__:
-            raise InputError(
-                f"A node has offbeat {__version__}, but the learner has {self._learner_version}. Install the same."
-            )
-        if self._home is not None:
-            os.environ["HOME"] = self._home
-
-        runtime_env = ray.get_runtime_context().runtime_env
-        code = self._code.on_this_node(
-            is_uploaded=bool(runtime_env.get("working_dir") or runtime_env.get("py_modules"))
-        )
-        code.activate()
+        code = self._node_setup.apply()
         spec = pickle.loads(self._pickled_spec)  # like the requests, it comes from this run's learner
         return LocalSampler(replace(spec, source=code.relocate(spec.source)))
 
@@ -94,34 +111,38 @@ class _RemoteWorker:
     spec: SamplerSpec
     actor: Any = None
     node_id: str | None = None
-    pending_replies: deque[ray.ObjectRef] = field(default_factory=deque)
+    pending: deque[tuple[bytes, ray.ObjectRef]] = field(default_factory=deque)
+    """The messages whose replies have not been read, each with its reply."""
 
-    def submit(self, request: RolloutRequest) -> None:
-        message = pickle.dumps(request.for_envs(self.spec.env_ids), pickle.HIGHEST_PROTOCOL)
-        self.pending_replies.append(self.actor.sample.remote(message))
+    def send(self, message: bytes) -> None:
+        self.pending.append((message, self.actor.serve.remote(message)))
 
 
 class RaySampler:
     """A `Sampler` that divides the environments among Ray actors: `workers` of them, or one per CPU of the cluster.
 
-    An actor that is lost is replaced on a surviving node, with fresh episodes.
+    An actor that is lost is replaced on a surviving node, with fresh episodes, and gets the latest `EnvCall` for each
+    attribute again.
     """
 
     def __init__(self, spec: SamplerSpec, address: str, workers: int | None) -> None:
         self._pending_requests: deque[RolloutRequest] = deque()
+        self._ready: deque[Rollout] = deque()
+        self._latest_calls: dict[str, bytes] = {}
+        self._steps = 0
+        """The run's count at the start of the latest rollout that was waited for."""
+        self._restarted: list[int] = []
         self._workers: list[_RemoteWorker] = []
-        self._code = find_user_code(spec)
-        # A local cluster starts under a temporary HOME, but the simulator needs the user's.
-        self._home = os.environ.get("HOME") if address == LOCAL else None
+        self._node_setup = NodeSetup.for_cluster(address, find_user_code(spec.source, spec.policy_spec.encoder))
 
         with contextlib.ExitStack() as stack:
             if not ray.is_initialized():  # a connection that the caller made is used, and left open
-                stack.enter_context(connect(address, self._code))
+                stack.enter_context(connect(address, self._node_setup.code))
             stack.callback(self._stop_actors)
             self._actor_class = ray.remote(_SamplerActor)
 
             cluster_cpus = int(ray.cluster_resources().get("CPU", 0))
-            for worker_spec in spec.split(workers or max(1, min(spec.total_envs, cluster_cpus))):
+            for worker_spec in spec.split(workers or max(1, min(spec.copies, cluster_cpus))):
                 worker = _RemoteWorker(worker_spec)
                 self._start_actor(worker)
                 self._workers.append(worker)
@@ -130,26 +151,35 @@ class RaySampler:
     def submit(self, request: RolloutRequest) -> None:
         self._pending_requests.append(request)
         for worker in self._workers:
-            worker.submit(request)
+            worker.send(pickle.dumps(request.for_envs(worker.spec.env_ids), pickle.HIGHEST_PROTOCOL))
 
     def collect(self) -> Rollout:
-        rollouts = []
-        restarted: list[int] = []
-        for worker in self._workers:
-            rollout, was_lost = self._receive(worker)
-            rollouts.append(rollout)
-            if was_lost:
-                restarted.extend(worker.spec.env_ids)
-        self._pending_requests.popleft()
-        return replace(concatenate_rollouts(rollouts), restarted=tuple(restarted))
+        return self._ready.popleft() if self._ready else self._receive_rollout()
+
+    def apply(self, call: EnvCall) -> list[Any]:
+        message, results = pickle_for_worker(call), []
+        while self._pending_requests:
+            self._ready.append(self._receive_rollout())
+        for worker in self._workers:  # one at a time, so that no reply is left unread after an error
+            worker.send(message)
+            results.extend(self._receive(worker))
+        if call.kind != "get":
+            self._latest_calls.pop(call.name, None)
+            self._latest_calls[call.name] = message
+        return results
+
+    def _receive_rollout(self) -> Rollout:
+        self._steps = self._pending_requests.popleft().steps_before
+        rollout = concatenate_rollouts(list(map(self._receive, self._workers)))
+        restarted, self._restarted = self._restarted, []
+        return replace(rollout, restarted=tuple(sorted(set(restarted))))
 
     def _start_actor(self, worker: _RemoteWorker) -> None:
         worker.node_id = self._choose_node(worker)
         # Reserving a CPU would stall the run on a full cluster. Without one, Ray ignores a soft affinity.
         affinity = NodeAffinitySchedulingStrategy(worker.node_id, soft=False)
         actor_class = self._actor_class.options(num_cpus=0, scheduling_strategy=affinity)
-        worker.actor = actor_class.remote(self._code, pickle_for_worker(worker.spec), __version__, self._home)
-        worker.pending_replies.clear()
+        worker.actor = actor_class.remote(self._node_setup, pickle_for_worker(worker.spec))
 
     def _choose_node(self, worker: _RemoteWorker) -> str:
         """The node with the most CPUs per actor. The worker's last node may be dead yet listed, so it comes last."""
@@ -157,13 +187,14 @@ class RaySampler:
         actors = Counter(other.node_id for other in self._workers if other is not worker)
         return max(cpus, key=lambda node_id: (node_id != worker.node_id, cpus[node_id] / (1 + actors[node_id])))
 
-    def _receive(self, worker: _RemoteWorker) -> tuple[Rollout, bool]:
-        """The worker's next rollout, and whether its actor had to be replaced to get it."""
+    def _receive(self, worker: _RemoteWorker) -> Any:
+        """The worker's next reply, for which its actor may have to be replaced."""
         name = f"The Ray actor of environments {worker.spec.env_ids[0]} to {worker.spec.env_ids[-1]}"
         losses = 0
         while True:
             try:
-                reply = pickle.loads(ray.get(worker.pending_replies.popleft()))
+                reply = pickle.loads(ray.get(worker.pending[0][1]))
+                worker.pending.popleft()
                 break
             except _ACTOR_LOST_ERRORS as error:
                 losses += 1
@@ -172,21 +203,25 @@ class RaySampler:
                         f"{name} was lost {losses} times in a row. The simulator may crash, or a node may lack "
                         f"offbeat. Ray says:\n\n{error}"
                     ) from None
-            notify(f"{name} was lost at step {self._pending_requests[0].steps_before:,}. Another takes its place.")
+            notify(f"{name} was lost at step {self._steps:,}. Another takes its place.")
             self._replace_actor(worker)
 
         if isinstance(reply, Exception):
             raise reply
-        return reply, losses > 0
+        return reply
 
     def _replace_actor(self, worker: _RemoteWorker) -> None:
         """Start another actor, with new environment seeds, and send it every pending request."""
         ray.kill(worker.actor)
-        seed = env_seed(worker.spec.seed, Stream.TRAINING_ENVS, self._pending_requests[0].steps_before)
+        seed = env_seed(worker.spec.seed, Stream.TRAINING_ENVS, self._steps)
         worker.spec = replace(worker.spec, seed=seed)
         self._start_actor(worker)
-        for request in self._pending_requests:
-            worker.submit(request)
+        self._restarted.extend(worker.spec.env_ids)
+        for message in self._latest_calls.values():
+            worker.actor.serve.remote(message)
+        unanswered, worker.pending = worker.pending, deque()
+        for message, _ in unanswered:
+            worker.send(message)
 
     def _stop_actors(self) -> None:
         if self._workers:

@@ -40,7 +40,7 @@ class EpisodeStats:
 
     @property
     def mean_return(self) -> float | None:
-        return _mean_without_nan(episode.total_reward for episode in self._recent)
+        return mean_without_nan(episode.total_reward for episode in self._recent)
 
     def has_reached(self, target: float | None) -> bool:
         """Whether the mean return over a full window is at least `target`."""
@@ -49,8 +49,8 @@ class EpisodeStats:
     def metrics(self) -> dict[str, float]:
         means = {
             "mean_return": self.mean_return,
-            "mean_length": _mean_without_nan(episode.length for episode in self._recent),
-            "success_rate": _mean_without_nan(episode.success for episode in self._recent),
+            "mean_length": mean_without_nan(episode.length for episode in self._recent),
+            "success_rate": mean_without_nan(episode.success for episode in self._recent),
         }
         return {"episodes": self.count} | {name: mean for name, mean in means.items() if mean is not None}
 
@@ -146,6 +146,6 @@ def warn_of_unlogged_info(keys: Sequence[str], logged_names: Collection[str], en
             notify(f"{env_name} never put {key!r} in its info, so it was not logged.")
 
 
-def _mean_without_nan(values: Iterable[float]) -> float | None:
+def mean_without_nan(values: Iterable[float]) -> float | None:
     numbers = [value for value in values if not math.isnan(value)]
     return sum(numbers) / len(numbers) if numbers else None

@@ -1,9 +1,11 @@
 """Running a fixed policy for whole episodes, to evaluate or record it."""
 
 import contextlib
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Protocol
 
 import numpy as np
@@ -12,10 +14,11 @@ from offbeat.envs.layout import Layout, Leaves
 from offbeat.envs.sources import EnvSource, make_vec_env
 from offbeat.envs.vec_env import InvalidEnvValue, VecEnv, VecStep
 from offbeat.errors import notify
-from offbeat.intervals import margin95
+from offbeat.intervals import interval95
 from offbeat.policies.interface import BatchActor
 from offbeat.policies.policy import Policy
-from offbeat.sampling.episodes import Episode, EpisodeTracker
+from offbeat.sampling.episodes import mean_without_nan
+from offbeat.sampling.play_tracker import PlayedEpisode, PlayTracker
 from offbeat.sampling.validation import (
     MaskUser,
     check_observations,
@@ -48,6 +51,19 @@ class Observer(Protocol):
 
 
 @dataclass(frozen=True)
+class InfoSummary:
+    """A number in `info`, over an evaluation's episodes."""
+
+    mean: float
+    """Over the steps that gave it."""
+    final: float | None
+    """The mean at the episodes' ends, if any gave it."""
+    sum: float
+    """The mean of the episodes' sums."""
+    sum_ci95: tuple[float, float] | None
+
+
+@dataclass(frozen=True)
 class Evaluation:
     """A policy's results over a number of episodes."""
 
@@ -59,6 +75,17 @@ class Evaluation:
     success_rate: float | None
     """The mean of `info["is_success"]`, where the environment reports it."""
     returns: tuple[float, ...]
+    info: dict[str, InfoSummary] = field(default_factory=dict)
+    against: "Evaluation | None" = None
+    """Another policy's results on the same seeds."""
+    difference: float | None = None
+    """This mean return less that of `against`."""
+    difference_ci95: tuple[float, float] | None = None
+    """The interval for the mean of the paired differences."""
+
+    def compared_with(self, other: "Evaluation") -> "Evaluation":
+        differences = [ours - theirs for ours, theirs in zip(self.returns, other.returns, strict=False)]
+        return replace(self, against=other, difference=fmean(differences), difference_ci95=interval95(differences))
 
     def metrics(self) -> dict[str, float]:
         """The metrics that a training run logs for an evaluation."""
@@ -80,34 +107,45 @@ def evaluate_policy(
     seed: int,
     *,
     deterministic: bool = True,
-    on_step: Callable[[VecEnv, int], None] | None = None,
     observer: Observer | None = None,
 ) -> Evaluation:
-    """Run the policy for `episodes` episodes, in one environment or spread over a vector environment's copies.
+    """Play `episodes` episodes, of which only the first in each copy is seeded, and average over them."""
+    return summarise_episodes(play(policy, source, episodes, seed, deterministic=deterministic, observer=observer))
 
-    `on_step` is called before each action is chosen, with the number of episodes that environment 0 has finished.
+
+def play(
+    policy: ActingPolicy,
+    source: EnvSource,
+    episodes: int,
+    seed: int,
+    *,
+    deterministic: bool = True,
+    info_keys: tuple[str, ...] = (),
+    max_steps: int | None = None,
+    observer: Observer | None = None,
+) -> list[PlayedEpisode]:
+    """Run the policy in one environment, or spread over a vector environment's copies, in order of the copies.
+
+    After `max_steps` steps, the episodes that are under way are cut off.
     """
-    source = replace(source, use_atari_wrapper=isinstance(policy, Policy) and policy.spec.preprocessing.atari)
-    with seeded_globals(seed), contextlib.closing(make_vec_env(source, count=1, seed=seed)) as envs:
+    source = replace(source, use_atari_wrapper=uses_atari_wrapper(policy))
+    with seeded_globals(seed), contextlib.closing(make_vec_env(source, 1, seed, info_keys)) as envs:
         act = policy.batch_actor(envs.obs_layout, envs.action_layout, source.name, deterministic)
-        # Each environment has a fixed quota. Taking whichever episodes end first would favour short ones.
-        quotas = np.array([len(range(env, episodes, envs.count)) for env in range(envs.count)])
-        n_finished = np.zeros_like(quotas)
-        tracker = EpisodeTracker(envs.count)
-        results: list[Episode] = []
+        # Each copy has a fixed quota. Taking whichever episodes end first would favour short ones.
+        n_copies = envs.count // envs.agents
+        remaining = np.array([len(range(copy, episodes, n_copies)) for copy in range(n_copies)])
+        tracker, played = PlayTracker(envs.count, envs.agents, len(info_keys)), defaultdict(list)
 
         obs = envs.reset()
         read_masks = mask_reader_for(policy, envs, source.name)
-        while len(results) < episodes:
+        for steps in itertools.count(1):
             untracked_steps = 0
             try:
                 check_observations(envs.obs_layout, obs)
                 masks = checked_masks(read_masks, envs.action_layout, obs)
-                if on_step is not None:
-                    on_step(envs, n_finished[0])
                 actions = act(obs, tracker.lengths == 0, masks)
                 if observer is not None:
-                    observer.before_step(envs, obs, actions, masks, n_finished < quotas)
+                    observer.before_step(envs, obs, actions, masks, (remaining > 0).repeat(envs.agents))
                 untracked_steps = 1
                 step = envs.step(actions)
                 finished = tracker.add(step)
@@ -118,38 +156,41 @@ def evaluate_policy(
             if observer is not None:
                 observer.after_step(step)
 
-            for env, episode in finished.items():
-                if n_finished[env] < quotas[env]:
-                    results.append(episode)
-                    n_finished[env] += 1
-            if source.max_episode_steps is None and tracker.lengths.max() >= MAX_EPISODE_STEPS:
-                results.append(_cut_off_longest_episode(tracker, source.name))
+            for copy, episode in finished.items():
+                if remaining[copy]:
+                    played[copy].append(episode)
+                    remaining[copy] -= 1
+            is_endless = source.max_episode_steps is None and tracker.longest >= MAX_EPISODE_STEPS
+            if is_endless:
+                notify(
+                    f"An episode of {source.name} had not ended after {MAX_EPISODE_STEPS:,} steps, so the "
+                    "evaluation stopped there. Bound episodes with --max-episode-steps."
+                )
+            if is_endless or steps == max_steps or not remaining.any():
                 break
 
-    returns, lengths, successes = zip(*results, strict=True)
-    return summarise_episodes(returns, lengths, successes)
+    for copy in np.flatnonzero(remaining).tolist():
+        played[copy].append(tracker.cut_off(copy))
+    return [episode for copy in sorted(played) for episode in played[copy]]
 
 
-def summarise_episodes(
-    returns: tuple[float, ...], lengths: tuple[float, ...], successes: tuple[float, ...]
-) -> Evaluation:
-    """Average over episodes. A success is NaN where the environment reported none."""
-    mean, margin = float(np.mean(returns)), float(margin95(returns))
-    reported_successes = [success for success in successes if not math.isnan(success)]
+def uses_atari_wrapper(policy: ActingPolicy) -> bool:
+    return isinstance(policy, Policy) and policy.spec.preprocessing.atari
+
+
+def summarise_episodes(episodes: Sequence[PlayedEpisode], info_keys: Sequence[str] = ()) -> Evaluation:
+    """Average over episodes. An info key that no step gave is left out."""
+    returns, info = tuple(episode.total_reward for episode in episodes), {}
+    for column, key in enumerate(info_keys):
+        sums, counts, finals = np.array([episode.info[:, column] for episode in episodes]).T
+        if counts.any():
+            info[key] = InfoSummary(sums.sum() / counts.sum(), mean_without_nan(finals), fmean(sums), interval95(sums))
     return Evaluation(
-        mean_return=mean,
-        ci95=None if math.isnan(margin) else (mean - margin, mean + margin),
-        episodes=len(returns),
-        mean_length=float(np.mean(lengths)),
-        success_rate=float(np.mean(reported_successes)) if reported_successes else None,
+        mean_return=fmean(returns),
+        ci95=interval95(returns),
+        episodes=len(episodes),
+        mean_length=fmean(episode.length for episode in episodes),
+        success_rate=mean_without_nan(episode.success for episode in episodes),
         returns=returns,
+        info=info,
     )
-
-
-def _cut_off_longest_episode(tracker: EpisodeTracker, env_name: str) -> Episode:
-    notify(
-        f"An episode of {env_name} had not ended after {MAX_EPISODE_STEPS:,} steps, so the "
-        "evaluation stopped there. Bound episodes with --max-episode-steps."
-    )
-    env = tracker.lengths.argmax()
-    return Episode(float(tracker.returns[env]), float(tracker.lengths[env]), success=math.nan)

@@ -5,11 +5,12 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from offbeat.envs.calls import EnvCall
 from offbeat.envs.layout import Leaves
 from offbeat.envs.masks import final_mask, provides_masks
 from offbeat.envs.sources import EnvSource, make_vec_env
@@ -37,10 +38,16 @@ class SamplerSpec:
     env_ids: range
     total_envs: int
     info_keys: tuple[str, ...] = ()
+    agents: int = 1
+    """The environments that are one copy's agents, and so cannot be divided."""
+
+    @property
+    def copies(self) -> int:
+        return self.total_envs // self.agents
 
     def split(self, count: int) -> list["SamplerSpec"]:
         """Divide all the run's environments evenly among `count` samplers."""
-        boundaries = [self.total_envs * index // count for index in range(count + 1)]
+        boundaries = [self.copies * index // count * self.agents for index in range(count + 1)]
         return [replace(self, env_ids=range(start, stop)) for start, stop in itertools.pairwise(boundaries)]
 
 
@@ -51,6 +58,7 @@ class LocalSampler:
         self._spec = spec
         self._action_map = ActionMap(spec.policy_spec.action)
         self._requests: deque[RolloutRequest] = deque()
+        self._ready: deque[Rollout] = deque()
         self._steps_per_env = 0
 
         seed = spec.seed + spec.env_ids.start
@@ -58,6 +66,7 @@ class LocalSampler:
             stack.enter_context(seeded_globals(seed))
             envs = make_vec_env(spec.source, len(spec.env_ids), seed, spec.info_keys)
             stack.callback(envs.close)
+            self._apply = envs.apply
             self._actor = _make_actor(spec.policy_spec, envs.count, device)
             try:
                 self._envs = TransformedEnv(envs, spec.policy_spec, spec.source.name)
@@ -70,6 +79,14 @@ class LocalSampler:
         self._requests.append(request)
 
     def collect(self) -> Rollout:
+        return self._ready.popleft() if self._ready else self._serve_request()
+
+    def apply(self, call: EnvCall) -> list[Any]:
+        while self._requests:  # as a worker would have, so that their number changes nothing
+            self._ready.append(self._serve_request())
+        return self._apply(call)
+
+    def _serve_request(self) -> Rollout:
         request = self._requests.popleft()
         self._actor.load(request.weights, request.normaliser)
         # NumPy resizes the images, and its idle BLAS threads would compete with torch's.
@@ -112,7 +129,7 @@ class LocalSampler:
                 masks[t] = envs.masks
 
             try:
-                obs, rewards[t], episode_ends, idle, step_info = step(to_env(actions[t]))
+                obs, rewards[t], episode_ends, idle, step_info, _ = step(to_env(actions[t]))
             except InvalidEnvValue as error:
                 raise self._invalid_value_error(t + 1, error.env, error.description, request.steps_before) from None
 

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
+from offbeat.envs.calls import EnvCall
 from offbeat.envs.layout import Layout, Leaves
 from offbeat.policies.preprocessing import RunningMeanStd
 from offbeat.storage import Tensors
@@ -59,10 +60,20 @@ class Rollout:
     """(N, ...): a recurrent actor's hidden state before the first step."""
     restarted: tuple[int, ...] = ()
     """The environments that were lost and replaced just before this rollout, abandoning their episodes."""
+    costs: np.ndarray | None = None
+    """Under a cost limit, the trainer moves them here from `info`."""
 
     @cached_property
     def done(self) -> np.ndarray:
         return self.terminated | self.truncated
+
+    def split_values(self, all_values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """From a value for each of `obs` and then of `final_obs` to those before and after each step, both (T, N)."""
+        first_final = (len(self.valid) + 1) * self.valid.shape[1]
+        values = all_values[:first_final].reshape(len(self.valid) + 1, -1)
+        next_values = values[1:].copy()
+        next_values[self.done] = all_values[first_final:]
+        return values[:-1], next_values
 
 
 class Sampler(Protocol):
@@ -72,6 +83,9 @@ class Sampler(Protocol):
 
     def collect(self) -> Rollout:
         """Wait for the rollout of the oldest pending request."""
+
+    def apply(self, call: EnvCall) -> list[Any]:
+        """Make the call on every copy, once the pending rollouts have been made. Return each copy's result."""
 
     def close(self) -> None: ...
 

@@ -15,7 +15,6 @@ from typing import Any
 from offbeat.envs.sources import EnvSource
 from offbeat.envs.user_code import import_root
 from offbeat.errors import InputError, notify
-from offbeat.sampling.local import SamplerSpec
 
 # Ray's limit for one folder. Ray itself checks it only after it has zipped the folder and read that into memory.
 MAX_UPLOAD_BYTES = 512 * 2**20
@@ -110,25 +109,24 @@ class NodeCode:
         return path
 
 
-def find_user_code(spec: SamplerSpec) -> UserCode:
+def find_user_code(source: EnvSource, encoder: Any) -> UserCode:
     """Find the folders that an actor needs. Whatever is installed here is assumed to be installed on every node."""
     folders: dict[Path, CodeFolder] = {}
-    for file in _user_files(spec):
+    for file in _user_files(source, encoder):
         root = import_root(file)
         folders.setdefault(root, CodeFolder(root, file.relative_to(root), _file_digest(file)))
     return UserCode(tuple(folders.values()), Path.cwd())
 
 
-def _user_files(spec: SamplerSpec) -> Iterator[Path]:
+def _user_files(source: EnvSource, encoder: Any) -> Iterator[Path]:
     """The files that define the environment and the encoder, unless they are installed."""
-    source = spec.source
     if source.file is not None:
         yield source.file
 
     # `func` is that of a functools.partial.
     factory = source.registration.entry_point if source.registration else getattr(source.target, "func", source.target)
     env_module = factory.partition(":")[0] if isinstance(factory, str) else getattr(factory, "__module__", "")
-    for module in (env_module, type(spec.policy_spec.encoder).__module__):
+    for module in (env_module, type(encoder).__module__):
         file = Path(getattr(sys.modules.get(module), "__file__", None) or "").resolve()
         if file.is_file() and not _is_installed(file):
             yield file

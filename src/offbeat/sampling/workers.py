@@ -3,8 +3,8 @@
 Workers are fresh interpreters. A fork is unsafe once threads or CUDA exist, and multiprocessing's spawn would run the
 user's script again in each worker.
 
-The parent sends a pickled `SamplerSpec`, then pickled requests, then `_STOP`. The worker replies to each request with a
-rollout, or once with an error: one of `_USER_FACING_ERRORS`, or any other's traceback as a string.
+The parent sends a pickled `SamplerSpec`, then pickled requests and calls, then `_STOP`. The worker replies to each with
+a rollout or the call's results, or with an error: one of `_USER_FACING_ERRORS`, or any other's traceback as a string.
 """
 
 import contextlib
@@ -18,14 +18,17 @@ import sys
 import threading
 import time
 import traceback
+from collections import deque
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
 from offbeat import streams
+from offbeat.envs.calls import EnvCall
 from offbeat.envs.sources import EnvSource
 from offbeat.envs.user_code import pickle_for_worker
 from offbeat.errors import InputError, RunError, notify
+from offbeat.host import SINGLE_THREADED
 from offbeat.sampling.local import LocalSampler, SamplerSpec
 from offbeat.sampling.rollout import Rollout, RolloutRequest, concatenate_rollouts
 
@@ -38,7 +41,6 @@ _ORPHAN_EXIT_SECONDS = 1.0
 _WORKER_CODE = (
     f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import run_worker; run_worker(int(sys.argv[1]))"
 )
-_SINGLE_THREADED = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 _MessageQueue = queue.SimpleQueue[bytes]
 
@@ -63,6 +65,7 @@ class WorkerSampler:
     def __init__(self, spec: SamplerSpec, workers: int) -> None:
         self._workers: list[_Worker] = []
         self._pending_requests = 0
+        self._ready: deque[Rollout] = deque()
         worker_specs = spec.split(workers)
         try:
             # Start them all before sending, which can block until a worker has finished its imports.
@@ -80,18 +83,22 @@ class WorkerSampler:
             worker.send(pickle.dumps(request.for_envs(worker.env_ids), pickle.HIGHEST_PROTOCOL))
 
     def collect(self) -> Rollout:
-        waiting = {worker.connection: worker for worker in self._workers}
-        rollouts = {}
-        while waiting:
-            ready: list[Any] = wait(list(waiting), timeout=1.0)
-            for connection in ready:
-                worker = waiting.pop(connection)
-                rollouts[worker.index] = worker.receive()
-            if not ready:
-                for worker in waiting.values():
-                    worker.check_alive()
+        return self._ready.popleft() if self._ready else self._receive_rollout()
+
+    def apply(self, call: EnvCall) -> list[Any]:
+        message = pickle_for_worker(call)
+        while self._pending_requests:
+            self._ready.append(self._receive_rollout())
+        results: list[Any] = []
+        for worker in self._workers:  # one at a time, so that no reply is left unread after an error
+            worker.send(message)
+            results.extend(*_receive_from([worker]))
+        return results
+
+    def _receive_rollout(self) -> Rollout:
+        rollouts = _receive_from(self._workers)
         self._pending_requests -= 1
-        return concatenate_rollouts([rollouts[worker.index] for worker in self._workers])
+        return concatenate_rollouts(rollouts)
 
     def close(self) -> None:
         """Stop the workers. Idle ones get time to close their simulators; one in mid-rollout may be stuck."""
@@ -108,6 +115,21 @@ class WorkerSampler:
         finally:
             for worker in self._workers:
                 worker.kill()
+
+
+def _receive_from(workers: list["_Worker"]) -> list[Any]:
+    """Each worker's next reply. The first error to come is raised."""
+    waiting = {worker.connection: worker for worker in workers}
+    replies = {}
+    while waiting:
+        ready: list[Any] = wait(list(waiting), timeout=1.0)
+        for connection in ready:
+            worker = waiting.pop(connection)
+            replies[worker.index] = worker.receive()
+        if not ready:
+            for worker in waiting.values():
+                worker.check_alive()
+    return [replies[worker.index] for worker in workers]
 
 
 @dataclass(frozen=True)
@@ -127,7 +149,7 @@ class _Worker:
                 [sys.executable, "-c", _WORKER_CODE, str(worker_end.fileno()), *map(str, sys.path)],
                 pass_fds=[worker_end.fileno()],
                 stdin=subprocess.DEVNULL,
-                env=_SINGLE_THREADED | dict(os.environ),
+                env=SINGLE_THREADED | dict(os.environ),
                 start_new_session=True,  # Ctrl-C is for the parent, which saves and then stops its workers
             )
         return _Worker(index, env_ids, process, parent_end)
@@ -136,7 +158,7 @@ class _Worker:
         with contextlib.suppress(OSError):  # the worker has died, and `receive` will say how
             self.connection.send_bytes(message)
 
-    def receive(self) -> Rollout:
+    def receive(self) -> Any:
         try:
             reply = self.connection.recv()
         except (EOFError, OSError):
@@ -188,8 +210,20 @@ def run_worker(descriptor: int) -> None:
         with streams.tolerant_stdout(), streams.tolerant_stderr():
             _serve_requests(inbox, outbox, should_stop)
     except BaseException as error:
-        outbox.put(pickle.dumps(error if isinstance(error, _USER_FACING_ERRORS) else traceback.format_exc()))
+        outbox.put(_pickled_error(error))
         should_stop.wait()
+
+
+def _pickled_error(error: BaseException) -> bytes:
+    return pickle.dumps(error if isinstance(error, _USER_FACING_ERRORS) else traceback.format_exc())
+
+
+def _answer(call: EnvCall, sampler: LocalSampler) -> bytes:
+    """The worker outlives a call that fails, since the callback that made it may catch the error."""
+    try:
+        return pickle_for_worker(sampler.apply(call))
+    except Exception as error:
+        return _pickled_error(error)
 
 
 def _serve_requests(inbox: _MessageQueue, outbox: _MessageQueue, should_stop: threading.Event) -> None:
@@ -202,8 +236,11 @@ def _serve_requests(inbox: _MessageQueue, outbox: _MessageQueue, should_stop: th
         for request in messages:
             if should_stop.is_set():
                 return
-            sampler.submit(request)
-            outbox.put(pickle.dumps(sampler.collect(), pickle.HIGHEST_PROTOCOL))
+            if isinstance(request, EnvCall):
+                outbox.put(_answer(request, sampler))
+            else:
+                sampler.submit(request)
+                outbox.put(pickle.dumps(sampler.collect(), pickle.HIGHEST_PROTOCOL))
 
 
 def _send_messages(connection: Connection, outbox: _MessageQueue) -> None:

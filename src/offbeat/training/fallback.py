@@ -16,7 +16,7 @@ from offbeat.policies.policy import Policy
 from offbeat.policies.spec import PolicySpec
 from offbeat.sampling.episodes import EpisodeStats
 from offbeat.sampling.evaluation import evaluate_during_training
-from offbeat.sampling.paired_evaluation import paired_returns
+from offbeat.sampling.seeded_episodes import StepBudget, play_seeded
 from offbeat.seeds import Stream, env_seed
 from offbeat.storage import Tensors
 from offbeat.training.progress import show_lines
@@ -29,6 +29,7 @@ COMPARISON_KEY = "start_comparison"
 # Falling back from an equally good policy costs nothing, so the t-test asks for less than it takes to say "worse".
 _T_TEST_SIGNIFICANCE = 0.1
 _SIGN_TEST_SIGNIFICANCE = 0.025
+_MAX_EPISODES, _MAX_STEPS_FOR_A_SHORT_RUN = 100, 10_000
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,21 @@ def compare_returns(start: np.ndarray, trained: np.ndarray, steps: int, cut_off_
         cut_off_at=cut_off_at,
         keeps_start=bool(is_usually_worse or t_test_below_zero(gains) < _T_TEST_SIGNIFICANCE),
     )
+
+
+def _compare(
+    start: Policy, trained: Policy, source: EnvSource, seed: int, steps: int, mean_length: float
+) -> StartComparison:
+    """Each policy gets a quarter of the run's steps. A short run may use twice its length, to compare at all."""
+    hard_limit = max(steps // 4, min(2 * steps, _MAX_STEPS_FOR_A_SHORT_RUN))
+    budget = StepBudget(soft_limit=steps // 4, hard_limit=hard_limit, enough_episodes=20, usual_length=mean_length)
+    first = play_seeded(start, source, _MAX_EPISODES, seed, budget=budget)
+    # The trained policy may use the hard limit to match those episodes.
+    second = play_seeded(trained, source, len(first), seed, budget=replace(budget, soft_limit=hard_limit))
+    first = first[: len(second)]
+    cut_off_at = next((int(episode.length) for episode in first + second if episode.is_cut_off), None)
+    start_returns, trained_returns = (np.array([episode.total_reward for episode in side]) for side in (first, second))
+    return compare_returns(start_returns, trained_returns, steps, cut_off_at)
 
 
 @dataclass(eq=False)
@@ -145,8 +161,9 @@ class Fallback:
             mean_length = episodes.metrics().get("mean_length", 0.0)
             context.has_unsaved_changes = True
             with context.interrupts.allowed():
-                returns = paired_returns(self.starting_policy(trained), trained, source, first_seed, steps, mean_length)
-                self.comparison = compare_returns(returns.first, returns.second, steps, returns.cut_off_at)
+                self.comparison = _compare(
+                    self.starting_policy(trained), trained, source, first_seed, steps, mean_length
+                )
                 self.compared_at = steps
         if self.keeps_start:
             notify(

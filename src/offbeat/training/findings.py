@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from offbeat import storage
 from offbeat.errors import InputError
 from offbeat.pages.markup import Finding, format_count, format_number, format_percent
+from offbeat.reporting.final_evaluation import cost_details, cost_finding
 from offbeat.reporting.groups import Group, Run
 from offbeat.reporting.method_report import describe_mean_return
 from offbeat.runs.folder import RunFolder
@@ -63,8 +64,10 @@ def fallback_caveats(group: Group) -> Iterator[str]:
 
 
 def describe_with_comparison(result: Result) -> str:
-    """The mean return, and any comparison with the starting policy."""
+    """The mean return, any cost, and any comparison with the starting policy."""
     text = describe_mean_return(result)
+    if result.details.get("cost_limit_met"):
+        text += f"\n  {cost_finding(result.details).detail}"
     if record := result.details.get(COMPARISON_KEY):
         finding = describe_comparison(StartComparison(**record))
         text += f"\n  {finding.title} {finding.detail}"
@@ -87,6 +90,13 @@ def comparison_finding(run: Run, advise: Callable[[bool], str]) -> Finding:
         detail += f" The starting policy is still the one saved, as it was the better at step {comparison.steps:,}."
     advice = "`offbeat eval` scores either." if run.is_finished else "They are compared when the run ends."
     return Finding("note", "Not compared with the starting policy.", f"{detail} {advice}")
+
+
+def check_cost(run: Run) -> Iterator[Finding]:
+    """Whether a finished run met its cost limit, if it has one."""
+    if (limit := run.number("cost_limit")) is not None and (run.evaluation or run.is_finished):
+        details = run.evaluation.cost_details(limit) if run.evaluation else cost_details(limit, run.last("mean_cost"))
+        yield cost_finding(details)
 
 
 def check_simulator_speed(run: Run) -> Finding | None:

@@ -1,6 +1,7 @@
 """Starting and resuming runs of any method: build it, lock the run's folder, train, and write the report."""
 
 import contextlib
+import importlib.util
 import os
 import statistics
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -9,16 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from offbeat import registry, settings
-from offbeat.envs.sources import env_digest
-from offbeat.errors import InputError, RewardError, RunError, explain_out_of_memory, import_extra
+from offbeat.envs.sources import env_digest, make_env_source
+from offbeat.errors import InputError, RewardError, RunError, explain_out_of_memory, import_extra, missing_extra, notify
+from offbeat.intervals import interval95
 from offbeat.reporting.page import write_report
 from offbeat.runs.config import RunConfig
 from offbeat.runs.creation import create_runs, discard_if_unbegun
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.inheritance import inherit_env_settings
 from offbeat.runs.result import Result
+from offbeat.training.callback import Callback, takes_run
 from offbeat.training.method import BuildRequest, Method, Setup
-from offbeat.training.runner import Callback, run
+from offbeat.training.runner import run
 
 _ALWAYS_CHANGEABLE = ("steps", "device", "timeout")
 _OUT_OF_MEMORY = (
@@ -45,8 +48,14 @@ def start_runs(kind: str, arguments: Mapping[str, Any], options: LaunchOptions) 
     method = registry.get_method(kind)
     if isinstance(arguments.get("init"), str | os.PathLike):
         arguments = inherit_env_settings(arguments["init"], arguments, arguments.get("env"))
-    request = _make_request(method, arguments, options.progress)
+    request = make_request(method, arguments, options.progress)
+    request = replace(request, prefers_one_process=_may_change_env_directly(options.callback, arguments.get("env")))
     first_setup = method.build(request)
+    if request.prefers_one_process and getattr(first_setup.config, "workers", 0) != 0:
+        notify(
+            "Workers have their own copies of the environment's code, which the callback cannot change. To reach them, "
+            "take a second argument, `run`, and call run.set_attr or run.call."
+        )
     record = _make_record(kind, method, request, first_setup, options)
     top, folders = create_runs(options.out, record, options.seeds)
 
@@ -80,7 +89,7 @@ def resume_runs(
         method = registry.get_method(registry.check_kind(record["kind"], registry.METHODS, folder.config))
         if refused := changes.keys() - {*_ALWAYS_CHANGEABLE, *method.resume_options}:
             raise InputError(f"{folder.path} is a {record['kind']} run, which takes no {min(refused)}. Leave it out.")
-        request = _make_request(method, {**record["settings"], **changes}, progress)
+        request = make_request(method, {**record["settings"], **changes}, progress)
         folder.check_new_total(request.settings.get("steps"))
         setup = method.build(replace(request, resumed=folder, changed=changes.keys()))
         folder.write_settings(setup.config, setup.source)
@@ -89,7 +98,15 @@ def resume_runs(
     return _train_each(top, folders, resume_one)
 
 
-def _make_request(method: Method, arguments: Mapping[str, Any], show_progress: bool) -> BuildRequest:
+def _may_change_env_directly(callback: Callback | None, env: Any) -> bool:
+    """Whether a callback that takes no `LiveRun` could reach the environment through a variable that both share."""
+    if callback is None or takes_run(callback) or env is None:
+        return False
+    source = make_env_source(env)
+    return source.file is None and not (source.is_part_of_gymnasium or source.is_envpool or source.is_atari)
+
+
+def make_request(method: Method, arguments: Mapping[str, Any], show_progress: bool) -> BuildRequest:
     inputs = {name: value for name, value in arguments.items() if name in method.inputs and value is not None}
     unchecked = {name: value for name, value in arguments.items() if name not in method.inputs}
     given = settings.parse_settings(method.config, unchecked)
@@ -105,6 +122,9 @@ def _check_machine(config: RunConfig) -> None:
         usable_device(config.device)
     if config.tensorboard:
         import_extra("tensorboard", "tensorboard")
+    for name in config.logger:
+        if importlib.util.find_spec(name) is None:
+            raise missing_extra(name, name)
 
 
 def _make_record(kind: str, method: Method, request: BuildRequest, setup: Setup, options: LaunchOptions) -> dict:
@@ -138,7 +158,8 @@ def _train_each(top: Path, folders: Sequence[RunFolder], train: Callable[[RunFol
         return results[0]
     returns = [result.mean_return for result in results if result.mean_return is not None]
     mean_return = statistics.fmean(returns) if returns else None
-    return Result(top, min(result.steps for result in results), mean_return, tuple(results))
+    ci95 = interval95(returns) if returns else None
+    return Result(top, min(result.steps for result in results), mean_return, tuple(results), ci95=ci95)
 
 
 @contextlib.contextmanager

@@ -1,9 +1,9 @@
-"""Writing each row of metrics to `metrics.jsonl`, the progress display and TensorBoard."""
+"""Writing each row of metrics to `metrics.jsonl`, the progress display, TensorBoard and any experiment trackers."""
 
 import contextlib
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,21 @@ from offbeat import storage
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.metrics import Metrics, keep_rows_up_to
 from offbeat.training.progress import Listener, progress_display
+from offbeat.training.trackers import tracker
 
 
 class MetricsLogger:
     """`saved` holds the `state()` at the run's checkpoint, or is empty. Later rows are of lost updates, and are cut."""
 
     def __init__(
-        self, folder: RunFolder, saved: Mapping[str, Any], total_steps: int, *, progress: bool, tensorboard: bool
+        self,
+        folder: RunFolder,
+        saved: Mapping[str, Any],
+        total_steps: int,
+        *,
+        progress: bool,
+        tensorboard: bool,
+        trackers: Sequence[str] = (),
     ) -> None:
         self.steps: int = saved.get("steps", 0)
         """Those of the last row."""
@@ -36,15 +44,20 @@ class MetricsLogger:
                 self._listeners.append(stack.enter_context(progress_display(str(folder.path), self.steps, total_steps)))
             if tensorboard:
                 self._listeners.append(stack.enter_context(_tensorboard_writer(folder.tensorboard, self.steps)))
+            for name in dict.fromkeys(trackers):
+                self._listeners.append(stack.enter_context(tracker(name, folder)))
             self._stack = stack.pop_all()
+
+    @property
+    def seconds(self) -> float:
+        """The run's total so far."""
+        return time.monotonic() - self._start_time
 
     @property
     def seconds_since_last_row(self) -> float:
         return time.monotonic() - self._last_row_time
 
     def write(self, row: Metrics) -> None:
-        """Add the run's total `seconds` to the row, and log it."""
-        row["seconds"] = time.monotonic() - self._start_time
         line = orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
         with storage.writing(self._path):
             while line:  # an unbuffered write may be partial
@@ -60,7 +73,7 @@ class MetricsLogger:
             os.fsync(self._file.fileno())
 
     def state(self) -> dict[str, Any]:
-        return {"steps": self.steps, "seconds": time.monotonic() - self._start_time, "has_rows": self.has_rows}
+        return {"steps": self.steps, "seconds": self.seconds, "has_rows": self.has_rows}
 
     def close(self) -> None:
         self._stack.close()

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from offbeat.envs.sources import EnvSource, make_env_source
 from offbeat.errors import InputError
+from offbeat.policies.spec import PolicySpec
 from offbeat.reporting.method_report import MethodReport
 from offbeat.runs.config import EnvConfig, RunConfig
 from offbeat.runs.folder import RunFolder
@@ -28,6 +29,8 @@ class BuildRequest:
     """The run to continue, or None for a new one."""
     changed: Collection[str] = ()
     """On resuming, the names of the settings and inputs that the user gave anew."""
+    prefers_one_process: bool = False
+    """A callback may share variables with the environment, so workers are used only if they are asked for."""
     cache: dict[str, Any] = field(default_factory=dict)
     """For `read_once`. The requests for all the seeds of one command share it."""
 
@@ -72,6 +75,19 @@ class Setup:
     """The method's entries for a new run's config.json. Without a `source` they include `env_name`, the run's title."""
 
 
+@dataclass(frozen=True)
+class Range:
+    """The numbers between two bounds, which are whole numbers if both bounds are."""
+
+    low: float
+    high: float
+    log: bool = False
+
+
+SearchSpace = dict[str, Range | tuple[Any, ...]]
+"""By the name of a setting, a range of values or the choices."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Method:
     config: type[RunConfig]
@@ -83,3 +99,5 @@ class Method:
     build: Callable[[BuildRequest], Setup]
     """Called for each seed and on resuming. It writes nothing, and raises InputError if the request is wrong."""
     report: MethodReport
+    search_space: Callable[[PolicySpec], SearchSpace] | None = None
+    """What `sweep` varies by default, for an algorithm of `train`."""

@@ -19,13 +19,16 @@ from offbeat.training.method import BuildRequest
 Given = Mapping[str, Any]
 """The settings that the user gave, checked."""
 
+USUAL_STEPS = 100_000
 # Beyond this, a network's matrix products are large enough for torch to share among many cores.
 MAX_FUSED_ACTOR_PARAMETERS = 500_000
 
 
-def implied_by_changes(request: BuildRequest) -> dict[str, Any]:
-    """The stored settings that must give way to what `resume` was asked to change."""
+def implied_settings(request: BuildRequest) -> dict[str, Any]:
+    """The settings that follow from a callback, and those that must give way to what `resume` was asked to change."""
     implied: dict[str, Any] = {}
+    if request.prefers_one_process and not any(request.settings.get(name) for name in ("workers", "ray", "lag")):
+        implied["workers"] = 0
     if "ray" in request.changed and "workers" not in request.changed:
         implied["workers"] = None
     if "steps" in request.changed:
@@ -48,6 +51,16 @@ def choose_engine(given: Given, spec: PolicySpec) -> str:
     return "fused" if device == "cpu" and not spec.has_trunk and parameters <= MAX_FUSED_ACTOR_PARAMETERS else "torch"
 
 
+def default_steps(given: Given, fixed_envs: int | None, steps_per_copy: int) -> int:
+    """Thousands of copies would use up the usual budget before any had finished an episode."""
+    return max(USUAL_STEPS, steps_per_copy * (fixed_envs or given.get("envs") or 0))
+
+
+def whole_copies(envs: int, agents: int) -> int:
+    """Round up a number of environments, of which a copy makes one for each of its possible `agents`."""
+    return agents * math.ceil(envs / agents)
+
+
 def check_env_count(given: Given, fixed_envs: int | None, env_name: str) -> None:
     """Refuse an `envs` other than `fixed_envs`, the size of a vector or ready environment."""
     if fixed_envs is not None and given.get("envs", fixed_envs) != fixed_envs:
@@ -55,7 +68,7 @@ def check_env_count(given: Given, fixed_envs: int | None, env_name: str) -> None
 
 
 def choose_workers(
-    given: Given, source: EnvSource, spec: PolicySpec, envs: int, *, can_split: bool, is_long_enough: bool
+    given: Given, source: EnvSource, spec: PolicySpec, copies: int, *, can_split: bool, is_long_enough: bool
 ) -> int | None:
     """None leaves it to the size of a Ray cluster. `is_long_enough` says that the run earns back starting workers."""
     workers, uses_ray = given.get("workers"), given.get("ray") is not None
@@ -70,13 +83,13 @@ def choose_workers(
     if workers is not None:
         if obstacle:
             raise InputError(f"workers is {workers}, but {obstacle}. Use --workers 0.")
-        if workers > envs:
-            raise InputError(f"workers is {workers}, but envs is only {envs}. Each worker needs one.")
+        if workers > copies:
+            raise InputError(f"workers is {workers}, but envs makes only {copies} copies. Each worker needs one.")
         return workers
     if uses_ray:
         return None
 
-    one_a_core = min(usable_cores(), envs)
+    one_a_core = min(usable_cores(), copies)
     workers_pay = is_long_enough and one_a_core > 1 and not source.is_envpool  # envpool has threads of its own
     return one_a_core if not obstacle and (workers_pay or given.get("lag")) else 0
 

@@ -7,21 +7,17 @@ So after any crash, no row is repeated and none is missing.
 import contextlib
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 from offbeat import storage
 from offbeat.runs.config import RunConfig
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.metrics import Metrics
 from offbeat.runs.result import Result
+from offbeat.training.callback import Callback, LiveRun, asks_to_stop
 from offbeat.training.logger import MetricsLogger
 from offbeat.training.trainer import RunContext, SavablePolicy, Trainer, TrainerFactory
-
-Callback = Callable[[Metrics], object]
-"""Gets each row of metrics. Returning False saves and stops."""
 
 MAX_SHARE_OF_TIME_FOR_SAVING = 0.05
 
@@ -38,7 +34,9 @@ def run(
         del checkpoint  # it may hold a second copy of a replay buffer
 
         total_steps = trainer.schedule.total_steps
-        logger = MetricsLogger(folder, header, total_steps, progress=show_progress, tensorboard=config.tensorboard)
+        logger = MetricsLogger(
+            folder, header, total_steps, progress=show_progress, tensorboard=config.tensorboard, trackers=config.logger
+        )
         with contextlib.closing(logger), context.interrupts.held():
             runner = _Runner(trainer, context, logger, config.checkpoint_seconds, header)
             try:
@@ -83,12 +81,11 @@ class _Runner:
 
         with contextlib.closing(trainer.train()) as iterations:
             for _ in iterations:
-                row = self._log_if_due()
+                if self._log_if_due(callback):
+                    return
                 if trainer.steps == self._logger.steps:
                     self._save_if_due()
-                with self._context.interrupts.allowed():
-                    if row is not None and callback is not None and _is_false(callback(row)):
-                        return
+                self._context.interrupts.raise_pending()
 
         if schedule.eval_at_end and self._evaluated_at_step != trainer.steps:
             self._evaluate()  # the run had been stopped in its last evaluation
@@ -115,36 +112,39 @@ class _Runner:
             self._last_save_time = time.monotonic()
             self._last_save_duration = self._last_save_time - start
 
-    def _log_if_due(self) -> Metrics | None:
-        """Return the row that was logged, if one was."""
+    def _log_if_due(self, callback: Callback | None) -> bool:
+        """Return whether the callback asked to stop."""
         trainer, schedule, logger = self._trainer, self._trainer.schedule, self._logger
         if logger.has_rows and trainer.steps == logger.steps:
-            return None
+            return False
         is_eval_due = (schedule.eval_at_end and trainer.is_finished) or self._has_passed(schedule.eval_every)
         # A checkpoint needs a row, so one that is due brings the row forward.
         is_checkpoint_due = 0 < self._checkpoint_seconds <= logger.seconds_since_last_row
         is_at_an_end = trainer.steps == 0 or trainer.is_finished
         if not (self._has_passed(schedule.log_every) or is_eval_due or is_checkpoint_due or is_at_an_end):
-            return None
+            return False
         metrics = trainer.metrics()
-        return None if metrics is None else self._log(metrics, evaluate=is_eval_due)
+        return metrics is not None and self._log(metrics, evaluate=is_eval_due, callback=callback)
 
     def _has_passed(self, interval: int) -> bool:
         """Whether the steps have reached a new multiple of `interval` since the last row."""
         return interval > 0 and self._trainer.steps // interval > self._logger.steps // interval
 
-    def _log(self, metrics: Metrics, *, evaluate: bool) -> Metrics:
-        context = self._context
+    def _log(self, metrics: Metrics, *, evaluate: bool, callback: Callback | None = None) -> bool:
+        context, logger = self._context, self._logger
         row = {"steps": self._trainer.steps, **metrics}
         try:
             if evaluate:
                 row |= self._evaluate()
-        finally:  # the update is kept even if its evaluation fails
-            row |= context.phase_seconds
-            context.phase_seconds.clear()
+            if callback is None:
+                return False
+            row |= {**context.phase_seconds, "seconds": logger.seconds}
+            with context.interrupts.allowed():
+                return asks_to_stop(callback, row, LiveRun(self._trainer, context.folder.path, row))
+        finally:  # the update is kept even if its evaluation or the callback fails
             with context.changing_state():
-                self._logger.write(row)
-        return row
+                logger.write(row | context.phase_seconds | {"seconds": row.get("seconds", logger.seconds)})
+            context.phase_seconds.clear()
 
     def _evaluate(self) -> Metrics:
         context, steps = self._context, self._trainer.steps
@@ -155,8 +155,3 @@ class _Runner:
         self._evaluated_at_step = steps
         context.has_unsaved_changes = True
         return metrics
-
-
-def _is_false(answer: object) -> bool:
-    """A callback that returns nothing, or 0, has not asked to stop."""
-    return answer is False or answer is np.False_

@@ -37,11 +37,16 @@ class EvalResult(NamedTuple):
 
 
 class Trainer(Protocol):
-    """A method's training loop, with the state that it changes. `offbeat.training.runner.run` drives it."""
+    """A method's training loop, with the state that it changes. `offbeat.training.runner.run` drives it.
+
+    For a callback, it may also have `policy()`, which returns the current one, and `call_envs(EnvCall)`.
+    """
 
     schedule: Schedule
-    steps: int
-    """The progress so far: transitions, or optimiser steps."""
+
+    @property
+    def steps(self) -> int:
+        """The progress so far: transitions, or optimiser steps."""
 
     @property
     def is_finished(self) -> bool: ...

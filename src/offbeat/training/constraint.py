@@ -1,0 +1,119 @@
+"""Holding the mean cost of an episode under a limit, by a Lagrange multiplier under feedback (Stooke et al., 2020).
+
+The controller is proportional and integral. It acts on the multiplier's logarithm, on the error as a share of the
+limit, and in time as a share of the run, so its gains suit any units and budget.
+
+The limit is for the saved policy, which has no exploration noise. So the cost of training episodes, which are many, is
+corrected by its gap from that of a few deterministic ones.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from offbeat.envs.sources import EnvSource
+from offbeat.errors import RewardError
+from offbeat.reporting.final_evaluation import cost_details
+from offbeat.sampling.episodes import RolloutEpisodeTracker
+from offbeat.sampling.evaluation import ActingPolicy, play
+from offbeat.sampling.rollout import Rollout
+from offbeat.seeds import Stream, env_seed
+
+COST_KEY = "cost"
+
+MIN_MULTIPLIER, MAX_MULTIPLIER = 0.02, 100.0
+_PROPORTIONAL_GAIN, _INTEGRAL_GAIN = 5.0, 25.0
+# Aiming at the limit itself would leave half of all runs over it.
+_TARGET_SHARE = 0.96
+# As shares of the run: how long the two means remember, and the interval and the steps of deterministic episodes.
+_COST_MEMORY, _GAP_MEMORY, _MEASURE_EVERY, _MEASURING_SHARE = 0.02, 0.1, 0.02, 0.1
+_MAX_MEASURED_EPISODES = 20
+
+
+@dataclass(frozen=True)
+class FadingMean:
+    """A mean in which a value's weight falls by a factor of e in every `memory` steps."""
+
+    value: float = 0.0
+    weight: float = 0.0
+    steps: int = 0
+
+    def add(self, values: Sequence[float], steps: int, memory: float) -> "FadingMean":
+        if not values:
+            return self
+        old_weight = self.weight * math.exp((self.steps - steps) / memory)
+        weight = old_weight + len(values)
+        return FadingMean((old_weight * self.value + sum(values)) / weight, weight, steps)
+
+
+class CostConstraint:
+    """Tracks the cost of a run of `total_steps`, and sets the multiplier. `saved` is an earlier `state()`."""
+
+    def __init__(
+        self, limit: float, source: EnvSource, seed: int, total_steps: int, n_envs: int, saved: Mapping[str, Any] | None
+    ) -> None:
+        self._limit, self._source, self._seed, self._total_steps = limit, source, seed, total_steps
+        self._open_episodes = RolloutEpisodeTracker(n_envs)
+        self._integral: float = saved["integral"] if saved else math.log(MIN_MULTIPLIER)
+        self._cost, self._gap = (FadingMean(**saved[name]) if saved else FadingMean() for name in ("cost", "gap"))
+        self._measured_at = self._gap.steps
+
+    @property
+    def multiplier(self) -> float:
+        return math.exp(_bounded(self._integral + _PROPORTIONAL_GAIN * self._error))
+
+    def split_costs(self, rollout: Rollout) -> Rollout:
+        """Move the last column of the rollout's `info` to its `costs`."""
+        costs = np.where(rollout.valid, rollout.info[:, :, -1], 0.0)
+        if not np.isfinite(costs).all():
+            raise RewardError(
+                f"cost_limit (--cost-limit) needs a finite info[{COST_KEY!r}] at every step, but {self._source.name} "
+                "left it out, or gave NaN or infinity. Give 0 where there is no cost."
+            )
+        return replace(rollout, info=rollout.info[:, :, :-1], costs=costs)
+
+    def update(self, rollout: Rollout, steps: int) -> None:
+        """Take a rollout that has its `costs`. The run's `steps` include it."""
+        assert rollout.costs is not None
+        episodes = self._open_episodes.add_rollout(replace(rollout, rewards=rollout.costs))
+        costs = [episode.total_reward for episode in episodes]
+        self._cost = self._cost.add(costs, steps, _COST_MEMORY * self._total_steps)
+        share_of_run = int(rollout.valid.sum()) / self._total_steps
+        self._integral = _bounded(self._integral + _INTEGRAL_GAIN * self._error * share_of_run)
+
+    def episodes_due(self, steps: int, mean_length: float | None) -> int:
+        """The deterministic episodes to play now. A ready environment has no second copy to play them in."""
+        elapsed = steps - self._measured_at
+        if self._source.is_instance or not mean_length or elapsed < _MEASURE_EVERY * self._total_steps:
+            return 0
+        return min(_MAX_MEASURED_EPISODES, int(_MEASURING_SHARE * elapsed / mean_length))
+
+    def measure_gap(self, policy: ActingPolicy, episodes: int, steps: int) -> None:
+        seed, max_steps = env_seed(self._seed, Stream.COST_ENVS, steps), (steps - self._measured_at) // 2
+        played = play(policy, self._source, episodes, seed, info_keys=(COST_KEY,), max_steps=max_steps)
+        gaps = [float(episode.info[0, 0]) - self._cost.value for episode in played if not episode.is_cut_off]
+        self._gap, self._measured_at = self._gap.add(gaps, steps, _GAP_MEMORY * self._total_steps), steps
+
+    def metrics(self) -> dict[str, float]:
+        return {"cost_multiplier": self.multiplier} | ({"mean_cost": self._cost.value} if self._cost.weight else {})
+
+    def details(self) -> dict[str, Any]:
+        """For a run's result, unless its final evaluation has better."""
+        return cost_details(self._limit, self.metrics().get("mean_cost"))
+
+    def state(self) -> dict[str, Any]:
+        return {"integral": self._integral, "cost": asdict(self._cost), "gap": asdict(self._gap)}
+
+    @property
+    def _error(self) -> float:
+        if not self._cost.weight:
+            return 0.0
+        excess = self._cost.value + self._gap.value - _TARGET_SHARE * self._limit
+        return excess / (max(self._limit, abs(excess)) or 1.0)
+
+
+def _bounded(log_multiplier: float) -> float:
+    return min(max(log_multiplier, math.log(MIN_MULTIPLIER)), math.log(MAX_MULTIPLIER))

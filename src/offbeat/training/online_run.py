@@ -1,0 +1,129 @@
+"""What the trainers of PPO, SAC and DQN keep besides a learner: episodes, a cost constraint, and the policy to save."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from offbeat.envs.sources import EnvSource
+from offbeat.policies.policy import Policy
+from offbeat.runs.folder import Checkpoint
+from offbeat.runs.metrics import Metrics
+from offbeat.runs.result import Result
+from offbeat.sampling.episodes import EpisodeStats, RolloutEpisodeTracker, warn_of_unlogged_info
+from offbeat.sampling.evaluation import evaluate_during_training
+from offbeat.sampling.rollout import Rollout
+from offbeat.storage import Tensors
+from offbeat.training.config import OnlineConfig
+from offbeat.training.constraint import COST_KEY, CostConstraint
+from offbeat.training.fallback import Fallback
+from offbeat.training.final_evaluation import with_final_evaluation
+from offbeat.training.trainer import EvalResult, RunContext
+
+
+class OnlineRun:
+    """Follows a run from `checkpoint`, or from its start. `policy` gives the learner's policy as it is now.
+
+    `fallback` is the starting policy of a new warm start.
+    """
+
+    def __init__(
+        self,
+        config: OnlineConfig,
+        n_envs: int,
+        source: EnvSource,
+        context: RunContext,
+        checkpoint: Checkpoint | None,
+        policy: Callable[[], Policy],
+        fallback: Fallback | None,
+        cost_limit: float | None,
+    ) -> None:
+        header = checkpoint.header if checkpoint else {}
+        self._config, self._source, self._context, self._policy = config, source, context, policy
+        self.steps: int = header.get("steps", 0)
+        self.env_resources = context.resources.enter_context(contextlib.ExitStack())
+        """What holds the training environments. `finish` closes it, since a simulator may allow only so many copies."""
+        self.fallback = Fallback.from_checkpoint(*checkpoint) if checkpoint else fallback
+        if self.fallback is not None:
+            context.resources.enter_context(self.fallback.note_skipped_comparison(lambda: self.steps))
+
+        self._episodes = EpisodeStats(header.get("episodes"))
+        self._open_episodes = RolloutEpisodeTracker(n_envs)
+        self._logged_names: set[str] = set()
+        self._constraint = None
+        if cost_limit is not None:
+            saved = header.get("constraint")
+            self._constraint = CostConstraint(cost_limit, source, config.seed, config.steps, n_envs, saved)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.steps >= self._config.steps or self._episodes.has_reached(self._config.stop_at_return)
+
+    @property
+    def cost_keys(self) -> tuple[str, ...]:
+        """What the samplers must read from `info`, after every other key."""
+        return () if self._constraint is None else (COST_KEY,)
+
+    @property
+    def cost_multiplier(self) -> float:
+        return 0.0 if self._constraint is None else self._constraint.multiplier
+
+    def begin(self) -> None:
+        config = self._config
+        if self.fallback is not None and config.eval_every and self.steps == 0:
+            self.fallback.save_as_best(self._policy(), self._source, self._context, config.eval_episodes, config.seed)
+
+    def collect(self, collect_rollout: Callable[[], Rollout]) -> Rollout:
+        """The next rollout that has a transition, with its costs if they are limited."""
+        constraint = self._constraint
+        with self._context.collecting():
+            while not (rollout := collect_rollout()).valid.any():  # the environments only reset
+                pass
+            if constraint is None:
+                return rollout
+            if episodes := constraint.episodes_due(self.steps, self._episodes.metrics().get("mean_length")):
+                constraint.measure_gap(self._policy(), episodes, self.steps)
+            return constraint.split_costs(rollout)
+
+    def count(self, rollout: Rollout) -> None:
+        """Record a rollout's steps, episodes and costs."""
+        self.steps += int(rollout.valid.sum())
+        self._episodes.add(self._open_episodes.add_rollout(rollout))
+        if self._constraint is not None:
+            self._constraint.update(rollout, self.steps)
+
+    def metrics(self, others: Metrics) -> Metrics:
+        """A row of the episodes' metrics, and the `others`."""
+        self._logged_names.update(others)
+        return self._episodes.metrics() | (self._constraint.metrics() if self._constraint else {}) | others
+
+    def evaluate(self) -> EvalResult:
+        policy = self._policy()
+        evaluation = evaluate_during_training(policy, self._source, self._config.eval_episodes, self._config.seed)
+        return EvalResult(evaluation.metrics(), policy)
+
+    def checkpoint(self, tensors: Tensors) -> Checkpoint:
+        """The learner's `tensors`, with the state here."""
+        header: dict[str, Any] = {"episodes": self._episodes.state()}
+        if self._constraint is not None:
+            header["constraint"] = self._constraint.state()
+        if self.fallback is None:
+            return Checkpoint(tensors, header)
+        return Checkpoint(tensors | self.fallback.tensors(), header | self.fallback.header())
+
+    def save_policy(self) -> None:
+        path = self._context.folder.policy
+        if self.fallback is None:
+            self._policy().save(path, {"steps": self.steps})
+        else:
+            self.fallback.save_better(self._policy(), path, self.steps)
+
+    def finish(self) -> Result:
+        config, context, policy = self._config, self._context, self._policy()
+        warn_of_unlogged_info(config.info_keys, self._logged_names, self._source.name)
+        self.env_resources.close()
+        details = {} if self._constraint is None else self._constraint.details()
+        if self.fallback is not None:
+            details |= self.fallback.settle(policy, self._source, context, config.seed, self.steps, self._episodes)
+            policy = self.fallback.starting_policy(policy) if self.fallback.keeps_start else policy
+        result = Result(context.folder.path, self.steps, self._episodes.mean_return, details=details)
+        return with_final_evaluation(result, policy, self._source, context, config, self._episodes)
