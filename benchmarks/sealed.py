@@ -14,6 +14,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+"""The variables that keep the experiment trackers from calling out."""
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 0x1
 # In a PID namespace, all of the command's processes end when the first one does.

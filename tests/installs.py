@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT / "benchmarks"))
 
 from kinds import KINDS, write_inputs  # noqa: E402
-from sealed import sealed  # noqa: E402
+from sealed import OFFLINE, sealed  # noqa: E402
 
 GIT_URL = f"git+{ROOT.as_uri()}"
 SHORT = "--steps 64 --envs 2"
@@ -57,6 +57,9 @@ EXTRAS = {
     ],
     "language": [f"{KINDS['tune'][0]} --steps 2 --sampler int8", f"{KINDS['clone_language'][0]} --steps 2"],
     "ray": [f"train CartPole-v1 {SHORT} --ray local"],
+    "sweep": [f"sweep CartPole-v1 {SHORT} --trials 6 --final-seeds 2"],
+    "mlflow": [f"train CartPole-v1 {SHORT} --logger mlflow"],
+    "wandb": [f"train CartPole-v1 {SHORT} --logger wandb"],
     "tensorboard": [f"train CartPole-v1 {SHORT} --tensorboard"],
     "video": ["eval cart --episodes 1 --video cart.mp4"],
     "onnx": ["export cart", "export lagged"],  # last, as its floor of torch is another
@@ -66,7 +69,7 @@ EXTRAS = {
 def offbeat(venv, words, home, status=0):
     # Any command may be the one that starts Ray.
     with sealed([venv / "bin" / "python", "-m", "offbeat", *words.split()]) as (command, env):
-        done = subprocess.run(command, cwd=home, env=env, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=home, env=env | OFFLINE, capture_output=True, text=True)
     is_right = done.returncode == status and (not status or "extra" in done.stderr)
     print("ok    " if is_right else "FAILED", venv.name, words, "" if is_right else done.stderr[-2000:], flush=True)
     return is_right

@@ -79,7 +79,7 @@ def test_every_keyword_is_a_flag(name):
         ("train CartPole-v1 --engine jax", "one of auto, fused, torch"),
         ("train CartPole-v1 --device abacus", "'abacus' cannot be used"),
         ("train CartPole-v1 --env-kwargs {g:1}", "a JSON object"),
-        ("train CartPole-v1 --envs 2 --workers 3", "envs is only 2"),
+        ("train CartPole-v1 --envs 2 --workers 3", "envs makes only 2 copies"),
         ("train CartPole-v1 --seeds 1,1", "different seeds"),
         ("train CartPole-v1 --seeds 1,2 --seed 1", "Keep one"),
         ("train CartPole-v1 --config absent.toml", "Cannot read absent.toml"),

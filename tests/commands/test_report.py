@@ -22,6 +22,7 @@ from offbeat.intervals import difference_margin95
 from offbeat.pages.markup import image_tag
 from offbeat.runs.result import Result
 from offbeat.sampling.evaluation import summarise_episodes
+from offbeat.sampling.play_tracker import PlayedEpisode
 
 
 def finding_titles(page):
@@ -151,7 +152,7 @@ def test_seeds_that_reached_their_target_are_pooled_and_their_mean_ends_with_the
 
 
 def test_two_lambdas_are_pooled_only_as_the_seeds_of_one_call():
-    offbeat.train(lambda: Toy(3), seed=0, out="short", steps=32, **SMALL)
+    offbeat.train(lambda: Toy(3), seed=0, out="short", steps=32, final_episodes=0, **SMALL)
     offbeat.train(lambda: Toy(7), seed=1, out="long", steps=32, **SMALL)
     assert [row[1:] for row in summary("short", "long")] == [["1", "32", "3"], ["1", "32", "7"]]
     assert [row[1] for row in summary(offbeat.train(lambda: Toy(3), seeds=[0, 1], steps=32, **SMALL))] == ["2"]
@@ -240,7 +241,7 @@ def test_the_terminal_names_what_each_kind_of_run_measures(kind, mean_return, de
 
 
 def test_one_failure_in_many_is_not_rounded_away():
-    evaluation = summarise_episodes((1.0,) * 300, (1.0,) * 300, (0.0,) + (1.0,) * 299)
+    evaluation = summarise_episodes([PlayedEpisode(1.0, 1.0, success=float(index > 0)) for index in range(300)])
     assert results.evaluation(evaluation)[1].endswith("over 99% succeeded")
 
 

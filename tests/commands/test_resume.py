@@ -35,7 +35,7 @@ def test_a_new_total_is_saved_and_annealed_against(run):
 
 def test_a_finished_run_stays_as_it_is(run):
     before = [(run / name).read_bytes() for name in ("policy.safetensors", "metrics.jsonl")]
-    assert offbeat.resume(run).mean_return == metrics(run)[-1]["mean_return"]
+    assert offbeat.resume(run).details["training_return"] == metrics(run)[-1]["mean_return"]
     assert [(run / name).read_bytes() for name in ("policy.safetensors", "metrics.jsonl")] == before
 
 

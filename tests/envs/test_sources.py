@@ -75,7 +75,7 @@ def test_workers_close_every_simulator_however_slowly():
                 with Path("closed").open("a") as file:
                     file.write("x")
 
-    offbeat.train(SlowToClose, steps=64, envs=4, workers=1, progress=False)
+    offbeat.train(SlowToClose, steps=64, envs=4, workers=1, final_episodes=0, progress=False)
     assert Path("closed").read_text() == "xxxx"
 
 
@@ -119,7 +119,7 @@ def test_declared_bounds_never_clip_an_observation():
 def test_environment_instances_are_used_and_left_open(make):
     env = make()
     run = offbeat.train(env, steps=1000, progress=False)
-    assert run.mean_return == metrics(run)[-1]["mean_length"] > 8  # a reward of 1 for each real step
+    assert run.details["training_return"] == metrics(run)[-1]["mean_length"] > 8  # a reward of 1 for each real step
     evaluation = offbeat.evaluate(run, env=env, episodes=4)
     assert (evaluation.episodes, evaluation.mean_return) == (4, evaluation.mean_length)
     env.close()

@@ -22,10 +22,11 @@ from offbeat.policies.policy import Policy
 from offbeat.runs.result import Result
 from offbeat.sampling.evaluation import Evaluation
 from offbeat.settings import without_none
+from offbeat.sweeping.results import SweepResult
 
 SURFACE = Path(__file__).with_name("surface.txt")
 RESULTS = {"training": Result, "evaluation": Evaluation, "recording": Recording, "export": Export, "audit": Audit}
-RESULTS |= {"bias": BiasResult}
+RESULTS |= {"bias": BiasResult, "sweep": SweepResult}
 POLICIES = {"control": Policy, "dreamer": DreamerPolicy, "decisions": DecisionPolicy, "text": TextPolicy}
 MEMBERS = ("act", "act_batch", "reset", "value", "log_prob", "observation_space", "action_space", "columns")
 

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pytest
 from helpers import OFFBEAT, metrics
-from sealed import sealed
+from sealed import OFFLINE, sealed
 
-OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 TRAIN = [*OFFBEAT, "train", "CartPole-v1", "--envs", "2", "--rollout-steps", "32", "--steps", "192", "--out", "run"]
 READ_MLFLOW = """
 import json, mlflow

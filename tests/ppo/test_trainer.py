@@ -58,9 +58,18 @@ def test_the_fused_engine_never_imports_torch_and_acting_needs_no_numba():
 
 def test_a_run_holds_its_files_and_every_automatic_choice(run):
     names = {"config.json", "metrics.jsonl", "policy.safetensors", "checkpoint.safetensors", "report.html"}
-    assert {path.name for path in run.iterdir()} - {".lock"} == names
+    assert {path.name for path in run.iterdir()} - {".lock", "evaluation.json"} == names
     left_open = {name for name, value in settings_of(run).items() if value in (None, "auto")}
-    assert left_open == {"stop_at_return", "env_kwargs", "max_episode_steps", "image_size", "ray", "masks", "init"}
+    assert left_open == {
+        "stop_at_return",
+        "env_kwargs",
+        "max_episode_steps",
+        "image_size",
+        "ray",
+        "masks",
+        "init",
+        "cost_limit",
+    }
     logged = {
         "kl",
         "clip_fraction",
@@ -105,7 +114,7 @@ def test_workers_are_automatic_only_where_they_pay_and_can_run(monkeypatch):
     lock = threading.Lock()
 
     def automatic_workers(env, steps):
-        return settings_of(offbeat.train(env, steps=steps, callback=lambda row: False, progress=False))["workers"]
+        return settings_of(offbeat.train(env, steps=steps, callback=lambda row, run: False, progress=False))["workers"]
 
     assert [
         automatic_workers("CartPole-v1", 10**5),
@@ -135,7 +144,7 @@ def test_the_best_policy_is_kept_beside_the_last():
     class Fading(Toy):
         """Each copy that is made pays by a schedule: the probe, two for training, then the evaluations."""
 
-        pays = iter([0, 0, 0, 1, 3, 2, 0])
+        pays = iter([0, 0, 0, 1, 3, 2, 0, 0])
 
         def __init__(self):
             super().__init__(length=1)

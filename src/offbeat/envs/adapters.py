@@ -26,7 +26,14 @@ class SerialVecEnv:
     """Steps a list of environments one after another, and resets each within the step that ends its episode."""
 
     def __init__(
-        self, name: str, envs: list[gym.Env], info_keys: tuple[str, ...], *, closes_envs: bool, seed: int
+        self,
+        name: str,
+        envs: list[gym.Env],
+        info_keys: tuple[str, ...],
+        *,
+        closes_envs: bool,
+        seed: int,
+        has_played: bool = False,
     ) -> None:
         self.count, self.agents = len(envs), 1
         self.obs_layout = make_layout(envs[0].observation_space, "observation")
@@ -39,7 +46,7 @@ class SerialVecEnv:
         self._info_values = np.zeros((self.count, len(info_keys))) if info_keys else None
         self._latest_infos: list[Any] = [None] * self.count
         self.may_have_info_mask = self.reads_final_masks = False
-        self._steps = 0
+        self._steps = _STRICTLY_CHECKED_STEPS if has_played else 0
 
     def reset(self) -> Leaves:
         for index, env in enumerate(self._envs):

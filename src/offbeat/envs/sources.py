@@ -51,6 +51,8 @@ class EnvSource:
     """The seconds allowed for making one copy, and for each reset, step or close of all the copies in a process."""
     label: str | None = None
     """For an instance that was made from another source, that one's name."""
+    has_played: bool = False
+    """Whether an instance has been through an episode, and so has shown that it fits its spaces."""
 
     @property
     def env_string(self) -> str | None:
@@ -262,7 +264,9 @@ def make_vec_env(source: EnvSource, count: int, seed: int, info_keys: tuple[str,
                     time_limit=source.max_episode_steps,
                 )
             else:
-                envs = SerialVecEnv(source.name, copies, info_keys, closes_envs=closes_envs, seed=seed)
+                envs = SerialVecEnv(
+                    source.name, copies, info_keys, closes_envs=closes_envs, seed=seed, has_played=source.has_played
+                )
         on_failure.pop_all()
 
         for method in ("reset", "step", "masks_from_method", "apply", "render"):

@@ -64,7 +64,7 @@ def play_seeded(
 
             batch = play(
                 policy,
-                instance,
+                replace(instance, has_played=bool(played)),
                 count,
                 seed + len(played),
                 deterministic=deterministic,

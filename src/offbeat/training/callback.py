@@ -68,7 +68,6 @@ def takes_run(callback: Callback) -> bool:
     return False
 
 
-def asks_to_stop(callback: Callable[..., object], row: Metrics, run: LiveRun) -> bool:
-    """Call it with a copy of the row. One that returns nothing, or 0, has not asked to stop."""
-    answer = callback(dict(row), run) if takes_run(callback) else callback(dict(row))
+def asks_to_stop(answer: object) -> bool:
+    """A callback that returns nothing, or 0, has not asked to stop."""
     return answer is False or answer is np.False_

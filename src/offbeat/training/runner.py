@@ -7,7 +7,7 @@ So after any crash, no row is repeated and none is missing.
 import contextlib
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from offbeat import storage
@@ -15,7 +15,7 @@ from offbeat.runs.config import RunConfig
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.metrics import Metrics
 from offbeat.runs.result import Result
-from offbeat.training.callback import Callback, LiveRun, asks_to_stop
+from offbeat.training.callback import Callback, LiveRun, asks_to_stop, takes_run
 from offbeat.training.logger import MetricsLogger
 from offbeat.training.trainer import RunContext, SavablePolicy, Trainer, TrainerFactory
 
@@ -73,19 +73,24 @@ class _Runner:
         self._evaluated_at_step: int | None = header.get("evaluated_at")
         self._last_save_time = time.monotonic()
         self._last_save_duration = 0.0
+        self._is_stopped = False
 
     def train(self, callback: Callback | None) -> None:
         trainer, schedule = self._trainer, self._trainer.schedule
+        # One that takes the live run can add to the row. Any other finds the row and its checkpoint on the disk.
+        late_callback: Any = None if callback is None or takes_run(callback) else callback
+        early_callback = None if late_callback else callback
         if schedule.eval_at_start and not self._logger.has_rows:
             self._log({}, evaluate=True)
 
         with contextlib.closing(trainer.train()) as iterations:
             for _ in iterations:
-                if self._log_if_due(callback):
-                    return
+                row = self._log_if_due(early_callback)
                 if trainer.steps == self._logger.steps:
                     self._save_if_due()
-                self._context.interrupts.raise_pending()
+                with self._context.interrupts.allowed():
+                    if self._is_stopped or (row is not None and late_callback and asks_to_stop(late_callback(row))):
+                        return
 
         if schedule.eval_at_end and self._evaluated_at_step != trainer.steps:
             self._evaluate()  # the run had been stopped in its last evaluation
@@ -112,39 +117,40 @@ class _Runner:
             self._last_save_time = time.monotonic()
             self._last_save_duration = self._last_save_time - start
 
-    def _log_if_due(self, callback: Callback | None) -> bool:
-        """Return whether the callback asked to stop."""
+    def _log_if_due(self, callback: Callable[..., object] | None) -> Metrics | None:
+        """Return the row that was logged, if one was."""
         trainer, schedule, logger = self._trainer, self._trainer.schedule, self._logger
         if logger.has_rows and trainer.steps == logger.steps:
-            return False
+            return None
         is_eval_due = (schedule.eval_at_end and trainer.is_finished) or self._has_passed(schedule.eval_every)
         # A checkpoint needs a row, so one that is due brings the row forward.
         is_checkpoint_due = 0 < self._checkpoint_seconds <= logger.seconds_since_last_row
         is_at_an_end = trainer.steps == 0 or trainer.is_finished
         if not (self._has_passed(schedule.log_every) or is_eval_due or is_checkpoint_due or is_at_an_end):
-            return False
+            return None
         metrics = trainer.metrics()
-        return metrics is not None and self._log(metrics, evaluate=is_eval_due, callback=callback)
+        return None if metrics is None else self._log(metrics, evaluate=is_eval_due, callback=callback)
 
     def _has_passed(self, interval: int) -> bool:
         """Whether the steps have reached a new multiple of `interval` since the last row."""
         return interval > 0 and self._trainer.steps // interval > self._logger.steps // interval
 
-    def _log(self, metrics: Metrics, *, evaluate: bool, callback: Callback | None = None) -> bool:
+    def _log(self, metrics: Metrics, *, evaluate: bool, callback: Callable[..., object] | None = None) -> Metrics:
         context, logger = self._context, self._logger
         row = {"steps": self._trainer.steps, **metrics}
         try:
             if evaluate:
                 row |= self._evaluate()
-            if callback is None:
-                return False
-            row |= {**context.phase_seconds, "seconds": logger.seconds}
-            with context.interrupts.allowed():
-                return asks_to_stop(callback, row, LiveRun(self._trainer, context.folder.path, row))
+            if callback is not None:
+                shown = row | context.phase_seconds | {"seconds": logger.seconds}
+                with context.interrupts.allowed():
+                    self._is_stopped = asks_to_stop(callback(shown, LiveRun(self._trainer, context.folder.path, row)))
         finally:  # the update is kept even if its evaluation or the callback fails
-            with context.changing_state():
-                logger.write(row | context.phase_seconds | {"seconds": row.get("seconds", logger.seconds)})
+            row |= {**context.phase_seconds, "seconds": logger.seconds}
             context.phase_seconds.clear()
+            with context.changing_state():
+                logger.write(dict(row))
+        return row
 
     def _evaluate(self) -> Metrics:
         context, steps = self._context, self._trainer.steps
