@@ -15,6 +15,8 @@ from offbeat.sampling.scans import backward_scan, running_returns
 from offbeat.storage import Tensors
 
 MAX_SCALED_REWARD = 10.0
+# Nearer to 1, the level of the values would grow past what float32 can resolve.
+_MAX_GAMMA_FOR_CENTRING = 0.9999
 
 
 def gae(
@@ -75,6 +77,18 @@ def vtrace(
     next_rho = np.roll(rho, -1, axis=0)
     advantages = backward_scan(deltas, np.where(terminated | truncated, 0.0, gamma * lam * next_rho))
     return advantages, rho * advantages + values
+
+
+def value_offset(rewards: np.ndarray, values: np.ndarray, next_values: np.ndarray, gamma: float) -> float:
+    """The constant that, added to every value, makes the mean TD error 0. No step may have terminated.
+
+    Without terminations, nothing anchors the values' level, and bootstrapping takes many updates to find it. Until then
+    every TD error is off by the same amount, so an advantage mostly counts the steps that are left in its trace.
+    Removing that is reward centring (Naik et al., 2024).
+    """
+    if gamma > _MAX_GAMMA_FOR_CENTRING:
+        return 0.0
+    return float(np.mean(rewards + gamma * next_values - values)) / (1 - gamma)
 
 
 @dataclass(eq=False)

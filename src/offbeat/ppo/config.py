@@ -52,6 +52,7 @@ class PPOConfig(OnlineConfig, CriticConfig, NetworkConfig, WarmStartConfig, Samp
     actor_gain: float = setting(0.01, "orthogonal initialisation gain of the actor's output layer", at_least=0)
     critic_gain: float = setting(1.0, "orthogonal initialisation gain of the critic's output layer", at_least=0)
     scale_rewards: bool = setting(True, "divide rewards by the running standard deviation of the return")
+    centre_rewards: bool = setting(True, "until an episode terminates, shift the values to a mean TD error of 0")
 
     rollout_steps: int = automatic("steps of each environment between updates (default: by --steps)", at_least=1)
     epochs: int = automatic("passes over each rollout (default: 10, or 4 with images)", at_least=1)

@@ -108,6 +108,9 @@ class Engine(Protocol):
     def update(self, batch: Batch, plan: UpdatePlan) -> MinibatchStats:
         """Run every epoch of minibatch gradient steps."""
 
+    def shift_values(self, offset: float) -> None:
+        """Add a constant to the critic's output."""
+
     def weights(self) -> Tensors:
         """A copy of the weights, named as in the policy file."""
 

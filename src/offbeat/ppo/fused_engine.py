@@ -102,6 +102,9 @@ class FusedEngine:
         )
         return stats
 
+    def shift_values(self, offset: float) -> None:
+        self._weights[f"critic.layers.{len(self._spec.hidden)}.bias"] += offset
+
     def weights(self) -> Tensors:
         return {name: view.copy(order="K") for name, view in self._weights.items()}
 

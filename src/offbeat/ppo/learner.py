@@ -19,7 +19,7 @@ from offbeat.policies.inputs import NetworkInputs
 from offbeat.policies.policy import Policy
 from offbeat.policies.preprocessing import RunningMeanStd, encode_features
 from offbeat.policies.spec import LOG_STD, PolicySpec, initial_weights, with_actions_mapped
-from offbeat.ppo.advantages import RewardScaler, vtrace
+from offbeat.ppo.advantages import RewardScaler, value_offset, vtrace
 from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.engine import ACTOR_STATS, CRITIC_STATS, Batch, Engine, MinibatchStats, OptimiserSettings, UpdatePlan
 from offbeat.ppo.sequences import SequenceLogProbs, rollout_importance_weights, unroll_recurrent
@@ -78,7 +78,7 @@ class Learner:
         demos: OfflineDataset | None = None,
     ) -> None:
         self.config, self.spec = config, spec
-        self.updates = 0
+        self.updates, self._has_terminations = 0, False
         self.weights: Tensors = _fresh_weights(config, spec) if saved is None else {}
         self._obs_stats = RunningMeanStd.identity(spec.preprocessor.vectors.n_continuous)
         self._reward_scaler = RewardScaler()
@@ -106,8 +106,11 @@ class Learner:
         # 1. Scale the rewards.
         rewards = self._scale_rewards(rollout)
 
-        # 2. Compute values and log-probabilities with the current weights.
+        # 2. Compute values and log-probabilities with the current weights, and set the level of the values.
         forward = self._forward(rollout)
+        self._has_terminations |= bool(rollout.terminated.any())
+        if not self._has_terminations and config.centre_rewards:
+            forward = self._centre(forward, rewards, share=learning_rate_factor)
 
         # 3. Compute importance weights, which are 1 unless the sampler's weights may be older than these.
         importance_weights, log_ratios, logprobs = self._importance_weights(rollout, forward)
@@ -213,6 +216,13 @@ class Learner:
             next_values=next_values,
         )
 
+    def _centre(self, forward: _ForwardPass, rewards: np.ndarray, share: float) -> _ForwardPass:
+        """Shift the critic by a `share` of `value_offset`. As that anneals, the level stops following the noise."""
+        values, next_values = forward.select(forward.values), forward.select(forward.next_values)
+        offset = share * value_offset(forward.select(rewards), values, next_values, self.config.gamma)
+        self._engine.shift_values(offset)
+        return forward._replace(values=forward.values + offset, next_values=forward.next_values + offset)
+
     def _importance_weights(
         self, rollout: Rollout, forward: _ForwardPass
     ) -> tuple[np.ndarray, np.ndarray | None, SequenceLogProbs | None]:
@@ -297,6 +307,7 @@ class Learner:
         """All that a new learner needs to continue from here."""
         return {
             "updates": np.array(self.updates),
+            "has_terminations": np.array(self._has_terminations),
             "has_late_masks": np.array(self.spec.has_late_masks),
             **storage.with_prefix("weights.", self.weights),
             **storage.with_prefix("optimiser.", self._engine.optimiser_state()),
@@ -312,7 +323,7 @@ class Learner:
         self._engine.close()
 
     def _load_state(self, saved: Tensors) -> None:
-        self.updates = int(saved["updates"])
+        self.updates, self._has_terminations = int(saved["updates"]), bool(saved.get("has_terminations", False))
         self.weights = storage.without_prefix("weights.", saved)
         self._obs_stats = RunningMeanStd.from_tensors(storage.without_prefix("obs_moments.", saved))
         self._reward_scaler = RewardScaler.from_tensors(storage.without_prefix("reward_scale.", saved))

@@ -100,6 +100,10 @@ class TorchEngine:
                 break
         return MinibatchStats(_to_table(actor_stats), _to_table(critic_stats))
 
+    @torch.no_grad()
+    def shift_values(self, offset: float) -> None:
+        self._model.critic.layers[-1].get_parameter("bias").add_(offset)
+
     def weights(self) -> Tensors:
         return self._model.weights()
 
