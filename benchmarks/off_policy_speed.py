@@ -74,7 +74,7 @@ def update_rows() -> Iterator[list[str]]:
         with tempfile.TemporaryDirectory() as out:
             offbeat("train", env, out=out, algo=algo, steps=64)
             record = json.loads(RunFolder(Path(out)).config.read_text())
-        config = settings.parse_config(registry.get_method(algo).config, record["settings"])
+        config = settings.resolve_config(registry.get_method(algo).config, record["settings"])
         spec, algorithm = PolicySpec.from_json(record["policy"]), ALGORITHMS[algo]
         state = initial_state(algorithm.initial_weights(config, spec, rng))
         work = random_batches(spec, config.batch_size, rng), UpdatePlan(0, config.learning_rate)
@@ -122,6 +122,8 @@ def replay_rows(env: str = "HalfCheetah-v5", size: int = 1_000_000) -> Iterator[
 
 if __name__ == "__main__":
     print_machine()
+    # First, since a child's peak memory counts this process's, which torch will raise.
+    print_table(["Transitions stored", "Update, ms", "Replay MB", "Peak MB besides", "On resuming"], replay_rows())
     header = [
         "Spaces of",
         "Algorithm",
@@ -132,4 +134,3 @@ if __name__ == "__main__":
         "`torch` ms",
     ]
     print_table(header, update_rows())
-    print_table(["Transitions stored", "Update, ms", "Replay MB", "Peak MB besides", "On resuming"], replay_rows())

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import offbeat
+from offbeat.ppo.advantages import value_offset
 from offbeat.sampling.scans import running_returns
 
 REWARDS, VALUES, NEXT_VALUES = [1, 2, 3], [4, 2, 6], [2, 10, 8]
@@ -63,3 +64,10 @@ def test_running_returns_carry_over_and_restart():
     done = np.array([[False], [True], [False], [False]])
     returns = running_returns(np.ones((4, 1)), done, initial=np.array([4.0]), gamma=0.5)
     assert returns.ravel().tolist() == [3, 2.5, 1, 1.5]
+
+
+def test_the_value_offset_takes_a_constant_critic_to_the_true_level():
+    """With rewards that average 2, every value is 2 / (1 - 0.9)."""
+    values = np.full(4, 7.0)
+    assert 7 + value_offset(np.array([1.0, 3, 0, 4]), values, values, gamma=0.9) == pytest.approx(20)
+    assert value_offset(np.ones(4), values, values, gamma=1.0) == 0

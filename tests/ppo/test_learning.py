@@ -2,7 +2,7 @@
 
 import pytest
 from helpers import ROOT, metrics
-from toys import Mimic
+from toys import Mimic, Timeless
 
 import offbeat
 
@@ -32,3 +32,9 @@ def test_the_example_simulator():
     run = offbeat.train(f"{ROOT}/examples/docking.py:Docking", steps=200_000, progress=False)
     assert metrics(run)[-1]["success_rate"] > 0.8
     assert offbeat.evaluate(run).success_rate > 0.8
+
+
+@pytest.mark.parametrize("engine", ["fused", "torch"])
+def test_the_values_of_a_task_that_only_times_out_are_right_after_one_update(engine):
+    run = offbeat.train(Timeless, steps=512, gamma=0.99, engine=engine, progress=False)
+    assert offbeat.load(run).value([0]) == pytest.approx(100, rel=0.02)

@@ -63,7 +63,8 @@ def sweep(
     own = parse_config(SweepConfig, {name: settings.pop(name) for name in _OWN_SETTINGS if name in settings})
     inputs = {"env": env} | ({} if encoder is None else {"encoder": encoder})
     arguments, automatic = merge_config_file(config, settings | inputs)
-    arguments = {name: value for name, value in arguments.items() if name not in (*automatic, "seeds", "ray")}
+    not_from_a_file = {*automatic, "seeds", "ray"} - settings.keys()
+    arguments = {name: value for name, value in arguments.items() if name not in not_from_a_file}
     if isinstance(arguments.get("init"), str | os.PathLike):
         arguments = inherit_env_settings(arguments["init"], arguments, env)
     method = registry.get_method(kind := training_kind(arguments))

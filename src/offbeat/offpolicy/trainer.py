@@ -21,6 +21,7 @@ from offbeat.policies.policy import Policy
 from offbeat.policies.spec import PolicySpec
 from offbeat.runs.folder import Checkpoint
 from offbeat.runs.metrics import Metrics
+from offbeat.runs.result import Result
 from offbeat.sampling.episodes import info_metrics
 from offbeat.sampling.local import SamplerSpec
 from offbeat.sampling.rollout import Rollout
@@ -61,7 +62,7 @@ class OffPolicyTrainer:
         self._run = run = OnlineRun(
             config, config.envs, source, context, checkpoint, self.policy, fallback, inputs.cost_limit
         )
-        self.evaluate, self.save_policy, self.finish = run.evaluate, run.save_policy, run.finish
+        self.evaluate, self.save_policy = run.evaluate, run.save_policy
 
         info_keys = config.info_keys + (inputs.goals.info_keys if inputs.goals else ()) + run.cost_keys
         seed = env_seed(config.seed, Stream.TRAINING_ENVS, run.steps)
@@ -104,6 +105,9 @@ class OffPolicyTrainer:
 
     def checkpoint(self) -> Checkpoint:
         return self._run.checkpoint(self._learner.tensors() | self._experience.tensors())
+
+    def finish(self) -> Result:
+        return self._run.finish(workers=self._config.envs if self._config.workers is None else self._config.workers)
 
     def policy(self) -> Policy:
         return self._learner.policy(self._context.metadata)

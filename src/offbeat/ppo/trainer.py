@@ -14,6 +14,7 @@ from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.learner import Learner
 from offbeat.runs.folder import Checkpoint
 from offbeat.runs.metrics import Metrics
+from offbeat.runs.result import Result
 from offbeat.sampling.episodes import (
     ZeroRewardNotice,
     info_metrics,
@@ -52,7 +53,7 @@ class PPOTrainer:
         self._run = run = OnlineRun(
             config, config.envs, source, context, checkpoint, self.policy, fallback, config.cost_limit
         )
-        self.evaluate, self.save_policy, self.finish = run.evaluate, run.save_policy, run.finish
+        self.evaluate, self.save_policy = run.evaluate, run.save_policy
         if spec.preprocessor.image_fields:
             keep_freed_memory()
 
@@ -92,6 +93,9 @@ class PPOTrainer:
     def checkpoint(self) -> Checkpoint:
         self._mismatch_log.flush()
         return self._run.checkpoint(self._learner.state())
+
+    def finish(self) -> Result:
+        return self._run.finish(workers=self._config.envs if self._config.workers is None else self._config.workers)
 
     def policy(self) -> Policy:
         return self._learner.policy(self._context.metadata)

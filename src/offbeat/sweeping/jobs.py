@@ -64,6 +64,7 @@ def run_job(job: Job) -> Outcome:
     try:
         with warnings.catch_warnings(action="ignore"):  # the sweep has shown them once
             if folder.has_checkpoint:
+                folder.check_trust({"ray"}, trust=False)  # the sweep's folder may be someone else's
                 pending = [entry for entry in pending if entry[0] > folder.steps_done()]
                 result = resume_runs(job.path, [folder], job.inputs, goes_on, progress=False)
             else:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from offbeat.envs.sources import EnvSource
-from offbeat.errors import RunError
+from offbeat.errors import InputError, RunError
 from offbeat.pages.markup import format_number
 from offbeat.sweeping.config import SweepConfig
 from offbeat.sweeping.jobs import Job
@@ -58,6 +58,8 @@ Task = tuple[Trial, int | None]
 def search(sweep: Sweep, jobs: Jobs) -> list[Trial]:
     """Run whatever the sweep's folder still lacks, and return all the trials."""
     trials = sweep.folder.read_trials()
+    if any(trial.number != index or trial.settings.keys() - sweep.space.keys() for index, trial in enumerate(trials)):
+        raise InputError(f"{sweep.folder.trials} does not fit this sweep's search space. Restore it from a copy.")
 
     def trial_tasks() -> Iterator[Task]:
         yield from [(trial, None) for trial in trials if trial.outcome is None]

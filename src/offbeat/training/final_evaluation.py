@@ -27,13 +27,14 @@ def with_final_evaluation(
     context: RunContext,
     config: FinalEvaluationConfig,
     episodes: EpisodeStats,
+    workers: int = 0,
 ) -> Result:
     """Replace the training return in `result` with the `policy`'s on fresh episodes, unless two of those cannot fit."""
     details = {**result.details, "training_return": result.mean_return}
     evaluation = FinalEvaluation.read(context.folder, result.steps)
     if evaluation is None:
         budget = StepBudget(
-            soft_limit=USUAL_SHARE * result.steps,
+            soft_limit=USUAL_SHARE * result.steps / max(1, workers / 2),  # it has one process, where training had many
             hard_limit=LARGEST_SHARE * result.steps,
             enough_episodes=_ENOUGH_EPISODES,
             usual_length=episodes.metrics().get("mean_length", 0.0),

@@ -117,7 +117,7 @@ class OnlineRun:
         else:
             self.fallback.save_better(self._policy(), path, self.steps)
 
-    def finish(self) -> Result:
+    def finish(self, workers: int) -> Result:
         config, context, policy = self._config, self._context, self._policy()
         warn_of_unlogged_info(config.info_keys, self._logged_names, self._source.name)
         self.env_resources.close()
@@ -126,4 +126,4 @@ class OnlineRun:
             details |= self.fallback.settle(policy, self._source, context, config.seed, self.steps, self._episodes)
             policy = self.fallback.starting_policy(policy) if self.fallback.keeps_start else policy
         result = Result(context.folder.path, self.steps, self._episodes.mean_return, details=details)
-        return with_final_evaluation(result, policy, self._source, context, config, self._episodes)
+        return with_final_evaluation(result, policy, self._source, context, config, self._episodes, workers)
