@@ -19,6 +19,7 @@ from offbeat.policies.spec import new_spec, with_custom_encoder
 from offbeat.ppo.defaults import resolve
 from offbeat.ppo.learner import Learner
 from offbeat.ppo.trainer import RolloutCollector
+from offbeat.sampling.local import SamplerSpec
 
 QUICK = {"envs": 8, "rollout_steps": 16, "epochs": 4, "learning_rate": 3e-3, "hidden": (16,), "progress": False}
 READER = f"{ROOT}/tests/encoders.py:Reader"
@@ -39,7 +40,8 @@ def learner_and_rollouts(env, count=3, encoder=None, **settings):
     spec = replace(new_spec(given, probe.obs, probe.action, is_atari=False), uses_masks=probe.has_masks)
     spec = with_custom_encoder(spec, encoder, 0)
     config = resolve(given, source, spec)
-    with closing(Learner(config, spec)) as learner, closing(RolloutCollector(config, source, spec, 0)) as collector:
+    sampler = SamplerSpec(source, spec, 0, range(config.envs), config.envs)
+    with closing(Learner(config, spec)) as learner, closing(RolloutCollector(config, sampler)) as collector:
         for _ in range(count):
             yield learner, collector.collect(learner, 0)
 

@@ -18,6 +18,7 @@ from offbeat.ppo import gae, vtrace
 from offbeat.ppo.defaults import resolve
 from offbeat.ppo.learner import Learner
 from offbeat.ppo.trainer import RolloutCollector
+from offbeat.sampling.local import SamplerSpec
 
 on_both_engines = pytest.mark.parametrize("engine", ["fused", "torch"])
 
@@ -57,7 +58,8 @@ def update_with(gaps, **settings):
     source, spec = make_env_source(partial(Counter, length=3)), spec_of(Counter.observation_space, Counter.action_space)
     raw = {"normalise_advantages": False, "scale_rewards": False, "critic_gain": 0.0, "gamma": 1.0, "gae_lambda": 1.0}
     config = resolve({"envs": 1, "workers": 0, "rollout_steps": 7, "lag": 1, **raw, **settings}, source, spec)
-    with closing(Learner(config, spec)) as learner, closing(RolloutCollector(config, source, spec, 0)) as collector:
+    sampler = SamplerSpec(source, spec, 0, range(config.envs), config.envs)
+    with closing(Learner(config, spec)) as learner, closing(RolloutCollector(config, sampler)) as collector:
         rollout = collector.collect(learner, 0)
         stale = replace(rollout, logp_sampler=rollout.logp_sampler - np.float32(gaps)[:, None])
         update = learner.update(stale)

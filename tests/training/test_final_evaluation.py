@@ -53,6 +53,14 @@ def test_it_is_made_again_only_after_more_training():
     assert offbeat.resume(first, env=Raffle, steps=1280, progress=False).mean_return != first.mean_return
 
 
+def test_a_simulator_that_has_moved_by_the_end_costs_only_the_evaluation():
+    simulator = Path("sim.py")
+    simulator.write_text("from toys import Toy\n")
+    with pytest.warns(UserWarning, match="saved, but could not be evaluated"):
+        result = offbeat.train("sim.py:Toy", steps=320, callback=lambda row: simulator.unlink(missing_ok=True), **SMALL)
+    assert result.mean_return == 5 and result.ci95 is None
+
+
 def test_it_can_be_switched_off():
     result = offbeat.train(Raffle, steps=640, final_episodes=0, **SMALL)
     assert result.ci95 is None and result.mean_return == result.details["training_return"]

@@ -109,7 +109,7 @@ class Learner:
         # 2. Compute values and log-probabilities with the current weights, and set the level of the values.
         forward = self._forward(rollout)
         self._has_terminations |= bool(rollout.terminated.any())
-        if not self._has_terminations and config.centre_rewards:
+        if config.centre_rewards and config.critic_learning_rate and not self._has_terminations:
             forward = self._centre(forward, rewards, share=learning_rate_factor)
 
         # 3. Compute importance weights, which are 1 unless the sampler's weights may be older than these.

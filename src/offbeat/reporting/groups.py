@@ -170,7 +170,7 @@ def return_metric(groups: Iterable[Group]) -> str:
 
 def chosen_settings(run: Run) -> dict[str, Any]:
     """The algorithm, and those hyperparameters that were not automatic, apart from the task and its budget."""
-    left_out = {"env", "steps", "stop_at_return", *_TASK_SETTINGS, *(run.config.get("automatic") or ())}
+    left_out = ["env", "steps", "stop_at_return", *_TASK_SETTINGS, *run.config["automatic"]]
     return {name: value for name, value in _hyperparameters(run).items() if name not in left_out}
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from offbeat.envs.sources import EnvSource
+from offbeat.errors import InputError, notify
 from offbeat.intervals import interval95
 from offbeat.reporting.final_evaluation import FinalEvaluation
 from offbeat.runs.result import Result
@@ -44,8 +45,12 @@ def with_final_evaluation(
 
         seed = env_seed(config.seed, Stream.FINAL_EVALUATION_ENVS, result.steps)
         info_keys = (COST_KEY,) if "cost_limit" in details else ()
-        with context.interrupts.allowed():
-            played = play_seeded(policy, source, config.final_episodes, seed, budget=budget, info_keys=info_keys)
+        try:
+            with context.interrupts.allowed():
+                played = play_seeded(policy, source, config.final_episodes, seed, budget=budget, info_keys=info_keys)
+        except InputError as error:  # the simulator's file may have moved during a long run
+            notify(f"The policy is saved, but could not be evaluated. {error}")
+            played = []
         if len(played) < 2:
             return replace(result, details=details)
         evaluation = FinalEvaluation(
