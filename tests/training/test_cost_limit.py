@@ -8,7 +8,7 @@ from offpolicy_runs import tiny
 from toys import Throttle, Toy, toy
 
 import offbeat
-from offbeat.training.constraint import FadingMean
+from offbeat.training.constraint import FadingMean, deterministic_cost_now
 
 SETTINGS = {
     "ppo": {"steps": 40_000, "workers": 0, "progress": False},
@@ -51,3 +51,8 @@ def test_a_simulator_without_costs_is_refused(tmp_path):
 def test_a_fading_mean_weighs_by_age():
     mean = FadingMean().add([1, 3], steps=0, memory=10).add([], steps=5, memory=10).add([10], steps=10, memory=10)
     assert mean.value == pytest.approx((4 / 2.718281828 + 10) / (2 / 2.718281828 + 1))
+
+
+def test_a_falling_cost_is_never_estimated_away():
+    assert deterministic_cost_now(training_now=50, deterministic_then=20, training_then=100) == 10
+    assert deterministic_cost_now(training_now=50, deterministic_then=0, training_then=0) == 50

@@ -4,7 +4,7 @@ The controller is proportional and integral. It acts on the multiplier's logarit
 limit, and in time as a share of the run, so its gains suit any units and budget.
 
 The limit is for the saved policy, which has no exploration noise. So the cost of training episodes, which are many, is
-corrected by its gap from that of a few deterministic ones.
+scaled by how that of a few deterministic ones compared with it.
 """
 
 import math
@@ -28,9 +28,11 @@ MIN_MULTIPLIER, MAX_MULTIPLIER = 0.02, 100.0
 _PROPORTIONAL_GAIN, _INTEGRAL_GAIN = 5.0, 25.0
 # Aiming at the limit itself would leave half of all runs over it.
 _TARGET_SHARE = 0.96
-# As shares of the run: how long the two means remember, and the interval and the steps of deterministic episodes.
-_COST_MEMORY, _GAP_MEMORY, _MEASURE_EVERY, _MEASURING_SHARE = 0.02, 0.1, 0.02, 0.1
+# As shares of the run: how long the means remember, and the interval and the steps of deterministic episodes.
+_COST_MEMORY, _DETERMINISTIC_MEMORY, _MEASURE_EVERY, _MEASURING_SHARE = 0.02, 0.1, 0.02, 0.1
 _MAX_MEASURED_EPISODES = 20
+# The cost in training, that of deterministic episodes, and that in training when those were played.
+_MEANS = ("cost", "deterministic_cost", "cost_beside")
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,10 @@ class CostConstraint:
         self._limit, self._source, self._seed, self._total_steps = limit, source, seed, total_steps
         self._open_episodes = RolloutEpisodeTracker(n_envs)
         self._integral: float = saved["integral"] if saved else math.log(MIN_MULTIPLIER)
-        self._cost, self._gap = (FadingMean(**saved[name]) if saved else FadingMean() for name in ("cost", "gap"))
-        self._measured_at = self._gap.steps
+        self._cost, self._deterministic_cost, self._cost_beside = (
+            FadingMean(**saved[name]) if saved else FadingMean() for name in _MEANS
+        )
+        self._measured_at = self._deterministic_cost.steps
 
     @property
     def multiplier(self) -> float:
@@ -91,11 +95,13 @@ class CostConstraint:
             return 0
         return min(_MAX_MEASURED_EPISODES, int(_MEASURING_SHARE * elapsed / mean_length))
 
-    def measure_gap(self, policy: ActingPolicy, episodes: int, steps: int) -> None:
+    def measure(self, policy: ActingPolicy, episodes: int, steps: int) -> None:
         seed, max_steps = env_seed(self._seed, Stream.COST_ENVS, steps), (steps - self._measured_at) // 2
         played = play(policy, self._source, episodes, seed, info_keys=(COST_KEY,), max_steps=max_steps)
-        gaps = [float(episode.info[0, 0]) - self._cost.value for episode in played if not episode.is_cut_off]
-        self._gap, self._measured_at = self._gap.add(gaps, steps, _GAP_MEMORY * self._total_steps), steps
+        costs = [float(episode.info[0, 0]) for episode in played if not episode.is_cut_off]
+        memory, self._measured_at = _DETERMINISTIC_MEMORY * self._total_steps, steps
+        self._deterministic_cost = self._deterministic_cost.add(costs, steps, memory)
+        self._cost_beside = self._cost_beside.add([self._cost.value] * len(costs), steps, memory)
 
     def metrics(self) -> dict[str, float]:
         return {"cost_multiplier": self.multiplier} | ({"mean_cost": self._cost.value} if self._cost.weight else {})
@@ -105,14 +111,23 @@ class CostConstraint:
         return cost_details(self._limit, self.metrics().get("mean_cost"))
 
     def state(self) -> dict[str, Any]:
-        return {"integral": self._integral, "cost": asdict(self._cost), "gap": asdict(self._gap)}
+        means = map(asdict, (self._cost, self._deterministic_cost, self._cost_beside))
+        return {"integral": self._integral, **dict(zip(_MEANS, means, strict=True))}
 
     @property
     def _error(self) -> float:
         if not self._cost.weight:
             return 0.0
-        excess = self._cost.value + self._gap.value - _TARGET_SHARE * self._limit
+        cost = deterministic_cost_now(self._cost.value, self._deterministic_cost.value, self._cost_beside.value)
+        excess = cost - _TARGET_SHARE * self._limit
         return excess / (max(self._limit, abs(excess)) or 1.0)
+
+
+def deterministic_cost_now(training_now: float, deterministic_then: float, training_then: float) -> float:
+    """A fall is taken in proportion, since an old difference could be more than all that is left of the cost."""
+    if 0 <= training_now < training_then and deterministic_then >= 0:
+        return deterministic_then * training_now / training_then
+    return deterministic_then + training_now - training_then
 
 
 def _bounded(log_multiplier: float) -> float:

@@ -81,7 +81,7 @@ class OnlineRun:
             if constraint is None:
                 return rollout
             if episodes := constraint.episodes_due(self.steps, self._episodes.metrics().get("mean_length")):
-                constraint.measure_gap(self._policy(), episodes, self.steps)
+                constraint.measure(self._policy(), episodes, self.steps)
             return constraint.split_costs(rollout)
 
     def count(self, rollout: Rollout) -> None:
