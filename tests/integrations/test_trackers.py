@@ -1,13 +1,14 @@
 """The real clients of MLflow and Weights & Biases, in other processes, with no network and their telemetry off."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from helpers import OFFBEAT, metrics
-from sealed import OFFLINE, sealed
+from sealed import NAMESPACES, OFFLINE, sealed
 
 TRAIN = [*OFFBEAT, "train", "CartPole-v1", "--envs", "2", "--rollout-steps", "32", "--steps", "192", "--out", "run"]
 READ_MLFLOW = """
@@ -20,6 +21,8 @@ print(json.dumps({"params": run.data.params, "status": run.info.status, "history
 
 
 def run_offline(*command, **variables):
+    if os.geteuid() == 0 and subprocess.run([*NAMESPACES, "true"], capture_output=True).returncode:
+        pytest.skip("as root, the clients only run in a network namespace, and none can be made here")
     with sealed(command) as (words, env):
         process = subprocess.run(words, env=env | OFFLINE | variables, capture_output=True, text=True, timeout=300)
     assert process.returncode == 0, process.stderr[-3000:]
