@@ -14,7 +14,8 @@ from helpers import ROOT, SMALL, assert_same_weights, metrics, settings_of
 from toys import Counter, Quiz, Spaces, toy
 
 import offbeat
-from offbeat.envs.sources import make_env_source, probe_env
+from offbeat.envs.probe import probe_env
+from offbeat.envs.sources import make_env_source
 from offbeat.policies.spec import new_spec, with_custom_encoder
 from offbeat.ppo.defaults import resolve
 from offbeat.ppo.learner import Learner

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from offbeat import storage
-from offbeat.envs.sources import probe_env
+from offbeat.envs.probe import probe_env
 from offbeat.policies.policy import Policy
 from offbeat.policies.spec import PolicySpec, initial_weights
 from offbeat.reporting.method_report import ChartText, MethodReport

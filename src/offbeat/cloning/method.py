@@ -10,7 +10,8 @@ from offbeat.data.demos.config import DemoConfig
 from offbeat.data.demos.dataset import OfflineDataset
 from offbeat.data.demos.formats import locate_data
 from offbeat.data.demos.reading import READING_RULES, read_demonstrations, was_read_as_format_1
-from offbeat.envs.sources import EnvSource, probe_env
+from offbeat.envs.probe import probe_env
+from offbeat.envs.sources import EnvSource
 from offbeat.errors import InputError
 from offbeat.policies.policy import Policy
 from offbeat.policies.spec import PolicySpec, new_spec, resolved_network_settings, with_custom_encoder, with_masks

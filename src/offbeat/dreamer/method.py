@@ -12,7 +12,7 @@ from offbeat.dreamer.replay import RewardFunction, wrap_reward_function
 from offbeat.dreamer.report import REPORT
 from offbeat.dreamer.spec import AgentSpec
 from offbeat.envs.masks import MASK_PLACES
-from offbeat.envs.sources import probe_env
+from offbeat.envs.probe import probe_env
 from offbeat.envs.user_code import absolute_reference, is_file_reference, load_callable
 from offbeat.errors import InputError, notify
 from offbeat.policies.actions import MAX_FINITE_BOUND

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from offbeat.envs.adapters import info_number, read_success, render_frame, store_observation
-from offbeat.envs.calls import EnvCall
 from offbeat.envs.layout import Leaves, make_layout
+from offbeat.envs.readings import info_number, read_success, store_observation
+from offbeat.envs.serial import EnvCopies
 from offbeat.envs.vec_env import MASK_KEY, EpisodeEnd, VecStep
 from offbeat.errors import InputError
 
 
-class MultiAgentVecEnv:
+class MultiAgentVecEnv(EnvCopies):
     """Has a row for each possible agent of each copy. An agent that is absent is idle.
 
     An agent's episode ends when it leaves. A copy is reset within the step that leaves it with no agent.
@@ -29,8 +29,9 @@ class MultiAgentVecEnv:
         seed: int,
         time_limit: int | None,
     ) -> None:
-        self._name, self._envs, self._info_keys = name, envs, info_keys
-        self._closes_envs, self._seed, self._time_limit = closes_envs, seed, time_limit or math.inf
+        super().__init__(envs, closes_envs=closes_envs)
+        self._name, self._info_keys = name, info_keys
+        self._seed, self._time_limit = seed, time_limit or math.inf
         self._index_of = {agent: index for index, agent in enumerate(possible_agents(envs[0], name))}
         self.agents = len(self._index_of)
         self.count = len(envs) * self.agents
@@ -85,17 +86,6 @@ class MultiAgentVecEnv:
 
     def pending_resets(self) -> Sequence[int]:
         return np.flatnonzero(~self._is_present).tolist()
-
-    def apply(self, call: EnvCall) -> list[Any]:
-        return list(map(call.apply, self._envs))
-
-    def render(self) -> tuple[Any, float]:
-        return render_frame(self._envs[0])
-
-    def close(self) -> None:
-        if self._closes_envs:
-            for env in self._envs:
-                env.close()
 
     def _shared_space(self, method: str) -> Any:
         spaces = {agent: getattr(self._envs[0], method)(agent) for agent in self._index_of}

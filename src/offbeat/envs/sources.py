@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import importlib
 import inspect
 import math
 import os
@@ -13,22 +12,21 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
-from offbeat.envs.adapters import SerialVecEnv, VectorEnvAdapter, async_envpool_error
 from offbeat.envs.atari import AtariWrapper
-from offbeat.envs.layout import Layout
-from offbeat.envs.masks import provides_masks, warn_of_unused_masks
 from offbeat.envs.multi_agent import MultiAgentVecEnv, possible_agents
+from offbeat.envs.registration import find_registration
+from offbeat.envs.serial import SerialVecEnv
 from offbeat.envs.stable_baselines import StableBaselinesVectorEnv
 from offbeat.envs.user_code import absolute_reference, guard_calls, is_file_reference, load_callable, pickle_for_worker
 from offbeat.envs.vec_env import VecEnv
-from offbeat.errors import InputError, did_you_mean, import_extra, install_hint, missing_extra, notify
-from offbeat.seeds import seeded_globals
+from offbeat.envs.vector import VectorEnvAdapter, async_envpool_error
+from offbeat.errors import InputError, did_you_mean, import_extra, missing_extra
 from offbeat.settings import DEFAULT_TIMEOUT
 
 EnvLike = str | os.PathLike | Callable[..., Any] | gym.Env | VectorEnv
@@ -102,19 +100,6 @@ class EnvSource:
         return self.registration is not None and str(self.registration.entry_point).startswith("gymnasium.")
 
 
-class EnvProbe(NamedTuple):
-    """What one copy of an environment shows before training."""
-
-    obs: Layout
-    action: Layout
-    fixed_envs: int | None
-    """The number of copies in a vector environment or an instance. None if any number can be made."""
-    has_masks: bool
-    """Whether its reset gives an action mask. A later step may give one even if it does not."""
-    agents: int = 1
-    """The possible agents of one copy, each of which counts as an environment."""
-
-
 def is_multi_agent(env: Any) -> bool:
     return _is_instance_of(env, "pettingzoo", "ParallelEnv")
 
@@ -149,7 +134,7 @@ def make_env_source(
         return replace(source, target=absolute_reference(target))
     if target.endswith(".py"):
         raise InputError(f"Name the class or factory in {target}, as in {target}:MyEnv.")
-    return source if source.is_envpool else replace(source, registration=_find_registration(target))
+    return source if source.is_envpool else replace(source, registration=find_registration(target))
 
 
 def imports_code(text: str) -> bool:
@@ -288,57 +273,6 @@ def single_env(source: EnvSource) -> Iterator[Any]:
         finally:
             if not source.is_instance:
                 guard(env.close)()
-
-
-def probe_env(source: EnvSource, *, needs_eval_env: bool = False, look_for_masks: bool = False) -> EnvProbe:
-    """Make one copy to read its spaces. It is reset only to look for masks."""
-    if needs_eval_env and source.is_instance:
-        raise InputError("eval_every needs an environment of its own. Pass an id or a factory, not an instance.")
-
-    has_masks = False
-    with seeded_globals(0), contextlib.closing(make_vec_env(source, count=1, seed=0)) as envs:
-        if look_for_masks and envs.action_layout.options:
-            envs.reset()
-            has_masks = provides_masks(envs)
-            if not has_masks:
-                warn_of_unused_masks(envs, source.name)
-
-    if envs.obs_layout.skipped:
-        notify(f"Skipping the text in {', '.join(envs.obs_layout.skipped)}: the policy reads only numbers.")
-    can_be_copied = source.is_envpool or not (isinstance(envs, VectorEnvAdapter) or source.is_instance)
-    return EnvProbe(envs.obs_layout, envs.action_layout, None if can_be_copied else envs.count, has_masks, envs.agents)
-
-
-def _find_registration(env_string: str) -> EnvSpec:
-    """Look up `Id` or `module:Id` in Gymnasium's registry. An id without a version means the latest."""
-    module, _, env_id = env_string.rpartition(":")
-    if module:
-        _import_registering_module(module)
-    if env_id in gym.registry:
-        return gym.registry[env_id]
-    versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == env_id]
-    if versions:
-        return max(versions, key=lambda spec: spec.version or 0)
-    raise InputError(
-        f"There is no environment {env_id!r}.{did_you_mean(env_id, gym.registry)} Give a Gymnasium id, "
-        "module:Id for one that a package registers, envpool:Id, or path/file.py:name."
-    )
-
-
-def _import_registering_module(module: str) -> None:
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # `python -m` looks there, but an installed command does not
-    if not all(part.isidentifier() for part in module.split(".")):
-        raise InputError(f"{module!r} is neither a module's name nor a path that ends in .py.")
-    try:
-        importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise  # the module exists, but one of its imports does not
-        raise InputError(
-            f"There is no module {module!r}. Check the spelling, or install it; for the common "
-            f"environments, {install_hint('envs')}."
-        ) from error
 
 
 def _load_factory(source: EnvSource) -> Callable[..., Any]:

@@ -8,7 +8,8 @@ from typing import Any
 
 from offbeat.data.demos.config import LogConfig
 from offbeat.envs.layout import Layout
-from offbeat.envs.sources import EnvProbe, EnvSource, probe_env
+from offbeat.envs.probe import EnvProbe, probe_env
+from offbeat.envs.sources import EnvSource
 from offbeat.errors import InputError, notify
 from offbeat.offpolicy import defaults
 from offbeat.offpolicy.config import OffPolicyConfig

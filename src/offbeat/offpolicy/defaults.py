@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from offbeat.envs.sources import EnvProbe, EnvSource
+from offbeat.envs.probe import EnvProbe
+from offbeat.envs.sources import EnvSource
 from offbeat.errors import InputError
 from offbeat.host import memory_bytes
 from offbeat.policies.spec import PolicySpec

@@ -7,7 +7,8 @@ from typing import Any
 
 from offbeat import settings
 from offbeat.data.demos.dataset import OfflineDataset
-from offbeat.envs.sources import EnvProbe, EnvSource, probe_env
+from offbeat.envs.probe import EnvProbe, probe_env
+from offbeat.envs.sources import EnvSource
 from offbeat.errors import InputError, notify
 from offbeat.policies.actions import check_explorable, off_policy_algo_for
 from offbeat.policies.critic_keys import with_critic_keys

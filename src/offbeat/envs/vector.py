@@ -1,125 +1,27 @@
-"""The two implementations of `VecEnv`: over a list of `gymnasium.Env`, and over a `gymnasium.vector.VectorEnv`."""
+"""A `gymnasium.vector.VectorEnv` or an envpool as a `VecEnv`."""
 
 import copy
-import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import TransformObservation
 
 from offbeat.envs.calls import EnvCall
-from offbeat.envs.layout import Layout, Leaf, Leaves, make_layout
+from offbeat.envs.layout import Leaves, make_layout
+from offbeat.envs.readings import (
+    call_if_callable,
+    describe_lossy_cast,
+    info_number,
+    read_success,
+    render_frame,
+    store_leaf,
+)
 from offbeat.envs.vec_env import MASK_KEY, MASK_METHOD, EpisodeEnd, InvalidEnvValue, VecStep
-from offbeat.errors import InputError, notify
-
-# A malformed observation within this many steps means that the declared space is wrong, so it counts as bad input.
-_STRICTLY_CHECKED_STEPS = 8
-_DEFAULT_RENDER_FPS = 30
-
-
-class SerialVecEnv:
-    """Steps a list of environments one after another, and resets each within the step that ends its episode."""
-
-    def __init__(
-        self,
-        name: str,
-        envs: list[gym.Env],
-        info_keys: tuple[str, ...],
-        *,
-        closes_envs: bool,
-        seed: int,
-        has_played: bool = False,
-    ) -> None:
-        self.count, self.agents = len(envs), 1
-        self.obs_layout = make_layout(envs[0].observation_space, "observation")
-        self.action_layout = make_layout(envs[0].action_space, "action")
-        self._name, self._envs, self._info_keys = name, envs, info_keys
-        self._closes_envs, self._seed = closes_envs, seed
-
-        self._obs = self.obs_layout.zeros(self.count)
-        self._rewards = np.zeros(self.count)
-        self._info_values = np.zeros((self.count, len(info_keys))) if info_keys else None
-        self._latest_infos: list[Any] = [None] * self.count
-        self.may_have_info_mask = self.reads_final_masks = False
-        self._steps = _STRICTLY_CHECKED_STEPS if has_played else 0
-
-    def reset(self) -> Leaves:
-        for index, env in enumerate(self._envs):
-            seed = self._seed + index
-            env.observation_space.seed(seed)  # a simulator may sample its spaces
-            env.action_space.seed(seed)
-            result = env.reset(seed=seed) if _reset_takes_seed(env.unwrapped) else None
-            if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping | None)):
-                raise InputError(
-                    "The environment needs Gymnasium's reset(self, *, seed=None, options=None), which must "
-                    "return (observation, info)."
-                )
-            self._store(index, *result)
-        return self._obs
-
-    def step(self, actions: Leaves) -> VecStep:
-        episode_ends = []
-        self._steps += 1
-        for index, action in enumerate(self.action_layout.unbatch(actions)):
-            env = self._envs[index]
-            result = env.step(action)
-            try:
-                obs, self._rewards[index], terminated, truncated, info = result
-            except (TypeError, ValueError):
-                obs, self._rewards[index], terminated, truncated, info = _with_scalar_reward(result)
-            self._store(index, obs, info)
-            if self._info_values is not None:
-                self._info_values[index] = [info_number(info, key) for key in self._info_keys]
-
-            if terminated or truncated:
-                final_obs = [leaf[index : index + 1].copy() for leaf in self._obs]
-                success = read_success(info_number, info)
-                mask = self._final_mask(env, info, terminated) if self.reads_final_masks else None
-                episode_ends.append(EpisodeEnd(index, bool(terminated), bool(truncated), final_obs, success, mask))
-                self._store(index, *env.reset())
-        return VecStep(self._obs, self._rewards, episode_ends, (), self._info_values)
-
-    def masks_from_info(self) -> Sequence[Any]:
-        return [info.get(MASK_KEY) if info else None for info in self._latest_infos]
-
-    def masks_from_method(self) -> Sequence[Any] | None:
-        if not self._envs[0].has_wrapper_attr(MASK_METHOD):
-            return None
-        return [_call_if_callable(env.get_wrapper_attr(MASK_METHOD)) for env in self._envs]
-
-    def pending_resets(self) -> Sequence[int]:
-        return ()
-
-    def apply(self, call: EnvCall) -> list[Any]:
-        return list(map(call.apply, self._envs))
-
-    def render(self) -> tuple[Any, float]:
-        return render_frame(self._envs[0])
-
-    def close(self) -> None:
-        if self._closes_envs:
-            for env in self._envs:
-                env.close()
-
-    def _final_mask(self, env: gym.Env, info: Any, terminated: bool) -> Any:
-        mask = info.get(MASK_KEY) if info else None
-        if mask is None and not terminated and env.has_wrapper_attr(MASK_METHOD):
-            mask = _call_if_callable(env.get_wrapper_attr(MASK_METHOD))
-        return copy.deepcopy(mask)  # the reset may overwrite it
-
-    def _store(self, index: int, obs: Any, info: Any) -> None:
-        """Copy an observation into the batch at once, since the environment may reuse its buffer."""
-        self._latest_infos[index] = info
-        if info and MASK_KEY in info:
-            self.may_have_info_mask = True
-        if self._steps < _STRICTLY_CHECKED_STEPS:
-            self.obs_layout.check_fits_space(obs)
-        store_observation(self.obs_layout, self._obs, index, obs, self._name)
+from offbeat.errors import InputError
 
 
 class VectorEnvAdapter:
@@ -197,7 +99,7 @@ class VectorEnvAdapter:
         unwrapped = self._envs.unwrapped
         for envs in (self._envs, unwrapped):
             if hasattr(envs, MASK_METHOD):
-                return _call_if_callable(getattr(envs, MASK_METHOD))
+                return call_if_callable(getattr(envs, MASK_METHOD))
         # Look before calling, since an error inside `call` kills an AsyncVectorEnv's process.
         if hasattr(unwrapped, "call") and all(unwrapped.call("has_wrapper_attr", MASK_METHOD)):
             return unwrapped.call(MASK_METHOD)
@@ -251,7 +153,7 @@ class VectorEnvAdapter:
                     changed_by_cast = np.argwhere(array.astype(leaf.dtype) != array)
                 if len(changed_by_cast):
                     index = int(changed_by_cast[0, 0])
-                    raise InvalidEnvValue(index, _describe_lossy_cast(leaf, array[index]), self._name)
+                    raise InvalidEnvValue(index, describe_lossy_cast(leaf, array[index]), self._name)
             leaves.append(array)
         return leaves
 
@@ -274,7 +176,7 @@ class VectorEnvAdapter:
         final_obs = self.obs_layout.zeros(1)
         try:
             for leaf, batch, value in zip(self.obs_layout.leaves, final_obs, final_values, strict=True):
-                _store_leaf(leaf, batch, 0, value)
+                store_leaf(leaf, batch, 0, value)
         except InputError as error:
             raise InvalidEnvValue(index, f"the final {error}", self._name) from None
 
@@ -298,98 +200,12 @@ def async_envpool_error(name: str) -> InputError:
     )
 
 
-def store_observation(layout: Layout, batch: Leaves, index: int, obs: Any, env_name: str) -> None:
-    """Copy one observation into a row of the batch. One that does not fit the space raises InvalidEnvValue."""
-    try:
-        if (first_leaf := layout.leaves[0]).path:
-            for leaf, array, value in zip(layout.leaves, batch, layout.split(obs), strict=True):
-                _store_leaf(leaf, array, index, value)
-        else:
-            _store_leaf(first_leaf, batch[0], index, obs)
-    except InputError as error:
-        raise InvalidEnvValue(index, str(error), env_name) from None
-    except (LookupError, TypeError, ValueError, OverflowError) as error:
-        description = f"the observation {obs!r:.200} does not fit {layout.space} ({error!r})"
-        raise InvalidEnvValue(index, description, env_name) from error
-
-
-def _store_leaf(leaf: Leaf, batch: np.ndarray, index: int, value: Any) -> None:
-    """Do `batch[index] = value`, but raise InputError where NumPy would silently broadcast, round or wrap."""
-    if type(value) is np.ndarray and value.shape == leaf.shape and value.dtype is leaf.dtype:
-        batch[index] = value
-        return
-    if type(value) is int and not leaf.shape:
-        batch[index] = value
-        return
-
-    array = np.asarray(value)
-    is_scalar_for_vector = leaf.shape == (1,) and not array.shape
-    if array.shape != leaf.shape and not is_scalar_for_vector:
-        raise InputError(f"{leaf.name} has shape {array.shape}, but its space says {leaf.shape}")
-    if leaf.dtype.kind == "f":
-        batch[index] = array
-        return
-
-    with np.errstate(invalid="ignore"):
-        batch[index] = array.astype(leaf.dtype)
-    if (batch[index] != array).any():
-        raise InputError(_describe_lossy_cast(leaf, array))
-
-
-def _describe_lossy_cast(leaf: Leaf, value: np.ndarray) -> str:
-    return f"{leaf.name} is {value!s:.200}, which {leaf.space} cannot hold"
-
-
-def _with_scalar_reward(step_result: Any) -> tuple[Any, float, Any, Any, Any]:
-    """Unwrap a reward that came in an array. Any other malformed result of `step` raises InputError."""
-    try:
-        obs, reward, terminated, truncated, info = step_result
-        return obs, np.float64(np.asarray(reward).item()), terminated, truncated, info
-    except (TypeError, ValueError):
-        raise InputError(
-            "The environment's step() must return (observation, reward, terminated, truncated, info), "
-            f"with one number for the reward, but returned {step_result!r:.200}."
-        ) from None
-
-
 def _autoreset_mode(envs: Any) -> AutoresetMode:
     # Gymnasium 1.1 to 1.3 share `metadata` between instances of a class, so the attribute takes precedence.
     for candidate in (envs, envs.unwrapped):
         if getattr(candidate, "autoreset_mode", None) is not None:
             return AutoresetMode(candidate.autoreset_mode)
     return AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-
-
-def _reset_takes_seed(env: gym.Env) -> bool:
-    parameters = inspect.signature(env.reset).parameters.values()
-    return any(parameter.name == "seed" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-
-
-def render_frame(env: Any) -> tuple[Any, float]:
-    frame = env.render() if getattr(env, "render_mode", None) == "rgb_array" else None
-    return frame, env.metadata.get("render_fps") or _DEFAULT_RENDER_FPS
-
-
-def _call_if_callable(attribute: Any) -> Any:
-    return attribute() if callable(attribute) else attribute
-
-
-def read_success(read_number: Callable[[Any, str], float], info: Any) -> float:
-    """`info["is_success"]`, or NaN. The user did not ask for this key, so a bad value is no reason to stop."""
-    try:
-        return read_number(info, "is_success")
-    except InputError:
-        notify("info['is_success'] is not a single number, so no success rate is logged.")
-        return math.nan
-
-
-def info_number(info: Mapping[str, Any] | None, key: str) -> float:
-    """`info[key]` as a float, or NaN if it is absent."""
-    value = info.get(key) if info else None
-    try:
-        return math.nan if value is None else float(np.asarray(value).item())
-    except (TypeError, ValueError):
-        raise InputError(f"info[{key!r}] is {value!r:.80}, but only single numbers can be logged.") from None
 
 
 def _vector_info_has(info: Mapping[str, Any], key: str, index: int) -> bool:
