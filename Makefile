@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test install lint installs benchmarks constraints
+.PHONY: demo test test-gpu install lint installs benchmarks constraints
 
 demo: .venv/has-core
 	$(BIN)/offbeat train CartPole-v1
 
 test: .venv/has-test
 	$(BIN)/python -m pytest --numprocesses 2
+
+test-gpu: .venv/has-test
+	OFFBEAT_TEST_GPU=1 $(BIN)/python -m pytest -m gpu
 
 install: .venv/has-all .venv/has-test .venv/has-lint
 

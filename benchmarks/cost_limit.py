@@ -21,8 +21,8 @@ def return_and_cost(task: str, algo: str, **settings: Any) -> tuple[float, float
     return result["mean_return"], result["info"]["cost"]["sum"]
 
 
-def rows(algos: Sequence[str]) -> Iterator[list[str]]:
-    for task in TASKS:
+def rows(algos: Sequence[str], tasks: Sequence[str]) -> Iterator[list[str]]:
+    for task in tasks:
         for algo in algos:
             free_return, free_cost = return_and_cost(task, algo)
             limit = free_cost / 2
@@ -34,6 +34,8 @@ def rows(algos: Sequence[str]) -> Iterator[list[str]]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("algos", nargs="*", default=list(BUDGETS))
+    parser.add_argument("--tasks", nargs="+", default=TASKS)
+    arguments = parser.parse_args()
     print_machine()
     header = ["Task", "Algorithm", "Return without a limit", "Limit", "Each seed's cost, of the limit", "Mean return"]
-    print_table(header, rows(parser.parse_args().algos))
+    print_table(header, rows(arguments.algos, arguments.tasks))

@@ -25,6 +25,8 @@ PEERS = {
     ],
     "sb3_atari": ["torch==2.13.0", "stable-baselines3==2.9.2", "ale-py==0.12.1", "opencv-python-headless"],
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9"],
+    "rsl_rl": ["torch==2.13.0", "rsl-rl-lib==6.1.0", "gymnasium==1.4.0"],
+    "mjlab": ["torch==2.13.0", "mjlab==1.6.1", "--editable", str(HERE.parent)],
     "d3rlpy": ["torch==2.13.0", "d3rlpy==2.8.1"],
     "sheeprl": ["torch==2.13.0", "sheeprl==0.8.4"],
     "trl": ["torch==2.13.0", "trl==1.20.0", "peft==0.22.0", "transformers==5.27.1"],

@@ -12,6 +12,7 @@ BUDGETS = {
     "CartPole-v1": 100_000,
     "Pendulum-v1": 300_000,
     "LunarLander-v3": 1_000_000,
+    "InvertedDoublePendulum-v5": 500_000,
     "HalfCheetah-v5": 1_000_000,
     "Hopper-v5": 1_000_000,
     "Walker2d-v5": 1_000_000,

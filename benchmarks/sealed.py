@@ -39,4 +39,4 @@ if __name__ == "__main__":
     # Inside the new namespaces: bring loopback up, then become the command.
     with socket.socket() as handle:
         fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
-    os.execv(sys.argv[1], sys.argv[1:])
+    os.execvp(sys.argv[1], sys.argv[1:])

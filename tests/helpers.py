@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 import time
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from sealed import NAMESPACES, sealed
 
 from offbeat.envs.layout import make_layout
 from offbeat.policies.spec import PolicySpec
@@ -25,6 +27,16 @@ def settings_of(run):
 
 def python(code, **options):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True, **options).stdout
+
+
+def run_sealed(*command, timeout=400, status=0):
+    """Run a command that listens on the network. Return its stdout, or stderr if it fails."""
+    if os.geteuid() == 0 and subprocess.run([*NAMESPACES, "true"], capture_output=True).returncode:
+        pytest.skip("as root, this only runs in a network namespace, and none can be made here")
+    with sealed(command) as (sealed_command, env):
+        process = subprocess.run(sealed_command, env=env, capture_output=True, text=True, timeout=timeout)
+    assert process.returncode == status, process.stderr[-4000:]
+    return process.stderr if status else process.stdout
 
 
 def wait_until(condition, seconds=120):

@@ -19,6 +19,7 @@ from offbeat.envs.sources import make_env_source
 from offbeat.policies.spec import new_spec, with_custom_encoder
 from offbeat.ppo.defaults import resolve
 from offbeat.ppo.learner import Learner
+from offbeat.ppo.schedules import Stage
 from offbeat.ppo.trainer import RolloutCollector
 from offbeat.sampling.local import SamplerSpec
 
@@ -55,7 +56,7 @@ def test_the_learner_gets_the_samplers_log_probabilities(quiz, settings, mode):
     for learner, rollout in learner_and_rollouts(
         env, correction="token", sequence_length=2, **frozen_actor, **settings
     ):
-        update = learner.update(rollout)
+        update = learner.update(rollout, Stage())
         np.testing.assert_allclose(update.batch.importance_weights, 1, atol=1e-4)
         assert update.metrics["kl"] < 1e-8  # in shuffled BPTT chunks too
         assert rollout.obs[-1].dtype == np.uint8
@@ -71,7 +72,7 @@ def test_with_memory_a_time_limit_bootstraps_from_the_whole_episode():
         for obs in torch.arange(4.0)[:, None]:
             h = gru(obs, h).detach()
         final_value = float(weights["critic.layers.0.weight"] @ torch.cat([obs, h]))
-        batch = learner.update(rollout, learning_rate_factor=0).batch
+        batch = learner.update(rollout, Stage(learning_rate_factor=0)).batch
         last_steps = batch.returns[batch.inputs.features[:, 0] == 2]
         assert len(last_steps) >= 6 and last_steps == pytest.approx(3 + final_value / 2, abs=1e-5)
 

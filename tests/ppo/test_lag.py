@@ -17,6 +17,7 @@ from offbeat.envs.sources import make_env_source
 from offbeat.ppo import gae, vtrace
 from offbeat.ppo.defaults import resolve
 from offbeat.ppo.learner import Learner
+from offbeat.ppo.schedules import Stage
 from offbeat.ppo.trainer import RolloutCollector
 from offbeat.sampling.local import SamplerSpec
 
@@ -62,7 +63,7 @@ def update_with(gaps, **settings):
     with closing(Learner(config, spec)) as learner, closing(RolloutCollector(config, sampler)) as collector:
         rollout = collector.collect(learner, 0)
         stale = replace(rollout, logp_sampler=rollout.logp_sampler - np.float32(gaps)[:, None])
-        update = learner.update(stale)
+        update = learner.update(stale, Stage())
     assert update.batch.logp_train == pytest.approx(rollout.logp_sampler[:, 0], abs=1e-6)
     return update
 

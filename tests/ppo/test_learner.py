@@ -15,6 +15,7 @@ import offbeat
 from offbeat.envs.sources import make_env_source
 from offbeat.ppo.defaults import resolve
 from offbeat.ppo.learner import Learner
+from offbeat.ppo.schedules import Stage
 from offbeat.sampling.local import LocalSampler, SamplerSpec
 from offbeat.sampling.rollout import RolloutRequest, draw_noise
 
@@ -44,7 +45,7 @@ def test_a_time_limit_bootstraps_from_the_true_final_observation(mode, terminate
     env = in_mode(partial(Counter, length=3, terminates=terminates), mode)
     raw = {"normalise_obs": False, "scale_rewards": False, "gamma": 0.5, "gae_lambda": 1.0}
     for learner, rollout in learner_and_rollouts(env, Counter(), **raw):
-        batch = learner.update(rollout, learning_rate_factor=0).batch
+        batch = learner.update(rollout, Stage(learning_rate_factor=0)).batch
         final_value = 0 if terminates else learner.policy().value([3.0])
         assert terminates or abs(final_value - learner.policy().value([0.0])) > 0.1
         expected = {0: 1 + 2 / 2 + 3 / 4 + final_value / 8, 1: 2 + 3 / 2 + final_value / 4, 2: 3 + final_value / 2}
@@ -82,7 +83,7 @@ def test_a_reset_step_enters_no_statistic(mode):
 def test_on_policy_the_first_ratio_is_one(engine, factory):
     for learner, rollout in learner_and_rollouts(factory, factory(), engine=engine, actor_gain=1.0):
         assert rollout.version == learner.updates
-        batch = learner.update(rollout).batch
+        batch = learner.update(rollout, Stage()).batch
         np.testing.assert_allclose(batch.logp_train, rollout.logp_sampler.ravel(), atol=2e-5)
         assert (batch.advantages.mean(), batch.advantages.std()) == pytest.approx((0, 1), abs=1e-5)
 

@@ -1,15 +1,11 @@
 """Sampling on a real Ray cluster. Whatever calls `ray.init` runs in another process, through `sealed`."""
 
 import json
-import os
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-from helpers import OFFBEAT, ROOT, SMALL, assert_same_weights, metrics
-from sealed import NAMESPACES, sealed
+from helpers import OFFBEAT, ROOT, SMALL, assert_same_weights, metrics, run_sealed
 
 import offbeat
 
@@ -57,15 +53,6 @@ with socket.create_server(("127.0.0.1", 0)) as server:
     except offbeat.InputError as error:
         print(error)
 """
-
-
-def run_sealed(*command, timeout=400):
-    if os.geteuid() == 0 and subprocess.run([*NAMESPACES, "true"], capture_output=True).returncode:
-        pytest.skip("as root, Ray only runs in a network namespace, and none can be made here")
-    with sealed(command) as (sealed_command, env):
-        process = subprocess.run(sealed_command, env=env, capture_output=True, text=True, timeout=timeout)
-    assert process.returncode == 0, process.stderr[-4000:]
-    return process.stdout
 
 
 def test_a_run_survives_the_loss_of_a_node():

@@ -20,6 +20,8 @@ from torch import Tensor, nn
 from offbeat import settings
 from offbeat.cloning.config import Denominator
 from offbeat.errors import InputError, RunError
+from offbeat.policies.torch_utils import sum_gradients
+from offbeat.ranks import ALONE, Ranks
 
 # The standard deviation of the noise on log lengths, when examples are sorted into batches.
 _LENGTH_JITTER = 0.1
@@ -143,8 +145,12 @@ def train_on_batches(
     weights: np.ndarray,
     batches: Iterable[np.ndarray],
     config: StepConfig,
+    ranks: Ranks = ALONE,
 ) -> Iterator[StepMetrics]:
-    """Take an optimiser step for each batch of indices. A step that is not finite is undone, and raises."""
+    """Take an optimiser step for each batch of indices, which the ranks share out.
+
+    A step that is not finite is undone, and raises.
+    """
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
     has_lazy_tensors = any(map(nn.parameter.is_lazy, (*trainable, *module.buffers())))
     snapshot = _Snapshot(module, trainable)
@@ -164,14 +170,18 @@ def train_on_batches(
             parameter.grad = None
 
         loss, denominator = 0.0, config.denominator(len(batch))
+        own = batch[ranks.index :: ranks.count]
         with torch.enable_grad():
-            for start in range(0, len(batch), config.microbatch):
-                microbatch = batch[start : start + config.microbatch]
+            for start in range(0, len(own), config.microbatch):
+                microbatch = own[start : start + config.microbatch]
                 microbatch_loss = weighted_sum(compute_losses(microbatch), weights[microbatch] / denominator)
                 loss += microbatch_loss.item()
                 if not math.isfinite(loss):
-                    raise undo_step(f"The loss, {loss},")
+                    break
                 microbatch_loss.backward()
+        if not math.isfinite(loss := float(ranks.sum(loss))):
+            raise undo_step(f"The loss, {loss},")
+        sum_gradients(trainable, ranks)
         if has_lazy_tensors:  # the first forward pass has now created them
             snapshot = _Snapshot(module, trainable)
             has_lazy_tensors = False

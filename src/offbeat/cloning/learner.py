@@ -11,8 +11,10 @@ from torch import nn
 
 from offbeat import storage
 from offbeat.cloning.config import SupervisedConfig
-from offbeat.cloning.epoch import LossFunction, StepConfig, make_batches, train_on_batches, weighted_sum
+from offbeat.cloning.epoch import LossFunction, StepConfig, StepMetrics, make_batches, train_on_batches, weighted_sum
+from offbeat.cloning.graphed_steps import FixedShapeLosses, GraphedSteps
 from offbeat.policies.torch_utils import adam_state, copy_into, restore_adam, to_numpy
+from offbeat.ranks import ALONE, Ranks
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
 
@@ -51,6 +53,8 @@ class SupervisedTask:
     """The mean length, if an example is a BPTT chunk. Batch sizes are divided by it."""
     refresh_hidden_states: Callable[[], None] = lambda: None
     """Called before training and before each validation."""
+    fixed_shapes: FixedShapeLosses | None = None
+    """`compute_losses` in two parts, where its shapes depend on the number of examples alone."""
 
 
 @dataclass(frozen=True)
@@ -86,8 +90,10 @@ class EarlyStopping:
 class Learner:
     """Trains a task's module, and keeps its best weights. It continues from `saved`, an earlier `state()`, if given."""
 
-    def __init__(self, config: SupervisedConfig, task: SupervisedTask, saved: Tensors | None) -> None:
-        self._config, self._task = config, task
+    def __init__(
+        self, config: SupervisedConfig, task: SupervisedTask, saved: Tensors | None, ranks: Ranks = ALONE
+    ) -> None:
+        self._config, self._task, self._ranks = config, task, ranks
         self.parameters = {
             name: parameter for name, parameter in task.module.named_parameters() if parameter.requires_grad
         }
@@ -106,6 +112,10 @@ class Learner:
             max_grad_norm=config.max_grad_norm,
             loss_denominator=config.loss_denominator,
         )
+        self._graphed_steps = None
+        if task.fixed_shapes is not None and microbatch == config.effective_batch:
+            bounds = [(self.parameters[name], bound) for name, bound in task.lower_bounds.items()]
+            self._graphed_steps = GraphedSteps(self._optimiser, task.fixed_shapes, bounds, self._step_config, ranks)
         self._steps_per_epoch = math.ceil(len(task.train) / self._step_config.effective_batch)
         self._batches = self._batches_from(self.steps)
         task.refresh_hidden_states()
@@ -143,18 +153,11 @@ class Learner:
     def _train(self, steps: int) -> dict[str, float]:
         task, step_config = self._task, self._step_config
         learning_rate = self._config.learning_rate * self.early_stopping.learning_rate_factor
-        for group in self._optimiser.param_groups:
-            group["lr"] = learning_rate * group["factor"]
-
         batches = list(itertools.islice(self._batches, steps))
         total_loss, gradient_norms = 0.0, []
-        for step in train_on_batches(
-            task.module, self._optimiser, task.compute_losses, task.weights, batches, step_config
-        ):
+        for step in self._take_steps(batches, learning_rate):
             total_loss += step["weighted_ce"] * step_config.denominator(step["examples"])
             gradient_norms.append(step["gradient_norm"])
-            for name, lower_bound in task.lower_bounds.items():
-                self.parameters[name].data.clamp_(min=lower_bound)
         self.steps += steps
 
         metrics = {
@@ -165,6 +168,21 @@ class Learner:
         if total_weight := float(task.weights[np.concatenate(batches)].sum()):
             metrics["train_loss"] = total_loss / total_weight
         return metrics
+
+    def _take_steps(self, batches: list[np.ndarray], learning_rate: float) -> Iterator[StepMetrics]:
+        task, optimiser = self._task, self._optimiser
+        if self._graphed_steps is not None:
+            task.module.train()
+            yield from self._graphed_steps.train(task.weights, batches, learning_rate)
+            return
+        for group in optimiser.param_groups:
+            group["lr"] = learning_rate * group["factor"]
+        for step in train_on_batches(
+            task.module, optimiser, task.compute_losses, task.weights, batches, self._step_config, self._ranks
+        ):
+            for name, lower_bound in task.lower_bounds.items():
+                self.parameters[name].data.clamp_(min=lower_bound)
+            yield step
 
     def _batches_from(self, step: int) -> Iterator[np.ndarray]:
         """Endless batches of indices. Each depends only on the seed and its step, so a resumed run gets the same."""
@@ -182,8 +200,9 @@ class Learner:
         task = self._task
         batch_size = task.validation_batch_size
         batches = np.split(task.validation, range(batch_size, len(task.validation), batch_size))
-        total_loss = sum(weighted_sum(task.compute_losses(batch), task.weights[batch]).item() for batch in batches)
-        return total_loss / float(task.weights[task.validation].sum())
+        own = batches[self._ranks.index :: self._ranks.count]
+        total_loss = sum(weighted_sum(task.compute_losses(batch), task.weights[batch]).item() for batch in own)
+        return float(self._ranks.sum(total_loss)) / float(task.weights[task.validation].sum())
 
 
 def _make_optimiser(parameters: dict[str, nn.Parameter], factors: Mapping[str, float]) -> torch.optim.Adam:

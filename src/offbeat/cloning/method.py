@@ -138,5 +138,7 @@ METHOD = Method(
     inputs=("data", "env", "encoder"),
     resume_options=("env", "encoder"),
     build=build,
+    memory_settings="--microbatch",
+    is_data_parallel=True,
     report=REPORT,
 )

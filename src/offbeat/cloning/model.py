@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from offbeat import storage
 from offbeat.cloning.config import CloneConfig
 from offbeat.cloning.examples import Examples, fit_normaliser, measure_fit, prepare_examples
+from offbeat.cloning.graphed_steps import FixedShapeLosses
 from offbeat.cloning.learner import Learner, SupervisedTask
+from offbeat.cuda.transfers import to_device
 from offbeat.data.demos.dataset import FrameStackView, OfflineDataset
 from offbeat.envs.sources import EnvSource
 from offbeat.host import keep_freed_memory
@@ -104,13 +106,22 @@ def _make_task(config: CloneConfig, spec: PolicySpec, examples: Examples, weight
     device = usable_device(config.device)
     actor = ActorCritic(spec, weights).to(device).actor
 
-    def take(array: np.ndarray, indices: np.ndarray) -> Tensor:
-        return torch.from_numpy(array.take(indices, axis=0)).to(device)
+    def targets(indices: np.ndarray) -> tuple[np.ndarray | None, ...]:
+        arrays = examples.actions, examples.masks, examples.saturation
+        return tuple(None if array is None else array.take(indices, axis=0) for array in arrays)
+
+    def negative_logp(embedding: Tensor, actions: Tensor, masks: Tensor | None, saturation: Tensor | None) -> Tensor:
+        return -actor.distribution(embedding, masks).log_prob(actions, saturation)
 
     def transition_losses(inputs: NetworkInputs, indices: np.ndarray) -> Tensor:
-        masks = None if examples.masks is None else take(examples.masks, indices)
-        saturation = None if examples.saturation is None else take(examples.saturation, indices)
-        return -actor.distribution(actor.embed(inputs), masks).log_prob(take(examples.actions, indices), saturation)
+        return negative_logp(actor.embed(inputs), *to_device(targets(indices), device))
+
+    def batch_arrays(indices: np.ndarray) -> tuple[Any, ...]:
+        inputs = examples.inputs(indices)
+        return inputs.features, inputs.images, *targets(indices)
+
+    def batch_losses(features: Tensor, images: tuple[Tensor, ...], *rest: Any) -> Tensor:
+        return negative_logp(features if actor.trunk is None else actor.trunk.encode(features, list(images)), *rest)
 
     task = SupervisedTask(
         module=actor,
@@ -123,7 +134,7 @@ def _make_task(config: CloneConfig, spec: PolicySpec, examples: Examples, weight
         lower_bounds={"log_std": MIN_LOG_STD},
     )
     if actor.trunk is None or not spec.memory:
-        return task
+        return replace(task, fixed_shapes=FixedShapeLosses(batch_arrays, batch_losses))
     embed = partial(embed_in_batches, actor.trunk, device=device)
     return _make_recurrent_task(task, examples, transition_losses, embed, hidden_size=spec.memory)
 

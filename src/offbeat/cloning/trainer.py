@@ -46,7 +46,7 @@ class CloningTrainer:
         tensors, header = checkpoint or (None, {})
         self._config, self._model, self._source, self._context = config, model, source, context
         self.schedule = Schedule(total_steps=config.steps, eval_at_end=source is not None and config.eval_episodes > 0)
-        self._learner = Learner(config, model.task, tensors)
+        self._learner = Learner(config, model.task, tensors, context.ranks)
         self.steps = self._learner.steps
         if config.steps > header.get("total", config.steps):  # asking for more steps resets the patience
             self._learner.early_stopping = replace(self._learner.early_stopping, bad_validations=0)

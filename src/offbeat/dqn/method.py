@@ -77,6 +77,7 @@ METHOD = Method(
     inputs=("env", "encoder"),
     resume_options=("env", "encoder", "workers", "ray"),
     build=partial(build, RECIPE),
+    memory_settings="--replay-size or --batch-size",
     report=method_report("DQN", _CHARTS, exploration_advice="more --exploration-steps"),
     search_space=lambda spec: {
         "learning_rate": Range(2e-4, 3e-3, log=True),

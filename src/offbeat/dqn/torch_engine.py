@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from offbeat.cuda.graphs import Graphed
 from offbeat.dqn.columns import in_columns
 from offbeat.dqn.config import DQNConfig
 from offbeat.dqn.losses import MARGIN
@@ -24,9 +25,10 @@ class TorchEngine:
         sizes = np.diff(self._heads.offsets)
         shares = np.repeat(1 / (sizes * len(sizes)), sizes)
         self._column_shares = torch.tensor(shares, dtype=torch.float32, device=self._state.device)
+        self._graphed_step = Graphed(self.step, self._state.device)
 
     def update(self, batches: Batches, plan: UpdatePlan) -> np.ndarray:
-        return self._state.run(self.step, in_columns(batches, self._heads), plan)
+        return self._state.run(self._graphed_step, in_columns(batches, self._heads), plan).cpu().numpy()
 
     def step(self, batch: Batch, updates_before: int) -> Tensor:
         """One gradient step. Return its `STATS`."""

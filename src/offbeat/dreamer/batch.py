@@ -1,11 +1,13 @@
 """The inputs of one update: replayed sequences on the device, with every random number that the update will use."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from offbeat.cuda import transfers
 from offbeat.dreamer.actor_critic import imagination_starts
 from offbeat.dreamer.config import DreamerConfig
 from offbeat.dreamer.preprocessing import ObsScaling
@@ -53,9 +55,7 @@ def make_batch(
 ) -> Batch:
     """Prepare (T + 1, B) steps of the replay buffer. The first only supplies the initial state and action."""
 
-    def to_device(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(device)
-
+    to_device = partial(transfers.to_device, device=device)
     steps = {name: values[1:] for name, values in sequences.items()}
     length, batch_size = steps["reward"].shape
     stored_obs = [leaf.reshape(length * batch_size, *leaf.shape[2:]) for leaf in obs_leaves(steps)]

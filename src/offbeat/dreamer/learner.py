@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from offbeat.cuda.graphs import Graphed, tf32
 from offbeat.dreamer.acceleration import Compiler, Interruptible, flush_denormals
 from offbeat.dreamer.actor_critic import Actor, ActorCritic, ImaginationLosses, ImaginedTrajectory, imagination_starts
 from offbeat.dreamer.batch import Batch, make_batch
@@ -88,6 +89,7 @@ class Learner:
         self._rollouts_per_start = 2 if config.paired_dreams else 1
         self._compiler = Compiler(config.compile)
         self._is_compiled = False
+        self._graphed_step = Graphed(self.step, self.device)
 
     def enable_masks(self) -> None:
         """Add the mask head, after which sequences must have action masks. The first mask can come at any step."""
@@ -109,14 +111,15 @@ class Learner:
     def compile(self, sequences: Tensors, interruptible: Interruptible) -> None:
         """Compile the update for such sequences, unless that is done. Nothing is learned, so a signal may stop it."""
         if self._compiler.is_enabled and not self._is_compiled:
-            self._compiler.warm_up(lambda: self._forward_backward(self.make_batch(sequences)), interruptible)
+            with tf32(self.device):  # as the update runs, or it would be compiled again
+                self._compiler.warm_up(lambda: self._forward_backward(self.make_batch(sequences)), interruptible)
             self._is_compiled = True
 
     def update(self, sequences: Tensors, learning_rate_factor: float = 1.0) -> tuple[dict[str, float], Tensors]:
         """Make one update on a sample of the replay buffer. Returns the metrics, and `Losses.replay_updates`."""
         self.optimiser.learning_rate_factor.fill_(learning_rate_factor)
         with flush_denormals():
-            device_metrics, replay_updates = self._compiler.run(self.step, self.make_batch(sequences))
+            device_metrics, replay_updates = self._compiler.run(self._graphed_step, self.make_batch(sequences))
         self.updates += 1
 
         values = torch.stack(list(device_metrics.values())).tolist()  # one transfer for all of them

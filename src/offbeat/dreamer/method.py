@@ -155,5 +155,6 @@ METHOD = Method(
     inputs=("env", "relabel"),
     resume_options=("env", "relabel"),
     build=build,
+    memory_settings="--batch-size, --batch-length or --size",
     report=REPORT,
 )

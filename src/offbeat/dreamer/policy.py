@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from offbeat import storage
+from offbeat.cuda.graphs import Graphed
+from offbeat.cuda.transfers import to_device
 from offbeat.dreamer.actor_critic import Actor
 from offbeat.dreamer.preprocessing import ObsScaling
 from offbeat.dreamer.spec import AgentSpec
@@ -39,6 +41,7 @@ class Agent(nn.Module):
         super().__init__()
         self.spec = spec
         self.encoder, self.rssm, self.actor = encoder, rssm, actor
+        self._graphed_step: Graphed[tuple[Tensor, Tensor, Tensor]] | None = None
 
     @property
     def device(self) -> torch.device:
@@ -64,27 +67,32 @@ class Agent(nn.Module):
         if repeats.all():
             return state._replace(repeats=repeats)
 
-        def to_device(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(np.array(array)).to(device)  # a copy, since the caller's may be read-only
+        def noise(width: int) -> np.ndarray | None:
+            return None if rng is None else rng.random((count, width), np.float32)
 
-        def noise(width: int) -> Tensor | None:
-            return None if rng is None else to_device(rng.random((count, width), np.float32))
+        inputs = ObsTensors.from_arrays(self.spec.preprocessor.model_inputs(obs, self.encoder.scaling), device)
+        flags = np.array(is_first), repeats == 0, None if mask is None else np.array(mask)  # theirs may be read-only
+        arrays = *flags, noise(self.spec.size.categoricals), noise(self.spec.raw_action_width)
+        self._graphed_step = self._graphed_step or Graphed(self._step, device)
+        return AgentState(*self._graphed_step(inputs, state[:3], *to_device(arrays, device)), repeats)
 
-        inputs = self.spec.preprocessor.model_inputs(obs, self.encoder.scaling)
-        embedding = self.encoder(ObsTensors.from_arrays(inputs, device))
-        previous_action = self.actor.encode(state.action)
-        latent_noise = noise(self.spec.size.categoricals)
-        h, z, _ = self.rssm.observe(state.h, state.z, previous_action, embedding, to_device(is_first), latent_noise)
-        distribution = self.actor(torch.cat([h, z], dim=1), None if mask is None else to_device(mask))
-        action = distribution.sample(noise(self.spec.raw_action_width))
-
-        is_deciding = to_device(repeats == 0)[:, None]
-        return AgentState(
-            h=torch.where(is_deciding, h, state.h),
-            z=torch.where(is_deciding, z, state.z),
-            action=torch.where(is_deciding, action, state.action),
-            repeats=repeats,
-        )
+    def _step(
+        self,
+        obs: ObsTensors,
+        state: tuple[Tensor, Tensor, Tensor],
+        is_first: Tensor,
+        is_deciding: Tensor,
+        mask: Tensor | None,
+        latent_noise: Tensor | None,
+        action_noise: Tensor | None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The part of `forward` that runs on the device, from `(h, z, action)` to the next."""
+        old_h, old_z, old_action = state
+        embedding = self.encoder(obs)
+        h, z, _ = self.rssm.observe(old_h, old_z, self.actor.encode(old_action), embedding, is_first, latent_noise)
+        action = self.actor(torch.cat([h, z], dim=1), mask).sample(action_noise)
+        decides = is_deciding[:, None]
+        return h.where(decides, old_h), z.where(decides, old_z), action.where(decides, old_action)
 
     def _initial_state(self, count: int) -> AgentState:
         return AgentState(

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from offbeat.cuda.transfers import to_device
 from offbeat.dreamer.layers import (
     BlockLinear,
     CategoricalLatent,
@@ -46,7 +47,7 @@ class ObsTensors(NamedTuple):
 
     @staticmethod
     def from_arrays(arrays: ObsArrays, device: torch.device) -> "ObsTensors":
-        return ObsTensors(*(torch.from_numpy(array).to(device) for array in arrays))
+        return ObsTensors(*to_device(arrays, device))
 
 
 def _channel_counts(preprocessor: ObsPreprocessor, size: ModelSize) -> list[int]:

@@ -9,7 +9,7 @@ import numpy as np
 from offbeat.envs.layout import Leaves, make_layout
 from offbeat.envs.readings import info_number, read_success, store_observation
 from offbeat.envs.serial import EnvCopies
-from offbeat.envs.vec_env import MASK_KEY, EpisodeEnd, VecStep
+from offbeat.envs.vec_env import MASK_KEY, EpisodeEnd, EpisodeEnds, VecStep
 from offbeat.errors import InputError
 
 
@@ -76,7 +76,8 @@ class MultiAgentVecEnv(EnvCopies):
                 self._reset_copy(copy, seed=None)
             else:
                 self._admit(copy, [agent for agent in env.agents if agent not in acting], obs, infos)
-        return VecStep(self._obs, rewards, episode_ends, idle, info_values if self._info_keys else None, ended_copies)
+        ends = EpisodeEnds.of(episode_ends)
+        return VecStep(self._obs, rewards, ends, idle, info_values if self._info_keys else None, ended_copies)
 
     def masks_from_info(self) -> Sequence[Any]:
         return [info.get(MASK_KEY) if info else None for info in self._latest_infos]

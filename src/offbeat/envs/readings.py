@@ -64,7 +64,7 @@ def call_if_callable(attribute: Any) -> Any:
     return attribute() if callable(attribute) else attribute
 
 
-def read_success(read_number: Callable[[Any, str], float], info: Any) -> float:
+def read_success(read_number: Callable[[Any, str], Any], info: Any) -> Any:
     """`info["is_success"]`, or NaN. The user did not ask for this key, so a bad value is no reason to stop."""
     try:
         return read_number(info, "is_success")

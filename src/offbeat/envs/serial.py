@@ -17,7 +17,7 @@ from offbeat.envs.readings import (
     render_frame,
     store_observation,
 )
-from offbeat.envs.vec_env import MASK_KEY, MASK_METHOD, EpisodeEnd, VecStep
+from offbeat.envs.vec_env import MASK_KEY, MASK_METHOD, EpisodeEnd, EpisodeEnds, VecStep
 from offbeat.errors import InputError
 
 # A malformed observation within this many steps means that the declared space is wrong, so it counts as bad input.
@@ -103,7 +103,7 @@ class SerialVecEnv(EnvCopies):
                 mask = self._final_mask(env, info, terminated) if self.reads_final_masks else None
                 episode_ends.append(EpisodeEnd(index, bool(terminated), bool(truncated), final_obs, success, mask))
                 self._store(index, *env.reset())
-        return VecStep(self._obs, self._rewards, episode_ends, (), self._info_values)
+        return VecStep(self._obs, self._rewards, EpisodeEnds.of(episode_ends), (), self._info_values)
 
     def masks_from_info(self) -> Sequence[Any]:
         return [info.get(MASK_KEY) if info else None for info in self._latest_infos]

@@ -5,7 +5,6 @@ import hashlib
 import inspect
 import math
 import os
-import sys
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -18,9 +17,11 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
+from offbeat.envs.arrays import is_instance_of
 from offbeat.envs.atari import AtariWrapper
 from offbeat.envs.multi_agent import MultiAgentVecEnv, possible_agents
 from offbeat.envs.registration import find_registration
+from offbeat.envs.rsl_rl import RslRlVectorEnv
 from offbeat.envs.serial import SerialVecEnv
 from offbeat.envs.stable_baselines import StableBaselinesVectorEnv
 from offbeat.envs.user_code import absolute_reference, guard_calls, is_file_reference, load_callable, pickle_for_worker
@@ -84,7 +85,7 @@ class EnvSource:
     def is_instance(self) -> bool:
         """Whether the user made the environment. It then cannot be copied, and is never closed."""
         target = self.target
-        return isinstance(target, gym.Env | VectorEnv) or is_multi_agent(target) or _is_stable_baselines_env(target)
+        return isinstance(target, gym.Env | VectorEnv) or is_multi_agent(target) or bool(_vector_wrapper(target))
 
     @property
     def is_envpool(self) -> bool:
@@ -101,16 +102,14 @@ class EnvSource:
 
 
 def is_multi_agent(env: Any) -> bool:
-    return _is_instance_of(env, "pettingzoo", "ParallelEnv")
+    return is_instance_of(env, "pettingzoo", "ParallelEnv")
 
 
-def _is_stable_baselines_env(env: Any) -> bool:
-    return _is_instance_of(env, "stable_baselines3.common.vec_env", "VecEnv")
-
-
-def _is_instance_of(value: Any, module: str, class_name: str) -> bool:
-    """`isinstance` without an import: there can be no instance until the user's code has imported the module."""
-    return isinstance(value, getattr(sys.modules.get(module), class_name, ()))
+def _vector_wrapper(env: Any) -> Callable[[Any, str], VectorEnv] | None:
+    """What makes a Gymnasium vector environment of another library's, if `env` is one."""
+    if is_instance_of(env, "stable_baselines3.common.vec_env", "VecEnv"):
+        return StableBaselinesVectorEnv
+    return RslRlVectorEnv if is_instance_of(env, "rsl_rl.env", "VecEnv") else None
 
 
 def make_env_source(
@@ -254,7 +253,8 @@ def make_vec_env(source: EnvSource, count: int, seed: int, info_keys: tuple[str,
                 )
         on_failure.pop_all()
 
-        for method in ("reset", "step", "masks_from_method", "apply", "render"):
+        stepping = ("raw_reset", "raw_step") if isinstance(envs, VectorEnvAdapter) else ("reset", "step")
+        for method in (*stepping, "masks_from_method", "apply", "render"):
             setattr(envs, method, guard(getattr(envs, method)))
         on_close.callback(guard(envs.close))
         envs.close = on_close.pop_all().close  # type: ignore[method-assign]
@@ -306,7 +306,7 @@ def _signature_mismatch(
 
 
 def _refuse_turn_based(env: Any, name: str) -> None:
-    if _is_instance_of(env, "pettingzoo", "AECEnv"):
+    if is_instance_of(env, "pettingzoo", "AECEnv"):
         raise InputError(f"The agents of {name} take turns, but must act at once. Use its parallel_env.")
 
 
@@ -315,8 +315,8 @@ def _check_and_limit(env: Any, source: EnvSource) -> Any:
     if is_multi_agent(env):
         return env
     _refuse_turn_based(env, source.name)
-    if _is_stable_baselines_env(env):
-        env = StableBaselinesVectorEnv(env, source.name)
+    if wrap := _vector_wrapper(env):
+        env = wrap(env, source.name)
     if isinstance(env, VectorEnv):
         if source.max_episode_steps is not None:
             raise InputError("max_episode_steps cannot bound a vector environment. Set its own time limit.")

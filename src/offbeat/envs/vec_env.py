@@ -1,6 +1,7 @@
 """`VecEnv`, the one interface through which every loop steps environments, whatever their autoreset mode."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -36,13 +37,47 @@ class EpisodeEnd(NamedTuple):
     """With `reads_final_masks`, the mask that `info` or `action_masks()` gave for `final_obs`, unchecked, if any."""
 
 
+@dataclass(frozen=True, slots=True)
+class EpisodeEnds:
+    """The episodes that ended in one step, in order of their environments. Each field has an entry for each.
+
+    Iterating gives them one by one, which a loop over thousands of environments cannot afford.
+    """
+
+    envs: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    final_obs: Leaves
+    success: np.ndarray
+    final_masks: Sequence[Any]
+
+    @staticmethod
+    def of(ends: Sequence[EpisodeEnd]) -> "EpisodeEnds":
+        if not ends:
+            return NO_EPISODE_ENDS
+        envs, terminated, truncated, final_obs, success, masks = zip(*ends, strict=True)
+        leaves = [np.concatenate(parts) for parts in zip(*final_obs, strict=True)]
+        return EpisodeEnds(np.array(envs), np.array(terminated), np.array(truncated), leaves, np.array(success), masks)
+
+    def __len__(self) -> int:
+        return len(self.envs)
+
+    def __iter__(self) -> Iterator[EpisodeEnd]:
+        for i, env in enumerate(self.envs.tolist()):
+            flags, final_obs = (bool(self.terminated[i]), bool(self.truncated[i])), [x[i, None] for x in self.final_obs]
+            yield EpisodeEnd(env, *flags, final_obs, float(self.success[i]), self.final_masks[i])
+
+
+NO_EPISODE_ENDS = EpisodeEnds(np.empty(0, np.int64), np.empty(0, bool), np.empty(0, bool), [], np.empty(0), ())
+
+
 class VecStep(NamedTuple):
     """The result of one step of every environment. The next step may overwrite its arrays."""
 
     obs: Leaves
     """The observations to act on next."""
     rewards: np.ndarray
-    episode_ends: list[EpisodeEnd]
+    episode_ends: EpisodeEnds
     idle: Sequence[int]
     """The environments that ignored their action and reset, as in next-step autoreset. They made no transition."""
     info: np.ndarray | None

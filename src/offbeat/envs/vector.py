@@ -1,31 +1,34 @@
 """A `gymnasium.vector.VectorEnv` or an envpool as a `VecEnv`."""
 
+import contextlib
 import copy
-import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import TransformObservation
 
+from offbeat.envs import vector_info
+from offbeat.envs.arrays import ArrayKind, array_kind, from_numpy, keep_steps_during_resets, to_numpy
 from offbeat.envs.calls import EnvCall
 from offbeat.envs.layout import Leaves, make_layout
 from offbeat.envs.readings import (
     call_if_callable,
     describe_lossy_cast,
-    info_number,
     read_success,
     render_frame,
     store_leaf,
 )
-from offbeat.envs.vec_env import MASK_KEY, MASK_METHOD, EpisodeEnd, InvalidEnvValue, VecStep
+from offbeat.envs.vec_env import MASK_KEY, MASK_METHOD, NO_EPISODE_ENDS, EpisodeEnds, InvalidEnvValue, VecStep
 from offbeat.errors import InputError
 
 
 class VectorEnvAdapter:
-    """Steps a Gymnasium vector environment, in any of its three autoreset modes, or an envpool."""
+    """Steps a Gymnasium vector environment, in any of its three autoreset modes, or an envpool.
+
+    One that computes in torch or JAX gets its own kind of arrays, and what it returns is converted to NumPy.
+    """
 
     def __init__(
         self, name: str, envs: VectorEnv, info_keys: tuple[str, ...], *, closes_envs: bool, seed: int | None
@@ -37,29 +40,40 @@ class VectorEnvAdapter:
         self.action_layout = make_layout(envs.single_action_space, "action")
         self._name, self._envs, self._info_keys = name, envs, info_keys
         self._closes_envs, self._seed = closes_envs, seed
-        self._mode = _autoreset_mode(envs)
+        self.mode = _autoreset_mode(envs)
+        self.arrays: ArrayKind | None = None
+        """Known after a reset."""
+        self.critic_keys: tuple[str, ...] = getattr(envs, "critic_keys", ())
+        keep_steps_during_resets(envs)
 
         self._pending_resets: list[int] = []
+        self._previous_obs: Leaves = []
         self._latest_infos: list[Any] = []
-        self.may_have_info_mask, self.reads_final_masks = True, False
+        self.may_have_info_mask = self.reads_final_masks = False
         self._has_unfinished_call = False
 
         # In same-step mode Gymnasium resets before it copies the final observation, so a simulator that reuses its
         # buffer would overwrite it. Sub-environments in this process are wrapped in place, to copy first.
         self._wrapped_sub_envs: list[Any] = []
-        if self._mode is AutoresetMode.SAME_STEP and isinstance(envs.unwrapped, SyncVectorEnv):
+        if self.mode is AutoresetMode.SAME_STEP and isinstance(envs.unwrapped, SyncVectorEnv):
             self._wrapped_sub_envs = envs.unwrapped.envs
             self._wrapped_sub_envs[:] = [TransformObservation(env, copy.deepcopy, None) for env in envs.unwrapped.envs]
 
     def reset(self) -> Leaves:
         self._pending_resets = []
-        obs, info = self._call(self._envs.reset, seed=self._seed)
-        self._latest_infos = [info] * self.count
+        obs, info = self.raw_reset()
+        if self.arrays is not None:
+            obs, info = to_numpy((obs, info))
+        self._keep_info(info)
         self.obs_layout.split_checked(obs, batched=True)
-        return self._split_obs(obs)
+        return self._keep_obs(self._split_obs(obs))
 
     def step(self, actions: Leaves) -> VecStep:
-        obs, rewards, terminated, truncated, info = self._call(self._envs.step, self.action_layout.join(actions))
+        if self.arrays is None:
+            result = self.raw_step(actions)
+        else:
+            result = to_numpy(self.raw_step([from_numpy(leaf, self.arrays) for leaf in actions]))
+        obs, rewards, terminated, truncated, info = result
         leaves = self._split_obs(obs)
         rewards = self._as_vector("reward", rewards)
         terminated = self._as_vector("terminated", terminated)
@@ -67,31 +81,47 @@ class VectorEnvAdapter:
 
         idle = self._pending_resets
         done = np.logical_or(terminated, truncated)
-        ended = [index for index in done.nonzero()[0].tolist() if index not in idle]
-        episode_ends = [self._episode_end(index, terminated[index], truncated[index], leaves, info) for index in ended]
+        done[idle] = False
+        ended = done.nonzero()[0]
+        ends = self._episode_ends(ended, terminated, truncated, leaves, info) if len(ended) else NO_EPISODE_ENDS
 
-        self._latest_infos = [info] * self.count
+        self._keep_info(info)
         info_values = None
         if self._info_keys:
-            info_values = np.array(
-                [[_vector_info_number(info, key, index) for key in self._info_keys] for index in range(self.count)]
-            )
+            info_values = np.stack([vector_info.numbers(info, key, self.count) for key in self._info_keys], axis=1)
 
-        if self._mode is AutoresetMode.NEXT_STEP:
-            self._pending_resets = ended
-        elif self._mode is AutoresetMode.DISABLED and ended:
+        if self.mode is AutoresetMode.NEXT_STEP:
+            self._pending_resets = ended.tolist()
+        elif self.mode is AutoresetMode.DISABLED and len(ended):
             rewards = np.array(rewards)  # the reset may overwrite them
-            obs, reset_info = self._call(self._envs.reset, options={"reset_mask": done})
+            obs, reset_info = to_numpy(self.raw_reset(done if self.arrays is None else from_numpy(done, self.arrays)))
             leaves = self._split_obs(obs)
+            self._keep_info(reset_info)
             self._latest_infos = [reset_info if is_done else info for is_done in done]
-        return VecStep(leaves, rewards, episode_ends, idle, info_values)
+        return VecStep(self._keep_obs(leaves), rewards, ends, idle, info_values)
+
+    def raw_reset(self, mask: Any = None) -> tuple[Any, Any]:
+        """The environment's own result of resetting every copy, or those that `mask` flags."""
+        if mask is not None:
+            return self._call(self._envs.reset, options={"reset_mask": mask})
+        obs, info = self._call(self._envs.reset, seed=self._seed)
+        with contextlib.suppress(LookupError, TypeError):  # a malformed observation is reported with its space
+            self.arrays = array_kind(self.obs_layout.split(obs)[0])
+        return obs, info
+
+    def raw_step(self, actions: list[Any]) -> tuple[Any, ...]:
+        """The environment's own result, for an array of its own kind at each leaf of the action."""
+        result = self._call(self._envs.step, self.action_layout.join(actions))
+        if self.mode is AutoresetMode.NEXT_STEP and vector_info.final_observations(result[-1]) is not None:
+            self.mode = AutoresetMode.SAME_STEP  # it has reset already, though it did not declare that it would
+        return result
 
     def masks_from_info(self) -> Sequence[Any]:
-        shares_one_info = self._mode is not AutoresetMode.DISABLED
+        shares_one_info = self.mode is not AutoresetMode.DISABLED
         if shares_one_info and MASK_KEY not in (self._latest_infos[0] or {}):
             return [None] * self.count
         return [
-            info[MASK_KEY][index] if _vector_info_has(info or {}, MASK_KEY, index) else None
+            info[MASK_KEY][index] if vector_info.has_key(info or {}, MASK_KEY, index) else None
             for index, info in enumerate(self._latest_infos)
         ]
 
@@ -167,27 +197,48 @@ class VectorEnvAdapter:
     def _shape_error(self, name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> InvalidEnvValue:
         return InvalidEnvValue(0, f"the batch of {name} has shape {shape}, not {expected}", self._name)
 
-    def _episode_end(self, index: int, terminated: Any, truncated: Any, obs: Leaves, info: Any) -> EpisodeEnd:
-        if self._mode is AutoresetMode.SAME_STEP:
-            final_values = self.obs_layout.split(info["final_obs"][index])
-        else:
-            final_values = [leaf[index] for leaf in obs]
+    def _keep_info(self, info: Any) -> None:
+        self._latest_infos = [info] * self.count
+        self.may_have_info_mask = self.may_have_info_mask or MASK_KEY in (info or {})
 
-        final_obs = self.obs_layout.zeros(1)
-        try:
-            for leaf, batch, value in zip(self.obs_layout.leaves, final_obs, final_values, strict=True):
-                store_leaf(leaf, batch, 0, value)
-        except InputError as error:
-            raise InvalidEnvValue(index, f"the final {error}", self._name) from None
+    def _keep_obs(self, obs: Leaves) -> Leaves:
+        if self.mode is AutoresetMode.SAME_STEP:
+            self._previous_obs = [leaf.copy() for leaf in obs]
+        return obs
 
-        success = read_success(partial(_vector_info_number, index=index), info)
-        mask = self._final_mask(index, info, terminated) if self.reads_final_masks else None
-        return EpisodeEnd(index, bool(terminated), bool(truncated), final_obs, success, copy.deepcopy(mask))
+    def _episode_ends(
+        self, ended: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, obs: Leaves, info: Any
+    ) -> EpisodeEnds:
+        success = np.full(self.count, read_success(lambda info, key: vector_info.numbers(info, key, self.count), info))
+        masks = [None] * len(ended)
+        if self.reads_final_masks:
+            masks = [copy.deepcopy(self._final_mask(index, info, terminated[index])) for index in ended]
+        flags = terminated[ended].astype(bool), truncated[ended].astype(bool)
+        return EpisodeEnds(ended, *flags, self._final_obs(ended, obs, info), success[ended], masks)
+
+    def _final_obs(self, ended: np.ndarray, obs: Leaves, info: Any) -> Leaves:
+        """Where a simulator has reset and gives none, the observation before the step stands in, as in rsl_rl."""
+        given = vector_info.final_observations(info)
+        is_one_by_one = isinstance(given, list) or getattr(given, "dtype", None) == np.dtype(object)
+        if self.mode is not AutoresetMode.SAME_STEP or not is_one_by_one:
+            if self.mode is AutoresetMode.SAME_STEP:
+                obs = self._previous_obs if given is None else self._split_obs(given)
+            return [values[ended].astype(leaf.dtype) for leaf, values in zip(self.obs_layout.leaves, obs, strict=True)]
+
+        final_obs = self.obs_layout.zeros(len(ended))
+        for row, index in enumerate(ended.tolist()):
+            values = self.obs_layout.split(to_numpy(given[index]))
+            try:
+                for leaf, batch, value in zip(self.obs_layout.leaves, final_obs, values, strict=True):
+                    store_leaf(leaf, batch, row, value)
+            except InputError as error:
+                raise InvalidEnvValue(index, f"the final {error}", self._name) from None
+        return final_obs
 
     def _final_mask(self, index: int, info: Any, terminated: bool) -> Any:
-        has_reset = self._mode is AutoresetMode.SAME_STEP
+        has_reset = self.mode is AutoresetMode.SAME_STEP
         final_info = (info or {}).get("final_info", {}) if has_reset else info or {}
-        if _vector_info_has(final_info, MASK_KEY, index):
+        if vector_info.has_key(final_info, MASK_KEY, index):
             return final_info[MASK_KEY][index]
         masks = None if has_reset or terminated else self.masks_from_method()
         return None if masks is None else masks[index]
@@ -206,18 +257,3 @@ def _autoreset_mode(envs: Any) -> AutoresetMode:
         if getattr(candidate, "autoreset_mode", None) is not None:
             return AutoresetMode(candidate.autoreset_mode)
     return AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-
-
-def _vector_info_has(info: Mapping[str, Any], key: str, index: int) -> bool:
-    """Whether environment `index` gave `key`. A vector info flags that under `_key`."""
-    return key in info and (f"_{key}" not in info or bool(info[f"_{key}"][index]))
-
-
-def _vector_info_number(info: Mapping[str, Any], key: str, index: int) -> float:
-    """The number that environment `index` gave under `key` in a vector info, or NaN."""
-    if "final_info" in info and info["_final_info"][index]:
-        info = info["final_info"]  # the outer entries describe the reset that followed
-    if not _vector_info_has(info, key, index):
-        return math.nan
-    value = info[key] if isinstance(info[key], Mapping) else info[key][index]
-    return info_number({key: value}, key)

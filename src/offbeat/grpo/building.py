@@ -55,6 +55,12 @@ def build(request: BuildRequest) -> Setup:
     named_inputs = paths | {"reward": tuple(map(source_name, reward_sources))}
     config = resolve_config(GRPOConfig, automatic, given, start.settings, named_inputs)
 
+    if config.batch_prompts < request.ranks.count:
+        raise InputError(
+            f"batch_prompts (--batch-prompts) is {config.batch_prompts}, which leaves some of the "
+            f"{request.ranks.count} ranks without a prompt. Raise it."
+        )
+
     task = _make_task(config, start.model, tables, reward_sources)
     if request.resumed is not None:
         _check_prompts_are_unchanged(request.resumed, task, config)
@@ -62,10 +68,11 @@ def build(request: BuildRequest) -> Setup:
         notify("There are too few prompts to hold any out, so there is no evaluation. --eval-prompts gives some.")
 
     def make_trainer(context: RunContext, checkpoint: Checkpoint | None) -> Trainer:
-        for name in tables.keys() - paths.keys():
-            _write_once(tables[name], context.folder.inputs / f"{name}.jsonl")
-        # Split again from an edited file, the held-out prompts could be ones that were trained on.
-        _write_once(task.eval_prompts, context.folder.inputs / HELD_OUT_FILE)
+        if context.ranks.is_first:
+            for name in tables.keys() - paths.keys():
+                _write_once(tables[name], context.folder.inputs / f"{name}.jsonl")
+            # Split again from an edited file, the held-out prompts could be ones that were trained on.
+            _write_once(task.eval_prompts, context.folder.inputs / HELD_OUT_FILE)
         return GRPOTrainer(config, task, context, checkpoint)
 
     record = {

@@ -8,6 +8,7 @@ A token has up to four log-probabilities:
     logp_reference   the starting model's, for the KL penalty
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,7 +27,15 @@ from offbeat.language.generation import Completion, SamplingParams
 from offbeat.language.logprobs import TokenLogprobs, compute_logprobs
 from offbeat.language.models import LanguageModel
 from offbeat.mismatch.weights import importance_weights
-from offbeat.policies.torch_utils import adam_state, copy_into, restore_adam, swapped_parameters, to_numpy
+from offbeat.policies.torch_utils import (
+    adam_state,
+    copy_into,
+    restore_adam,
+    sum_gradients,
+    swapped_parameters,
+    to_numpy,
+)
+from offbeat.ranks import ALONE, Ranks
 from offbeat.storage import Tensors
 
 
@@ -59,8 +68,10 @@ class _Microbatch:
 class Learner:
     """Trains `model` in place. Its weights as given are the KL's reference. `saved` is an earlier `state()`."""
 
-    def __init__(self, config: GRPOConfig, model: LanguageModel, saved: Tensors | None = None) -> None:
-        self._config = config
+    def __init__(
+        self, config: GRPOConfig, model: LanguageModel, saved: Tensors | None = None, ranks: Ranks = ALONE
+    ) -> None:
+        self._config, self._ranks = config, ranks
         self._causal_lm = make_checked_causal_lm(model)
         self.sampling = SamplingParams(config.temperature, config.top_k, config.top_p)
         self._parameters = model.trainable_parameters()
@@ -83,23 +94,34 @@ class Learner:
         )
 
     def update(self, batch: Batch, updates: int = 1) -> tuple[dict[str, float], list[np.ndarray]]:
-        """Take `updates` optimiser steps on the batch. Return the last's metrics and each completion's `logp_train`."""
+        """Take `updates` optimiser steps on the batch. Return the last's metrics and each completion's `logp_train`.
+
+        With several ranks, each brings whole groups, and the steps are those of one learner on all of them.
+        """
         config = self._config
-        advantages = objective.group_advantages(batch.rewards.reshape(-1, config.group_size), config.advantage_scaling)
-        lengths = np.array([len(completion.token_ids) for completion in batch.completions])
-        microbatches = self._make_microbatches(batch, advantages.ravel(), lengths)
+        own = [(len(completion.token_ids), bool(completion.is_truncated)) for completion in batch.completions]
+        parts = self._ranks.gather([(*pair, reward) for pair, reward in zip(own, batch.rewards.tolist(), strict=True)])
+        lengths, is_truncated, rewards = map(np.array, zip(*itertools.chain(*parts), strict=True))
+        first = sum(map(len, parts[: self._ranks.index]))
+        rows = slice(first, first + len(own))
+
+        advantages = objective.group_advantages(rewards.reshape(-1, config.group_size), config.advantage_scaling)
+        is_masked = is_truncated & config.mask_cut_off
+        loss_weights = objective.loss_weights(lengths, ~is_masked, config.loss_normalisation, config.max_new_tokens)
+        microbatches = self._make_microbatches(batch, advantages.ravel()[rows], loss_weights[rows], is_masked[rows])
 
         for _ in range(updates):
             metrics = self._optimiser_step(microbatches, token_count=lengths.sum())
-        metrics["entropy"] = sum(microbatch.entropy_sum for microbatch in microbatches) / lengths.sum()
+        entropy_sum = self._ranks.sum(sum(microbatch.entropy_sum for microbatch in microbatches))
+        metrics["entropy"] = entropy_sum / lengths.sum()
         metrics["equal_reward_share"] = (advantages == 0).all(axis=1).mean()
-        return {name: float(value) for name, value in metrics.items()}, _gather_logp_train(microbatches, lengths)
+        return {name: float(value) for name, value in metrics.items()}, _gather_logp_train(microbatches, lengths[rows])
 
-    def _make_microbatches(self, batch: Batch, advantages: np.ndarray, lengths: np.ndarray) -> list[_Microbatch]:
+    def _make_microbatches(
+        self, batch: Batch, advantages: np.ndarray, loss_weights: np.ndarray, is_masked: np.ndarray
+    ) -> list[_Microbatch]:
         """Completions that can give no gradient go apart, since a pass without one takes under half the time."""
         config = self._config
-        is_masked = np.array([config.mask_cut_off and completion.is_truncated for completion in batch.completions])
-        loss_weights = objective.loss_weights(lengths, ~is_masked, config.loss_normalisation, config.max_new_tokens)
         has_gradient = ~is_masked & ((advantages != 0) | (config.kl_coef > 0))
 
         microbatches = []
@@ -130,9 +152,11 @@ class Learner:
                 with torch.no_grad():
                     _record_first_pass(microbatch, self._forward(microbatch))
 
+        parts = self._ranks.gather((metrics, any(microbatch.needs_gradient for microbatch in microbatches)))
+        names, has_gradient = {name: None for part, _ in parts for name in part}, any(flag for _, flag in parts)
+        metrics = defaultdict(float, {name: sum(part.get(name, 0.0) for part, _ in parts) for name in names})
         for name in metrics.keys() & {"clip_fraction", "reference_kl"}:
             metrics[name] /= token_count
-        has_gradient = any(microbatch.needs_gradient for microbatch in microbatches)
         metrics["gradient_norm"] = self._clip_and_step() if has_gradient else 0.0
         return dict(metrics)
 
@@ -177,6 +201,7 @@ class Learner:
 
     def _clip_and_step(self) -> float:
         """Clip the gradient and step the optimiser. Return the gradient's norm before clipping."""
+        sum_gradients(self._parameters.values(), self._ranks)
         norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._config.max_grad_norm).item()
         if not np.isfinite(norm):
             raise RunError(

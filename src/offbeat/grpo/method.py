@@ -19,5 +19,7 @@ METHOD = Method(
     inputs=("prompts", "eval_prompts", "reward"),
     resume_options=("reward", "stop_on_bug"),
     build=build,
+    memory_settings="--microbatch, --batch-prompts or --max-new-tokens",
+    is_data_parallel=True,
     report=REPORT,
 )

@@ -6,6 +6,7 @@ import json
 import math
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ from offbeat.language.local_engine import LocalEngine
 from offbeat.language.models import LanguageModel
 from offbeat.language.policy import TextPolicy
 from offbeat.language.prompts import Prompt
+from offbeat.ranks import Ranks
 from offbeat.runs.folder import Checkpoint
 from offbeat.runs.metrics import Metrics
 from offbeat.runs.result import Result
@@ -65,9 +67,11 @@ class GRPOTrainer:
 
         self._calibration = storage.without_prefix("calibration.", tensors) if tensors else _calibrate(config, task)
         self._engine = _make_engine(config, task.model, self._calibration)
-        self._learner = Learner(config, task.model, tensors)
+        self._learner = Learner(config, task.model, tensors, context.ranks)
         self._policy = TextPolicy(task.model, config.max_new_tokens, context.metadata)
-        self._monitor = MismatchMonitor(context.folder.logprobs, header.get("watchdog"), self.steps)
+        self._monitor = None
+        if context.ranks.is_first:  # it watches that rank's completions
+            self._monitor = MismatchMonitor(context.folder.logprobs, header.get("watchdog"), self.steps)
 
         self._metrics: Metrics = {}
         self._latest_rewards: Metrics = header.get("latest", {"mean_return": None})
@@ -86,7 +90,7 @@ class GRPOTrainer:
             with context.collecting():
                 prompts, completions = self._sample_groups(batch_index)
                 rewards = self._compute_rewards(prompts, completions)
-                rollout_metrics = _rollout_metrics(rewards, completions)
+                rollout_metrics = _rollout_metrics(rewards, completions, context.ranks)
 
             updates = min(config.updates_per_batch, config.steps - self.steps)
             with context.updating():
@@ -94,15 +98,18 @@ class GRPOTrainer:
                 update_metrics, logp_train = self._learner.update(batch, updates)
                 self.steps += updates
 
-                logp_sampler = [completion.logp_sampler for completion in completions]
-                mismatch_metrics = self._monitor.add(logp_train, logp_sampler, self.steps)
-                self._metrics = rollout_metrics | update_metrics | mismatch_metrics
-                self._unsaved_tables[f"step-{self.steps:06}"] = rewards.table
+                self._metrics = rollout_metrics | update_metrics
+                table = list(itertools.chain(*context.ranks.gather(rewards.table)))
+                if self._monitor is not None:
+                    logp_sampler = [completion.logp_sampler for completion in completions]
+                    self._metrics |= self._monitor.add(logp_train, logp_sampler, self.steps)
+                    self._unsaved_tables[f"step-{self.steps:06}"] = table
                 if "mean_return" in rollout_metrics:
                     self._latest_rewards["mean_return"] = rollout_metrics["mean_return"]
 
             self._check_first_batches(batch_index)
-            self._monitor.report_bug(stop=config.stop_on_bug)
+            if self._monitor is not None:
+                self._monitor.report_bug(stop=config.stop_on_bug)
             yield
 
     def metrics(self) -> Metrics:
@@ -122,6 +129,7 @@ class GRPOTrainer:
         return EvalResult(metrics | logged_metrics, self._policy)
 
     def checkpoint(self) -> Checkpoint:
+        assert self._monitor is not None  # only the first rank saves
         if self.steps:  # a run that fails before its first step leaves nothing
             write_completion_tables(self._context.folder.path, self._unsaved_tables)
             self._unsaved_tables.clear()
@@ -142,9 +150,12 @@ class GRPOTrainer:
         return Result(folder.path, self.steps, self._latest_rewards["mean_return"], details=details)
 
     def _sample_groups(self, batch_index: int) -> tuple[list[Prompt], list[Completion]]:
-        """A batch's completions, each with its prompt. They follow from the seed and the weights alone."""
-        config, task = self._config, self._task
-        prompts = _select_prompts(config, task.train_prompts, batch_index)
+        """This rank's completions of a batch, each with its prompt. They follow from the seed and the weights alone."""
+        config, task, group_size = self._config, self._task, self._config.group_size
+        share = self._context.ranks.share(config.batch_prompts)
+        prompts = _select_prompts(config, task.train_prompts, batch_index)[share.start : share.stop]
+        rng = generator(config.seed, Stream.ACTIONS, batch_index)
+        uniforms = rng.random((config.max_new_tokens, config.batch_prompts * group_size))
 
         self._engine.sync_weights()
         with self._engine.inference() as decoder:
@@ -155,7 +166,7 @@ class GRPOTrainer:
                 max_new_tokens=config.max_new_tokens,
                 stop_token_ids=task.model.stop_token_ids,
                 sampling=self._learner.sampling,
-                rng=generator(config.seed, Stream.ACTIONS, batch_index),
+                rng=uniforms[:, share.start * group_size : share.stop * group_size],
             )
         return [prompt for prompt in prompts for _ in range(config.group_size)], completions
 
@@ -182,15 +193,22 @@ def _select_prompts(config: GRPOConfig, prompts: Sequence[Prompt], batch_index: 
     return [prompts[index] for index in indices]
 
 
-def _rollout_metrics(rewards: BatchRewards, completions: Sequence[Completion]) -> Metrics:
-    metrics = rewards.function_means | rewards.logged_metrics
-    if np.isnan(rewards.totals).all():
+def _rollout_metrics(rewards: BatchRewards, completions: Sequence[Completion], ranks: Ranks) -> Metrics:
+    """Over every rank's completions. What the reward functions report is a mean of the ranks' values."""
+    rows = [
+        (total, len(completion.token_ids), bool(completion.is_truncated))
+        for total, completion in zip(rewards.totals.tolist(), completions, strict=True)
+    ]
+    reports, all_rows = zip(*ranks.gather((rewards.function_means | rewards.logged_metrics, rows)), strict=True)
+    names = dict.fromkeys(itertools.chain(*reports))
+    metrics = {name: fmean(report[name] for report in reports if name in report) for name in names}
+
+    totals, lengths, is_truncated = np.concatenate(all_rows).T
+    if np.isnan(totals).all():
         notify("Every reward of a batch was None, so it taught nothing. Check that the reward function returns a list.")
     else:
-        metrics["mean_return"] = float(np.nanmean(rewards.totals))
-    metrics["mean_length"] = float(np.mean([len(completion.token_ids) for completion in completions]))
-    metrics["cut_off_share"] = float(np.mean([completion.is_truncated for completion in completions]))
-    return metrics
+        metrics["mean_return"] = float(np.nanmean(totals))
+    return metrics | {"mean_length": float(lengths.mean()), "cut_off_share": float(is_truncated.mean())}
 
 
 def _notify_if_there_is_no_gradient(batches: Sequence[Metrics]) -> None:

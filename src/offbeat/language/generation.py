@@ -87,12 +87,16 @@ def sample(
     max_new_tokens: int,
     stop_token_ids: Sequence[int],
     sampling: SamplingParams,
-    rng: np.random.Generator | None,
+    rng: np.random.Generator | np.ndarray | None,
 ) -> list[Completion]:
-    """Sample `group_size` completions of the first prompt, then of the next. Without `rng`, decoding is greedy."""
+    """Sample `group_size` completions of the first prompt, then of the next. Without `rng`, decoding is greedy.
+
+    `rng` may also be its draws: uniform numbers, (max_new_tokens, completions).
+    """
     count, device = len(prompts) * group_size, decoder.device
     # Drawn ahead, so that no sequence depends on when another ended.
-    uniforms = None if rng is None else torch.from_numpy(rng.random((max_new_tokens, count))).to(device)
+    draws = rng.random((max_new_tokens, count)) if isinstance(rng, np.random.Generator) else rng
+    uniforms = None if draws is None else torch.from_numpy(draws).to(device)
     token_ids = np.zeros((count, max_new_tokens), np.int64)
     logp = np.zeros((count, max_new_tokens), np.float32)
     lengths = np.zeros(count, np.int64)

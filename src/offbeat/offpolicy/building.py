@@ -21,12 +21,17 @@ from offbeat.policies.actions import first_unbounded, off_policy_algo_for
 from offbeat.policies.critic_keys import with_critic_keys
 from offbeat.policies.policy import Policy
 from offbeat.policies.spec import Head, PolicySpec, new_spec, with_custom_encoder, with_masks
+from offbeat.runs.folder import Checkpoint
+from offbeat.sampling.local import SamplerSpec
 from offbeat.settings import resolve_config
+from offbeat.storage import Tensors
 from offbeat.training.demos import absolute_demo_paths
+from offbeat.training.devices import settings_from_simulator
 from offbeat.training.method import BuildRequest, Setup
 from offbeat.training.placement import Given, check_cluster, default_steps, implied_settings
 from offbeat.training.progress import show_lines
 from offbeat.training.saved_policies import load_saved_spec, load_starting_policy
+from offbeat.training.trainer import RunContext, Trainer
 
 _DEPENDENT_SETTINGS = {
     "init": ("imitation_coef", "hold_steps"),
@@ -48,6 +53,8 @@ class Recipe:
     usual_update_ratio: float
     defaults: Callable[[Given, PolicySpec], dict[str, Any]]
     """Its own automatic settings, and all of `architecture`. The spec has only its spaces and preprocessing."""
+    make_device_learner: Callable[[Any, PolicySpec, Algorithm, Tensors | None], Any] | None = None
+    """For `on_device`. Its last argument is a checkpoint's tensors."""
 
 
 def build(recipe: Recipe, request: BuildRequest) -> Setup:
@@ -61,6 +68,7 @@ def build(recipe: Recipe, request: BuildRequest) -> Setup:
     probe = probe_env(
         source, needs_eval_env=bool(given.get("eval_every")), look_for_masks=given.get("masks") is not False
     )
+    given |= settings_from_simulator(given, probe, source.name)
     given.setdefault("steps", default_steps(given, probe.fixed_envs, defaults.STEPS_PER_COPY))
     _check_action_space(recipe.name, probe.action, source.name)
     goals = _probe_goals(given, source, probe, is_new=request.resumed is None)
@@ -83,6 +91,10 @@ def build(recipe: Recipe, request: BuildRequest) -> Setup:
             f"learning_starts is {config.learning_starts:,}, so the policy will not learn in {config.steps:,} steps."
         )
 
+    if config.on_device:
+        make_trainer = partial(_device_trainer, recipe, config, source, spec)
+        return Setup(config, make_trainer, source, {"policy": spec.to_json()})
+
     demos = None
     if config.demos and not request.has_checkpoint:
         demos = request.read_once("demos", lambda: _read_demos(request, config, spec, source, goals))
@@ -98,6 +110,24 @@ def build(recipe: Recipe, request: BuildRequest) -> Setup:
         demos=demos,
     )
     return Setup(config, partial(OffPolicyTrainer, inputs), source, {"policy": spec.to_json()})
+
+
+def _device_trainer(
+    recipe: Recipe,
+    config: OffPolicyConfig,
+    source: EnvSource,
+    spec: PolicySpec,
+    context: RunContext,
+    checkpoint: Checkpoint | None,
+) -> Trainer:
+    from offbeat.on_device.trainer import DeviceTrainer  # only now, so that other runs never load torch
+
+    assert recipe.make_device_learner is not None  # or `on_device` was refused
+    sampler_spec = SamplerSpec(source, spec, 0, range(config.envs), config.envs)
+    make_learner = partial(recipe.make_device_learner, config, spec, recipe.algorithm)
+    return DeviceTrainer(
+        config, sampler_spec, config.rollout_steps, config.log_every, make_learner, context, checkpoint
+    )
 
 
 def _settings_fixed_by_start(recipe: Recipe, spec: PolicySpec, path: Path) -> dict[str, Any]:
@@ -156,7 +186,7 @@ def _policy_spec(
     chosen = recipe.defaults(given, spec) | dict(given)
     spec = replace(spec, head=recipe.head, activation="relu", **{name: chosen[name] for name in recipe.architecture})
     spec = replace(spec, skips_layer_norm=False, has_cost_critics=given.get("cost_limit") is not None)
-    spec = with_critic_keys(spec, given.get("critic_keys", ()))
+    spec = with_critic_keys(spec, given.get("critic_keys", ()) if hasattr(recipe.config, "critic_keys") else ())
     return with_masks(spec, given.get("masks"), probe.has_masks, source.name)
 
 

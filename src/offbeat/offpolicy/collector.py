@@ -17,6 +17,12 @@ from offbeat.training.placement import make_sampler
 _ROLLOUTS_UNDER_WAY = 2
 
 
+def hold_probabilities(max_steps: int) -> np.ndarray:
+    """For holding a draw of noise for 1 to `max_steps` steps."""
+    weights = 1 / np.arange(1, max_steps + 1) ** 2
+    return weights / weights.sum()
+
+
 class HeldNoise:
     """Holds each draw of noise for k steps, with a probability in proportion to 1 / k^2 (Dabney et al., 2021).
 
@@ -24,8 +30,7 @@ class HeldNoise:
     """
 
     def __init__(self, n_envs: int, max_steps: int) -> None:
-        weights = 1 / np.arange(1, max_steps + 1) ** 2
-        self._cumulative = weights.cumsum() / weights.sum()
+        self._cumulative = hold_probabilities(max_steps).cumsum()
         self._steps_left = np.zeros(n_envs, np.int64)
         self._held: np.ndarray | np.float32 = np.float32(0)
 

@@ -8,6 +8,7 @@ from offbeat.envs.sources import EnvSource
 from offbeat.errors import InputError
 from offbeat.host import memory_bytes
 from offbeat.policies.spec import PolicySpec
+from offbeat.training.devices import choose_on_device
 from offbeat.training.placement import Given, check_env_count, choose_engine, choose_workers, whole_copies
 
 ENVS = 4
@@ -45,6 +46,7 @@ def settle_collection(
     envs = whole_copies(fixed_envs or given.get("envs") or max(ENVS, agents * (given.get("workers") or 0)), agents)
     rollout_steps = given.get("rollout_steps") or math.ceil(TRANSITIONS_PER_ROLLOUT / envs)
     is_long = steps >= MIN_STEPS_FOR_WORKERS and not source.is_part_of_gymnasium
+    engine = choose_engine(given, spec)
     # Each step of a rollout may also bring a final observation.
     min_replay_size = envs * (2 * rollout_steps + spec.preprocessor.frames + 2)
     return {
@@ -53,7 +55,8 @@ def settle_collection(
         "workers": choose_workers(
             given, source, spec, envs // agents, can_split=fixed_envs is None, is_long_enough=is_long
         ),
-        "engine": choose_engine(given, spec),
+        "engine": engine,
+        "on_device": choose_on_device(given, spec, probe, engine),
         "replay_size": _replay_size(given.get("replay_size"), min_replay_size, row_bytes),
     }
 

@@ -34,6 +34,11 @@ class Sample(NamedTuple):
     """With no columns, unless the buffer has costs."""
 
 
+def n_step_for(config: OffPolicyConfig, has_terminations: bool) -> int:
+    """Longer returns bring a termination's cost back sooner. Without one, their off-policy bias outweighs the gain."""
+    return config.n_step or (3 if has_terminations else 1)
+
+
 def sample_transitions(
     replay: ReplayBuffer, count: int, n_step: int, gamma: float, hindsight: Hindsight | None, rng: np.random.Generator
 ) -> Sample:
@@ -102,8 +107,7 @@ class Experience:
         """Draw batches, and label them with the deterministic actions of the policy `start`, if it is given."""
         config, spec = self._config, self._spec
         n_demos = 0 if self._demos is None else math.ceil(config.demo_fraction * config.batch_size)
-        # Longer returns bring a termination's cost back sooner. Without one, their off-policy bias outweighs the gain.
-        n_step = config.n_step or (3 if self.has_terminations else 1)
+        n_step = n_step_for(config, self.has_terminations)
         parts = [
             sample_transitions(replay, n_batches * count, n_step, config.gamma, self._hindsight, rng)
             for replay, count in ((self.replay, config.batch_size - n_demos), (self._demos, n_demos))

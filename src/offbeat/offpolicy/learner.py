@@ -1,7 +1,7 @@
 """The off-policy learner: it takes the gradient steps that the transitions so far have made due."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,14 +12,48 @@ from offbeat.errors import RunError
 from offbeat.offpolicy.config import OffPolicyConfig
 from offbeat.offpolicy.engine import Algorithm, UpdatePlan, initial_state
 from offbeat.offpolicy.experience import Experience
+from offbeat.offpolicy.returns import RewardScale
 from offbeat.policies.policy import Policy
 from offbeat.policies.spec import TRUNK, PolicySpec
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
 
 # Batches are drawn together, which spreads NumPy's overhead, up to these limits.
-_MAX_BATCHES_AT_ONCE = 64
+MAX_BATCHES_AT_ONCE = 64
 _MAX_FEATURES_AT_ONCE = 2**19
+
+
+def updates_due(config: OffPolicyConfig, steps: int, updates: int) -> int:
+    """The gradient steps still owed after so many transitions. How those were collected makes no difference."""
+    first_step = 0 if config.init else config.learning_starts
+    return max(0, math.floor((steps - first_step) * config.update_ratio) - updates)
+
+
+def update_plan(config: OffPolicyConfig, updates: int, has_terminations: bool) -> UpdatePlan:
+    """The schedules, at the transition that made the next gradient step due."""
+    steps = updates / config.update_ratio + (0 if config.init else config.learning_starts)
+    learning_rate = config.learning_rate * (max(0.0, 1 - steps / config.steps) if config.anneal else 1.0)
+    plan = UpdatePlan(updates, learning_rate, has_terminations=has_terminations)
+    if config.init is None:
+        return plan
+    steps_since_warmup = steps - config.learning_starts
+    decay = min(1.0, max(0.0, 1 - steps_since_warmup / max(1, config.hold_steps)))
+    return plan._replace(imitation_coef=decay * config.imitation_coef, q_coef=float(steps_since_warmup >= 0))
+
+
+def learning_metrics(
+    names: Sequence[str], stats: list[np.ndarray], updates: int, learning_rate: float, reward_scale: RewardScale
+) -> dict[str, float]:
+    """Means over the rows of the tables `stats`, each a gradient step. Values are in the environment's units."""
+    metrics = {"updates": updates, "largest_return": reward_scale.largest_return}
+    if not stats:
+        return metrics
+    for name, column in zip(names, np.concatenate(stats).T, strict=True):
+        if (values := column[~np.isnan(column)]).size:
+            metrics[name] = float(values.mean())
+    if not metrics.get("imitation_loss"):
+        metrics.pop("imitation_loss", None)
+    return metrics | {"q_value": metrics.get("q_value", 0.0) * reward_scale.scale, "learning_rate": learning_rate}
 
 
 class Learner:
@@ -54,17 +88,13 @@ class Learner:
         preprocessor = spec.preprocessor
         pixels = sum(preprocessor.frames * math.prod(image.shape) for image in preprocessor.image_fields)
         features_per_batch = config.batch_size * (preprocessor.vectors.width + pixels + spec.action.width)
-        self._batches_at_once = min(_MAX_BATCHES_AT_ONCE, math.ceil(_MAX_FEATURES_AT_ONCE / features_per_batch))
-
-    def updates_due(self, steps: int) -> int:
-        """The gradient steps still owed after so many transitions. How those were collected makes no difference."""
-        first_step = 0 if self.config.init else self.config.learning_starts
-        return max(0, math.floor((steps - first_step) * self.config.update_ratio) - self.updates)
+        self._batches_at_once = min(MAX_BATCHES_AT_ONCE, math.ceil(_MAX_FEATURES_AT_ONCE / features_per_batch))
 
     def update(self, steps: int, start: Policy | None = None, cost_multiplier: float = 0.0) -> None:
         """Take the gradient steps that are due after `steps` transitions. `start` is the policy to imitate, if any."""
-        while n_batches := min(self.updates_due(steps), self._batches_at_once):
-            plan = self._plan()._replace(cost_multiplier=cost_multiplier)
+        while n_batches := min(updates_due(self.config, steps, self.updates), self._batches_at_once):
+            plan = update_plan(self.config, self.updates, self._experience.has_terminations)
+            plan = plan._replace(cost_multiplier=cost_multiplier)
             rng = generator(self.config.seed, Stream.MINIBATCHES, self.updates)
             batches = self._experience.sample(n_batches, rng, start if plan.imitation_coef else None)
             self._stats.append(self._engine.update(batches, plan))
@@ -72,19 +102,8 @@ class Learner:
         self._accept_weights(self._engine.weights())
 
     def metrics(self) -> dict[str, float]:
-        """Means over the gradient steps since the last call. Values are in the environment's units."""
-        reward_scale = self._experience.reward_scale
-        metrics = {"updates": self.updates, "largest_return": reward_scale.largest_return}
-        if not self._stats:
-            return metrics
-        for name, column in zip(self._algorithm.stats, np.concatenate(self._stats).T, strict=True):
-            if (values := column[~np.isnan(column)]).size:
-                metrics[name] = float(values.mean())
-        self._stats.clear()
-        if not metrics.get("imitation_loss"):
-            metrics.pop("imitation_loss", None)
-        q_value = metrics.get("q_value", 0.0) * reward_scale.scale
-        return metrics | {"q_value": q_value, "learning_rate": self._learning_rate}
+        stats, self._stats, reward_scale = self._stats, [], self._experience.reward_scale
+        return learning_metrics(self._algorithm.stats, stats, self.updates, self._learning_rate, reward_scale)
 
     def policy(self, metadata: Mapping[str, Any] | None = None) -> Policy:
         normaliser, scale = self._experience.normaliser, self._experience.reward_scale.scale
@@ -100,18 +119,6 @@ class Learner:
 
     def close(self) -> None:
         self._engine.close()
-
-    def _plan(self) -> UpdatePlan:
-        """The schedules, at the transition that made the next gradient step due."""
-        config = self.config
-        steps = self.updates / config.update_ratio + (0 if config.init else config.learning_starts)
-        learning_rate = config.learning_rate * (max(0.0, 1 - steps / config.steps) if config.anneal else 1.0)
-        plan = UpdatePlan(self.updates, learning_rate, has_terminations=self._experience.has_terminations)
-        if config.init is None:
-            return plan
-        steps_since_warmup = steps - config.learning_starts
-        decay = min(1.0, max(0.0, 1 - steps_since_warmup / max(1, config.hold_steps)))
-        return plan._replace(imitation_coef=decay * config.imitation_coef, q_coef=float(steps_since_warmup >= 0))
 
     def _inherit(self, start: Policy | None) -> Tensors:
         """Adopt the starting policy's statistics. Return its weights, or its trunk's if another algorithm made it."""

@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterable
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from offbeat import storage
+from offbeat.cuda.graphs import map_tensors
+from offbeat.cuda.transfers import to_device
 from offbeat.offpolicy.config import OffPolicyConfig
 from offbeat.offpolicy.engine import ADAM_EPSILON, Batches, UpdatePlan
 from offbeat.policies.networks import MLP
@@ -99,17 +100,17 @@ class TorchState:
             adam.state[parameter] = {"step": step, **moments}
         return Optimiser(adam, parameters, [self._targets[name] for name in names], self._tau)
 
-    def run(self, step: Callable[[Batch, int], Tensor], batches: Batches, plan: UpdatePlan) -> np.ndarray:
-        """Call `step` with each batch and the number of updates before it, and stack the statistics that it returns."""
+    def run(self, step: Callable[[Batch, int], Tensor], batches: Batches, plan: UpdatePlan, period: int = 1) -> Tensor:
+        """Call `step` with each batch and the number of updates before it, modulo `period`. Stack what it returns."""
         for name, scalar in self.schedules._asdict().items():
             scalar.fill_(getattr(plan, name))
-        on_device = _map_arrays(batches, lambda array: torch.from_numpy(array).to(self.device))
+        on_device = to_device(batches, self.device)
         with limit_threads(self._multiply_adds), torch.enable_grad():
             stats = [
-                step(_map_arrays(on_device, itemgetter(k)), plan.updates_before + k)
+                step(map_tensors(itemgetter(k), on_device), (plan.updates_before + k) % period)
                 for k in range(len(batches.returns))
             ]
-        return torch.stack(stats).cpu().numpy()
+        return torch.stack(stats)
 
     def weights(self) -> Tensors:
         tensors = self.online.state_dict()
@@ -134,11 +135,4 @@ class Optimiser(NamedTuple):
 
     @torch.no_grad()
     def update_targets(self) -> None:
-        for target, parameter in zip(self.targets, self.parameters, strict=True):
-            target.lerp_(parameter, self.tau)
-
-
-def _map_arrays(batches: Any, function: Callable[[Any], Any]) -> Any:
-    return Batches._make(
-        tuple(map(function, field)) if isinstance(field, tuple) else function(field) for field in batches
-    )
+        torch._foreach_lerp_(list[Tensor](self.targets), list[Tensor](self.parameters), self.tau)

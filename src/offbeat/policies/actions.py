@@ -59,6 +59,16 @@ def nearest_to_zero(layout: Layout) -> np.ndarray:
     return nearest
 
 
+def raw_bounds(layout: Layout) -> np.ndarray:
+    """(2, continuous columns), float32: the raw actions beyond which the environment's are clipped."""
+    limits = np.zeros((2, layout.n_continuous), np.float32)
+    for leaf in layout.leaves:
+        if leaf.is_continuous:
+            unscaled = np.clip(bounds(leaf), -_MIN_OBVIOUS_INFINITY, _MIN_OBVIOUS_INFINITY)
+            limits[:, leaf.columns] = np.where(_is_scaled(leaf), [[-1.0], [1.0]], unscaled)
+    return limits
+
+
 def check_explorable(layout: Layout) -> None:
     """Refuse or warn of a huge unscaled Box, whose exploration in steps of about 1 would be lost in its range."""
     if np.abs(nearest_to_zero(layout)).max(initial=0) > _MAX_UNSCALED_OFFSET:

@@ -41,10 +41,11 @@ def named_views(buffer: np.ndarray, shapes: Shapes) -> Tensors:
 class CompiledActor:
     """Samples raw actions and their log-probabilities, in about a microsecond each for a 64x64 MLP.
 
-    If the policy has a trunk, torch runs that, and `memory` is its hidden state in each environment.
+    If the policy has a trunk, torch runs that, and `memory` is its hidden state in each environment. `uses_blas` is
+    faster for many environments, but its rounding depends on their number.
     """
 
-    def __init__(self, spec: PolicySpec, n_envs: int, device: str = "cpu") -> None:
+    def __init__(self, spec: PolicySpec, n_envs: int, device: str = "cpu", *, uses_blas: bool = False) -> None:
         self._spec = spec
         self.memory = np.zeros((n_envs, spec.memory), np.float32)
         self._flatten = spec.preprocessor.vectors.flatten
@@ -62,15 +63,15 @@ class CompiledActor:
         # To the kernel, a trunk's embedding is an observation with only continuous columns.
         obs_offsets = np.array(sizes[:1]) if spec.has_trunk else spec.preprocessor.vectors.choice_offsets
         self._normalisation = np.tile([[0.0], [1.0], [np.inf]], obs_offsets[0])  # mean, scale and clip
-        scratch = aligned_zeros(2, 16 * math.ceil(max(sizes) / 16))
         self._kernel_args = (
             params,
             np.array(sizes),
-            spec.activation == "relu",
+            kernels.ACTIVATIONS.index(spec.activation),
             self._normalisation,
             obs_offsets,
             spec.action.choice_offsets,
-            scratch,
+            uses_blas,
+            aligned_zeros(sum(sizes) * kernels.CHUNK_SIZE if uses_blas else sum(sizes) + 16 * len(sizes)),
         )
 
     def load(self, weights: Tensors, normaliser: RunningMeanStd | None) -> None:

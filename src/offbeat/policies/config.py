@@ -22,7 +22,7 @@ class PreprocessingConfig:
 @dataclass(frozen=True, kw_only=True)
 class NetworkConfig(PreprocessingConfig):
     hidden: tuple[int, ...] = setting((64, 64), "widths of the hidden layers", at_least=1)
-    activation: Literal["tanh", "relu"] = setting("tanh", "activation function of the hidden layers")
+    activation: Literal["tanh", "relu", "elu"] = setting("tanh", "activation function of the hidden layers")
     memory: Literal["none", "gru"] = setting("none", "recurrent layer, for partially observed tasks")
     memory_size: int = setting(64, "width of the recurrent layer", at_least=1)
     sequence_length: int = automatic(

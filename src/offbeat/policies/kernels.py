@@ -26,6 +26,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # files take this as one, and so are rebuilt when the subkernels here change.
 SOURCE_DIGEST = zlib.crc32(Path(__file__).read_bytes())
 
+ACTIVATIONS = ("tanh", "relu", "elu")
+"""A kernel takes an activation as its index here."""
+TANH, RELU, ELU = range(3)
+
+CHUNK_SIZE = 256
+"""A large batch goes through a network this many examples at a time, which keeps the activations in the cache."""
+
 # Numba gives a literal 0 a type of its own, and would compile a second copy of whatever it is passed to.
 ZERO: Any = np.int64(0)
 
@@ -66,14 +73,25 @@ def subkernel(function: Function) -> Function:
 
 
 @subkernel
-def activate(values: np.ndarray, relu: bool) -> None:
-    """Apply ReLU or tanh in place.
+def activate(values: np.ndarray, activation: int) -> None:
+    """Apply one of `ACTIVATIONS` in place.
 
-    tanh is a minimax rational fit on [-8, 8], accurate to float32, since libm's does not vectorise.
+    libm does not vectorise. So tanh is a minimax rational fit on [-8, 8], and ELU's exp(x) - 1 is a Taylor series at
+    x / 32, doubled five times by expm1(2x) = expm1(x) (expm1(x) + 2). Both are accurate to float32.
     """
-    if relu:
+    if activation == RELU:
         for i in range(len(values)):
             values[i] = float32(0) if values[i] < 0 else values[i]
+        return
+    if activation == ELU:
+        for i in range(len(values)):
+            x = values[i]
+            s = (float32(-17) if x < float32(-17) else float32(0) if x > 0 else x) * float32(1 / 32)
+            y = ((s * float32(1 / 720) + float32(1 / 120)) * s + float32(1 / 24)) * s + float32(1 / 6)
+            y = ((y * s + float32(1 / 2)) * s + float32(1)) * s
+            for _ in range(5):
+                y *= y + float32(2)
+            values[i] = x if x > 0 else y
         return
     for i in range(len(values)):
         x = values[i]
@@ -94,7 +112,7 @@ def matrix(buffer: np.ndarray, offset: int, n_rows: int, n_columns: int) -> np.n
 
 
 @subkernel
-def forward(params: np.ndarray, sizes: np.ndarray, relu: bool, activations: np.ndarray, batch_size: int) -> int:
+def forward(params: np.ndarray, sizes: np.ndarray, activation: int, activations: np.ndarray, batch_size: int) -> int:
     """Fill `activations` from the inputs in its first block. Return the offset of the outputs' block."""
     param_offset = act_offset = ZERO
     for layer in range(len(sizes) - 1):
@@ -108,7 +126,7 @@ def forward(params: np.ndarray, sizes: np.ndarray, relu: bool, activations: np.n
             for j in range(n_out):
                 outputs[example, j] += bias[j]
         if layer < len(sizes) - 2:
-            activate(activations[act_offset : act_offset + batch_size * n_out], relu)
+            activate(activations[act_offset : act_offset + batch_size * n_out], activation)
         param_offset += (n_in + 1) * n_out
     return act_offset
 
@@ -118,7 +136,7 @@ def backward(
     params: np.ndarray,
     grads: np.ndarray,
     sizes: np.ndarray,
-    relu: bool,
+    activation: int,
     activations: np.ndarray,
     deltas: np.ndarray,
     batch_size: int,
@@ -144,8 +162,13 @@ def backward(
             break
         np.dot(delta, matrix(params, param_offset, n_in, n_out).T, matrix(deltas, act_offset, batch_size, n_in))
         input_delta, y = deltas[act_offset:], activations[act_offset:]
-        for i in range(batch_size * n_in):
-            input_delta[i] *= float32(y[i] > 0) if relu else float32(1) - y[i] * y[i]
+        if activation == TANH:
+            for i in range(batch_size * n_in):
+                input_delta[i] *= float32(1) - y[i] * y[i]
+        else:
+            is_elu = float32(activation == ELU)
+            for i in range(batch_size * n_in):
+                input_delta[i] *= float32(1) if y[i] > 0 else is_elu * (y[i] + float32(1))
 
 
 @subkernel
@@ -192,20 +215,36 @@ def log_softmax(logits: np.ndarray, probs: np.ndarray, first: int, last: int) ->
 
 
 @kernel
-def predict(params: np.ndarray, sizes: np.ndarray, relu: bool, activations: np.ndarray, batch_size: int) -> int:
-    """The forward pass, callable from Python. Return the offset of the outputs in `activations`."""
-    return forward(params, sizes, relu, activations, batch_size)
+def predict(
+    params: np.ndarray,
+    sizes: np.ndarray,
+    activation: int,
+    activations: np.ndarray,
+    inputs: np.ndarray,
+    outputs: np.ndarray,
+) -> None:
+    """The forward pass for any number of examples. `activations` has room for a chunk."""
+    for start in range(0, len(inputs), CHUNK_SIZE):
+        size = min(CHUNK_SIZE, len(inputs) - start)
+        for i in range(size):
+            for j in range(sizes[0]):
+                activations[i * sizes[0] + j] = inputs[start + i, j]
+        offset = forward(params, sizes, activation, activations, size)
+        for i in range(size):
+            for j in range(sizes[-1]):
+                outputs[start + i, j] = activations[offset + i * sizes[-1] + j]
 
 
 @kernel
 def sample(
     params: np.ndarray,
     sizes: np.ndarray,
-    relu: bool,
+    activation: int,
     normalisation: np.ndarray,
     obs_offsets: np.ndarray,
     action_offsets: np.ndarray,
-    scratch: np.ndarray,
+    uses_blas: bool,
+    activations: np.ndarray,
     continuous: np.ndarray,
     discrete: np.ndarray,
     masks: np.ndarray,
@@ -217,56 +256,70 @@ def sample(
     """Sample `actions[t]` and write `logp[t]` for a batch of flattened observations. False if one of those is invalid.
 
     `normalisation` is (3, continuous columns): the mean, scale and clip. `noise[t]` holds a standard normal for each
-    Gaussian and a uniform for each categorical. `masks` is (batch size, options), or empty. Examples are computed one
-    by one, without BLAS, so that the result does not depend on how environments are divided among workers.
+    Gaussian and a uniform for each categorical. `masks` is (batch size, options), or empty. Without `uses_blas`,
+    examples are computed one by one, so that the result does not depend on how environments are divided among workers.
     """
-    n_gaussians = action_offsets[0]
-    log_std = params[len(params) - n_gaussians :]
-    for example in range(len(continuous)):
-        # Build the features in x. Each layer then reads x and writes y, and the two swap.
-        x, y = scratch[0], scratch[1]
-        for j in range(continuous.shape[1]):
-            if not math.isfinite(continuous[example, j]):
-                return False
-            value, limit = (continuous[example, j] - normalisation[0, j]) * normalisation[1, j], normalisation[2, j]
-            x[j] = limit if value > limit else -limit if value < -limit else value
-        for j in range(continuous.shape[1], sizes[0]):
-            x[j] = 0
-        for j in range(discrete.shape[1]):
-            if not 0 <= discrete[example, j] < obs_offsets[j + 1] - obs_offsets[j]:
-                return False
-            x[obs_offsets[j] + discrete[example, j]] = 1
+    n_gaussians, n_outputs = action_offsets[0], sizes[-1]
+    log_std, probs = params[len(params) - n_gaussians :], np.empty(n_outputs, np.float32)
+    chunk_size = CHUNK_SIZE if uses_blas else 1
+    for start in range(0, len(continuous), chunk_size):
+        size = min(chunk_size, len(continuous) - start)
+        for i in range(size):
+            x, example = activations[i * sizes[0] :], start + i
+            for j in range(continuous.shape[1]):
+                if not math.isfinite(continuous[example, j]):
+                    return False
+                value, limit = (continuous[example, j] - normalisation[0, j]) * normalisation[1, j], normalisation[2, j]
+                x[j] = limit if value > limit else -limit if value < -limit else value
+            for j in range(continuous.shape[1], sizes[0]):
+                x[j] = 0
+            for j in range(discrete.shape[1]):
+                if not 0 <= discrete[example, j] < obs_offsets[j + 1] - obs_offsets[j]:
+                    return False
+                x[obs_offsets[j] + discrete[example, j]] = 1
 
-        param_offset = 0
-        for layer in range(len(sizes) - 1):
-            n_in, n_out = sizes[layer], sizes[layer + 1]
-            _affine(params[param_offset:], x, y, n_in, n_out)
-            if layer < len(sizes) - 2:
-                activate(y[:n_out], relu)
-            param_offset += (n_in + 1) * n_out
-            x, y = y, x
+        if uses_blas:
+            offset = forward(params, sizes, activation, activations, size)
+        else:
+            offset = _forward_one(params, sizes, activation, activations)
 
-        # x now holds the means and logits.
-        for k in range(masks.shape[1]):
-            if not masks[example, k]:
-                x[n_gaussians + k] = ILLEGAL_LOGIT
-        total = 0.0
-        for j in range(n_gaussians):
-            z = noise[t, example, j]
-            actions[t, example, j] = x[j] + math.exp(log_std[j]) * z
-            total -= 0.5 * z * z + log_std[j] + HALF_LOG_TWO_PI
-        for j in range(len(action_offsets) - 1):
-            first, last = action_offsets[j], action_offsets[j + 1]
-            log_softmax(x, y, first, last)
-            remaining, chosen = noise[t, example, n_gaussians + j], first
-            for k in range(first, last):
-                if y[k] > 0 and remaining >= 0:  # rounding must never pick an action of probability 0
-                    chosen = k
-                remaining -= y[k]
-            actions[t, example, n_gaussians + j] = chosen - first
-            total += x[chosen]
-        logp[t, example] = total
+        for i in range(size):
+            x, example = activations[offset + i * n_outputs :], start + i  # the means and logits
+            for k in range(masks.shape[1]):
+                if not masks[example, k]:
+                    x[n_gaussians + k] = ILLEGAL_LOGIT
+            total = 0.0
+            for j in range(n_gaussians):
+                z = noise[t, example, j]
+                actions[t, example, j] = x[j] + math.exp(log_std[j]) * z
+                total -= 0.5 * z * z + log_std[j] + HALF_LOG_TWO_PI
+            for j in range(len(action_offsets) - 1):
+                first, last = action_offsets[j], action_offsets[j + 1]
+                log_softmax(x, probs, first, last)
+                remaining, chosen = noise[t, example, n_gaussians + j], first
+                for k in range(first, last):
+                    if probs[k] > 0 and remaining >= 0:  # rounding must never pick an action of probability 0
+                        chosen = k
+                    remaining -= probs[k]
+                actions[t, example, n_gaussians + j] = chosen - first
+                total += x[chosen]
+            logp[t, example] = total
     return True
+
+
+@subkernel
+def _forward_one(params: np.ndarray, sizes: np.ndarray, activation: int, activations: np.ndarray) -> int:
+    """`forward` for one example, without BLAS. Each layer's block starts on a cache line."""
+    param_offset = offset = ZERO
+    for layer in range(len(sizes) - 1):
+        n_in, n_out = sizes[layer], sizes[layer + 1]
+        x = activations[offset:]
+        offset += (n_in + 15) // 16 * 16
+        _affine(params[param_offset:], x, activations[offset:], n_in, n_out)
+        if layer < len(sizes) - 2:
+            activate(activations[offset : offset + n_out], activation)
+        param_offset += (n_in + 1) * n_out
+    return offset
 
 
 @subkernel

@@ -1,10 +1,12 @@
 """A control policy's networks and action distribution in torch."""
 
 import itertools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
+from offbeat.cuda.transfers import to_device
 from offbeat.envs.layout import Layout
 from offbeat.policies.distributions import HALF_LOG_TWO_PI, ILLEGAL_LOGIT
 from offbeat.policies.inputs import NetworkInputs
@@ -12,6 +14,8 @@ from offbeat.policies.spec import LAYER_NORM_EPSILON, Network, PolicySpec
 from offbeat.policies.torch_utils import copy_into, to_numpy
 from offbeat.policies.trunk import new_trunk
 from offbeat.storage import Tensors
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"tanh": torch.tanh, "relu": torch.relu, "elu": nn.functional.elu}
 
 
 class MLP(nn.Module):
@@ -23,7 +27,7 @@ class MLP(nn.Module):
         self.layers = nn.ModuleList(
             nn.utils.skip_init(nn.Linear, n_in, n_out) for n_in, n_out in itertools.pairwise(spec.sizes(network))
         )
-        self.activation = torch.tanh if spec.activation == "tanh" else torch.relu
+        self.activation = _ACTIVATIONS[spec.activation]
         self.has_layer_norm = spec.has_layer_norm
         # An input of 0 gives its weights no gradient, so they stay at 0.
         hides_inputs = network == "actor" and spec.critic_keys
@@ -43,7 +47,7 @@ class MLP(nn.Module):
 
 
 class Distribution:
-    """A diagonal Gaussian times independent categoricals. Every method returns a (batch size,) tensor."""
+    """A diagonal Gaussian times independent categoricals. Its densities and divergences are (batch size,)."""
 
     def __init__(self, layout: Layout, outputs: Tensor, log_std: Tensor, mask: Tensor | None = None) -> None:
         self.mean, logits = outputs.split([layout.n_continuous, layout.width - layout.n_continuous], dim=1)
@@ -52,6 +56,14 @@ class Distribution:
             logits = logits.masked_fill(~mask, ILLEGAL_LOGIT)
         sizes = layout.choice_sizes.tolist()
         self.categorical_logps = [part.log_softmax(dim=1) for part in logits.split(sizes, dim=1)] if sizes else []
+
+    def sample(self, noise: Tensor) -> Tensor:
+        """Raw actions, for `noise` of their shape: standard normal for a Gaussian, and uniform for a categorical."""
+        n_gaussians = self.mean.shape[1]
+        columns = [self.mean + self.log_std.exp() * noise[:, :n_gaussians]]
+        for column, logp in enumerate(self.categorical_logps, n_gaussians):
+            columns.append((logp.exp().cumsum(dim=1)[:, :-1] <= noise[:, column, None]).sum(dim=1, keepdim=True))
+        return torch.cat(columns, dim=1)
 
     def log_prob(self, raw_actions: Tensor, clipped: Tensor | None = None) -> Tensor:
         """The log-probability of each action.
@@ -97,7 +109,7 @@ class Actor(MLP):
 
     def embed(self, inputs: NetworkInputs) -> Tensor:
         device = self.log_std.device
-        return torch.from_numpy(inputs.features).to(device) if self.trunk is None else self.trunk(inputs, device)
+        return to_device(inputs.features, device) if self.trunk is None else self.trunk(inputs, device)
 
     def distribution(self, embedding: Tensor, mask: Tensor | None = None) -> Distribution:
         return Distribution(self.layout, self(embedding), self.log_std, mask)

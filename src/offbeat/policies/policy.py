@@ -196,9 +196,15 @@ def mlp_outputs(spec: PolicySpec, weights: Tensors, network: Network, inputs: np
             x = x - x.sum(axis=-1, keepdims=True) / x.shape[-1]
             x /= np.sqrt((x * x).sum(axis=-1, keepdims=True) / x.shape[-1] + LAYER_NORM_EPSILON)
         if layer:
-            x = np.tanh(x) if spec.activation == "tanh" else np.maximum(x, 0)
+            x = _activate(x, spec.activation)
         x = x @ weights[f"{network}.layers.{layer}.weight"].T + weights[f"{network}.layers.{layer}.bias"]
     return x
+
+
+def _activate(x: np.ndarray, activation: str) -> np.ndarray:
+    if activation == "tanh":
+        return np.tanh(x)
+    return np.maximum(x, np.expm1(np.minimum(x, 0)) if activation == "elu" else 0)
 
 
 def select_actions(

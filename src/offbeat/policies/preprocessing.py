@@ -11,13 +11,14 @@ from functools import cached_property
 import numpy as np
 
 from offbeat.envs.layout import Layout, Leaf, Leaves, channel_last, image_shape, is_image
+from offbeat.ranks import ALONE, Ranks
 from offbeat.storage import Tensors
 
 FEATURE_CLIP = 10.0
 # The floor on the standard deviation is relative to the mean, so that no unit is too small to learn from, while the
 # rounding in a constant column stays near 0. The absolute floor only keeps a column of zeros finite.
-_MIN_RELATIVE_STD = 1e-12
-_MIN_STD = 1e-60
+MIN_RELATIVE_STD = 1e-12
+MIN_STD = 1e-60
 _FORMAT_1_VARIANCE_FLOOR = 1e-12
 LUMINANCE = np.array([0.299, 0.587, 0.114], np.float32)
 
@@ -178,15 +179,13 @@ class RunningMeanStd:
         """What each centred column is multiplied by: the reciprocal of its standard deviation."""
         if self.saved_scale is not None:
             return self.saved_scale
-        return 1 / np.hypot(np.sqrt(self.var), _MIN_RELATIVE_STD * np.abs(self.mean) + _MIN_STD)
+        return 1 / np.hypot(np.sqrt(self.var), MIN_RELATIVE_STD * np.abs(self.mean) + MIN_STD)
 
-    def combine(self, batch: np.ndarray) -> "RunningMeanStd":
-        """New statistics that also cover `batch`, (batch size, columns), by Chan's parallel formula."""
-        total = self.count + len(batch)
-        fraction = len(batch) / total
-        batch_mean = batch.mean(axis=0)
-        centred, delta = batch - batch_mean, batch_mean - self.mean
-        batch_var = np.einsum("ij,ij->j", centred, centred) / len(batch)
+    def combine(self, batch: np.ndarray, ranks: Ranks = ALONE) -> "RunningMeanStd":
+        """New statistics that also cover every rank's `batch`, (batch size, columns), by Chan's parallel formula."""
+        batch_mean, batch_var, batch_size = mean_and_variance(batch, ranks)
+        total = self.count + batch_size
+        fraction, delta = batch_size / total, batch_mean - self.mean
         var = (1 - fraction) * self.var + fraction * batch_var + fraction * (1 - fraction) * delta**2
         return RunningMeanStd(self.mean + fraction * delta, var, total)
 
@@ -197,6 +196,14 @@ class RunningMeanStd:
     def from_tensors(tensors: Tensors) -> "RunningMeanStd":
         scale = tensors["scale"] if "scale" in tensors else 1 / np.sqrt(tensors["var"] + _FORMAT_1_VARIANCE_FLOOR)
         return RunningMeanStd(tensors["mean"], tensors["var"], int(tensors["count"]), scale)
+
+
+def mean_and_variance(batch: np.ndarray, ranks: Ranks = ALONE) -> tuple[np.ndarray, np.ndarray, int]:
+    """Of each column of `batch`, (batch size, columns), joined with the other ranks'. Then the joined size."""
+    sums = ranks.sum(np.append(np.einsum("ij->j", batch), len(batch)))
+    mean, count = sums[:-1] / sums[-1], int(sums[-1])
+    centred = batch - mean
+    return mean, ranks.sum(np.einsum("ij,ij->j", centred, centred)) / count, count
 
 
 def encode_features(

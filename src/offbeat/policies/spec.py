@@ -28,7 +28,7 @@ from offbeat.policies.preprocessing import ObsPreprocessor, Preprocessing
 from offbeat.policies.q_values import QHeads
 from offbeat.storage import Tensors
 
-Activation = Literal["tanh", "relu"]
+Activation = Literal["tanh", "relu", "elu"]
 Head = Literal["gaussian", "squashed_gaussian", "q_values"]
 Network = Literal["actor", "critic", "second_critic", "cost_critic", "second_cost_critic"]
 NETWORKS: dict[Head, tuple[Network, ...]] = {

@@ -17,7 +17,7 @@ from offbeat.policies.spec import LOG_STD, Activation, Network, PolicySpec, init
 from offbeat.policies.squashed_gaussian import LOG_STD_CENTRE, LOG_STD_RADIUS
 from offbeat.storage import Tensors
 
-_ACTIVATIONS: dict[str, Activation] = {"Tanh": "tanh", "ReLU": "relu"}
+_ACTIVATIONS: dict[str, Activation] = {"Tanh": "tanh", "ReLU": "relu", "ELU": "elu"}
 
 
 class _Linear(NamedTuple):
@@ -80,7 +80,11 @@ def _linear(module: Any) -> _Linear:
 def _read_layers(modules: Iterable[Any]) -> tuple[list[_Linear], Activation]:
     linears, activations = list(modules)[0::2], {type(module).__name__ for module in list(modules)[1::2]}
     if len(activations) > 1 or not activations <= _ACTIVATIONS.keys():
-        raise _unsupported(f"has {', '.join(sorted(activations))} between its layers, where only Tanh or ReLU will do")
+        raise _unsupported(
+            f"has {', '.join(sorted(activations))} between its layers, where only Tanh, ReLU or ELU will do"
+        )
+    if any(getattr(module, "alpha", 1) != 1 for module in modules):
+        raise _unsupported("has an ELU whose alpha is not 1")
     return list(map(_linear, linears)), _ACTIVATIONS[activations.pop() if activations else "Tanh"]
 
 

@@ -1,16 +1,19 @@
 """Torch utilities for every method: saving parameters and optimisers as arrays, seeding, threads and devices."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from offbeat.errors import InputError
+from offbeat.ranks import Ranks
 from offbeat.storage import Tensors
 
 # In a forward pass. Below this, waking more threads costs more than they save.
 _MIN_MULTIPLY_ADDS_FOR_THREADS = 20_000_000
+# Ranks exchange gradients in copies of about this size, so that a large model's are not held twice.
+_NUMBERS_PER_MESSAGE = 2**23
 
 
 def to_numpy(tensors: Mapping[str, Tensor], *, copy: bool = False) -> Tensors:
@@ -53,6 +56,23 @@ def restore_adam(optimiser: torch.optim.Optimizer, saved: Tensors) -> None:
     optimiser.load_state_dict({**optimiser.state_dict(), "state": states})
 
 
+def sum_gradients(parameters: Iterable[Tensor], ranks: Ranks) -> None:
+    """Give each parameter the sum of every rank's gradient, in which a missing one counts as 0."""
+    if ranks.count == 1:
+        return
+    buckets: list[list[Tensor]] = [[]]
+    for parameter in parameters:
+        parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        if sum(gradient.numel() for gradient in buckets[-1]) >= _NUMBERS_PER_MESSAGE:
+            buckets.append([])
+        buckets[-1].append(parameter.grad)
+    for gradients in buckets:
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        ranks.sum_in_place(flat)
+        for gradient, total in zip(gradients, flat.split([gradient.numel() for gradient in gradients]), strict=True):
+            gradient.copy_(total.view(gradient.shape))
+
+
 @contextlib.contextmanager
 def seeded_torch(seed: int) -> Iterator[None]:
     """Seed torch's CPU generator inside the block, and restore the caller's afterwards."""
@@ -76,6 +96,12 @@ def usable_device(name: str) -> torch.device:
     """The device called `name`. Raise InputError if a tensor cannot be made on it."""
     try:
         device = torch.device(name)
+        if device.type == "cuda" and not torch.cuda.is_available():
+            cause = "finds no NVIDIA card or driver" if torch.version.cuda else "was built without CUDA"
+            raise InputError(
+                f"The device {name!r} cannot be used: torch {torch.__version__} {cause}. Check `nvidia-smi`, "
+                "CUDA_VISIBLE_DEVICES and the build of torch, or use --device cpu."
+            )
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).strip().splitlines()[0].rstrip(".")

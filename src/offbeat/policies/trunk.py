@@ -12,6 +12,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from offbeat.cuda.graphs import Graphed, tf32
+from offbeat.cuda.transfers import to_device
 from offbeat.envs.layout import Leaf
 from offbeat.envs.user_code import is_file_reference, load_callable
 from offbeat.errors import InputError
@@ -20,8 +22,6 @@ from offbeat.policies.spec import TRUNK, PolicySpec, cnn_architecture
 from offbeat.policies.torch_utils import copy_into, seeded_torch, to_numpy
 from offbeat.storage import Tensors
 
-# Keeps a convolution's activations in the cache.
-_IMAGES_PER_FORWARD_PASS = 64
 _TRIAL_BATCH_SIZE = 2
 
 
@@ -71,18 +71,18 @@ class Trunk(nn.Module):
         return self
 
     def forward(self, inputs: NetworkInputs, device: torch.device) -> Tensor:
-        images = [torch.from_numpy(image).to(device) for image in inputs.images]
-        x = self.encode(torch.from_numpy(inputs.features).to(device), images)
+        features, *images = to_device((inputs.features, *inputs.images), device)
+        x = self.encode(features, images)
         if self.gru is None:
             return x
 
         # Pad the chunks to one length. The padding comes after a chunk's steps, and so never affects them.
         assert inputs.lengths is not None and inputs.memory is not None
         n_chunks, max_length = len(inputs.lengths), int(inputs.lengths.max())
-        positions = torch.from_numpy(concatenate_ranges(max_length * np.arange(n_chunks), inputs.lengths)).to(device)
+        positions = to_device(concatenate_ranges(max_length * np.arange(n_chunks), inputs.lengths), device)
         padded = x.new_zeros(n_chunks * max_length, x.shape[1]).index_copy(0, positions, x)
 
-        initial_state = torch.from_numpy(np.ascontiguousarray(inputs.memory)).to(device)[None]
+        initial_state = to_device(np.ascontiguousarray(inputs.memory), device)[None]
         states, _ = self.gru(padded.view(n_chunks, max_length, -1), initial_state)
         return torch.cat([x, states.flatten(0, 1)[positions]], dim=1)
 
@@ -99,25 +99,35 @@ class Embedder:
     def __init__(self, spec: PolicySpec, weights: Tensors | None = None, device: str = "cpu") -> None:
         self._device = torch.device(device)
         self.trunk = new_trunk(spec).to(self._device)
+        self._encode = Graphed(lambda features, *images: self.trunk.encode(features, list(images)), self._device)
         if weights is not None:
             self.load(weights)
 
     def load(self, weights: Tensors) -> None:
         copy_into(self.trunk.state_dict(prefix=TRUNK), weights)
 
+    @torch.no_grad()
     def __call__(self, inputs: NetworkInputs) -> np.ndarray:
-        return embed_in_batches(self.trunk, inputs, self._device)
+        if self.trunk.gru is not None or len(inputs) > _images_per_pass(self._device):
+            return embed_in_batches(self.trunk, inputs, self._device)
+        return self._encode(*to_device((inputs.features, *inputs.images), self._device)).cpu().numpy()
 
 
 @torch.no_grad()
 def embed_in_batches(trunk: Trunk, inputs: NetworkInputs, device: torch.device) -> np.ndarray:
     """Run the trunk without gradients, on a few images at a time."""
     parts = [inputs]
-    if inputs.images and len(inputs) > _IMAGES_PER_FORWARD_PASS:
-        n_parts = min(inputs.n_sequences, math.ceil(len(inputs) / _IMAGES_PER_FORWARD_PASS))
+    if inputs.images and len(inputs) > _images_per_pass(device):
+        n_parts = min(inputs.n_sequences, math.ceil(len(inputs) / _images_per_pass(device)))
         groups = np.array_split(np.arange(inputs.n_sequences), n_parts)
         parts = [inputs.take_sequences(sequences)[0] for sequences in groups]
-    return torch.cat([trunk(part, device) for part in parts]).cpu().numpy()
+    with tf32(device):
+        return torch.cat([trunk(part, device) for part in parts]).cpu().numpy()
+
+
+def _images_per_pass(device: torch.device) -> int:
+    """On a CPU, few enough to keep a convolution's activations in the cache."""
+    return 64 if device.type == "cpu" else 1024
 
 
 def new_trunk(spec: PolicySpec) -> Trunk:

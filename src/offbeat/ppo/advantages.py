@@ -10,13 +10,17 @@ from numpy.typing import ArrayLike
 
 from offbeat.errors import InputError
 from offbeat.policies.preprocessing import RunningMeanStd
+from offbeat.ranks import ALONE, Ranks
 from offbeat.sampling.rollout import Rollout
-from offbeat.sampling.scans import backward_scan, running_returns
+from offbeat.sampling.scans import Array, backward_scan, running_returns
 from offbeat.storage import Tensors
 
 MAX_SCALED_REWARD = 10.0
+# With all of the time baseline taken from its targets, a critic would not learn a time that it can observe.
+BASELINE_SHARE_FOR_CRITIC = 0.95
+MAX_VARIANCE_RATIO = 1.3
 # Nearer to 1, the level of the values would grow past what float32 can resolve.
-_MAX_GAMMA_FOR_CENTRING = 0.9999
+MAX_GAMMA_FOR_CENTRING = 0.9999
 
 
 def gae(
@@ -79,16 +83,44 @@ def vtrace(
     return advantages, rho * advantages + values
 
 
-def value_offset(rewards: np.ndarray, values: np.ndarray, next_values: np.ndarray, gamma: float) -> float:
+def value_offset(
+    rewards: np.ndarray, values: np.ndarray, next_values: np.ndarray, gamma: float, ranks: Ranks = ALONE
+) -> float:
     """The constant that, added to every value, makes the mean TD error 0. No step may have terminated.
 
     Without terminations, nothing anchors the values' level, and bootstrapping takes many updates to find it. Until then
     every TD error is off by the same amount, so an advantage mostly counts the steps that are left in its trace.
     Removing that is reward centring (Naik et al., 2024).
     """
-    if gamma > _MAX_GAMMA_FOR_CENTRING:
+    if gamma > MAX_GAMMA_FOR_CENTRING:
         return 0.0
-    return float(np.mean(rewards + gamma * next_values - values)) / (1 - gamma)
+    total, count = ranks.sum([np.sum(rewards + gamma * next_values - values), len(rewards)])
+    return float(total / count / (1 - gamma))
+
+
+def time_baseline(advantages: np.ndarray, valid: np.ndarray, ranks: Ranks = ALONE) -> np.ndarray:
+    """(T, 1): how far the mean of the (T, N) advantages at each step lies from their overall mean.
+
+    Copies whose episodes have one length move in step. Whatever depends on the time, but is missing from the
+    observation, then moves all their advantages alike. No action caused that, and a critic that tried to predict it
+    would reward the actions that betray the time. So most of it is taken from the critic's targets too.
+    """
+    sums, counts = ranks.sum([(advantages * valid).sum(axis=1), valid.sum(axis=1)])
+    return (sums / counts.clip(1) - sums.sum() / counts.sum())[:, None]
+
+
+def trace_variances(td_errors: Array, decays: Array) -> tuple[Array, Array]:
+    """The squares of the discounted sums of (T, N) centred TD errors, and what they would average if uncorrelated.
+
+    The TD errors of an exact critic are uncorrelated, and a short trace then loses nothing but noise. If the first is
+    on average over `MAX_VARIANCE_RATIO` times the second, they persist: the critic is wrong, or misses hidden state.
+    """
+    return backward_scan(td_errors, decays) ** 2, backward_scan(td_errors**2, decays**2)
+
+
+def terminates_early(rollout: Rollout) -> bool:
+    """Whether an episode terminated while another went on. Then its length depends on its actions."""
+    return bool((rollout.terminated.any(axis=1) & (rollout.valid & ~rollout.done).any(axis=1)).any())
 
 
 @dataclass(eq=False)

@@ -66,11 +66,26 @@ class PPOConfig(OnlineConfig, CriticConfig, NetworkConfig, WarmStartConfig, Samp
     anneal: bool = setting(True, "decay both learning rates linearly to 0 over the run")
     gamma: float = automatic("discount factor (default: by the action space and --steps)", at_least=0, at_most=1)
     gae_lambda: float = setting(0.95, "lambda of generalised advantage estimation", at_least=0, at_most=1)
+    final_gae_lambda: float = automatic(
+        "lambda from halfway on, while the critic can be trusted (default: 0.6 with --time-baseline)",
+        at_least=0,
+        at_most=1,
+    )
+    time_baseline: bool = automatic(
+        "until an episode terminates early, subtract the copies' mean advantage at each step (default: from 500k steps)"
+    )
     normalise_advantages: bool = setting(True, "standardise the advantages of each rollout")
     clip: float = setting(0.2, "clip range of the probability ratio, PPO's epsilon", above=0)
-    entropy_coef: float = automatic("coefficient of the entropy bonus (default: 0.01 if discrete, else 0)", at_least=0)
+    entropy_coef: float = automatic("initial coefficient of the entropy bonus (default: by the actions)", at_least=0)
+    final_entropy_coef: float = automatic(
+        "what that decays to (default: --entropy-coef if you give it, else 0.01 if discrete, else 0)", at_least=0
+    )
+    bound_coef: float = setting(1.0, "coefficient of the penalty on a mean beyond a Box action's bounds", at_least=0)
     value_coef: float = setting(0.5, "coefficient of the value loss", at_least=0)
     target_kl: float | None = setting(0.02, "stop the actor's epochs early at 1.5 times this KL, or none", above=0)
+    desired_kl: float | None = setting(
+        None, "adapt the actor's learning rate to hold this KL, as rsl_rl does, instead of stopping early", above=0
+    )
     max_grad_norm: float = setting(0.5, "clip the actor's gradient to this norm", above=0)
     critic_max_grad_norm: float = automatic(
         "clip the critic's gradient to this norm (default: --max-grad-norm)", above=0

@@ -12,6 +12,7 @@ from offbeat.ppo.advantages import RewardScaler, gae
 from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.engine import UpdatePlan
 from offbeat.ppo.fused_engine import FusedEngine
+from offbeat.ranks import Ranks
 from offbeat.sampling.rollout import Rollout
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
@@ -20,13 +21,13 @@ from offbeat.storage import Tensors
 class CostCritic:
     """Continues from `saved`, an earlier one's `tensors()`, unless that is empty."""
 
-    def __init__(self, config: PPOConfig, spec: PolicySpec, saved: Tensors) -> None:
+    def __init__(self, config: PPOConfig, spec: PolicySpec, saved: Tensors, ranks: Ranks) -> None:
         embedding = make_layout(spaces.Box(-np.inf, np.inf, spec.sizes("critic")[:1]), "observation")
         spec = PolicySpec(embedding, spec.action, spec.hidden, spec.activation)
         rng = generator(config.seed, Stream.WEIGHTS, counter=1)
         weights = initial_weights(spec, rng, actor_gain=0.0, critic_gain=0.01, log_std=0.0)
         weights |= storage.without_prefix("weights.", saved)
-        self._engine = FusedEngine(spec, weights, storage.without_prefix("optimiser.", saved))
+        self._engine = FusedEngine(spec, weights, storage.without_prefix("optimiser.", saved), ranks)
         self._scaler = RewardScaler.from_tensors(storage.without_prefix("scale.", saved)) if saved else RewardScaler()
         self._config, self.close = config, self._engine.close
 
@@ -37,9 +38,9 @@ class CostCritic:
 
         `all_embeddings` are those of the rollout's (T + 1) * N observations, and then of its final ones.
         """
-        assert rollout.costs is not None
-        config = self._config
-        self._scaler.update(replace(rollout, rewards=rollout.costs), config.gamma)
+        config, outcomes = self._config, rollout.outcomes
+        assert rollout.costs is not None and outcomes.costs is not None
+        self._scaler.update(replace(outcomes, rewards=outcomes.costs), config.gamma)
         values, next_values = rollout.split_values(self._engine.outputs("critic", all_embeddings)[:, 0])
         costs = rollout.costs / self._scaler.scale
         advantages, returns = (

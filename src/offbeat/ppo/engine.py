@@ -3,7 +3,11 @@
 With ratio = exp(clamp(logp - logp_train, -20, 20)), advantage A and importance weight w, a minibatch's losses are
 
     actor  = mean(-w * min(ratio * A, clip(ratio, 1 - clip, 1 + clip) * A) - entropy_coef * entropy)
+             + bound_coef * mean(excess^2)
     critic = value_coef * mean((value - return)^2)
+
+where `excess` is how far each Gaussian's mean lies beyond the action's bounds. Out there every sample is clipped to
+the same action, so nothing else would bring it back.
 
 A warm start adds two penalties to the actor's:
 
@@ -11,10 +15,13 @@ A warm start adds two penalties to the actor's:
 
 A shared trunk gets the gradient of both losses, and steps with the actor. When the actor stops early, a critic that
 shares a trunk stops too.
+
+With `desired_kl`, the actor's learning rate adapts before each step, by rsl_rl's rule: it is divided by 1.5 if the
+minibatch's KL is over twice that, and multiplied by 1.5 if it is under half, within 1e-5 to 1e-2.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -22,9 +29,15 @@ from offbeat.policies.inputs import NetworkInputs
 from offbeat.policies.spec import Network
 from offbeat.storage import Tensors
 
-MAX_LOG_RATIO = 20.0
+Rows = TypeVar("Rows", bound=Any)
 
-ACTOR_STATS = ("policy_loss", "entropy", "kl", "clip_fraction", "reference_kl", "clone_loss", "actor_grad_norm")
+MAX_LOG_RATIO = 20.0
+ADAPTATION_FACTOR, MIN_ADAPTED_RATE, MAX_ADAPTED_RATE = 1.5, 1e-5, 1e-2
+ROUNDING_KL = 1e-9
+"""An update's first minibatch has a KL of 0, up to this, which says nothing about the learning rate."""
+
+ACTOR_LOSS_STATS = ("policy_loss", "entropy", "kl", "clip_fraction", "reference_kl", "clone_loss", "bound_loss")
+ACTOR_STATS = (*ACTOR_LOSS_STATS, "actor_grad_norm", "learning_rate")
 CRITIC_STATS = ("value_loss", "critic_grad_norm")
 
 
@@ -72,6 +85,16 @@ class OptimiserSettings(NamedTuple):
     max_grad_norm: float
 
 
+class Objective(NamedTuple):
+    """The part of an `UpdatePlan`'s hyperparameters that is the same throughout a run."""
+
+    clip: float
+    value_coef: float
+    bound_coef: float
+    max_kl: float
+    desired_kl: float
+
+
 @dataclass(frozen=True)
 class UpdatePlan:
     """The minibatches and hyperparameters of one update."""
@@ -79,7 +102,7 @@ class UpdatePlan:
     permutations: np.ndarray
     """(epochs, n): each epoch's shuffle of the transitions or, for a recurrent policy, of the BPTT chunks."""
     n_minibatches: int
-    """In each epoch. Minibatch i is `permutation[i * n // n_minibatches : (i + 1) * n // n_minibatches]`."""
+    """In each epoch, as `split_evenly` divides it."""
     clip: float
     entropy_coef: float
     value_coef: float
@@ -87,6 +110,18 @@ class UpdatePlan:
     """The actor stops, without stepping, at the first minibatch whose k3 estimate of the KL is above this."""
     actor: OptimiserSettings
     critic: OptimiserSettings
+    bound_coef: float = 0.0
+    desired_kl: float = 0.0
+    """0 leaves the actor's learning rate as it is."""
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(self.clip, self.value_coef, self.bound_coef, self.max_kl, self.desired_kl)
+
+
+def split_evenly(rows: Rows, part: int, n_parts: int) -> Rows:
+    """One of `n_parts` consecutive parts of an array or a tensor, whose sizes differ by at most 1."""
+    return rows[part * len(rows) // n_parts : (part + 1) * len(rows) // n_parts]
 
 
 class MinibatchStats(NamedTuple):

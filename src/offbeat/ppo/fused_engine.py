@@ -2,6 +2,7 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import scipy.linalg.cython_blas  # noqa: F401 (the kernels' BLAS, loaded now so that its threads can be limited)
@@ -9,23 +10,27 @@ from threadpoolctl import threadpool_limits
 
 from offbeat import storage
 from offbeat.policies import distributions
+from offbeat.policies.actions import raw_bounds
 from offbeat.policies.compiled import aligned_zeros, named_views, parameter_count
 from offbeat.policies.inputs import NetworkInputs
-from offbeat.policies.kernels import predict
+from offbeat.policies.kernels import ACTIVATIONS, CHUNK_SIZE, predict
 from offbeat.policies.spec import Network, PolicySpec
 from offbeat.ppo.engine import ACTOR_STATS, CRITIC_STATS, Batch, MinibatchStats, UpdatePlan
+from offbeat.ppo.fused_ranks import ActorWork, update_across_ranks
 from offbeat.ppo.kernels import ActorBatch, ActorObjective, FlatMLP, train_actor, train_critic
+from offbeat.ranks import ALONE, Ranks
 from offbeat.storage import Tensors
 
-_FORWARD_BATCH_SIZE = 256  # keeps the activations in cache
 _PARAMETERS, _FIRST_MOMENT, _SECOND_MOMENT = range(3)  # the rows of `FlatMLP.state`
 
 
 class FusedEngine:
     """An `Engine` for plain MLPs on the CPU. It never imports torch."""
 
-    def __init__(self, spec: PolicySpec, weights: Tensors, optimiser_state: Tensors | None = None) -> None:
-        self._spec = spec
+    def __init__(
+        self, spec: PolicySpec, weights: Tensors, optimiser_state: Tensors | None = None, ranks: Ranks = ALONE
+    ) -> None:
+        self._spec, self._ranks, self._bounds = spec, ranks, raw_bounds(spec.action)
         self._mlps = {network: _new_mlp(spec, network) for network in spec.networks}
 
         # These are views of the kernels' flat buffers.
@@ -48,14 +53,15 @@ class FusedEngine:
         return inputs.features
 
     def outputs(self, network: Network, embedding: np.ndarray) -> np.ndarray:
-        mlp = self._reserve(network, _FORWARD_BATCH_SIZE)
+        """Each thread takes half of a large batch."""
+        mlp = self._mlps[network]
         result = np.empty((len(embedding), mlp.sizes[-1]), np.float32)
-        for start in range(0, len(embedding), _FORWARD_BATCH_SIZE):
-            inputs = embedding[start : start + _FORWARD_BATCH_SIZE]
-            outputs = result[start : start + _FORWARD_BATCH_SIZE]
-            mlp.activations[: inputs.size] = inputs.ravel()
-            offset = predict(mlp.state[_PARAMETERS], mlp.sizes, mlp.relu, mlp.activations, len(inputs))
-            outputs.ravel()[:] = mlp.activations[offset : offset + outputs.size]
+        run = partial(predict, mlp.state[_PARAMETERS], mlp.sizes, mlp.activation)
+        embedding, half = np.ascontiguousarray(embedding, np.float32), len(embedding) // (2 * CHUNK_SIZE) * CHUNK_SIZE
+        first_half = self._critic_thread.submit(run, mlp.deltas, embedding[:half], result[:half]) if half else None
+        run(mlp.activations, embedding[half:], result[half:])
+        if first_half is not None:
+            first_half.result()
         return result
 
     def update(self, batch: Batch, plan: UpdatePlan) -> MinibatchStats:
@@ -68,15 +74,19 @@ class FusedEngine:
             clip=plan.clip,
             entropy_coef=plan.entropy_coef,
             reference_coef=batch.reference.coef if batch.reference else 0.0,
+            bound_coef=plan.bound_coef,
+            bounds=self._bounds,
             max_kl=plan.max_kl,
+            desired_kl=plan.desired_kl,
         )
+        actor = ActorWork(self._mlps["actor"], self._spec.action.choice_offsets, actor_batch, objective)
+        if self._ranks.count > 1:
+            critic = self._mlps["critic"]
+            return update_across_ranks(actor, critic, batch.inputs.features, batch.returns, plan, self._ranks)
 
         critic_future = self._critic_thread.submit(self.update_critic, batch.inputs.features, batch.returns, plan)
         n_evaluated = train_actor(
-            mlp=self._reserve("actor", max_minibatch_size),
-            offsets=self._spec.action.choice_offsets,
-            batch=actor_batch,
-            objective=objective,
+            *actor,
             permutations=plan.permutations,
             n_minibatches=plan.n_minibatches,
             learning_rate=plan.actor.learning_rate,
@@ -88,9 +98,12 @@ class FusedEngine:
 
     def update_critic(self, features: np.ndarray, returns: np.ndarray, plan: UpdatePlan) -> np.ndarray:
         """Run the critic's epochs alone, and return each minibatch's `CRITIC_STATS`."""
+        mlp = self._mlps["critic"]
+        if self._ranks.count > 1:
+            return update_across_ranks(None, mlp, features, returns, plan, self._ranks).critic
         stats = np.zeros((len(plan.permutations) * plan.n_minibatches, len(CRITIC_STATS)))
         train_critic(
-            mlp=self._reserve("critic", math.ceil(len(features) / plan.n_minibatches)),
+            mlp=mlp,
             features=features,
             returns=returns,
             value_coef=plan.value_coef,
@@ -121,14 +134,6 @@ class FusedEngine:
         for network, mlp in self._mlps.items():
             views |= named_views(mlp.state[row], self._spec.shapes(network))
         return views
-
-    def _reserve(self, network: Network, batch_size: int) -> FlatMLP:
-        """Return the network, with its scratch buffers grown to hold `batch_size` examples."""
-        size = batch_size * sum(self._spec.sizes(network))
-        mlp = self._mlps[network]
-        if len(mlp.activations) < size:
-            mlp = self._mlps[network] = mlp._replace(activations=aligned_zeros(size), deltas=aligned_zeros(size))
-        return mlp
 
     def _actor_batch(self, batch: Batch) -> ActorBatch:
         """Append any demonstrations to the transitions, and put empty arrays for None, which kernels cannot take."""
@@ -170,8 +175,9 @@ def _new_mlp(spec: PolicySpec, network: Network) -> FlatMLP:
         state=aligned_zeros(3, n_parameters),
         adam_steps=np.zeros(1, np.int64),
         sizes=np.array(spec.sizes(network)),
-        relu=spec.activation == "relu",
+        activation=ACTIVATIONS.index(spec.activation),
         grads=aligned_zeros(n_parameters),
-        activations=aligned_zeros(0),
-        deltas=aligned_zeros(0),
+        chunk_grads=aligned_zeros(n_parameters),
+        activations=aligned_zeros(CHUNK_SIZE * sum(spec.sizes(network))),
+        deltas=aligned_zeros(CHUNK_SIZE * sum(spec.sizes(network))),
     )

@@ -11,6 +11,7 @@ from numpy import float32
 
 from offbeat.policies.distributions import HALF_LOG_TWO_PI, ILLEGAL_LOGIT
 from offbeat.policies.kernels import (
+    CHUNK_SIZE,
     SOURCE_DIGEST,
     ZERO,
     adam_step,
@@ -21,10 +22,10 @@ from offbeat.policies.kernels import (
     matrix,
     subkernel,
 )
-from offbeat.ppo.engine import MAX_LOG_RATIO
+from offbeat.ppo.engine import ADAPTATION_FACTOR, MAX_ADAPTED_RATE, MAX_LOG_RATIO, MIN_ADAPTED_RATE, ROUNDING_KL
 
 # The columns of `offbeat.ppo.engine.ACTOR_STATS`.
-POLICY_LOSS, ENTROPY, KL, CLIP_FRACTION, REFERENCE_KL, CLONE_LOSS, GRAD_NORM = range(7)
+POLICY_LOSS, ENTROPY, KL, CLIP_FRACTION, REFERENCE_KL, CLONE_LOSS, BOUND_LOSS, GRAD_NORM, LEARNING_RATE = range(9)
 
 
 class FlatMLP(NamedTuple):
@@ -35,8 +36,9 @@ class FlatMLP(NamedTuple):
     adam_steps: np.ndarray
     """(1,): Adam's step count."""
     sizes: np.ndarray
-    relu: bool
+    activation: int
     grads: np.ndarray
+    chunk_grads: np.ndarray
     activations: np.ndarray
     deltas: np.ndarray
     """The loss's gradient with respect to each layer's pre-activations, laid out like `activations`."""
@@ -63,7 +65,11 @@ class ActorObjective(NamedTuple):
     clip: float
     entropy_coef: float
     reference_coef: float
+    bound_coef: float
+    bounds: np.ndarray
+    """(2, Gaussians), in raw actions."""
     max_kl: float
+    desired_kl: float
 
 
 @kernel
@@ -87,8 +93,6 @@ def train_actor(
     """
     batch_size = permutations.shape[1]
     n_demos = len(batch.features) - batch_size
-    params, n_gaussians = mlp.state[0], offsets[0]
-    log_std, log_std_grad = params[len(params) - n_gaussians :], mlp.grads[len(params) - n_gaussians :]
     for step in range(len(stats)):
         epoch, minibatch = step // n_minibatches, step % n_minibatches
         first, first_demo = minibatch * batch_size // n_minibatches, minibatch * n_demos // n_minibatches
@@ -100,16 +104,13 @@ def train_actor(
             else:
                 indices[i] = batch_size + first_demo + i - n_transitions
 
-        _gather(batch.features, indices[:size], mlp.activations)
-        output_offset = forward(params, mlp.sizes, mlp.relu, mlp.activations, size)
-        outputs = matrix(mlp.activations, output_offset, size, offsets[-1])
-        deltas = matrix(mlp.deltas, output_offset, size, offsets[-1])
-        _actor_loss(
-            outputs, log_std, offsets, batch, objective, indices, n_transitions, deltas, log_std_grad, stats[step]
-        )
+        actor_gradient(mlp, offsets, batch, objective, indices[:size], n_transitions, stats[step], _cache_key)
+        stats[step, LEARNING_RATE] = learning_rate
         if stats[step, KL] > objective.max_kl:
             return step + 1
-        stats[step, GRAD_NORM] = _gradient_step(mlp, size, learning_rate, max_grad_norm)
+        learning_rate = _adapted_learning_rate(learning_rate, stats[step, KL], objective.desired_kl)
+        stats[step, LEARNING_RATE] = learning_rate
+        stats[step, GRAD_NORM] = apply_gradient(mlp, mlp.grads, learning_rate, max_grad_norm, _cache_key)
     return len(stats)
 
 
@@ -133,34 +134,98 @@ def train_critic(
         first = minibatch * batch_size // n_minibatches
         last = (minibatch + 1) * batch_size // n_minibatches
         indices = permutations[epoch][first:last]
-        size = len(indices)
-        _gather(features, indices, mlp.activations)
-        output_offset = forward(mlp.state[0], mlp.sizes, mlp.relu, mlp.activations, size)
-        for i in range(size):
-            error = mlp.activations[output_offset + i] - returns[indices[i]]
-            stats[step, 0] += error * error / size
-            mlp.deltas[output_offset + i] = 2 * value_coef * error / size
-        stats[step, 1] = _gradient_step(mlp, size, learning_rate, max_grad_norm)
+        stats[step, 0] = critic_gradient(mlp, features, returns, value_coef, indices, _cache_key)
+        stats[step, 1] = apply_gradient(mlp, mlp.grads, learning_rate, max_grad_norm, _cache_key)
+
+
+@kernel
+def actor_gradient(
+    mlp: FlatMLP,
+    offsets: np.ndarray,
+    batch: ActorBatch,
+    objective: ActorObjective,
+    indices: np.ndarray,
+    n_transitions: int,
+    stats: np.ndarray,
+    _cache_key: int = SOURCE_DIGEST,
+) -> None:
+    """Fill `mlp.grads` and the losses in `stats`. Demonstrations follow the first `n_transitions` of `indices`."""
+    params, n_gaussians = mlp.state[0], offsets[0]
+    log_std, log_std_grad = params[len(params) - n_gaussians :], mlp.chunk_grads[len(params) - n_gaussians :]
+    counts = n_transitions, len(indices) - n_transitions
+    for start in range(0, len(indices), CHUNK_SIZE):
+        chunk = indices[start : start + CHUNK_SIZE]
+        output_offset = _forward_chunk(mlp, batch.features, chunk)
+        outputs = matrix(mlp.activations, output_offset, len(chunk), offsets[-1])
+        deltas = matrix(mlp.deltas, output_offset, len(chunk), offsets[-1])
+        _actor_loss(outputs, log_std, offsets, batch, objective, chunk, counts, deltas, log_std_grad, stats)
+        _backward_chunk(mlp, len(chunk), start == 0)
+
+
+@kernel
+def critic_gradient(
+    mlp: FlatMLP,
+    features: np.ndarray,
+    returns: np.ndarray,
+    value_coef: float,
+    indices: np.ndarray,
+    _cache_key: int = SOURCE_DIGEST,
+) -> float:
+    """Fill `mlp.grads` for the minibatch at `indices`, and return its mean squared error."""
+    loss = 0.0
+    for start in range(0, len(indices), CHUNK_SIZE):
+        chunk = indices[start : start + CHUNK_SIZE]
+        output_offset = _forward_chunk(mlp, features, chunk)
+        for i in range(len(chunk)):
+            error = mlp.activations[output_offset + i] - returns[chunk[i]]
+            loss += error * error / len(indices)
+            mlp.deltas[output_offset + i] = 2 * value_coef * error / len(indices)
+        _backward_chunk(mlp, len(chunk), start == 0)
+    return loss
+
+
+@kernel
+def apply_gradient(
+    mlp: FlatMLP, grads: np.ndarray, learning_rate: float, max_grad_norm: float, _cache_key: int = SOURCE_DIGEST
+) -> float:
+    """Clip the gradient and step Adam. Return its norm."""
+    if learning_rate == 0:
+        return 0.0
+    mlp.adam_steps[0] += 1
+    return adam_step(mlp.state, grads, mlp.adam_steps[0], learning_rate, max_grad_norm)
+
+
+def adapted_learning_rate(learning_rate: float, kl: float, desired_kl: float) -> float:
+    """The rule that `offbeat.ppo.engine` states. A frozen actor stays so."""
+    if desired_kl > 0 and learning_rate > 0:
+        if kl > 2 * desired_kl:
+            return max(MIN_ADAPTED_RATE, learning_rate / ADAPTATION_FACTOR)
+        if ROUNDING_KL < kl < desired_kl / 2:
+            return min(MAX_ADAPTED_RATE, learning_rate * ADAPTATION_FACTOR)
+    return learning_rate
+
+
+_adapted_learning_rate = subkernel(adapted_learning_rate)
 
 
 @subkernel
-def _gather(features: np.ndarray, indices: np.ndarray, activations: np.ndarray) -> None:
-    """Copy a minibatch's features into the first block of `activations`."""
-    inputs = matrix(activations, ZERO, len(indices), features.shape[1])
+def _forward_chunk(mlp: FlatMLP, features: np.ndarray, indices: np.ndarray) -> int:
+    """Run the network on the features at `indices`, and return the offset of the outputs in `mlp.activations`."""
+    inputs = matrix(mlp.activations, ZERO, len(indices), features.shape[1])
     for i in range(len(indices)):
         index = indices[i]
         for j in range(features.shape[1]):
             inputs[i, j] = features[index, j]
+    return forward(mlp.state[0], mlp.sizes, mlp.activation, mlp.activations, len(indices))
 
 
 @subkernel
-def _gradient_step(mlp: FlatMLP, size: int, learning_rate: float, max_grad_norm: float) -> float:
-    """Backpropagate from the last block of `mlp.deltas`, and step Adam. Return the gradient's norm."""
-    if learning_rate == 0:
-        return 0.0
-    backward(mlp.state[0], mlp.grads, mlp.sizes, mlp.relu, mlp.activations, mlp.deltas, size)
-    mlp.adam_steps[0] += 1
-    return adam_step(mlp.state, mlp.grads, mlp.adam_steps[0], learning_rate, max_grad_norm)
+def _backward_chunk(mlp: FlatMLP, size: int, is_first: bool) -> None:
+    """Backpropagate from the last block of `mlp.deltas`, and add to the minibatch's gradient."""
+    grads, chunk_grads = mlp.grads, mlp.chunk_grads
+    backward(mlp.state[0], chunk_grads, mlp.sizes, mlp.activation, mlp.activations, mlp.deltas, size)
+    for i in range(len(grads)):
+        grads[i] = chunk_grads[i] if is_first else grads[i] + chunk_grads[i]
 
 
 @subkernel
@@ -171,14 +236,15 @@ def _actor_loss(
     batch: ActorBatch,
     objective: ActorObjective,
     indices: np.ndarray,
-    n_transitions: int,
+    counts: tuple[int, int],
     deltas: np.ndarray,
     log_std_grad: np.ndarray,
     stats: np.ndarray,
 ) -> None:
     """Write the loss's gradient with respect to `outputs` into `deltas`, and to `log_std` into `log_std_grad`.
 
-    The first `n_transitions` examples get PPO's loss, and the rest the behaviour cloning loss. `stats` sums both.
+    Transitions get PPO's loss, and demonstrations the behaviour cloning loss. `counts` has the number of each in the
+    whole minibatch, and `stats` sums both.
     An example's loss depends on the network through three numbers, whose gradients are:
 
                       a Gaussian's mean    its log std                      a categorical's logit k
@@ -211,8 +277,8 @@ def _actor_loss(
             logp += out[offsets[c] + int(actions[index, n_gaussians + c])]
 
         # The loss's derivatives with respect to logp, the entropy and the KL.
-        is_transition = i < n_transitions
-        mean_factor = 1 / (n_transitions if is_transition else len(outputs) - n_transitions)
+        is_transition = index < len(logp_train)
+        mean_factor = 1 / (counts[0] if is_transition else counts[1])
         if is_transition:
             weighted_advantage = loss_weights[index] * advantages[index]
             log_ratio = logp - logp_train[index]
@@ -230,6 +296,10 @@ def _actor_loss(
             z = delta[j]
             delta[j] = d_logp * z * inverse_std[j]
             log_std_grad[j] += d_logp * (z * z - 1) + d_entropy
+            excess = out[j] - min(max(out[j], objective.bounds[0, j]), objective.bounds[1, j])
+            if is_transition and objective.bound_coef:
+                stats[BOUND_LOSS] += mean_factor * excess * excess
+                delta[j] += mean_factor * objective.bound_coef * 2 * excess
             if has_reference:
                 gap = (out[j] - reference[index, j]) * inverse_std[j]
                 log_std_ratio = reference_log_std[j] - log_std[j]

@@ -17,18 +17,27 @@ from offbeat.policies import distributions
 from offbeat.policies.actions import nearest_to_zero
 from offbeat.policies.inputs import NetworkInputs
 from offbeat.policies.policy import Policy
-from offbeat.policies.preprocessing import RunningMeanStd, encode_features
+from offbeat.policies.preprocessing import RunningMeanStd, encode_features, mean_and_variance
 from offbeat.policies.spec import LOG_STD, PolicySpec, initial_weights, with_actions_mapped
-from offbeat.ppo.advantages import RewardScaler, value_offset, vtrace
+from offbeat.ppo.advantages import (
+    BASELINE_SHARE_FOR_CRITIC,
+    MAX_VARIANCE_RATIO,
+    RewardScaler,
+    terminates_early,
+    time_baseline,
+    trace_variances,
+    value_offset,
+    vtrace,
+)
 from offbeat.ppo.config import PPOConfig
-from offbeat.ppo.engine import ACTOR_STATS, CRITIC_STATS, Batch, Engine, MinibatchStats, OptimiserSettings, UpdatePlan
+from offbeat.ppo.engine import Batch, Engine, UpdatePlan
+from offbeat.ppo.schedules import Stage, annealed_lambda, update_metrics, update_plan
 from offbeat.ppo.sequences import SequenceLogProbs, rollout_importance_weights, unroll_recurrent
 from offbeat.ppo.warm_start import WarmStart
+from offbeat.ranks import ALONE, Ranks
 from offbeat.sampling.rollout import Rollout
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
-
-KL_STOP_FACTOR = 1.5
 
 
 class UpdateResult(NamedTuple):
@@ -76,10 +85,12 @@ class Learner:
         saved: Tensors | None = None,
         start: Policy | None = None,
         demos: OfflineDataset | None = None,
+        ranks: Ranks = ALONE,
     ) -> None:
-        self.config, self.spec = config, spec
-        self.updates, self._has_terminations = 0, False
-        self.weights: Tensors = _fresh_weights(config, spec) if saved is None else {}
+        self.config, self.spec, self._ranks = config, spec, ranks
+        self.updates, self._adapted_rate = 0, config.learning_rate
+        self._has_terminations = self._has_early_terminations = False
+        self.weights: Tensors = fresh_weights(config, spec) if saved is None else {}
         self._obs_stats = RunningMeanStd.identity(spec.preprocessor.vectors.n_continuous)
         self._reward_scaler = RewardScaler()
         self._warm_start: WarmStart | None = None
@@ -87,15 +98,15 @@ class Learner:
             self._load_state(saved)
         elif start is not None:
             self._start_from(start, demos)
-        self._engine = _make_engine(config, spec, self.weights, storage.without_prefix("optimiser.", saved or {}))
+        self._engine = self._make_engine(storage.without_prefix("optimiser.", saved or {}))
         self._cost_critic = None
         if config.cost_limit is not None:
             from offbeat.ppo.cost_critic import CostCritic  # only now, so that a torch run never loads Numba for it
 
-            self._cost_critic = CostCritic(config, spec, storage.without_prefix("cost_critic.", saved or {}))
+            self._cost_critic = CostCritic(config, spec, storage.without_prefix("cost_critic.", saved or {}), ranks)
 
-    def update(self, rollout: Rollout, learning_rate_factor: float = 1.0, cost_multiplier: float = 0.0) -> UpdateResult:
-        """Run one PPO update on `rollout`, with both learning rates multiplied by `learning_rate_factor`.
+    def update(self, rollout: Rollout, stage: Stage, cost_multiplier: float = 0.0) -> UpdateResult:
+        """Run one PPO update on `rollout`. With several ranks, it is the update of one learner on all their rollouts.
 
         Under a cost limit, `cost_multiplier` weighs the cost's advantages against the reward's, both standardised.
         """
@@ -108,9 +119,10 @@ class Learner:
 
         # 2. Compute values and log-probabilities with the current weights, and set the level of the values.
         forward = self._forward(rollout)
-        self._has_terminations |= bool(rollout.terminated.any())
+        self._has_terminations |= bool(rollout.outcomes.terminated.any())
+        self._has_early_terminations |= terminates_early(rollout.outcomes)
         if config.centre_rewards and config.critic_learning_rate and not self._has_terminations:
-            forward = self._centre(forward, rewards, share=learning_rate_factor)
+            forward = self._centre(forward, rewards, share=stage.learning_rate_factor)
 
         # 3. Compute importance weights, which are 1 unless the sampler's weights may be older than these.
         importance_weights, log_ratios, logprobs = self._importance_weights(rollout, forward)
@@ -124,16 +136,21 @@ class Learner:
             rollout.truncated,
             log_ratios,
             gamma=config.gamma,
-            lam=config.gae_lambda,
+            lam=self._choose_lambda(rollout, forward, rewards, stage),
         )
+        fit = self._explained_variance(forward.select(forward.values), forward.select(returns))
+        if config.time_baseline and not self._has_early_terminations:
+            baseline = time_baseline(advantages, rollout.valid, self._ranks)
+            advantages, returns = advantages - baseline, returns - BASELINE_SHARE_FOR_CRITIC * baseline
         advantages, returns = forward.select(advantages), forward.select(returns)
-        plan = self._plan(forward.inputs, learning_rate_factor)
+
+        plan, batch_size = self._plan(forward.inputs, stage)
         if self._cost_critic is not None:
             cost_advantages = self._cost_critic.update(rollout, forward.all_embeddings, forward.indices, plan)
-            advantages = _standardised(advantages) - cost_multiplier * _standardised(cost_advantages)
+            advantages = self._standardised(advantages) - cost_multiplier * self._standardised(cost_advantages)
             advantages /= 1 + cost_multiplier
         if config.normalise_advantages:
-            advantages = _standardised(advantages)
+            advantages = self._standardised(advantages)
 
         # 5. Run the epochs of minibatch gradient steps. `offbeat.ppo.engine` states the losses.
         batch = Batch(
@@ -150,25 +167,27 @@ class Learner:
         stats = self._engine.update(batch, plan)
         self._accept_weights(self._engine.weights())
 
-        metrics = self._metrics(stats, plan, forward.select(forward.values), returns)
+        metrics = update_metrics(stats, plan.n_minibatches, self.weights[LOG_STD]) | fit
+        self._adapted_rate = metrics["learning_rate"] or self._adapted_rate  # a warm-up's is 0
         if logprobs is not None:
             metrics |= self._lag_metrics(rollout)
 
         # 6. Update the normaliser. It comes last, so that the sampler and the epochs saw the same features.
         if warm_start is None:
-            self._obs_stats = self._obs_stats.combine(forward.continuous_obs)
+            self._obs_stats = self._obs_stats.combine(forward.continuous_obs, self._ranks)
         else:  # the normaliser stays frozen, since moving it would change the starting policy's actions
-            self._advance_warm_start(warm_start, forward, has_actor_moved=plan.actor.learning_rate > 0)
+            self._advance_warm_start(warm_start, forward, batch_size, has_actor_moved=plan.actor.learning_rate > 0)
         self.updates += 1
         return UpdateResult({"updates": self.updates, **metrics}, batch, logprobs)
 
     def _scale_rewards(self, rollout: Rollout) -> np.ndarray:
         """Update the reward scaler, and return the (T, N) rewards in the critic's scale."""
+        rewards, outcomes = rollout.rewards, rollout.outcomes
         if self.spec.preprocessing.atari:  # scores differ by orders of magnitude, within a game too
-            rollout = replace(rollout, rewards=np.sign(rollout.rewards))
+            rewards, outcomes = np.sign(rewards), replace(outcomes, rewards=np.sign(outcomes.rewards))
         if self.config.scale_rewards:
-            self._reward_scaler.update(rollout, self.config.gamma)
-        return rollout.rewards / self._reward_scaler.scale
+            self._reward_scaler.update(outcomes, self.config.gamma)
+        return rewards / self._reward_scaler.scale
 
     def _forward(self, rollout: Rollout) -> _ForwardPass:
         """Run the critic on every observation, and the actor on those of valid transitions."""
@@ -195,12 +214,13 @@ class Learner:
             indices = slice(n_steps * n_envs) if rollout.valid.all() else np.flatnonzero(rollout.valid)
             all_embeddings, inputs = engine.embed(all_inputs), all_inputs.select(indices)
 
-        embedding = all_embeddings[indices]
         actions = _flatten_time(rollout.actions)[indices]
         masks = None if rollout.masks is None else _flatten_time(rollout.masks)[indices]
-        logp = distributions.log_prob(
-            spec.action, engine.outputs("actor", embedding), self.weights[LOG_STD], actions, masks
-        )
+        if self.config.engine == "fused" and not self.config.lag and rollout.version == self.updates:
+            logp = rollout.logp_sampler.ravel()[indices]  # the sampler ran the same kernels on the same weights
+        else:
+            outputs = engine.outputs("actor", all_embeddings[indices])
+            logp = distributions.log_prob(spec.action, outputs, self.weights[LOG_STD], actions, masks)
 
         values, next_values = rollout.split_values(engine.outputs("critic", all_embeddings)[:, 0])
 
@@ -219,9 +239,23 @@ class Learner:
     def _centre(self, forward: _ForwardPass, rewards: np.ndarray, share: float) -> _ForwardPass:
         """Shift the critic by a `share` of `value_offset`. As that anneals, the level stops following the noise."""
         values, next_values = forward.select(forward.values), forward.select(forward.next_values)
-        offset = share * value_offset(forward.select(rewards), values, next_values, self.config.gamma)
+        offset = share * value_offset(forward.select(rewards), values, next_values, self.config.gamma, self._ranks)
         self._engine.shift_values(offset)
         return forward._replace(values=forward.values + offset, next_values=forward.next_values + offset)
+
+    def _choose_lambda(self, rollout: Rollout, forward: _ForwardPass, rewards: np.ndarray, stage: Stage) -> float:
+        """The annealed lambda leans on the critic, so it holds only while the TD errors show no fault in that."""
+        config, valid = self.config, rollout.valid
+        if self._has_early_terminations or config.final_gae_lambda == config.gae_lambda:
+            return config.gae_lambda
+        errors = (rewards + config.gamma * forward.next_values * ~rollout.terminated - forward.values) * valid
+        sums, counts = self._ranks.sum([errors.sum(axis=1), valid.sum(axis=1)])
+        means = (sums / counts.clip(1))[:, None] if config.time_baseline else sums.sum() / counts.sum()
+        variances = trace_variances(
+            (errors - means) * valid, config.gamma * config.gae_lambda * (valid & ~rollout.done)
+        )
+        observed, expected = self._ranks.sum(np.sum(variances, axis=(1, 2)))
+        return annealed_lambda(config, stage) if observed < MAX_VARIANCE_RATIO * expected else config.gae_lambda
 
     def _importance_weights(
         self, rollout: Rollout, forward: _ForwardPass
@@ -237,24 +271,39 @@ class Learner:
         log_ratios = logp_train - rollout.logp_sampler if config.vtrace else None
         return forward.select(weights), log_ratios, logprobs
 
-    def _plan(self, inputs: NetworkInputs, learning_rate_factor: float) -> UpdatePlan:
-        """Shuffle the batch for each epoch, and settle this update's hyperparameters."""
-        config, n_sequences = self.config, inputs.n_sequences
-        actor_learning_rate = config.learning_rate * learning_rate_factor
-        if self._warm_start is not None:
-            actor_learning_rate *= self._warm_start.learning_rate_factor(len(inputs))
+    def _plan(self, inputs: NetworkInputs, stage: Stage) -> tuple[UpdatePlan, int]:
+        """Shuffle the batch for each epoch, and settle the hyperparameters. Also returns all ranks' batch size."""
+        config, ranks = self.config, self._ranks
+        sizes, n_sequences = zip(*ranks.gather((len(inputs), inputs.n_sequences)), strict=True)
+        rng = generator(config.seed, Stream.MINIBATCHES, self.updates * ranks.count + ranks.index)
+        permutations = rng.permuted(np.tile(np.arange(inputs.n_sequences), (config.epochs, 1)), axis=1)
+        n_minibatches = min(*n_sequences, math.ceil(sum(sizes) / config.minibatch_size))
+        plan = update_plan(config, stage, permutations, n_minibatches, self._adapted_rate)
 
-        rng = generator(config.seed, Stream.MINIBATCHES, self.updates)
-        return UpdatePlan(
-            permutations=rng.permuted(np.tile(np.arange(n_sequences), (config.epochs, 1)), axis=1),
-            n_minibatches=min(n_sequences, math.ceil(len(inputs) / config.minibatch_size)),
-            clip=config.clip,
-            entropy_coef=config.entropy_coef,
-            value_coef=config.value_coef,
-            max_kl=math.inf if config.target_kl is None else KL_STOP_FACTOR * config.target_kl,
-            actor=OptimiserSettings(actor_learning_rate, config.max_grad_norm),
-            critic=OptimiserSettings(config.critic_learning_rate * learning_rate_factor, config.critic_max_grad_norm),
-        )
+        if self._warm_start is not None:
+            factor = self._warm_start.learning_rate_factor(sum(sizes))
+            factor = float(factor > 0) if config.desired_kl else factor  # which needs no ramp
+            plan = replace(plan, actor=plan.actor._replace(learning_rate=factor * plan.actor.learning_rate))
+        return plan, sum(sizes)
+
+    def _standardised(self, advantages: np.ndarray) -> np.ndarray:
+        mean, variance, count = mean_and_variance(advantages[:, None], self._ranks)
+        return advantages if count == 1 else (advantages - mean) / (np.sqrt(variance) + 1e-8)
+
+    def _explained_variance(self, values: np.ndarray, returns: np.ndarray) -> dict[str, float]:
+        total, unexplained = mean_and_variance(np.stack([returns, returns - values]).T, self._ranks)[1]
+        return {"explained_variance": float(1 - unexplained / total)} if total else {}
+
+    def _make_engine(self, optimiser_state: Tensors) -> Engine:
+        """The imports are local, so that a fused run never loads torch."""
+        config, spec, ranks = self.config, self.spec, self._ranks
+        if config.engine == "torch":
+            from offbeat.ppo.torch_engine import TorchEngine
+
+            return TorchEngine(spec, self.weights, optimiser_state, config.device, config.minibatch_size, ranks)
+        from offbeat.ppo.fused_engine import FusedEngine
+
+        return FusedEngine(spec, self.weights, optimiser_state, ranks)
 
     def _accept_weights(self, weights: Tensors) -> None:
         """Adopt an update's weights, unless it diverged."""
@@ -266,25 +315,6 @@ class Learner:
                     "finite. Lower the learning rate, or leave normalise_obs and scale_rewards on."
                 )
         self.weights = weights
-
-    def _metrics(
-        self, stats: MinibatchStats, plan: UpdatePlan, values: np.ndarray, returns: np.ndarray
-    ) -> dict[str, float]:
-        """Losses are means over each network's last epoch of minibatches, which are nearest to the new policy."""
-        metrics: dict[str, float] = {}
-        for names, table in ((ACTOR_STATS, stats.actor), (CRITIC_STATS, stats.critic)):
-            metrics.update(zip(names, table[-plan.n_minibatches :].mean(axis=0).tolist(), strict=True))
-        for penalty in ("reference_kl", "clone_loss"):
-            if metrics[penalty] == 0:
-                del metrics[penalty]
-
-        metrics["epochs"] = len(stats.actor) / plan.n_minibatches
-        metrics["learning_rate"] = plan.actor.learning_rate
-        if returns_variance := returns.var():
-            metrics["explained_variance"] = float(1 - (returns - values).var() / returns_variance)
-        if self.spec.action.n_continuous:
-            metrics["action_std"] = float(np.exp(self.weights[LOG_STD]).mean())
-        return metrics
 
     def _lag_metrics(self, rollout: Rollout) -> dict[str, float]:
         """The two sources of mismatch: the updates since the sampler's weights, and the normaliser's drift."""
@@ -308,6 +338,8 @@ class Learner:
         return {
             "updates": np.array(self.updates),
             "has_terminations": np.array(self._has_terminations),
+            "has_early_terminations": np.array(self._has_early_terminations),
+            "adapted_learning_rate": np.array(self._adapted_rate),
             "has_late_masks": np.array(self.spec.has_late_masks),
             **storage.with_prefix("weights.", self.weights),
             **storage.with_prefix("optimiser.", self._engine.optimiser_state()),
@@ -324,6 +356,8 @@ class Learner:
 
     def _load_state(self, saved: Tensors) -> None:
         self.updates, self._has_terminations = int(saved["updates"]), bool(saved.get("has_terminations", False))
+        self._has_early_terminations = bool(saved.get("has_early_terminations", False))
+        self._adapted_rate = float(saved.get("adapted_learning_rate", self._adapted_rate))
         self.weights = storage.without_prefix("weights.", saved)
         self._obs_stats = RunningMeanStd.from_tensors(storage.without_prefix("obs_moments.", saved))
         self._reward_scaler = RewardScaler.from_tensors(storage.without_prefix("reward_scale.", saved))
@@ -344,23 +378,19 @@ class Learner:
         self.weights |= self._warm_start.reference_actor
         self._obs_stats = start.normaliser or self._obs_stats
 
-    def _advance_warm_start(self, warm_start: WarmStart, forward: _ForwardPass, *, has_actor_moved: bool) -> None:
-        warm_start.advance(self.weights, len(forward.inputs))
+    def _advance_warm_start(
+        self, warm_start: WarmStart, forward: _ForwardPass, batch_size: int, *, has_actor_moved: bool
+    ) -> None:
+        warm_start.advance(self.weights, batch_size)
         if has_actor_moved and not warm_start.is_softened:
             self.weights = warm_start.soften_logits(
-                self.weights, forward.all_embeddings[forward.indices], forward.masks
+                self.weights, forward.all_embeddings[forward.indices], forward.masks, self._ranks
             )
             self._engine.close()
-            self._engine = _make_engine(self.config, self.spec, self.weights, self._engine.optimiser_state())
+            self._engine = self._make_engine(self._engine.optimiser_state())
 
 
-def _standardised(advantages: np.ndarray) -> np.ndarray:
-    if len(advantages) == 1:
-        return advantages
-    return (advantages - advantages.mean()) / (math.sqrt(advantages.var()) + 1e-8)
-
-
-def _fresh_weights(config: PPOConfig, spec: PolicySpec) -> Tensors:
+def fresh_weights(config: PPOConfig, spec: PolicySpec) -> Tensors:
     rng = generator(config.seed, Stream.WEIGHTS)
     weights = initial_weights(
         spec, rng, actor_gain=config.actor_gain, critic_gain=config.critic_gain, log_std=config.log_std
@@ -369,17 +399,6 @@ def _fresh_weights(config: PPOConfig, spec: PolicySpec) -> Tensors:
     return with_actions_mapped(
         spec, weights, scale=np.ones(spec.action.n_continuous), shift=nearest_to_zero(spec.action)
     )
-
-
-def _make_engine(config: PPOConfig, spec: PolicySpec, weights: Tensors, optimiser_state: Tensors) -> Engine:
-    """The imports are local, so that a fused run never loads torch."""
-    if config.engine == "torch":
-        from offbeat.ppo.torch_engine import TorchEngine
-
-        return TorchEngine(spec, weights, optimiser_state, config.device, config.minibatch_size)
-    from offbeat.ppo.fused_engine import FusedEngine
-
-    return FusedEngine(spec, weights, optimiser_state)
 
 
 def _flatten_time(array: np.ndarray) -> np.ndarray:

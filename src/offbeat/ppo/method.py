@@ -19,11 +19,15 @@ from offbeat.ppo import defaults
 from offbeat.ppo.config import PPOConfig, WarmStartConfig
 from offbeat.ppo.report import REPORT
 from offbeat.ppo.trainer import PPOTrainer
+from offbeat.runs.folder import Checkpoint
+from offbeat.sampling.local import SamplerSpec
 from offbeat.training.demos import absolute_demo_paths, locate_demos
+from offbeat.training.devices import settings_from_simulator
 from offbeat.training.method import BuildRequest, Method, Setup
 from offbeat.training.placement import check_cluster, implied_settings
 from offbeat.training.progress import show_lines
 from offbeat.training.saved_policies import load_saved_spec, load_starting_policy
+from offbeat.training.trainer import RunContext, Trainer
 
 FEW_STEPS = 50_000
 
@@ -42,9 +46,10 @@ def build(request: BuildRequest) -> Setup:
     )
     if start is not None:
         start = start.for_spaces(probe.obs, probe.action, source.name)
-    spec = _policy_spec(request, start, source, probe)
+    given |= settings_from_simulator(given, probe, source.name)
+    spec = _policy_spec(request, given, start, source, probe)
 
-    config = defaults.resolve(given, source, spec, probe.fixed_envs, probe.agents)
+    config = defaults.resolve(_for_these_ranks(given, request, probe), source, spec, probe, request.ranks)
     check_cluster(config)
     demos = None
     if start is not None and config.demos:
@@ -58,7 +63,32 @@ def build(request: BuildRequest) -> Setup:
         "policy": spec.to_json(),
         "largest_entropy": None if spec.action.n_continuous else max_entropy(spec.action),
     }
+    if config.on_device:
+        return Setup(config, partial(_device_trainer, config, source, spec), source, record)
     return Setup(config, partial(PPOTrainer, config, source, spec, probe.agents, start, demos), source, record)
+
+
+def _device_trainer(
+    config: PPOConfig, source: EnvSource, spec: PolicySpec, context: RunContext, checkpoint: Checkpoint | None
+) -> Trainer:
+    from offbeat.on_device.trainer import DeviceTrainer  # only now, so that other runs never load torch
+    from offbeat.ppo.device_learner import DevicePPO
+
+    sampler_spec = SamplerSpec(source, spec, 0, context.ranks.share(config.envs), config.envs)
+    make_learner = partial(DevicePPO, config, spec, context.ranks)
+    return DeviceTrainer(config, sampler_spec, config.rollout_steps, 1, make_learner, context, checkpoint)
+
+
+def _for_these_ranks(given: dict[str, Any], request: BuildRequest, probe: EnvProbe) -> dict[str, Any]:
+    """A run may resume on another number of ranks, each of which makes a whole vector environment."""
+    n_ranks, changes = request.ranks.count, {}
+    if n_ranks > 1 and given.get("ray") is not None:
+        raise InputError("Under torchrun each rank steps its own environments. Use --ray none, or start one process.")
+    if request.resumed is not None and probe.fixed_envs and given["envs"] % probe.fixed_envs == 0:
+        changes["envs"] = probe.fixed_envs * n_ranks
+    if request.resumed is not None and given.get("workers") and "workers" not in request.changed:
+        changes["workers"] = min(given["workers"], given["envs"] // probe.agents // n_ranks)
+    return given | changes
 
 
 def _mention_off_policy_algorithm(spec: PolicySpec) -> None:
@@ -73,9 +103,11 @@ def _refuse_warm_start_settings(given: Mapping[str, Any]) -> None:
             raise InputError(f"{name} applies only to a run that starts from a policy. Add --init, or leave it out.")
 
 
-def _policy_spec(request: BuildRequest, start: Policy | None, source: EnvSource, probe: EnvProbe) -> PolicySpec:
+def _policy_spec(
+    request: BuildRequest, given: Mapping[str, Any], start: Policy | None, source: EnvSource, probe: EnvProbe
+) -> PolicySpec:
     """The resumed run's architecture, the starting policy's, or a new one from the settings."""
-    given, encoder = request.settings, request.inputs.get("encoder")
+    encoder = request.inputs.get("encoder")
     if request.resumed is not None:
         spec = load_saved_spec(request.resumed, encoder)
         spec.check_fits(probe.obs, probe.action, source.name)
@@ -104,5 +136,7 @@ METHOD = Method(
     resume_options=("env", "encoder", "workers", "ray"),
     build=build,
     report=REPORT,
+    memory_settings="--minibatch-size, --rollout-steps or the number of environments",
+    is_data_parallel=True,
     search_space=defaults.search_space,
 )

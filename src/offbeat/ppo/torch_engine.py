@@ -1,41 +1,43 @@
-"""The torch engine: PPO's losses, as `offbeat.ppo.engine` states them, differentiated by autograd on any device."""
+"""The torch engine: PPO's epochs by autograd, on any device and any number of ranks.
+
+A minibatch's step has fixed shapes and reads nothing from the device, so that a CUDA graph can capture it. So the
+early stop cannot leave the loop there: it sets a flag on the device, after which the actor's steps change nothing.
+"""
 
 import contextlib
-import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from offbeat.cuda import graphs, transfers
+from offbeat.cuda.graphs import Graphed, map_tensors, tf32
+from offbeat.cuda.transfers import to_device
+from offbeat.policies.actions import raw_bounds
 from offbeat.policies.inputs import NetworkInputs
-from offbeat.policies.networks import ActorCritic, Distribution
-from offbeat.policies.spec import ADAM_BETAS, ADAM_EPSILON, Network, PolicySpec
+from offbeat.policies.networks import ActorCritic
+from offbeat.policies.spec import Network, PolicySpec
 from offbeat.policies.torch_utils import limit_threads, usable_device
 from offbeat.policies.trunk import embed_in_batches
-from offbeat.ppo.engine import (
-    ACTOR_STATS,
-    MAX_LOG_RATIO,
-    Batch,
-    Demonstrations,
-    MinibatchStats,
-    OptimiserSettings,
-    UpdatePlan,
-)
+from offbeat.ppo import engine
+from offbeat.ppo.engine import ACTOR_LOSS_STATS, Batch, MinibatchStats, Objective, UpdatePlan, split_evenly
+from offbeat.ppo.flat_adam import FlatAdam
+from offbeat.ppo.torch_losses import Penalties, Transitions, actor_terms, cloning_losses, embed
+from offbeat.ranks import ALONE, Ranks
 from offbeat.storage import Tensors
 
-# Adam's moments, from their names in a checkpoint to torch's.
-_MOMENT_NAMES = {"first": "exp_avg", "second": "exp_avg_sq"}
 
+class _StepSettings(NamedTuple):
+    """The constants of a minibatch's step. Each combination has its own graph."""
 
-def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, clip: float) -> dict[str, Tensor]:
-    """For each transition: PPO's loss, the k3 estimate of KL(old || new), and whether the ratio left the clip range."""
-    log_ratio = log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
-    ratio = log_ratio.exp()
-    return {
-        "policy_loss": -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages),
-        "kl": log_ratio.expm1() - log_ratio,
-        "clip_fraction": ((ratio - 1).abs() > clip).float(),
-    }
+    objective: Objective
+    actor_max_grad_norm: float
+    critic_max_grad_norm: float
+    trains_actor: bool
+    trains_critic: bool
+    evaluates_actor: bool = True
 
 
 class TorchEngine:
@@ -48,157 +50,202 @@ class TorchEngine:
         optimiser_state: Tensors | None = None,
         device: str = "cpu",
         minibatch_size: int = 1,
+        ranks: Ranks = ALONE,
     ) -> None:
-        self._device = usable_device(device)
-        self._model = ActorCritic(spec, weights).to(self._device)
-        self._optimisers = {network: self._make_adam(network, optimiser_state or {}) for network in spec.networks}
+        self.device, self._spec, self._ranks = usable_device(device), spec, ranks
+        self.model = ActorCritic(spec, weights).to(self.device)
+        self._optimisers = [self._make_adam(network, optimiser_state or {}) for network in spec.networks]
+        self._bounds = to_device(raw_bounds(spec.action), self.device)
+
+        self._schedules = torch.zeros(4, device=self.device)
+        self._actor_learning_rate, self._critic_learning_rate, self._entropy_coef, self._reference_coef = (
+            self._schedules
+        )
+        self._is_actor_active, self._always = torch.ones(2, dtype=torch.bool, device=self.device)
+
+        # Ranks exchange their gradients between two graphs. A lone rank's step is one.
+        self._step_alone = Graphed(self._sum_and_step, self.device, captures=not spec.memory)
+        self._sum_graphed = Graphed(self._sum_over_minibatch, self.device, captures=not spec.memory)
+        self._step_graphed = Graphed(self._step, self.device)
 
         # The limit also holds for a trunk that acts in this process. Convolutions and the user's encoder are exempt,
         # since they do far more work than their parameter count suggests.
         self._thread_limit = contextlib.ExitStack()
         if not (spec.preprocessor.image_fields or spec.encoder_width):
-            n_parameters = sum(parameter.numel() for parameter in self._model.parameters())
+            n_parameters = sum(parameter.numel() for parameter in self.model.parameters())
             self._thread_limit.enter_context(limit_threads(n_parameters * minibatch_size))
 
     def embed(self, inputs: NetworkInputs) -> np.ndarray:
-        trunk = self._model.actor.trunk
-        return inputs.features if trunk is None else embed_in_batches(trunk, inputs, self._device)
+        trunk = self.model.actor.trunk
+        return inputs.features if trunk is None else embed_in_batches(trunk, inputs, self.device)
 
     @torch.no_grad()
     def outputs(self, network: Network, embedding: np.ndarray) -> np.ndarray:
-        return self._model.get_submodule(network)(self._tensor(embedding)).cpu().numpy()
+        with tf32(self.device):
+            return self.model.get_submodule(network)(to_device(embedding, self.device)).cpu().numpy()
 
-    @torch.enable_grad()
     def update(self, batch: Batch, plan: UpdatePlan) -> MinibatchStats:
-        actor, critic = self._model.actor, self._model.critic
-        actor_stats: list[dict[str, Tensor]] = []
-        critic_stats: list[dict[str, Tensor]] = []
-        has_actor_stopped = False
+        table = self.run_epochs(self._minibatches(batch, plan), plan, batch.reference.coef if batch.reference else 0.0)
+        return self.split_stats(table.cpu().numpy())
 
-        for permutation, minibatch in itertools.product(plan.permutations, range(plan.n_minibatches)):
-            inputs, indices = batch.inputs.take_sequences(_split_evenly(permutation, minibatch, plan.n_minibatches))
-            with torch.set_grad_enabled(plan.actor.learning_rate > 0):
-                embedding = actor.embed(inputs)
-                if not has_actor_stopped:
-                    actor_loss, stats = self._actor_loss(embedding, batch, indices, minibatch, plan)
-                    actor_stats.append(stats)
-                    has_actor_stopped = bool(stats["kl"] > plan.max_kl)
+    def run_epochs(
+        self, minibatches: Iterable[tuple[Transitions, Penalties]], plan: UpdatePlan, reference_coef: float = 0.0
+    ) -> Tensor:
+        """Take a step on each minibatch. Return a table that is still on the device, for `split_stats`."""
+        schedules = [plan.actor.learning_rate, plan.critic.learning_rate, plan.entropy_coef, reference_coef]
+        self._schedules.copy_(to_device(np.array(schedules, np.float32), self.device))
+        self._is_actor_active.fill_(True)
+        settings = _StepSettings(
+            plan.objective,
+            plan.actor.max_grad_norm,
+            plan.critic.max_grad_norm,
+            trains_actor=plan.actor.learning_rate > 0,
+            trains_critic=plan.critic.learning_rate > 0,
+        )
 
-            value_loss = (critic(embedding)[:, 0] - self._tensor(batch.returns[indices])).square().mean()
-            loss = plan.value_coef * value_loss
-            if not has_actor_stopped:
-                loss = loss + actor_loss
-            loss.backward()
+        rows = []
+        for transitions, penalties in minibatches:
+            if self._ranks.count == 1:
+                rows.append(self._step_alone(transitions, penalties, settings))
+            else:
+                sums = self._sum_graphed(transitions, penalties, settings)
+                self._ranks.sum_in_place(sums)
+                rows.append(self._step_graphed(sums, settings))
+            if transfers.reads_are_free(self.device) and not self._is_actor_active:
+                if self._spec.has_trunk:
+                    break
+                settings = settings._replace(trains_actor=False, evaluates_actor=False)
+        return torch.stack(rows)
 
-            if not has_actor_stopped:
-                stats["actor_grad_norm"] = self._step("actor", plan.actor)
-            critic_grad_norm = self._step("critic", plan.critic)
-            critic_stats.append({"value_loss": value_loss.detach(), "critic_grad_norm": critic_grad_norm})
-            self._model.zero_grad()
-
-            if has_actor_stopped and actor.trunk is not None:
-                break
-        return MinibatchStats(_to_table(actor_stats), _to_table(critic_stats))
+    def split_stats(self, table: np.ndarray) -> MinibatchStats:
+        """The rows of `run_epochs` up to each network's stop."""
+        was_active, actor, critic = np.split(table.astype(np.float64), [1, 1 + len(engine.ACTOR_STATS)], axis=1)
+        n_evaluated = int(was_active.sum())
+        return MinibatchStats(actor[:n_evaluated], critic[:n_evaluated] if self._spec.has_trunk else critic)
 
     @torch.no_grad()
-    def shift_values(self, offset: float) -> None:
-        self._model.critic.layers[-1].get_parameter("bias").add_(offset)
+    def shift_values(self, offset: float | Tensor) -> None:
+        self.model.critic.layers[-1].get_parameter("bias").add_(offset)
 
     def weights(self) -> Tensors:
-        return self._model.weights()
+        return self.model.weights()
 
     def optimiser_state(self) -> Tensors:
-        saved: Tensors = {}
-        for network, optimiser in self._optimisers.items():
-            for name, parameter in self._trainable_parameters(network).items():
-                for moment, torch_name in _MOMENT_NAMES.items():
-                    saved[f"{moment}.{name}"] = optimiser.state[parameter][torch_name].cpu().numpy().copy()
-            saved[f"steps.{network}"] = np.array([max(int(state["step"]) for state in optimiser.state.values())])
-        return saved
+        return {name: values for optimiser in self._optimisers for name, values in optimiser.state().items()}
 
     def close(self) -> None:
         self._thread_limit.close()
 
-    def _actor_loss(
-        self, embedding: Tensor, batch: Batch, indices: np.ndarray, minibatch: int, plan: UpdatePlan
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The actor's loss on the transitions at `indices`, and its `ACTOR_STATS`."""
-        actor, reference, demos = self._model.actor, batch.reference, batch.demonstrations
-        masks = self._masks(batch.masks, indices)
-        distribution = actor.distribution(embedding, masks)
+    def _sum_and_step(self, batch: Transitions, penalties: Penalties, settings: _StepSettings) -> Tensor:
+        return self._step(self._sum_over_minibatch(batch, penalties, settings), settings)
 
-        logp = distribution.log_prob(self._tensor(batch.actions[indices]))
-        log_ratio = logp - self._tensor(batch.logp_train[indices])
-        terms = clipped_surrogate(log_ratio, self._tensor(batch.advantages[indices]), plan.clip)
-        terms["policy_loss"] = terms["policy_loss"] * self._tensor(batch.importance_weights[indices])
-        terms["entropy"] = distribution.entropy()
+    @torch.enable_grad()
+    def _sum_over_minibatch(self, batch: Transitions, penalties: Penalties, settings: _StepSettings) -> Tensor:
+        """One vector of sums over the transitions: their count, the statistics, and both networks' gradients."""
+        actor, objective = self.model.actor, settings.objective
+        with torch.set_grad_enabled(settings.trains_actor):
+            embedding, terms = embed(actor, batch.inputs), {}
+            if settings.evaluates_actor:
+                terms = actor_terms(actor, embedding, batch, penalties, self._bounds, objective)
+            cloning = cloning_losses(actor, penalties) if settings.evaluates_actor else None
+        terms["value_loss"] = (self.model.critic(embedding)[:, 0] - batch.returns).square()
 
-        if reference is not None:
-            outputs, log_std = self._tensor(reference.outputs[indices]), self._tensor(reference.log_std)
-            terms["reference_kl"] = Distribution(actor.layout, outputs, log_std, masks).kl_to(distribution)
-        if demos is not None:
-            sequences = _split_evenly(np.arange(demos.inputs.n_sequences), minibatch, plan.n_minibatches)
-            if len(sequences):
-                terms["clone_loss"] = self._cloning_losses(demos, sequences)
+        count = batch.is_counted.sum()
+        sums = dict.fromkeys(ACTOR_LOSS_STATS, torch.zeros_like(count))
+        sums |= zip(terms, (torch.stack(list(terms.values())) * batch.is_counted).sum(dim=1), strict=True)
+        if cloning is not None:
+            sums["clone_loss"] = count * cloning.mean()
+        loss = objective.value_coef * sums["value_loss"] + sums["policy_loss"] + sums["clone_loss"]
+        loss = loss - self._entropy_coef * sums["entropy"] + self._reference_coef * sums["reference_kl"]
+        loss = loss + objective.bound_coef * sums["bound_loss"]
 
-        stats = dict.fromkeys(ACTOR_STATS, embedding.new_zeros(()))
-        stats |= {name: term.mean() for name, term in terms.items()}
-        loss = stats["policy_loss"] - plan.entropy_coef * stats["entropy"] + stats["clone_loss"]
-        if reference is not None:
-            loss = loss + reference.coef * stats["reference_kl"]
-        return loss, {name: value.detach() for name, value in stats.items()}
+        trained = self._optimisers if settings.trains_actor else self._optimisers[1:]
+        parameters = [parameter for optimiser in trained for parameter in optimiser.parameters]
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        return torch.cat([torch.stack([count, *sums.values()]).detach(), *(part.flatten() for part in gradients)])
 
-    def _cloning_losses(self, demos: Demonstrations, sequences: np.ndarray) -> Tensor:
-        """The weighted negative log-likelihood of each demonstrated action in `sequences`."""
-        actor = self._model.actor
-        inputs, indices = demos.inputs.take_sequences(sequences)
-        distribution = actor.distribution(actor.embed(inputs), self._masks(demos.masks, indices))
-        logp = distribution.log_prob(self._tensor(demos.actions[indices]))
-        return -self._tensor(demos.loss_weights[indices]) * logp
+    def _step(self, sums: Tensor, settings: _StepSettings) -> Tensor:
+        """Step both optimisers. Return whether the actor was still active, the `ACTOR_STATS` and the `CRITIC_STATS`."""
+        (actor, critic), objective = self._optimisers, settings.objective
+        means = sums[1:] / sums[0].clamp(min=1)
+        actor_stats, value_loss = means[: len(ACTOR_LOSS_STATS)], means[len(ACTOR_LOSS_STATS)]
+        kl = actor_stats[ACTOR_LOSS_STATS.index("kl")]
 
-    def _step(self, network: Network, settings: OptimiserSettings) -> Tensor:
-        """Clip the network's gradient and take an Adam step. Return the norm before clipping."""
-        if settings.learning_rate == 0:
-            return torch.zeros((), device=self._device)
-        optimiser = self._optimisers[network]
-        group = optimiser.param_groups[0]
-        group["lr"] = settings.learning_rate
-        grad_norm = torch.nn.utils.clip_grad_norm_(group["params"], settings.max_grad_norm, foreach=True)
-        optimiser.step()
-        return grad_norm
+        was_active = self._is_actor_active.clone()
+        self._is_actor_active &= ~(kl > objective.max_kl)
+        actor_norm = critic_norm = torch.zeros_like(kl)
+        if settings.trains_actor:
+            learning_rate = self._actor_learning_rate
+            if objective.desired_kl:
+                adapted = adapted_learning_rate(learning_rate, kl, objective.desired_kl)
+                learning_rate.copy_(torch.where(self._is_actor_active, adapted, learning_rate))
+            gradient = means[-critic.size - actor.size : -critic.size]
+            actor_norm = actor.step(gradient, learning_rate, settings.actor_max_grad_norm, self._is_actor_active)
+        if settings.trains_critic:
+            is_active = was_active if self._spec.has_trunk else self._always
+            gradient = means[-critic.size :]
+            critic_norm = critic.step(gradient, self._critic_learning_rate, settings.critic_max_grad_norm, is_active)
+        others = torch.stack([actor_norm, self._actor_learning_rate, value_loss, critic_norm])
+        return torch.cat([was_active[None].float(), actor_stats, others])
 
-    def _make_adam(self, network: Network, saved: Tensors) -> torch.optim.Adam:
-        """The network's optimiser, with the `saved` state, or with zeros if that is empty."""
-        parameters = self._trainable_parameters(network)
-        optimiser = torch.optim.Adam(
-            parameters.values(), betas=ADAM_BETAS, eps=ADAM_EPSILON, fused=self._device.type in ("cpu", "cuda")
+    def _minibatches(self, batch: Batch, plan: UpdatePlan) -> Iterator[tuple[Transitions, Penalties]]:
+        """Move the batch to the device once, and take every minibatch from it there."""
+        reference, demos, is_recurrent = batch.reference, batch.demonstrations, bool(self._spec.memory)
+        arrays = Transitions._make(
+            (
+                () if is_recurrent else (batch.inputs.features, *batch.inputs.images),
+                batch.actions,
+                batch.logp_train,
+                batch.advantages,
+                batch.returns,
+                None,
+                batch.importance_weights,
+                batch.masks,
+                reference and reference.outputs,
+            )
         )
-        steps = float(saved[f"steps.{network}"][0]) if saved else 0.0
-        state = {}
-        for index, (name, parameter) in enumerate(parameters.items()):
-            state[index] = {"step": torch.tensor(steps)}
-            for moment, torch_name in _MOMENT_NAMES.items():
-                values = torch.tensor(saved[f"{moment}.{name}"]) if saved else torch.zeros_like(parameter)
-                state[index][torch_name] = values
-        optimiser.load_state_dict({**optimiser.state_dict(), "state": state})
-        return optimiser
+        transitions = to_device(arrays, self.device)
 
-    def _trainable_parameters(self, network: Network) -> dict[str, Tensor]:
-        parameters = self._model.get_submodule(network).named_parameters(prefix=network)
-        return {name: parameter for name, parameter in parameters if parameter.requires_grad}
+        penalties = []
+        for minibatch in range(plan.n_minibatches):
+            fields: list[object] = [reference and reference.log_std]
+            sequences = split_evenly(np.arange(demos.inputs.n_sequences if demos else 0), minibatch, plan.n_minibatches)
+            if demos is not None and len(sequences):
+                inputs, rows = demos.inputs.take_sequences(sequences)
+                fields += [inputs if is_recurrent else (inputs.features, *inputs.images), demos.actions[rows]]
+                fields += [demos.loss_weights[rows], None if demos.masks is None else demos.masks[rows]]
+            penalties.append(Penalties(*to_device(fields, self.device)))
 
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
+        for permutation in plan.permutations:
+            for minibatch in range(plan.n_minibatches):
+                rows = split_evenly(permutation, minibatch, plan.n_minibatches)
+                if is_recurrent:
+                    chunks, rows = batch.inputs.take_sequences(rows)
+                # Where environments idle while they reset, sizes vary. Rounding them up keeps the graphs few.
+                size = _rounded_up(len(rows)) if graphs.can_capture(self.device) and not is_recurrent else len(rows)
+                is_counted = (np.arange(size) < len(rows)).astype(np.float32)
+                indices, counted = to_device((np.resize(rows, size), is_counted), self.device)
+                taken = take_rows(transitions, indices)._replace(is_counted=counted)
+                yield taken._replace(inputs=chunks) if is_recurrent else taken, penalties[minibatch]
 
-    def _masks(self, masks: np.ndarray | None, indices: np.ndarray) -> Tensor | None:
-        return None if masks is None else self._tensor(masks[indices])
+    def _make_adam(self, network: Network, saved: Tensors) -> FlatAdam:
+        parameters = self.model.get_submodule(network).named_parameters(prefix=network)
+        return FlatAdam(network, {name: parameter for name, parameter in parameters if parameter.requires_grad}, saved)
 
 
-def _split_evenly(array: np.ndarray, part: int, n_parts: int) -> np.ndarray:
-    """One of `n_parts` consecutive parts, whose sizes differ by at most 1."""
-    return array[part * len(array) // n_parts : (part + 1) * len(array) // n_parts]
+def take_rows(transitions: Transitions, indices: Tensor) -> Transitions:
+    return map_tensors(lambda values: values.index_select(0, indices), transitions)
 
 
-def _to_table(rows: list[dict[str, Tensor]]) -> np.ndarray:
-    """Stack scalars on their device, and copy them to the host at once."""
-    return torch.stack([torch.stack(list(row.values())) for row in rows]).cpu().double().numpy()
+def adapted_learning_rate(learning_rate: Tensor, kl: Tensor, desired_kl: float) -> Tensor:
+    """The rule that `offbeat.ppo.engine` states."""
+    lower = (learning_rate / engine.ADAPTATION_FACTOR).clamp(min=engine.MIN_ADAPTED_RATE)
+    higher = (learning_rate * engine.ADAPTATION_FACTOR).clamp(max=engine.MAX_ADAPTED_RATE)
+    is_too_small = (kl > engine.ROUNDING_KL) & (kl < desired_kl / 2)
+    return torch.where(kl > 2 * desired_kl, lower, torch.where(is_too_small, higher, learning_rate))
+
+
+def _rounded_up(size: int) -> int:
+    """To four significant bits, which adds at most an eighth."""
+    unit = 1 << max(0, size.bit_length() - 4)
+    return -(-size // unit) * unit

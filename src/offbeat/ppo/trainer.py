@@ -12,6 +12,8 @@ from offbeat.policies.policy import Policy
 from offbeat.policies.spec import PolicySpec
 from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.learner import Learner
+from offbeat.ppo.schedules import stage_at
+from offbeat.ranks import ALONE, Ranks
 from offbeat.runs.folder import Checkpoint
 from offbeat.runs.metrics import Metrics
 from offbeat.runs.result import Result
@@ -20,7 +22,7 @@ from offbeat.sampling.episodes import (
     info_metrics,
 )
 from offbeat.sampling.local import SamplerSpec
-from offbeat.sampling.rollout import Rollout, RolloutRequest, draw_noise
+from offbeat.sampling.rollout import Rollout, RolloutRequest, draw_noise, with_outcomes_of_all_ranks
 from offbeat.seeds import Stream, env_seed, generator
 from offbeat.training.fallback import Fallback
 from offbeat.training.online_run import OnlineRun
@@ -59,12 +61,14 @@ class PPOTrainer:
 
         seed, info_keys = env_seed(config.seed, Stream.TRAINING_ENVS, run.steps), config.info_keys + run.cost_keys
         sampler_spec = SamplerSpec(source, spec, seed, range(config.envs), config.envs, info_keys, agents)
-        self._collector = RolloutCollector(config, sampler_spec)
+        self._collector = RolloutCollector(config, sampler_spec, context.ranks)
         run.env_resources.callback(self._collector.close)
         self.call_envs = self._collector.call_envs
-        self._learner = Learner(config, spec, checkpoint.tensors if checkpoint else None, start, demos)
+        self._learner = Learner(config, spec, checkpoint.tensors if checkpoint else None, start, demos, context.ranks)
         context.resources.callback(self._learner.close)
-        self._mismatch_log = MismatchLog(context.folder.logprobs, run.steps, is_control=True)
+        self._mismatch_log = None
+        if context.ranks.is_first:
+            self._mismatch_log = MismatchLog(context.folder.logprobs, run.steps, is_control=True)
         self._metrics: Metrics = {}
 
     @property
@@ -76,22 +80,20 @@ class PPOTrainer:
         return self._run.is_finished
 
     def train(self) -> Generator[None]:
-        config, run = self._config, self._run
+        run = self._run
         run.begin()
         while not run.is_finished:
             rollout = run.collect(lambda: self._collector.collect(self._learner, run.steps))
-            annealing = 1 - run.steps / config.steps if config.anneal else 1.0
-            # The short rollout that ends a run gets a learning rate to match.
-            learning_rate_factor = annealing * len(rollout.valid) / config.rollout_steps
             with self._context.updating():
-                self._update(rollout, learning_rate_factor)
+                self._update(rollout)
             yield
 
     def metrics(self) -> Metrics:
         return self._run.metrics(self._metrics)
 
     def checkpoint(self) -> Checkpoint:
-        self._mismatch_log.flush()
+        if self._mismatch_log is not None:
+            self._mismatch_log.flush()
         return self._run.checkpoint(self._learner.state())
 
     def finish(self) -> Result:
@@ -100,13 +102,16 @@ class PPOTrainer:
     def policy(self) -> Policy:
         return self._learner.policy(self._context.metadata)
 
-    def _update(self, rollout: Rollout, learning_rate_factor: float) -> None:
+    def _update(self, rollout: Rollout) -> None:
         """Update the learner on a rollout, and record its steps, episodes and metrics."""
-        update_metrics, _, logprobs = self._learner.update(rollout, learning_rate_factor, self._run.cost_multiplier)
-        self._run.count(rollout)
-        if logprobs is not None:
-            update_metrics |= self._mismatch_log.add(logprobs.logp_train, logprobs.logp_sampler, self.steps)
-        self._metrics = info_metrics(rollout, self._config.info_keys) | update_metrics
+        config, run, metrics, logprobs = self._config, self._run, dict[str, float](), None
+        if not self._context.ranks.sum(not rollout.valid.any()):  # or some rank's environments only reset
+            stage = stage_at(config, run.steps, len(rollout.valid))
+            metrics, _, logprobs = self._learner.update(rollout, stage, run.cost_multiplier)
+        run.count(rollout.outcomes)
+        if logprobs is not None and self._mismatch_log is not None:
+            metrics |= self._mismatch_log.add(logprobs.logp_train, logprobs.logp_sampler, self.steps)
+        self._metrics = info_metrics(rollout.outcomes, config.info_keys) | metrics
 
 
 class RolloutCollector:
@@ -116,9 +121,10 @@ class RolloutCollector:
     known in advance, and a lagged run is as reproducible as any other.
     """
 
-    def __init__(self, config: PPOConfig, spec: SamplerSpec) -> None:
-        self._config = config
-        self._sampler = make_sampler(spec, config, config.device)
+    def __init__(self, config: PPOConfig, spec: SamplerSpec, ranks: Ranks = ALONE) -> None:
+        self._config, self._ranks = config, ranks
+        self._own = spec.split(ranks.count)[ranks.index]
+        self._sampler = make_sampler(self._own, config, config.device)
         self.call_envs = self._sampler.apply
         self._pending_sizes: deque[int] = deque()
         """The transitions in each rollout that has been requested but not yet collected."""
@@ -133,10 +139,10 @@ class RolloutCollector:
             noise = draw_noise(learner.spec.action, length, config.envs, rng)
             request = RolloutRequest(learner.weights, learner.normaliser, learner.updates, noise, steps_before)
             pending.append(length * config.envs)
-            self._sampler.submit(request)
+            self._sampler.submit(request.for_envs(self._own.env_ids))
 
-        rollout = self._sampler.collect()
-        self._zero_rewards.update(rollout.rewards, steps + pending.popleft())
+        rollout = with_outcomes_of_all_ranks(self._sampler.collect(), self._ranks)
+        self._zero_rewards.update(rollout.outcomes.rewards, steps + pending.popleft())
         return rollout
 
     def close(self) -> None:

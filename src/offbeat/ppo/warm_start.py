@@ -18,6 +18,7 @@ from offbeat.policies.policy import Policy, make_embedder, mlp_outputs, network_
 from offbeat.policies.spec import LOG_STD, PolicySpec, with_logits_scaled
 from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.engine import Batch, Demonstrations, Reference
+from offbeat.ranks import ALONE, Ranks
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
 
@@ -101,7 +102,9 @@ class WarmStart:
             if not np.array_equal(average, weights[name]):  # an encoder's buffer may be an integer or an infinity
                 self.averaged_actor[name] = np.asarray(weights[name] + decay * (average - weights[name]))
 
-    def soften_logits(self, weights: Tensors, embedding: np.ndarray, masks: np.ndarray | None) -> Tensors:
+    def soften_logits(
+        self, weights: Tensors, embedding: np.ndarray, masks: np.ndarray | None, ranks: Ranks = ALONE
+    ) -> Tensors:
         """Return `weights` with the logits scaled down until they have `min_noise` of their maximum entropy.
 
         A clone of a deterministic expert is too confident to explore. Scaling keeps its most likely action. The
@@ -112,7 +115,8 @@ class WarmStart:
 
         def entropy(factor: float) -> float:
             logp = distributions.log_softmax(layout, factor * outputs, masks)[:, layout.n_continuous :]
-            return -(np.exp(logp) * logp).sum(axis=1).mean()
+            total, count = ranks.sum([-(np.exp(logp) * logp).sum(), len(logp)])
+            return total / count
 
         factor = 1.0
         if layout.options:

@@ -22,7 +22,7 @@ def _with_nulls_filled(record: dict[str, Any]) -> dict[str, Any]:
     filled = {name: value for name, value in values.items() if name in settings and settings[name] is None}
     automatic = [*(automatic if isinstance(automatic, list) else ()), *filled]
     if record["kind"] == "ppo":
-        settings = {"algo": "ppo", "centre_rewards": False} | settings
+        settings = {"algo": "ppo", "centre_rewards": False, "time_baseline": False, "bound_coef": 0.0} | settings
     return record | {"settings": settings | filled, "automatic": automatic}
 
 

@@ -60,6 +60,12 @@ def make_engine(config: SACConfig, spec: PolicySpec, state: Tensors, updates: in
     return FusedEngine(config, spec, state)
 
 
+def _make_device_learner(config: SACConfig, spec: PolicySpec, algorithm: Algorithm, saved: Tensors | None) -> Any:
+    from offbeat.sac.device_learner import DeviceSAC
+
+    return DeviceSAC(config, spec, algorithm, saved)
+
+
 def _draw_noise(
     config: SACConfig, spec: PolicySpec, steps: int, shape: tuple[int, int], rng: np.random.Generator
 ) -> np.ndarray:
@@ -74,12 +80,14 @@ RECIPE = Recipe(
     architecture=("hidden", "critic_hidden", "atoms"),
     usual_update_ratio=1.0,
     defaults=_defaults,
+    make_device_learner=_make_device_learner,
 )
 METHOD = Method(
     config=SACConfig,
     inputs=("env", "encoder"),
     resume_options=("env", "encoder", "workers", "ray"),
     build=partial(build, RECIPE),
+    memory_settings="--replay-size or --batch-size",
     report=method_report("SAC", _CHARTS, exploration_advice="a larger --target-entropy"),
     search_space=lambda spec: {
         "learning_rate": Range(2e-4, 3e-3, log=True),

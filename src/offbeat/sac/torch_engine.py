@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from offbeat.cuda.graphs import Graphed
 from offbeat.offpolicy.engine import Batches, UpdatePlan
 from offbeat.offpolicy.torch_parts import Batch, Networks, TorchState
 from offbeat.policies.distributions import HALF_LOG_TWO_PI
@@ -47,10 +48,15 @@ class TorchEngine:
         self._atoms = torch.tensor(atoms(spec.atoms), device=torch_state.device)
         self._pessimism = torch.tensor(config.pessimism_for(has_terminations=False), device=torch_state.device)
         self._no_actor_stats = torch.full((len(STATS) - FIRST_ACTOR_STAT,), math.nan, device=torch_state.device)
+        self.networks, self._graphed_step = torch_state.online, Graphed(self.step, torch_state.device)
 
     def update(self, batches: Batches, plan: UpdatePlan) -> np.ndarray:
+        return self.update_on_device(batches, plan).cpu().numpy()
+
+    def update_on_device(self, batches: Batches, plan: UpdatePlan) -> Tensor:
+        """`update`, for batches that may be tensors already. It reads nothing from the device."""
         self._pessimism.fill_(self._config.pessimism_for(plan.has_terminations))
-        return self._state.run(self.step, batches, plan)
+        return self._state.run(self._graphed_step, batches, plan, period=self._config.actor_every)
 
     def step(self, batch: Batch, updates_before: int) -> Tensor:
         """One gradient step. Return its `STATS`."""

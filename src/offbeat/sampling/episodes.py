@@ -1,7 +1,6 @@
 """Episode returns, lengths and success rates, accumulated step by step or rollout by rollout."""
 
-import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,31 +26,28 @@ class EpisodeStats:
 
     def __init__(self, saved: dict[str, Any] | None = None) -> None:
         self.count: int = saved["count"] if saved else 0
-        self._recent = [Episode(*values) for values in saved["recent"]] if saved else []
+        self._recent = np.array(saved["recent"] if saved else [], np.float64).reshape(-1, len(Episode._fields))
 
     def state(self) -> dict[str, Any]:
-        return {"count": self.count, "recent": self._recent}
+        return {"count": self.count, "recent": self._recent.tolist()}
 
-    def add(self, episodes: Sequence[Episode]) -> None:
+    def add(self, episodes: Sequence[Episode] | np.ndarray) -> None:
+        """An array has a row for each episode, with the columns of `Episode`."""
         self.count += len(episodes)
-        if episodes:
-            window = max(STATS_WINDOW, len(episodes))
-            self._recent = [*self._recent, *episodes][-window:]
+        if len(episodes):
+            self._recent = np.concatenate([self._recent, episodes])[-max(STATS_WINDOW, len(episodes)) :]
 
     @property
     def mean_return(self) -> float | None:
-        return mean_without_nan(episode.total_reward for episode in self._recent)
+        return mean_without_nan(self._recent[:, 0])
 
     def has_reached(self, target: float | None) -> bool:
         """Whether the mean return over a full window is at least `target`."""
         return target is not None and self.count >= STATS_WINDOW and (self.mean_return or 0.0) >= target
 
     def metrics(self) -> dict[str, float]:
-        means = {
-            "mean_return": self.mean_return,
-            "mean_length": mean_without_nan(episode.length for episode in self._recent),
-            "success_rate": mean_without_nan(episode.success for episode in self._recent),
-        }
+        names = ("mean_return", "mean_length", "success_rate")
+        means = dict(zip(names, map(mean_without_nan, self._recent.T), strict=True))
         return {"episodes": self.count} | {name: mean for name, mean in means.items() if mean is not None}
 
 
@@ -79,28 +75,23 @@ class RolloutEpisodeTracker:
     """Each environment's return and length so far, carried from one rollout to the next."""
 
     def __init__(self, envs: int) -> None:
-        self._returns = np.zeros(envs)
-        self._lengths = np.zeros(envs)
+        self._totals = np.zeros((envs, 2))
 
-    def add_rollout(self, rollout: Rollout) -> list[Episode]:
-        """Count a rollout, and return the episodes that ended in it, in order of time."""
-        restarted = list(rollout.restarted)
-        self._returns[restarted] = self._lengths[restarted] = 0
-        cumulative_rewards = rollout.rewards.cumsum(axis=0)
-        cumulative_steps = rollout.valid.cumsum(axis=0)
+    def add_rollout(self, rollout: Rollout) -> np.ndarray:
+        """Count a rollout. Return a row of `Episode`'s columns for each episode that ended, in order of time."""
+        self._totals[list(rollout.restarted)] = 0
+        sums = self._totals + np.stack([rollout.rewards, rollout.valid], axis=2).cumsum(axis=0)
 
-        finished = []
-        for t, env, success in zip(*rollout.done.nonzero(), rollout.success.tolist(), strict=True):
-            total_reward = self._returns[env] + cumulative_rewards[t, env]
-            length = self._lengths[env] + cumulative_steps[t, env]
-            finished.append(Episode(float(total_reward), float(length), success))
-            # Offsets that cancel the cumulative sums up to here, so that the next episode counts from 0.
-            self._returns[env] = -cumulative_rewards[t, env]
-            self._lengths[env] = -cumulative_steps[t, env]
+        # Environment by environment, an episode's totals are the sums at its end less those at the end before.
+        envs, times = rollout.done.T.nonzero()
+        at_ends = sums[times, envs]
+        totals, follows_another = at_ends.copy(), envs[1:] == envs[:-1]
+        totals[1:][follows_another] -= at_ends[:-1][follows_another]
 
-        self._returns += cumulative_rewards[-1]
-        self._lengths += cumulative_steps[-1]
-        return finished
+        is_last = np.diff(envs, append=-1) != 0
+        self._totals = sums[-1]
+        self._totals[envs[is_last]] -= at_ends[is_last]
+        return np.column_stack([totals[times.argsort(kind="stable")], rollout.success])
 
 
 class ZeroRewardNotice:
@@ -146,6 +137,7 @@ def warn_of_unlogged_info(keys: Sequence[str], logged_names: Collection[str], en
             notify(f"{env_name} never put {key!r} in its info, so it was not logged.")
 
 
-def mean_without_nan(values: Iterable[float]) -> float | None:
-    numbers = [value for value in values if not math.isnan(value)]
-    return sum(numbers) / len(numbers) if numbers else None
+def mean_without_nan(values: Sequence[float] | np.ndarray) -> float | None:
+    numbers = np.asarray(values, np.float64)
+    numbers = numbers[~np.isnan(numbers)]
+    return float(numbers.mean()) if len(numbers) else None

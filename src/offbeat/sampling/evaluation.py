@@ -190,7 +190,7 @@ def summarise_episodes(episodes: Sequence[PlayedEpisode], info_keys: Sequence[st
         ci95=interval95(returns),
         episodes=len(episodes),
         mean_length=fmean(episode.length for episode in episodes),
-        success_rate=mean_without_nan(episode.success for episode in episodes),
+        success_rate=mean_without_nan([episode.success for episode in episodes]),
         returns=returns,
         info=info,
     )

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,8 @@ from offbeat.envs.calls import EnvCall
 from offbeat.envs.layout import Leaves
 from offbeat.envs.masks import final_mask, provides_masks
 from offbeat.envs.sources import EnvSource, make_vec_env
-from offbeat.envs.vec_env import EpisodeEnd, InvalidEnvValue, VecEnv, VecStep
+from offbeat.envs.vec_env import NO_EPISODE_ENDS, EpisodeEnds, InvalidEnvValue, VecEnv, VecStep
+from offbeat.envs.vector import VectorEnvAdapter
 from offbeat.errors import RunError
 from offbeat.policies.actions import ActionMap
 from offbeat.policies.exploring import ExploringActor
@@ -43,11 +44,11 @@ class SamplerSpec:
 
     @property
     def copies(self) -> int:
-        return self.total_envs // self.agents
+        return len(self.env_ids) // self.agents
 
     def split(self, count: int) -> list["SamplerSpec"]:
-        """Divide all the run's environments evenly among `count` samplers."""
-        boundaries = [self.copies * index // count * self.agents for index in range(count + 1)]
+        """Divide these environments evenly among `count` samplers."""
+        boundaries = [self.env_ids.start + self.copies * index // count * self.agents for index in range(count + 1)]
         return [replace(self, env_ids=range(start, stop)) for start, stop in itertools.pairwise(boundaries)]
 
 
@@ -67,7 +68,8 @@ class LocalSampler:
             envs = make_vec_env(spec.source, len(spec.env_ids), seed, spec.info_keys)
             stack.callback(envs.close)
             self._apply = envs.apply
-            self._actor = _make_actor(spec.policy_spec, envs.count, device)
+            is_one_large_batch = isinstance(envs, VectorEnvAdapter) and not spec.source.is_envpool and envs.count >= 64
+            self._actor = _make_actor(spec.policy_spec, envs.count, device, uses_blas=is_one_large_batch)
             try:
                 self._envs = TransformedEnv(envs, spec.policy_spec, spec.source.name)
             except InvalidEnvValue as error:
@@ -110,7 +112,7 @@ class LocalSampler:
         valid = np.ones(shape, bool)
         info = np.zeros((*shape, len(self._spec.info_keys)))
         final_obs = [obs_layout.zeros(0)]
-        success = []
+        success = [np.empty(0)]
         masks = next_masks = None
         initial_memory = self._actor.memory.copy() if policy_spec.memory else None
 
@@ -129,7 +131,7 @@ class LocalSampler:
                 masks[t] = envs.masks
 
             try:
-                obs, rewards[t], episode_ends, idle, step_info, _ = step(to_env(actions[t]))
+                obs, rewards[t], ends, idle, step_info, _ = step(to_env(actions[t]))
             except InvalidEnvValue as error:
                 raise self._invalid_value_error(t + 1, error.env, error.description, request.steps_before) from None
 
@@ -139,10 +141,10 @@ class LocalSampler:
                 next_masks[t] = envs.next_masks
             if initial_memory is not None:
                 self._actor.memory[envs.episode_starts] = 0
-            for end in episode_ends:
-                terminated[t, end.env], truncated[t, end.env] = end.terminated, end.truncated
-                final_obs.append(end.final_obs)
-                success.append(end.success)
+            if ends:
+                terminated[t, ends.envs], truncated[t, ends.envs] = ends.terminated, ends.truncated
+                final_obs.append(ends.final_obs)
+                success.append(ends.success)
             if idle:
                 valid[t, idle] = False
                 rewards[t, idle] = 0
@@ -159,7 +161,7 @@ class LocalSampler:
             truncated=truncated,
             valid=valid,
             final_obs=[np.concatenate(leaves) for leaves in zip(*final_obs, strict=True)],
-            success=np.array(success),
+            success=np.concatenate(success),
             info=info,
             version=request.version,
             normaliser=request.normaliser,
@@ -199,13 +201,13 @@ class LocalSampler:
         return invalid_value_error(self._spec.source.name, description, where)
 
 
-def _make_actor(spec: PolicySpec, n_envs: int, device: str) -> "CompiledActor | ExploringActor":
+def _make_actor(spec: PolicySpec, n_envs: int, device: str, *, uses_blas: bool) -> "CompiledActor | ExploringActor":
     if spec.head != "gaussian":
         return ExploringActor(spec, n_envs, device)
     # Imported here, so that a parent can start its workers before it spends time on importing Numba.
     from offbeat.policies.compiled import CompiledActor
 
-    return CompiledActor(spec, n_envs, device)
+    return CompiledActor(spec, n_envs, device, uses_blas=uses_blas)
 
 
 class TransformedEnv:
@@ -246,19 +248,19 @@ class TransformedEnv:
     def _step_and_preprocess(self, actions: Leaves) -> VecStep:
         step = self._envs.step(actions)
         self.episode_starts = np.zeros(self._envs.count, bool)
-        self.episode_starts[[*step.idle, *(end.env for end in step.episode_ends)]] = True
+        self.episode_starts[list(step.idle)] = self.episode_starts[step.episode_ends.envs] = True
 
-        episode_ends = []
-        for end in step.episode_ends:
-            previous = [leaf[end.env, None] for leaf in self.obs]
-            final_obs = self._preprocess(end.final_obs, previous, np.zeros(1, bool), first_env=end.env)
-            episode_ends.append(end._replace(final_obs=final_obs))
+        if ends := step.episode_ends:
+            for end in ends if self._has_float_images else ():
+                check_observations(self._envs.obs_layout, end.final_obs, end.env)
+            previous, is_first = [leaf[ends.envs] for leaf in self.obs], np.zeros(len(ends), bool)
+            ends = replace(ends, final_obs=self._preprocessor.process(ends.final_obs, previous, is_first))
 
         self.obs = self._preprocess(step.obs, self.obs, self.episode_starts)
         self._update_masks(step.obs, step.episode_ends)
-        return step._replace(obs=self.obs, episode_ends=episode_ends)
+        return step._replace(obs=self.obs, episode_ends=ends)
 
-    def _update_masks(self, raw_obs: Leaves, episode_ends: Sequence[EpisodeEnd] = ()) -> None:
+    def _update_masks(self, raw_obs: Leaves, episode_ends: EpisodeEnds = NO_EPISODE_ENDS) -> None:
         masks = checked_masks(self._read_masks, self._envs.action_layout, raw_obs)
         if masks is None:
             return
@@ -271,9 +273,7 @@ class TransformedEnv:
                 allows_all = not self._needs_masks and end.final_mask is None
                 self.next_masks[end.env] = allows_all if mask is None else mask
 
-    def _preprocess(
-        self, raw_obs: Leaves, previous: Leaves | None, episode_starts: np.ndarray, first_env: int = 0
-    ) -> Leaves:
+    def _preprocess(self, raw_obs: Leaves, previous: Leaves | None, episode_starts: np.ndarray) -> Leaves:
         if self._has_float_images:  # the conversion to bytes would hide a NaN
-            check_observations(self._envs.obs_layout, raw_obs, first_env)
+            check_observations(self._envs.obs_layout, raw_obs)
         return self._preprocessor.process(raw_obs, previous, episode_starts)

@@ -6,10 +6,12 @@ from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
+import safetensors.numpy
 
 from offbeat.envs.calls import EnvCall
 from offbeat.envs.layout import Layout, Leaves
 from offbeat.policies.preprocessing import RunningMeanStd
+from offbeat.ranks import Ranks
 from offbeat.storage import Tensors
 
 
@@ -25,9 +27,12 @@ class RolloutRequest:
     """(T, N, action columns). The learner draws it, so that actions do not depend on the number of samplers."""
     steps_before: int
     """The run's step count at the start of the rollout."""
+    first_env: int = 0
+    """The environment that the first column of `noise` is for."""
 
     def for_envs(self, env_ids: range) -> "RolloutRequest":
-        return replace(self, noise=self.noise[:, env_ids.start : env_ids.stop].copy())
+        start = env_ids.start - self.first_env
+        return replace(self, noise=self.noise[:, start : start + len(env_ids)].copy(), first_env=env_ids.start)
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,13 @@ class Rollout:
     """The environments that were lost and replaced just before this rollout, abandoning their episodes."""
     costs: np.ndarray | None = None
     """Under a cost limit, the trainer moves them here from `info`."""
+    of_all_ranks: "Rollout | None" = None
+    """With several ranks, their rollouts side by side, but without observations or actions."""
+
+    @property
+    def outcomes(self) -> "Rollout":
+        """The rewards, ends and info of all the run's environments."""
+        return self.of_all_ranks or self
 
     @cached_property
     def done(self) -> np.ndarray:
@@ -123,6 +135,18 @@ def concatenate_rollouts(parts: Sequence[Rollout]) -> Rollout:
         next_masks=_concatenate_masks(parts, "next_masks"),
         memory=None if parts[0].memory is None else concatenate("memory", axis=0),
     )
+
+
+def with_outcomes_of_all_ranks(rollout: Rollout, ranks: Ranks) -> Rollout:
+    """Fill in `of_all_ranks`. It costs a few bytes a step, and gives every rank the same episodes and counts."""
+    if ranks.count == 1:
+        return rollout
+    names = ("rewards", "terminated", "truncated", "valid", "success", "info")
+    messages = ranks.gather_bytes(safetensors.numpy.save({name: getattr(rollout, name) for name in names}))
+    nothing = np.empty((len(rollout.valid), 0))
+    bare = replace(rollout, obs=[], final_obs=[], actions=nothing, logp_sampler=nothing, masks=None, memory=None)
+    parts = [replace(bare, **safetensors.numpy.load(message)) for message in messages]  # type: ignore[arg-type]
+    return replace(rollout, of_all_ranks=concatenate_rollouts(parts))
 
 
 def _concatenate_masks(parts: Sequence[Rollout], field: str) -> np.ndarray | None:

@@ -1,6 +1,10 @@
 """Discounted sums over the time axis of a rollout, without a loop over its steps."""
 
+from typing import Any, TypeVar
+
 import numpy as np
+
+Array = TypeVar("Array", bound=Any)
 
 
 def running_returns(rewards: np.ndarray, done: np.ndarray, initial: np.ndarray, gamma: float) -> np.ndarray:
@@ -11,12 +15,12 @@ def running_returns(rewards: np.ndarray, done: np.ndarray, initial: np.ndarray, 
     return backward_scan(terms[::-1], decays[::-1])[::-1]
 
 
-def backward_scan(terms: np.ndarray, decays: np.ndarray) -> np.ndarray:
-    """Solve x[t] = terms[t] + decays[t] * x[t + 1], with x[T] = 0.
+def backward_scan(terms: Array, decays: Array) -> Array:
+    """Solve x[t] = terms[t] + decays[t] * x[t + 1], with x[T] = 0, in NumPy or torch.
 
     Each pass doubles how far ahead x[t] has summed, so log2(T) array operations replace a loop over time.
     """
-    sums, decays = terms.copy(), decays.copy()
+    sums, decays = terms * 1, decays * 1  # copies
     stride = 1
     while stride < len(sums):
         sums[:-stride] += decays[:-stride] * sums[stride:]

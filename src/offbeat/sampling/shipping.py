@@ -68,7 +68,8 @@ class UserCode:
         notify(
             f"Sending {n_files:,} files{' (.py only)' if python_only else ''} from {', '.join(names)} to the cluster."
         )
-        return {"working_dir": names[0], "py_modules": names[1:], "excludes": excludes}
+        others = {"py_modules": names[1:]} if names[1:] else {}  # Ray fails on an empty list
+        return {"working_dir": names[0], **others, "excludes": excludes}
 
     def on_this_node(self, *, is_uploaded: bool) -> "NodeCode":
         """Find the folders on an actor's node. Ray puts the folders that it unpacks at the front of PYTHONPATH."""

@@ -17,5 +17,7 @@ METHOD = Method(
     inputs=("data", "env"),
     resume_options=("env",),
     build=build,
+    memory_settings="--microbatch",
+    is_data_parallel=True,
     report=replace(REPORT, title="Supervised fine-tuning"),
 )

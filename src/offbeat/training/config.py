@@ -23,6 +23,9 @@ class OnlineConfig(FinalEvaluationConfig):
     engine: Literal["auto", "fused", "torch"] = setting(
         "auto", "compute gradients with compiled Numba kernels (fused) or with autograd (torch)"
     )
+    on_device: bool = automatic(
+        "keep the data on the device of a torch or JAX simulator (default: wherever the torch engine can)"
+    )
     eval_every: int = setting(0, "evaluate after every so many steps, keeping the best policy; 0 is never", at_least=0)
     eval_episodes: int = setting(10, "episodes in each evaluation", at_least=1)
     info_keys: tuple[str, ...] = setting((), "keys of numbers in the environment's info to log")

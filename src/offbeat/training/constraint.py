@@ -31,6 +31,8 @@ _TARGET_SHARE = 0.96
 # As shares of the run: how long the means remember, and the interval and the steps of deterministic episodes.
 _COST_MEMORY, _DETERMINISTIC_MEMORY, _MEASURE_EVERY, _MEASURING_SHARE = 0.02, 0.1, 0.02, 0.1
 _MAX_MEASURED_EPISODES = 20
+# In a run of few episodes, each mean remembers at least so many, or the multiplier would follow their noise.
+_MIN_TRAINING_EPISODES, _MIN_DETERMINISTIC_EPISODES = 6, 10
 # The cost in training, that of deterministic episodes, and that in training when those were played.
 _MEANS = ("cost", "deterministic_cost", "cost_beside")
 
@@ -77,14 +79,16 @@ class CostConstraint:
                 f"cost_limit (--cost-limit) needs a finite info[{COST_KEY!r}] at every step, but {self._source.name} "
                 "left it out, or gave NaN or infinity. Give 0 where there is no cost."
             )
-        return replace(rollout, info=rollout.info[:, :, :-1], costs=costs)
+        of_all_ranks = rollout.of_all_ranks and self.split_costs(rollout.of_all_ranks)
+        return replace(rollout, info=rollout.info[:, :, :-1], costs=costs, of_all_ranks=of_all_ranks)
 
     def update(self, rollout: Rollout, steps: int) -> None:
         """Take a rollout that has its `costs`. The run's `steps` include it."""
         assert rollout.costs is not None
-        episodes = self._open_episodes.add_rollout(replace(rollout, rewards=rollout.costs))
-        costs = [episode.total_reward for episode in episodes]
-        self._cost = self._cost.add(costs, steps, _COST_MEMORY * self._total_steps)
+        costs, lengths, _ = self._open_episodes.add_rollout(replace(rollout, rewards=rollout.costs)).T
+        if len(costs):
+            memory = max(_COST_MEMORY * self._total_steps, _MIN_TRAINING_EPISODES * lengths.mean())
+            self._cost = self._cost.add(costs.tolist(), steps, memory)
         share_of_run = int(rollout.valid.sum()) / self._total_steps
         self._integral = _bounded(self._integral + _INTEGRAL_GAIN * self._error * share_of_run)
 
@@ -99,7 +103,9 @@ class CostConstraint:
         seed, max_steps = env_seed(self._seed, Stream.COST_ENVS, steps), (steps - self._measured_at) // 2
         played = play(policy, self._source, episodes, seed, info_keys=(COST_KEY,), max_steps=max_steps)
         costs = [float(episode.info[0, 0]) for episode in played if not episode.is_cut_off]
-        memory, self._measured_at = _DETERMINISTIC_MEMORY * self._total_steps, steps
+        steps_per_episode = (steps - self._measured_at) / episodes
+        memory = max(_DETERMINISTIC_MEMORY * self._total_steps, _MIN_DETERMINISTIC_EPISODES * steps_per_episode)
+        self._measured_at = steps
         self._deterministic_cost = self._deterministic_cost.add(costs, steps, memory)
         self._cost_beside = self._cost_beside.add([self._cost.value] * len(costs), steps, memory)
 

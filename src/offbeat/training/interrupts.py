@@ -7,8 +7,11 @@ from collections.abc import Callable, Iterator
 
 
 class Interrupts:
-    def __init__(self) -> None:
-        self._pending_signal: int | None = None
+    """With `waits_for_others`, a first signal waits for `raise_pending`, so that all ranks can stop at one point."""
+
+    def __init__(self, *, waits_for_others: bool = False) -> None:
+        self._waits_for_others = waits_for_others
+        self.pending: int | None = None
         self._is_allowed = False
         self._before_raising: Callable[[], None] | None = None
         self._raised: BaseException | None = None
@@ -30,6 +33,9 @@ class Interrupts:
 
         If the block swallows that exception, or turns it into another, it is raised again at the block's end.
         """
+        if self._waits_for_others:
+            yield
+            return
         try:
             self._is_allowed, self._before_raising, self._raised = True, before_raising, None
             self.raise_pending()
@@ -41,7 +47,7 @@ class Interrupts:
 
     def raise_pending(self) -> None:
         """Raise KeyboardInterrupt or SystemExit if a signal is being held."""
-        number, self._pending_signal = self._pending_signal, None
+        number, self.pending = self.pending, None
         if number is None:
             return
         self._raised = KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
@@ -50,8 +56,8 @@ class Interrupts:
         raise self._raised
 
     def _on_signal(self, number: int, _frame: object) -> None:
-        is_second_signal = self._pending_signal is not None
-        self._pending_signal = number
+        is_second_signal = self.pending is not None and not self._waits_for_others  # torchrun repeats each
+        self.pending = number
         if self._is_allowed or is_second_signal:
             self.raise_pending()
 

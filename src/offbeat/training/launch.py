@@ -13,6 +13,7 @@ from offbeat import registry, settings
 from offbeat.envs.sources import env_digest, make_env_source
 from offbeat.errors import InputError, RewardError, RunError, explain_out_of_memory, import_extra, missing_extra, notify
 from offbeat.intervals import interval95
+from offbeat.ranks import Ranks, join_ranks
 from offbeat.reporting.page import write_report
 from offbeat.runs.config import RunConfig
 from offbeat.runs.creation import create_runs, discard_if_unbegun
@@ -20,13 +21,14 @@ from offbeat.runs.folder import RunFolder
 from offbeat.runs.inheritance import inherit_env_settings
 from offbeat.runs.result import Result
 from offbeat.training.callback import Callback, takes_run
+from offbeat.training.followers import check_same_settings, follow, share_result
 from offbeat.training.method import BuildRequest, Method, Setup
 from offbeat.training.runner import run
 
 _ALWAYS_CHANGEABLE = ("steps", "device", "timeout")
 _OUT_OF_MEMORY = (
-    "The run ran out of memory. Use fewer environments, a smaller batch or a smaller network; if it ran well at "
-    "first, the simulator may leak memory."
+    "The run ran out of memory. Lower {}, or use a smaller network. If it ran well at first, the simulator may leak "
+    "memory, or another program may have taken it."
 )
 
 
@@ -50,32 +52,37 @@ def start_runs(kind: str, arguments: Mapping[str, Any], options: LaunchOptions) 
         arguments = inherit_env_settings(arguments["init"], arguments, arguments.get("env"))
     request = make_request(method, arguments, options.progress)
     request = replace(request, prefers_one_process=_may_change_env_directly(options.callback, arguments.get("env")))
-    first_setup = method.build(request)
+    first_setup = _build(method, request)
     if request.prefers_one_process and getattr(first_setup.config, "workers", 0) != 0:
         notify(
             "Workers have their own copies of the environment's code, which the callback cannot change. To reach them, "
             "take a second argument, `run`, and call run.set_attr or run.call."
         )
     record = _make_record(kind, method, request, first_setup, options)
-    top, folders = create_runs(options.out, record, options.seeds)
+    ranks = request.ranks
+    top, folders = create_runs(options.out, record, options.seeds) if ranks.is_first else (Path(), [])
+    top, *paths = map(Path, ranks.gather([top, *(folder.path for folder in folders)])[0])
+    folders = list(map(RunFolder, paths))
+    seeds = ranks.gather([folder.read_config()["settings"]["seed"] for folder in folders if ranks.is_first])[0]
 
     # Popped from a dict, so that a model that was loaded for one seed is freed before the next seed's is.
     setups = {first_setup.config.seed: first_setup}
     del first_setup
 
     def train_seed(folder: RunFolder) -> Result:
-        seed = folder.read_config()["settings"]["seed"]
+        seed = seeds[folders.index(folder)]
         setup = setups.pop(seed, None)
         setups.clear()
         if setup is None:
             resolved = settings.parse_settings(method.config, record["settings"] | {"seed": seed})
-            setup = method.build(replace(request, settings=resolved, show_progress=False))
-        return run(setup.make_trainer, folder, setup.config, options.callback, options.progress)
+            setup = _build(method, replace(request, settings=resolved, show_progress=False))
+        return _train(method, setup, folder, record["metadata"], options.callback, options.progress, ranks)
 
     try:
-        return _train_each(top, folders, train_seed)
+        return _train_each(top, folders, train_seed, ranks)
     except Exception:
-        discard_if_unbegun(top, folders, is_unnamed=options.out is None)
+        if ranks.is_first:
+            discard_if_unbegun(top, folders, is_unnamed=options.out is None)
         raise
 
 
@@ -91,11 +98,34 @@ def resume_runs(
             raise InputError(f"{folder.path} is a {record['kind']} run, which takes no {min(refused)}. Leave it out.")
         request = make_request(method, {**record["settings"], **changes}, progress)
         folder.check_new_total(request.settings.get("steps"))
-        setup = method.build(replace(request, resumed=folder, changed=changes.keys()))
-        folder.write_settings(setup.config, setup.source)
-        return run(setup.make_trainer, folder, setup.config, callback, progress)
+        setup = _build(method, replace(request, resumed=folder, changed=changes.keys()))
+        if request.ranks.is_first:
+            folder.write_settings(setup.config, setup.source)
+        return _train(method, setup, folder, record["metadata"], callback, progress, request.ranks)
 
-    return _train_each(top, folders, resume_one)
+    return _train_each(top, folders, resume_one, join_ranks())
+
+
+def _build(method: Method, request: BuildRequest) -> Setup:
+    with explain_out_of_memory(RunError, _OUT_OF_MEMORY.format(method.memory_settings)):
+        setup = method.build(request)
+    check_same_settings(setup.config, request.ranks)
+    return setup
+
+
+def _train(
+    method: Method,
+    setup: Setup,
+    folder: RunFolder,
+    metadata: Mapping[str, Any],
+    callback: Callback | None,
+    progress: bool,
+    ranks: Ranks,
+) -> Result:
+    with explain_out_of_memory(RunError, _OUT_OF_MEMORY.format(method.memory_settings)):
+        if not ranks.is_first:
+            return follow(setup.make_trainer, folder, metadata, callback, ranks)
+        return run(setup.make_trainer, folder, setup.config, callback, progress, ranks)
 
 
 def _may_change_env_directly(callback: Callback | None, env: Any) -> bool:
@@ -110,8 +140,11 @@ def make_request(method: Method, arguments: Mapping[str, Any], show_progress: bo
     inputs = {name: value for name, value in arguments.items() if name in method.inputs and value is not None}
     unchecked = {name: value for name, value in arguments.items() if name not in method.inputs}
     given = settings.parse_settings(method.config, unchecked)
+    ranks = join_ranks()
+    if ranks.count > 1 and not method.is_data_parallel:
+        raise InputError("Only PPO, clone and tune share a run among the ranks of torchrun. Start this one without it.")
     _check_machine(settings.resolve_config(RunConfig, given))
-    return BuildRequest(given, inputs, show_progress)
+    return BuildRequest(given, inputs, show_progress and ranks.is_first, ranks=ranks)
 
 
 def _check_machine(config: RunConfig) -> None:
@@ -144,16 +177,16 @@ def _make_record(kind: str, method: Method, request: BuildRequest, setup: Setup,
     }
 
 
-def _train_each(top: Path, folders: Sequence[RunFolder], train: Callable[[RunFolder], Result]) -> Result:
+def _train_each(top: Path, folders: Sequence[RunFolder], train: Callable[[RunFolder], Result], ranks: Ranks) -> Result:
     """Call `train` on each folder in turn, under its lock. `top` is the only folder, or holds them all."""
     results = []
     for folder in folders:
-        with (
-            folder.locked(),
-            _reporting_afterwards(folder, top, folders),
-            explain_out_of_memory(RunError, _OUT_OF_MEMORY),
-        ):
+        if not ranks.is_first:
             results.append(train(folder))
+            continue
+        with folder.locked(), _reporting_afterwards(folder, top, folders):
+            result = train(folder)
+        results.append(share_result(result, ranks))
     if folders[0].path == top:
         return results[0]
     returns = [result.mean_return for result in results if result.mean_return is not None]

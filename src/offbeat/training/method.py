@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from offbeat.envs.sources import EnvSource, make_env_source
 from offbeat.errors import InputError
 from offbeat.policies.spec import PolicySpec
+from offbeat.ranks import ALONE, Ranks
 from offbeat.reporting.method_report import MethodReport
 from offbeat.runs.config import EnvConfig, RunConfig
 from offbeat.runs.folder import RunFolder
@@ -31,6 +32,7 @@ class BuildRequest:
     """On resuming, the names of the settings and inputs that the user gave anew."""
     prefers_one_process: bool = False
     """A callback may share variables with the environment, so workers are used only if they are asked for."""
+    ranks: Ranks = ALONE
     cache: dict[str, Any] = field(default_factory=dict)
     """For `read_once`. The requests for all the seeds of one command share it."""
 
@@ -99,5 +101,9 @@ class Method:
     build: Callable[[BuildRequest], Setup]
     """Called for each seed and on resuming. It writes nothing, and raises InputError if the request is wrong."""
     report: MethodReport
+    memory_settings: str = "the batch size"
+    """What to lower if it runs out of memory."""
+    is_data_parallel: bool = False
+    """Whether its trainer can share the work among `RunContext.ranks`."""
     search_space: Callable[[PolicySpec], SearchSpace] | None = None
     """What `sweep` varies by default, for an algorithm of `train`."""

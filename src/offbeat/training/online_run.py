@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from offbeat.envs.sources import EnvSource
 from offbeat.policies.policy import Policy
 from offbeat.runs.folder import Checkpoint
@@ -69,14 +71,14 @@ class OnlineRun:
 
     def begin(self) -> None:
         config = self._config
-        if self.fallback is not None and config.eval_every and self.steps == 0:
+        if self.fallback is not None and config.eval_every and self.steps == 0 and self._context.ranks.is_first:
             self.fallback.save_as_best(self._policy(), self._source, self._context, config.eval_episodes, config.seed)
 
     def collect(self, collect_rollout: Callable[[], Rollout]) -> Rollout:
         """The next rollout that has a transition, with its costs if they are limited."""
         constraint = self._constraint
         with self._context.collecting():
-            while not (rollout := collect_rollout()).valid.any():  # the environments only reset
+            while not (rollout := collect_rollout()).outcomes.valid.any():  # the environments only reset
                 pass
             if constraint is None:
                 return rollout
@@ -86,10 +88,13 @@ class OnlineRun:
 
     def count(self, rollout: Rollout) -> None:
         """Record a rollout's steps, episodes and costs."""
-        self.steps += int(rollout.valid.sum())
-        self._episodes.add(self._open_episodes.add_rollout(rollout))
+        self.count_episodes(int(rollout.valid.sum()), self._open_episodes.add_rollout(rollout))
         if self._constraint is not None:
             self._constraint.update(rollout, self.steps)
+
+    def count_episodes(self, transitions: int, episodes: np.ndarray) -> None:
+        self.steps += transitions
+        self._episodes.add(episodes)
 
     def metrics(self, others: Metrics) -> Metrics:
         """A row of the episodes' metrics, and the `others`."""

@@ -45,8 +45,8 @@ def choose_engine(given: Given, spec: PolicySpec) -> str:
         raise InputError(f"The fused engine runs on the CPU, but device is {device!r}. Use --engine torch.")
     if engine == "fused" and spec.has_trunk:
         raise InputError("The fused engine has no images, memory or encoder. Use --engine torch, or leave it out.")
-    if engine != "auto":
-        return engine
+    if engine != "auto" or given.get("on_device"):
+        return "torch" if engine == "auto" else engine
     parameters = sum(math.prod(shape) for shape in spec.shapes("actor").values())
     return "fused" if device == "cpu" and not spec.has_trunk and parameters <= MAX_FUSED_ACTOR_PARAMETERS else "torch"
 

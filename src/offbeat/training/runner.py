@@ -11,11 +11,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from offbeat import storage
+from offbeat.ranks import ALONE, Ranks
 from offbeat.runs.config import RunConfig
 from offbeat.runs.folder import RunFolder
 from offbeat.runs.metrics import Metrics
 from offbeat.runs.result import Result
 from offbeat.training.callback import Callback, LiveRun, asks_to_stop, takes_run
+from offbeat.training.followers import agree_to_stop
 from offbeat.training.logger import MetricsLogger
 from offbeat.training.trainer import RunContext, SavablePolicy, Trainer, TrainerFactory
 
@@ -23,11 +25,16 @@ MAX_SHARE_OF_TIME_FOR_SAVING = 0.05
 
 
 def run(
-    make_trainer: TrainerFactory, folder: RunFolder, config: RunConfig, callback: Callback | None, show_progress: bool
+    make_trainer: TrainerFactory,
+    folder: RunFolder,
+    config: RunConfig,
+    callback: Callback | None,
+    show_progress: bool,
+    ranks: Ranks = ALONE,
 ) -> Result:
     """Train from the folder's checkpoint, or from the start if it has none. However it ends, progress is saved."""
     with contextlib.ExitStack() as resources:
-        context = RunContext(folder, resources, show_progress=show_progress)
+        context = RunContext(folder, resources, show_progress=show_progress, ranks=ranks)
         checkpoint = folder.read_checkpoint()
         header = checkpoint.header if checkpoint else {}
         trainer = make_trainer(context, checkpoint)
@@ -89,7 +96,11 @@ class _Runner:
                 if trainer.steps == self._logger.steps:
                     self._save_if_due()
                 with self._context.interrupts.allowed():
-                    if self._is_stopped or (row is not None and late_callback and asks_to_stop(late_callback(row))):
+                    if callback is not None:  # the other ranks' callbacks get the same row
+                        self._context.ranks.gather(row)
+                    if row is not None and late_callback and asks_to_stop(late_callback(row)):
+                        self._is_stopped = True
+                    if agree_to_stop(self._context, wants_to=self._is_stopped):
                         return
 
         if schedule.eval_at_end and self._evaluated_at_step != trainer.steps:

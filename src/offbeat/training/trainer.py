@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from offbeat.ranks import ALONE, Ranks
 from offbeat.runs.folder import Checkpoint, RunFolder
 from offbeat.runs.metrics import Metrics
 from offbeat.runs.result import Result
@@ -76,14 +77,23 @@ class RunContext:
     Outside `collecting` and `interrupts.allowed`, a signal waits for the trainer's next yield.
     """
 
-    def __init__(self, folder: RunFolder, resources: contextlib.ExitStack, *, show_progress: bool) -> None:
-        self.folder = folder
-        self.metadata: dict[str, Any] = folder.read_config()["metadata"]
+    def __init__(
+        self,
+        folder: RunFolder,
+        resources: contextlib.ExitStack,
+        *,
+        show_progress: bool,
+        ranks: Ranks = ALONE,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.folder, self.ranks = folder, ranks
+        """Only the first rank may write in the folder."""
+        self.metadata: dict[str, Any] = folder.read_config()["metadata"] if metadata is None else dict(metadata)
         """The user's, to be kept in each policy file."""
         self.resources = resources
         """Closed after the last checkpoint, since closing a simulator can hang."""
         self.show_progress = show_progress
-        self.interrupts = Interrupts()
+        self.interrupts = Interrupts(waits_for_others=ranks.count > 1)
         self.phase_seconds: dict[str, float] = defaultdict(float)
         """Since the last row of metrics."""
         self.is_consistent = True
