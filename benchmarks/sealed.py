@@ -1,4 +1,4 @@
-"""Running a command that starts Ray, which otherwise calls cloud metadata addresses and listens on every interface.
+"""Running a command that starts Ray or torchrun. Both listen on every interface, and Ray calls metadata addresses.
 
 The command gets a home folder that disables those calls and, as root, a network namespace with only loopback.
 """

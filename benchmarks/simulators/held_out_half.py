@@ -1,4 +1,4 @@
-"""Four more simulators with controllers. No default was chosen by how it does on these."""
+"""Four more simulators with controllers. Defaults were not tuned on these, but Tanks did rule one candidate out."""
 
 import math
 from typing import Any

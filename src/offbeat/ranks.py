@@ -121,7 +121,8 @@ def _explaining_lost_ranks() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        reason = str(error).strip().splitlines()[0]
         raise RunError(
             "Another rank of this run has ended or cannot be reached, so this one stops too. If that rank printed no "
-            "error of its own, it was killed, or the network failed."
+            f"error of its own, it was killed, or the network failed. torch says: {reason:.200}"
         ) from error

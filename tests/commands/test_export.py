@@ -21,6 +21,7 @@ WHOLE_NUMBERS = spaces.Box(-2, 3, (2,), np.int32)
 KINDS = {
     "discrete": (partial(Spaces, spaces.Discrete(9, start=-4), spaces.Discrete(5, start=2)), {"normalise_obs": False}),
     "far from zero": (partial(Spaces, spaces.Box(1e9, 1e9 + 1, (2,), np.float64), WHOLE_NUMBERS), {"frames": 2}),
+    "elu": ("Pendulum-v1", {"activation": "elu"}),
     "trees": (Mimic, {"activation": "relu", "frames": 2}),
     "masks": (partial(Quiz, masks="info"), {}),
     "image": (partial(Spaces, spaces.Box(0, 1, (2, 30, 20)), spaces.Box(-1, 3, (2,))), {"image_size": 24}),

@@ -182,8 +182,18 @@ def test_a_capture_that_fails_falls_back_to_eager_steps(monkeypatch):
     assert total == 5
 
 
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_cuda_still_works_after_a_capture_that_read_a_value(device):
+    graphed, stream = Graphed(lambda x: x * x.sum().item(), torch.device(device)), torch.cuda.current_stream()
+    with pytest.warns(offbeat.errors.Notice, match="could not be captured"):
+        results = [graphed(torch.ones(2, device=device)).tolist() for _ in range(4)]
+    assert results == [[2, 2]] * 4
+    assert torch.cuda.current_stream() == stream
+    assert 0 <= torch.rand((), device=device) < 1
+
+
 def test_tf32_is_on_only_inside_an_update():
     before = torch.backends.cuda.matmul.allow_tf32
     with graphs.tf32(torch.device("cuda")):
-        assert getattr(torch.backends.cuda.matmul, "fp32_precision", "tf32") == "tf32"
+        assert torch.backends.cuda.matmul.allow_tf32 and torch.get_float32_matmul_precision() == "high"
     assert torch.backends.cuda.matmul.allow_tf32 == before

@@ -153,12 +153,15 @@ def test_an_update_that_diverges_ends_the_run_and_keeps_the_checkpoint(device):
 
 def test_the_device_follows_the_simulator_and_another_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     probe = probe_env(make_env_source(Points))._replace(arrays=ArrayKind("torch", "cuda:1"))
     assert settings_from_simulator({}, probe, "Points") == {"device": "cuda:1"}
     assert settings_from_simulator({"device": "cuda", "on_device": False}, probe, "Points") == {}
     for other in ("cpu", "cuda"):
         with pytest.raises(offbeat.InputError, match=r"Points computes on cuda:1, but .* Give --device cuda:1"):
             settings_from_simulator({"device": other}, probe, "Points")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # as with JAX beside a CPU build of torch
+    assert settings_from_simulator({}, probe, "Points") == {}
     with pytest.raises(offbeat.InputError, match="but it takes only Box observations"):
         offbeat.train(Points, on_device=True, frames=2)
 
@@ -178,6 +181,14 @@ def test_running_out_of_memory_names_the_setting_to_lower(settings, advice):
 
     with pytest.raises(offbeat.RunError, match=f"ran out of memory. Lower {advice}"):
         offbeat.train(Greedy, **settings, **QUIET)
+
+
+def test_only_groups_that_are_named_as_privileged_are_kept_from_the_actor():
+    env = rsl_rl_points()
+    groups = env.get_observations()
+    groups["proprio"], groups["teacher"] = groups["critic"], groups["critic"]
+    env.get_observations = lambda: groups
+    assert probe_env(make_env_source(env)).critic_keys == ("critic", "teacher")
 
 
 def jax_cartpoles(count):

@@ -85,12 +85,16 @@ def test_a_signal_to_any_rank_saves_and_stops_them_all():
 
 def test_what_ranks_cannot_share_is_refused():
     Path("program.py").write_text(
-        "import os, offbeat\n"
-        "for settings in ({'seed': int(os.environ['RANK'])}, {'algo': 'dqn'}, {'envs': 1}):\n"
-        "    try: offbeat.train('CartPole-v1', **settings)\n"
+        "import os, offbeat, torch\n"
+        "torch.manual_seed(rank := int(os.environ['RANK']))\n"
+        "for command, settings in [\n"
+        "    (offbeat.train, {'seed': rank}), (offbeat.train, {'algo': 'dqn'}), (offbeat.train, {'envs': 1}),\n"
+        "    (offbeat.train, {'encoder': torch.nn.Linear(4, 4)}), (offbeat.sweep, {'trials': 2}),\n"
+        "]:\n"
+        "    try: command('CartPole-v1', **settings)\n"
         "    except offbeat.InputError as error: print(error)\n"
     )
     output = run_sealed(*LOCAL, *TORCHRUN, "program.py")
-    for words in ("they differ in seed", "Only PPO, clone and tune", "ranks without a copy"):
+    for words in ("they differ in seed", "Only PPO, clone and tune", "without a copy", "different weights", "A sweep"):
         assert output.count(words) == 2
-    assert not Path("runs").exists()
+    assert not list(Path().glob("runs/*"))

@@ -107,7 +107,7 @@ def test_what_cannot_be_converted_is_named():
     for model, message in [
         (DQN("MlpPolicy", "CartPole-v1"), "is a DQN"),
         (PPO("MlpPolicy", "Pendulum-v1", use_sde=True), "gSDE"),
-        (PPO("MlpPolicy", "Pendulum-v1", policy_kwargs={"activation_fn": torch.nn.ELU}), "ELU"),
+        (PPO("MlpPolicy", "Pendulum-v1", policy_kwargs={"activation_fn": torch.nn.GELU}), "GELU"),
         ("model.zip", "live one"),
     ]:
         with pytest.raises(offbeat.InputError, match=message):

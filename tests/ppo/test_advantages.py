@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import offbeat
-from offbeat.ppo.advantages import value_offset
+from offbeat.ppo.advantages import time_baseline, value_offset
 from offbeat.sampling.scans import running_returns
 
 REWARDS, VALUES, NEXT_VALUES = [1, 2, 3], [4, 2, 6], [2, 10, 8]
@@ -71,3 +71,8 @@ def test_the_value_offset_takes_a_constant_critic_to_the_true_level():
     values = np.full(4, 7.0)
     assert 7 + value_offset(np.array([1.0, 3, 0, 4]), values, values, gamma=0.9) == pytest.approx(20)
     assert value_offset(np.ones(4), values, values, gamma=1.0) == 0
+
+
+def test_the_time_baseline_is_each_steps_mean_over_its_transitions_less_the_overall_mean():
+    advantages, valid = np.array([[1.0, 3], [8, 100], [0, 3]]), np.array([[1, 1], [1, 0], [1, 1]], bool)
+    assert time_baseline(advantages, valid).ravel().tolist() == [-1, 5, -1.5]

@@ -19,6 +19,11 @@ from offbeat.ppo.fused_engine import FusedEngine
 from offbeat.ppo.torch_engine import TorchEngine
 
 on_both_engines = pytest.mark.parametrize("engine", [FusedEngine, TorchEngine])
+ACTIVATIONS = {
+    "tanh": np.tanh,
+    "relu": lambda x: x.clip(min=0),
+    "elu": lambda x: np.where(x > 0, x, np.expm1(x.clip(max=0))),
+}
 UNCLIPPED = OptimiserSettings(1e-3, 1e9)
 
 
@@ -39,6 +44,7 @@ def make_plan(batch_size, epochs=1, n_minibatches=1, **changes):
         max_kl=math.inf,
         actor=UNCLIPPED,
         critic=UNCLIPPED,
+        bound_coef=0.7,
     )
     return replace(plan, **changes)
 
@@ -46,7 +52,7 @@ def make_plan(batch_size, epochs=1, n_minibatches=1, **changes):
 def mlp(spec, weights, network, x):
     for layer in range(len(spec.hidden) + 1):
         if layer:
-            x = np.tanh(x) if spec.activation == "tanh" else x.clip(min=0)
+            x = ACTIVATIONS[spec.activation](x)
         x = x @ weights[f"{network}.layers.{layer}.weight"].T + weights[f"{network}.layers.{layer}.bias"]
     return x
 
@@ -125,6 +131,7 @@ def oracle_loss(spec, weights, batch, plan):
     kl = np.tensordot(masses / masses.sum(), reference.logpdf(points) - normal.logpdf(points), 1).sum(axis=1)
     kl += sum(stats.entropy(q, p, axis=1) for q, p in zip(reference_tables, tables, strict=True))
     actor = np.mean(-batch.importance_weights * surrogate - plan.entropy_coef * entropy + batch.reference.coef * kl)
+    actor += plan.bound_coef * np.mean(((abs(normal.mean()) - 1).clip(min=0) ** 2).sum(axis=1))
     cloning = np.mean(-batch.demonstrations.loss_weights * current_policy(batch.demonstrations)[2])
     return (
         actor
@@ -134,12 +141,15 @@ def oracle_loss(spec, weights, batch, plan):
 
 
 @on_both_engines
-@pytest.mark.parametrize("activation", ["tanh", "relu"])
-def test_gradients_match_finite_differences(engine, activation):
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("batch_size", [12, 510])  # with the demonstrations, the second takes three chunks
+def test_gradients_match_finite_differences(engine, activation, batch_size):
     rng, spec = np.random.default_rng(1), make_spec(activation=activation)
     weights = random_weights(spec, rng)
-    batch = make_batch(spec, weights, rng)
+    weights["actor.layers.2.bias"][0] = 1.2
+    batch = make_batch(spec, weights, rng, batch_size)
     statistics, grads = gradients(engine, spec, weights, batch)
+    assert statistics.actor[0, ACTOR_STATS.index("bound_loss")] > 0
     assert 0 < statistics.actor[0, ACTOR_STATS.index("clip_fraction")] < 1
 
     for name, value in weights.items():
@@ -155,7 +165,7 @@ def test_gradients_match_finite_differences(engine, activation):
     seed=st.integers(0, 10**6),
     head=st.tuples(st.integers(0, 3), st.lists(st.integers(1, 5), max_size=3)).filter(any),
     hidden=st.lists(st.integers(1, 20), max_size=3).map(tuple),
-    activation=st.sampled_from(["tanh", "relu"]),
+    activation=st.sampled_from(list(ACTIVATIONS)),
     extras=st.fixed_dictionaries(
         {
             "batch_size": st.integers(1, 40),
@@ -241,6 +251,22 @@ def test_early_stopping_uses_the_current_policys_kl_and_spares_the_critic(engine
 
 
 @on_both_engines
+@pytest.mark.parametrize(
+    ("logp_train", "rates"),
+    [
+        (0.5, [0.003] * 4),  # no KL at all
+        (0.48, [0.0045, 0.00675, 0.01, 0.01]),  # 0.0008
+        (0.44, [0.003] * 4),  # 0.0085
+        (0.4, [0.002, 0.002 / 1.5, 0.002 / 1.5**2, 0.002 / 1.5**3]),  # 0.027
+    ],
+)
+def test_the_learning_rate_adapts_to_the_kl(engine, logp_train, rates):
+    plan = make_plan(1, epochs=4, entropy_coef=0.0, desired_kl=0.01, actor=OptimiserSettings(0.003, 1e9))
+    statistics, *_ = run_update(engine, *coin(np.log([logp_train]), [0]), plan)
+    assert statistics.actor[:, ACTOR_STATS.index("learning_rate")] == pytest.approx(rates)
+
+
+@on_both_engines
 def test_minibatches_are_even_and_cover_each_transition_once(engine):
     spec, weights, batch = coin(np.zeros(65), np.ones(65))
     batch = replace(batch, returns=np.float32(np.arange(65) == 7))
@@ -276,12 +302,13 @@ def test_a_mask_over_1400_actions_is_stable(engine):
     assert not grads["actor.layers.0.weight"][2:].any()
 
 
-def test_the_compiled_tanh_is_good_to_float32():
-    spec = spec_of(spaces.Box(-1, 1, (1,)), spaces.Discrete(2), hidden=(1,))
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_compiled_activations_are_good_to_float32(activation):
+    spec = spec_of(spaces.Box(-1, 1, (1,)), spaces.Discrete(2), (1,), activation)
     weights = {
         name: value * 0 + name.endswith("weight")
         for name, value in random_weights(spec, np.random.default_rng(0)).items()
     }
-    x = np.float32([*np.linspace(-12, 12, 100_001), 1e30, -1e30])[:, None]
+    x = np.float32([*np.linspace(-20, 20, 100_001), 1e30, -1e30])[:, None]
     with closing(FusedEngine(spec, weights)) as engine:
-        np.testing.assert_allclose(engine.outputs("critic", x), np.tanh(x.astype(float)), rtol=1e-6)
+        np.testing.assert_allclose(engine.outputs("critic", x), ACTIVATIONS[activation](x.astype(float)), rtol=1e-6)

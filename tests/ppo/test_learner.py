@@ -8,11 +8,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from helpers import SMALL, metrics, spec_of
+from helpers import SMALL, metrics, random_weights, spec_of
 from toys import Counter, Mimic, Timeless
 
 import offbeat
 from offbeat.envs.sources import make_env_source
+from offbeat.policies.compiled import CompiledActor
 from offbeat.ppo.defaults import resolve
 from offbeat.ppo.learner import Learner
 from offbeat.ppo.schedules import Stage
@@ -120,3 +121,40 @@ def test_scaling_keeps_close_rewards_apart():
     run = offbeat.train(partial(Generous, length=1, terminates=True), steps=4000, learning_rate=0.01, **SMALL)
     assert run.mean_return > 200.9
     assert offbeat.load(run).value([0.0]) == pytest.approx(201, rel=0.02)
+
+
+class Tides(Timeless):
+    """Each step's reward is its time, which is not observed. The copy with seed 0 ends after `first_length` steps."""
+
+    def __init__(self, first_length):
+        super().__init__(length=1000)
+        self.lengths = {0: first_length}
+
+    def reset(self, *, seed=None, options=None):
+        self.time, self.ends_at = 0, self.lengths.get(seed, getattr(self, "ends_at", 5))
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        self.time += 1
+        return super().step(action)[0], float(self.time), self.time == self.ends_at, False, {}
+
+
+@pytest.mark.parametrize(("first_length", "cancels"), [(5, True), (3, False)])
+def test_the_time_baseline_cancels_what_all_copies_share_until_an_episode_ends_early(first_length, cancels):
+    settings = {"time_baseline": True, "normalise_advantages": False, "scale_rewards": False}
+    for learner, rollout in learner_and_rollouts(partial(Tides, first_length), Tides(5), **settings):
+        by_time = learner.update(rollout, Stage()).batch.advantages.reshape(23, 2).mean(axis=1)
+        assert (by_time.std() < 1e-4) == cancels
+
+
+def test_sampling_by_blas_equals_sampling_one_by_one():
+    rng, spec = np.random.default_rng(0), spec_of(Mimic().observation_space, Mimic().action_space, (20, 9), "elu")
+    weights, noise = random_weights(spec, rng), draw_noise(spec.action, 1, 300, rng)
+    obs = [np.array([leaf.space.sample() for _ in range(300)]) for leaf in spec.obs.leaves]
+    results = []
+    for uses_blas in (False, True):
+        actor, actions, logp = CompiledActor(spec, 300, uses_blas=uses_blas), noise * 0, np.zeros((1, 300), np.float32)
+        actor.load(weights, None)
+        assert actor.sample(obs, np.empty((0, 0), bool), noise, actions, logp, 0)
+        results.append(np.dstack([actions, logp]))
+    np.testing.assert_allclose(*results, rtol=1e-3, atol=1e-3)

@@ -28,6 +28,12 @@ def test_a_tree_of_every_kind_of_space():
     assert offbeat.evaluate(run, env=Mimic).mean_return > 0.95 * 5
 
 
+def test_a_best_action_near_its_bound_is_found():
+    """Without the bound penalty the mean passes the bound, and the policy orders nothing on some days: about 65,500."""
+    run = offbeat.train(f"{ROOT}/benchmarks/simulators/tuning_half.py:Inventory", steps=500_000, progress=False)
+    assert offbeat.evaluate(run).mean_return > 68_000
+
+
 def test_the_example_simulator():
     run = offbeat.train(f"{ROOT}/examples/docking.py:Docking", steps=200_000, progress=False)
     assert metrics(run)[-1]["success_rate"] > 0.8

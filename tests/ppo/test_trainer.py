@@ -69,6 +69,7 @@ def test_a_run_holds_its_files_and_every_automatic_choice(run):
         "masks",
         "init",
         "cost_limit",
+        "desired_kl",
     }
     logged = {
         "kl",

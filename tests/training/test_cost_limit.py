@@ -53,6 +53,13 @@ def test_a_fading_mean_weighs_by_age():
     assert mean.value == pytest.approx((4 / 2.718281828 + 10) / (2 / 2.718281828 + 1))
 
 
+@pytest.mark.parametrize("engine", ["fused", "torch"])
+def test_sac_lowers_its_noise_as_the_multiplier_rises(engine):
+    """A limit of 0 cannot be met, so the multiplier reaches 100, and the target entropy falls by log(101)."""
+    settings = tiny("sac", steps=1600, update_ratio=0.5, learning_rate=0.02, anneal=False, engine=engine)
+    assert metrics(offbeat.train(Throttle, cost_limit=0, **settings))[-1]["entropy"] < -2
+
+
 def test_a_falling_cost_is_never_estimated_away():
     assert deterministic_cost_now(training_now=50, deterministic_then=20, training_then=100) == 10
     assert deterministic_cost_now(training_now=50, deterministic_then=0, training_then=0) == 50

@@ -75,7 +75,7 @@ class GraphedSteps:
         """An example of weight 0 adds nothing, even if its loss is infinite."""
         loss = (self._task.losses(*tensors).masked_fill(weights == 0, 0) * weights).sum()
         gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
-        torch.cat([loss.detach()[None], *(gradient.flatten() for gradient in gradients)], out=self._sums)
+        torch.cat([loss.detach()[None], *(gradient.detach().flatten() for gradient in gradients)], out=self._sums)
 
     @torch.no_grad()
     def _apply_sums(self) -> Tensor:

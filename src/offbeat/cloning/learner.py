@@ -17,6 +17,7 @@ from offbeat.policies.torch_utils import adam_state, copy_into, restore_adam, to
 from offbeat.ranks import ALONE, Ranks
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
+from offbeat.training.followers import check_same_weights
 
 MIN_IMPROVEMENT = 1e-3
 VALIDATIONS_PER_HALVING = 3
@@ -104,6 +105,7 @@ class Learner:
         """The weights with the lowest validation loss, or the latest if there is no validation data."""
         if saved:
             self._restore(saved)
+        check_same_weights(self.best_weights, ranks)
 
         microbatch = config.microbatch or config.effective_batch
         self._step_config = StepConfig(

@@ -16,6 +16,7 @@ from offbeat.envs.user_code import absolute_reference, pickle_for_worker
 from offbeat.errors import InputError, import_extra
 from offbeat.host import usable_cores
 from offbeat.policies.spec import PolicySpec
+from offbeat.ranks import join_ranks
 from offbeat.runs.creation import claim_folder
 from offbeat.runs.folder import encode_record
 from offbeat.runs.inheritance import inherit_env_settings
@@ -60,6 +61,8 @@ def sweep(
     from offbeat.sweeping.results import write_results
     from offbeat.sweeping.search import Sweep, search
 
+    if join_ranks().count > 1:
+        raise InputError("A sweep starts its own processes. Run it without torchrun, and use --parallel or --ray.")
     own = parse_config(SweepConfig, {name: settings.pop(name) for name in _OWN_SETTINGS if name in settings})
     inputs = {"env": env} | ({} if encoder is None else {"encoder": encoder})
     arguments, automatic = merge_config_file(config, settings | inputs)

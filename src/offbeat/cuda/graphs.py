@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import gc
 import os
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -18,6 +20,11 @@ Result = TypeVar("Result")
 EAGER_CALLS = 2
 # Each graph keeps the memory of its intermediate values. Further shapes run eagerly.
 MAX_GRAPHS = 8
+
+
+# Freeing a graph frees the cuBLAS workspace of its stream, which the others replay into. So all are freed together.
+_all_graphs: list[Any] = []
+_owners: "weakref.WeakSet[Graphed[Any]]" = weakref.WeakSet()
 
 
 class _Graph(NamedTuple):
@@ -63,6 +70,9 @@ class Graphed(Generic[Result]):
         if self._calls[signature] <= EAGER_CALLS:
             return None
 
+        if not self._graphs:
+            _release_unused_graphs()
+            _owners.add(self)
         static_arguments = map_tensors(lambda tensor: tensor.detach().clone(), arguments)
         inputs: list[Tensor] = []
         _signature(static_arguments, inputs)
@@ -84,27 +94,43 @@ def can_capture(device: torch.device) -> bool:
 
 def capture(function: Callable[[], Result], device: torch.device) -> tuple[Result, Callable[[], None]]:
     """Record the function's kernels without running them. Return its outputs, which each replay fills in."""
-    graph = torch.cuda.CUDAGraph()
-    # A simulator's or a logger's threads may go on using the GPU meanwhile.
-    with torch.cuda.device(device), torch.cuda.graph(graph, stream=_stream(device), capture_error_mode="thread_local"):
-        outputs = function()
-    return outputs, graph.replay
+    graph, stream, collects_garbage = torch.cuda.CUDAGraph(), _stream(device), gc.isenabled()
+    _all_graphs.append(graph)
+    gc.disable()  # or it might free a simulator's CUDA objects, which would spoil the capture
+    try:
+        # The outer block restores the stream if the capture fails. Other threads may go on using the GPU meanwhile.
+        with (
+            torch.cuda.device(device),
+            torch.cuda.stream(stream),
+            torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
+        ):
+            return function(), graph.replay
+    finally:
+        if collects_garbage:
+            gc.enable()
+
+
+def _release_unused_graphs() -> None:
+    """Free the memory of finished runs' graphs, unless a graph is still in use."""
+    if _all_graphs:
+        gc.collect()
+        if not _owners:
+            _all_graphs.clear()
 
 
 @contextlib.contextmanager
 def tf32(device: torch.device) -> Iterator[None]:
     """Use TF32 for CUDA's matrix products, inside the block only, so that a simulator's physics keeps float32."""
-    if device.type != "cuda":
+    matmul = torch.backends.cuda.matmul
+    # A program that has chosen through torch's newer setting keeps its choice. Mixing the two would raise.
+    if device.type != "cuda" or getattr(matmul, "fp32_precision", "ieee") == "tf32" or matmul.allow_tf32:
         yield
         return
-    matmul = torch.backends.cuda.matmul
-    name, value = ("fp32_precision", "tf32") if hasattr(matmul, "fp32_precision") else ("allow_tf32", True)
-    previous = getattr(matmul, name)
-    setattr(matmul, name, value)
+    matmul.allow_tf32 = True
     try:
         yield
     finally:
-        setattr(matmul, name, previous)
+        matmul.allow_tf32 = False
 
 
 def map_tensors(function: Callable[[Any], Any], tree: Any, kind: Any = Tensor) -> Any:

@@ -62,10 +62,10 @@ class LaProp(nn.Module):
 
         self.steps += 1
         self.squares.lerp_(gradient.square(), 1 - BETA2)
-        gradient /= (self.squares / (1 - BETA2**self.steps)).sqrt_().add_(EPSILON)
+        gradient /= (self.squares / (1 - torch.pow(BETA2, self.steps))).sqrt_().add_(EPSILON)
         self.momentum.lerp_(gradient, 1 - BETA1)
 
-        flat_updates = (self.momentum * (learning_rate / (1 - BETA1**self.steps))).split(self._sizes)
+        flat_updates = (self.momentum * (learning_rate / (1 - torch.pow(BETA1, self.steps)))).split(self._sizes)
         updates = [update.view_as(parameter) for update, parameter in zip(flat_updates, self._trainable, strict=True)]
         torch._foreach_sub_(self._trainable, updates)
         return gradient_norm

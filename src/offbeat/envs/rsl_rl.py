@@ -11,7 +11,7 @@ from gymnasium.vector.utils import batch_space
 
 from offbeat.errors import InputError
 
-_ACTOR_GROUPS = ("actor", "policy")
+_PRIVILEGED_GROUPS = ("critic", "privileged", "teacher")
 
 
 class RslRlVectorEnv(VectorEnv):
@@ -32,9 +32,8 @@ class RslRlVectorEnv(VectorEnv):
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
         names = [name for name, _ in groups.items()]  # iterating a TensorDict gives its rows
-        actor_group = next((group for group in _ACTOR_GROUPS if group in names), None)
-        self.critic_keys = tuple(group for group in names if actor_group not in (group, None))
-        """The privileged groups: all but the actor's, if one is named so."""
+        privileged = tuple(name for name in names if name.startswith(_PRIVILEGED_GROUPS))
+        self.critic_keys = privileged if len(privileged) < len(names) else ()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         """The interface has neither `seed` nor `reset`, though the simulators' own wrappers have both."""

@@ -37,6 +37,7 @@ from offbeat.policies.torch_utils import (
 )
 from offbeat.ranks import ALONE, Ranks
 from offbeat.storage import Tensors
+from offbeat.training.followers import check_same_weights
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,8 @@ class Learner:
             copy_into(self._parameters, storage.without_prefix("weights.", saved))
             copy_into(self._reference_weights, storage.without_prefix("start.", saved))
             restore_adam(self._optimiser, storage.without_prefix("adam.", saved))
+        if ranks.count > 1:
+            check_same_weights(to_numpy(self._parameters), ranks)
 
     def state(self) -> Tensors:
         return (

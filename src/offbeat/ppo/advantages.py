@@ -12,13 +12,12 @@ from offbeat.errors import InputError
 from offbeat.policies.preprocessing import RunningMeanStd
 from offbeat.ranks import ALONE, Ranks
 from offbeat.sampling.rollout import Rollout
-from offbeat.sampling.scans import Array, backward_scan, running_returns
+from offbeat.sampling.scans import backward_scan, running_returns
 from offbeat.storage import Tensors
 
 MAX_SCALED_REWARD = 10.0
 # With all of the time baseline taken from its targets, a critic would not learn a time that it can observe.
 BASELINE_SHARE_FOR_CRITIC = 0.95
-MAX_VARIANCE_RATIO = 1.3
 # Nearer to 1, the level of the values would grow past what float32 can resolve.
 MAX_GAMMA_FOR_CENTRING = 0.9999
 
@@ -107,15 +106,6 @@ def time_baseline(advantages: np.ndarray, valid: np.ndarray, ranks: Ranks = ALON
     """
     sums, counts = ranks.sum([(advantages * valid).sum(axis=1), valid.sum(axis=1)])
     return (sums / counts.clip(1) - sums.sum() / counts.sum())[:, None]
-
-
-def trace_variances(td_errors: Array, decays: Array) -> tuple[Array, Array]:
-    """The squares of the discounted sums of (T, N) centred TD errors, and what they would average if uncorrelated.
-
-    The TD errors of an exact critic are uncorrelated, and a short trace then loses nothing but noise. If the first is
-    on average over `MAX_VARIANCE_RATIO` times the second, they persist: the critic is wrong, or misses hidden state.
-    """
-    return backward_scan(td_errors, decays) ** 2, backward_scan(td_errors**2, decays**2)
 
 
 def terminates_early(rollout: Rollout) -> bool:

@@ -66,11 +66,6 @@ class PPOConfig(OnlineConfig, CriticConfig, NetworkConfig, WarmStartConfig, Samp
     anneal: bool = setting(True, "decay both learning rates linearly to 0 over the run")
     gamma: float = automatic("discount factor (default: by the action space and --steps)", at_least=0, at_most=1)
     gae_lambda: float = setting(0.95, "lambda of generalised advantage estimation", at_least=0, at_most=1)
-    final_gae_lambda: float = automatic(
-        "lambda from halfway on, while the critic can be trusted (default: 0.6 with --time-baseline)",
-        at_least=0,
-        at_most=1,
-    )
     time_baseline: bool = automatic(
         "until an episode terminates early, subtract the copies' mean advantage at each step (default: from 500k steps)"
     )

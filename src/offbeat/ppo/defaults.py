@@ -60,12 +60,11 @@ def resolve(
         "critic_max_grad_norm": given.get("max_grad_norm", PPOConfig.max_grad_norm),
         "gamma": 0.997 if is_discrete and not has_images and steps >= 200_000 else 0.99,
         **_entropy_defaults(given, spec, updates=steps / batch_size),
-        **_baseline_defaults(given, envs, rollout_steps, fixed_envs, agents),
+        "time_baseline": _suits_time_baseline(given, envs, rollout_steps, fixed_envs, agents),
         **({"target_kl": None} if given.get("desired_kl") else {}),
         "sequence_length": SEQUENCE_LENGTH,
         **(_warm_start_defaults(steps, batch_size, is_discrete) if given.get("init") else NO_WARM_START),
     }
-    automatic.setdefault("final_gae_lambda", (automatic | given).get("gae_lambda", PPOConfig.gae_lambda))
     engine = choose_engine(given, spec)
     min_steps, min_batch_size = WORKERS_PAY_FROM["gymnasium" if source.is_part_of_gymnasium else "other"]
     is_long = steps >= min_steps and batch_size >= min_batch_size and ranks.count == 1
@@ -118,15 +117,10 @@ def _entropy_defaults(given: Given, spec: PolicySpec, updates: float) -> dict[st
     }
 
 
-def _baseline_defaults(
-    given: Given, envs: int, rollout_steps: int, fixed_envs: int | None, agents: int
-) -> dict[str, Any]:
-    """Both lean on the critic, and need long runs and rollouts. A few rows of a vector environment may be one game."""
+def _suits_time_baseline(given: Given, envs: int, rollout_steps: int, fixed_envs: int | None, agents: int) -> bool:
+    """It slows the critic, which short runs and rollouts need. A few rows of a vector environment may be one game."""
     are_independent = agents == 1 and envs >= (8 if fixed_envs is None else 64)
-    is_long = given["steps"] >= 500_000 and rollout_steps >= LONG_ROLLOUT
-    uses_baseline = given.get("time_baseline", are_independent and is_long and not given.get("init"))
-    anneals_lambda = uses_baseline and "gae_lambda" not in given
-    return {"time_baseline": uses_baseline} | ({"final_gae_lambda": 0.6} if anneals_lambda else {})
+    return are_independent and given["steps"] >= 500_000 and rollout_steps >= LONG_ROLLOUT and not given.get("init")
 
 
 def _warm_start_defaults(steps: int, batch_size: int, is_discrete: bool) -> dict[str, float]:

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from offbeat import storage
 from offbeat.cuda.graphs import Graphed
-from offbeat.cuda.transfers import to_device
 from offbeat.on_device.actions import action_converter
 from offbeat.on_device.moments import DeviceMoments, mean_and_variance
 from offbeat.on_device.rollout import DeviceRollout, running_sums
@@ -25,20 +24,19 @@ from offbeat.ppo.advantages import (
     BASELINE_SHARE_FOR_CRITIC,
     MAX_GAMMA_FOR_CENTRING,
     MAX_SCALED_REWARD,
-    MAX_VARIANCE_RATIO,
     RewardScaler,
-    trace_variances,
 )
 from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.engine import split_evenly
 from offbeat.ppo.learner import fresh_weights
-from offbeat.ppo.schedules import annealed_lambda, stage_at, update_metrics, update_plan
+from offbeat.ppo.schedules import stage_at, update_metrics, update_plan
 from offbeat.ppo.torch_engine import TorchEngine, take_rows
 from offbeat.ppo.torch_losses import Penalties, Transitions
 from offbeat.ranks import Ranks
 from offbeat.runs.metrics import Metrics
 from offbeat.sampling.scans import backward_scan
 from offbeat.storage import Tensors
+from offbeat.training.followers import check_same_weights
 
 _FLAG_NAMES = ("has_terminations", "has_early_terminations")
 
@@ -50,6 +48,7 @@ class DevicePPO:
         self._config, self._spec, self._ranks = config, spec, ranks
         self._n_envs, saved = len(ranks.share(config.envs)), saved or {}
         weights = storage.without_prefix("weights.", saved) or fresh_weights(config, spec)
+        check_same_weights(weights, ranks)
         optimiser_state = storage.without_prefix("optimiser.", saved)
         self._engine = TorchEngine(spec, weights, optimiser_state, config.device, config.minibatch_size, ranks)
         self._model, self._device = self._engine.model, self._engine.device
@@ -68,7 +67,7 @@ class DevicePPO:
 
         self._to_env = action_converter(spec.action, self._device)
         self.act = Graphed(self._act, self._device)
-        self.prepare = Graphed(self._prepare, self._device, captures=ranks.count == 1)
+        self._graphed_prepare = Graphed(self._prepare, self._device, captures=ranks.count == 1)
         self._n_minibatches = 1
         self._metrics: Metrics = {}
 
@@ -82,8 +81,8 @@ class DevicePPO:
     def update(self, rollout: DeviceRollout, steps: int, generator: torch.Generator) -> dict[str, Tensor]:
         config, length = self._config, len(rollout.valid)
         stage = stage_at(config, steps, length)
-        schedules = to_device(np.array([annealed_lambda(config, stage), stage.learning_rate_factor]), self._device)
-        batch, variances = self.prepare(rollout, *schedules)
+        factor = torch.full((), stage.learning_rate_factor, dtype=torch.float64, device=self._device)
+        batch, variances = self._graphed_prepare(rollout, factor)
 
         size = length * self._n_envs
         self._n_minibatches = n_minibatches = min(size, math.ceil(length * config.envs / config.minibatch_size))
@@ -138,9 +137,7 @@ class DevicePPO:
         return raw_actions, self._to_env(raw_actions)
 
     @torch.no_grad()
-    def _prepare(
-        self, rollout: DeviceRollout, gae_lambda: Tensor, centring_share: Tensor
-    ) -> tuple[Transitions, Tensor]:
+    def _prepare(self, rollout: DeviceRollout, centring_share: Tensor) -> tuple[Transitions, Tensor]:
         """All but the epochs. Also returns the variances of the advantages, the returns and the critic's errors."""
         config, valid = self._config, rollout.valid.flatten()
         n_valid, n_terminated, n_done = self._sum_over_envs(rollout.valid, rollout.terminated, rollout.done)
@@ -161,10 +158,7 @@ class DevicePPO:
             values, next_values = values + offset, next_values + offset
 
         deltas = rewards + config.gamma * next_values * ~rollout.terminated - values
-        if config.final_gae_lambda != config.gae_lambda:
-            is_critic_sound = self._are_uncorrelated(deltas, rollout, n_valid) & ~has_early_terminations
-            gae_lambda = torch.where(is_critic_sound, gae_lambda, config.gae_lambda)
-        advantages = errors = backward_scan(deltas, config.gamma * gae_lambda * ~rollout.done)
+        advantages = errors = backward_scan(deltas, config.gamma * config.gae_lambda * (~rollout.done).double())
         returns = errors + values
         if config.time_baseline:
             step_means, mean = self._means(errors, rollout.valid, n_valid)
@@ -192,14 +186,6 @@ class DevicePPO:
         self._max_abs_reward.copy_(self._max_abs_reward.maximum(largest.max()))
         scale = self._return_moments.var[0].sqrt().maximum(self._max_abs_reward / MAX_SCALED_REWARD)
         return rewards / torch.where(scale > 0, scale, 1.0)
-
-    def _are_uncorrelated(self, td_errors: Tensor, rollout: DeviceRollout, n_valid: Tensor) -> Tensor:
-        config, valid = self._config, rollout.valid
-        step_means, mean = self._means(td_errors, valid, n_valid)
-        centred = (td_errors - (step_means if config.time_baseline else mean)) * valid
-        decays = config.gamma * config.gae_lambda * (valid & ~rollout.done).double()
-        observed, expected = self._sum_over_envs(*trace_variances(centred, decays)).sum(dim=1)
-        return observed < MAX_VARIANCE_RATIO * expected
 
     def _means(self, values: Tensor, valid: Tensor, n_valid: Tensor) -> tuple[Tensor, Tensor]:
         """Of the (T, N) values of every rank's transitions: at each step, (T, 1), and over all."""

@@ -21,23 +21,22 @@ from offbeat.policies.preprocessing import RunningMeanStd, encode_features, mean
 from offbeat.policies.spec import LOG_STD, PolicySpec, initial_weights, with_actions_mapped
 from offbeat.ppo.advantages import (
     BASELINE_SHARE_FOR_CRITIC,
-    MAX_VARIANCE_RATIO,
     RewardScaler,
     terminates_early,
     time_baseline,
-    trace_variances,
     value_offset,
     vtrace,
 )
 from offbeat.ppo.config import PPOConfig
 from offbeat.ppo.engine import Batch, Engine, UpdatePlan
-from offbeat.ppo.schedules import Stage, annealed_lambda, update_metrics, update_plan
+from offbeat.ppo.schedules import Stage, update_metrics, update_plan
 from offbeat.ppo.sequences import SequenceLogProbs, rollout_importance_weights, unroll_recurrent
 from offbeat.ppo.warm_start import WarmStart
 from offbeat.ranks import ALONE, Ranks
 from offbeat.sampling.rollout import Rollout
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
+from offbeat.training.followers import check_same_weights
 
 
 class UpdateResult(NamedTuple):
@@ -98,6 +97,7 @@ class Learner:
             self._load_state(saved)
         elif start is not None:
             self._start_from(start, demos)
+        check_same_weights(self.weights, ranks)
         self._engine = self._make_engine(storage.without_prefix("optimiser.", saved or {}))
         self._cost_critic = None
         if config.cost_limit is not None:
@@ -136,7 +136,7 @@ class Learner:
             rollout.truncated,
             log_ratios,
             gamma=config.gamma,
-            lam=self._choose_lambda(rollout, forward, rewards, stage),
+            lam=config.gae_lambda,
         )
         fit = self._explained_variance(forward.select(forward.values), forward.select(returns))
         if config.time_baseline and not self._has_early_terminations:
@@ -242,20 +242,6 @@ class Learner:
         offset = share * value_offset(forward.select(rewards), values, next_values, self.config.gamma, self._ranks)
         self._engine.shift_values(offset)
         return forward._replace(values=forward.values + offset, next_values=forward.next_values + offset)
-
-    def _choose_lambda(self, rollout: Rollout, forward: _ForwardPass, rewards: np.ndarray, stage: Stage) -> float:
-        """The annealed lambda leans on the critic, so it holds only while the TD errors show no fault in that."""
-        config, valid = self.config, rollout.valid
-        if self._has_early_terminations or config.final_gae_lambda == config.gae_lambda:
-            return config.gae_lambda
-        errors = (rewards + config.gamma * forward.next_values * ~rollout.terminated - forward.values) * valid
-        sums, counts = self._ranks.sum([errors.sum(axis=1), valid.sum(axis=1)])
-        means = (sums / counts.clip(1))[:, None] if config.time_baseline else sums.sum() / counts.sum()
-        variances = trace_variances(
-            (errors - means) * valid, config.gamma * config.gae_lambda * (valid & ~rollout.done)
-        )
-        observed, expected = self._ranks.sum(np.sum(variances, axis=(1, 2)))
-        return annealed_lambda(config, stage) if observed < MAX_VARIANCE_RATIO * expected else config.gae_lambda
 
     def _importance_weights(
         self, rollout: Rollout, forward: _ForwardPass

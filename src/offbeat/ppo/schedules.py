@@ -25,11 +25,6 @@ def stage_at(config: PPOConfig, steps: int, rollout_steps: int) -> Stage:
     return Stage(progress, (1 - progress if config.anneal else 1.0) * rollout_steps / config.rollout_steps)
 
 
-def annealed_lambda(config: PPOConfig, stage: Stage) -> float:
-    """GAE's lambda, which reaches its final value halfway. As the critic improves, a long trace adds mostly noise."""
-    return _interpolate(config.gae_lambda, config.final_gae_lambda, min(1.0, 2 * stage.progress))
-
-
 def update_plan(
     config: PPOConfig, stage: Stage, permutations: np.ndarray, n_minibatches: int, adapted_rate: float
 ) -> UpdatePlan:
@@ -39,7 +34,7 @@ def update_plan(
         permutations=permutations,
         n_minibatches=n_minibatches,
         clip=config.clip,
-        entropy_coef=_interpolate(config.entropy_coef, config.final_entropy_coef, stage.progress),
+        entropy_coef=config.entropy_coef + stage.progress * (config.final_entropy_coef - config.entropy_coef),
         value_coef=config.value_coef,
         max_kl=math.inf if config.target_kl is None else KL_STOP_FACTOR * config.target_kl,
         actor=OptimiserSettings(
@@ -65,7 +60,3 @@ def update_metrics(stats: MinibatchStats, n_minibatches: int, log_std: np.ndarra
     if log_std.size:
         metrics["action_std"] = float(np.exp(log_std).mean())
     return metrics
-
-
-def _interpolate(start: float, end: float, share: float) -> float:
-    return start + share * (end - start)

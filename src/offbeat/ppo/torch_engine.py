@@ -162,7 +162,9 @@ class TorchEngine:
         trained = self._optimisers if settings.trains_actor else self._optimisers[1:]
         parameters = [parameter for optimiser in trained for parameter in optimiser.parameters]
         gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
-        return torch.cat([torch.stack([count, *sums.values()]).detach(), *(part.flatten() for part in gradients)])
+        return torch.cat(
+            [torch.stack([count, *sums.values()]).detach(), *(part.detach().flatten() for part in gradients)]
+        )
 
     def _step(self, sums: Tensor, settings: _StepSettings) -> Tensor:
         """Step both optimisers. Return whether the actor was still active, the `ACTOR_STATS` and the `CRITIC_STATS`."""

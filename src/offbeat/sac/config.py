@@ -1,5 +1,6 @@
 """SAC's settings."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -27,6 +28,10 @@ class SACConfig(OffPolicyConfig, CriticConfig):
     target_entropy: float = setting(
         -0.5, "entropy that the temperature aims at, for each dimension of an action in [-1, 1]", at_most=0.6
     )
+
+    def target_entropy_for(self, cost_multiplier: float) -> float:
+        """Noise has a cost too, which may alone exceed the limit. So its scale falls as 1 / (1 + multiplier)."""
+        return self.target_entropy - math.log1p(cost_multiplier)
 
     def pessimism_for(self, has_terminations: bool) -> float:
         """An overestimate costs more where one bad action can end the episode."""

@@ -56,8 +56,8 @@ class DeviceReplay:
             obs=columns["obs"][rows, envs],
             next_obs=columns["next_obs"][last],
             actions=columns["actions"][rows, envs],
-            returns=(columns["rewards"][window] * is_counted * gamma**ahead).sum(dim=1),
-            discounts=gamma**lengths * ~columns["terminated"][last],
+            returns=(columns["rewards"][window] * is_counted * torch.pow(gamma, ahead)).sum(dim=1),
+            discounts=torch.pow(gamma, lengths) * ~columns["terminated"][last],
         )
 
     def tensors(self) -> Tensors:

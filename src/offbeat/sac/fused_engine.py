@@ -45,7 +45,7 @@ class FusedEngine:
             action_grads=aligned_zeros(n_critics, batch_size, dimensions),
             atoms=atoms(spec.atoms),
         )
-        self._config, self._target_entropy = config, config.target_entropy * dimensions
+        self._config, self._dimensions = config, dimensions
 
         self._state: Tensors = {}
         for network, buffer in zip(spec.networks, (networks.actor, *networks.critics), strict=True):
@@ -59,7 +59,8 @@ class FusedEngine:
     def update(self, batches: Batches, plan: UpdatePlan) -> np.ndarray:
         config = self._config
         pessimism = config.pessimism_for(plan.has_terminations)
-        objective = Objective(config.tau, pessimism, self._target_entropy, config.actor_every)
+        target_entropy = self._dimensions * config.target_entropy_for(plan.cost_multiplier)
+        objective = Objective(config.tau, pessimism, target_entropy, config.actor_every)
         shares = np.zeros((len(batches.returns), 2, len(STATS)))
         self._team.run(train, self._networks, self._workspace, objective, batches, plan, shares)
         stats = shares.sum(axis=1)

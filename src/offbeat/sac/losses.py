@@ -14,7 +14,8 @@ and Q the mean of the two updated critics' expected values,
     temperature = log alpha * (mean(-log pi(a)) - target_entropy * dimensions)
 
 Under a cost limit, two more critics learn the cost in the same way, but from an even mixture and with no entropy term.
-With C their mean, the actor's Q is then (Q - cost_multiplier * C) / (1 + cost_multiplier).
+With C their mean, the actor's Q is then (Q - cost_multiplier * C) / (1 + cost_multiplier), and the target
+entropy is lower by log(1 + cost_multiplier).
 
 A trunk learns from the critics alone, and has a target network too.
 """

@@ -39,7 +39,7 @@ class TorchEngine:
     """An `Engine` for any architecture, on any device."""
 
     def __init__(self, config: SACConfig, spec: PolicySpec, state: Tensors, updates: int) -> None:
-        self._config, self._target_entropy = config, config.target_entropy * spec.action.width
+        self._config, self._dimensions = config, spec.action.width
         self._state = torch_state = TorchState(config, spec, state, LOG_TEMPERATURE)
         self._log_temperature = torch_state.online.get_parameter(LOG_TEMPERATURE)
         self._critic_optimiser = torch_state.optimiser(spec.networks[1:], updates, has_trunk=True)
@@ -47,6 +47,7 @@ class TorchEngine:
         self._actor_optimiser = torch_state.optimiser(("actor", LOG_TEMPERATURE), actor_steps, has_trunk=False)
         self._atoms = torch.tensor(atoms(spec.atoms), device=torch_state.device)
         self._pessimism = torch.tensor(config.pessimism_for(has_terminations=False), device=torch_state.device)
+        self._target_entropy = torch.tensor(self._dimensions * config.target_entropy, device=torch_state.device)
         self._no_actor_stats = torch.full((len(STATS) - FIRST_ACTOR_STAT,), math.nan, device=torch_state.device)
         self.networks, self._graphed_step = torch_state.online, Graphed(self.step, torch_state.device)
 
@@ -56,6 +57,7 @@ class TorchEngine:
     def update_on_device(self, batches: Batches, plan: UpdatePlan) -> Tensor:
         """`update`, for batches that may be tensors already. It reads nothing from the device."""
         self._pessimism.fill_(self._config.pessimism_for(plan.has_terminations))
+        self._target_entropy.fill_(self._dimensions * self._config.target_entropy_for(plan.cost_multiplier))
         return self._state.run(self._graphed_step, batches, plan, period=self._config.actor_every)
 
     def step(self, batch: Batch, updates_before: int) -> Tensor:

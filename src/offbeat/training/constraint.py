@@ -45,12 +45,12 @@ class FadingMean:
     weight: float = 0.0
     steps: int = 0
 
-    def add(self, values: Sequence[float], steps: int, memory: float) -> "FadingMean":
+    def add(self, values: Sequence[float], steps: int, memory: float, each_weight: float = 1.0) -> "FadingMean":
         if not values:
             return self
         old_weight = self.weight * math.exp((self.steps - steps) / memory)
-        weight = old_weight + len(values)
-        return FadingMean((old_weight * self.value + sum(values)) / weight, weight, steps)
+        weight = old_weight + each_weight * len(values)
+        return FadingMean((old_weight * self.value + each_weight * sum(values)) / weight, weight, steps)
 
 
 class CostConstraint:
@@ -106,8 +106,10 @@ class CostConstraint:
         steps_per_episode = (steps - self._measured_at) / episodes
         memory = max(_DETERMINISTIC_MEMORY * self._total_steps, _MIN_DETERMINISTIC_EPISODES * steps_per_episode)
         self._measured_at = steps
-        self._deterministic_cost = self._deterministic_cost.add(costs, steps, memory)
-        self._cost_beside = self._cost_beside.add([self._cost.value] * len(costs), steps, memory)
+        # An early policy may cost many times the limit, and would outweigh every later comparison.
+        weight = min(1.0, self._limit / abs(self._cost.value)) if self._limit and self._cost.value else 1.0
+        self._deterministic_cost = self._deterministic_cost.add(costs, steps, memory, weight)
+        self._cost_beside = self._cost_beside.add([self._cost.value] * len(costs), steps, memory, weight)
 
     def metrics(self) -> dict[str, float]:
         return {"cost_multiplier": self.multiplier} | ({"mean_cost": self._cost.value} if self._cost.weight else {})

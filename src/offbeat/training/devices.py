@@ -3,7 +3,7 @@
 from typing import Any
 
 from offbeat.envs.probe import EnvProbe
-from offbeat.errors import InputError
+from offbeat.errors import InputError, notify
 from offbeat.policies.spec import PolicySpec
 from offbeat.training.placement import Given
 
@@ -16,7 +16,8 @@ def settings_from_simulator(given: Given, probe: EnvProbe, env_name: str) -> dic
     settings: dict[str, Any] = {}
     if probe.critic_keys and not {"critic_keys", "init"} & given.keys():
         settings["critic_keys"] = probe.critic_keys
-    if probe.arrays is None:
+        notify(f"Only the critic will see {', '.join(probe.critic_keys)}. --critic-keys changes that.")
+    if probe.arrays is None or not _can_torch_reach(probe.arrays.device):
         return settings
 
     there = probe.arrays.device
@@ -40,8 +41,8 @@ def choose_on_device(given: Given, spec: PolicySpec, probe: EnvProbe, engine: st
 
 
 def _why_not_on_device(given: Given, spec: PolicySpec, probe: EnvProbe, engine: str) -> str | None:
-    if probe.arrays is None or probe.arrays.device.split(":")[0] not in ("cpu", "cuda"):
-        return "the environment is no vector environment in torch or JAX, on the CPU or on CUDA"
+    if probe.arrays is None or not _can_torch_reach(probe.arrays.device):
+        return "the environment is no vector environment in torch or JAX, on the CPU or on a CUDA card that torch sees"
     if engine != "torch":
         return "the fused engine works in NumPy"
     if spec.head == "q_values":
@@ -50,6 +51,15 @@ def _why_not_on_device(given: Given, spec: PolicySpec, probe: EnvProbe, engine: 
         return "it takes only Box observations, with no images, memory, frames, encoder or action masks"
     used = [name for name in _HOST_SETTINGS if given.get(name) or (name == "cost_limit" and given.get(name) == 0)]
     return f"{used[0]} needs the data on the host" if used else None
+
+
+def _can_torch_reach(device: str) -> bool:
+    """JAX may have a card that this build of torch cannot use."""
+    if not device.startswith("cuda"):
+        return device == "cpu"
+    import torch
+
+    return torch.cuda.is_available()
 
 
 def _is_same_device(given: str, actual: str) -> bool:

@@ -3,10 +3,13 @@
 import contextlib
 import hashlib
 import json
+import zlib
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from offbeat.errors import InputError
 from offbeat.ranks import Ranks
@@ -29,12 +32,33 @@ def check_same_settings(config: RunConfig, ranks: Ranks) -> None:
         for name, value in asdict(config).items()
         if name not in _LOCAL_SETTINGS
     }
+    own["device"] = config.device.split(":")[0]
     first, *others = ranks.gather(own)
     if different := [name for name in first if any(other.get(name) != first[name] for other in others)]:
         raise InputError(
             f"Under torchrun all ranks train one policy together, but they differ in {', '.join(different)}. Give "
             "each the same settings: their environments are seeded apart. For separate runs, start separate commands."
         )
+    if own["device"] == "cuda":
+        import torch
+
+        cards = ranks.gather(str(torch.cuda.get_device_properties(torch.device(config.device)).uuid))
+        if len(set(cards)) < len(cards):
+            raise InputError(
+                'Several ranks are on one card. Start at most one for each, and give "cuda" without a number, to '
+                "offbeat and to the simulator: it means each rank's own card."
+            )
+
+
+def check_same_weights(weights: Mapping[str, np.ndarray], ranks: Ranks) -> None:
+    """Ranks sum their gradients and never exchange weights, so they must start from the same."""
+    if ranks.count > 1:
+        checksums = [zlib.crc32(values.tobytes()) for values in weights.values()]
+        if any(theirs != checksums for theirs in ranks.gather(checksums)):
+            raise InputError(
+                "The ranks start from different weights. Give every machine the same files, and pass an encoder as a "
+                "class or factory, which offbeat seeds, or call torch.manual_seed(0) before making it."
+            )
 
 
 def agree_to_stop(context: RunContext, *, wants_to: bool) -> bool:
