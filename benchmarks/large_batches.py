@@ -7,6 +7,7 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from harness import HERE, measure, metrics, peer_python, print_machine, print_table
@@ -30,6 +31,17 @@ def offbeat_rate(ranks: int = 1, cores: int | None = None, source: str = "", sca
                 measure(command, env | {"GLOO_SOCKET_IFNAME": "lo"}, cores)
         first, *_, last = metrics(out)
     return (last["steps"] - first["steps"]) / (last["seconds"] - first["seconds"])
+
+
+def separate_runs_rate() -> float:
+    """Two runs at once that exchange nothing: the most that two ranks could get from these cores."""
+
+    def on_core(core: int) -> float:
+        os.sched_setaffinity(0, {core})  # of this thread, which the run inherits
+        return offbeat_rate()
+
+    with ThreadPoolExecutor(2) as pool:
+        return sum(pool.map(on_core, sorted(os.sched_getaffinity(0))[:2]))
 
 
 def rejax_rate() -> float:
@@ -61,5 +73,6 @@ if __name__ == "__main__":
             "one rank on one core": partial(offbeat_rate, cores=1),
             "two ranks, each with that work": partial(offbeat_rate, ranks=2, cores=2, scale=2),
             "two ranks, each with half": partial(offbeat_rate, ranks=2, cores=2),
+            "two separate runs": separate_runs_rate,
         }
         compare(runners, arguments.repeats)

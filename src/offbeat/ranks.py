@@ -9,6 +9,7 @@ import datetime
 import functools
 import json
 import os
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 # Rank 0 writes checkpoints and evaluates while the others wait. A rank that dies is noticed at once, by its socket.
 _TIMEOUT = datetime.timedelta(hours=1)
+_AWAKE_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,10 @@ class Ranks:
 
             tensor = torch.as_tensor(values)
             with _explaining_lost_ranks():
-                torch.distributed.all_reduce(tensor, group=_group("nccl" if tensor.is_cuda else "gloo"))
+                if tensor.is_cuda:
+                    torch.distributed.all_reduce(tensor, group=_group("nccl"))
+                else:
+                    _wait_awake(torch.distributed.all_reduce(tensor, group=_group("gloo"), async_op=True))
 
     def gather_bytes(self, message: bytes) -> list[bytes]:
         """Every rank's message, in order. Nothing that crosses the network is pickled."""
@@ -67,7 +72,7 @@ class Ranks:
         own = torch.frombuffer(bytearray(message.ljust(sizes.max())), dtype=torch.uint8)
         messages = [torch.empty_like(own) for _ in sizes]
         with _explaining_lost_ranks():
-            torch.distributed.all_gather(messages, own, group=_group("gloo"))
+            _wait_awake(torch.distributed.all_gather(messages, own, group=_group("gloo"), async_op=True))
         return [padded[:size].numpy().tobytes() for padded, size in zip(messages, sizes, strict=True)]
 
     def gather(self, value: Any) -> list[Any]:
@@ -106,6 +111,14 @@ def _group(backend: str) -> Any:
     import torch
 
     return torch.distributed.new_group(backend=backend, timeout=_TIMEOUT)
+
+
+def _wait_awake(work: Any) -> None:
+    """A core that falls idle is slow to wake, and for a while after. So yield to gloo's threads before sleeping."""
+    deadline = time.monotonic() + _AWAKE_SECONDS
+    while hasattr(os, "sched_yield") and not work.is_completed() and time.monotonic() < deadline:
+        os.sched_yield()
+    work.wait()
 
 
 def _leave() -> None:
