@@ -30,7 +30,7 @@ def off_policy_spec(observation_space, action_space, hidden=(8,), **changes):
 
 
 def config_of(algo, spec, **settings):
-    sizes = {"hidden": spec.hidden, "critic_hidden": spec.critic_hidden}
+    sizes = {"on_device": False, "hidden": spec.hidden, "critic_hidden": spec.critic_hidden}
     return resolve_config(registry.get_method(algo).config, _AUTOMATIC, sizes, settings)
 
 

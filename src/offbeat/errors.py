@@ -66,7 +66,8 @@ def explain_out_of_memory(error_type: type[Exception], message: str) -> Iterator
         yield
     except (MemoryError, RuntimeError) as error:
         is_from_torch = any(
-            phrase in str(error) for phrase in ("can't allocate memory", "out of memory", "_ALLOC_FAILED")
+            phrase in str(error)
+            for phrase in ("can't allocate memory", "CUDA out of memory", "CUDA error: out of memory", "_ALLOC_FAILED")
         )
         if not (isinstance(error, MemoryError) or is_from_torch):
             raise

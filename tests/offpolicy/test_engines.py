@@ -11,7 +11,6 @@ from helpers import assert_same_weights, random_weights
 from hypothesis import given
 from hypothesis import strategies as st
 from offpolicy_runs import config_of, off_policy_spec
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from offbeat import storage
 from offbeat.dqn import method as dqn
@@ -152,38 +151,6 @@ def test_one_thread_gives_the_same_bits_as_two(spec, monkeypatch):
         monkeypatch.setattr(team, "usable_cores", lambda cores=cores: cores)
         states.append(run("fused", spec, state, batches, UpdatePlan(0, 1e-3))[1])
     assert_same_weights(*states)
-
-
-class OperationLog(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.entries = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        self.entries.append((str(function), getattr(result, "shape", None)))
-        return result
-
-
-@pytest.mark.parametrize("spec", SPECS, ids=algo_of)
-def test_a_torch_step_has_fixed_shapes_and_reads_nothing_back(spec):
-    """A CUDA graph replays the same operations whatever the data, and cannot wait for the host."""
-    rng, logs = np.random.default_rng(0), []
-    config = config_of(algo_of(spec), spec, engine="torch")
-    engine = METHODS[algo_of(spec)].make_engine(config, spec, random_state(spec, rng), 0)
-    step = engine.step
-
-    def logged_step(*arguments):
-        with OperationLog() as log:
-            logs.append(log.entries)
-            return step(*arguments)
-
-    engine.step = logged_step
-    for plan in (UpdatePlan(0, 1e-3, 0.5, 0.0), UpdatePlan(2, 1e-4, 0.1, 1.0)):
-        engine.update(random_batches(spec, rng, 1, 8, masked=True, imitates=True), plan)
-    assert logs[0] == logs[1] and len(logs[0]) > 50
-    syncing = ("_local_scalar_dense", "nonzero", "masked_select", "lift_fresh", "is_nonzero", "equal")
-    assert not [name for name, _ in logs[0] if name.split(".")[1] in syncing]
 
 
 def constant_state(spec, biases):

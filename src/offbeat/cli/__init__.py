@@ -15,7 +15,6 @@ from offbeat import streams
 from offbeat.cli.commands import Command
 from offbeat.cli.parser import parse
 from offbeat.errors import SIGNAL_STATUSES, InputError, Notice, RunError, early_exit, safe_to_show
-from offbeat.ranks import has_joined_as_follower
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -53,6 +52,8 @@ def _run(argv: Sequence[str]) -> int:
         if isinstance(error.code, int) and error.code in SIGNAL_STATUSES:
             return _print_error(error.code, "Terminated.", error)
         return _print_error(1, str(early_exit("Your code", error)), error)
+    from offbeat.ranks import has_joined_as_follower  # only now, so that --help need not load NumPy
+
     if not has_joined_as_follower():
         _print_result(command, result, as_json)
     return 0
