@@ -34,6 +34,11 @@ def tune(**settings):
     return offbeat.tune(sys.argv[2], prompts=prompts, reward=vowels, kl_coef=0.1, eval_every=0, **sizes, **settings)
 
 
+def clone_language(**settings):
+    data = [{"prompt": "ab" * n, "completion": "c" * (n % 3 + 1)} for n in range(1, 21)]
+    return offbeat.clone(data, model=sys.argv[2], steps=2, effective_batch=5, validate_every=1, **settings)
+
+
 def curriculum(out, **settings):
     """Every rank's callback sees the same rows and reaches its own copies, and one rank's stop ends them all."""
     seen = []
@@ -60,6 +65,7 @@ SCENARIOS = {
     "cost": partial(offbeat.train, Throttle, cost_limit=1, **PPO),
     "clone": clone,
     "clone-microbatch": partial(clone, microbatch=5),
+    "clone-language": clone_language,
     "tune": tune,
     "curriculum": curriculum,
     "on-device": on_device,

@@ -2,11 +2,13 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import ROOT, metrics, run_sealed, settings_of
+from tensor_envs import Points
 from tiny_models import save_model
 
 import offbeat
@@ -15,7 +17,7 @@ from offbeat.runs.folder import RunFolder
 HERE = Path(__file__).parent
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
 LOCAL = ["env", "GLOO_SOCKET_IFNAME=" + ("lo" if sys.platform == "linux" else "lo0"), f"PYTHONPATH={ROOT / 'tests'}"]
-COMPARED = ["fused", "torch", "gru", "lag", "cost", "clone", "clone-microbatch", "tune"]
+COMPARED = ["fused", "torch", "gru", "lag", "cost", "clone", "clone-microbatch", "clone-language", "tune"]
 
 # Starts ranks without torchrun, which would end the others itself. It signals the last once there is a checkpoint.
 SIGNAL_A_RANK = """
@@ -60,6 +62,8 @@ def test_two_ranks_take_the_steps_of_one_on_the_joined_batch():
     assert (first[-1][2], second[-1][2]) == ([3.0] * 2, [3.0] * 3)
     assert settings_of("two/on-device")["envs"] == 64
     assert offbeat.load("two/on-device").act({"actor": np.float32([0.8]), "critic": np.zeros(2)}) < 1.5
+    resumed = offbeat.resume("two/on-device", env=partial(Points, 32, "next_step"), steps=21_000, progress=False)
+    assert resumed.steps >= 21_000 and settings_of(resumed)["envs"] == 32
 
 
 def test_a_killed_rank_ends_the_other_and_the_run_resumes_on_one_and_then_on_two():

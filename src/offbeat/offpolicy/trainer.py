@@ -1,9 +1,7 @@
 """The training loop of SAC and DQN: collect a few steps, store them, take the gradient steps that are due."""
 
-from collections import defaultdict
 from collections.abc import Generator
 from dataclasses import dataclass
-from statistics import fmean
 
 import numpy as np
 
@@ -22,13 +20,12 @@ from offbeat.policies.spec import PolicySpec
 from offbeat.runs.folder import Checkpoint
 from offbeat.runs.metrics import Metrics
 from offbeat.runs.result import Result
-from offbeat.sampling.episodes import info_metrics
 from offbeat.sampling.local import SamplerSpec
 from offbeat.sampling.rollout import Rollout
 from offbeat.seeds import Stream, env_seed
 from offbeat.training.fallback import Fallback
-from offbeat.training.online_run import OnlineRun
-from offbeat.training.trainer import RunContext, Schedule
+from offbeat.training.online_run import OnlineRun, OnlineTrainer
+from offbeat.training.trainer import RunContext
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,23 +43,15 @@ class RunInputs:
     demos: Transitions | None
 
 
-class OffPolicyTrainer:
+class OffPolicyTrainer(OnlineTrainer):
     """The `Trainer` of SAC and DQN: it joins a `Collector` to a `Learner` through their `Experience`."""
 
     def __init__(self, inputs: RunInputs, context: RunContext, checkpoint: Checkpoint | None) -> None:
         config, source, spec, start = inputs.config, inputs.source, inputs.spec, inputs.start
         self._config, self._context = config, context
-        self.schedule = Schedule(
-            total_steps=config.steps,
-            log_every=config.log_every,
-            eval_every=config.eval_every,
-            eval_at_end=config.eval_every > 0,
-        )
         fallback = None if start is None else Fallback(start.weights, start.value_scale, spec=start.spec)
-        self._run = run = OnlineRun(
-            config, config.envs, source, context, checkpoint, self.policy, fallback, inputs.cost_limit
-        )
-        self.evaluate, self.save_policy = run.evaluate, run.save_policy
+        run = OnlineRun(config, config.envs, source, context, checkpoint, self.policy, fallback, inputs.cost_limit)
+        super().__init__(run, config, config.log_every)
 
         info_keys = config.info_keys + (inputs.goals.info_keys if inputs.goals else ()) + run.cost_keys
         seed = env_seed(config.seed, Stream.TRAINING_ENVS, run.steps)
@@ -78,15 +67,6 @@ class OffPolicyTrainer:
         self._learner = Learner(config, spec, inputs.algorithm, self._experience, saved, start)
         context.resources.callback(self._learner.close)
         self._start = None if run.fallback is None else run.fallback.starting_policy(self.policy())
-        self._info_means: dict[str, list[float]] = defaultdict(list)
-
-    @property
-    def steps(self) -> int:
-        return self._run.steps
-
-    @property
-    def is_finished(self) -> bool:
-        return self._run.is_finished
 
     def train(self) -> Generator[None]:
         run, learner = self._run, self._learner
@@ -99,9 +79,7 @@ class OffPolicyTrainer:
             yield
 
     def metrics(self) -> Metrics:
-        info = {name: fmean(means) for name, means in self._info_means.items()}
-        self._info_means.clear()
-        return self._run.metrics(info | self._learner.metrics())
+        return self._run.metrics(self._learner.metrics())
 
     def checkpoint(self) -> Checkpoint:
         return self._run.checkpoint(self._learner.tensors() | self._experience.tensors())
@@ -132,5 +110,3 @@ class OffPolicyTrainer:
             self._learner.enable_late_masks()
         self._experience.add_rollout(rollout)
         self._run.count(rollout)
-        for name, mean in info_metrics(rollout, self._config.info_keys).items():
-            self._info_means[name].append(mean)

@@ -2,10 +2,8 @@
 
 import contextlib
 import math
-from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import replace
-from statistics import fmean
 from typing import Any, Protocol
 
 import numpy as np
@@ -29,8 +27,8 @@ from offbeat.sampling.validation import invalid_value_error
 from offbeat.seeds import Stream, env_seed, seeded_globals
 from offbeat.storage import Tensors
 from offbeat.training.config import OnlineConfig
-from offbeat.training.online_run import OnlineRun
-from offbeat.training.trainer import RunContext, Schedule
+from offbeat.training.online_run import OnlineRun, OnlineTrainer
+from offbeat.training.trainer import RunContext
 
 
 class DeviceLearner(Protocol):
@@ -57,7 +55,7 @@ class DeviceLearner(Protocol):
     def close(self) -> None: ...
 
 
-class DeviceTrainer:
+class DeviceTrainer(OnlineTrainer):
     """The `Trainer` of PPO and SAC with `on_device`. `spec` describes this rank's environments, apart from the seed."""
 
     def __init__(
@@ -71,15 +69,9 @@ class DeviceTrainer:
         checkpoint: Checkpoint | None,
     ) -> None:
         self._config, self._context, self._rollout_steps = config, context, rollout_steps
-        self.schedule = Schedule(
-            total_steps=config.steps,
-            log_every=log_every,
-            eval_every=config.eval_every,
-            eval_at_end=config.eval_every > 0,
-        )
         source = spec.source
-        self._run = run = OnlineRun(config, spec.total_envs, source, context, checkpoint, self.policy, None, None)
-        self.evaluate, self.save_policy = run.evaluate, run.save_policy
+        run = OnlineRun(config, spec.total_envs, source, context, checkpoint, self.policy, None, None)
+        super().__init__(run, config, log_every)
 
         seed = env_seed(config.seed, Stream.TRAINING_ENVS, run.steps) + spec.env_ids.start
         self._spec = replace(spec, seed=seed)
@@ -96,15 +88,6 @@ class DeviceTrainer:
         open_episodes = torch.zeros(2, envs.count, dtype=torch.float64, device=device)
         self._summarise = Graphed(lambda rollout: summarise(rollout, open_episodes), device)
         self._zero_rewards = ZeroRewardNotice(source.name, config.steps)
-        self._info_means: dict[str, list[float]] = defaultdict(list)
-
-    @property
-    def steps(self) -> int:
-        return self._run.steps
-
-    @property
-    def is_finished(self) -> bool:
-        return self._run.is_finished
 
     def train(self) -> Generator[None]:
         config, context, learner, generator = self._config, self._context, self._learner, self._generator
@@ -129,9 +112,7 @@ class DeviceTrainer:
             yield
 
     def metrics(self) -> Metrics:
-        info = {name: fmean(means) for name, means in self._info_means.items()}
-        self._info_means.clear()
-        return self._run.metrics(info | self._learner.metrics())
+        return self._run.metrics(self._learner.metrics())
 
     def checkpoint(self) -> Checkpoint:
         return self._run.checkpoint(self._learner.state())
@@ -154,10 +135,9 @@ class DeviceTrainer:
             mean_episode = [*values["episode_sums"] / n_episodes, final_means[-1]]
         self._run.count_episodes(transitions, np.tile(mean_episode, (n_episodes, 1)))
         self._zero_rewards.update(np.broadcast_to(values["rewarded"], transitions), self.steps)
-        for key, mean, final_mean in zip(self._config.info_keys, means, final_means, strict=False):
-            for name, value in ((f"info/{key}", mean), (f"final_info/{key}", final_mean)):
-                if not np.isnan(value):
-                    self._info_means[name].append(float(value))
+        for prefix, row in (("info", means), ("final_info", final_means)):
+            pairs = zip(self._config.info_keys, row.tolist(), strict=False)  # the last column is the success
+            self._run.add_info({f"{prefix}/{key}": mean for key, mean in pairs if not math.isnan(mean)})
 
     def _invalid_value_error(self, rollout: DeviceRollout) -> RunError:
         """Name the rollout's first number that is not finite."""

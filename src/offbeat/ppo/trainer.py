@@ -19,18 +19,17 @@ from offbeat.runs.metrics import Metrics
 from offbeat.runs.result import Result
 from offbeat.sampling.episodes import (
     ZeroRewardNotice,
-    info_metrics,
 )
 from offbeat.sampling.local import SamplerSpec
 from offbeat.sampling.rollout import Rollout, RolloutRequest, draw_noise, with_outcomes_of_all_ranks
 from offbeat.seeds import Stream, env_seed, generator
 from offbeat.training.fallback import Fallback
-from offbeat.training.online_run import OnlineRun
+from offbeat.training.online_run import OnlineRun, OnlineTrainer
 from offbeat.training.placement import make_sampler
-from offbeat.training.trainer import RunContext, Schedule
+from offbeat.training.trainer import RunContext
 
 
-class PPOTrainer:
+class PPOTrainer(OnlineTrainer):
     """PPO's `Trainer`: it joins a `RolloutCollector` to a `Learner`.
 
     Without a checkpoint, it warm-starts from the policy `start` and keeps imitating `demos`, or begins afresh.
@@ -48,14 +47,9 @@ class PPOTrainer:
         checkpoint: Checkpoint | None,
     ) -> None:
         self._config, self._context = config, context
-        self.schedule = Schedule(
-            total_steps=config.steps, eval_every=config.eval_every, eval_at_end=config.eval_every > 0
-        )
         fallback = None if start is None else Fallback(start.weights, start.value_scale)
-        self._run = run = OnlineRun(
-            config, config.envs, source, context, checkpoint, self.policy, fallback, config.cost_limit
-        )
-        self.evaluate, self.save_policy = run.evaluate, run.save_policy
+        run = OnlineRun(config, config.envs, source, context, checkpoint, self.policy, fallback, config.cost_limit)
+        super().__init__(run, config)
         if spec.preprocessor.image_fields:
             keep_freed_memory()
 
@@ -70,14 +64,6 @@ class PPOTrainer:
         if context.ranks.is_first:
             self._mismatch_log = MismatchLog(context.folder.logprobs, run.steps, is_control=True)
         self._metrics: Metrics = {}
-
-    @property
-    def steps(self) -> int:
-        return self._run.steps
-
-    @property
-    def is_finished(self) -> bool:
-        return self._run.is_finished
 
     def train(self) -> Generator[None]:
         run = self._run
@@ -111,7 +97,7 @@ class PPOTrainer:
         run.count(rollout.outcomes)
         if logprobs is not None and self._mismatch_log is not None:
             metrics |= self._mismatch_log.add(logprobs.logp_train, logprobs.logp_sampler, self.steps)
-        self._metrics = info_metrics(rollout.outcomes, config.info_keys) | metrics
+        self._metrics = metrics
 
 
 class RolloutCollector:

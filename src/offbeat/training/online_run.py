@@ -1,7 +1,9 @@
 """What the trainers of PPO, SAC and DQN keep besides a learner: episodes, a cost constraint, and the policy to save."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from offbeat.policies.policy import Policy
 from offbeat.runs.folder import Checkpoint
 from offbeat.runs.metrics import Metrics
 from offbeat.runs.result import Result
-from offbeat.sampling.episodes import EpisodeStats, RolloutEpisodeTracker, warn_of_unlogged_info
+from offbeat.sampling.episodes import EpisodeStats, RolloutEpisodeTracker, info_metrics, warn_of_unlogged_info
 from offbeat.sampling.evaluation import evaluate_during_training
 from offbeat.sampling.rollout import Rollout
 from offbeat.storage import Tensors
@@ -19,7 +21,7 @@ from offbeat.training.config import OnlineConfig
 from offbeat.training.constraint import COST_KEY, CostConstraint
 from offbeat.training.fallback import Fallback
 from offbeat.training.final_evaluation import with_final_evaluation
-from offbeat.training.trainer import EvalResult, RunContext
+from offbeat.training.trainer import EvalResult, RunContext, Schedule
 
 
 class OnlineRun:
@@ -51,6 +53,7 @@ class OnlineRun:
         self._episodes = EpisodeStats(header.get("episodes"))
         self._open_episodes = RolloutEpisodeTracker(n_envs)
         self._logged_names: set[str] = set()
+        self._info_means: dict[str, list[float]] = defaultdict(list)
         self._constraint = None
         if cost_limit is not None:
             saved = header.get("constraint")
@@ -87,8 +90,9 @@ class OnlineRun:
             return constraint.split_costs(rollout)
 
     def count(self, rollout: Rollout) -> None:
-        """Record a rollout's steps, episodes and costs."""
+        """Record a rollout's steps, episodes, info and costs."""
         self.count_episodes(int(rollout.valid.sum()), self._open_episodes.add_rollout(rollout))
+        self.add_info(info_metrics(rollout, self._config.info_keys))
         if self._constraint is not None:
             self._constraint.update(rollout, self.steps)
 
@@ -96,8 +100,15 @@ class OnlineRun:
         self.steps += transitions
         self._episodes.add(episodes)
 
+    def add_info(self, means: Metrics) -> None:
+        """Take a rollout's means of the info keys. The next row has their means over its rollouts."""
+        for name, mean in means.items():
+            self._info_means[name].append(mean)
+
     def metrics(self, others: Metrics) -> Metrics:
-        """A row of the episodes' metrics, and the `others`."""
+        """A row of the episodes' and the info's metrics, and the `others`."""
+        others = {name: fmean(means) for name, means in self._info_means.items()} | others
+        self._info_means.clear()
         self._logged_names.update(others)
         return self._episodes.metrics() | (self._constraint.metrics() if self._constraint else {}) | others
 
@@ -132,3 +143,24 @@ class OnlineRun:
             policy = self.fallback.starting_policy(policy) if self.fallback.keeps_start else policy
         result = Result(context.folder.path, self.steps, self._episodes.mean_return, details=details)
         return with_final_evaluation(result, policy, self._source, context, config, self._episodes, workers)
+
+
+class OnlineTrainer:
+    """The part of a `Trainer` that its `OnlineRun` answers."""
+
+    def __init__(self, run: OnlineRun, config: OnlineConfig, log_every: int = 1) -> None:
+        self._run, self.evaluate, self.save_policy = run, run.evaluate, run.save_policy
+        self.schedule = Schedule(
+            total_steps=config.steps,
+            log_every=log_every,
+            eval_every=config.eval_every,
+            eval_at_end=config.eval_every > 0,
+        )
+
+    @property
+    def steps(self) -> int:
+        return self._run.steps
+
+    @property
+    def is_finished(self) -> bool:
+        return self._run.is_finished
