@@ -6,7 +6,6 @@ read, holds those samples clipped to [-1, 1], then the classes one-hot.
 """
 
 import copy
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from offbeat.dreamer.maths import (
     masked_unimix_softmax,
     one_hot,
     sample_categorical,
+    standard_normal,
     two_hot_bins,
     two_hot_loss,
     two_hot_mean,
@@ -47,9 +47,8 @@ class ActionDistribution(NamedTuple):
         """Draw raw actions with uniform `noise` of their shape, or take the mode if it is None."""
         n_continuous = self.mean.shape[-1]
         continuous = self.mean
-        if noise is not None:  # the inverse normal CDF, clamped to stay finite at a noise of 0
-            centred = (2 * noise[..., :n_continuous] - 1).clamp(min=-1 + 1e-7)
-            continuous = self.mean + self.std * math.sqrt(2) * centred.erfinv()
+        if noise is not None:
+            continuous = self.mean + self.std * standard_normal(noise[..., :n_continuous])
 
         discrete = []
         for i, probs in enumerate(self.probs):

@@ -51,7 +51,10 @@ class DreamerConfig(FinalEvaluationConfig, ExplorationConfig):
     normalise_obs: bool = setting(True, "rescale observed numbers that are tiny, huge or far from 0")
     scale_rewards: bool = setting(True, "rescale rewards that are all tiny, or huge")
     precision: Literal["fp32", "bf16"] = automatic("precision of the matrix products (default: bf16 on CUDA)")
-    compile: bool = automatic("use torch.compile (default: where the run is long enough to repay it)")
+    engine: Literal["fused", "torch"] = automatic(
+        "what computes the updates: Numba kernels, or torch alone (default: fused on the CPU, up to size 1m)"
+    )
+    compile: bool = automatic("use torch.compile (default: with the torch engine, if the run is long enough)")
 
     size: SizeName = automatic("size of the networks (default: by --preset)")
     categoricals: int = automatic("categorical variables in the latent state (default: by --size)", at_least=1)

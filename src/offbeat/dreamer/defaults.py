@@ -59,6 +59,8 @@ IMAGE_PRESETS: dict[str, dict[str, Any]] = {
 CPU_EXPLORER_GAMMA = 0.99
 MAX_REPLAY_SIZE = {"cpu": 1_000_000, "paper": 5_000_000}
 DEFAULT_STEPS = 30_000
+# The fused engine uses one core. Beyond this, the matrix products are large enough for torch to share among many.
+MAX_FUSED_HIDDEN_WIDTH = 64
 # Compiling takes about as long as it saves on this many updates.
 MIN_UPDATES_TO_COMPILE = 2000
 # The replay buffer, its steps in order, their serialised bytes, and the checkpoint's bytes.
@@ -98,10 +100,12 @@ def resolve(
     decisions = steps / values.get("action_repeat", DreamerConfig.action_repeat)
     steps_per_batch = values["batch_size"] * values["batch_length"]
     updates = pretraining_updates + decisions * values["train_ratio"] / steps_per_batch
+    engine = _choose_engine(values, device)
     derived = {
+        "engine": engine,
         "categoricals": size.categoricals,
         "classes": size.classes,
-        "compile": updates >= MIN_UPDATES_TO_COMPILE,
+        "compile": engine == "torch" and updates >= MIN_UPDATES_TO_COMPILE,
         "log_every": min(5000, max(100, steps // 100)),
         "eval_every": 0,
         "eval_episodes": 10,
@@ -110,6 +114,20 @@ def resolve(
         # The task policy never collects, so only this shows its return. Few episodes, since the simulator may be slow.
         derived |= {"eval_every": max(1000, steps // 10), "eval_episodes": 2}
     return resolve_config(DreamerConfig, derived, values, {"envs": fixed_envs or values["envs"]})
+
+
+def _choose_engine(values: Mapping[str, Any], device: str) -> str:
+    """The fused engine for small networks wherever it can run, unless the user has chosen."""
+    obstacles = {
+        f"device is {device!r}": device != "cpu",
+        "precision is bf16": values["precision"] != "fp32",
+        "compile is on": values.get("compile"),
+    }
+    obstacle = next((reason for reason, applies in obstacles.items() if applies), None)
+    if values.get("engine") == "fused" and obstacle:
+        raise InputError(f"The fused engine runs Numba kernels in fp32 on the CPU, but {obstacle}. Use --engine torch.")
+    is_small = SIZES[values["size"]].hidden <= MAX_FUSED_HIDDEN_WIDTH
+    return str(values.get("engine", "fused" if is_small and not obstacle else "torch"))
 
 
 def agent_spec(config: DreamerConfig, obs: Layout, action: Layout) -> AgentSpec:

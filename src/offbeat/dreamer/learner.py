@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from offbeat.cuda.graphs import Graphed, tf32
 from offbeat.dreamer.acceleration import Compiler, Interruptible, flush_denormals
@@ -17,49 +17,19 @@ from offbeat.dreamer.actor_critic import Actor, ActorCritic, ImaginationLosses, 
 from offbeat.dreamer.batch import Batch, make_batch
 from offbeat.dreamer.config import DreamerConfig
 from offbeat.dreamer.disagreement import Disagreement
+from offbeat.dreamer.engine import Engine
 from offbeat.dreamer.maths import one_hot
+from offbeat.dreamer.networks import Networks
 from offbeat.dreamer.optimiser import LaProp
-from offbeat.dreamer.spec import UNIMIX, AgentSpec
-from offbeat.dreamer.world_model import LOSS_WEIGHTS, RSSM, MaskHead, WorldModel
+from offbeat.dreamer.spec import AgentSpec
+from offbeat.dreamer.torch_engine import TorchEngine
+from offbeat.dreamer.world_model import LOSS_WEIGHTS, MaskHead, WorldModel
 from offbeat.errors import RunError
 from offbeat.policies.torch_utils import seeded_torch, to_numpy, usable_device
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
 
 REPLAY_CRITIC_WEIGHT = 0.3
-# Disagreement has no natural unit, and with the default minimum of 1 the entropy bonus would outweigh it.
-EXPLORER_MIN_RETURN_SCALE = 1e-3
-
-
-class Networks(nn.Module):
-    """Every network that a run trains. The ensemble, the explorer and the mask head exist only where needed."""
-
-    def __init__(self, config: DreamerConfig, spec: AgentSpec) -> None:
-        super().__init__()
-        self.world = WorldModel(spec)
-        self.task = ActorCritic(spec)
-        self.ensemble: Disagreement | None = None
-        if config.explore != "none":
-            self.ensemble = Disagreement(
-                h_features=spec.size.recurrent,
-                action_features=spec.action.width,
-                categoricals=spec.size.categoricals,
-                classes=spec.size.classes,
-                members=config.ensemble_size,
-                hidden=spec.size.hidden,
-                unimix=UNIMIX,
-                scale=config.intrinsic_scale,
-            )
-        self.explorer = ActorCritic(spec, EXPLORER_MIN_RETURN_SCALE) if config.explore == "pure" else None
-        self.mask_head: MaskHead | None = None
-
-    def actor_critics(self) -> list[ActorCritic]:
-        """The task's, and then the explorer if there is one."""
-        return [self.task] if self.explorer is None else [self.task, self.explorer]
-
-    def behaviour_policy(self) -> ActorCritic:
-        """The actor-critic that acts in the real environment, and so the one that gets any intrinsic reward."""
-        return self.task if self.explorer is None else self.explorer
 
 
 class Losses(NamedTuple):
@@ -88,7 +58,7 @@ class Learner:
 
         self._rollouts_per_start = 2 if config.paired_dreams else 1
         self._compiler = Compiler(config.compile)
-        self._is_compiled = False
+        self._engine = self._make_engine()
         self._graphed_step = Graphed(self.step, self.device)
 
     def enable_masks(self) -> None:
@@ -100,7 +70,7 @@ class Learner:
         self.optimiser.add_parameters(self.networks.mask_head.parameters())
         for actor_critic in self.networks.actor_critics():
             actor_critic.actor.is_trained_with_masks = True
-        self._is_compiled = False
+        self._engine = self._make_engine()
 
     def fit_obs_scaling(self, low: np.ndarray, high: np.ndarray) -> None:
         """Fit the encoder's units to the range of each entry of the observation's vector part."""
@@ -110,16 +80,14 @@ class Learner:
 
     def compile(self, sequences: Tensors, interruptible: Interruptible) -> None:
         """Compile the update for such sequences, unless that is done. Nothing is learned, so a signal may stop it."""
-        if self._compiler.is_enabled and not self._is_compiled:
-            with tf32(self.device):  # as the update runs, or it would be compiled again
-                self._compiler.warm_up(lambda: self._forward_backward(self.make_batch(sequences)), interruptible)
-            self._is_compiled = True
+        with tf32(self.device):  # as the update runs, or it would be compiled again
+            self._engine.warm_up(lambda: self._forward_backward(self.make_batch(sequences)), interruptible)
 
     def update(self, sequences: Tensors, learning_rate_factor: float = 1.0) -> tuple[dict[str, float], Tensors]:
         """Make one update on a sample of the replay buffer. Returns the metrics, and `Losses.replay_updates`."""
         self.optimiser.learning_rate_factor.fill_(learning_rate_factor)
         with flush_denormals():
-            device_metrics, replay_updates = self._compiler.run(self._graphed_step, self.make_batch(sequences))
+            device_metrics, replay_updates = self._engine.run(self._graphed_step, self.make_batch(sequences))
         self.updates += 1
 
         values = torch.stack(list(device_metrics.values())).tolist()  # one transfer for all of them
@@ -147,8 +115,8 @@ class Learner:
 
     def step(self, batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The part of `update` that runs on the device: the losses, the optimiser's step and the target update."""
-        losses, gradients = self._forward_backward(batch)
-        gradient_norm = self.optimiser.step(gradients)
+        losses = self._forward_backward(batch)
+        gradient_norm = self._engine.optimiser_step()
         for actor_critic, imagination in zip(self.networks.actor_critics(), losses.imagination, strict=True):
             actor_critic.update_targets(imagination.return_percentiles)
 
@@ -193,36 +161,32 @@ class Learner:
         total = total + REPLAY_CRITIC_WEIGHT * metrics["replay_critic_loss"]
         return Losses(total, metrics, replay_updates, imagination)
 
+    def _make_engine(self) -> Engine:
+        if self.config.engine == "torch":
+            return TorchEngine(self.spec, self.networks, self.optimiser, self._compiler)
+        from offbeat.dreamer.fused.engine import FusedEngine  # which imports Numba
+
+        return FusedEngine(self.spec, self.networks, self.optimiser)
+
     @torch.enable_grad()
-    def _forward_backward(self, batch: Batch) -> tuple[Losses, tuple[Tensor, ...]]:
+    def _forward_backward(self, batch: Batch) -> Losses:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.precision == "bf16"):
             losses = self.losses(batch)
-        return losses, self.optimiser.compute_gradients(losses.total)
+        self._engine.backward(losses.total)
+        return losses
 
     def _observe(self, batch: Batch, previous_actions: Tensor) -> tuple[Tensor, Tensor]:
         """Run the RSSM over the sequences. Returns (T, B, state) model states, and the posterior's probabilities."""
-        world = self.networks.world
-        observe_step = self._compiler.compiled(RSSM.observe)
-        embeddings = world.encoder(batch.obs).unflatten(0, batch.rewards.shape)
-
-        # The initial state requires gradients as every later one does, so that one compiled step serves them all.
-        h = batch.initial_h.requires_grad_()
-        z = one_hot(batch.initial_z, self.spec.size.classes).flatten(1).requires_grad_()
-        hs, zs, posteriors = [], [], []
-        steps = zip(previous_actions, embeddings, batch.is_first, batch.posterior_noise, strict=True)
-        for action, embedding, is_first, noise in steps:
-            h, z, posterior = observe_step(world.rssm, h, z, action, embedding, is_first, noise)
-            hs.append(h)
-            zs.append(z)
-            posteriors.append(posterior)
-        return torch.cat([torch.stack(hs), torch.stack(zs)], dim=-1), torch.stack(posteriors)
+        embeddings = self.networks.world.encoder(batch.obs).unflatten(0, batch.rewards.shape)
+        h, z = batch.initial_h, one_hot(batch.initial_z, self.spec.size.classes).flatten(1)
+        return self._engine.observe(embeddings, h, z, previous_actions, batch.is_first, batch.posterior_noise)
 
     def _world_model_loss(
         self, batch: Batch, states: Tensor, posterior: Tensor, discounts: Tensor
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The weighted sum of the world model's losses, and the mean of each."""
         config, networks = self.config, self.networks
-        per_step = self._compiler.compiled(WorldModel.losses)(
+        per_step = self._engine.compiled(WorldModel.losses)(
             networks.world,
             states.flatten(0, 1),
             posterior.flatten(0, 1),
@@ -237,7 +201,7 @@ class Learner:
         loss = torch.stack([weight * metrics[name] for name, weight in LOSS_WEIGHTS.items()]).sum()
 
         if networks.mask_head is not None and batch.masks is not None:
-            mask_loss = self._compiler.compiled(MaskHead.loss)
+            mask_loss = self._engine.compiled(MaskHead.loss)
             metrics["mask_loss"] = mask_loss(networks.mask_head, states, batch.masks).mean()
             loss = loss + metrics["mask_loss"]
         return loss, metrics
@@ -252,7 +216,7 @@ class Learner:
         ensemble = self.networks.ensemble
         assert ensemble is not None
         h, z = self.networks.world.split_state(states.detach())
-        disagreement, predictions = self._compiler.compiled(Disagreement.forward)(ensemble, h, z, actions)
+        disagreement, predictions = self._engine.compiled(Disagreement.forward)(ensemble, h, z, actions)
         is_same_episode = ~batch.is_first[1:]
         loss = ensemble.loss(predictions[:, :-1], posterior[1:]) * is_same_episode
         return loss.mean(), disagreement
@@ -265,34 +229,13 @@ class Learner:
     @torch.no_grad()
     def _imagine(self, actor_critic: ActorCritic, start_states: Tensor, noise: Tensor) -> ImaginedTrajectory:
         """Roll the actor out in the world model. The explorer's rewards are 0, since it never gets the task's."""
-        world, mask_head = self.networks.world, self.networks.mask_head
-        imagine_step = self._compiler.compiled(_imagine_step)
-        first_mask_column = self.spec.size.categoricals + self.spec.raw_action_width
-        predicts_rewards = actor_critic is self.networks.task
-
-        state = start_states
-        states, discounts = [state], [world.predict_discounts(state)]
-        actions, rewards, masks = [], [], []
-        for step_noise in noise:
-            mask = None
-            if mask_head is not None:
-                mask = self._compiler.compiled(MaskHead.sample)(mask_head, state, step_noise[:, first_mask_column:])
-                masks.append(mask)
-            action, state, reward, discount = imagine_step(
-                world, actor_critic.actor, state, mask, step_noise[:, :first_mask_column], predicts_rewards
-            )
-            actions.append(action)
-            states.append(state)
-            rewards.append(reward)
-            discounts.append(discount)
-
-        return ImaginedTrajectory(
-            states=torch.stack(states),
-            actions=torch.stack(actions),
-            rewards=torch.stack(rewards),
-            discounts=torch.stack(discounts),
-            masks=torch.stack(masks) if masks else None,
-        )
+        world = self.networks.world
+        states, actions, masks = self._engine.imagine(actor_critic.actor, start_states, noise)
+        discounts = self._engine.compiled(WorldModel.predict_discounts)(world, states)
+        rewards = torch.zeros_like(discounts[1:])
+        if actor_critic is self.networks.task:
+            rewards = self._engine.compiled(WorldModel.predict_rewards)(world, states[1:])
+        return ImaginedTrajectory(states, actions, rewards, discounts, masks)
 
     def _add_intrinsic_rewards(self, batch: Batch, trajectory: ImaginedTrajectory) -> tuple[ImaginedTrajectory, Tensor]:
         """Add the ensemble's disagreement to the behaviour policy's imagined rewards. Also returns its mean.
@@ -302,7 +245,7 @@ class Learner:
         """
         networks = self.networks
         assert networks.ensemble is not None
-        intrinsic_rewards = self._compiler.compiled(_intrinsic_rewards)(
+        intrinsic_rewards = self._engine.compiled(_intrinsic_rewards)(
             networks.world, networks.ensemble, networks.behaviour_policy().actor, trajectory
         )
 
@@ -321,7 +264,7 @@ class Learner:
         is_explorer = actor_critic is self.networks.explorer
         if is_explorer:  # the predicted discounts include the task's gamma
             trajectory = trajectory._replace(discounts=trajectory.discounts * (config.explorer_gamma / config.gamma))
-        return self._compiler.compiled(ActorCritic.imagination_losses)(
+        return self._engine.compiled(ActorCritic.imagination_losses)(
             actor_critic,
             trajectory,
             return_lambda=config.return_lambda,
@@ -334,7 +277,7 @@ class Learner:
     ) -> Tensor:
         """The task critic's mean loss on the replayed steps. It shapes the states too, except in pure exploration."""
         config = self.config
-        per_step = self._compiler.compiled(ActorCritic.replay_critic_loss)(
+        per_step = self._engine.compiled(ActorCritic.replay_critic_loss)(
             self.networks.task,
             states.detach() if config.explore == "pure" else states,
             rewards=rewards,
@@ -344,23 +287,6 @@ class Learner:
             imagine_every=config.imagine_every,
         )
         return (per_step * ~batch.is_last[:-1]).mean()
-
-
-def _imagine_step(
-    world: WorldModel, actor: Actor, states: Tensor, mask: Tensor | None, noise: Tensor, predicts_rewards: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Take one step in the world model. Returns the raw actions, the next states, and their rewards and discounts."""
-    categoricals = world.rssm.prior_latent.categoricals
-    actions = actor(states, mask).sample(noise[:, categoricals:])
-
-    h, z = world.split_state(states)
-    h = world.rssm.recurrent_step(h, z, actor.encode(actions))
-    z, _ = world.rssm.prior(h, noise[:, :categoricals])
-    next_states = torch.cat([h, z], dim=1)
-
-    discounts = world.predict_discounts(next_states)
-    rewards = world.predict_rewards(next_states) if predicts_rewards else torch.zeros_like(discounts)
-    return actions, next_states, rewards, discounts
 
 
 @torch.no_grad()

@@ -1,5 +1,7 @@
 """DreamerV3's formulas, as pure functions of tensors. None averages over the batch, or reads a value on the host."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -61,6 +63,11 @@ def sample_categorical(probs: Tensor, noise: Tensor | None) -> Tensor:
         return probs.argmax(dim=-1)
     cdf = probs.cumsum(dim=-1)
     return (cdf[..., :-1] <= noise[..., None] * cdf[..., -1:]).sum(dim=-1)
+
+
+def standard_normal(noise: Tensor) -> Tensor:
+    """The inverse normal CDF of uniform `noise`, clamped to stay finite at 0."""
+    return math.sqrt(2) * (2 * noise - 1).clamp(min=-1 + 1e-7).erfinv()
 
 
 def one_hot(indices: Tensor, classes: int) -> Tensor:

@@ -1,0 +1,1 @@
+"""The `cpu` preset's engine: Dreamer's layers in Numba kernels, with hand-derived gradients, behind autograd."""
