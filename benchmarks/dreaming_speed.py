@@ -1,18 +1,24 @@
-"""Seconds for one DreamerV3 update, compared with the machine's matrix-multiplication rate and with sheeprl.
+"""Dreamer's speed: the whole loop on the `cpu` preset, a cold start, a slow simulator, and one update beside sheeprl's.
 
 An update includes sampling the replay buffer and writing model states back. torch counts the floating-point operations
 of an eager update, so they are the ones that offbeat really performs.
 """
 
+import argparse
 import contextlib
+import json
 import statistics
+import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
-from harness import measure, metrics, offbeat, peer_python, print_machine, print_table
+from harness import HERE, measure, metrics, offbeat, peer_python, print_machine, print_table
 from torch.utils.flop_counter import FlopCounterMode
 
 from offbeat.dreamer import defaults
@@ -21,6 +27,13 @@ from offbeat.dreamer.replay import zero_steps
 from offbeat.envs.layout import make_layout
 
 ENV = "Pendulum-v1"
+CATCH = f"{HERE.parent}/examples/catch.py:Catch"
+_STOPPED_EARLY = """
+import json, sys, offbeat
+settings = {"log_every": 500, "final_episodes": 0, "callback": lambda row, _: row["steps"] < 2000}
+offbeat.dream(sys.argv[1], **settings, **json.loads(sys.argv[2]))
+print("{}")
+"""
 SHEEPRL = f"""
     exp=dreamer_v3_5 algo=dreamer_v3_5_1M env=gym env.id={ENV} env.num_envs=1 env.sync_env=True env.capture_video=False
     algo.cnn_keys.encoder=[] algo.mlp_keys.encoder=[state] algo.learning_starts=1100 algo.replay_ratio=1
@@ -42,7 +55,7 @@ def matmul_flops_per_second() -> float:
 def flops_per_update(preset: str) -> int:
     with gym.make(ENV) as env:
         obs, action = make_layout(env.observation_space, "observation"), make_layout(env.action_space, "action")
-    config = defaults.resolve({"preset": preset, "compile": False}, obs, None, can_evaluate=True)
+    config = defaults.resolve({"preset": preset, "engine": "torch", "compile": False}, obs, None, can_evaluate=True)
     learner = Learner(config, defaults.agent_spec(config, obs, action))
     with FlopCounterMode(display=False) as counter:
         learner.update(zero_steps(learner.spec, config.batch_length + 1, config.batch_size))
@@ -66,17 +79,68 @@ def sheeprl_seconds() -> float:
     return (runs[2].seconds - runs[1].seconds) / 30
 
 
-if __name__ == "__main__":
-    print_machine()
-    peak_flops = matmul_flops_per_second()
-    sheeprl_time = sheeprl_seconds()
-    print(f"Matrix rate {peak_flops / 1e9:.0f} GFLOP/s. sheeprl takes {sheeprl_time:.2f} s an update.")
-    rows = []
+def steps_per_second(env: str, variables: dict[str, str], **settings: Any) -> float:
+    """Of the whole loop with the defaults of a full-length run, over 1,000 steps once it has warmed up."""
+    with tempfile.TemporaryDirectory() as out:
+        measure([sys.executable, "-c", _STOPPED_EARLY, env, json.dumps(settings | {"out": out})], variables)
+        rows = {row["steps"]: row["seconds"] for row in metrics(out)}
+    return 1000 / (rows[2000] - rows[1000])
+
+
+def loop_rows(other_source: Path | None) -> Iterator[list[str]]:
+    """Beside the compiled torch engine, or beside the defaults of another checkout."""
+    for env, explore in ((ENV, "none"), (ENV, "bonus"), (CATCH, "none")):
+        ours = steps_per_second(env, {}, explore=explore)
+        if other_source is None:
+            theirs = steps_per_second(env, {}, explore=explore, engine="torch")
+        else:
+            theirs = steps_per_second(env, {"PYTHONPATH": str(other_source)}, explore=explore)
+        yield [Path(env).name, explore, f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.1f}x"]
+
+
+def start_rows() -> Iterator[list[str]]:
+    """The whole command, up to its third update and its saving, with nothing compiled yet."""
+    for explore in ("none", "bonus"):
+        with tempfile.TemporaryDirectory() as scratch:
+            variables = {"NUMBA_CACHE_DIR": f"{scratch}/cache"}
+            run = offbeat("dream", ENV, env=variables, out=f"{scratch}/run", explore=explore, steps=520)
+        yield [explore, f"{run.seconds:.1f}"]
+
+
+def slow_simulator_rows() -> Iterator[list[str]]:
+    for workers in (0, 1, 4):
+        yield [str(workers), f"{steps_per_second(f'{__file__}:slow_pendulum', {}, workers=workers):.0f}"]
+
+
+def slow_pendulum() -> gym.Env:
+    """Waits 4 ms at each step, so that four copies take about as long as an update."""
+    return gym.wrappers.TransformReward(gym.make(ENV), lambda reward: time.sleep(0.004) or reward)
+
+
+def update_rows() -> Iterator[list[str]]:
+    peak_flops, sheeprl_time = matmul_flops_per_second(), sheeprl_seconds()
+    print(f"Matrix rate {peak_flops / 1e9:.0f} GFLOP/s. sheeprl takes {sheeprl_time:.2f} s an update.", file=sys.stderr)
     for preset in ("paper", "cpu"):
         flops = flops_per_update(preset)
-        for mode, flag in (("compiled", "--compile"), ("eager", "--no-compile")):
+        for flag in ("--engine=fused", "--engine=torch"):  # the run is too short to be compiled
             seconds = offbeat_seconds(preset, flag)
             speedup = f"{sheeprl_time / seconds:.1f}x" if preset == "paper" else ""
-            utilisation = flops / seconds / peak_flops
-            rows.append([preset, mode, f"{flops / 1e9:.1f}", f"{seconds:.3f}", f"{utilisation:.0%}", speedup])
-    print_table(["Preset", "Update", "GFLOP", "Seconds", "Of the matrix rate", "Over sheeprl"], rows)
+            yield [preset, flag, f"{flops / 1e9:.1f}", f"{seconds:.3f}", f"{flops / seconds / peak_flops:.0%}", speedup]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "parts", nargs="*", default=["loop", "start", "slow", "update"], metavar="loop|start|slow|update"
+    )
+    parser.add_argument("--against", type=Path, metavar="SRC", help="the src folder of another commit")
+    arguments = parser.parse_args()
+    tables = {
+        "loop": (["Task", "Explore", "Steps/s", "The other", "Ratio"], loop_rows(arguments.against)),
+        "start": (["Explore", "Seconds for a first run of 520 steps"], start_rows()),
+        "slow": (["Workers", "Steps/s"], slow_simulator_rows()),
+        "update": (["Preset", "Engine", "GFLOP", "Seconds", "Of the matrix rate", "Over sheeprl"], update_rows()),
+    }
+    print_machine()
+    for part in arguments.parts:
+        print_table(*tables[part])

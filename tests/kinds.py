@@ -81,7 +81,7 @@ KINDS = {
     "sac": (f"train sim.py:Dial --algo sac --critic-hidden 8 --atoms 5 {_REPLAYING}", 16),
     "dqn": (f"train sim.py:Cue --algo dqn {_REPLAYING}", 16),
     "clone": (f"clone demos.csv --env sim.py:Cue --hidden 8 --effective-batch 16 {_CLONING}", 1),
-    "dream": (f"dream sim.py:Cue --envs 2 --log-every 8 --explore bonus --ensemble-size 2 {_DREAMING}", 8),
+    "dream": (f"dream sim.py:Cue --envs 2 --log-every 8 --explore bonus {_DREAMING}", 8),
     "clone_language": (f"clone moves.jsonl --model tiny --env sim.py:Worded --lora-rank 2 {_CLONING}", 1),
     "tune": (f"tune tiny --prompts prompts.jsonl --reward sim.py:echoes {_TUNING}", 1),
 }

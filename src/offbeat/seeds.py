@@ -28,6 +28,7 @@ class Stream(enum.IntEnum):
     FINAL_EVALUATION_ENVS = 10
     COST_ENVS = 11
     SWEEP = 12
+    ENSEMBLE = 13
 
 
 def generator(seed: int, stream: Stream, counter: int = 0) -> np.random.Generator:

@@ -13,7 +13,7 @@ import os
 import tomllib
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -215,3 +215,11 @@ def _number(value: Any, annotation: type) -> Any:
     if isinstance(value, bool) or not math.isfinite(value) or (annotation is int and int(value) != value):
         raise ValueError
     return annotation(value)
+
+
+def refuse_idle_settings(given: Mapping[str, Any], config_class: Any, dependent: Mapping[str, Sequence[str]]) -> None:
+    """Raise InputError for a changed setting that does nothing without the one that `dependent` lists it under."""
+    for needed, names in dependent.items():
+        for name in () if given.get(needed) else names:
+            if given.get(name, default := getattr(config_class, name, 0)) != default:
+                raise InputError(f"{name} applies only with {needed}. Add --{needed}, or leave it out.")

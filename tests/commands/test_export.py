@@ -14,6 +14,7 @@ from offpolicy_runs import tiny
 from toys import Mimic, Quiz, Spaces
 
 import offbeat
+from offbeat.storage import load_tensors, save_tensors
 
 ROWS = 3
 WHOLE_NUMBERS = spaces.Box(-2, 3, (2,), np.int32)
@@ -51,7 +52,7 @@ def assert_acts_alike(run, encoder=None):
     for step in range(12):
         trees, masks = [spec.obs.space.sample() for _ in range(ROWS)], rng.random((ROWS, spec.action.options)) < 0.5
         first = (rng.random(ROWS) < 0.2) | (step == 0)
-        for tree, mask in zip(trees, masks, strict=True) if spec.uses_masks else ():
+        for tree, mask in zip(trees, masks, strict=True) if policies[0].needs_masks else ():
             mask[rng.integers(4)] = True
             tree |= {"action_mask": mask.astype(np.int8)} if "action_mask" in tree else {}
         leaves = zip(spec.obs.leaves, zip(*map(spec.obs.split, trees), strict=True), strict=True)
@@ -69,7 +70,7 @@ def assert_acts_alike(run, encoder=None):
             ):
                 assert theirs.dtype == leaf.dtype and theirs[row].shape == leaf.shape
                 np.testing.assert_allclose(
-                    theirs[row], ours, rtol=1e-4, atol=2e-3 * bool(spec.preprocessor.image_fields)
+                    theirs[row], ours, rtol=1e-4, atol=2e-3 * bool(spec.preprocessor.image_fields) + 1e-6
                 )
             distinct.add(str(action))
     assert len(distinct) > 1
@@ -92,6 +93,19 @@ def test_a_ppo_policy_acts_the_same(env, settings):
 )
 def test_an_off_policy_run_acts_the_same(algo, env, settings):
     assert_acts_alike(offbeat.train(env, **tiny(algo, steps=160, learning_rate=0.01, **settings)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "repeat"),
+    [("discrete", 1), ("far from zero", 1), ("trees", 3), ("masks", 4), ("image", 1), ("all", 2)],
+)
+def test_a_dreamer_acts_the_same_and_repeats_its_actions_itself(kind, repeat):
+    sizes = {"size": "nano", "batch_size": 2, "batch_length": 4, "horizon": 2, "learning_starts": 20, "train_ratio": 1}
+    run = offbeat.dream(KINDS[kind][0], steps=100, action_repeat=repeat, learning_rate=0.0, progress=False, **sizes)
+    tensors, header = load_tensors(run.run / "policy.safetensors")
+    tensors["actor.layers.6.weight"] *= 100  # an untrained actor hardly depends on its state
+    save_tensors(run.run / "policy.safetensors", tensors, header)
+    assert_acts_alike(run)
 
 
 def test_a_joint_head_picks_the_same_legal_action():

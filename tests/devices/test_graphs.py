@@ -72,7 +72,7 @@ RUNS = {
     "sac-on-device": partial(on_device, {}, SAC),
     "dqn": partial(offbeat.train, Pictures, algo="dqn", **REPLAY),
     "clone": clone,
-    "dream": partial(offbeat.dream, Toy, explore="pure", precision="fp32", **DREAMER),
+    "dream": partial(offbeat.dream, Toy, explore="pure", engine="torch", precision="fp32", **DREAMER),
 }
 
 

@@ -73,6 +73,7 @@ def random_sequences(learner, seed):
                 rng.normal(size=values.shape) if values.dtype.kind == "f" else rng.integers(4, size=values.shape)
             )
     sequences["action"][..., layout.n_continuous :] = rng.integers(2, size=(6, 3, len(layout.choice_sizes)))
+    sequences["disagreement"] = rng.random((6, 3, max(1, layout.options)), np.float32)
     return sequences | {"mask": rng.random((6, 3, layout.options)) < 0.7}
 
 

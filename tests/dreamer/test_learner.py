@@ -14,7 +14,15 @@ from offbeat.dreamer.replay import zero_steps
 from offbeat.envs.layout import make_layout
 
 OBS, ACTION = make_layout(spaces.Box(-1, 1, (3,)), "observation"), make_layout(spaces.Discrete(3), "action")
-SETTINGS = {"size": "nano", "horizon": 3, "compile": False, "warmup_updates": 0, "learning_rate": 3e-3}
+SETTINGS = {
+    "size": "nano",
+    "horizon": 3,
+    "engine": "torch",
+    "compile": False,
+    "ensemble": "latent",
+    "warmup_updates": 0,
+    "learning_rate": 3e-3,
+}
 SETTINGS |= {"batch_length": 5, "imagine_every": 1, "paired_dreams": False}
 
 
@@ -79,16 +87,28 @@ def test_the_ensemble_learns_from_the_action_taken_and_never_across_episodes(mon
 def test_the_mean_intrinsic_reward_weighs_steps_by_the_probability_of_reaching_them(monkeypatch):
     learner = make_learner(explore="bonus")
     learner.networks.world.continues[-1].weight.data.zero_()  # every step continues with a probability of a half
-    rewards = torch.tensor([[0.0], [0.0], [7.0]]).repeat(1, 20)
-    monkeypatch.setattr("offbeat.dreamer.learner._intrinsic_rewards", lambda *_: rewards)
-    assert update_metrics(learner)["intrinsic_reward"] == pytest.approx(7 * 0.125 / (0.5 + 0.25 + 0.125))
+    disagreement = torch.tensor([[0.0], [0.0], [0.7]]).repeat(1, 20)
+    monkeypatch.setattr("offbeat.dreamer.learner._imagined_disagreement", lambda *_: disagreement)
+    assert update_metrics(learner)["intrinsic_reward"] == pytest.approx(0.7 * 0.125 / (0.5 + 0.25 + 0.125))
 
 
-def test_the_mean_intrinsic_reward_leaves_out_rollouts_from_the_frontier(monkeypatch):
-    learner = make_learner(explore="bonus", batch_size=4, frontier_share=0.5)
-    rewards = torch.tensor([1.0, 1.0, 9.0, 9.0]).repeat(3, 5)
-    monkeypatch.setattr("offbeat.dreamer.learner._intrinsic_rewards", lambda *_: rewards)
-    assert update_metrics(learner)["intrinsic_reward"] == pytest.approx(1)
+def test_an_untried_action_has_its_whole_value_at_once_whatever_the_model_says_follows(monkeypatch):
+    """30 a step for ever, at a discount of 0.9."""
+    monkeypatch.setattr("offbeat.dreamer.learner._imagined_disagreement", lambda *_: torch.ones(3, 20))
+    for continue_logit in (-20, 20):
+        learner = make_learner(explore="pure", explorer_gamma=0.9)
+        learner.networks.world.continues[-1].bias.data.fill_(continue_logit)
+        assert update_metrics(learner)["explorer_imagined_return"] == pytest.approx(300, rel=1e-4)
+
+
+def test_the_bonus_never_reaches_the_task_policy():
+    first, second = (make_learner(explore="bonus", intrinsic_scale=scale) for scale in (1, 1000))
+    for seed in range(3):
+        for learner in (first, second):
+            update_metrics(learner, seed, reward=1)
+    for network, is_same in (("task", True), ("world", True), ("explorer", False)):
+        pairs = zip(*(getattr(learner.networks, network).parameters() for learner in (first, second)), strict=True)
+        assert all(torch.equal(*pair) for pair in pairs) == is_same
 
 
 @pytest.mark.parametrize(("factor", "learning_rate"), [(1.0, 3e-3), (0.25, 7.5e-4)])
@@ -142,13 +162,17 @@ def test_the_value_bootstraps_through_truncation_but_not_termination(terminates,
     assert imagination.start_returns.view(5, 4)[0].mean().item() == pytest.approx(expected, abs=0.25)
 
 
-@pytest.mark.parametrize(("explore", "has_masks"), [("none", False), ("bonus", False), ("pure", True)])
-def test_an_update_reads_nothing_on_the_host(explore, has_masks):
+@pytest.mark.parametrize(
+    ("explore", "ensemble", "has_masks"),
+    [("none", "latent", False), ("bonus", "latent", False), ("bonus", "states", False), ("pure", "latent", True)],
+)
+def test_an_update_reads_nothing_on_the_host(explore, ensemble, has_masks):
     """Fake tensors have no values, so any read, or any shape that depends on one, raises."""
-    learner = make_learner(explore=explore, imagine_every=2, paired_dreams=True)
+    learner = make_learner(explore=explore, ensemble=ensemble, imagine_every=2, paired_dreams=True)
     if has_masks:
         learner.enable_masks()
-    batch = learner.make_batch(make_sequences(learner) | {"mask": np.ones((6, 4, 3), bool)})
+    labels = {"mask": np.ones((6, 4, 3), bool), "disagreement": np.ones((6, 4, 3), np.float32)}
+    batch = learner.make_batch(make_sequences(learner) | labels)
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
         _, replay_updates = learner.step(torch.utils._pytree.tree_map_only(torch.Tensor, mode.from_tensor, batch))
         assert replay_updates["h"].shape == (5, 4, 32)

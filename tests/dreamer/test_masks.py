@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from dreamer_runs import TINY, checkpoint
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from helpers import assert_same_weights, metrics, settings_of
@@ -13,9 +14,6 @@ from toys import Quiz, Toy
 import offbeat
 from offbeat import InputError, RunError
 from offbeat.storage import load_tensors, save_tensors
-
-TINY = {"size": "nano", "batch_size": 4, "batch_length": 4, "horizon": 3, "learning_starts": 20, "train_ratio": 1}
-TINY |= {"envs": 2, "progress": False}
 
 
 class Gates(Toy):
@@ -78,10 +76,6 @@ def no_illegal_action():
     Gates.illegal = 0
     yield
     assert Gates.illegal == 0
-
-
-def checkpoint(run):
-    return load_tensors(Path(run, "checkpoint.safetensors"))[0]
 
 
 @pytest.mark.parametrize(("place", "explore"), [("obs", "none"), ("info", "pure"), ("method", "bonus")])

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from dreamer_runs import TINY
 from gymnasium import spaces
 from helpers import assert_same_weights, metrics
 from toys import Toy
@@ -13,9 +14,6 @@ import offbeat
 from offbeat.dreamer.preprocessing import ObsPreprocessor, ObsScaling
 from offbeat.envs.layout import make_layout
 from offbeat.storage import load_tensors, save_tensors, without_prefix
-
-TINY = {"size": "nano", "batch_size": 4, "batch_length": 4, "horizon": 3, "learning_starts": 20, "train_ratio": 1}
-TINY |= {"envs": 2, "progress": False}
 
 
 class Gauge(Toy):
@@ -59,7 +57,7 @@ def test_in_any_units_the_networks_read_ordinary_numbers(scale, offset):
     del weights["scaling.centre"], weights["scaling.radius"]
     save_tensors(Path("unscaled.safetensors"), weights, header)
     states = []
-    for policy, readings in ((run, [[offset - scale], [offset + scale]]), ("unscaled.safetensors", [[-1], [1]])):
+    for policy, readings in ((run, [[offset - scale], [offset + scale]]), ("unscaled.safetensors", [[-2], [2]])):
         policy = offbeat.load(policy, seed=0)
         states.append(policy.act_batch(readings * 50, deterministic=False)[1].z.tolist())
     assert states[0] == states[1]
@@ -69,18 +67,18 @@ def test_in_any_units_the_networks_read_ordinary_numbers(scale, offset):
 @pytest.mark.parametrize(
     ("low", "high", "expected"),
     [
-        (-0.2, 0.2, (0, 1)),
+        (-0.2, 0.2, (0, 0.1)),
         (-28, 28, (0, 1)),
-        (0, 1, (0, 1)),
-        (7, 7, (0, 1)),
-        (0, 4e-9, (2e-9, 2e-9)),
-        (-1e9, 3e9, (1e9, 2e9)),
-        (9, 11, (10, 1)),
-        (290, 310, (300, 10)),
-        (1e9, 1e9, (1e9, 1)),
+        (0, 1, (0, 0.25)),
+        (7, 7, (7, 0.25)),
+        (0, 4e-9, (0, 1e-9)),
+        (-1e9, 3e9, (0, 1e9)),
+        (9, 11, (10, 0.5)),
+        (290, 310, (300, 5)),
+        (1e9, 1e9, (1e9, 0.25)),
     ],
 )
-def test_only_what_symlog_would_flatten_is_scaled(low, high, expected):
+def test_a_range_is_made_4_wide_unless_it_is_wider_and_suits_symlog(low, high, expected):
     assert refit(ObsScaling.identity(1), low, high, is_untrained=True) == pytest.approx(expected, rel=1e-9, abs=0)
 
 
@@ -88,15 +86,15 @@ def test_trained_networks_keep_their_units_unless_an_entry_is_unresolved_or_has_
     magnified = ObsScaling(np.zeros(1), np.full(1, 1e-9))
     assert refit(ObsScaling.identity(1), 0, 5000, is_untrained=False) == (0, 1)
     assert refit(magnified, -1e-9, 3e-9, is_untrained=False) == (0, 1e-9)
-    assert refit(magnified, -1e-6, 1e-6, is_untrained=False) == (0, 1e-6)
-    assert refit(magnified, -1, 2, is_untrained=False) == (0, 1)
+    assert refit(magnified, -1e-6, 1e-6, is_untrained=False) == (0, 5e-7)
+    assert refit(magnified, -2, 3, is_untrained=False) == (0, 1)
 
 
 def test_an_entry_that_first_moves_after_learning_has_begun_is_scaled_then_and_for_good():
     run = offbeat.dream(Gauge, env_kwargs={"scale": 1e-9, "still_for": 20}, steps=200, **TINY)
     offbeat.resume(run, env=Gauge, steps=220, progress=False)
     child = offbeat.dream(Gauge, init=run, updates=1, **TINY)
-    assert saved_tensors(run, "policy")["scaling.radius"] == saved_tensors(child, "policy")["scaling.radius"] == 1e-9
+    assert saved_tensors(run, "policy")["scaling.radius"] == saved_tensors(child, "policy")["scaling.radius"] == 5e-10
 
 
 @pytest.mark.parametrize("pay", [2.0**-30, 2.0**40])

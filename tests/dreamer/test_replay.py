@@ -15,7 +15,8 @@ from offbeat.dreamer.replay import ReplayBuffer
 from offbeat.dreamer.spec import SIZES, AgentSpec
 from offbeat.dreamer.world_model import WorldModel
 from offbeat.envs.layout import make_layout
-from offbeat.envs.sources import make_env_source, make_vec_env
+from offbeat.envs.sources import make_env_source
+from offbeat.sampling.stepping import StepperSpec
 
 
 class Echo(Toy):
@@ -43,16 +44,14 @@ def make_spec(repeat=1):
 def collect(env, env_steps, repeat=1, capacity=200, reward_function=None):
     spec = make_spec(repeat)
     world, replay = WorldModel(spec), ReplayBuffer(spec, 2, capacity, batch_length=3)
-    with contextlib.closing(make_vec_env(make_env_source(env), 2, 0)) as envs:
-        collector = Collector(
-            envs,
-            "Echo",
-            Agent(spec, world.encoder, world.rssm, Actor(spec)),
-            replay,
-            np.random.default_rng(0),
-            reward_function=reward_function,
-        )
-        return replay, [collector.step(contextlib.nullcontext()) for _ in range(env_steps)]
+    stepper = StepperSpec(make_env_source(env), 0, range(2), spec.preprocessor.to_stored)
+    with contextlib.closing(stepper.start()) as sampler:
+        agent, summaries = Agent(spec, world.encoder, world.rssm, Actor(spec)), []
+        collector = Collector(sampler, agent, replay, np.random.default_rng(0), reward_function=reward_function)
+        for step in range(env_steps):
+            collector.send_actions(step)
+            summaries.append(collector.receive(contextlib.nullcontext()))
+        return replay, summaries
 
 
 def numbered_replay(length, capacity):
@@ -95,7 +94,7 @@ def test_frontier_sequences_end_at_the_novel_step():
     replay, rng = numbered_replay(200, capacity=400), np.random.default_rng(0)
     indices, sequences = replay.sample(2000, rng)
     replay.write_back(indices, {"novelty": np.where(sequences["reward"][1:] == 1077, 0.05, 0.001)})
-    ends = replay.sample(40, rng, frontier_sequences=10)[1]["reward"][-1]
+    ends = replay.sample(40, rng, frontier_sequences=10, novelty_exponent=4)[1]["reward"][-1]
     assert (ends[30:] == 1077).all() and len(set(ends[:30])) > 20
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from dreamer_runs import TINY, checkpoint
 from gymnasium import spaces
 from helpers import OFFBEAT, assert_same_weights, metrics, python, settings_of
 from toys import Counter, Mimic, Spaces, Toy, toy
@@ -19,8 +20,6 @@ import offbeat
 from offbeat import InputError, RunError
 from offbeat.storage import load_tensors, save_tensors, without_prefix
 
-TINY = {"size": "nano", "batch_size": 4, "batch_length": 4, "horizon": 3, "learning_starts": 20, "train_ratio": 1}
-TINY |= {"envs": 2, "progress": False}
 LEARNING = TINY | {"batch_size": 16, "batch_length": 6, "train_ratio": 24, "learning_rate": 5e-3, "warmup_updates": 10}
 
 
@@ -64,10 +63,6 @@ class Slider(Toy):
 
     def reward(self, action):
         return self.x
-
-
-def checkpoint(run):
-    return load_tensors(Path(run, "checkpoint.safetensors"))[0]
 
 
 def test_it_learns_a_task_that_needs_memory_and_acts_the_same_in_every_form():
@@ -319,7 +314,7 @@ def test_a_relabelled_run_goes_on_from_its_previous_checkpoint_without_the_run_i
 
 
 def test_init_takes_an_explorer_and_an_ensemble_only_where_they_fit():
-    world = offbeat.dream(Counter, steps=10, explore="pure", eval_every=0, **TINY)
+    world = offbeat.dream(Counter, steps=10, explore="pure", ensemble="latent", eval_every=0, **TINY)
     run = offbeat.dream(Counter, init=world, steps=2, explore="bonus", ensemble_size=3, seed=1, **TINY)
     before, after = (without_prefix("weights.", checkpoint(result)) for result in (world, run))
     assert_same_weights(without_prefix("world.", before), without_prefix("world.", after))

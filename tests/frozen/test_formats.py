@@ -7,12 +7,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 from behaviour import behaviour_of
-from helpers import metrics, settings_of
+from helpers import assert_same_weights, metrics, settings_of
 
 import offbeat
+from offbeat.dreamer.checkpointing import restore
+from offbeat.dreamer.config import DreamerConfig
+from offbeat.dreamer.spec import AgentSpec
+from offbeat.policies.torch_utils import to_numpy
 from offbeat.registry import METHODS
 from offbeat.runs.folder import RunFolder
-from offbeat.storage import FORMAT_VERSION
+from offbeat.settings import parse_config
+from offbeat.storage import FORMAT_VERSION, without_prefix
 
 HERE = Path(__file__).parent
 FORMATS = [HERE / f"format-{number}" for number in range(1, FORMAT_VERSION + 1)]
@@ -73,3 +78,20 @@ def test_resuming_changes_no_setting_and_makes_no_automatic_one_the_users(stored
         assert RunFolder(Path("runs", name)).read_config()["settings"].items() >= before.items()
     warm = offbeat.train("sim.py:Cue", config="runs/ppo", init="runs/clone", steps=128, progress=False)
     assert settings_of(warm).items() >= {"warmup_steps": 64, "hold_steps": 32}.items()
+
+
+def test_a_bonus_run_from_before_the_explorer_gets_a_copy_of_its_task_policy():
+    shutil.copytree(FORMATS[0], Path.cwd(), dirs_exist_ok=True)
+    before = RunFolder(Path("runs/dream")).read_checkpoint().tensors
+    assert settings_of("runs/dream")["explore"] == "bonus" and not without_prefix("weights.explorer.", before)
+    offbeat.resume("runs/dream", trust=True, progress=False)
+    config, spec = (RunFolder(Path("runs/dream")).read_config()[key] for key in ("settings", "policy"))
+    config, checkpoint = parse_config(DreamerConfig, config), RunFolder(Path("runs/dream")).read_checkpoint()
+    learner, _ = restore(config, AgentSpec.from_json(spec), checkpoint, Path("runs/dream"))
+
+    after, networks = to_numpy(learner.networks.state_dict()), learner.networks
+    assert_same_weights(without_prefix("explorer.", after), without_prefix("weights.task.", before))
+    sizes = [sum(p.numel() for p in network.parameters() if p.requires_grad) for network in networks.children()]
+    world, task, ensemble, explorer = learner.optimiser.squares.split(sizes)
+    np.testing.assert_array_equal(np.concatenate([world, task, ensemble]), before["optimiser.squares"])
+    np.testing.assert_array_equal(explorer, task)

@@ -9,11 +9,11 @@ from offpolicy_runs import off_policy_spec
 
 from offbeat import storage
 from offbeat.offpolicy import replay as replay_module
-from offbeat.offpolicy.collector import HeldNoise
 from offbeat.offpolicy.experience import sample_transitions
 from offbeat.offpolicy.replay import ReplayBuffer, Transitions
 from offbeat.offpolicy.returns import RewardScale, n_step_returns
 from offbeat.policies.preprocessing import Preprocessing
+from offbeat.sampling.held_noise import HeldNoise
 
 GAMMA = 0.5
 

@@ -5,9 +5,11 @@ import socket
 import sys
 from pathlib import Path
 
+import numpy as np
 from helpers import OFFBEAT, ROOT, SMALL, assert_same_weights, metrics, run_sealed
 
 import offbeat
+from offbeat.storage import load_tensors
 
 SIMULATOR = """
 import ray, zlib
@@ -97,6 +99,45 @@ def test_a_local_cluster_gives_dqn_the_same_weights():
     ray_run = json.loads(run_sealed(*OFFBEAT, *words, "--ray=local"))["run"]
     single_process_run = offbeat.train("Taxi-v4", algo="dqn", hidden=8, steps=320, progress=False)
     assert_same_weights(offbeat.load(ray_run).weights, offbeat.load(single_process_run).weights)
+
+
+DREAMING = ["--size=nano", "--envs=2", "--batch-size=2", "--batch-length=4", "--learning-starts=20", "--train-ratio=2"]
+CRASHING_ONCE = """
+import os, pathlib
+import gymnasium as gym, numpy as np
+
+class Sim(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 9, (1,)), gym.spaces.Discrete(2)
+    lifetime = 0
+
+    def reset(self, **options):
+        self.t = 0
+        return np.float32([0]), {}
+
+    def step(self, action):
+        self.t, self.lifetime = self.t + 1, self.lifetime + 1
+        if self.lifetime == 17 and not pathlib.Path("crashed").exists():
+            pathlib.Path("crashed").touch()
+            os._exit(1)
+        return np.float32([self.t]), 1.0, False, self.t == 7, {}
+"""
+
+
+def test_a_local_cluster_gives_dreamer_the_same_weights(cli):
+    words = ["dream", "CartPole-v1", "--steps=100", *DREAMING]
+    run_sealed(*OFFBEAT, *words, "--ray=local", "--out=on-ray")
+    cli(*words, "--out=here")
+    assert_same_weights(*(load_tensors(Path(run, "checkpoint.safetensors"))[0] for run in ("on-ray", "here")))
+
+
+def test_dreamer_joins_no_lost_episode_to_the_next():
+    Path("sim.py").write_text(CRASHING_ONCE)
+    run_sealed(*OFFBEAT, "dream", "sim.py:Sim", "--steps=80", "--ray=local", "--workers=1", "--out=run", *DREAMING)
+    saved = load_tensors(Path("run/checkpoint.safetensors"))[0]
+    times, goes_on = saved["replay.obs.0"][:, 0], ~saved["replay.first"]
+    assert Path("crashed").exists() and metrics("run")[-1]["mean_length"] == 7
+    assert (np.diff(times)[goes_on[1:]] == 1).all() and (times[~goes_on] == 0).all()
+    assert (saved["replay.reward"] == goes_on).all()
 
 
 def test_a_closed_port_is_reported_before_anything_is_made(cli):

@@ -13,7 +13,7 @@ from offbeat.dreamer.config import DreamerConfig, ExplorationConfig
 from offbeat.grpo.config import GRPOConfig
 from offbeat.language.config import MODEL_HELP, HubConfig, ModelConfig, ProbeConfig
 from offbeat.mismatch.config import BiasConfig
-from offbeat.offpolicy.config import CollectionConfig, ImitationConfig, ReplayConfig
+from offbeat.offpolicy.config import BonusConfig, CollectionConfig, ImitationConfig, ReplayConfig
 from offbeat.policies.config import NetworkConfig, PreprocessingConfig
 from offbeat.ppo.config import PPOConfig, SamplingConfig, WarmStartConfig
 from offbeat.registry import Algo
@@ -73,6 +73,7 @@ _GROUPS = {
     ImitationConfig: "warm start",
     WarmStartConfig: "warm start",
     ExplorationConfig: "exploration",
+    BonusConfig: "exploration",
     DatasetConfig: "the data",
     DemoConfig: "the data",
     LogConfig: "the data",
@@ -256,7 +257,7 @@ COMMANDS = {
     "export": Command(
         function="export",
         summary="Write a policy as ONNX, from raw observations to legal actions.",
-        argument=Argument("RUN", "the folder of a run of `train` or `clone`, or a policy file"),
+        argument=Argument("RUN", "the folder of a run of `train`, `clone` or `dream`, or a policy file"),
         flags={
             "out": Flag("FILE", "the ONNX file to write (default: policy.onnx, beside the policy)"),
             "encoder": _SAVED_ENCODER,

@@ -14,6 +14,7 @@ from offbeat import storage
 from offbeat.commands.loading import load
 from offbeat.errors import InputError, import_extra
 from offbeat.policies import policy as policy_files
+from offbeat.registry import LANGUAGE_POLICY
 from offbeat.runs.folder import policy_path
 
 OPSET = 18
@@ -35,7 +36,7 @@ class Export:
 
 
 def export(run: str | os.PathLike, *, out: str | os.PathLike | None = None, encoder: Any = None) -> Export:
-    """Write a policy of `train` or `clone` as ONNX, from raw observations to its deterministic, legal actions.
+    """Write a control policy as ONNX, from raw observations to its deterministic, legal actions.
 
     Args:
         run: a run's folder, or a policy file.
@@ -43,11 +44,8 @@ def export(run: str | os.PathLike, *, out: str | os.PathLike | None = None, enco
         encoder: the custom encoder that the policy was trained with, if any.
     """
     source = policy_path(run)
-    if storage.read_kind(source) not in (None, policy_files.KIND):
-        raise InputError(
-            f"{source} is a {storage.read_kind(source)} policy, but only PPO, SAC, DQN and cloned control policies "
-            "export. A Dreamer can be recorded and cloned; transformers loads a language model."
-        )
+    if storage.read_kind(source) == LANGUAGE_POLICY:
+        raise InputError(f"{source} is a language policy, but only control policies export. transformers loads it.")
     if out is not None and Path(out).suffix.lower() != ".onnx":
         raise InputError(f"out (--out) is {str(out)!r}, but must end in .onnx.")
     policy, onnx = load(source, encoder=encoder), import_extra("onnx", "onnx")
@@ -57,8 +55,9 @@ def export(run: str | os.PathLike, *, out: str | os.PathLike | None = None, enco
         raise InputError(
             f"{path} exists, and offbeat did not write it. To replace it, or for another name, give --out."
         )
-    policy = policy.actor_alone
-    model = _trace(policy)
+    if isinstance(policy, policy_files.Policy):
+        policy = policy.actor_alone
+    model = _trace(_export_graph(policy), has_encoder=getattr(policy.spec, "encoder", None) is not None)
     onnx.helper.set_model_props(model, {"offbeat": json.dumps(policy.spec.to_json() | {"metadata": policy.metadata})})
     storage.write_atomically(path, model.SerializeToString())
     inputs = {value.name: _signature(value) for value in model.graph.input}
@@ -85,12 +84,19 @@ def _is_an_export(path: Path) -> bool:
         return False
 
 
-def _trace(policy: policy_files.Policy) -> Any:
+def _export_graph(policy: Any) -> Any:
+    """Both modules import torch, so only now."""
+    from offbeat.dreamer import export_graph as dreamer_graph
+    from offbeat.policies import export_graph as mlp_graph
+
+    module = mlp_graph if isinstance(policy, policy_files.Policy) else dreamer_graph
+    return module.ExportGraph(policy, _TRACED_BATCH_SIZE).eval()
+
+
+def _trace(graph: Any, *, has_encoder: bool) -> Any:
     import torch
 
-    from offbeat.policies.export_graph import ExportGraph
-
-    graph, batch_axis = ExportGraph(policy, _TRACED_BATCH_SIZE).eval(), torch.export.Dim("n")
+    batch_axis = torch.export.Dim("n")
     examples = tuple(map(torch.from_numpy, graph.examples.values()))
     names: dict[str, Any] = {"input_names": list(graph.examples), "output_names": graph.outputs}
     try:
@@ -100,7 +106,7 @@ def _trace(policy: policy_files.Policy) -> Any:
                 graph, examples, dynamo=True, dynamic_shapes=shapes, opset_version=OPSET, verbose=False, **names
             )
     except torch.onnx.OnnxExporterError as error:
-        if policy.spec.encoder is None:
+        if not has_encoder:
             raise
         reason = str(error.__cause__ or error).strip().splitlines()[0]
         raise InputError(f"torch cannot export the encoder: {reason:.300}") from error

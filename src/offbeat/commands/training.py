@@ -105,7 +105,7 @@ def dream(
 
     Args:
         env: a Gymnasium id, `module:Id`, `envpool:Id`, `path/file.py:name`, a factory or a ready environment.
-        relabel: with `init`, the reward of a new task: a function, or `path/file.py:name`, from batches of
+        relabel: with `init` or `demos`, the reward of a new task: a function, or `path/file.py:name`, from batches of
             `(obs, action, next_obs)` to rewards.
     """
     options = LaunchOptions(out, seeds, metadata, callback, progress)

@@ -31,6 +31,9 @@ MIN_STD = 0.1
 SLOW_CRITIC_EMA_RATE = 0.02
 RETURN_PERCENTILES = (0.05, 0.95)
 RETURN_PERCENTILE_EMA_RATE = 0.01
+# These bound an explorer's advantage where its value is near 0.
+EXPLORER_SPREAD_SHARE = 0.03
+EXPLORER_MIN_RETURN_SCALE = 1e-3
 
 
 class ActionDistribution(NamedTuple):
@@ -178,9 +181,9 @@ class ActorCritic(nn.Module):
     return_range: Tensor
     """Exponential moving averages of the returns' 5th and 95th percentiles."""
 
-    def __init__(self, spec: AgentSpec, min_return_scale: float = 1.0) -> None:
+    def __init__(self, spec: AgentSpec, *, is_explorer: bool = False) -> None:
         super().__init__()
-        self._min_return_scale = min_return_scale
+        self._is_explorer = is_explorer
         self.actor = Actor(spec)
         self.critic = mlp_head(spec.size.state, spec.size.hidden, spec.size.bins, depth=3, output_scale=0.0)
         self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)
@@ -192,8 +195,11 @@ class ActorCritic(nn.Module):
     ) -> ImaginationLosses:
         """The actor's REINFORCE loss and the critic's loss, on imagined lambda-returns R.
 
-        advantage  = (R - value) / max(min_return_scale, percentile(R, 95) - percentile(R, 5))
+        advantage  = (R - value) / max(1, percentile(R, 95) - percentile(R, 5))
         actor_loss = -weight * (advantage * log pi(action) + entropy_coef * entropy - barrier_coef * log_barrier)
+
+        An explorer's advantage is relative to its value instead. That value is small far from anything new, where the
+        regularisers would otherwise outweigh it and leave the explorer wandering.
         """
         states = trajectory.states[:-1]
         value_logits = self.critic(trajectory.states)
@@ -202,7 +208,10 @@ class ActorCritic(nn.Module):
             lambdas = torch.full_like(values[1:], return_lambda)
             returns = lambda_returns(trajectory.rewards, trajectory.discounts[1:], values[1:], lambdas)
             percentiles = self._updated_percentiles(returns)
-            return_scale = (percentiles[1] - percentiles[0]).clamp(min=self._min_return_scale)
+            spread = percentiles[1] - percentiles[0]
+            return_scale = spread.clamp(min=1)
+            if self._is_explorer:
+                return_scale = (values[:-1].abs() + EXPLORER_SPREAD_SHARE * spread).clamp(min=EXPLORER_MIN_RETURN_SCALE)
             advantages = (returns - values[:-1]) / return_scale
             weights = trajectory.loss_weights()
 

@@ -32,12 +32,14 @@ class Batch(NamedTuple):
     """(T + 1, B, raw action): `actions[t]` led to step t, and `actions[t + 1]` was taken from it."""
     masks: Tensor | None
     """The masks of the actions that were taken from each step."""
+    disagreement: Tensor | None
+    """What the ensemble over states says of the options at each step, if there is one."""
     initial_h: Tensor
     """(B, recurrent): the stored recurrent state before step 0."""
     initial_z: Tensor
     """(B, categoricals): the stored latent before step 0, as class indices."""
     posterior_noise: Tensor
-    """Uniform numbers, one for each categorical variable."""
+    """Uniform numbers, one for each categorical variable, or -1 to take its mode."""
     imagination_noise: Tensor
     """(actor-critics, horizon, rollouts, columns) uniform numbers: for the latent, the action, and then any mask."""
 
@@ -64,6 +66,8 @@ def make_batch(
     starts_per_sequence = len(range(length)[imagination_starts(config.batch_length, config.imagine_every)])
     imagination_noise = _imagination_noise(config, spec, rng, starts_per_sequence * batch_size, has_masks)
     posterior_noise = rng.random((length, batch_size, spec.size.categoricals), np.float32)
+    takes_modes = np.diff(np.floor(np.arange(batch_size + 1) * config.mode_share)) > 0  # evenly spaced
+    posterior_noise[:, takes_modes] = -1
     return Batch(
         obs=ObsTensors.from_arrays(obs, device),
         rewards=to_device(steps["reward"] / np.float32(reward_unit)),
@@ -72,6 +76,7 @@ def make_batch(
         is_terminal=to_device(steps["terminal"]),
         actions=to_device(sequences["action"]),
         masks=to_device(steps["mask"]) if has_masks else None,
+        disagreement=to_device(steps["disagreement"]) if "disagreement" in steps else None,
         initial_h=to_device(sequences["h"][0]),
         initial_z=to_device(sequences["z"][0]),
         posterior_noise=to_device(posterior_noise),
@@ -88,10 +93,12 @@ def _imagination_noise(
     Each is still an unbiased sample. But what their returns share cancels in the actor's gradient: the latents' noise
     and the critic's error, which would otherwise swamp the effect of one small action.
     """
-    actor_critics = 2 if config.explore == "pure" else 1
+    actor_critics = 1 if config.explore == "none" else 2
     action_columns = slice(spec.size.categoricals, spec.size.categoricals + spec.raw_action_width)
     columns = action_columns.stop + (spec.action.options if has_masks else 0)
     noise = rng.random((actor_critics, config.horizon, start_states, columns), np.float32)
+    if config.mode_share:  # an explorer would seek out the model's rare jumps to new places, which no real step makes
+        noise[1:, ..., : spec.size.categoricals] = -1
     if not config.paired_dreams:
         return noise
 

@@ -1,4 +1,4 @@
-"""Saving a learner and its replay buffer, and making them afresh, from a checkpoint, or by a warm start.
+"""Saving a learner and its replay buffer, and making them afresh or from a checkpoint.
 
 Loading is strict, so that a missing or renamed tensor is never left at its initial values.
 """
@@ -6,6 +6,7 @@ Loading is strict, so that a missing or renamed tensor is never left at its init
 import contextlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -14,6 +15,7 @@ from offbeat import storage
 from offbeat.dreamer import defaults
 from offbeat.dreamer.config import DreamerConfig
 from offbeat.dreamer.learner import Learner
+from offbeat.dreamer.migration import with_explorer
 from offbeat.dreamer.preprocessing import ObsScaling
 from offbeat.dreamer.replay import ReplayBuffer, RewardFunction
 from offbeat.dreamer.spec import AgentSpec
@@ -23,7 +25,16 @@ from offbeat.runs.folder import Checkpoint
 from offbeat.storage import Tensors
 
 _TASK_PREFIXES = ("task.", "world.reward.")
-_EXPLORATION_PREFIXES = ("ensemble.", "explorer.")
+_EXPLORATION_PREFIXES = ("ensemble.", "bonus_head.", "explorer.")
+
+
+class Start(NamedTuple):
+    """What a new run begins with."""
+
+    init: Tensors | None
+    """The checkpoint of another run."""
+    demos: Tensors | None
+    """Logs, in the form of a replay buffer's `state_dict`."""
 
 
 def to_tensors(learner: Learner, replay: ReplayBuffer) -> Tensors:
@@ -40,17 +51,12 @@ def to_tensors(learner: Learner, replay: ReplayBuffer) -> Tensors:
     return tensors
 
 
-def create(config: DreamerConfig, spec: AgentSpec) -> tuple[Learner, ReplayBuffer]:
-    """An untrained learner and an empty replay buffer."""
-    replay = ReplayBuffer(spec, config.envs, defaults.replay_capacity(config, spec), config.batch_length)
-    return Learner(config, spec), replay
-
-
 def restore(config: DreamerConfig, spec: AgentSpec, checkpoint: Checkpoint, run: Path) -> tuple[Learner, ReplayBuffer]:
     """The learner and the replay buffer as they were at the run's checkpoint."""
     learner, saved = Learner(config, spec), checkpoint.tensors
     with _reporting_mismatches(run):
-        replay = _restore_replay(learner, saved, checkpoint.header["steps"])
+        replay = _fill_replay(learner, [storage.without_prefix("replay.", saved)], checkpoint.header["steps"])
+        saved = with_explorer(saved, learner.networks)
         _load_strictly(learner.networks.state_dict(), storage.without_prefix("weights.", saved))
         _load_strictly(learner.optimiser.state_dict(), storage.without_prefix("optimiser.", saved))
         _load_units(learner, saved)
@@ -58,40 +64,41 @@ def restore(config: DreamerConfig, spec: AgentSpec, checkpoint: Checkpoint, run:
     return learner, replay
 
 
-def warm_start(
-    config: DreamerConfig, spec: AgentSpec, start: Tensors, reward_function: RewardFunction | None
+def create(
+    config: DreamerConfig, spec: AgentSpec, start: Start, reward_function: RewardFunction | None
 ) -> tuple[Learner, ReplayBuffer]:
-    """Begin from another run's checkpoint, `start`. A `reward_function` relabels its transitions for a new task."""
+    """A new run's learner and replay buffer. A `reward_function` relabels the earlier transitions for a new task."""
     learner = Learner(config, spec)
+    parts = [] if start.init is None else [storage.without_prefix("replay.", start.init)]
     with _reporting_mismatches(config.init):
-        replay = _restore_replay(learner, start, steps_done=0)
-        _load_pretrained(learner, start, is_new_task=reward_function is not None)
+        replay = _fill_replay(learner, parts if start.demos is None else [*parts, start.demos], steps_done=0)
+        if start.init is not None:
+            _load_pretrained(learner, start.init, is_new_task=reward_function is not None)
 
+    origin = config.init or "the demonstrations"
     if reward_function is not None:
         replay.relabel(reward_function)
         if replay.max_abs_reward == 0:
             notify(
-                f"{Path(str(config.relabel)).name} gives 0 for every transition of {config.init}, so there is nothing "
+                f"{Path(str(config.relabel)).name} gives 0 for every transition of {origin}, so there is nothing "
                 "to learn from them. Check the function, or explore for longer."
             )
     if config.updates and not replay.can_sample:
-        raise InputError(
-            f"The replay buffer of {config.init} has no sequence of {replay.sequence_length} steps. "
-            "Lower --batch-length."
-        )
+        raise InputError(f"There is no sequence of {replay.sequence_length} steps in {origin}. Lower --batch-length.")
     return learner, replay
 
 
-def _restore_replay(learner: Learner, tensors: Tensors, steps_done: int) -> ReplayBuffer:
-    """Load the saved replay buffer. If it has action masks, also give the learner its mask head."""
-    config, saved = learner.config, storage.without_prefix("replay.", tensors)
-    stored_steps = max(int(saved["lengths"].sum()), config.envs * int(saved["lengths"].max()))
+def _fill_replay(learner: Learner, parts: list[Tensors], steps_done: int) -> ReplayBuffer:
+    """A replay buffer that holds these saved ones. If any has action masks, also give the learner its mask head."""
+    config = learner.config
+    stored_steps = sum(max(int(part["lengths"].sum()), config.envs * int(part["lengths"].max())) for part in parts)
     capacity = defaults.replay_capacity(config, learner.spec, stored_steps, steps_done)
     replay = ReplayBuffer(learner.spec, config.envs, capacity, config.batch_length)
-    if "mask" in saved and config.masks is not False:
+    if any("mask" in part for part in parts) and config.masks is not False:
         replay.enable_masks()
         learner.enable_masks()
-    replay.load_state_dict(saved)
+    for part in parts:
+        replay.load_state_dict(part)
     return replay
 
 
@@ -104,7 +111,7 @@ def _load_pretrained(learner: Learner, saved: Tensors, *, is_new_task: bool) -> 
     skipped = [prefix for prefix in _EXPLORATION_PREFIXES if _first_mismatch(tensors, weights, prefix)]
     if is_new_task:
         skipped += _TASK_PREFIXES
-    if learner.networks.mask_head is None:
+    if learner.networks.mask_head is None or "replay.mask" not in saved:
         skipped.append("mask_head.")
     _load_strictly(tensors, weights, tuple(skipped))
 

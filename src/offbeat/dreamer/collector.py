@@ -1,19 +1,19 @@
-"""Dreamer's data collection: step the real environments with the agent, and add what happens to the replay buffer."""
+"""Dreamer's data collection: choose actions, send them to the environments, and store what happens."""
 
-import contextlib
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import numpy as np
 
-from offbeat.dreamer.policy import Agent, AgentState
+from offbeat.cuda.transfers import to_device
+from offbeat.dreamer.policy import Agent, AgentState, Noise
 from offbeat.dreamer.replay import ReplayBuffer, RewardFunction
+from offbeat.dreamer.state_bonus import StateBonus
 from offbeat.envs.layout import Leaves
-from offbeat.envs.masks import mask_reader
-from offbeat.envs.vec_env import InvalidEnvValue, VecEnv
 from offbeat.sampling.episodes import Episode, EpisodeTracker
-from offbeat.sampling.validation import check_observations, checked_masks, invalid_value_error, transition_rewards
+from offbeat.sampling.held_noise import HeldNoise
+from offbeat.sampling.sampler import Sampler
+from offbeat.sampling.stepping import CheckedStep, StepRequest
 
 
 class StepSummary(NamedTuple):
@@ -23,6 +23,7 @@ class StepSummary(NamedTuple):
     decisions: int
     """The transitions whose action was newly chosen, and not a repeat."""
     episodes: list[Episode]
+    explorer_episodes: list[Episode]
     rewards: np.ndarray
     """The environment's reward for each transition, even when relabelling."""
 
@@ -35,63 +36,90 @@ class Collector:
 
     def __init__(
         self,
-        envs: VecEnv,
-        env_name: str,
+        sampler: Sampler[StepRequest, CheckedStep],
         agent: Agent,
         replay: ReplayBuffer,
         rng: np.random.Generator,
         *,
-        obeys_masks: bool = True,
+        noise_hold: int = 1,
+        state_bonus: StateBonus | None = None,
         reward_function: RewardFunction | None = None,
     ) -> None:
-        self._envs, self._env_name = envs, env_name
-        self._agent, self._replay, self._rng = agent, replay, rng
-        self._reward_function = reward_function
+        self._sampler, self._agent, self._replay, self._rng = sampler, agent, replay, rng
+        self._state_bonus, self._reward_function = state_bonus, reward_function
+        self._count = count = len(replay.steps_added)
+        self._noise = HeldNoise(count, noise_hold)
         self._state: AgentState | None = None
-        self._is_first = np.ones(envs.count, bool)
-        self._pending_rewards = np.zeros(envs.count)
+        self._pending_state: AgentState | None = None
+        """The state whose actions the environments are carrying out."""
+        self._is_first = np.ones(count, bool)
+        self._pending_rewards = np.zeros(count)
         """The sum of each environment's rewards since its last decision."""
-        self._episodes = EpisodeTracker(envs.count)
-        self._env_steps = 0
+        self._episodes = EpisodeTracker(count)
+        self._is_exploring = np.zeros(count, bool)
+        self._explorer_episodes_due = 0.5
+        self._new_episodes = np.arange(count)
+        """The environments whose episodes have not yet been given to the explorer or the task policy."""
 
-        obs = envs.reset()
-        self._read_masks = mask_reader(envs, env_name) if obeys_masks else None
-        with self._locating_invalid_values():
-            self._obs = self._preprocess(obs)
-            self._masks = checked_masks(self._read_masks, envs.action_layout, obs)
+        sampler.submit(StepRequest([], 0))
+        reset = sampler.collect()
+        self._obs, self._masks = reset.step.obs, reset.masks
         self._decision_obs = [leaf.copy() for leaf in self._obs] if reward_function else []
         """For relabelling: the observation at each environment's last decision."""
 
-    def step(self, interruptible: AbstractContextManager) -> StepSummary:
-        """Step every environment once. The user's code runs inside `interruptible`, before the buffer is changed."""
-        state = self._agent(self._obs, self._state, self._is_first, self._rng, self._masks)
+    def send_actions(self, steps: int, explorer_share: float = 0.0) -> None:
+        """Start a step of every environment. The explorer plays `explorer_share` of the episodes that now begin."""
+        for env in self._new_episodes:
+            self._explorer_episodes_due += explorer_share
+            self._is_exploring[env] = self._explorer_episodes_due >= 1
+            self._explorer_episodes_due -= int(self._is_exploring[env])
+
+        noise = Noise.draw(self._agent.spec, self._count, self._rng)
+        noise = noise._replace(action=self._noise.hold(noise.action[None], self._rng)[0])
+        state = self._agent(self._obs, self._state, self._is_first, noise, self._masks, self._is_exploring.copy())
+        if self._state_bonus is not None and self._is_exploring.any():
+            is_new, actions = self._state_bonus.random_actions(self._obs, self._masks, noise.action, self._rng)
+            is_random, actions = to_device(
+                (is_new & self._is_exploring & (state.repeats == 0), actions), self._agent.device
+            )
+            state = state._replace(action=actions.where(is_random[:, None], state.action))
+        self._sampler.submit(StepRequest(self._agent.spec.to_env(state.action.cpu().numpy()), steps))
+        self._pending_state = state
+
+    def receive(self, interruptible: AbstractContextManager) -> StepSummary:
+        """Wait for that step, and store it. The user's code runs inside `interruptible`, before the buffer changes."""
+        state = self._pending_state
+        assert state is not None
         actions = state.action.cpu().numpy()
-        self._env_steps += 1
-
-        with interruptible, self._locating_invalid_values():
-            step = self._envs.step(self._agent.spec.to_env(actions))
-            rewards = transition_rewards(step)
-            final_obs = {ending.env: self._preprocess(ending.final_obs, ending.env) for ending in step.episode_ends}
-            next_obs = self._preprocess(step.obs)
-            next_masks = checked_masks(self._read_masks, self._envs.action_layout, step.obs)
-
-            has_stepped = ~np.isin(np.arange(self._envs.count), step.idle)  # the others only reset
+        with interruptible:
+            reply = self._sampler.collect()
+            step = reply.step
+            final_obs = {end.env: end.final_obs for end in step.episode_ends}
+            has_stepped = np.ones(self._count, bool)
+            has_stepped[list(step.idle)] = False  # they only reset
             deciding_envs = np.flatnonzero(has_stepped & (state.repeats == 0))
             if self._reward_function is None:
-                arrival_rewards, final_rewards = self._accumulate_rewards(deciding_envs, rewards)
+                arrival_rewards, final_rewards = self._accumulate_rewards(deciding_envs, step.rewards)
             else:
                 arrival_rewards, final_rewards = self._relabel(self._reward_function, deciding_envs, actions, final_obs)
 
         self._store_decisions(deciding_envs, state, actions, arrival_rewards)
-        episodes = list(self._episodes.add(step).values())
-        self._obs, self._masks, self._state = next_obs, next_masks, state
-        self._is_first = self._is_first & ~has_stepped
-
+        self._obs, self._masks, self._state, self._is_first = step.obs, reply.masks, state, ~has_stepped
         for env, terminated, *_ in step.episode_ends:
             self._replay.add(np.array([env]), final_obs[env], reward=final_rewards[env], last=True, terminal=terminated)
-            self._pending_rewards[env] = 0
             self._is_first[env] = True
-        return StepSummary(int(has_stepped.sum()), len(deciding_envs), episodes, rewards[has_stepped])
+        self._pending_rewards[self._is_first] = 0
+        self._new_episodes = step.episode_ends.envs
+
+        episodes = self._episodes.add(step)
+        self._episodes.abandon(reply.restarted)
+        return StepSummary(
+            transitions=int(has_stepped.sum()),
+            decisions=len(deciding_envs),
+            episodes=[episode for env, episode in episodes.items() if not self._is_exploring[env]],
+            explorer_episodes=[episode for env, episode in episodes.items() if self._is_exploring[env]],
+            rewards=step.rewards[has_stepped],
+        )
 
     def _accumulate_rewards(self, deciding_envs: np.ndarray, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each environment's reward for arriving at its current observation, and for arriving at a final one."""
@@ -108,7 +136,7 @@ class Collector:
         final_obs: dict[int, Leaves],
     ) -> tuple[np.ndarray, np.ndarray]:
         """The two results of `_accumulate_rewards`, but computed by `reward_function`."""
-        arrival_rewards, final_rewards = np.zeros(self._envs.count), np.zeros(self._envs.count)
+        arrival_rewards, final_rewards = np.zeros(self._count), np.zeros(self._count)
 
         continuing = deciding_envs[~self._is_first[deciding_envs]]
         if len(continuing) and self._state is not None:
@@ -139,19 +167,6 @@ class Collector:
             h=state.h.cpu().numpy()[envs],
             z=z_indices.cpu().numpy()[envs],
         )
-
-    def _preprocess(self, obs: Leaves, first_env: int = 0) -> Leaves:
-        check_observations(self._envs.obs_layout, obs, first_env)
-        return self._agent.spec.preprocessor.to_stored(obs)
-
-    @contextlib.contextmanager
-    def _locating_invalid_values(self) -> Iterator[None]:
-        """Add the environment and its step to the error for an invalid observation, reward or mask."""
-        try:
-            yield
-        except InvalidEnvValue as error:
-            where = f"in environment {error.env} at its step {self._env_steps}"
-            raise invalid_value_error(self._env_name, error.description, where) from None
 
 
 def _select(obs: Leaves, envs: np.ndarray) -> Leaves:

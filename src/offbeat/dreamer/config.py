@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from offbeat.data.demos.config import LogConfig
 from offbeat.policies.config import MASKS_HELP
+from offbeat.sampling.config import WorkerConfig
 from offbeat.settings import automatic, setting
 from offbeat.training.config import FinalEvaluationConfig
 
@@ -16,18 +18,17 @@ class ExplorationConfig:
 
     explore: Literal["none", "bonus", "pure"] = setting(
         "none",
-        "Plan2Explore: add the ensemble's disagreement to the reward (bonus), or collect with an explorer that "
-        "maximises only that (pure)",
+        "collect with an explorer that seeks an ensemble's disagreement: as a bonus on the reward, taking turns with "
+        "the task policy (bonus), or alone and always (pure)",
     )
-    ensemble_size: int = setting(8, "networks in the ensemble, whose disagreement is the intrinsic reward", at_least=2)
+    ensemble: Literal["states", "latent"] = automatic(
+        "what the ensemble reads: the observed states, or the world model's latent (default: states, unless there "
+        "are images or an --ensemble-size, or the preset is paper)"
+    )
+    ensemble_size: int = setting(8, "networks in the ensemble over the latent", at_least=2)
     intrinsic_scale: float = setting(1.0, "coefficient of the intrinsic reward", at_least=0)
-    centre_intrinsic: bool = automatic("subtract the batch's mean from the intrinsic reward (default: for bonus)")
-    explorer_gamma: float = automatic(
-        "with --explore pure, the explorer's discount factor (default: by --preset)", above=0, at_most=1
-    )
-    explorer_barrier: float = automatic(
-        "with --explore pure, the explorer's --barrier-coef (default: by --preset)", at_least=0
-    )
+    explorer_gamma: float = automatic("the explorer's discount factor (default: by --preset)", above=0, at_most=1)
+    explorer_barrier: float = automatic("the explorer's --barrier-coef (default: by --preset)", at_least=0)
     frontier_share: float = automatic(
         "when exploring, the share of replayed sequences that end where the ensemble disagrees (default: by --preset)",
         at_least=0,
@@ -36,7 +37,7 @@ class ExplorationConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DreamerConfig(FinalEvaluationConfig, ExplorationConfig):
+class DreamerConfig(FinalEvaluationConfig, LogConfig, WorkerConfig, ExplorationConfig):
     """The resolved settings of a DreamerV3 run."""
 
     steps: int = automatic(
@@ -47,6 +48,9 @@ class DreamerConfig(FinalEvaluationConfig, ExplorationConfig):
     )
     envs: int = automatic("parallel copies of the environment (default: by --preset)", at_least=1)
     action_repeat: int = setting(1, "repeat each action for this many transitions", at_least=1)
+    noise_hold: int = automatic(
+        "hold the actions' noise for up to this many steps (default: by --preset)", at_least=1, at_most=10**6
+    )
     masks: bool | None = setting(None, MASKS_HELP)
     normalise_obs: bool = setting(True, "rescale observed numbers that are tiny, huge or far from 0")
     scale_rewards: bool = setting(True, "rescale rewards that are all tiny, or huge")
@@ -76,6 +80,11 @@ class DreamerConfig(FinalEvaluationConfig, ExplorationConfig):
     )
     anneal: bool = automatic("decay the learning rate to 0 over the second half of --steps (default: by --preset)")
     free_nats: float = setting(1.0, "free bits: a step's KL loss is clipped from below at this many nats", at_least=0)
+    mode_share: float = automatic(
+        "share of replayed sequences whose latents are modes, as a deterministic policy's are (default: by --preset)",
+        at_least=0,
+        at_most=1,
+    )
     vector_weight: float = automatic(
         "coefficient of the reconstruction loss on an observation's real numbers (default: by --preset)", at_least=0
     )
@@ -85,21 +94,24 @@ class DreamerConfig(FinalEvaluationConfig, ExplorationConfig):
         "start an imagined rollout from one replayed step in this many (default: by --preset)", at_least=1
     )
     paired_dreams: bool = automatic("imagine rollouts in pairs, with antithetic action noise (default: by --preset)")
-    gamma: float = setting(1 - 1 / 333, "discount factor", above=0, at_most=1)
+    gamma: float = automatic("discount factor (default: by --preset)", above=0, at_most=1)
     return_lambda: float = setting(0.95, "lambda of the lambda-returns", at_least=0, at_most=1)
-    entropy_coef: float = setting(3e-4, "coefficient of the entropy bonus", at_least=0)
+    entropy_coef: float = automatic("coefficient of the entropy bonus (default: by --preset)", at_least=0)
     barrier_coef: float = automatic(
         "coefficient of a log barrier that keeps discrete actions' probabilities above 0 (default: by --preset)",
         at_least=0,
     )
 
     init: str | None = setting(None, "Dreamer run whose world model and replay buffer to start from", placeholder="RUN")
+    demos: tuple[str, ...] = setting(
+        (), "logged transitions to fill the replay buffer with: files, or a cloning run", placeholder="DATA"
+    )
     relabel: str | None = setting(
         None,
-        "with --init, a new task's reward function of batches of (obs, action, next_obs)",
+        "with --init or --demos, a new task's reward function of batches of (obs, action, next_obs)",
         placeholder="FILE.py:FN",
     )
-    updates: int = setting(0, "with --init, updates on the replay buffer before any new step", at_least=0)
+    updates: int = setting(0, "with --init or --demos, updates on the replay buffer before any new step", at_least=0)
 
     log_every: int = automatic("steps between rows of metrics (default: by --steps)", at_least=1)
     eval_every: int = automatic(

@@ -12,6 +12,7 @@ from offbeat.dreamer.replay import bytes_per_step
 from offbeat.dreamer.spec import SIZES, AgentSpec
 from offbeat.envs.layout import Layout, is_image
 from offbeat.errors import InputError
+from offbeat.exploration import EXPLORER_GAMMA, STATE_LIMITS, suits_state_ensemble
 from offbeat.settings import resolve_config
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -29,8 +30,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         "learning_starts": 512,
         "vector_weight": 20.0,
         "barrier_coef": 0.001,
-        "explorer_barrier": 0.004,
+        "explorer_barrier": 0.006,
         "frontier_share": 0.5,
+        "noise_hold": 16,
+        "mode_share": 0.5,
+        "gamma": 0.99,
+        "entropy_coef": 2e-3,
     },
     # The official settings for DeepMind Control from states.
     "paper": {
@@ -49,16 +54,19 @@ PRESETS: dict[str, dict[str, Any]] = {
         "barrier_coef": 0.0,
         "explorer_barrier": 0.0,
         "frontier_share": 0.0,
+        "noise_hold": 1,
+        "mode_share": 0.0,
+        "gamma": 1 - 1 / 333,
+        "entropy_coef": 3e-4,
     },
 }
 IMAGE_PRESETS: dict[str, dict[str, Any]] = {
     "cpu": {"batch_size": 8, "batch_length": 8, "imagine_every": 2, "train_ratio": 24},
     "paper": {"size": "200m", "train_ratio": 256},
 }
-# Novelty fades once a state is visited, so the explorer looks less far ahead than the task policy does.
-CPU_EXPLORER_GAMMA = 0.99
 MAX_REPLAY_SIZE = {"cpu": 1_000_000, "paper": 5_000_000}
 DEFAULT_STEPS = 30_000
+MIN_STEPS_FOR_WORKERS = 5000
 # The fused engine uses one core. Beyond this, the matrix products are large enough for torch to share among many.
 MAX_FUSED_HIDDEN_WIDTH = 64
 # Compiling takes about as long as it saves on this many updates.
@@ -80,6 +88,7 @@ def resolve(
     explore = given.get("explore", DreamerConfig.explore)
     pretraining_updates = given.get("updates", DreamerConfig.updates)
     preset = given.get("preset", "cpu" if device == "cpu" else "paper")
+    has_ensemble_size = given.get("ensemble_size", DreamerConfig.ensemble_size) != DreamerConfig.ensemble_size
 
     values = {
         **PRESETS[preset],
@@ -88,14 +97,19 @@ def resolve(
         "steps": 0 if pretraining_updates else DEFAULT_STEPS,
         # At the CPU preset's learning rate, a good policy drifts until it fails. An explorer must keep adapting.
         "anneal": preset == "cpu" and explore != "pure",
-        "explorer_gamma": CPU_EXPLORER_GAMMA if preset == "cpu" else given.get("gamma", DreamerConfig.gamma),
-        "centre_intrinsic": explore == "bonus",
+        "explorer_gamma": EXPLORER_GAMMA if preset == "cpu" else given.get("gamma", PRESETS[preset]["gamma"]),
+        "ensemble": "states" if preset == "cpu" and suits_state_ensemble(obs) and not has_ensemble_size else "latent",
+        "workers": 0,
         "precision": "bf16" if device.startswith("cuda") else "fp32",
         **given,
     }
     steps, size = values["steps"], SIZES[values["size"]]
+    if values["ensemble"] == "states" and not suits_state_ensemble(obs):
+        raise InputError(f"The ensemble over states reads {STATE_LIMITS}. Use --ensemble latent.")
     if not (steps or pretraining_updates):
-        raise InputError("steps (--steps) is 0, so there is nothing to do. Give --steps, or --init and --updates.")
+        raise InputError(
+            "steps (--steps) is 0, so there is nothing to do. Give --steps, or --updates with --init or --demos."
+        )
 
     decisions = steps / values.get("action_repeat", DreamerConfig.action_repeat)
     steps_per_batch = values["batch_size"] * values["batch_length"]
@@ -136,6 +150,10 @@ def agent_spec(config: DreamerConfig, obs: Layout, action: Layout) -> AgentSpec:
     return AgentSpec(obs, action, size, config.image_size, config.action_repeat)
 
 
+def replay_limit(config: DreamerConfig) -> int:
+    return config.replay_size or MAX_REPLAY_SIZE[config.preset]
+
+
 def replay_capacity(config: DreamerConfig, spec: AgentSpec, stored_steps: int = 0, steps_done: int = 0) -> int:
     """The replay buffer's capacity: room for `stored_steps` and for the rest of the run, up to the limit.
 
@@ -148,7 +166,7 @@ def replay_capacity(config: DreamerConfig, spec: AgentSpec, stored_steps: int = 
             f"replay_size is {config.replay_size}, but these settings need at least {min_replay_size} steps."
         )
 
-    limit = config.replay_size or MAX_REPLAY_SIZE[config.preset]
+    limit = replay_limit(config)
     expected_steps = stored_steps + max(0, config.steps - steps_done) // config.action_repeat
     _check_memory(config.replay_size or min(limit, expected_steps), bytes_per_step(spec, bool(config.masks)))
     # An episode has one step more than it has actions, so at most twice as many. Unwritten room takes no memory.

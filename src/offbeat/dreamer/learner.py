@@ -13,7 +13,7 @@ from torch import Tensor
 
 from offbeat.cuda.graphs import Graphed, tf32
 from offbeat.dreamer.acceleration import Compiler, Interruptible, flush_denormals
-from offbeat.dreamer.actor_critic import Actor, ActorCritic, ImaginationLosses, ImaginedTrajectory, imagination_starts
+from offbeat.dreamer.actor_critic import ActorCritic, ImaginationLosses, ImaginedTrajectory, imagination_starts
 from offbeat.dreamer.batch import Batch, make_batch
 from offbeat.dreamer.config import DreamerConfig
 from offbeat.dreamer.disagreement import Disagreement
@@ -23,8 +23,9 @@ from offbeat.dreamer.networks import Networks
 from offbeat.dreamer.optimiser import LaProp
 from offbeat.dreamer.spec import AgentSpec
 from offbeat.dreamer.torch_engine import TorchEngine
-from offbeat.dreamer.world_model import LOSS_WEIGHTS, MaskHead, WorldModel
+from offbeat.dreamer.world_model import LOSS_WEIGHTS, BonusHead, MaskHead, WorldModel
 from offbeat.errors import RunError
+from offbeat.exploration import optimistic_bonus
 from offbeat.policies.torch_utils import seeded_torch, to_numpy, usable_device
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
@@ -38,7 +39,7 @@ class Losses(NamedTuple):
     total: Tensor
     metrics: dict[str, Tensor]
     replay_updates: dict[str, Tensor]
-    """(T, B, ...) values to write back to the replayed steps: `h`, `z` and, when exploring, `novelty`."""
+    """(T, B, ...) values to write back to the replayed steps: `h`, `z`, and a latent ensemble's `novelty`."""
     imagination: list[ImaginationLosses]
     """One for each of `Networks.actor_critics`."""
 
@@ -56,6 +57,7 @@ class Learner:
         self.reward_unit = 1.0
         """The networks' rewards and values are multiples of this."""
 
+        self._inverse_largest_reward = torch.zeros((), device=self.device)
         self._rollouts_per_start = 2 if config.paired_dreams else 1
         self._compiler = Compiler(config.compile)
         self._engine = self._make_engine()
@@ -83,8 +85,14 @@ class Learner:
         with tf32(self.device):  # as the update runs, or it would be compiled again
             self._engine.warm_up(lambda: self._forward_backward(self.make_batch(sequences)), interruptible)
 
-    def update(self, sequences: Tensors, learning_rate_factor: float = 1.0) -> tuple[dict[str, float], Tensors]:
-        """Make one update on a sample of the replay buffer. Returns the metrics, and `Losses.replay_updates`."""
+    def update(
+        self, sequences: Tensors, learning_rate_factor: float = 1.0, largest_reward: float = 1.0
+    ) -> tuple[dict[str, float], Tensors]:
+        """Make one update on a sample of the replay buffer. Returns the metrics, and `Losses.replay_updates`.
+
+        `largest_reward` is the largest magnitude of a reward so far, in the environment's units.
+        """
+        self._inverse_largest_reward.fill_(self.reward_unit / largest_reward if largest_reward else 0)
         self.optimiser.learning_rate_factor.fill_(learning_rate_factor)
         with flush_denormals():
             device_metrics, replay_updates = self._engine.run(self._graphed_step, self.make_batch(sequences))
@@ -134,30 +142,31 @@ class Learner:
         total, metrics = self._world_model_loss(batch, states, posterior, discounts)
         replay_updates = self._states_to_store(states)
 
-        # Plan2Explore's ensemble, on the same sequences.
+        # The source of the intrinsic reward, on the same sequences.
         if networks.ensemble is not None:
             metrics["ensemble_loss"], disagreement = self._ensemble_loss(batch, states, actions[1:], posterior)
             total = total + metrics["ensemble_loss"]
             replay_updates["novelty"] = disagreement * ~batch.is_last
+        if networks.bonus_head is not None and batch.disagreement is not None:
+            bonus_loss = self._engine.compiled(BonusHead.loss)
+            metrics["bonus_loss"] = bonus_loss(networks.bonus_head, states.detach(), batch.disagreement).mean()
+            total = total + metrics["bonus_loss"]
 
         # Actor and critic learning, on rollouts that are imagined from the replayed states.
         start_states = self._start_states(states)
         imagination = []
         for actor_critic, noise in zip(networks.actor_critics(), batch.imagination_noise, strict=True):
             trajectory = self._imagine(actor_critic, start_states, noise)
-            if networks.ensemble is not None and actor_critic is networks.behaviour_policy():
-                trajectory, metrics["intrinsic_reward"] = self._add_intrinsic_rewards(batch, trajectory)
+            if actor_critic is networks.explorer:
+                trajectory, metrics["intrinsic_reward"] = self._with_explorers_rewards(trajectory)
             losses = self._actor_critic_losses(actor_critic, trajectory)
             total = total + losses.metrics["actor_loss"] + losses.metrics["critic_loss"]
             prefix = "explorer_" if actor_critic is networks.explorer else ""
             metrics |= {prefix + name: value for name, value in losses.metrics.items()}
             imagination.append(losses)
 
-        # The task's critic also learns on the replayed sequences, from rewards that match its imagined ones.
-        rewards = batch.rewards[1:]
-        if self.config.explore == "bonus":
-            rewards = self._centre(rewards + disagreement[:-1], metrics["intrinsic_reward"])
-        metrics["replay_critic_loss"] = self._replay_critic_loss(batch, states, rewards, discounts, imagination[0])
+        # The task's critic also learns on the replayed sequences.
+        metrics["replay_critic_loss"] = self._replay_critic_loss(batch, states, discounts, imagination[0])
         total = total + REPLAY_CRITIC_WEIGHT * metrics["replay_critic_loss"]
         return Losses(total, metrics, replay_updates, imagination)
 
@@ -228,42 +237,35 @@ class Learner:
 
     @torch.no_grad()
     def _imagine(self, actor_critic: ActorCritic, start_states: Tensor, noise: Tensor) -> ImaginedTrajectory:
-        """Roll the actor out in the world model. The explorer's rewards are 0, since it never gets the task's."""
+        """Roll the actor out in the world model. A pure explorer gets none of the task's rewards."""
         world = self.networks.world
         states, actions, masks = self._engine.imagine(actor_critic.actor, start_states, noise)
         discounts = self._engine.compiled(WorldModel.predict_discounts)(world, states)
         rewards = torch.zeros_like(discounts[1:])
-        if actor_critic is self.networks.task:
+        if actor_critic is self.networks.task or self.config.explore == "bonus":
             rewards = self._engine.compiled(WorldModel.predict_rewards)(world, states[1:])
         return ImaginedTrajectory(states, actions, rewards, discounts, masks)
 
-    def _add_intrinsic_rewards(self, batch: Batch, trajectory: ImaginedTrajectory) -> tuple[ImaginedTrajectory, Tensor]:
-        """Add the ensemble's disagreement to the behaviour policy's imagined rewards. Also returns its mean.
+    @torch.no_grad()
+    def _with_explorers_rewards(self, trajectory: ImaginedTrajectory) -> tuple[ImaginedTrajectory, Tensor]:
+        """Put the rewards in units of the largest, and add the bonus. Also returns the mean disagreement.
 
-        That mean is what a real episode can expect, since subtracting more would pay the agent to end its episodes.
-        So it leaves out the rollouts from the frontier, and discounts the steps past an end, where all is novel.
+        The bonus is never negative, so it never pays the explorer to end an episode.
         """
-        networks = self.networks
-        assert networks.ensemble is not None
-        intrinsic_rewards = self._engine.compiled(_intrinsic_rewards)(
-            networks.world, networks.ensemble, networks.behaviour_policy().actor, trajectory
-        )
+        disagreement = self._engine.compiled(_imagined_disagreement)(self.networks, trajectory)
+        weights = trajectory.loss_weights()
+        mean = (weights * disagreement).sum() / weights.sum().clamp(min=1e-8)
 
-        batch_size = batch.rewards.shape[1]
-        uniform_sequences = max(1, batch_size - self.config.frontier_sequences)
-        weights = trajectory.loss_weights().unflatten(1, (-1, batch_size))[..., :uniform_sequences]
-        uniform_rewards = intrinsic_rewards.unflatten(1, (-1, batch_size))[..., :uniform_sequences]
-        mean = (weights * uniform_rewards).sum() / weights.sum().clamp(min=1e-8)
-        return trajectory._replace(rewards=self._centre(trajectory.rewards + intrinsic_rewards, mean)), mean
-
-    def _centre(self, rewards: Tensor, mean_intrinsic_reward: Tensor) -> Tensor:
-        return rewards - mean_intrinsic_reward if self.config.centre_intrinsic else rewards
+        config = self.config
+        bonus = config.intrinsic_scale * optimistic_bonus(disagreement, config.explorer_gamma)
+        discounts = trajectory.discounts * (config.explorer_gamma / config.gamma)  # they include the task's gamma
+        discounts[1:] *= 1 - disagreement
+        rewards = trajectory.rewards * self._inverse_largest_reward + bonus
+        return trajectory._replace(rewards=rewards, discounts=discounts), mean
 
     def _actor_critic_losses(self, actor_critic: ActorCritic, trajectory: ImaginedTrajectory) -> ImaginationLosses:
         config = self.config
         is_explorer = actor_critic is self.networks.explorer
-        if is_explorer:  # the predicted discounts include the task's gamma
-            trajectory = trajectory._replace(discounts=trajectory.discounts * (config.explorer_gamma / config.gamma))
         return self._engine.compiled(ActorCritic.imagination_losses)(
             actor_critic,
             trajectory,
@@ -273,14 +275,14 @@ class Learner:
         )
 
     def _replay_critic_loss(
-        self, batch: Batch, states: Tensor, rewards: Tensor, discounts: Tensor, imagination: ImaginationLosses
+        self, batch: Batch, states: Tensor, discounts: Tensor, imagination: ImaginationLosses
     ) -> Tensor:
         """The task critic's mean loss on the replayed steps. It shapes the states too, except in pure exploration."""
         config = self.config
         per_step = self._engine.compiled(ActorCritic.replay_critic_loss)(
             self.networks.task,
             states.detach() if config.explore == "pure" else states,
-            rewards=rewards,
+            rewards=batch.rewards[1:],
             discounts=discounts[1:],
             lambdas=config.return_lambda * ~batch.is_last[1:],
             imagined_returns=imagination.start_returns.view(self._rollouts_per_start, -1).mean(dim=0),
@@ -289,11 +291,11 @@ class Learner:
         return (per_step * ~batch.is_last[:-1]).mean()
 
 
-@torch.no_grad()
-def _intrinsic_rewards(
-    world: WorldModel, ensemble: Disagreement, actor: Actor, trajectory: ImaginedTrajectory
-) -> Tensor:
+def _imagined_disagreement(networks: Networks, trajectory: ImaginedTrajectory) -> Tensor:
     """The (H, N) disagreement about each imagined action's outcome. It is that action's reward, for REINFORCE."""
-    h, z = world.split_state(trajectory.states[:-1])
-    rewards, _ = ensemble(h, z, actor.encode(trajectory.actions))
-    return rewards
+    states, actions = trajectory.states[:-1], networks.task.actor.encode(trajectory.actions)
+    if networks.bonus_head is not None:
+        return networks.bonus_head(states, actions)
+    assert networks.ensemble is not None
+    disagreement, _ = networks.ensemble(*networks.world.split_state(states), actions)
+    return disagreement

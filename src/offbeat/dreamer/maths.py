@@ -58,11 +58,15 @@ def masked_unimix_softmax(logits: Tensor, mask: Tensor, unimix: float) -> Tensor
 
 
 def sample_categorical(probs: Tensor, noise: Tensor | None) -> Tensor:
-    """Class indices from (..., classes) probabilities, by the inverse CDF of uniform `noise`, or else the mode."""
+    """Class indices from (..., classes) probabilities, by the inverse CDF of uniform `noise`.
+
+    Without `noise`, and wherever it is negative, the index is the mode's.
+    """
+    modes = probs.argmax(dim=-1)
     if noise is None:
-        return probs.argmax(dim=-1)
+        return modes
     cdf = probs.cumsum(dim=-1)
-    return (cdf[..., :-1] <= noise[..., None] * cdf[..., -1:]).sum(dim=-1)
+    return modes.where(noise < 0, (cdf[..., :-1] <= noise[..., None] * cdf[..., -1:]).sum(dim=-1))
 
 
 def standard_normal(noise: Tensor) -> Tensor:

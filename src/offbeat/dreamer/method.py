@@ -1,11 +1,13 @@
 """DreamerV3's entry in the registry: from a request to a run that is ready to train."""
 
 from collections.abc import Mapping
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from offbeat import settings, storage
+from offbeat.data.demos.config import LogConfig
 from offbeat.dreamer import defaults
 from offbeat.dreamer.config import DreamerConfig
 from offbeat.dreamer.replay import RewardFunction, wrap_reward_function
@@ -13,12 +15,16 @@ from offbeat.dreamer.report import REPORT
 from offbeat.dreamer.spec import AgentSpec
 from offbeat.envs.masks import MASK_PLACES
 from offbeat.envs.probe import probe_env
+from offbeat.envs.sources import EnvSource
 from offbeat.envs.user_code import absolute_reference, is_file_reference, load_callable
 from offbeat.errors import InputError, notify
 from offbeat.policies.actions import MAX_FINITE_BOUND
 from offbeat.runs.folder import Checkpoint, RunFolder, find_runs
 from offbeat.storage import Tensors
+from offbeat.training.demos import absolute_demo_paths
 from offbeat.training.method import BuildRequest, Method, Setup
+from offbeat.training.placement import check_cluster, choose_workers, implied_settings
+from offbeat.training.progress import show_lines
 from offbeat.training.trainer import RunContext, Trainer
 
 _FIXED_BY_WORLD_MODEL = ("size", "categoricals", "classes", "image_size", "action_repeat", "normalise_obs")
@@ -27,7 +33,9 @@ _FIXED_BY_WORLD_MODEL = ("size", "categoricals", "classes", "image_size", "actio
 def build(request: BuildRequest) -> Setup:
     """Check a new or resumed run against its environment, and resolve its settings."""
     relabel, folder = request.inputs.get("relabel"), request.resumed
-    given = {**request.settings, "relabel": _function_name(relabel)}
+    given = {**request.settings, **implied_settings(request), "relabel": _function_name(relabel)}
+    given["demos"] = absolute_demo_paths(given)
+    settings.refuse_idle_settings(given, DreamerConfig, {"demos": [field.name for field in fields(LogConfig)]})
     if folder is None:
         given |= request.read_once("settings of init", lambda: _fixed_by_init(given))
     elif relabel is not None and folder.read_config()["settings"]["relabel"] is None:
@@ -50,6 +58,10 @@ def build(request: BuildRequest) -> Setup:
         given["masks"] = True
 
     config = defaults.resolve(given, probe.obs, probe.fixed_envs, can_evaluate=not source.is_instance)
+    is_long = config.steps >= defaults.MIN_STEPS_FOR_WORKERS and not source.is_part_of_gymnasium
+    workers = choose_workers(given, source, None, config.envs, can_split=not probe.fixed_envs, is_long_enough=is_long)
+    config = replace(config, workers=workers)
+    check_cluster(config)
     spec = defaults.agent_spec(config, probe.obs, probe.action)
     defaults.replay_capacity(config, spec)  # refuses a buffer that cannot fit in memory
     if folder is not None:
@@ -59,13 +71,17 @@ def build(request: BuildRequest) -> Setup:
     start = None
     if config.init is not None and not request.has_checkpoint:
         start = request.read_once("init", partial(_read_start, config.init, spec, source.name))
+    demos = None
+    if config.demos and not request.has_checkpoint:
+        demos = request.read_once("demos", partial(_read_demos, config, spec, source, request.show_progress))
     has_nothing_to_relabel = request.has_checkpoint and config.steps == 0
     reward_function = None if has_nothing_to_relabel else _load_reward_function(relabel, config, spec)
 
     def make_trainer(context: RunContext, checkpoint: Checkpoint | None) -> Trainer:
+        from offbeat.dreamer.checkpointing import Start
         from offbeat.dreamer.trainer import DreamerTrainer  # only now, so that reports do not wait for torch
 
-        return DreamerTrainer(config, source, spec, start, reward_function, context, checkpoint)
+        return DreamerTrainer(config, source, spec, Start(start, demos), reward_function, context, checkpoint)
 
     return Setup(config, make_trainer, source, {"policy": spec.to_json()})
 
@@ -82,8 +98,8 @@ def _fixed_by_init(given: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that the world model of the run in `init` has already fixed."""
     name = given.get("init")
     if name is None:
-        if given["relabel"] or given.get("updates"):
-            raise InputError("relabel and updates work on an earlier run's replay buffer. Name that run with --init.")
+        if (given["relabel"] or given.get("updates")) and not given["demos"]:
+            raise InputError("relabel and updates work on earlier steps. Name a run with --init, or logs with --demos.")
         return {}
     folder, *others = find_runs(name)
     record = folder.read_config()
@@ -138,6 +154,20 @@ def _read_start(init: str, spec: AgentSpec, env_name: str) -> Tensors:
     return checkpoint.tensors
 
 
+def _read_demos(config: DreamerConfig, spec: AgentSpec, source: EnvSource, show_summary: bool) -> Tensors:
+    from offbeat.dreamer.demos import read_steps  # only now, so that other runs start sooner
+
+    steps, summary = read_steps(config, spec, source)
+    count, limit = int(steps["lengths"].sum()), defaults.replay_limit(config)
+    if count > limit:
+        raise InputError(
+            f"The demonstrations make {count:,} steps, but the replay buffer holds {limit:,}. Raise --replay-size."
+        )
+    if show_summary:
+        show_lines(summary)
+    return steps
+
+
 def _load_reward_function(relabel: Any, config: DreamerConfig, spec: AgentSpec) -> RewardFunction | None:
     if config.relabel is None:
         return None
@@ -153,7 +183,7 @@ def _load_reward_function(relabel: Any, config: DreamerConfig, spec: AgentSpec) 
 METHOD = Method(
     config=DreamerConfig,
     inputs=("env", "relabel"),
-    resume_options=("env", "relabel"),
+    resume_options=("env", "relabel", "workers", "ray"),
     build=build,
     memory_settings="--batch-size, --batch-length or --size",
     report=REPORT,

@@ -34,13 +34,28 @@ class AgentState(NamedTuple):
     """How many times that action has been repeated: 0 if it was just chosen."""
 
 
+class Noise(NamedTuple):
+    """Uniform numbers for one step of N environments."""
+
+    latent: np.ndarray
+    action: np.ndarray
+
+    @staticmethod
+    def draw(spec: AgentSpec, count: int, rng: np.random.Generator) -> "Noise":
+        return Noise(
+            *(rng.random((count, width), np.float32) for width in (spec.size.categoricals, spec.raw_action_width))
+        )
+
+
 class Agent(nn.Module):
     """Chooses and repeats actions. It shares the networks that it is given, so it acts with their newest weights."""
 
-    def __init__(self, spec: AgentSpec, encoder: Encoder, rssm: RSSM, actor: Actor) -> None:
+    def __init__(
+        self, spec: AgentSpec, encoder: Encoder, rssm: RSSM, actor: Actor, explorer: Actor | None = None
+    ) -> None:
         super().__init__()
         self.spec = spec
-        self.encoder, self.rssm, self.actor = encoder, rssm, actor
+        self.encoder, self.rssm, self.actor, self.explorer = encoder, rssm, actor, explorer
         self._graphed_step: Graphed[tuple[Tensor, Tensor, Tensor]] | None = None
 
     @property
@@ -53,10 +68,14 @@ class Agent(nn.Module):
         obs: Leaves,
         state: AgentState | None,
         is_first: np.ndarray,
-        rng: np.random.Generator | None,
+        noise: Noise | None,
         mask: np.ndarray | None = None,
+        is_exploring: np.ndarray | None = None,
     ) -> AgentState:
-        """The next state, with its action, after `obs` in their stored form. Without `rng`, it takes the modes."""
+        """The next state, with its action, after `obs` in their stored form. Without `noise`, it takes the modes.
+
+        The explorer chooses the action wherever `is_exploring`.
+        """
         count, device = len(is_first), self.device
         if state is None:
             state, is_first = self._initial_state(count), np.ones(count, bool)
@@ -67,22 +86,20 @@ class Agent(nn.Module):
         if repeats.all():
             return state._replace(repeats=repeats)
 
-        def noise(width: int) -> np.ndarray | None:
-            return None if rng is None else rng.random((count, width), np.float32)
-
         inputs = ObsTensors.from_arrays(self.spec.preprocessor.model_inputs(obs, self.encoder.scaling), device)
         flags = np.array(is_first), repeats == 0, None if mask is None else np.array(mask)  # theirs may be read-only
-        arrays = *flags, noise(self.spec.size.categoricals), noise(self.spec.raw_action_width)
-        self._graphed_step = self._graphed_step or Graphed(self._step, device)
+        arrays = *flags, is_exploring, *(noise or (None, None))
+        self._graphed_step = self._graphed_step or Graphed(self.step, device)
         return AgentState(*self._graphed_step(inputs, state[:3], *to_device(arrays, device)), repeats)
 
-    def _step(
+    def step(
         self,
         obs: ObsTensors,
         state: tuple[Tensor, Tensor, Tensor],
         is_first: Tensor,
         is_deciding: Tensor,
         mask: Tensor | None,
+        is_exploring: Tensor | None,
         latent_noise: Tensor | None,
         action_noise: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -90,7 +107,10 @@ class Agent(nn.Module):
         old_h, old_z, old_action = state
         embedding = self.encoder(obs)
         h, z, _ = self.rssm.observe(old_h, old_z, self.actor.encode(old_action), embedding, is_first, latent_noise)
-        action = self.actor(torch.cat([h, z], dim=1), mask).sample(action_noise)
+        states = torch.cat([h, z], dim=1)
+        action = self.actor(states, mask).sample(action_noise)
+        if self.explorer is not None and is_exploring is not None:
+            action = self.explorer(states, mask).sample(action_noise).where(is_exploring[:, None], action)
         decides = is_deciding[:, None]
         return h.where(decides, old_h), z.where(decides, old_z), action.where(decides, old_action)
 
@@ -127,14 +147,14 @@ class DreamerPolicy(ControlPolicy[AgentState]):
         self.spec = agent.spec
         self.obeys_masks = self.reads_observed_masks = masks is not False
         self.needs_masks = masks is True
-        self._agent, self._masks = agent, masks
+        self.agent, self._masks = agent, masks
         self._rng = np.random.default_rng(seed)
 
     def step(
         self, obs: Leaves, state: AgentState | None, first: np.ndarray, mask: np.ndarray | None, deterministic: bool
     ) -> tuple[Leaves, AgentState]:
-        rng = None if deterministic else self._rng
-        next_state = self._agent(self.spec.preprocessor.to_stored(obs), state, first, rng, mask)
+        noise = None if deterministic else Noise.draw(self.spec, len(first), self._rng)
+        next_state = self.agent(self.spec.preprocessor.to_stored(obs), state, first, noise, mask)
         return self.spec.to_env(next_state.action.cpu().numpy()), next_state
 
     def accepts_state(self, state: object, batch_size: int) -> bool:
@@ -145,13 +165,13 @@ class DreamerPolicy(ControlPolicy[AgentState]):
         return self
 
     def save(self, path: Path, provenance: Mapping[str, Any]) -> None:
-        tensors = to_numpy(self._agent.state_dict()) | self._agent.encoder.scaling.to_tensors()
+        tensors = to_numpy(self.agent.state_dict()) | self.agent.encoder.scaling.to_tensors()
         header = {
             "kind": KIND,
             **self.spec.to_json(),
             "action_mapping": "scale_and_clip",
             "masks": self._masks,
-            "trained_with_masks": self._agent.actor.is_trained_with_masks,
+            "trained_with_masks": self.agent.actor.is_trained_with_masks,
             "provenance": provenance,
             "metadata": self.metadata,
         }

@@ -19,8 +19,9 @@ IMAGE_SIZES = (16, 32, 64)
 # In symlog units, a range must be at least this wide, and this times the square of its distance from 0.
 _MIN_SYMLOG_WIDTH = 0.05
 _MAX_UNSCALED_MAGNITUDE = 100.0
+_RADIUS = 2.0
 # A scaled entry is fitted again once its range is this many times what it was.
-_MAX_RANGE_GROWTH = 4.0
+_MAX_RANGE_GROWTH = 2.0
 # Smaller rewards are lost between two-hot bins, and the returns of larger ones overflow the bins. A small cost per
 # step, before any goal is reached, is within this range.
 _MIN_UNSCALED_REWARD = 1e-3
@@ -52,7 +53,7 @@ class ObsScaling:
         return scaled * self.radius + self.centre
 
     def refit(self, low: np.ndarray, high: np.ndarray, *, is_untrained: bool) -> "ObsScaling":
-        """A scaling for entries that range from `low` to `high`. Those that symlog would flatten go to [-1, 1].
+        """A scaling for entries that range from `low` to `high`. All are made 4 wide, unless wider and symlog suits.
 
         A change of units undoes what has been learned about an entry. So once the networks are trained, its scaling
         changes only if they cannot resolve it, or if its range has outgrown the scaling.
@@ -60,16 +61,15 @@ class ObsScaling:
         centre = low / 2 + high / 2
         radius = high / 2 - low / 2
         is_constant = radius == 0
-        suits_symlog = np.where(
-            is_constant,
-            np.abs(centre) <= _MAX_UNSCALED_MAGNITUDE,
-            ~_is_narrow_in_symlog(low, high) & (radius <= _MAX_UNSCALED_MAGNITUDE),
-        )
-        new_centre = np.where(suits_symlog, 0, centre)
-        new_radius = np.where(suits_symlog | is_constant, 1, radius)
+        suits_symlog = ~_is_narrow_in_symlog(low, high) & (radius <= _MAX_UNSCALED_MAGNITUDE)
+        # An entry that is mostly 0, as in a one-hot vector, stays so.
+        new_centre = np.where((low <= 0) & (high >= 0) | suits_symlog & (radius >= _RADIUS), 0, centre)
+        # A constant may turn out to be a flag, of 0 or 1.
+        stretched = np.where(is_constant, 0.5, radius) / _RADIUS
+        new_radius = np.where(suits_symlog, np.minimum(stretched, 1), stretched)
 
         is_unresolved = _is_narrow_in_symlog(self.apply(low), self.apply(high)) & ~is_constant
-        is_outgrown = self.is_scaled & (radius > _MAX_RANGE_GROWTH * self.radius)
+        is_outgrown = self.is_scaled & (radius > _MAX_RANGE_GROWTH * _RADIUS * self.radius)
         changes = is_untrained | is_unresolved | is_outgrown
         return ObsScaling(np.where(changes, new_centre, self.centre), np.where(changes, new_radius, self.radius))
 
@@ -126,7 +126,7 @@ class ObsPreprocessor:
         if self.has_images:
             longest_side = max(max(shape[:2]) for shape in image_shapes.values())
             self.resolution = min([max_resolution, *(side for side in IMAGE_SIZES if side >= longest_side)])
-        self._image_fields = {
+        self.image_fields = {
             i: ImageField(leaves[i], (self.resolution, self.resolution, shape[2])) for i, shape in image_shapes.items()
         }
 
@@ -139,8 +139,8 @@ class ObsPreprocessor:
         """Copy N observations, with each image resized to (N, resolution, resolution, channels) bytes."""
         stored = []
         for i, (values, leaf) in enumerate(zip(obs, self.layout.leaves, strict=True)):
-            if i in self._image_fields:
-                stored.append(np.array(self._image_fields[i].resize(values), order="C"))
+            if i in self.image_fields:
+                stored.append(np.array(self.image_fields[i].resize(values), order="C"))
             else:
                 stored.append(values.astype(leaf.dtype))
         return stored
@@ -148,7 +148,7 @@ class ObsPreprocessor:
     def from_stored(self, stored: Leaves) -> Leaves:
         """Give stored images back their space's axis order and range, though not their original size."""
         obs = list(stored)
-        for i in self._image_fields:
+        for i in self.image_fields:
             leaf, pixels = self.layout.leaves[i], stored[i]
             if len(leaf.shape) == 2:
                 pixels = pixels[..., 0]
@@ -167,7 +167,7 @@ class ObsPreprocessor:
         count = len(stored[0])
         vectors = [stored[i].reshape(count, -1) for i in self._vector_indices]
         classes = [stored[i].reshape(count, -1) - self.layout.leaves[i].starts for i in self._discrete_indices]
-        images = [stored[i] for i in self._image_fields]
+        images = [stored[i] for i in self.image_fields]
         return ObsArrays(
             vector=scaling.apply(_concatenate(vectors, (count,), np.float64)),
             discrete=_concatenate([part.astype(np.int64) for part in classes], (count,), np.int64),

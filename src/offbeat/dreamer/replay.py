@@ -24,7 +24,6 @@ RewardFunction = Callable[[Leaves, np.ndarray, Leaves], np.ndarray]
 _RELABEL_BATCH_SIZE = 4096
 # Frontier sequences are chosen among this many, so that sampling costs the same in a buffer of any size.
 _FRONTIER_CANDIDATES = 4096
-_NOVELTY_EXPONENT = 4
 # `recent_segment` searches this many times its maximum length.
 _SEGMENT_SEARCH_FACTOR = 50
 
@@ -72,6 +71,7 @@ class ReplayBuffer:
     def __init__(self, spec: AgentSpec, envs: int, capacity: int, batch_length: int) -> None:
         self.sequence_length = batch_length + 1
         self.steps_added = np.zeros(envs, np.int64)
+        self.max_abs_reward = 0.0
         self._spec, self._envs = spec, envs
         self._ring_size = math.ceil(capacity / envs)
         self._rings = zero_steps(spec, envs, self._ring_size)
@@ -84,10 +84,6 @@ class ReplayBuffer:
     @property
     def can_sample(self) -> bool:
         return bool(self._lengths.max() >= self.sequence_length)
-
-    @property
-    def max_abs_reward(self) -> float:
-        return float(np.abs(self._rings["reward"]).max())
 
     @property
     def has_masks(self) -> bool:
@@ -123,9 +119,10 @@ class ReplayBuffer:
         for name, ring in self._rings.items():
             ring[envs, slots] = step.get(name, 0)
         self.steps_added[envs] += 1
+        self.max_abs_reward = float(np.abs(self._rings["reward"][envs, slots]).max(initial=self.max_abs_reward))
 
     def sample(
-        self, batch_size: int, rng: np.random.Generator, frontier_sequences: int = 0
+        self, batch_size: int, rng: np.random.Generator, frontier_sequences: int = 0, novelty_exponent: float = 1
     ) -> tuple[ReplayIndices, Tensors]:
         """Copy (sequence_length, batch_size) steps: sequences from the online queue first, and then uniform ones.
 
@@ -135,7 +132,9 @@ class ReplayBuffer:
         candidates = _FRONTIER_CANDIDATES if frontier_sequences else 0
         envs, starts = self._sample_uniformly(batch_size + candidates, rng)
         if frontier_sequences:
-            frontier = self._sample_by_novelty(envs[batch_size:], starts[batch_size:], frontier_sequences, rng)
+            frontier = self._sample_by_novelty(
+                envs[batch_size:], starts[batch_size:], frontier_sequences, novelty_exponent, rng
+            )
             chosen = np.concatenate([np.arange(batch_size - frontier_sequences), batch_size + frontier])
             envs, starts = envs[chosen], starts[chosen]
         self._fill_from_online_queue(envs, starts)
@@ -157,42 +156,54 @@ class ReplayBuffer:
         _, segment = self._read(np.array([0]), np.array([begin + boundaries[longest]]), lengths[longest])
         return segment
 
+    def transition_ends(self, since: np.ndarray | int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """The environment and position of each step that a stored transition leads to, from the positions `since`."""
+        envs, positions = self._positions_from(np.maximum(since, self._oldest + 1))
+        has_predecessor = ~self._rings["first"][envs, positions % self._ring_size]
+        return envs[has_predecessor], positions[has_predecessor]
+
+    def read_transitions(self, envs: np.ndarray, ends: np.ndarray) -> Tensors:
+        """The observations and actions, (2, N, ...), of the steps before and at these `transition_ends`."""
+        slots = (ends + np.array([[-1], [0]])) % self._ring_size
+        return {name: ring[envs, slots] for name, ring in self._rings.items() if name.startswith(("obs.", "action"))}
+
     def relabel(self, reward_function: RewardFunction) -> None:
         """Replace every reward. A step that no stored transition leads to gets 0."""
-        envs, positions = self._all_positions()
-        slots = positions % self._ring_size
-        self._rings["reward"][envs, slots] = 0
+        envs, positions = self._positions_from(self._oldest)
+        self._rings["reward"][envs, positions % self._ring_size] = 0
 
-        has_predecessor = (positions > self._oldest[envs]) & ~self._rings["first"][envs, slots]
-        envs, positions = envs[has_predecessor], positions[has_predecessor]
-        for begin in range(0, len(positions), _RELABEL_BATCH_SIZE):
+        envs, ends = self.transition_ends()
+        for begin in range(0, len(ends), _RELABEL_BATCH_SIZE):
             part = slice(begin, begin + _RELABEL_BATCH_SIZE)
-            indices, pairs = self._read(envs[part], positions[part] - 1, length=2)
-            obs = [leaf[0] for leaf in obs_leaves(pairs)]
-            next_obs = [leaf[1] for leaf in obs_leaves(pairs)]
-            self._rings["reward"][indices.env[1], indices.slot[1]] = reward_function(obs, pairs["action"][0], next_obs)
+            pairs = self.read_transitions(envs[part], ends[part])
+            obs, next_obs = ([leaf[i] for leaf in obs_leaves(pairs)] for i in range(2))
+            rewards = reward_function(obs, pairs["action"][0], next_obs)
+            self._rings["reward"][envs[part], ends[part] % self._ring_size] = rewards
+        self.max_abs_reward = float(np.abs(self._rings["reward"]).max())
 
     def state_dict(self) -> Tensors:
         """Every environment's steps, oldest first and end to end, with their number and how many are still queued."""
-        envs, positions = self._all_positions()
+        envs, positions = self._positions_from(self._oldest)
         slots = positions % self._ring_size
         steps = {name: ring[envs, slots] for name, ring in self._rings.items()}
         queued = self.steps_added - np.maximum(self._queue_starts, self._oldest)
         return steps | {"lengths": self._lengths, "unseen": queued}
 
     def load_state_dict(self, saved: Tensors) -> None:
-        """Fill an empty buffer, whose capacity and number of environments may differ from the saved one's."""
+        """Append a saved buffer, whose capacity and number of environments may differ from this one's."""
         lengths = np.minimum(saved["lengths"], self._ring_size)
         ends = saved["lengths"].cumsum()
         for saved_env, (length, end) in enumerate(zip(lengths, ends, strict=True)):
             env = saved_env % self._envs
             slots = (self.steps_added[env] + np.arange(length)) % self._ring_size
             for name, ring in self._rings.items():
-                ring[env, slots] = saved[name][end - length : end]
+                is_unknown = name == "mask" and name not in saved
+                ring[env, slots] = False if is_unknown else saved[name][end - length : end]
             if self.steps_added[env]:  # these steps now follow another environment's
                 self._rings["first"][env, slots[:1]] = True
             self.steps_added[env] += length
             self._queue_starts[env] = self.steps_added[env] - saved["unseen"][saved_env]
+        self.max_abs_reward = float(np.abs(saved["reward"]).max(initial=self.max_abs_reward))
 
     def _sample_uniformly(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """The environments and start positions of `count` sequences, uniform over all that are stored."""
@@ -204,12 +215,12 @@ class ReplayBuffer:
         return envs, self._oldest[envs] + offsets
 
     def _sample_by_novelty(
-        self, envs: np.ndarray, starts: np.ndarray, count: int, rng: np.random.Generator
+        self, envs: np.ndarray, starts: np.ndarray, count: int, exponent: float, rng: np.random.Generator
     ) -> np.ndarray:
         """The indices of `count` of these sequences, in proportion to a power of their last steps' novelty."""
         last_slots = (starts + self.sequence_length - 1) % self._ring_size
         novelty = self._rings["novelty"][envs, last_slots].astype(np.float64)
-        priorities = novelty**_NOVELTY_EXPONENT + 1e-300  # uniform while every novelty is 0
+        priorities = novelty**exponent + 1e-300  # uniform while every novelty is 0
         return rng.choice(len(envs), count, p=priorities / priorities.sum())
 
     def _fill_from_online_queue(self, envs: np.ndarray, starts: np.ndarray) -> None:
@@ -223,11 +234,10 @@ class ReplayBuffer:
             envs[i], starts[i] = env, self._queue_starts[env]
             self._queue_starts[env] += self.sequence_length - 1  # its last step is the next sequence's context
 
-    def _all_positions(self) -> tuple[np.ndarray, np.ndarray]:
-        """The environment and position of every stored step, by environment and oldest first."""
-        envs = np.repeat(np.arange(self._envs), self._lengths)
-        positions = [np.arange(begin, end) for begin, end in zip(self._oldest, self.steps_added, strict=True)]
-        return envs, np.concatenate(positions)
+    def _positions_from(self, begins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The environment and position of every step from `begins` on, by environment and oldest first."""
+        positions = [np.arange(begin, end) for begin, end in zip(begins, self.steps_added, strict=True)]
+        return np.repeat(np.arange(self._envs), list(map(len, positions))), np.concatenate(positions)
 
     def _read(self, envs: np.ndarray, starts: np.ndarray, length: int) -> tuple[ReplayIndices, Tensors]:
         slots = (starts + np.arange(length)[:, None]) % self._ring_size

@@ -17,7 +17,7 @@ from offbeat.runs.result import Result
 _CHARTS = {
     "explorer_return": ChartText(
         "Explorer's return",
-        "The task's return in the episodes that the explorer collects. It never sees that reward.",
+        "The task's return in the episodes that the explorer collects.",
     ),
     "intrinsic_reward": ChartText("Intrinsic reward", "The ensemble's disagreement, over imagined steps."),
     "imagined_return": ChartText("Imagined return", "The lambda-return of rollouts from replayed states."),
@@ -26,6 +26,7 @@ _CHARTS = {
     "reward_loss": ChartText("Reward loss", "Two-hot cross-entropy."),
     "continue_loss": ChartText("Continue loss", "Cross-entropy of whether the episode continues."),
     "ensemble_loss": ChartText("Ensemble loss", "Cross-entropy to the next latent."),
+    "bonus_loss": ChartText("Bonus loss", "Cross-entropy to the ensemble's disagreement."),
     "actor_loss": ChartText("Actor loss", "On imagined rollouts."),
     "critic_loss": ChartText("Critic loss", "On imagined rollouts."),
 }

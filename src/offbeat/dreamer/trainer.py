@@ -17,23 +17,28 @@ from offbeat.dreamer.policy import Agent, DreamerPolicy
 from offbeat.dreamer.preprocessing import refit_reward_unit
 from offbeat.dreamer.replay import RewardFunction
 from offbeat.dreamer.spec import AgentSpec
+from offbeat.dreamer.state_bonus import StateBonus
 from offbeat.envs.calls import EnvCall
-from offbeat.envs.sources import EnvSource, make_vec_env
+from offbeat.envs.sources import EnvSource
 from offbeat.envs.user_code import guard_calls
-from offbeat.envs.vec_env import VecEnv
 from offbeat.errors import InputError
+from offbeat.exploration import explorer_share
 from offbeat.runs.folder import Checkpoint
 from offbeat.runs.metrics import Metrics
 from offbeat.runs.result import Result
 from offbeat.sampling.episodes import EpisodeStats, ZeroRewardNotice
 from offbeat.sampling.evaluation import evaluate_during_training
-from offbeat.seeds import Stream, env_seed, generator, seeded_globals
-from offbeat.storage import Tensors
+from offbeat.sampling.sampler import Sampler
+from offbeat.sampling.stepping import CheckedStep, StepperSpec, StepRequest
+from offbeat.seeds import Stream, env_seed, generator
 from offbeat.training.final_evaluation import with_final_evaluation
+from offbeat.training.placement import make_sampler
 from offbeat.training.progress import progress_display
 from offbeat.training.trainer import EvalResult, RunContext, Schedule
 
 _PRETRAINING_UPDATES_AVERAGED = 100
+# Over states, disagreement is about 1 / visits, so every state is drawn about as often. Over the latent it varies less.
+NOVELTY_EXPONENTS = {"states": 1, "latent": 4}
 _EXPLORER_METRICS = {
     "mean_return": "explorer_return",
     "mean_length": "explorer_length",
@@ -42,17 +47,14 @@ _EXPLORER_METRICS = {
 
 
 class DreamerTrainer:
-    """Trains DreamerV3 for the runner.
-
-    `start` is the checkpoint of the run that `init` names. A `reward_function` replaces the environment's rewards.
-    """
+    """Trains DreamerV3 for the runner. A `reward_function` replaces the environment's rewards."""
 
     def __init__(
         self,
         config: DreamerConfig,
         source: EnvSource,
         spec: AgentSpec,
-        start: Tensors | None,
+        start: checkpointing.Start,
         reward_function: RewardFunction | None,
         context: RunContext,
         checkpoint: Checkpoint | None,
@@ -66,7 +68,7 @@ class DreamerTrainer:
             eval_at_end=config.eval_every > 0,
         )
         self.steps: int = header.get("steps", 0)
-        self._envs: VecEnv | None = None
+        self._sampler: Sampler[StepRequest, CheckedStep] | None = None
         self._env_resources = context.resources.enter_context(contextlib.ExitStack())
         host.keep_freed_memory()
 
@@ -76,17 +78,19 @@ class DreamerTrainer:
         self._reward_function = reward_function
         if checkpoint is not None:
             self._learner, self._replay = checkpointing.restore(config, spec, checkpoint, context.folder.path)
-        elif start is not None:
-            self._learner, self._replay = checkpointing.warm_start(config, spec, start, reward_function)
         else:
-            self._learner, self._replay = checkpointing.create(config, spec)
-        self._policy = DreamerPolicy(
-            self._make_agent(self._learner.networks.task), context.metadata, masks=config.masks
-        )
+            self._learner, self._replay = checkpointing.create(config, spec, start, reward_function)
+        self._policy = DreamerPolicy(self._make_agent(), context.metadata, masks=config.masks)
+        self._state_bonus = None
+        if self._learner.networks.bonus_head is not None:
+            self._state_bonus = StateBonus(spec, self._replay, generator(config.seed, Stream.ENSEMBLE))
 
         self._updates_due: float = header.get("owed", 0.0)
         """The updates that the train ratio still asks for, given the steps so far."""
         self._episodes = EpisodeStats(header.get("episodes"))
+        """Those of the task policy, or of a pure explorer."""
+        self._explorer_episodes = EpisodeStats(header.get("explorer_episodes"))
+        """Those of an explorer that takes turns with the task policy."""
         self._mean_return: float | None = header.get("mean_return")
         self._update_metrics: dict[str, list[float]] = defaultdict(list)
 
@@ -102,7 +106,7 @@ class DreamerTrainer:
         self._make_due_updates()  # a run that was stopped after its last step may have some left
 
     def _pretrain(self) -> Generator[None]:
-        """The `--updates` on an earlier run's replay buffer, before any new step."""
+        """The `--updates` on an earlier run's steps or on logs, before any new step."""
         config, context, learner = self._config, self._context, self._learner
         display = progress_display(f"{context.folder.path} (updates)", learner.updates, config.updates)
         with display if context.show_progress else contextlib.nullcontext(lambda row: None) as show_progress:
@@ -119,25 +123,32 @@ class DreamerTrainer:
         config, context, replay = self._config, self._context, self._replay
         steps_per_batch = config.batch_size * config.batch_length
         zero_rewards = ZeroRewardNotice(self._source.name, config.steps)
-        expects_rewards = config.explore != "pure" and self._reward_function is None and replay.max_abs_reward == 0
-        seed = env_seed(config.seed, Stream.TRAINING_ENVS, self.steps)
+        expects_rewards = config.explore == "none" and self._reward_function is None and replay.max_abs_reward == 0
 
-        with seeded_globals(seed):
-            collector = self._make_collector(seed)
-            while self.steps < config.steps:
-                with context.timed("collect"):
-                    collected = collector.step(context.interrupts.allowed())
-                self.steps += collected.transitions
-                self._episodes.add(collected.episodes)
-                if replay.has_masks:
-                    self._learner.enable_masks()
-                if expects_rewards:
-                    zero_rewards.update(collected.rewards, self.steps)
+        with context.interrupts.allowed():
+            collector = self._make_collector()
+        while self.steps < config.steps:
+            share = {"none": 0.0, "bonus": explorer_share(self.steps / config.steps), "pure": 1.0}[config.explore]
+            with context.timed("collect"):
+                collector.send_actions(self.steps, share)
+            # Workers step meanwhile. The order is the same without them, so that their number changes no result.
+            self._make_due_updates()
+            with context.timed("collect"):
+                collected = collector.receive(context.interrupts.allowed())
 
-                if len(replay) >= config.learning_starts and replay.can_sample:
-                    self._updates_due += collected.decisions * config.train_ratio / steps_per_batch
+            self.steps += collected.transitions
+            self._episodes.add(collected.explorer_episodes if config.explore == "pure" else collected.episodes)
+            if config.explore == "bonus":
+                self._explorer_episodes.add(collected.explorer_episodes)
+            if replay.has_masks:
+                self._learner.enable_masks()
+            if expects_rewards:
+                zero_rewards.update(collected.rewards, self.steps)
+            if len(replay) >= config.learning_starts and replay.can_sample:
+                self._updates_due += collected.decisions * config.train_ratio / steps_per_batch
+            if self.steps >= config.steps:
                 self._make_due_updates()
-                yield
+            yield
 
     def _make_due_updates(self) -> None:
         while self._updates_due >= 1:
@@ -150,15 +161,19 @@ class DreamerTrainer:
         config, context, learner = self._config, self._context, self._learner
         with context.timed("update"):
             rng = generator(config.seed, Stream.MINIBATCHES, learner.updates)
-            indices, sequences = self._replay.sample(config.batch_size, rng, config.frontier_sequences)
+            exponent = NOVELTY_EXPONENTS[config.ensemble]
+            indices, sequences = self._replay.sample(config.batch_size, rng, config.frontier_sequences, exponent)
+            labels = {}
+            if self._state_bonus is not None:
+                sequences["disagreement"], labels["novelty"] = self._state_bonus.label(sequences)
             learner.compile(sequences, context.interrupts.allowed)
 
         share_left = max(0.0, 1 - self.steps / max(1, config.steps))
         learning_rate_factor = min(1.0, 2 * share_left) if config.anneal else 1.0
         with context.updating():
             self._fit_scaling_if_due()
-            metrics, replay_updates = learner.update(sequences, learning_rate_factor)
-            self._replay.write_back(indices, replay_updates)
+            metrics, replay_updates = learner.update(sequences, learning_rate_factor, self._replay.max_abs_reward)
+            self._replay.write_back(indices, replay_updates | labels)
         metrics["learning_rate"] = learning_rate_factor * config.learning_rate
         for name, value in metrics.items():
             self._update_metrics[name].append(value)
@@ -172,6 +187,9 @@ class DreamerTrainer:
             episode_metrics = {_EXPLORER_METRICS.get(name, name): value for name, value in episode_metrics.items()}
         else:
             self._mean_return = self._episodes.mean_return
+            explorer_metrics = self._explorer_episodes.metrics()
+            episode_metrics["episodes"] += explorer_metrics.pop("episodes")
+            episode_metrics |= {_EXPLORER_METRICS[name]: value for name, value in explorer_metrics.items()}
         update_metrics = {name: float(np.mean(values)) for name, values in self._update_metrics.items()}
         self._update_metrics.clear()
         return {"updates": self._learner.updates, **episode_metrics, **update_metrics}
@@ -189,6 +207,7 @@ class DreamerTrainer:
         tensors = checkpointing.to_tensors(self._learner, self._replay)
         header = {
             "episodes": self._episodes.state(),
+            "explorer_episodes": self._explorer_episodes.state(),
             "owed": self._updates_due,
             "mean_return": self._mean_return,
             "updates": self._learner.updates,
@@ -214,30 +233,31 @@ class DreamerTrainer:
         return self._policy
 
     def call_envs(self, call: EnvCall) -> list[Any]:
-        if self._envs is None:
-            raise InputError("The run has not made its environments yet: it is learning from an earlier replay buffer.")
-        return self._envs.apply(call)
+        if self._sampler is None:
+            raise InputError("The run has not made its environments yet: it is learning from earlier steps.")
+        return self._sampler.apply(call)
 
     @property
     def _is_pretraining(self) -> bool:
         return self._learner.updates < self._config.updates
 
-    def _make_agent(self, actor_critic: ActorCritic) -> Agent:
-        world = self._learner.networks.world
-        return Agent(self._learner.spec, world.encoder, world.rssm, actor_critic.actor)
+    def _make_agent(self, explorer: ActorCritic | None = None) -> Agent:
+        networks = self._learner.networks
+        parts = networks.world.encoder, networks.world.rssm, networks.task.actor
+        return Agent(self._learner.spec, *parts, None if explorer is None else explorer.actor)
 
-    def _make_collector(self, seed: int) -> Collector:
-        config = self._config
-        self._envs = envs = self._env_resources.enter_context(
-            contextlib.closing(make_vec_env(self._source, config.envs, seed))
-        )
+    def _make_collector(self) -> Collector:
+        config, preprocessor = self._config, self._learner.spec.preprocessor
+        seed = env_seed(config.seed, Stream.TRAINING_ENVS, self.steps)
+        spec = StepperSpec(self._source, seed, range(config.envs), preprocessor.to_stored, self._policy.obeys_masks)
+        self._sampler = self._env_resources.enter_context(contextlib.closing(make_sampler(spec, config, config.device)))
         return Collector(
-            envs,
-            self._source.name,
-            self._make_agent(self._learner.networks.behaviour_policy()),
+            self._sampler,
+            self._make_agent(self._learner.networks.explorer),
             self._replay,
             generator(config.seed, Stream.ACTIONS, self.steps),
-            obeys_masks=self._policy.obeys_masks,
+            noise_hold=config.noise_hold,
+            state_bonus=self._state_bonus,
             reward_function=self._reward_function,
         )
 

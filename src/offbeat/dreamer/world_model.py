@@ -26,6 +26,7 @@ from offbeat.dreamer.layers import (
 from offbeat.dreamer.maths import categorical_kl, one_hot, symlog, two_hot_bins, two_hot_loss, two_hot_mean
 from offbeat.dreamer.preprocessing import ObsArrays, ObsPreprocessor, ObsScaling
 from offbeat.dreamer.spec import BLOCKS, UNIMIX, AgentSpec, ModelSize
+from offbeat.exploration import disagreement_columns
 
 LOSS_WEIGHTS = {
     "reconstruction_loss": 1.0,
@@ -285,6 +286,27 @@ class MaskHead(nn.Module):
             is_largest = margin == margin.amax(dim=-1, keepdim=True)
             masks.append((margin > 0) | is_largest)
         return torch.cat(masks, dim=-1)
+
+
+class BonusHead(nn.Module):
+    """Predicts from a model state how much the ensemble over states disagrees about each discrete option there."""
+
+    def __init__(self, spec: AgentSpec) -> None:
+        super().__init__()
+        self._layout, self._columns = spec.action, disagreement_columns(spec.action)
+        self.layers = mlp_head(spec.size.state, spec.size.hidden, self._columns, depth=2, output_scale=0.0)
+
+    def loss(self, states: Tensor, disagreement: Tensor) -> Tensor:
+        """Each step's cross-entropy to its (..., columns) disagreement, which is from 0 to 1."""
+        return _binary_cross_entropy(self.layers(states).float(), disagreement).mean(dim=-1)
+
+    def forward(self, states: Tensor, encoded_actions: Tensor) -> Tensor:
+        """The disagreement about each action, as `StateEnsemble.of_actions` would give it."""
+        disagreement = self.layers(states).float().sigmoid()
+        if self._columns == 1:
+            return disagreement[..., 0]
+        taken = encoded_actions[..., self._layout.n_continuous :]
+        return (disagreement * taken).sum(dim=-1) / len(self._layout.choice_sizes)
 
 
 def _binary_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from offbeat.envs.layout import Layout
 from offbeat.envs.probe import EnvProbe, probe_env
 from offbeat.envs.sources import EnvSource
 from offbeat.errors import InputError, notify
+from offbeat.exploration import STATE_LIMITS, suits_state_ensemble
 from offbeat.offpolicy import defaults
 from offbeat.offpolicy.config import OffPolicyConfig
 from offbeat.offpolicy.engine import Algorithm
@@ -23,7 +24,7 @@ from offbeat.policies.policy import Policy
 from offbeat.policies.spec import Head, PolicySpec, new_spec, with_custom_encoder, with_masks
 from offbeat.runs.folder import Checkpoint
 from offbeat.sampling.local import SamplerSpec
-from offbeat.settings import resolve_config
+from offbeat.settings import refuse_idle_settings, resolve_config
 from offbeat.storage import Tensors
 from offbeat.training.demos import absolute_demo_paths
 from offbeat.training.devices import settings_from_simulator
@@ -37,6 +38,12 @@ _DEPENDENT_SETTINGS = {
     "init": ("imitation_coef", "hold_steps"),
     "her": ("her_fraction",),
     "demos": ("demo_fraction", *(field.name for field in fields(LogConfig))),
+}
+_CONFLICTS_WITH_EXPLORER = {
+    "her": "which explores by goals",
+    "cost_limit": "which the explorer would not keep",
+    "init": "which judges the policy by the collected episodes",
+    "stop_at_return": "which judges the policy by the collected episodes",
 }
 
 
@@ -62,7 +69,7 @@ def build(recipe: Recipe, request: BuildRequest) -> Setup:
     start, fixed_by_start = load_starting_policy(request, partial(_settings_fixed_by_start, recipe))
     given = {**request.settings, **implied_settings(request), **fixed_by_start}
     given["demos"] = absolute_demo_paths(given)
-    _refuse_idle_settings(given)
+    refuse_idle_settings(given, OffPolicyConfig, _DEPENDENT_SETTINGS)
 
     source = request.env_source()
     probe = probe_env(
@@ -86,6 +93,7 @@ def build(recipe: Recipe, request: BuildRequest) -> Setup:
         vars(spec.preprocessing) | ({"masks": True} if spec.needs_masks else {}),
     )
     check_cluster(config)
+    _check_exploration(config, spec)
     if config.learning_starts >= config.steps:
         notify(
             f"learning_starts is {config.learning_starts:,}, so the policy will not learn in {config.steps:,} steps."
@@ -138,11 +146,16 @@ def _settings_fixed_by_start(recipe: Recipe, spec: PolicySpec, path: Path) -> di
     return vars(spec.preprocessing) | {name: getattr(spec, name) for name in names}
 
 
-def _refuse_idle_settings(given: Given) -> None:
-    for needed, names in _DEPENDENT_SETTINGS.items():
-        for name in () if given.get(needed) else names:
-            if given.get(name, default := getattr(OffPolicyConfig, name, 0)) != default:
-                raise InputError(f"{name} applies only with {needed}. Add --{needed}, or leave it out.")
+def _check_exploration(config: OffPolicyConfig, spec: PolicySpec) -> None:
+    if config.explore == "none":
+        if config.intrinsic_scale != OffPolicyConfig.intrinsic_scale:
+            raise InputError("intrinsic_scale applies only with --explore bonus. Add that, or leave it out.")
+        return
+    if spec.preprocessor.image_fields or not suits_state_ensemble(spec.preprocessor.vectors):
+        raise InputError(f"--explore bonus reads {STATE_LIMITS}. For larger observations, use `offbeat dream`.")
+    for name, reason in _CONFLICTS_WITH_EXPLORER.items():
+        if (value := getattr(config, name, None)) is not None and value is not False:
+            raise InputError(f"--explore bonus cannot go with --{name.replace('_', '-')}, {reason}. Leave one out.")
 
 
 def _check_action_space(algo: str, action: Layout, env_name: str) -> None:

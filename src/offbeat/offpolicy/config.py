@@ -1,6 +1,7 @@
 """The settings that SAC and DQN share. `offbeat.offpolicy.defaults` has the rules for the automatic ones."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from offbeat.data.demos.config import LogConfig
 from offbeat.policies.config import PreprocessingConfig
@@ -46,7 +47,17 @@ class ImitationConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OffPolicyConfig(OnlineConfig, PreprocessingConfig, LogConfig, ImitationConfig, ReplayConfig, CollectionConfig):
+class BonusConfig:
+    explore: Literal["none", "bonus"] = setting(
+        "none", "bonus: take turns at collecting with an explorer that is also paid for an ensemble's disagreement"
+    )
+    intrinsic_scale: float = setting(1.0, "with --explore bonus, coefficient of the intrinsic reward", at_least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicyConfig(
+    OnlineConfig, PreprocessingConfig, LogConfig, BonusConfig, ImitationConfig, ReplayConfig, CollectionConfig
+):
     hidden: tuple[int, ...] = automatic("widths of the policy's hidden layers (default: by the spaces)", at_least=2)
     learning_starts: int = automatic(
         "steps of random actions before learning, or with --init of imitating alone (default: by --steps)", at_least=0

@@ -53,7 +53,7 @@ def settle_collection(
         "envs": envs,
         "rollout_steps": rollout_steps,
         "workers": choose_workers(
-            given, source, spec, envs // agents, can_split=fixed_envs is None, is_long_enough=is_long
+            given, source, spec.encoder, envs // agents, can_split=fixed_envs is None, is_long_enough=is_long
         ),
         "engine": engine,
         "on_device": choose_on_device(given, spec, probe, engine),

@@ -1,12 +1,8 @@
 """Reading `--demos` as transitions for a replay buffer."""
 
-from dataclasses import fields, replace
-
 import numpy as np
 
-from offbeat.data.demos.config import LogConfig
-from offbeat.data.demos.dataset import UNUSED, OfflineDataset
-from offbeat.data.demos.reading import read_demonstrations
+from offbeat.data.demos.dataset import OfflineDataset
 from offbeat.envs.layout import Leaves
 from offbeat.envs.masks import mask_from_obs
 from offbeat.envs.sources import EnvSource
@@ -15,48 +11,30 @@ from offbeat.offpolicy.config import OffPolicyConfig
 from offbeat.offpolicy.replay import Transitions
 from offbeat.policies.actions import ActionMap
 from offbeat.policies.spec import PolicySpec
-from offbeat.training.demos import locate_demos
+from offbeat.training.demos import describe_transitions, read_logged_transitions
 
 
 def read_transitions(config: OffPolicyConfig, spec: PolicySpec, source: EnvSource) -> tuple[Transitions, list[str]]:
     """The demonstrations end to end, as if one environment had made them, and lines that say how they were read."""
-    paths, demo_config = locate_demos(config.demos)
-    given = {field.name: getattr(config, field.name) for field in fields(LogConfig)}
-    given = {name: value for name, value in given.items() if value != getattr(LogConfig, name)}
-    dataset = read_demonstrations(
-        paths,
-        replace(demo_config, weights="uniform", validation=0, **given),
-        (spec.obs, spec.action),
-        spec,
-        reads_masks=spec.obeys_masks,
-        reads_outcomes=True,
-        time_limit=source.time_limit,
-    )
+    layouts = spec.obs, spec.action
+    dataset, order = read_logged_transitions(config.demos, config, layouts, source, spec, reads_masks=spec.obeys_masks)
     if spec.needs_masks and dataset.masks is None:
         raise InputError(
             f"{source.name} gives action masks, but the demonstrations have none, so their values would count on "
             "illegal actions. Add action_mask columns, or use --no-masks."
         )
 
-    transitions = _to_transitions(dataset, spec, needs_final_obs=config.her)
-    n_whole, n_rows = int(transitions.is_whole.sum()), len(transitions.is_whole)
-    if not n_whole:
-        raise InputError(
-            f"None of the {n_rows:,} rows of the demonstrations has a next observation. Log whole episodes, in order, "
-            "or add next_obs columns."
-        )
-    summary = f"{n_whole:,} transitions for the replay buffer, of which {transitions.terminated.sum():,} terminate."
-    if n_whole < n_rows:
-        summary += f" Left out for want of a next observation: {n_rows - n_whole:,}."
+    transitions = _to_transitions(dataset, order, spec, needs_final_obs=config.her)
+    summary = describe_transitions(int(transitions.is_whole.sum()), int(transitions.terminated.sum()), len(order))
     return transitions, [*dataset.summary[:-1], summary]
 
 
-def _to_transitions(dataset: OfflineDataset, spec: PolicySpec, *, needs_final_obs: bool) -> Transitions:
+def _to_transitions(
+    dataset: OfflineDataset, order: np.ndarray, spec: PolicySpec, *, needs_final_obs: bool
+) -> Transitions:
     """Only hindsight needs the observation after a termination."""
     outcomes = dataset.outcomes
     assert outcomes is not None
-    order = np.lexsort((dataset.time, dataset.episode))
-    order = order[dataset.split[order] != UNUSED]
     terminated, continues, has_next = (
         flags[order, None] for flags in (outcomes.terminated, outcomes.continues, outcomes.has_next)
     )

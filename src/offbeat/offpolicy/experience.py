@@ -1,6 +1,7 @@
 """All that an off-policy learner has seen, and the batches that it draws from that."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -32,6 +33,15 @@ class Sample(NamedTuple):
     next_masks: np.ndarray
     cost_returns: np.ndarray
     """With no columns, unless the buffer has costs."""
+
+
+class Objective(NamedTuple):
+    """What a learner maximises, where that is not the task's return."""
+
+    n_step: int
+    gamma: float
+    relabel: Callable[[Sample], Sample]
+    """Gives a sample its returns, scaled for the critics, and its discounts."""
 
 
 def n_step_for(config: OffPolicyConfig, has_terminations: bool) -> int:
@@ -77,6 +87,7 @@ class Experience:
         self._cost_scale = RewardScale(config.gamma)
         self.obs_stats = RunningMeanStd.identity(spec.preprocessor.vectors.n_continuous)
         self.has_terminations = False
+        self.largest_reward = 0.0
 
     @property
     def normaliser(self) -> RunningMeanStd | None:
@@ -103,17 +114,27 @@ class Experience:
         self._add(self._demos, transitions)
         self.reward_scale.restart()
 
-    def sample(self, n_batches: int, rng: np.random.Generator, start: Policy | None = None) -> Batches:
+    def sample(
+        self,
+        n_batches: int,
+        rng: np.random.Generator,
+        start: Policy | None = None,
+        objective: Objective | None = None,
+    ) -> Batches:
         """Draw batches, and label them with the deterministic actions of the policy `start`, if it is given."""
         config, spec = self._config, self._spec
+        n_step, gamma, scale_returns = objective or (
+            n_step_for(config, self.has_terminations),
+            config.gamma,
+            self._scaled,
+        )
         n_demos = 0 if self._demos is None else math.ceil(config.demo_fraction * config.batch_size)
-        n_step = n_step_for(config, self.has_terminations)
         parts = [
-            sample_transitions(replay, n_batches * count, n_step, config.gamma, self._hindsight, rng)
+            sample_transitions(replay, n_batches * count, n_step, gamma, self._hindsight, rng)
             for replay, count in ((self.replay, config.batch_size - n_demos), (self._demos, n_demos))
             if replay is not None and count
         ]
-        sample = parts[0] if len(parts) == 1 else _interleave(parts, n_batches)
+        sample = scale_returns(parts[0] if len(parts) == 1 else _interleave(parts, n_batches))
         inputs = network_inputs(spec, self.normaliser, sample.obs)
         next_inputs = network_inputs(spec, self.normaliser, sample.next_obs)
 
@@ -133,7 +154,7 @@ class Experience:
             features=batched(inputs.features),
             next_features=batched(next_inputs.features),
             actions=batched(sample.actions),
-            returns=batched(sample.returns / self.reward_scale.scale),
+            returns=batched(sample.returns),
             discounts=batched(sample.discounts),
             masks=batched(sample.masks, bool),
             next_masks=batched(sample.next_masks, bool),
@@ -174,11 +195,15 @@ class Experience:
         if self._hindsight is not None:
             self._hindsight.restore(storage.without_prefix("hindsight.", saved))
 
+    def _scaled(self, sample: Sample) -> Sample:
+        return sample._replace(returns=sample.returns / self.reward_scale.scale)
+
     def _add(self, replay: ReplayBuffer, transitions: Transitions) -> None:
         if self._spec.preprocessing.atari:  # scores differ by orders of magnitude, within a game too
             transitions = replace(transitions, rewards=np.sign(transitions.rewards))
         replay.add(transitions)
         self.has_terminations |= bool(transitions.terminated.any())
+        self.largest_reward = max(self.largest_reward, float(np.abs(transitions.rewards).max()))
         self.reward_scale.update(transitions.rewards, transitions.terminated)
         if transitions.costs is not None:
             self._cost_scale.update(transitions.costs, transitions.terminated)

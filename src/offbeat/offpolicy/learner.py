@@ -11,7 +11,7 @@ from offbeat import storage
 from offbeat.errors import RunError
 from offbeat.offpolicy.config import OffPolicyConfig
 from offbeat.offpolicy.engine import Algorithm, UpdatePlan, initial_state
-from offbeat.offpolicy.experience import Experience
+from offbeat.offpolicy.experience import Experience, Objective
 from offbeat.offpolicy.returns import RewardScale
 from offbeat.policies.policy import Policy
 from offbeat.policies.spec import TRUNK, PolicySpec
@@ -60,7 +60,7 @@ class Learner:
     """Holds an algorithm's engine, and updates it on batches from `experience`.
 
     It continues from `saved`, an earlier learner's `tensors()`. Without that it begins afresh, apart from those weights
-    of the policy `start` that fit.
+    of the policy `start` that fit. It maximises the task's return, unless it is given another `objective`.
     """
 
     def __init__(
@@ -71,7 +71,9 @@ class Learner:
         experience: Experience,
         saved: Tensors | None = None,
         start: Policy | None = None,
+        objective: Objective | None = None,
     ) -> None:
+        self._objective = objective
         self.config, self.spec, self._algorithm, self._experience = config, spec, algorithm, experience
         if saved is None:
             weights = algorithm.initial_weights(config, spec, generator(config.seed, Stream.WEIGHTS))
@@ -96,7 +98,7 @@ class Learner:
             plan = update_plan(self.config, self.updates, self._experience.has_terminations)
             plan = plan._replace(cost_multiplier=cost_multiplier)
             rng = generator(self.config.seed, Stream.MINIBATCHES, self.updates)
-            batches = self._experience.sample(n_batches, rng, start if plan.imitation_coef else None)
+            batches = self._experience.sample(n_batches, rng, start if plan.imitation_coef else None, self._objective)
             self._stats.append(self._engine.update(batches, plan))
             self.updates, self._learning_rate = self.updates + n_batches, plan.learning_rate
         self._accept_weights(self._engine.weights())

@@ -121,6 +121,11 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return int(np.minimum(self._cursors, self.capacity).sum())
 
+    @property
+    def rows_added(self) -> np.ndarray:
+        """In each environment, since the start of the run."""
+        return self._cursors
+
     def add(self, transitions: Transitions) -> None:
         """Append steps that follow on from the last ones. They must take fewer than `capacity` rows."""
         valid, done, is_whole = transitions.valid, transitions.done, transitions.is_whole
@@ -153,8 +158,7 @@ class ReplayBuffer:
 
     def sample_rows(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """The `rows` and `envs` of transitions, drawn uniformly with replacement."""
-        oldest = self._oldest_rows()
-        lowest = np.where(oldest > 0, oldest + self._frames - 1, 0)  # the frames before it must be there too
+        lowest = self._lowest_readable_rows()
         span = max(1, int((self._cursors - lowest).max()))
         found = np.empty((2, 0), np.int64)
         for _ in range(_MAX_SAMPLING_ATTEMPTS):
@@ -168,6 +172,14 @@ class ReplayBuffer:
             "The replay buffer holds no transition to learn from: every episode was truncated after one step, with "
             "no action mask for its final observation. If such an episode is over, return terminated=True."
         )
+
+    def transition_rows(self, since: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
+        """The `envs` and `rows` of all stored transitions, from each environment's row `since` on."""
+        lowest = np.maximum(since, self._lowest_readable_rows())
+        counts = np.maximum(self._cursors - lowest, 0)
+        envs, rows = np.arange(self._n_envs).repeat(counts), concatenate_ranges(lowest, counts)
+        is_transition = rows < self.last_rows(rows, envs)
+        return envs[is_transition], rows[is_transition]
 
     def read(self, column: str, rows: np.ndarray, envs: np.ndarray) -> np.ndarray:
         """The rows' `actions`, `rewards`, `costs`, `terminated`, `extras` or `is_illegal`, or frames `obs.INDEX`."""
@@ -212,6 +224,10 @@ class ReplayBuffer:
 
     def _oldest_rows(self) -> np.ndarray:
         return np.maximum(self._cursors + 1 - self.capacity, 0)
+
+    def _lowest_readable_rows(self) -> np.ndarray:
+        oldest = self._oldest_rows()
+        return np.where(oldest > 0, oldest + self._frames - 1, 0)  # the frames before it must be there too
 
     def _write_observations(self, index: np.ndarray, steps: np.ndarray, obs: Leaves, masks: np.ndarray | None) -> None:
         for leaf_index, leaf in enumerate(obs):

@@ -11,6 +11,7 @@ from offbeat.offpolicy.collector import Collector
 from offbeat.offpolicy.config import OffPolicyConfig
 from offbeat.offpolicy.engine import Algorithm
 from offbeat.offpolicy.experience import Experience
+from offbeat.offpolicy.explorer import Explorer, is_explorers_turn
 from offbeat.offpolicy.goals import GoalProbe, goal_functions
 from offbeat.offpolicy.hindsight import Hindsight
 from offbeat.offpolicy.learner import Learner
@@ -66,29 +67,41 @@ class OffPolicyTrainer(OnlineTrainer):
         saved = checkpoint.tensors if checkpoint else None
         self._learner = Learner(config, spec, inputs.algorithm, self._experience, saved, start)
         context.resources.callback(self._learner.close)
+        self._explorer = None
+        if config.explore == "bonus":
+            self._explorer = Explorer(config, spec, inputs.algorithm, self._experience, saved)
+            context.resources.callback(self._explorer.learner.close)
         self._start = None if run.fallback is None else run.fallback.starting_policy(self.policy())
 
     def train(self) -> Generator[None]:
         run, learner = self._run, self._learner
         run.begin()
         while not run.is_finished:
-            rollout = run.collect(lambda: self._collector.collect(learner.policy(), learner.updates, run.steps))
+            rollout = run.collect(lambda: self._collector.collect(self._behaviour_policy(), learner.updates, run.steps))
             with self._context.updating():
                 self._add(rollout)
                 learner.update(run.steps, self._start, run.cost_multiplier)
+                if self._explorer is not None:
+                    self._explorer.learner.update(run.steps)
             yield
 
     def metrics(self) -> Metrics:
-        return self._run.metrics(self._learner.metrics())
+        return self._run.metrics(self._learner.metrics() | (self._explorer.metrics() if self._explorer else {}))
 
     def checkpoint(self) -> Checkpoint:
-        return self._run.checkpoint(self._learner.tensors() | self._experience.tensors())
+        explorer = self._explorer.tensors() if self._explorer else {}
+        return self._run.checkpoint(self._learner.tensors() | self._experience.tensors() | explorer)
 
     def finish(self) -> Result:
         return self._run.finish(workers=self._config.envs if self._config.workers is None else self._config.workers)
 
     def policy(self) -> Policy:
         return self._learner.policy(self._context.metadata)
+
+    def _behaviour_policy(self) -> Policy:
+        if self._explorer is not None and is_explorers_turn(self._run.steps, self._config.steps):
+            return self._explorer.learner.policy()
+        return self._learner.policy()
 
     def _make_experience(self, inputs: RunInputs, checkpoint: Checkpoint | None) -> Experience:
         hindsight = None

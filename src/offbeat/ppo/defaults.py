@@ -72,7 +72,12 @@ def resolve(
         "envs": envs,
         "rollout_steps": rollout_steps,
         "workers": choose_workers(
-            given, source, spec, envs // agents // ranks.count, can_split=fixed_envs is None, is_long_enough=is_long
+            given,
+            source,
+            spec.encoder,
+            envs // agents // ranks.count,
+            can_split=fixed_envs is None,
+            is_long_enough=is_long,
         ),
         "engine": engine,
         "on_device": choose_on_device(given, spec, probe, engine),

@@ -23,6 +23,10 @@ def _with_nulls_filled(record: dict[str, Any]) -> dict[str, Any]:
     automatic = [*(automatic if isinstance(automatic, list) else ()), *filled]
     if record["kind"] == "ppo":
         settings = {"algo": "ppo", "centre_rewards": False, "time_baseline": False, "bound_coef": 0.0} | settings
+    if record["kind"] == "dream":  # `dreamer/migration.py` has its checkpoint's part
+        settings = {"ensemble": "latent", "noise_hold": 1, "mode_share": 0.0} | settings
+        settings.pop("centre_intrinsic", None)
+        automatic = [name for name in automatic if name != "centre_intrinsic"]
     return record | {"settings": settings | filled, "automatic": automatic}
 
 

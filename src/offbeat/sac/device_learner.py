@@ -10,7 +10,6 @@ from torch import Tensor
 
 from offbeat import storage
 from offbeat.cuda.graphs import Graphed
-from offbeat.offpolicy.collector import hold_probabilities
 from offbeat.offpolicy.engine import Algorithm, Batches, initial_state
 from offbeat.offpolicy.experience import n_step_for
 from offbeat.offpolicy.learner import MAX_BATCHES_AT_ONCE, learning_metrics, update_plan, updates_due
@@ -27,6 +26,7 @@ from offbeat.sac.config import SACConfig
 from offbeat.sac.device_replay import DeviceReplay
 from offbeat.sac.losses import STATS
 from offbeat.sac.torch_engine import TorchEngine, sample_actions
+from offbeat.sampling.held_noise import hold_probabilities
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
 

@@ -14,7 +14,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 from urllib.parse import urlsplit
 
 import ray
@@ -30,8 +30,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from offbeat.envs.calls import EnvCall
 from offbeat.envs.user_code import pickle_for_worker
 from offbeat.errors import InputError, RunError, notify
-from offbeat.sampling.local import LocalSampler, SamplerSpec
-from offbeat.sampling.rollout import Rollout, RolloutRequest, concatenate_rollouts
+from offbeat.sampling.sampler import EnvRange, Reply, Request, Sampler
 from offbeat.sampling.shipping import NodeCode, UserCode, find_user_code
 from offbeat.seeds import Stream, env_seed
 from offbeat.version import __version__
@@ -70,16 +69,16 @@ class NodeSetup:
 
 
 class _SamplerActor:
-    """A Ray actor around a `LocalSampler`. It exchanges pickles, since Ray would deliver read-only arrays."""
+    """A Ray actor around a `Sampler`. It exchanges pickles, since Ray would deliver read-only arrays."""
 
     def __init__(self, node_setup: NodeSetup, pickled_spec: bytes) -> None:
         self._node_setup, self._pickled_spec = node_setup, pickled_spec
         # Made with the first request, since Ray reports an error in a constructor as a lost actor.
-        self._sampler: LocalSampler | None = None
+        self._sampler: Sampler | None = None
 
     def serve(self, message: bytes) -> bytes:
         """Return a pickled rollout or a call's results, or a pickled exception for the learner to raise."""
-        reply: Rollout | Exception
+        reply: Any
         try:
             if self._sampler is None:
                 self._sampler = self._make_sampler()
@@ -98,17 +97,17 @@ class _SamplerActor:
         if self._sampler is not None:
             self._sampler.close()
 
-    def _make_sampler(self) -> LocalSampler:
+    def _make_sampler(self) -> Sampler:
         code = self._node_setup.apply()
         spec = pickle.loads(self._pickled_spec)  # like the requests, it comes from this run's learner
-        return LocalSampler(replace(spec, source=code.relocate(spec.source)))
+        return spec.changed(source=code.relocate(spec.source)).start()
 
 
 @dataclass
 class _RemoteWorker:
     """The learner's handle on the actor that currently runs one range of environments."""
 
-    spec: SamplerSpec
+    spec: EnvRange
     actor: Any = None
     node_id: str | None = None
     pending: deque[tuple[bytes, ray.ObjectRef]] = field(default_factory=deque)
@@ -118,22 +117,23 @@ class _RemoteWorker:
         self.pending.append((message, self.actor.serve.remote(message)))
 
 
-class RaySampler:
+class RaySampler(Generic[Request, Reply]):
     """A `Sampler` that divides the environments among Ray actors: `workers` of them, or one per CPU of the cluster.
 
     An actor that is lost is replaced on a surviving node, with fresh episodes, and gets the latest `EnvCall` for each
     attribute again.
     """
 
-    def __init__(self, spec: SamplerSpec, address: str, workers: int | None) -> None:
-        self._pending_requests: deque[RolloutRequest] = deque()
-        self._ready: deque[Rollout] = deque()
+    def __init__(self, spec: EnvRange[Request, Reply], address: str, workers: int | None) -> None:
+        self._pending_requests: deque[Request] = deque()
+        self._ready: deque[Reply] = deque()
+        self._join = spec.join
         self._latest_calls: dict[str, bytes] = {}
         self._steps = 0
         """The run's count at the start of the latest rollout that was waited for."""
         self._restarted: list[int] = []
         self._workers: list[_RemoteWorker] = []
-        self._node_setup = NodeSetup.for_cluster(address, find_user_code(spec.source, spec.policy_spec.encoder))
+        self._node_setup = NodeSetup.for_cluster(address, find_user_code(spec.source, spec.encoder))
 
         with contextlib.ExitStack() as stack:
             if not ray.is_initialized():  # a connection that the caller made is used, and left open
@@ -148,18 +148,18 @@ class RaySampler:
                 self._workers.append(worker)
             self.close = stack.pop_all().close
 
-    def submit(self, request: RolloutRequest) -> None:
+    def submit(self, request: Request) -> None:
         self._pending_requests.append(request)
         for worker in self._workers:
             worker.send(pickle.dumps(request.for_envs(worker.spec.env_ids), pickle.HIGHEST_PROTOCOL))
 
-    def collect(self) -> Rollout:
-        return self._ready.popleft() if self._ready else self._receive_rollout()
+    def collect(self) -> Reply:
+        return self._ready.popleft() if self._ready else self._receive_reply()
 
     def apply(self, call: EnvCall) -> list[Any]:
         message, results = pickle_for_worker(call), []
         while self._pending_requests:
-            self._ready.append(self._receive_rollout())
+            self._ready.append(self._receive_reply())
         for worker in self._workers:  # one at a time, so that no reply is left unread after an error
             worker.send(message)
             results.extend(self._receive(worker))
@@ -168,11 +168,11 @@ class RaySampler:
             self._latest_calls[call.name] = message
         return results
 
-    def _receive_rollout(self) -> Rollout:
+    def _receive_reply(self) -> Reply:
         self._steps = self._pending_requests.popleft().steps_before
-        rollout = concatenate_rollouts(list(map(self._receive, self._workers)))
+        reply: Any = self._join(list(map(self._receive, self._workers)))
         restarted, self._restarted = self._restarted, []
-        return replace(rollout, restarted=tuple(sorted(set(restarted))))
+        return replace(reply, restarted=tuple(sorted(set(restarted))))
 
     def _start_actor(self, worker: _RemoteWorker) -> None:
         worker.node_id = self._choose_node(worker)
@@ -214,7 +214,7 @@ class RaySampler:
         """Start another actor, with new environment seeds, and send it every pending request."""
         ray.kill(worker.actor)
         seed = env_seed(worker.spec.seed, Stream.TRAINING_ENVS, self._steps)
-        worker.spec = replace(worker.spec, seed=seed)
+        worker.spec = worker.spec.changed(seed=seed)
         self._start_actor(worker)
         self._restarted.extend(worker.spec.env_ids)
         for message in self._latest_calls.values():

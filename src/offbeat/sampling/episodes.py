@@ -70,6 +70,9 @@ class EpisodeTracker:
             self.returns[end.env] = self.lengths[end.env] = 0
         return finished
 
+    def abandon(self, envs: Sequence[int]) -> None:
+        self.returns[list(envs)] = self.lengths[list(envs)] = 0
+
 
 class RolloutEpisodeTracker:
     """Each environment's return and length so far, carried from one rollout to the next."""

@@ -1,9 +1,8 @@
 """Collecting rollouts in the current process. Each worker and each Ray actor runs one such sampler."""
 
 import contextlib
-import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +19,8 @@ from offbeat.errors import RunError
 from offbeat.policies.actions import ActionMap
 from offbeat.policies.exploring import ExploringActor
 from offbeat.policies.spec import PolicySpec
-from offbeat.sampling.rollout import Rollout, RolloutRequest
+from offbeat.sampling.rollout import Rollout, RolloutRequest, concatenate_rollouts
+from offbeat.sampling.sampler import EnvRange, Sampler
 from offbeat.sampling.validation import check_observations, checked_masks, invalid_value_error, mask_reader_for
 from offbeat.seeds import seeded_globals
 
@@ -29,27 +29,27 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class SamplerSpec:
+class SamplerSpec(EnvRange[RolloutRequest, Rollout]):
     """What one sampler runs: a range of the run's environments, and the policy's architecture."""
 
     source: EnvSource
     policy_spec: PolicySpec
     seed: int
-    """The seed of the run's environment 0."""
     env_ids: range
     total_envs: int
     info_keys: tuple[str, ...] = ()
     agents: int = 1
-    """The environments that are one copy's agents, and so cannot be divided."""
 
     @property
-    def copies(self) -> int:
-        return len(self.env_ids) // self.agents
+    def encoder(self) -> Any:
+        return self.policy_spec.encoder
 
-    def split(self, count: int) -> list["SamplerSpec"]:
-        """Divide these environments evenly among `count` samplers."""
-        boundaries = [self.env_ids.start + self.copies * index // count * self.agents for index in range(count + 1)]
-        return [replace(self, env_ids=range(start, stop)) for start, stop in itertools.pairwise(boundaries)]
+    def start(self, device: str = "cpu") -> Sampler[RolloutRequest, Rollout]:
+        source = replace(self.source, use_atari_wrapper=self.policy_spec.preprocessing.atari)
+        return LocalSampler(replace(self, source=source), device)
+
+    def join(self, parts: Sequence[Rollout]) -> Rollout:
+        return concatenate_rollouts(parts)
 
 
 class LocalSampler:

@@ -1,14 +1,12 @@
-"""The interface between a learner and its samplers: a request goes out, and a rollout comes back."""
+"""What a learner and its samplers exchange: a request goes out, and a rollout comes back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Protocol
 
 import numpy as np
 import safetensors.numpy
 
-from offbeat.envs.calls import EnvCall
 from offbeat.envs.layout import Layout, Leaves
 from offbeat.policies.preprocessing import RunningMeanStd
 from offbeat.ranks import Ranks
@@ -88,20 +86,6 @@ class Rollout:
         return values[:-1], next_values
 
 
-class Sampler(Protocol):
-    """Turns requests into rollouts, in order. Several requests may be pending."""
-
-    def submit(self, request: RolloutRequest) -> None: ...
-
-    def collect(self) -> Rollout:
-        """Wait for the rollout of the oldest pending request."""
-
-    def apply(self, call: EnvCall) -> list[Any]:
-        """Make the call on every copy, once the pending rollouts have been made. Return each copy's result."""
-
-    def close(self) -> None: ...
-
-
 def draw_noise(action: Layout, length: int, envs: int, rng: np.random.Generator) -> np.ndarray:
     """Noise (length, envs, action columns): a standard normal per continuous column, then a uniform per choice."""
     normal = rng.standard_normal((length, envs, action.n_continuous), np.float32)
@@ -117,7 +101,7 @@ def concatenate_rollouts(parts: Sequence[Rollout]) -> Rollout:
 
     end_times = np.concatenate([part.done.nonzero()[0] for part in parts])
     episode_order = end_times.argsort(kind="stable")
-    leaves = range(len(parts[0].obs))
+    leaves, shapes = range(len(parts[0].obs)), [part.valid.shape for part in parts]
     return Rollout(
         obs=[np.concatenate([part.obs[leaf] for part in parts], axis=1) for leaf in leaves],
         actions=concatenate("actions"),
@@ -131,8 +115,8 @@ def concatenate_rollouts(parts: Sequence[Rollout]) -> Rollout:
         info=concatenate("info"),
         version=parts[0].version,
         normaliser=parts[0].normaliser,
-        masks=_concatenate_masks(parts, "masks"),
-        next_masks=_concatenate_masks(parts, "next_masks"),
+        masks=join_masks([part.masks for part in parts], shapes),
+        next_masks=join_masks([part.next_masks for part in parts], shapes),
         memory=None if parts[0].memory is None else concatenate("memory", axis=0),
     )
 
@@ -149,14 +133,13 @@ def with_outcomes_of_all_ranks(rollout: Rollout, ranks: Ranks) -> Rollout:
     return replace(rollout, of_all_ranks=concatenate_rollouts(parts))
 
 
-def _concatenate_masks(parts: Sequence[Rollout], field: str) -> np.ndarray | None:
-    """Join a field of masks. A sampler whose environments have given none yet allowed every action."""
-    given = [getattr(part, field) for part in parts]
-    n_options = next((masks.shape[2] for masks in given if masks is not None), None)
+def join_masks(given: Sequence[np.ndarray | None], shapes: Sequence[tuple[int, ...]]) -> np.ndarray | None:
+    """Join samplers' masks, (..., envs, options), with these leading shapes. None allowed every action."""
+    n_options = next((masks.shape[-1] for masks in given if masks is not None), None)
     if n_options is None:
         return None
     filled = [
-        np.ones((*part.valid.shape, n_options), bool) if masks is None else masks
-        for part, masks in zip(parts, given, strict=True)
+        np.ones((*shape, n_options), bool) if masks is None else masks
+        for shape, masks in zip(shapes, given, strict=True)
     ]
-    return np.concatenate(filled, axis=1)
+    return np.concatenate(filled, axis=-2)

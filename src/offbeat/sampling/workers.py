@@ -1,9 +1,9 @@
-"""Collecting rollouts in worker processes, with one message each way for a whole rollout.
+"""Sampling in worker processes, with one message each way for each request, which may be for a whole rollout.
 
 Workers are fresh interpreters. A fork is unsafe once threads or CUDA exist, and multiprocessing's spawn would run the
 user's script again in each worker.
 
-The parent sends a pickled `SamplerSpec`, then pickled requests and calls, then `_STOP`. The worker replies to each with
+The parent sends a pickled `EnvRange`, then pickled requests and calls, then `_STOP`. The worker replies to each with
 a rollout or the call's results, or with an error: one of `_USER_FACING_ERRORS`, or any other's traceback as a string.
 """
 
@@ -21,7 +21,7 @@ import traceback
 from collections import deque
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import Any
+from typing import Any, Generic
 
 from offbeat import streams
 from offbeat.envs.calls import EnvCall
@@ -29,8 +29,7 @@ from offbeat.envs.sources import EnvSource
 from offbeat.envs.user_code import pickle_for_worker
 from offbeat.errors import InputError, RunError, notify
 from offbeat.host import SINGLE_THREADED
-from offbeat.sampling.local import LocalSampler, SamplerSpec
-from offbeat.sampling.rollout import Rollout, RolloutRequest, concatenate_rollouts
+from offbeat.sampling.sampler import EnvRange, Reply, Request, Sampler
 
 _STOP = b""
 _USER_FACING_ERRORS = (InputError, RunError, MemoryError)
@@ -59,13 +58,14 @@ def why_not_in_workers(source: EnvSource, encoder: Any = None) -> str | None:
     return None
 
 
-class WorkerSampler:
+class WorkerSampler(Generic[Request, Reply]):
     """A `Sampler` that divides the environments among worker processes."""
 
-    def __init__(self, spec: SamplerSpec, workers: int) -> None:
+    def __init__(self, spec: EnvRange[Request, Reply], workers: int) -> None:
         self._workers: list[_Worker] = []
         self._pending_requests = 0
-        self._ready: deque[Rollout] = deque()
+        self._ready: deque[Reply] = deque()
+        self._join = spec.join
         worker_specs = spec.split(workers)
         try:
             # Start them all before sending, which can block until a worker has finished its imports.
@@ -77,28 +77,28 @@ class WorkerSampler:
             self.close()
             raise
 
-    def submit(self, request: RolloutRequest) -> None:
+    def submit(self, request: Request) -> None:
         self._pending_requests += 1
         for worker in self._workers:
             worker.send(pickle.dumps(request.for_envs(worker.env_ids), pickle.HIGHEST_PROTOCOL))
 
-    def collect(self) -> Rollout:
-        return self._ready.popleft() if self._ready else self._receive_rollout()
+    def collect(self) -> Reply:
+        return self._ready.popleft() if self._ready else self._receive_reply()
 
     def apply(self, call: EnvCall) -> list[Any]:
         message = pickle_for_worker(call)
         while self._pending_requests:
-            self._ready.append(self._receive_rollout())
+            self._ready.append(self._receive_reply())
         results: list[Any] = []
         for worker in self._workers:  # one at a time, so that no reply is left unread after an error
             worker.send(message)
             results.extend(*_receive_from([worker]))
         return results
 
-    def _receive_rollout(self) -> Rollout:
-        rollouts = _receive_from(self._workers)
+    def _receive_reply(self) -> Reply:
+        parts = _receive_from(self._workers)
         self._pending_requests -= 1
-        return concatenate_rollouts(rollouts)
+        return self._join(parts)
 
     def close(self) -> None:
         """Stop the workers. Idle ones get time to close their simulators; one in mid-rollout may be stuck."""
@@ -218,7 +218,7 @@ def _pickled_error(error: BaseException) -> bytes:
     return pickle.dumps(error if isinstance(error, _USER_FACING_ERRORS) else traceback.format_exc())
 
 
-def _answer(call: EnvCall, sampler: LocalSampler) -> bytes:
+def _answer(call: EnvCall, sampler: Sampler) -> bytes:
     """The worker outlives a call that fails, since the callback that made it may catch the error."""
     try:
         return pickle_for_worker(sampler.apply(call))
@@ -232,7 +232,7 @@ def _serve_requests(inbox: _MessageQueue, outbox: _MessageQueue, should_stop: th
     spec = next(messages, None)
     if spec is None:
         return
-    with contextlib.closing(LocalSampler(spec)) as sampler:
+    with contextlib.closing(spec.start()) as sampler:
         for request in messages:
             if should_stop.is_set():
                 return

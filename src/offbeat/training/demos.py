@@ -1,13 +1,22 @@
-"""What `train --demos` names: data files, or a cloning run that gives its data and how to read them."""
+"""What `--demos` names: data files, or a cloning run that gives its data and how to read them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from offbeat import settings
-from offbeat.data.demos.config import DemoConfig
+from offbeat.data.demos.config import DemoConfig, LogConfig
+from offbeat.envs.layout import Layout
+from offbeat.envs.sources import EnvSource
+from offbeat.errors import InputError
+from offbeat.policies.spec import PolicySpec
 from offbeat.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from offbeat.data.demos.dataset import OfflineDataset
 
 
 def absolute_demo_paths(given: Mapping[str, Any]) -> tuple[str, ...]:
@@ -28,3 +37,43 @@ def locate_demos(demos: Sequence[str]) -> tuple[list[str], DemoConfig]:
         else:
             paths.append(name)
     return paths, demo_config
+
+
+def read_logged_transitions(
+    demos: Sequence[str],
+    config: LogConfig,
+    layouts: tuple[Layout, Layout],
+    source: EnvSource,
+    start: PolicySpec | None = None,
+    *,
+    reads_masks: bool,
+) -> tuple["OfflineDataset", np.ndarray]:
+    """The data with its rewards, ends and next observations, and the rows to use, by episode and time."""
+    from offbeat.data.demos.dataset import UNUSED  # only now, so that other runs start sooner
+    from offbeat.data.demos.reading import read_demonstrations
+
+    paths, demo_config = locate_demos(demos)
+    given = {field.name: getattr(config, field.name) for field in fields(LogConfig)}
+    given = {name: value for name, value in given.items() if value != getattr(LogConfig, name)}
+    dataset = read_demonstrations(
+        paths,
+        replace(demo_config, weights="uniform", validation=0, **given),
+        layouts,
+        start,
+        reads_masks=reads_masks,
+        reads_outcomes=True,
+        time_limit=source.time_limit,
+    )
+    order = np.lexsort((dataset.time, dataset.episode))
+    return dataset, order[dataset.split[order] != UNUSED]
+
+
+def describe_transitions(n_whole: int, n_terminations: int, n_rows: int) -> str:
+    """A line on how many rows made whole transitions. Raises InputError if none did."""
+    if not n_whole:
+        raise InputError(
+            f"None of the {n_rows:,} rows of the demonstrations has a next observation. Log whole episodes, in order, "
+            "or add next_obs columns."
+        )
+    summary = f"{n_whole:,} transitions for the replay buffer, of which {n_terminations:,} terminate."
+    return summary + (f" Left out for want of a next observation: {n_rows - n_whole:,}." if n_whole < n_rows else "")

@@ -1,8 +1,7 @@
-"""Where `train`'s work runs, whatever the algorithm: the environments' workers, and the engine for the gradients."""
+"""Where a run's work is done, whatever the algorithm: the environments' workers, and the engine for the gradients."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from offbeat.envs.sources import EnvSource
@@ -11,8 +10,7 @@ from offbeat.host import usable_cores
 from offbeat.policies.spec import PolicySpec
 from offbeat.runs.config import RunConfig
 from offbeat.sampling.config import WorkerConfig
-from offbeat.sampling.local import LocalSampler, SamplerSpec
-from offbeat.sampling.rollout import Sampler
+from offbeat.sampling.sampler import EnvRange, Reply, Request, Sampler
 from offbeat.sampling.workers import WorkerSampler, why_not_in_workers
 from offbeat.training.method import BuildRequest
 
@@ -31,7 +29,7 @@ def implied_settings(request: BuildRequest) -> dict[str, Any]:
         implied["workers"] = 0
     if "ray" in request.changed and "workers" not in request.changed:
         implied["workers"] = None
-    if "steps" in request.changed:
+    if "steps" in request.changed and "stop_at_return" in request.settings:
         implied["stop_at_return"] = None  # or a run that had reached it would never go on
     if "device" in request.changed and request.settings["device"] != "cpu":
         implied["engine"] = "torch"
@@ -68,13 +66,13 @@ def check_env_count(given: Given, fixed_envs: int | None, env_name: str) -> None
 
 
 def choose_workers(
-    given: Given, source: EnvSource, spec: PolicySpec, copies: int, *, can_split: bool, is_long_enough: bool
+    given: Given, source: EnvSource, encoder: Any, copies: int, *, can_split: bool, is_long_enough: bool
 ) -> int | None:
     """None leaves it to the size of a Ray cluster. `is_long_enough` says that the run earns back starting workers."""
     workers, uses_ray = given.get("workers"), given.get("ray") is not None
     if workers == 0 and not uses_ray:
         return 0
-    obstacle = why_not_in_workers(source, spec.encoder)
+    obstacle = why_not_in_workers(source, encoder)
     if obstacle is None and not can_split:
         obstacle = "a vector environment cannot be split"
     if uses_ray and (obstacle or workers == 0):
@@ -100,9 +98,8 @@ def check_cluster(config: WorkerConfig) -> None:
         import_extra("offbeat.sampling.cluster", "ray").check_reachable(config.ray)
 
 
-def make_sampler(spec: SamplerSpec, config: WorkerConfig, device: str) -> Sampler:
+def make_sampler(spec: EnvRange[Request, Reply], config: WorkerConfig, device: str) -> Sampler[Request, Reply]:
     """Start the environments on Ray, in workers, or in this process, where a trunk runs on `device`."""
-    spec = replace(spec, source=replace(spec.source, use_atari_wrapper=spec.policy_spec.preprocessing.atari))
     if config.ray is not None:
         return import_extra("offbeat.sampling.cluster", "ray").RaySampler(spec, config.ray, config.workers)
-    return WorkerSampler(spec, config.workers) if config.workers else LocalSampler(spec, device)
+    return WorkerSampler(spec, config.workers) if config.workers else spec.start(device)

@@ -139,14 +139,17 @@ def softmax_backward(probs: np.ndarray, unimix: float, delta: np.ndarray, out: n
 
 @kernel
 def sample_one_hot(probs: np.ndarray, noise: np.ndarray, out: np.ndarray) -> None:
-    """Draw each row's class by the inverse CDF of its uniform `noise`. A class of probability 0 is never drawn."""
+    """Draw each row's class by the inverse CDF of its uniform `noise`, or take its mode if that is negative."""
     rows, classes = probs.shape
     for row in range(rows):
         remaining, chosen = noise[row], 0
         for k in range(classes):
-            chosen = k if (remaining >= 0) & (probs[row, k] > 0) else chosen
+            chosen = k if (remaining >= 0) & (probs[row, k] > 0) else chosen  # never an illegal action, by rounding
             remaining -= probs[row, k]
             out[row, k] = 0
+        if noise[row] < 0:
+            for k in range(classes):
+                chosen = k if probs[row, k] > probs[row, chosen] else chosen
         out[row, chosen] = 1
 
 
@@ -175,7 +178,7 @@ def laprop_step(
         for i in range(size):
             gradient_squares += g[i] * g[i]
             parameter_squares += p[i] * p[i]
-        total += gradient_squares
+        total += float(gradient_squares)
         max_norm = clip_ratio * max(math.sqrt(parameter_squares), min_parameter_norm)
         clip_factor = float32(1 / max(1.0, math.sqrt(gradient_squares) / max_norm))
         for i in range(size):

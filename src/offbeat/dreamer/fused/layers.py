@@ -124,7 +124,7 @@ class Layers:
     def __init__(self, root: nn.Module) -> None:
         self._affine = {layer: Affine(layer) for layer in root.modules() if isinstance(layer, nn.Linear | BlockLinear)}
         activations = {layer: Activation(layer) for layer in root.modules() if isinstance(layer, NormSiLU)}
-        self._all: dict[nn.Module, Affine | Activation] = {**self._affine, **activations}
+        self._all: dict[nn.Module, Affine | Activation] = dict([*self._affine.items(), *activations.items()])
 
     def chain(self, *modules: nn.Module) -> Chain:
         return Chain([self._all[module] for module in modules])
