@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from offbeat import exploration
 from offbeat.envs.layout import make_layout
-from offbeat.exploration import StateEnsemble, StateTransitions, action_vectors, optimistic_bonus
+from offbeat.exploration.bonus import BONUS_COEF, optimistic_bonus
+from offbeat.exploration.ensemble import StateEnsemble, StateTransitions, action_vectors
 
 TWO_OPTIONS, THROTTLE = make_layout(spaces.Discrete(2), "action"), make_layout(spaces.Box(-1, 1, (1,)), "action")
 
 
 @pytest.fixture
 def many_members(monkeypatch):
-    monkeypatch.setattr(exploration, "MEMBERS", 4000)
+    monkeypatch.setattr("offbeat.exploration.ensemble.MEMBERS", 4000)
 
 
 def fitted(transitions, action, counts=None):
@@ -84,11 +84,11 @@ def test_noise_in_the_observation_neither_looks_new_nor_hides_what_is():
     assert ensemble.disagreement(np.hstack([np.full((20, 2), 6), fresh_noise])).min() > 0.4
 
 
-def test_a_sample_of_a_large_buffer_stands_for_all_of_it(monkeypatch):
-    transitions = random_walk(4000, np.random.default_rng(0))
-    whole = fitted(transitions, THROTTLE).disagreement(np.zeros((1, 2)))
-    monkeypatch.setattr(exploration, "_MAX_TRANSITIONS_IN_REFIT", 1000)
-    assert fitted(transitions, THROTTLE).disagreement(np.zeros((1, 2))) == pytest.approx(whole, rel=0.4)
+def test_a_rare_state_is_remembered_in_a_buffer_so_large_that_its_units_come_from_a_sample(monkeypatch, many_members):
+    monkeypatch.setattr("offbeat.exploration.ensemble._MAX_NUMBERS_FOR_UNITS", 200)
+    transitions = random_walk(9000, np.random.default_rng(0))
+    transitions.states[5000:5009] = 8
+    assert fitted(transitions, THROTTLE).disagreement(np.full((1, 2), 8)).item() == pytest.approx(0.1, rel=0.2)
 
 
 @pytest.mark.parametrize("gamma", [0.9, 0.97])
@@ -96,6 +96,6 @@ def test_an_untried_action_is_worth_as_much_as_any_loop_and_no_ending_is_paid_fo
     disagreement = np.linspace(0, 1, 11)
     bonus = optimistic_bonus(disagreement, gamma)
     loop_values = bonus / (1 - gamma * (1 - disagreement))
-    np.testing.assert_allclose(loop_values, exploration.BONUS_COEF * disagreement / (1 - gamma))
+    np.testing.assert_allclose(loop_values, BONUS_COEF * disagreement / (1 - gamma))
     assert bonus[-1] == pytest.approx(loop_values.max())  # even if it ends the episode
     assert (bonus >= 0).all() and (bonus <= loop_values + 1e-9).all()

@@ -88,8 +88,8 @@ def test_a_policy_is_learned_from_logs_alone_and_the_run_resumes_without_them():
 
     Path(log).unlink()
     stored = len(replayed(run)["reward"])
-    offbeat.resume(run, env=Slider, steps=8, progress=False)
-    assert len(replayed(run)["reward"]) == stored + 8 and metrics(run)[-1]["updates"] > 200
+    offbeat.resume(run, env=Slider, steps=48, progress=False)
+    assert len(replayed(run)["reward"]) > stored + 48 and metrics(run)[-1]["updates"] > 200
 
 
 def test_logs_can_be_relabelled_and_added_to_an_earlier_run():
@@ -98,6 +98,12 @@ def test_logs_can_be_relabelled_and_added_to_an_earlier_run():
     run = offbeat.dream(Slider, init=world, demos=log, relabel=lambda *step: -step[2][:, 0], updates=1, **SHORT)
     steps = replayed(run)
     assert len(steps["reward"]) == 12 + 18 and steps["reward"].tolist() == (-steps["obs.0"][:, 0]).tolist()
+
+
+def test_a_termination_with_no_observation_after_it_cannot_be_relabelled():
+    Path("log.csv").write_text(LOG)
+    with pytest.raises(InputError, match="Add next_obs columns"):
+        offbeat.dream(Slider, demos="log.csv", relabel=lambda *step: step[2][:, 0], updates=1, **SHORT)
 
 
 def test_logged_masks_are_kept():

@@ -64,6 +64,8 @@ def test_labels_line_up_with_their_steps_and_random_actions_are_legal_and_prefer
     disagreement, novelty = bonus.label(replay.sample(1, rng)[1])
     np.testing.assert_allclose(disagreement[:, 0], [[1 / 101, 1, 1], [1 / 100, 1 / 2, 1], [0, 0, 0]], rtol=0.5)
     assert novelty[:, 0].tolist() == [disagreement[0, 0, 0], disagreement[1, 0, 1]]
+    replay.enable_masks()  # which leaves those of the stored steps unknown
+    assert bonus.label(replay.sample(50, rng)[1])[0].max() > 0.5
 
     def choose(mask):
         masks, noise = np.tile(np.array(mask, bool), (4000, 1)), rng.random((4000, 1), np.float32)

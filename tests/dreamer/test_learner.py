@@ -96,7 +96,7 @@ def test_an_untried_action_has_its_whole_value_at_once_whatever_the_model_says_f
     """30 a step for ever, at a discount of 0.9."""
     monkeypatch.setattr("offbeat.dreamer.learner._imagined_disagreement", lambda *_: torch.ones(3, 20))
     for continue_logit in (-20, 20):
-        learner = make_learner(explore="pure", explorer_gamma=0.9)
+        learner = make_learner(explore="pure", ensemble="states", explorer_gamma=0.9)
         learner.networks.world.continues[-1].bias.data.fill_(continue_logit)
         assert update_metrics(learner)["explorer_imagined_return"] == pytest.approx(300, rel=1e-4)
 

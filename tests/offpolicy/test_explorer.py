@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import ROOT, assert_same_weights, metrics
-from offpolicy_runs import tiny
+from offpolicy_runs import Corridor, tiny
 from toys import Spaces
 
 import offbeat
@@ -38,6 +38,19 @@ def test_the_explorer_is_saved_and_goes_on_and_stays_out_of_the_policy(algo, env
     policy = load_tensors(run.run / "policy.safetensors")[0]
     for name, weights in without_prefix("engine.weights.actor.", checkpoint(run)).items():
         np.testing.assert_array_equal(policy[f"actor.{name}"], weights)
+
+
+def test_the_training_return_is_of_the_task_policys_episodes_alone():
+    """A rollout is 4 steps, and an episode 3."""
+    run = offbeat.train(Corridor, **tiny("dqn", steps=4000, explore="bonus", envs=1, update_ratio=0.01))
+    is_explorers = np.array([is_explorers_turn(step, 4000) for step in range(0, 4000, 4)]).repeat(4)
+    assert metrics(run)[-1]["episodes"] == (~is_explorers[:3999].reshape(-1, 3).any(axis=1)).sum()
+
+
+def test_a_simulator_in_torch_keeps_its_explorer():
+    env, settings = f"{ROOT}/examples/quadrotor.py:Quadrotors", tiny("sac", steps=64, explore="bonus", engine="torch")
+    del settings["envs"]
+    assert "intrinsic_reward" in metrics(offbeat.train(env, env_kwargs={"num_envs": 4}, **settings))[-1]
 
 
 def test_the_explorer_collects_less_and_less_and_never_last():

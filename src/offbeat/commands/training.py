@@ -167,7 +167,7 @@ def resume(
         reward: a GRPO run's reward functions, if they were Python objects or their file has moved.
         relabel: a Dreamer run's relabelling function, if it was a Python object or its file has moved.
         stop_on_bug: whether a bug in a GRPO run's log-probabilities stops it.
-        workers: a new number of worker processes, for a run of `train`.
+        workers: a new number of worker processes, for a run of `train` or `dream`.
         ray: a new Ray cluster's address, or "none" to go on without one.
         device: a new torch device to train on.
         timeout: seconds to wait for a call of the simulator or a reward function; 0 is for ever.

@@ -12,7 +12,7 @@ from offbeat.dreamer.replay import bytes_per_step
 from offbeat.dreamer.spec import SIZES, AgentSpec
 from offbeat.envs.layout import Layout, is_image
 from offbeat.errors import InputError
-from offbeat.exploration import EXPLORER_GAMMA, STATE_LIMITS, suits_state_ensemble
+from offbeat.exploration.bonus import EXPLORER_GAMMA, STATE_LIMITS, suits_state_ensemble
 from offbeat.settings import resolve_config
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -104,6 +104,8 @@ def resolve(
         **given,
     }
     steps, size = values["steps"], SIZES[values["size"]]
+    if values["ensemble"] == "states" and has_ensemble_size:
+        raise InputError("ensemble_size applies only with --ensemble latent. Give that, or leave it out.")
     if values["ensemble"] == "states" and not suits_state_ensemble(obs):
         raise InputError(f"The ensemble over states reads {STATE_LIMITS}. Use --ensemble latent.")
     if not (steps or pretraining_updates):

@@ -25,6 +25,12 @@ def read_steps(config: DreamerConfig, spec: AgentSpec, source: EnvSource) -> tup
     dataset, order = read_logged_transitions(
         config.demos, config, (spec.obs, spec.action), source, reads_masks=config.masks is not False
     )
+    assert dataset.outcomes is not None
+    if config.relabel and (dataset.outcomes.terminated & ~dataset.outcomes.has_next)[order].any():
+        raise InputError(
+            "relabel needs the observation after each transition, but the demonstrations lack it where an episode "
+            "terminates. Add next_obs columns, or put the new rewards in the log."
+        )
     steps = _to_steps(dataset, order, spec)
     summary = describe_transitions(int((~steps["first"]).sum()), int(steps["terminal"].sum()), len(order))
     return _divide(steps, config.envs, 2 * (config.batch_length + 1)), [*dataset.summary[:-1], summary]

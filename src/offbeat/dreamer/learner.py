@@ -25,7 +25,7 @@ from offbeat.dreamer.spec import AgentSpec
 from offbeat.dreamer.torch_engine import TorchEngine
 from offbeat.dreamer.world_model import LOSS_WEIGHTS, BonusHead, MaskHead, WorldModel
 from offbeat.errors import RunError
-from offbeat.exploration import optimistic_bonus
+from offbeat.exploration.bonus import BONUS_COEF, optimistic_bonus
 from offbeat.policies.torch_utils import seeded_torch, to_numpy, usable_device
 from offbeat.seeds import Stream, generator
 from offbeat.storage import Tensors
@@ -173,7 +173,7 @@ class Learner:
     def _make_engine(self) -> Engine:
         if self.config.engine == "torch":
             return TorchEngine(self.spec, self.networks, self.optimiser, self._compiler)
-        from offbeat.dreamer.fused.engine import FusedEngine  # which imports Numba
+        from offbeat.dreamer.fused.engine import FusedEngine
 
         return FusedEngine(self.spec, self.networks, self.optimiser)
 
@@ -257,10 +257,12 @@ class Learner:
         mean = (weights * disagreement).sum() / weights.sum().clamp(min=1e-8)
 
         config = self.config
-        bonus = config.intrinsic_scale * optimistic_bonus(disagreement, config.explorer_gamma)
         discounts = trajectory.discounts * (config.explorer_gamma / config.gamma)  # they include the task's gamma
-        discounts[1:] *= 1 - disagreement
-        rewards = trajectory.rewards * self._inverse_largest_reward + bonus
+        bonus = BONUS_COEF * disagreement
+        if config.ensemble == "states":  # only then is the disagreement a probability, which is 1 for the untried
+            bonus = optimistic_bonus(disagreement, config.explorer_gamma)
+            discounts[1:] *= 1 - disagreement
+        rewards = trajectory.rewards * self._inverse_largest_reward + config.intrinsic_scale * bonus
         return trajectory._replace(rewards=rewards, discounts=discounts), mean
 
     def _actor_critic_losses(self, actor_critic: ActorCritic, trajectory: ImaginedTrajectory) -> ImaginationLosses:

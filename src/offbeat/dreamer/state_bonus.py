@@ -7,7 +7,7 @@ import numpy as np
 from offbeat.dreamer.replay import ReplayBuffer, obs_leaves
 from offbeat.dreamer.spec import AgentSpec
 from offbeat.envs.layout import Leaves
-from offbeat.exploration import StateEnsemble, StateTransitions, action_vectors, state_vectors
+from offbeat.exploration.ensemble import StateEnsemble, StateTransitions, action_vectors, state_vectors
 from offbeat.storage import Tensors
 
 
@@ -20,9 +20,7 @@ class StateBonus:
 
     def label(self, sequences: Tensors) -> tuple[np.ndarray, np.ndarray]:
         """For (T + 1, B) steps: each one's disagreement about its options, and the last T's about arriving there."""
-        ensemble, replay = self._ensemble, self._replay
-        ensemble.update(replay.steps_added, replay.transition_ends, self._read)
-
+        ensemble = self._fitted_ensemble()
         disagreement = ensemble.disagreement(self._states(sequences))
         actions = action_vectors(self._spec.action, np.concatenate(sequences["action"]))
         shape = sequences["first"].shape
@@ -31,7 +29,7 @@ class StateBonus:
         # No action is ever tried after a termination, and no illegal one at all.
         disagreement *= ~sequences["terminal"][..., None]
         if "mask" in sequences and sequences["mask"].shape == disagreement.shape:
-            disagreement *= sequences["mask"]
+            disagreement *= sequences["mask"] | ~sequences["mask"].any(axis=-1, keepdims=True)  # or it is unknown
         return disagreement, novelty
 
     def random_actions(
@@ -42,7 +40,10 @@ class StateBonus:
         The actor needs hundreds of updates to learn about a new state. Till then it would repeat one action, whatever
         came of it. `noise` is uniform, and the options that have been tried least are the likeliest.
         """
-        layout, disagreement = self._spec.action, self._ensemble.disagreement(state_vectors(self._spec.obs, obs))
+        layout, disagreement = (
+            self._spec.action,
+            self._fitted_ensemble().disagreement(state_vectors(self._spec.obs, obs)),
+        )
         legal = np.ones((len(noise), layout.options), bool) if masks is None else masks
         weights = np.square(disagreement) * legal + 1e-12 * legal
         novelty = (
@@ -54,6 +55,10 @@ class StateBonus:
             cdf, column = weights[:, first:last].cumsum(axis=1), layout.n_continuous + i
             actions[:, column] = (cdf <= noise[:, column, None] * cdf[:, -1:]).sum(axis=1)
         return rng.random(len(noise)) < np.square(novelty), actions
+
+    def _fitted_ensemble(self) -> StateEnsemble:
+        self._ensemble.update(self._replay.steps_added, self._replay.transition_ends, self._read)
+        return self._ensemble
 
     def _read(self, envs: np.ndarray, positions: np.ndarray) -> StateTransitions:
         pairs = self._replay.read_transitions(envs, positions)

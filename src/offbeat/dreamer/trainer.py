@@ -22,7 +22,7 @@ from offbeat.envs.calls import EnvCall
 from offbeat.envs.sources import EnvSource
 from offbeat.envs.user_code import guard_calls
 from offbeat.errors import InputError
-from offbeat.exploration import explorer_share
+from offbeat.exploration.bonus import explorer_share
 from offbeat.runs.folder import Checkpoint
 from offbeat.runs.metrics import Metrics
 from offbeat.runs.result import Result

@@ -26,7 +26,7 @@ from offbeat.dreamer.layers import (
 from offbeat.dreamer.maths import categorical_kl, one_hot, symlog, two_hot_bins, two_hot_loss, two_hot_mean
 from offbeat.dreamer.preprocessing import ObsArrays, ObsPreprocessor, ObsScaling
 from offbeat.dreamer.spec import BLOCKS, UNIMIX, AgentSpec, ModelSize
-from offbeat.exploration import disagreement_columns
+from offbeat.exploration.bonus import disagreement_columns
 
 LOSS_WEIGHTS = {
     "reconstruction_loss": 1.0,

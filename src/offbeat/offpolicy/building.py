@@ -11,7 +11,7 @@ from offbeat.envs.layout import Layout
 from offbeat.envs.probe import EnvProbe, probe_env
 from offbeat.envs.sources import EnvSource
 from offbeat.errors import InputError, notify
-from offbeat.exploration import STATE_LIMITS, suits_state_ensemble
+from offbeat.exploration.bonus import STATE_LIMITS, suits_state_ensemble
 from offbeat.offpolicy import defaults
 from offbeat.offpolicy.config import OffPolicyConfig
 from offbeat.offpolicy.engine import Algorithm

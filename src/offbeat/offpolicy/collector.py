@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
 
 from offbeat.offpolicy.config import OffPolicyConfig
 from offbeat.offpolicy.engine import Algorithm
@@ -27,24 +28,27 @@ class Collector:
         self._sampler = make_sampler(spec, config, config.device)
         self.call_envs = self._sampler.apply
         self._noise = HeldNoise(config.envs, config.noise_hold)
-        self._pending_sizes: deque[int] = deque()
-        """The transitions in each rollout that has been requested but not yet collected."""
+        self._pending: deque[range] = deque()
+        """The run's steps that each rollout is for, which has been requested but not yet collected."""
+        self.latest_start = 0
+        """The `steps_before` that the latest collected rollout was requested with."""
         self._zero_rewards = ZeroRewardNotice(spec.source.name, config.steps)
 
-    def collect(self, policy: Policy, updates: int, steps: int) -> Rollout:
-        """Request a rollout from `policy`, and return the oldest. The run has made `updates` and `steps` so far."""
-        config, pending = self._config, self._pending_sizes
-        actor = {name: values for name, values in policy.weights.items() if name.startswith("actor.")}
-        while len(pending) < _ROLLOUTS_UNDER_WAY and (steps_before := steps + sum(pending)) < config.steps:
+    def collect(self, policy_at: Callable[[int], Policy], updates: int, steps: int) -> Rollout:
+        """Request a rollout from `policy_at(steps_before)`, and return the oldest. `updates` and `steps` are so far."""
+        config, pending = self._config, self._pending
+        while len(pending) < _ROLLOUTS_UNDER_WAY and (steps_before := steps + sum(map(len, pending))) < config.steps:
+            policy = policy_at(steps_before)
+            actor = {name: values for name, values in policy.weights.items() if name.startswith("actor.")}
             length = min(config.rollout_steps, math.ceil((config.steps - steps_before) / config.envs))
             rng = generator(config.seed, Stream.ACTIONS, steps_before)
             noise = self._algorithm.draw_noise(config, policy.spec, steps_before, (length, config.envs), rng)
             noise = self._noise.hold(noise, rng)
-            pending.append(length * config.envs)
+            pending.append(range(steps_before, steps_before + length * config.envs))
             self._sampler.submit(RolloutRequest(actor, policy.normaliser, updates, noise, steps_before))
 
-        rollout = self._sampler.collect()
-        steps += pending.popleft()
+        rollout, collected = self._sampler.collect(), pending.popleft()
+        self.latest_start, steps = collected.start, steps + len(collected)
         if not config.her:  # hindsight finds rewards of its own
             self._zero_rewards.update(rollout.rewards, steps)
         return rollout

@@ -8,16 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from offbeat import storage
-from offbeat.exploration import (
-    BONUS_COEF,
-    EXPLORER_GAMMA,
-    StateEnsemble,
-    StateTransitions,
-    action_vectors,
-    explorer_share,
-    optimistic_bonus,
-    state_vectors,
-)
+from offbeat.exploration.bonus import BONUS_COEF, EXPLORER_GAMMA, explorer_share, optimistic_bonus
+from offbeat.exploration.ensemble import StateEnsemble, StateTransitions, action_vectors, state_vectors
 from offbeat.offpolicy.config import OffPolicyConfig
 from offbeat.offpolicy.engine import Algorithm
 from offbeat.offpolicy.experience import Experience, Objective, Sample
@@ -63,6 +55,10 @@ class Explorer:
         self.learner = Learner(
             replace(config, tau=_TAU, anneal=False), spec, algorithm, experience, saved, None, objective
         )
+
+    def takes_turn(self, steps: int) -> bool:
+        """Whether the explorer collects the rollout that begins after so many steps."""
+        return is_explorers_turn(steps, self._config.steps)
 
     def metrics(self) -> Metrics:
         self.learner.metrics()  # which drops its statistics

@@ -11,7 +11,6 @@ from offbeat.offpolicy.collector import Collector
 from offbeat.offpolicy.config import OffPolicyConfig
 from offbeat.offpolicy.engine import Algorithm
 from offbeat.offpolicy.experience import Experience
-from offbeat.offpolicy.explorer import Explorer, is_explorers_turn
 from offbeat.offpolicy.goals import GoalProbe, goal_functions
 from offbeat.offpolicy.hindsight import Hindsight
 from offbeat.offpolicy.learner import Learner
@@ -69,6 +68,8 @@ class OffPolicyTrainer(OnlineTrainer):
         context.resources.callback(self._learner.close)
         self._explorer = None
         if config.explore == "bonus":
+            from offbeat.offpolicy.explorer import Explorer  # only now, so that workers start before Numba loads
+
             self._explorer = Explorer(config, spec, inputs.algorithm, self._experience, saved)
             context.resources.callback(self._explorer.learner.close)
         self._start = None if run.fallback is None else run.fallback.starting_policy(self.policy())
@@ -77,7 +78,7 @@ class OffPolicyTrainer(OnlineTrainer):
         run, learner = self._run, self._learner
         run.begin()
         while not run.is_finished:
-            rollout = run.collect(lambda: self._collector.collect(self._behaviour_policy(), learner.updates, run.steps))
+            rollout = run.collect(lambda: self._collector.collect(self._behaviour_policy, learner.updates, run.steps))
             with self._context.updating():
                 self._add(rollout)
                 learner.update(run.steps, self._start, run.cost_multiplier)
@@ -98,8 +99,9 @@ class OffPolicyTrainer(OnlineTrainer):
     def policy(self) -> Policy:
         return self._learner.policy(self._context.metadata)
 
-    def _behaviour_policy(self) -> Policy:
-        if self._explorer is not None and is_explorers_turn(self._run.steps, self._config.steps):
+    def _behaviour_policy(self, steps_before: int) -> Policy:
+        """The policy for the rollout that begins after so many steps."""
+        if self._explorer is not None and self._explorer.takes_turn(steps_before):
             return self._explorer.learner.policy()
         return self._learner.policy()
 
@@ -122,4 +124,5 @@ class OffPolicyTrainer(OnlineTrainer):
         if rollout.next_masks is not None and not self._learner.spec.uses_masks:
             self._learner.enable_late_masks()
         self._experience.add_rollout(rollout)
-        self._run.count(rollout)
+        is_explorers = self._explorer is not None and self._explorer.takes_turn(self._collector.latest_start)
+        self._run.count(rollout, is_explorers=is_explorers)

@@ -7,14 +7,14 @@ these kernels read the operands where they lie, and keep a tile of the result in
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic
 
 from offbeat.policies.kernels import kernel, subkernel
 
-_HAS_AVX512 = bool(binding.get_host_cpu_features().get("avx512f"))
+_HAS_AVX512 = "+avx512f" in codegen.get_host_cpu_features()
 _LANES = 16 if _HAS_AVX512 else 8
 # A tile takes half of the vector registers, of which AVX-512 has 32 and AVX2 has 16.
 _WIDE_ROWS, _WIDE_VECTORS = 4, 4 if _HAS_AVX512 else 2

@@ -45,6 +45,8 @@ def _why_not_on_device(given: Given, spec: PolicySpec, probe: EnvProbe, engine: 
         return "the environment is no vector environment in torch or JAX, on the CPU or on a CUDA card that torch sees"
     if engine != "torch":
         return "the fused engine works in NumPy"
+    if given.get("explore", "none") != "none":
+        return "the explorer's ensemble works in NumPy"
     if spec.head == "q_values":
         return "it is for PPO and SAC"
     if spec.has_trunk or spec.is_stateful or spec.uses_masks or spec.obs.options:

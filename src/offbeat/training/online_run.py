@@ -52,6 +52,8 @@ class OnlineRun:
 
         self._episodes = EpisodeStats(header.get("episodes"))
         self._open_episodes = RolloutEpisodeTracker(n_envs)
+        self._is_explored = np.zeros(n_envs, bool)
+        """Where an explorer has acted in the episode that is under way."""
         self._logged_names: set[str] = set()
         self._info_means: dict[str, list[float]] = defaultdict(list)
         self._constraint = None
@@ -89,9 +91,16 @@ class OnlineRun:
                 constraint.measure(self._policy(), episodes, self.steps)
             return constraint.split_costs(rollout)
 
-    def count(self, rollout: Rollout) -> None:
-        """Record a rollout's steps, episodes, info and costs."""
-        self.count_episodes(int(rollout.valid.sum()), self._open_episodes.add_rollout(rollout))
+    def count(self, rollout: Rollout, *, is_explorers: bool = False) -> None:
+        """Record a rollout's steps, episodes, info and costs. An episode that an explorer had a part in is left out."""
+        episodes = self._open_episodes.add_rollout(rollout)
+        if is_explorers:
+            episodes, self._is_explored = episodes[:0], ~rollout.done[-1]
+        elif self._is_explored.any():
+            is_first_end = rollout.done.cumsum(axis=0) == 1
+            episodes = episodes[~(is_first_end & self._is_explored)[rollout.done]]
+            self._is_explored &= ~rollout.done.any(axis=0)
+        self.count_episodes(int(rollout.valid.sum()), episodes)
         self.add_info(info_metrics(rollout, self._config.info_keys))
         if self._constraint is not None:
             self._constraint.update(rollout, self.steps)

@@ -8,34 +8,23 @@ predict, so no target is needed, and a random outcome cannot raise it.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
 
-from offbeat.envs.layout import Layout, Leaves, is_image
+from offbeat.envs.layout import Layout, Leaves
+from offbeat.exploration.bonus import disagreement_columns
 from offbeat.policies import matmul
 from offbeat.policies.preprocessing import encode_features
 
-Values = TypeVar("Values", bound=Any)
-
-MAX_STATE_WIDTH = 1024
-STATE_LIMITS = f"no images, and at most {MAX_STATE_WIDTH:,} numbers and discrete options"
-BONUS_COEF = 30.0
-# Novelty fades once a state is visited, so an explorer looks less far ahead than the task policy does.
-EXPLORER_GAMMA = 0.97
-_MIN_EXPLORER_SHARE, _MAX_EXPLORER_SHARE = 0.1, 0.8
-_MIN_DISCOUNT_RATE = 1e-3
 FEATURES = 512
 MEMBERS = 64
 # The features' length scales run between these shares of the usual distance between two states.
 LENGTH_SCALES = (0.1, 0.5)
-# With more discrete options than this, or none, the ensemble tells only states apart.
-_MAX_OPTIONS = 32
-_TRANSITIONS_BETWEEN_SOLVES = 64
+_MIN_TRANSITIONS_BETWEEN_SOLVES, _MAX_SOLVES_PER_DOUBLING = 64, 1024
 _GROWTH_BETWEEN_REFITS = 1.25
-_MAX_NUMBERS_IN_REFIT = 2**24
-_MAX_TRANSITIONS_IN_REFIT = 2**16
+_MAX_NUMBERS_FOR_UNITS = 2**24
 _CHUNK_SIZE = 4096
 # In standard deviations. It is also how far away a change puts an entry that had never changed.
 _CLIP = 10.0
@@ -47,30 +36,6 @@ class StateTransitions(NamedTuple):
     states: np.ndarray
     actions: np.ndarray
     next_states: np.ndarray
-
-
-def suits_state_ensemble(obs: Layout) -> bool:
-    return obs.width <= MAX_STATE_WIDTH and not any(map(is_image, obs.leaves))
-
-
-def disagreement_columns(action: Layout) -> int:
-    """The width of `StateEnsemble.disagreement`."""
-    return action.options if 0 < action.options <= _MAX_OPTIONS else 1
-
-
-def explorer_share(share_done: float) -> float:
-    """How much of the collecting the explorer does beside the task policy, once this share of the run is done."""
-    return min(max(1 - share_done, _MIN_EXPLORER_SHARE), _MAX_EXPLORER_SHARE)
-
-
-def optimistic_bonus(disagreement: Values, gamma: float) -> Values:
-    """The bonus for an action, in units of the task's largest reward. The discount must be gamma (1 - disagreement).
-
-    As in R-max (Brafman and Tennenholtz, 2002), an unknown outcome is taken to be a good one: with the probability
-    `disagreement`, the action leads to a state that pays as much for ever. Otherwise an explorer would shun an untried
-    action that might end its episode, and circle among the half-known ones.
-    """
-    return BONUS_COEF * disagreement * (1 + disagreement * (gamma / max(1 - gamma, _MIN_DISCOUNT_RATE)))
 
 
 def state_vectors(layout: Layout, obs: Leaves) -> np.ndarray:
@@ -96,7 +61,7 @@ def predictability(transitions: StateTransitions) -> np.ndarray:
 
 
 class StateEnsemble:
-    """Has a set of members for each discrete option. All of it follows from its seed and the replay buffer."""
+    """Has a set of members for each discrete option. It is never saved, but fitted again from the replay buffer."""
 
     def __init__(self, state_width: int, action: Layout, rng: np.random.Generator) -> None:
         self._action, self._columns, self._rng = action, disagreement_columns(action), rng
@@ -125,21 +90,25 @@ class StateEnsemble:
         environment and the position of each stored transition since then, which `read` takes.
         """
         count, earlier_count = positions.sum(), np.sum(self._positions)
-        if count - earlier_count < min(_TRANSITIONS_BETWEEN_SOLVES, 1 + earlier_count // 8):
+        interval = min(
+            max(_MIN_TRANSITIONS_BETWEEN_SOLVES, earlier_count // _MAX_SOLVES_PER_DOUBLING), 1 + earlier_count // 8
+        )
+        if count - earlier_count < interval:
             return
         refits = count >= _GROWTH_BETWEEN_REFITS * self._count_at_refit
         envs, found = find(0 if refits else self._positions)
         if not len(envs):
             return
 
-        # Of a very large buffer, a sample stands for the whole.
-        limit = min(_MAX_TRANSITIONS_IN_REFIT, _MAX_NUMBERS_IN_REFIT // len(self._mean))
-        chosen = self._rng.permutation(len(envs))[:limit]
-        transitions = read(envs[chosen], found[chosen])
         if refits:
-            self._fit_units(transitions)
+            sample = self._rng.permutation(len(envs))[: _MAX_NUMBERS_FOR_UNITS // len(self._mean)]
+            self._fit_units(read(envs[sample], found[sample]))
             self._precisions[:], self._count_at_refit = np.eye(FEATURES), count
-        self._add(transitions, weight=len(envs) / len(chosen))
+        is_changed = np.full(self._columns, refits)
+        for start in range(0, len(envs), _CHUNK_SIZE):
+            is_changed |= self._add(read(envs[start : start + _CHUNK_SIZE], found[start : start + _CHUNK_SIZE]))
+        for column in np.flatnonzero(is_changed):
+            self._solve(column)
         self._positions = positions.copy()
 
     def disagreement(self, states: np.ndarray) -> np.ndarray:
@@ -177,17 +146,22 @@ class StateEnsemble:
         angles = _affine(self._standardise(states), self._frequencies, self._phases)
         return np.asarray(np.cos(angles, out=angles) * np.float32(math.sqrt(2 / FEATURES)))
 
-    def _add(self, transitions: StateTransitions, weight: float) -> None:
-        """With precision P = I + sum(features features^T) = L L^T, a member deviates from the mean by L^-T prior."""
-        taken = self._columns_taken(transitions.actions)
-        for column, precision in enumerate(self._precisions):
-            states = transitions.states[taken[:, column]]
-            for start in range(0, len(states), _CHUNK_SIZE):
-                features = self._features(states[start : start + _CHUNK_SIZE]).astype(np.float64)
-                precision += weight * (features.T @ features)
-            factor = scipy.linalg.cholesky(precision, lower=True, check_finite=False)
-            deviations = scipy.linalg.solve_triangular(factor, self._priors, trans="T", lower=True, check_finite=False)
-            self._members[:, column * MEMBERS : (column + 1) * MEMBERS] = deviations
+    def _add(self, transitions: StateTransitions) -> np.ndarray:
+        """Add each transition's features to the precision matrices of its options. Returns which ones have changed."""
+        features, taken = (
+            self._features(transitions.states).astype(np.float64),
+            self._columns_taken(transitions.actions),
+        )
+        for column in np.flatnonzero(is_changed := taken.any(axis=0)):
+            chosen = features[taken[:, column]]
+            self._precisions[column] += chosen.T @ chosen
+        return np.asarray(is_changed)
+
+    def _solve(self, column: int) -> None:
+        """With the precision I + sum(features features^T) = L L^T, a member deviates from the mean by L^-T prior."""
+        factor = scipy.linalg.cholesky(self._precisions[column], lower=True, check_finite=False)
+        deviations = scipy.linalg.solve_triangular(factor, self._priors, trans="T", lower=True, check_finite=False)
+        self._members[:, column * MEMBERS : (column + 1) * MEMBERS] = deviations
 
 
 def _affine(x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
