@@ -11,7 +11,7 @@ from toys import Toy
 from offbeat.dreamer.actor_critic import Actor
 from offbeat.dreamer.collector import Collector
 from offbeat.dreamer.policy import Agent
-from offbeat.dreamer.replay import ReplayBuffer
+from offbeat.dreamer.replay import Frontier, ReplayBuffer
 from offbeat.dreamer.spec import SIZES, AgentSpec
 from offbeat.dreamer.world_model import WorldModel
 from offbeat.envs.layout import make_layout
@@ -94,8 +94,19 @@ def test_frontier_sequences_end_at_the_novel_step():
     replay, rng = numbered_replay(200, capacity=400), np.random.default_rng(0)
     indices, sequences = replay.sample(2000, rng)
     replay.write_back(indices, {"novelty": np.where(sequences["reward"][1:] == 1077, 0.05, 0.001)})
-    ends = replay.sample(40, rng, frontier_sequences=10, novelty_exponent=4)[1]["reward"][-1]
+    ends = replay.sample(40, rng, Frontier(10, novelty_exponent=4))[1]["reward"][-1]
     assert (ends[30:] == 1077).all() and len(set(ends[:30])) > 20
+
+
+def test_half_of_the_frontier_is_drawn_by_the_reward_above_the_usual_one():
+    replay, rng = ReplayBuffer(make_spec(), 1, 400, batch_length=3), np.random.default_rng(0)
+    for position in range(400):
+        reward = {100: -4, 200: -2, 250: -90}.get(position, -5)
+        replay.add(np.arange(1), [np.float32([[position, 0]])], reward=reward, novelty=position == 300)
+    replay.sample(200, rng)  # which empties the online queue
+    ends = np.concatenate([replay.sample(50, rng, Frontier(50, 1, True))[1]["obs.0"][-1, :, 0] for _ in range(100)])
+    positions, counts = np.unique(ends, return_counts=True)
+    assert positions.tolist() == [100, 200, 300] and counts / 5000 == pytest.approx([0.125, 0.375, 0.5], abs=0.03)
 
 
 def test_a_sample_is_a_copy_and_only_new_model_states_are_written_back():

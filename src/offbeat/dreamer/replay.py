@@ -35,6 +35,18 @@ class ReplayIndices(NamedTuple):
     slot: np.ndarray
 
 
+class Frontier(NamedTuple):
+    """Sequences that are drawn by the novelty of their last step, from which imagined rollouts start.
+
+    Novel steps are a handful among thousands, so uniform sampling would seldom let the explorer go on from them.
+    """
+
+    sequences: int
+    novelty_exponent: float
+    seeks_rewards: bool = False
+    """Draw half of them by how far that step's reward is above the median, since a sparse reward is as rare."""
+
+
 def zero_steps(spec: AgentSpec, *shape: int) -> Tensors:
     """An array of zeros for each field of a step, with these leading axes."""
     obs = spec.preprocessor.to_stored(spec.obs.zeros(0))
@@ -122,20 +134,15 @@ class ReplayBuffer:
         self.max_abs_reward = float(np.abs(self._rings["reward"][envs, slots]).max(initial=self.max_abs_reward))
 
     def sample(
-        self, batch_size: int, rng: np.random.Generator, frontier_sequences: int = 0, novelty_exponent: float = 1
+        self, batch_size: int, rng: np.random.Generator, frontier: Frontier | None = None
     ) -> tuple[ReplayIndices, Tensors]:
-        """Copy (sequence_length, batch_size) steps: sequences from the online queue first, and then uniform ones.
-
-        The last `frontier_sequences` are drawn by the novelty of their last step, from which imagined rollouts start.
-        Novel steps are a handful among thousands, so uniform sampling would seldom let the explorer go on from them.
-        """
-        candidates = _FRONTIER_CANDIDATES if frontier_sequences else 0
-        envs, starts = self._sample_uniformly(batch_size + candidates, rng)
-        if frontier_sequences:
-            frontier = self._sample_by_novelty(
-                envs[batch_size:], starts[batch_size:], frontier_sequences, novelty_exponent, rng
-            )
-            chosen = np.concatenate([np.arange(batch_size - frontier_sequences), batch_size + frontier])
+        """Copy (sequence_length, batch_size) steps: the online queue's first, then uniform ones, then a frontier's."""
+        count = 0 if frontier is None else frontier.sequences
+        envs, starts = self._sample_uniformly(batch_size + (_FRONTIER_CANDIDATES if count else 0), rng)
+        if frontier is not None and count:
+            probabilities = self._frontier_probabilities(envs[batch_size:], starts[batch_size:], frontier)
+            drawn = batch_size + rng.choice(_FRONTIER_CANDIDATES, count, p=probabilities)
+            chosen = np.concatenate([np.arange(batch_size - count), drawn])
             envs, starts = envs[chosen], starts[chosen]
         self._fill_from_online_queue(envs, starts)
         return self._read(envs, starts, self.sequence_length)
@@ -214,14 +221,14 @@ class ReplayBuffer:
         offsets = draws - (ends - sequences_per_env)[envs]
         return envs, self._oldest[envs] + offsets
 
-    def _sample_by_novelty(
-        self, envs: np.ndarray, starts: np.ndarray, count: int, exponent: float, rng: np.random.Generator
-    ) -> np.ndarray:
-        """The indices of `count` of these sequences, in proportion to a power of their last steps' novelty."""
-        last_slots = (starts + self.sequence_length - 1) % self._ring_size
-        novelty = self._rings["novelty"][envs, last_slots].astype(np.float64)
-        priorities = novelty**exponent + 1e-300  # uniform while every novelty is 0
-        return rng.choice(len(envs), count, p=priorities / priorities.sum())
+    def _frontier_probabilities(self, envs: np.ndarray, starts: np.ndarray, frontier: Frontier) -> np.ndarray:
+        last_steps = envs, (starts + self.sequence_length - 1) % self._ring_size
+        novelty, rewards = (self._rings[name][last_steps].astype(np.float64) for name in ("novelty", "reward"))
+        priorities = novelty**frontier.novelty_exponent + 1e-300  # uniform while every novelty is 0
+        by_novelty, excess = priorities / priorities.sum(), np.maximum(rewards - np.median(rewards), 0)
+        if not (frontier.seeks_rewards and excess.any()):
+            return np.asarray(by_novelty)
+        return np.asarray((by_novelty + excess / excess.sum()) / 2)
 
     def _fill_from_online_queue(self, envs: np.ndarray, starts: np.ndarray) -> None:
         """Replace the first sampled sequences, in place, with as many as there are that were never replayed."""

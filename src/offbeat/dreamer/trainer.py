@@ -15,7 +15,7 @@ from offbeat.dreamer.config import DreamerConfig
 from offbeat.dreamer.open_loop import open_loop_prediction
 from offbeat.dreamer.policy import Agent, DreamerPolicy
 from offbeat.dreamer.preprocessing import refit_reward_unit
-from offbeat.dreamer.replay import RewardFunction
+from offbeat.dreamer.replay import Frontier, RewardFunction
 from offbeat.dreamer.spec import AgentSpec
 from offbeat.dreamer.state_bonus import StateBonus
 from offbeat.envs.calls import EnvCall
@@ -161,8 +161,10 @@ class DreamerTrainer:
         config, context, learner = self._config, self._context, self._learner
         with context.timed("update"):
             rng = generator(config.seed, Stream.MINIBATCHES, learner.updates)
-            exponent = NOVELTY_EXPONENTS[config.ensemble]
-            indices, sequences = self._replay.sample(config.batch_size, rng, config.frontier_sequences, exponent)
+            frontier = Frontier(
+                config.frontier_sequences, NOVELTY_EXPONENTS[config.ensemble], config.explore == "bonus"
+            )
+            indices, sequences = self._replay.sample(config.batch_size, rng, frontier)
             labels = {}
             if self._state_bonus is not None:
                 sequences["disagreement"], labels["novelty"] = self._state_bonus.label(sequences)
