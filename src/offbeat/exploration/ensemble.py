@@ -107,7 +107,7 @@ class StateEnsemble:
         is_changed = np.full(self._columns, refits)
         for start in range(0, len(envs), _CHUNK_SIZE):
             is_changed |= self._add(read(envs[start : start + _CHUNK_SIZE], found[start : start + _CHUNK_SIZE]))
-        for column in np.flatnonzero(is_changed):
+        for column in np.flatnonzero(is_changed).tolist():
             self._solve(column)
         self._positions = positions.copy()
 
