@@ -87,14 +87,15 @@ def steps_per_second(env: str, variables: dict[str, str], **settings: Any) -> fl
     return 1000 / (rows[2000] - rows[1000])
 
 
-def loop_rows(other_source: Path | None) -> Iterator[list[str]]:
+def loop_rows(other_source: Path | None, repeats: int) -> Iterator[list[str]]:
     """Beside the compiled torch engine, or beside the defaults of another checkout."""
     for env, explore in ((ENV, "none"), (ENV, "bonus"), (CATCH, "none")):
-        ours = steps_per_second(env, {}, explore=explore)
-        if other_source is None:
-            theirs = steps_per_second(env, {}, explore=explore, engine="torch")
-        else:
-            theirs = steps_per_second(env, {"PYTHONPATH": str(other_source)}, explore=explore)
+        other = ({}, {"engine": "torch"}) if other_source is None else ({"PYTHONPATH": str(other_source)}, {})
+        pairs = [
+            (steps_per_second(env, {}, explore=explore), steps_per_second(env, other[0], explore=explore, **other[1]))
+            for _ in range(repeats)
+        ]
+        ours, theirs = np.median(pairs, axis=0)
         yield [Path(env).name, explore, f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.1f}x"]
 
 
@@ -134,9 +135,10 @@ if __name__ == "__main__":
         "parts", nargs="*", default=["loop", "start", "slow", "update"], metavar="loop|start|slow|update"
     )
     parser.add_argument("--against", type=Path, metavar="SRC", help="the src folder of another commit")
+    parser.add_argument("--repeats", type=int, default=3, help="of each timing of the loop")
     arguments = parser.parse_args()
     tables = {
-        "loop": (["Task", "Explore", "Steps/s", "The other", "Ratio"], loop_rows(arguments.against)),
+        "loop": (["Task", "Explore", "Steps/s", "The other", "Ratio"], loop_rows(arguments.against, arguments.repeats)),
         "start": (["Explore", "Seconds for a first run of 520 steps"], start_rows()),
         "slow": (["Workers", "Steps/s"], slow_simulator_rows()),
         "update": (["Preset", "Engine", "GFLOP", "Seconds", "Of the matrix rate", "Over sheeprl"], update_rows()),

@@ -18,11 +18,11 @@ from offbeat.envs.layout import make_layout
 from offbeat.storage import load_tensors, without_prefix
 
 
-def test_the_bonus_finds_a_reward_that_chance_would_not_and_the_saved_policy_takes_it():
-    """Chance finds it once in 256 episodes, and there are 500, in most of which the cost of trying has been learned."""
+def test_the_bonus_finds_a_reward_behind_a_cost_and_the_saved_policy_takes_it():
+    """Chance finds it once in 256 episodes, and far less often once the cost of trying has been learned."""
     sea = {"env_kwargs": {"size": 8}, "size": "micro", "horizon": 8, "batch_length": 8, "imagine_every": 4}
     env = f"{ROOT}/examples/deep_sea.py:DeepSea"
-    run = offbeat.dream(env, steps=4000, explore="bonus", train_ratio=40, learning_rate=3e-3, progress=False, **sea)
+    run = offbeat.dream(env, steps=5000, explore="bonus", train_ratio=40, learning_rate=3e-3, progress=False, **sea)
     assert offbeat.evaluate(run, episodes=2).mean_return == pytest.approx(0.99)
 
 

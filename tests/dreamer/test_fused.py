@@ -8,8 +8,12 @@ from gymnasium import spaces
 from offbeat import InputError
 from offbeat.dreamer import defaults
 from offbeat.dreamer.fused import kernels
+from offbeat.dreamer.fused.layers import TwoHotLossFunction, two_hot_mean
+from offbeat.dreamer.layers import TwoHot
 from offbeat.dreamer.learner import Learner
-from offbeat.dreamer.replay import zero_steps
+from offbeat.dreamer.maths import symexp
+from offbeat.dreamer.policy import Noise
+from offbeat.dreamer.replay import obs_leaves, zero_steps
 from offbeat.envs.layout import make_layout
 from offbeat.policies import matmul
 
@@ -104,6 +108,36 @@ def test_fused_updates_equal_autograds(obs, action, settings):
         ):
             assert (actual - expected).abs().mean() < 1e-5, name
         fused.networks.load_state_dict(reference.networks.state_dict())
+
+
+def test_fused_acting_equals_torchs_before_and_after_an_update():
+    learner, rng = (
+        make_learner(MIXED_OBS, MIXED_ACTION, has_masks=True, explore="bonus", action_repeat=2),
+        np.random.default_rng(0),
+    )
+    fused, reference, state = learner.make_collecting_agent(), learner.make_collecting_agent(), None
+    reference.fast_step = None
+    for seed in range(4):
+        steps = random_sequences(learner, seed)
+        mask = steps["mask"][0] | np.array([1, 0, 0, 0, 1], bool)
+        obs, noise = [leaf[0] for leaf in obs_leaves(steps)], Noise.draw(learner.spec, 3, rng)
+        inputs = obs, state, steps["first"][0], noise, mask, np.array([True, False, True])
+        state, expected = fused(*inputs), reference(*inputs)
+        torch.testing.assert_close(state[:3], expected[:3], atol=1e-4, rtol=0)
+        learner.update(steps)
+
+
+def test_two_hot_values_and_losses_equal_torchs_even_past_the_last_bin():
+    two_hot, generator = TwoHot(63), torch.Generator().manual_seed(0)
+    logits = (5 * torch.randn(200, 63, generator=generator) - 2 * torch.arange(-31, 32).abs()).requires_grad_()
+    targets = symexp(12 * torch.randn(200, 2, generator=generator))
+    losses, expected = TwoHotLossFunction.apply(two_hot.bins.numpy(), logits, targets), two_hot.loss(logits, targets)
+    torch.testing.assert_close(losses, expected, rtol=1e-5, atol=1e-4)
+    torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), logits) for loss in (losses, expected)))
+    torch.testing.assert_close(
+        two_hot_mean(two_hot.bins.numpy(), logits), two_hot.mean(logits).detach(), rtol=1e-4, atol=1e-4
+    )
+    assert two_hot_mean(two_hot.bins.numpy(), torch.zeros(1, 63)).item() == 0
 
 
 @pytest.mark.parametrize(

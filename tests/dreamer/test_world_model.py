@@ -27,7 +27,7 @@ def test_the_1m_agent_has_the_published_parameter_counts():
         sum(parameter.numel() for parameter in network.parameters() if parameter.requires_grad)
         for network in (*world.children(), *ActorCritic(spec).children())
     ]
-    assert counts == [10_112, 364_416, 51_096, 57_663, 41_153, 50_316, 66_111, 0]
+    assert [count for count in counts if count] == [10_112, 364_416, 51_096, 57_663, 41_153, 50_316, 66_111]
     assert sum(counts) == 640_867
     assert world.rssm.gates.weight.std().item() == pytest.approx(512**-0.5, rel=0.01)
 

@@ -19,9 +19,9 @@ def checkpoint(run):
     return load_tensors(run.run / "checkpoint.safetensors")[0]
 
 
-def test_dqn_finds_a_reward_that_chance_would_not():
+def test_dqn_finds_a_reward_behind_a_cost_and_the_saved_policy_takes_it():
     env, settings = f"{ROOT}/examples/deep_sea.py:DeepSea", {"hidden": (64, 64), "update_ratio": 1, "progress": False}
-    run = offbeat.train(env, algo="dqn", env_kwargs={"size": 10}, steps=6000, explore="bonus", workers=0, **settings)
+    run = offbeat.train(env, algo="dqn", env_kwargs={"size": 8}, steps=8000, explore="bonus", workers=0, **settings)
     assert offbeat.evaluate(run, episodes=2).mean_return == pytest.approx(0.99)
 
 

@@ -12,16 +12,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from offbeat.dreamer.layers import mlp_head
+from offbeat.dreamer.layers import TwoHot, mlp_head
 from offbeat.dreamer.maths import (
     lambda_returns,
     masked_unimix_softmax,
     one_hot,
     sample_categorical,
     standard_normal,
-    two_hot_bins,
-    two_hot_loss,
-    two_hot_mean,
     unimix_softmax,
 )
 from offbeat.dreamer.spec import UNIMIX, AgentSpec
@@ -177,7 +174,6 @@ def imagination_starts(length: int, imagine_every: int) -> slice:
 class ActorCritic(nn.Module):
     """An actor, its two-hot critic, the slow critic that regularises it, and the state of return normalisation."""
 
-    bins: Tensor
     return_range: Tensor
     """Exponential moving averages of the returns' 5th and 95th percentiles."""
 
@@ -188,7 +184,7 @@ class ActorCritic(nn.Module):
         self.critic = mlp_head(spec.size.state, spec.size.hidden, spec.size.bins, depth=3, output_scale=0.0)
         self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)
         self.register_buffer("return_range", torch.zeros(2))
-        self.register_buffer("bins", two_hot_bins(spec.size.bins), persistent=False)
+        self.two_hot = TwoHot(spec.size.bins)
 
     def imagination_losses(
         self, trajectory: ImaginedTrajectory, *, return_lambda: float, entropy_coef: float, barrier_coef: float = 0.0
@@ -204,7 +200,7 @@ class ActorCritic(nn.Module):
         states = trajectory.states[:-1]
         value_logits = self.critic(trajectory.states)
         with torch.no_grad():
-            values = two_hot_mean(value_logits, self.bins)
+            values = self.two_hot.mean(value_logits)
             lambdas = torch.full_like(values[1:], return_lambda)
             returns = lambda_returns(trajectory.rewards, trajectory.discounts[1:], values[1:], lambdas)
             percentiles = self._updated_percentiles(returns)
@@ -247,7 +243,7 @@ class ActorCritic(nn.Module):
         length, batch_size = states.shape[:2]
         value_logits = self.critic(states)
         with torch.no_grad():
-            values = two_hot_mean(value_logits, self.bins)
+            values = self.two_hot.mean(value_logits)
             values[imagination_starts(length, imagine_every)] = imagined_returns.view(-1, batch_size)
             returns = lambda_returns(rewards, discounts, values[1:], lambdas)
         return self._critic_loss(value_logits[:-1], states[:-1], returns)
@@ -266,5 +262,5 @@ class ActorCritic(nn.Module):
     def _critic_loss(self, value_logits: Tensor, states: Tensor, returns: Tensor) -> Tensor:
         """The two-hot loss to the returns, plus that to the slow critic's values, which only regularise."""
         with torch.no_grad():
-            slow_values = two_hot_mean(self.slow_critic(states), self.bins)
-        return two_hot_loss(value_logits, torch.stack([returns, slow_values], dim=-1), self.bins)
+            slow_values = self.two_hot.mean(self.slow_critic(states))
+        return self.two_hot.loss(value_logits, torch.stack([returns, slow_values], dim=-1))

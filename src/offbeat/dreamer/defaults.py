@@ -67,7 +67,7 @@ IMAGE_PRESETS: dict[str, dict[str, Any]] = {
 MAX_REPLAY_SIZE = {"cpu": 1_000_000, "paper": 5_000_000}
 DEFAULT_STEPS = 30_000
 MIN_STEPS_FOR_WORKERS = 5000
-# The fused engine uses one core. Beyond this, the matrix products are large enough for torch to share among many.
+# Beyond this, the matrix products are large enough for torch to share among many cores, which the fused engine cannot.
 MAX_FUSED_HIDDEN_WIDTH = 64
 # Compiling takes about as long as it saves on this many updates.
 MIN_UPDATES_TO_COMPILE = 2000

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from offbeat import settings
-from offbeat.dreamer.maths import one_hot, sample_categorical, unimix_softmax
+from offbeat.dreamer.maths import one_hot, sample_categorical, two_hot_bins, two_hot_loss, two_hot_mean, unimix_softmax
 
 NORM_EPSILON = 1e-4
 KERNEL_SIZE = 5
@@ -58,6 +58,22 @@ def mlp(inputs: int, width: int, *, depth: int) -> nn.Sequential:
 def mlp_head(inputs: int, width: int, outputs: int, *, depth: int, output_scale: float = 1.0) -> nn.Sequential:
     """`depth` hidden layers, then a linear output layer whose initial weights are multiplied by `output_scale`."""
     return mlp(inputs, width, depth=depth).append(linear(width, outputs, output_scale))
+
+
+class TwoHot(nn.Module):
+    """Reads a head's logits as a distribution over two-hot bins."""
+
+    bins: Tensor
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.register_buffer("bins", two_hot_bins(count), persistent=False)
+
+    def mean(self, logits: Tensor) -> Tensor:
+        return two_hot_mean(logits, self.bins)
+
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return two_hot_loss(logits, targets, self.bins)
 
 
 class BlockLinear(nn.Module):

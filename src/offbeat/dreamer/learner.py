@@ -5,7 +5,7 @@ nothing on the host, so a CUDA graph can capture them. The learner touches no en
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -18,9 +18,11 @@ from offbeat.dreamer.batch import Batch, make_batch
 from offbeat.dreamer.config import DreamerConfig
 from offbeat.dreamer.disagreement import Disagreement
 from offbeat.dreamer.engine import Engine
+from offbeat.dreamer.fused.engine import FusedEngine
 from offbeat.dreamer.maths import one_hot
 from offbeat.dreamer.networks import Networks
 from offbeat.dreamer.optimiser import LaProp
+from offbeat.dreamer.policy import Agent
 from offbeat.dreamer.spec import AgentSpec
 from offbeat.dreamer.torch_engine import TorchEngine
 from offbeat.dreamer.world_model import LOSS_WEIGHTS, BonusHead, MaskHead, WorldModel
@@ -73,6 +75,15 @@ class Learner:
         for actor_critic in self.networks.actor_critics():
             actor_critic.actor.is_trained_with_masks = True
         self._engine = self._make_engine()
+
+    def make_collecting_agent(self) -> Agent:
+        """An agent with the newest weights and any explorer, which must be given noise."""
+        networks = self.networks
+        explorer = None if networks.explorer is None else networks.explorer.actor
+        agent = Agent(self.spec, networks.world.encoder, networks.world.rssm, networks.task.actor, explorer)
+        if self.config.engine == "fused":  # the engine is replaced when masks begin
+            agent.fast_step = lambda *inputs: cast("FusedEngine", self._engine).act(agent, *inputs)
+        return agent
 
     def fit_obs_scaling(self, low: np.ndarray, high: np.ndarray) -> None:
         """Fit the encoder's units to the range of each entry of the observation's vector part."""
@@ -173,8 +184,6 @@ class Learner:
     def _make_engine(self) -> Engine:
         if self.config.engine == "torch":
             return TorchEngine(self.spec, self.networks, self.optimiser, self._compiler)
-        from offbeat.dreamer.fused.engine import FusedEngine
-
         return FusedEngine(self.spec, self.networks, self.optimiser)
 
     @torch.enable_grad()

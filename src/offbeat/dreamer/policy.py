@@ -1,6 +1,6 @@
 """The part of Dreamer that acts, which is the encoder, the RSSM and an actor, and its policy file."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,7 +56,8 @@ class Agent(nn.Module):
         super().__init__()
         self.spec = spec
         self.encoder, self.rssm, self.actor, self.explorer = encoder, rssm, actor, explorer
-        self._graphed_step: Graphed[tuple[Tensor, Tensor, Tensor]] | None = None
+        self.fast_step: Callable[..., Any] | None = None
+        """What runs `step`: by default a CUDA graph of it, where there is a GPU."""
 
     @property
     def device(self) -> torch.device:
@@ -89,8 +90,9 @@ class Agent(nn.Module):
         inputs = ObsTensors.from_arrays(self.spec.preprocessor.model_inputs(obs, self.encoder.scaling), device)
         flags = np.array(is_first), repeats == 0, None if mask is None else np.array(mask)  # theirs may be read-only
         arrays = *flags, is_exploring, *(noise or (None, None))
-        self._graphed_step = self._graphed_step or Graphed(self.step, device)
-        return AgentState(*self._graphed_step(inputs, state[:3], *to_device(arrays, device)), repeats)
+        self.fast_step = self.fast_step or Graphed(self.step, device)
+        h, z, action = self.fast_step(inputs, state[:3], *to_device(arrays, device))
+        return AgentState(h, z, action, repeats)
 
     def step(
         self,

@@ -9,7 +9,6 @@ import numpy as np
 
 from offbeat import host, storage
 from offbeat.dreamer import checkpointing
-from offbeat.dreamer.actor_critic import ActorCritic
 from offbeat.dreamer.collector import Collector
 from offbeat.dreamer.config import DreamerConfig
 from offbeat.dreamer.open_loop import open_loop_prediction
@@ -80,7 +79,10 @@ class DreamerTrainer:
             self._learner, self._replay = checkpointing.restore(config, spec, checkpoint, context.folder.path)
         else:
             self._learner, self._replay = checkpointing.create(config, spec, start, reward_function)
-        self._policy = DreamerPolicy(self._make_agent(), context.metadata, masks=config.masks)
+        world, actor = self._learner.networks.world, self._learner.networks.task.actor
+        self._policy = DreamerPolicy(
+            Agent(spec, world.encoder, world.rssm, actor), context.metadata, masks=config.masks
+        )
         self._state_bonus = None
         if self._learner.networks.bonus_head is not None:
             self._state_bonus = StateBonus(spec, self._replay, generator(config.seed, Stream.ENSEMBLE))
@@ -243,11 +245,6 @@ class DreamerTrainer:
     def _is_pretraining(self) -> bool:
         return self._learner.updates < self._config.updates
 
-    def _make_agent(self, explorer: ActorCritic | None = None) -> Agent:
-        networks = self._learner.networks
-        parts = networks.world.encoder, networks.world.rssm, networks.task.actor
-        return Agent(self._learner.spec, *parts, None if explorer is None else explorer.actor)
-
     def _make_collector(self) -> Collector:
         config, preprocessor = self._config, self._learner.spec.preprocessor
         seed = env_seed(config.seed, Stream.TRAINING_ENVS, self.steps)
@@ -255,7 +252,7 @@ class DreamerTrainer:
         self._sampler = self._env_resources.enter_context(contextlib.closing(make_sampler(spec, config, config.device)))
         return Collector(
             self._sampler,
-            self._make_agent(self._learner.networks.explorer),
+            self._learner.make_collecting_agent(),
             self._replay,
             generator(config.seed, Stream.ACTIONS, self.steps),
             noise_hold=config.noise_hold,

@@ -17,13 +17,14 @@ from offbeat.dreamer.layers import (
     CategoricalLatent,
     Convolution,
     NormSiLU,
+    TwoHot,
     channels_first,
     channels_last,
     linear,
     mlp,
     mlp_head,
 )
-from offbeat.dreamer.maths import categorical_kl, one_hot, symlog, two_hot_bins, two_hot_loss, two_hot_mean
+from offbeat.dreamer.maths import categorical_kl, one_hot, symlog
 from offbeat.dreamer.preprocessing import ObsArrays, ObsPreprocessor, ObsScaling
 from offbeat.dreamer.spec import BLOCKS, UNIMIX, AgentSpec, ModelSize
 from offbeat.exploration.bonus import disagreement_columns
@@ -202,8 +203,6 @@ class Decoder(nn.Module):
 class WorldModel(nn.Module):
     """Learns to predict observations, rewards and episode ends, so that the actor can train in its imagination."""
 
-    bins: Tensor
-
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__()
         size = spec.size
@@ -213,7 +212,7 @@ class WorldModel(nn.Module):
         self.decoder = Decoder(spec.preprocessor, size)
         self.reward = mlp_head(size.state, size.hidden, size.bins, depth=1, output_scale=0.0)
         self.continues = mlp_head(size.state, size.hidden, 1, depth=1)
-        self.register_buffer("bins", two_hot_bins(size.bins), persistent=False)
+        self.two_hot = TwoHot(size.bins)
 
     def split_state(self, states: Tensor) -> tuple[Tensor, Tensor]:
         """Model states as `(h, z)`."""
@@ -221,7 +220,7 @@ class WorldModel(nn.Module):
 
     def predict_rewards(self, states: Tensor) -> Tensor:
         """The expected reward for arriving at each state."""
-        return two_hot_mean(self.reward(states), self.bins)
+        return self.two_hot.mean(self.reward(states))
 
     def predict_discounts(self, states: Tensor) -> Tensor:
         """Gamma times the probability that the episode continues from each state."""
@@ -255,7 +254,7 @@ class WorldModel(nn.Module):
             "reconstruction_loss": self.decoder.loss(states, obs, vector_weight),
             "dynamics_loss": kl.clamp(min=free_nats),
             "representation_loss": categorical_kl(posterior, prior.detach()).clamp(min=free_nats),
-            "reward_loss": two_hot_loss(self.reward(reward_inputs), rewards[:, None], self.bins),
+            "reward_loss": self.two_hot.loss(self.reward(reward_inputs), rewards[:, None]),
             "continue_loss": _binary_cross_entropy(continue_logits, discounts),
             "latent_kl": kl.detach(),
             "latent_entropy": -torch.xlogy(posterior, posterior).sum(dim=(1, 2)).detach(),

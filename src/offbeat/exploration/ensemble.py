@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
+from threadpoolctl import ThreadpoolController
 
 from offbeat.envs.layout import Layout, Leaves
 from offbeat.exploration.bonus import disagreement_columns
@@ -77,6 +78,7 @@ class StateEnsemble:
         self._members = np.tile(self._priors, self._columns).astype(np.float32)
         self._positions: np.ndarray | int = 0
         self._count_at_refit = 0
+        self._blas = ThreadpoolController().select(user_api="blas")
 
     def update(
         self,
@@ -100,15 +102,16 @@ class StateEnsemble:
         if not len(envs):
             return
 
-        if refits:
-            sample = self._rng.permutation(len(envs))[: _MAX_NUMBERS_FOR_UNITS // len(self._mean)]
-            self._fit_units(read(envs[sample], found[sample]))
-            self._precisions[:], self._count_at_refit = np.eye(FEATURES), count
-        is_changed = np.full(self._columns, refits)
-        for start in range(0, len(envs), _CHUNK_SIZE):
-            is_changed |= self._add(read(envs[start : start + _CHUNK_SIZE], found[start : start + _CHUNK_SIZE]))
-        for column in np.flatnonzero(is_changed).tolist():
-            self._solve(column)
+        with self._blas.limit(limits=1):  # its threads would fight torch's, and the kernels', for the cores
+            if refits:
+                sample = self._rng.permutation(len(envs))[: _MAX_NUMBERS_FOR_UNITS // len(self._mean)]
+                self._fit_units(read(envs[sample], found[sample]))
+                self._precisions[:], self._count_at_refit = np.eye(FEATURES), count
+            is_changed = np.full(self._columns, refits)
+            for start in range(0, len(envs), _CHUNK_SIZE):
+                is_changed |= self._add(read(envs[start : start + _CHUNK_SIZE], found[start : start + _CHUNK_SIZE]))
+            for column in np.flatnonzero(is_changed).tolist():
+                self._solve(column)
         self._positions = positions.copy()
 
     def disagreement(self, states: np.ndarray) -> np.ndarray:

@@ -36,6 +36,16 @@ def _inverse_rms(x: np.ndarray, row: int, epsilon: float) -> float32:
     return float32(1) / math.sqrt(squares / float32(x.shape[1]) + float32(epsilon))
 
 
+@subkernel
+def _largest(x: np.ndarray, row: int) -> float32:
+    """A row's maximum, by integers that are ordered as its floats are. A loop over floats would not vectorise."""
+    best = np.int32(-(2**31))
+    for k in range(x.shape[1]):
+        bits = float32(x[row, k]).view(np.int32)
+        best = max(best, np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF)))
+    return np.int32(best ^ ((best >> 31) & 0x7FFFFFFF)).view(float32)
+
+
 @kernel
 def norm_silu(x: np.ndarray, gain: np.ndarray, epsilon: float, out: np.ndarray) -> None:
     """SiLU(RMSNorm(x))"""
@@ -107,9 +117,7 @@ def softmax(logits: np.ndarray, unimix: float, out: np.ndarray) -> None:
     """Each row's softmax, mixed with `unimix` of the uniform distribution."""
     rows, classes = logits.shape
     for row in range(rows):
-        largest = logits[row, 0]
-        for k in range(classes):
-            largest = logits[row, k] if logits[row, k] > largest else largest
+        largest = _largest(logits, row)
         for k in range(classes):
             out[row, k] = logits[row, k] - largest
     flat = out.reshape(-1)
@@ -151,6 +159,39 @@ def sample_one_hot(probs: np.ndarray, noise: np.ndarray, out: np.ndarray) -> Non
             for k in range(classes):
                 chosen = k if probs[row, k] > probs[row, chosen] else chosen
         out[row, chosen] = 1
+
+
+@kernel
+def two_hot_mean(probs: np.ndarray, bins: np.ndarray, out: np.ndarray) -> None:
+    middle = len(bins) // 2
+    for row in range(len(probs)):
+        lower, upper, positions = probs[row, :middle], probs[row, middle + 1 :], bins[middle + 1 :]
+        total = float32(0)
+        for k in range(middle):  # opposite bins cancel first, or the outermost would swamp the sum
+            total += (upper[k] - lower[np.uint64(middle - 1 - k)]) * positions[k]
+        out[row] = total
+
+
+@kernel
+def two_hot_loss(
+    logits: np.ndarray, targets: np.ndarray, bins: np.ndarray, probs: np.ndarray, losses: np.ndarray
+) -> None:
+    """Write each row's cross-entropy to its targets, and turn its softmax, `probs`, into that loss's gradient."""
+    for row in range(len(logits)):
+        log_divisor = _largest(logits, row) - math.log(_largest(probs, row))
+        losses[row] = targets.shape[1] * log_divisor
+        for k in range(len(bins)):
+            probs[row, k] *= float32(targets.shape[1])
+        for i in range(targets.shape[1]):
+            target = targets[row, i]
+            target = bins[0] if target < bins[0] else bins[-1] if target > bins[-1] else target
+            above = 1
+            for k in range(1, len(bins) - 1):
+                above += bins[np.uint64(k)] < target
+            weight_above = (target - bins[above - 1]) / (bins[above] - bins[above - 1])
+            for k, weight in ((above - 1, float32(1) - weight_above), (above, weight_above)):
+                losses[row] -= weight * logits[row, k]
+                probs[row, k] -= weight
 
 
 @kernel

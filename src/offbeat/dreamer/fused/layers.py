@@ -1,6 +1,7 @@
 """Dreamer's MLPs on NumPy arrays, reading the torch modules' parameters and adding to their `.grad` in place."""
 
 from collections.abc import Sequence
+from concurrent.futures import Executor, Future
 from typing import Any
 
 import numpy as np
@@ -84,6 +85,7 @@ class Chain:
 
     def __init__(self, layers: Sequence[Affine | Activation]) -> None:
         self._layers = layers
+        self._pending: Future | None = None
 
     def forward(self, x: np.ndarray) -> list[np.ndarray]:
         """The activations: each layer's input, and then the output."""
@@ -102,20 +104,64 @@ class Chain:
                 delta = layer.backward(activations[i], delta)
         return delta
 
+    def start_backward(self, helper: Executor, activations: list[np.ndarray], delta: np.ndarray) -> None:
+        """Add to the parameters' gradients on another thread. Call `wait` before anything else touches them."""
+        self._pending = helper.submit(self.backward, activations, delta, to_input=False)
+
+    def wait(self) -> None:
+        if self._pending is not None:
+            pending, self._pending = self._pending, None
+            pending.result()
+
 
 class ChainFunction(torch.autograd.Function):
-    """A `Chain` as one node of autograd's graph. One of its parameters is an input, so that the node is visited."""
+    """A `Chain` as one node of autograd's graph. One of its parameters is an input, so that the node is visited.
+
+    Where the input needs no gradient, nothing in the graph waits for the backward pass, and `helper` runs it.
+    """
 
     @staticmethod
-    def forward(ctx: Any, chain: Chain, _parameter: Tensor, x: Tensor) -> Tensor:
-        ctx.chain, ctx.activations = chain, chain.forward(as_rows(x, x.shape[-1]))
+    def forward(ctx: Any, chain: Chain, helper: Executor, _parameter: Tensor, x: Tensor) -> Tensor:
+        ctx.chain, ctx.helper, ctx.activations = chain, helper, chain.forward(as_rows(x, x.shape[-1]))
         return torch.from_numpy(ctx.activations.pop().reshape(*x.shape[:-1], -1))
 
     @staticmethod
-    def backward(ctx: Any, delta: Tensor) -> tuple[None, None, Tensor | None]:
-        to_input = ctx.needs_input_grad[2]
-        result = ctx.chain.backward(ctx.activations, as_rows(delta, delta.shape[-1]), to_input=to_input)
-        return None, None, torch.from_numpy(result.reshape(*delta.shape[:-1], -1)) if to_input else None
+    def backward(ctx: Any, delta: Tensor) -> tuple[None, None, None, Tensor | None]:
+        ctx.chain.wait()  # so that the gradients are always summed in the same order
+        if not ctx.needs_input_grad[3]:
+            ctx.chain.start_backward(ctx.helper, ctx.activations, as_rows(delta, delta.shape[-1]).copy())
+            return None, None, None, None
+        input_delta = ctx.chain.backward(ctx.activations, as_rows(delta, delta.shape[-1]))
+        return None, None, None, torch.from_numpy(input_delta.reshape(*delta.shape[:-1], -1))
+
+
+def _softmax(logits: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    rows = as_rows(logits, logits.shape[-1])
+    probs = np.empty_like(rows)
+    kernels.softmax(rows, 0.0, probs)
+    return rows, probs
+
+
+def two_hot_mean(bins: np.ndarray, logits: Tensor) -> Tensor:
+    """`TwoHot.mean`, without a gradient."""
+    means = np.empty(logits.shape[:-1], np.float32)
+    kernels.two_hot_mean(_softmax(logits)[1], bins, means.ravel())
+    return torch.from_numpy(means)
+
+
+class TwoHotLossFunction(torch.autograd.Function):
+    """`TwoHot.loss` as one node of autograd's graph."""
+
+    @staticmethod
+    def forward(ctx: Any, bins: np.ndarray, logits: Tensor, targets: Tensor) -> Tensor:
+        (rows, gradient), losses = _softmax(logits), np.empty(logits.shape[:-1], np.float32)
+        kernels.two_hot_loss(rows, as_rows(targets, targets.shape[-1]), bins, gradient, losses.ravel())
+        ctx.gradient = torch.from_numpy(gradient).view_as(logits)
+        return torch.from_numpy(losses)
+
+    @staticmethod
+    def backward(ctx: Any, delta: Tensor) -> tuple[None, Tensor, None]:
+        return None, ctx.gradient * delta[..., None], None
 
 
 class Layers:

@@ -98,6 +98,15 @@ class FusedRSSM:
             np.concatenate([h, z], axis=1, out=states[t + 1])
         return states, actions, masks
 
+    def choose_actions(self, actor: Actor, states: Array, mask: Array | None, noise: Tensor) -> Array:
+        """Raw actions, from (N, raw action) uniform `noise`."""
+        actions, n = np.empty(noise.shape, np.float32), self._spec.action.n_continuous
+        outputs = self._layers.chain(*actor.layers).forward(states)[-1]
+        self._sample_actions(
+            outputs, mask, standard_normal(noise[:, :n]).numpy(), noise.numpy()[:, n:].T.copy(), actions
+        )
+        return actions
+
     def _recurrent_step(self, h: Array, z: Array, action: Array) -> tuple[Array, StepBackward]:
         read = [reader.forward(x) for reader, x in zip(self._readers, (h, z, action), strict=True)]
         from_inputs = self._from_inputs.forward(np.concatenate([activations[-1] for activations in read], axis=1))
