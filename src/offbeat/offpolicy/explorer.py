@@ -24,6 +24,8 @@ from offbeat.storage import Tensors
 _TURNS = 20
 # The bonus changes with every new state, so the explorer's targets must follow quickly.
 _TAU = 0.05
+# After one try, it is about a half.
+_UNTRIED_DISAGREEMENT = 0.6
 _PREFIX = "explorer."
 
 
@@ -72,10 +74,10 @@ class Explorer:
         """Returns are scaled so that the largest that the bonus could give is within the critics' range."""
         replay, ensemble = self._experience.replay, self._ensemble
         ensemble.update(replay.rows_added, replay.transition_rows, self._read)
-        disagreement = ensemble.of_actions(
-            ensemble.disagreement(state_vectors(self._layout, sample.obs)),
-            action_vectors(self._spec.action, sample.actions),
-        )
+        by_option = ensemble.disagreement(state_vectors(self._layout, sample.obs))
+        if by_option.shape[1] > 1:
+            sample = self._with_untried_actions(sample, by_option)
+        disagreement = ensemble.of_actions(by_option, action_vectors(self._spec.action, sample.actions))
         self._metrics = {"intrinsic_reward": float(disagreement.mean())}
 
         scale = self._config.intrinsic_scale
@@ -85,6 +87,23 @@ class Explorer:
         largest_return = (1 + scale * BONUS_COEF) / (1 - EXPLORER_GAMMA)
         return sample._replace(
             returns=rewards * (SCALED_LARGEST_RETURN / largest_return), discounts=sample.discounts * (1 - disagreement)
+        )
+
+    def _with_untried_actions(self, sample: Sample, by_option: np.ndarray) -> Sample:
+        """Replace some actions with ones that were never tried there, whose Q-values nothing else would raise.
+
+        Nearly all of such an action's value is its bonus, so its outcome is not needed.
+        """
+        layout, rng = self._spec.action, generator(self._config.seed, Stream.ENSEMBLE, 1 + self.learner.updates)
+        proposed = rng.integers(layout.choice_sizes, size=sample.actions.shape).astype(np.float32)
+        options = action_vectors(layout, proposed)
+        is_untried = self._ensemble.of_actions(by_option, options) > _UNTRIED_DISAGREEMENT
+        is_legal = (options <= sample.masks).all(axis=1) if sample.masks.size else True
+        is_replaced = is_untried & is_legal & (rng.random(len(proposed)) < 0.5)
+        return sample._replace(
+            actions=np.where(is_replaced[:, None], proposed, sample.actions),
+            returns=sample.returns * ~is_replaced,
+            discounts=sample.discounts * ~is_replaced,
         )
 
     def _read(self, envs: np.ndarray, rows: np.ndarray) -> StateTransitions:
