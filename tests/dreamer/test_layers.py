@@ -1,10 +1,11 @@
-"""The public categorical latent layer."""
+"""The public categorical latent layer, and the decoder's convolution."""
 
 import numpy as np
 import pytest
 import torch
 
 from offbeat.dreamer import CategoricalLatent
+from offbeat.dreamer.layers import UpsamplingConvolution
 
 
 @pytest.fixture(autouse=True)
@@ -40,3 +41,11 @@ def test_the_sample_carries_the_gradient_of_the_probabilities():
     sample, _ = layer(torch.zeros(1))
     sample[0, 0].backward()
     assert layer.linear.bias.grad.tolist() == pytest.approx([0.99 / 4, -0.99 / 4])
+
+
+def test_an_upsampling_convolution_equals_upsampling_and_then_convolving():
+    layer, x = UpsamplingConvolution(3, 5), torch.randn(2, 4, 6, 3)
+    layer.bias.data.normal_()
+    upsampled = x.permute(0, 3, 1, 2).repeat_interleave(2, dim=2).repeat_interleave(2, dim=3)
+    expected = torch.nn.functional.conv2d(upsampled, layer.weight, layer.bias, padding=2).permute(0, 2, 3, 1)
+    torch.testing.assert_close(layer(x), expected, atol=1e-5, rtol=0)

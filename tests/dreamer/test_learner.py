@@ -80,7 +80,7 @@ def test_the_ensemble_learns_from_the_action_taken_and_never_across_episodes(mon
     for actions in (real_actions, imagined_actions):
         assert actions.shape[-1] == 3 and (actions.sum(dim=-1) == 1).all()
     # It predicts from the sample's steps 1 to 5. Step 2 is followed by another episode, and step 5 by nothing.
-    [gradient] = torch.autograd.grad(losses.total, probs)
+    [gradient] = torch.autograd.grad(sum(losses.terms), probs)
     assert gradient.transpose(0, 1).flatten(1).any(dim=1).tolist() == [1, 0, 1, 1, 0]
 
 

@@ -1,6 +1,6 @@
 """What a learner asks of an engine: the loops over time, the gradients, and the optimiser's step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -30,8 +30,11 @@ class Engine(Protocol):
     def imagine(self, actor: Actor, start_states: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """Roll the actor out in the world model. Returns the states, actions and masks of an `ImaginedTrajectory`."""
 
-    def backward(self, loss: Tensor) -> None:
-        """Compute the gradients for the next `optimiser_step`."""
+    def start(self, function: Callable[[], Value]) -> Callable[[], Value]:
+        """Perhaps begin `function` on another thread. Call the result, once, to get its value."""
+
+    def backward(self, terms: Sequence[Tensor]) -> None:
+        """Compute the gradients of the sum of `Losses.terms`, for the next `optimiser_step`."""
 
     def optimiser_step(self) -> Tensor:
         """Update the parameters, and return the gradient's global norm before clipping."""

@@ -110,6 +110,27 @@ class Convolution(nn.Module):
         return channels_last(nn.functional.conv2d(channels_first(x), self.weight, self.bias, padding=KERNEL_SIZE // 2))
 
 
+class UpsamplingConvolution(Convolution):
+    """A `Convolution` of images whose pixels have each been repeated 2 x 2 times.
+
+    Taps that would read the same pixel are summed first, as in a sub-pixel convolution. That leaves 9 products in 25.
+    """
+
+    reads: Tensor
+    """(2, 3, 5): for an even and an odd output row, which of three input rows each of the kernel's rows reads."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        input_rows = (torch.arange(2)[:, None] + torch.arange(KERNEL_SIZE)) // 2
+        self.register_buffer("reads", one_hot(input_rows, KERNEL_SIZE // 2 + 1).mT, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = torch.einsum("pyk,oikl,qxl->pqoiyx", self.reads, self.weight, self.reads).flatten(0, 2)
+        y = channels_last(nn.functional.conv2d(channels_first(x), weight, self.bias.repeat(4), padding=1))
+        n, height, width, _ = y.shape
+        return y.unflatten(3, (2, -1)).transpose(2, 3).reshape(n, 2 * height, 2 * width, -1)
+
+
 class CategoricalLatent(nn.Module):
     """DreamerV3's stochastic latent: categorical variables, sampled with straight-through gradients.
 

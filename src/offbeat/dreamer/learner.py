@@ -5,6 +5,7 @@ nothing on the host, so a CUDA graph can capture them. The learner touches no en
 """
 
 import math
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -38,7 +39,8 @@ REPLAY_CRITIC_WEIGHT = 0.3
 class Losses(NamedTuple):
     """The result of an update's forward pass."""
 
-    total: Tensor
+    terms: list[Tensor]
+    """They sum to the loss: any explorer's term, and then the rest. They reach no parameter in common."""
     metrics: dict[str, Tensor]
     replay_updates: dict[str, Tensor]
     """(T, B, ...) values to write back to the replayed steps: `h`, `z`, and a latent ensemble's `novelty`."""
@@ -148,8 +150,11 @@ class Learner:
         actions = networks.task.actor.encode(batch.actions)
         discounts = self.config.gamma * (~batch.is_terminal).float()
 
-        # World model learning, on the replayed sequences.
+        # World model learning, on the replayed sequences. An explorer may learn from them on another core meanwhile.
         states, posterior = self._observe(batch, previous_actions=actions[:-1])
+        start_states, noise = self._start_states(states), batch.imagination_noise
+        if networks.explorer is not None:
+            explorers_losses = self._engine.start(partial(self._explorers_losses, start_states, noise[1]))
         total, metrics = self._world_model_loss(batch, states, posterior, discounts)
         replay_updates = self._states_to_store(states)
 
@@ -164,22 +169,20 @@ class Learner:
             total = total + metrics["bonus_loss"]
 
         # Actor and critic learning, on rollouts that are imagined from the replayed states.
-        start_states = self._start_states(states)
-        imagination = []
-        for actor_critic, noise in zip(networks.actor_critics(), batch.imagination_noise, strict=True):
-            trajectory = self._imagine(actor_critic, start_states, noise)
-            if actor_critic is networks.explorer:
-                trajectory, metrics["intrinsic_reward"] = self._with_explorers_rewards(trajectory)
-            losses = self._actor_critic_losses(actor_critic, trajectory)
-            total = total + losses.metrics["actor_loss"] + losses.metrics["critic_loss"]
-            prefix = "explorer_" if actor_critic is networks.explorer else ""
-            metrics |= {prefix + name: value for name, value in losses.metrics.items()}
-            imagination.append(losses)
+        task = self._actor_critic_losses(networks.task, self._imagine(networks.task, start_states, noise[0]))
+        total = total + task.metrics["actor_loss"] + task.metrics["critic_loss"]
+        metrics |= task.metrics
 
         # The task's critic also learns on the replayed sequences.
-        metrics["replay_critic_loss"] = self._replay_critic_loss(batch, states, discounts, imagination[0])
+        metrics["replay_critic_loss"] = self._replay_critic_loss(batch, states, discounts, task)
         total = total + REPLAY_CRITIC_WEIGHT * metrics["replay_critic_loss"]
-        return Losses(total, metrics, replay_updates, imagination)
+        if networks.explorer is None:
+            return Losses([total], metrics, replay_updates, [task])
+
+        explorer, metrics["intrinsic_reward"] = explorers_losses()
+        metrics |= {f"explorer_{name}": value for name, value in explorer.metrics.items()}
+        explorers_term = explorer.metrics["actor_loss"] + explorer.metrics["critic_loss"]
+        return Losses([explorers_term, total], metrics, replay_updates, [task, explorer])
 
     def _make_engine(self) -> Engine:
         if self.config.engine == "torch":
@@ -190,7 +193,7 @@ class Learner:
     def _forward_backward(self, batch: Batch) -> Losses:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.precision == "bf16"):
             losses = self.losses(batch)
-        self._engine.backward(losses.total)
+        self._engine.backward(losses.terms)
         return losses
 
     def _observe(self, batch: Batch, previous_actions: Tensor) -> tuple[Tensor, Tensor]:
@@ -273,6 +276,13 @@ class Learner:
             discounts[1:] *= 1 - disagreement
         rewards = trajectory.rewards * self._inverse_largest_reward + config.intrinsic_scale * bonus
         return trajectory._replace(rewards=rewards, discounts=discounts), mean
+
+    def _explorers_losses(self, start_states: Tensor, noise: Tensor) -> tuple[ImaginationLosses, Tensor]:
+        """The explorer's losses in imagination, and the mean disagreement that it met."""
+        explorer = self.networks.explorer
+        assert explorer is not None
+        trajectory, disagreement = self._with_explorers_rewards(self._imagine(explorer, start_states, noise))
+        return self._actor_critic_losses(explorer, trajectory), disagreement
 
     def _actor_critic_losses(self, actor_critic: ActorCritic, trajectory: ImaginedTrajectory) -> ImaginationLosses:
         config = self.config

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from offbeat.dreamer.acceleration import Compiler, Interruptible
+from offbeat.dreamer.acceleration import Compiler, Interruptible, Value
 from offbeat.dreamer.actor_critic import Actor
 from offbeat.dreamer.networks import Networks
 from offbeat.dreamer.optimiser import LaProp
@@ -56,8 +56,11 @@ class TorchEngine:
             states.append(state)
         return torch.stack(states), torch.stack(actions), torch.stack(masks) if masks else None
 
-    def backward(self, loss: Tensor) -> None:
-        self._gradients = self._laprop.compute_gradients(loss)
+    def start(self, function: Callable[[], Value]) -> Callable[[], Value]:
+        return function
+
+    def backward(self, terms: Sequence[Tensor]) -> None:
+        self._gradients = self._laprop.compute_gradients(torch.stack(list(terms)).sum())
 
     def optimiser_step(self) -> Tensor:
         gradients, self._gradients = self._gradients, ()

@@ -18,6 +18,7 @@ from offbeat.dreamer.layers import (
     Convolution,
     NormSiLU,
     TwoHot,
+    UpsamplingConvolution,
     channels_first,
     channels_last,
     linear,
@@ -159,7 +160,7 @@ class ImageDecoder(nn.Module):
         self.from_h = BlockLinear(size.recurrent, grid_width, BLOCKS)
         self.from_z = mlp_head(size.latent, 2 * size.hidden, grid_width, depth=1)
         self.activations = nn.ModuleList(map(NormSiLU, channels[:-1]))
-        self.convolutions = nn.ModuleList(Convolution(*pair) for pair in itertools.pairwise(channels))
+        self.convolutions = nn.ModuleList(UpsamplingConvolution(*pair) for pair in itertools.pairwise(channels))
 
     def forward(self, states: Tensor) -> Tensor:
         grid = (len(states), _MIN_RESOLUTION, _MIN_RESOLUTION, -1)
@@ -167,8 +168,7 @@ class ImageDecoder(nn.Module):
         x = self.from_h(states[:, : self._recurrent]).transpose(1, 2).reshape(grid)
         x = x + self.from_z(states[:, self._recurrent :]).reshape(grid)
         for activation, convolution in zip(self.activations, self.convolutions, strict=True):
-            upsampled = nn.functional.interpolate(channels_first(activation(x)), scale_factor=2)
-            x = convolution(channels_last(upsampled))
+            x = convolution(activation(x))
         return x.float().sigmoid()
 
 

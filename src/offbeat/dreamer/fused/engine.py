@@ -1,7 +1,7 @@
 """The fused engine. The losses stay in torch; autograd sees each MLP, and the RSSM's whole sequence, as one node."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -98,9 +98,13 @@ class FusedEngine:
         states, actions, masks = self._rssm.imagine(actor, self._networks.mask_head, start_states.numpy(), noise)
         return torch.from_numpy(states), torch.from_numpy(actions), None if masks is None else torch.from_numpy(masks)
 
-    def backward(self, loss: Tensor) -> None:
+    def start(self, function: Callable[[], Value]) -> Callable[[], Value]:
+        return self._helper.submit(function).result
+
+    def backward(self, terms: Sequence[Tensor]) -> None:
         self._gradients[:] = 0
-        loss.backward()
+        for term in terms:  # in one call, autograd would come to the helper's nodes last, and leave it idle till then
+            term.backward()
         for chain in self._chains:
             chain.wait()
 
