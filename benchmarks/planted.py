@@ -82,7 +82,7 @@ def plant(cause: str, bank: LogitBank, rng: np.random.Generator, sequences: int 
         return np.split(logprobs, lengths.cumsum()[:-1])
 
     case = Case(description, score(train), score(sampler))
-    return _CORRUPTIONS[cause](case, rng) if cause in _CORRUPTIONS else case
+    return CORRUPTIONS[cause](case, rng) if cause in _CORRUPTIONS else case
 
 
 def _log_softmax(logits: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -136,7 +136,7 @@ def _misalign(case: Case, rng: np.random.Generator) -> Case:
     return Case(f"{dropped} dropped in {fraction:.0%} of sequences", case.logp_train, case.logp_sampler)
 
 
-_CORRUPTIONS: dict[str, Callable[[Case, np.random.Generator], Case]] = {
+CORRUPTIONS: dict[str, Callable[[Case, np.random.Generator], Case]] = {
     "shift": _shift,
     "placeholder": _insert_placeholders,
     "misaligned": _misalign,

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,19 @@ import numpy as np
 
 from offbeat import storage
 from offbeat.auditing.dumps import Dump, dump_from_arrays, read_dump, refuse_if_out_of_memory
-from offbeat.auditing.report import Audit, WorstSequence, audit_page
+from offbeat.auditing.report import Audit, ExcerptToken, WorstSequence, audit_page
 from offbeat.errors import InputError, RunError
 from offbeat.mismatch import diagnostics
-from offbeat.mismatch.diagnosis import BUGS, Verdict, diagnose
+from offbeat.mismatch.diagnosis import diagnose
+from offbeat.mismatch.findings import Finding, Verdict
+from offbeat.mismatch.rollouts import UNKNOWN
 from offbeat.redaction import redacted
 
 _WORST_SEQUENCES_SHOWN = 5
+_EXCERPT_TOKENS = 30  # on each side of the largest gap
+
+Decode = Callable[[int], str]
+"""From a token's id to its text."""
 
 
 def load_dump(source: Any, arrays: dict[str, Any]) -> Dump:
@@ -38,7 +45,12 @@ def load_dump(source: Any, arrays: dict[str, Any]) -> Dump:
 
 @refuse_if_out_of_memory
 def audit_dump(
-    dump: Dump, C: float, path: Path | None, strict: bool, amend: Callable[[Verdict], Verdict] | None = None
+    dump: Dump,
+    C: float,
+    path: Path | None,
+    strict: bool,
+    amend: Callable[[Verdict], Verdict] | None = None,
+    decode: Decode | None = None,
 ) -> Audit:
     """Audit a dump, and write its HTML report to `path` if there is one. With `strict`, a fault raises RunError.
 
@@ -46,18 +58,22 @@ def audit_dump(
     """
     sums = diagnostics.compute_sums(dump.paired, C)
     estimates = diagnostics.compute_estimates(sums)
-    verdict = diagnose(dump.paired, sums, estimates)
+    verdict = diagnose(dump.paired, sums, estimates, dump.rollouts)
     if amend is not None:
         verdict = amend(verdict)
 
-    is_bug = verdict.cause in BUGS
+    findings = [finding if decode is None else _with_token_texts(finding, decode) for finding in verdict.findings]
+    first, is_bug = findings[0], bool(verdict.bugs)
     result = Audit(
-        cause=verdict.cause,
+        cause=first.cause,
+        causes=[finding.cause for finding in findings],
         is_bug=is_bug,
-        summary=verdict.summary,
-        evidence=verdict.evidence,
-        remedy=f"This is a bug, and no importance weight repairs it. {verdict.remedy}" if is_bug else verdict.remedy,
-        details=verdict.details,
+        summary=first.summary,
+        evidence=(*first.evidence, *verdict.notes),
+        remedy=f"This is a bug, and no importance weight repairs it. {first.remedy}" if is_bug else first.remedy,
+        details=first.details,
+        findings=findings,
+        caveats=verdict.caveats,
         source=redacted(dump.name) if "://" in dump.name else dump.name,
         sequences=len(dump.paired.lengths),
         tokens=len(dump.paired.logp_train),
@@ -66,7 +82,7 @@ def audit_dump(
         by_position=sums.by_position,
         by_probability=sums.by_probability,
         by_step=diagnostics.bins_by_step(sums, dump.paired.steps),
-        worst=_worst_sequences(dump, sums),
+        worst=_worst_sequences(dump, sums, decode),
         C=C,
         corrections=diagnostics.clip_fractions_by_length(sums, C),
         report=path,
@@ -75,17 +91,34 @@ def audit_dump(
     if path is not None:
         storage.write_atomically(path, audit_page(result))
     if strict and is_bug:
-        raise RunError(f"The audit found a bug: {result.cause}. {result.summary}", result)
+        raise RunError(f"The audit found a bug: {', '.join(result.causes)}. {result.summary}", result)
     if strict and verdict.is_unexplained:
         raise RunError(f"The audit found a fault that it cannot name. {result.summary}", result)
     return result
 
 
-def _worst_sequences(dump: Dump, sums: diagnostics.MismatchSums) -> list[WorstSequence]:
+def _with_token_texts(finding: Finding, decode: Decode) -> Finding:
+    texts = [f"{token} is {decode(token)!r}" for token in finding.details.get("token_ids", ())[:5]]
+    return replace(finding, evidence=(*finding.evidence, f"Id {', '.join(texts)}.")) if texts else finding
+
+
+def _excerpt(dump: Dump, index: int, log_ratios: np.ndarray, position: int, decode: Decode) -> list[ExcerptToken]:
+    """The tokens around one of a sequence's unmasked ones."""
+    ids, positions = dump.rollouts.context(index)
+    all_log_ratios = np.full(len(ids), np.nan)
+    all_log_ratios[positions] = log_ratios
+    shown = slice(max(0, positions[position] - _EXCERPT_TOKENS), positions[position] + _EXCERPT_TOKENS + 1)
+    pairs = zip(ids[shown].tolist(), all_log_ratios[shown], strict=True)
+    return [ExcerptToken(decode(token), _finite_or_none(log_ratio)) for token, log_ratio in pairs if token != UNKNOWN]
+
+
+def _worst_sequences(dump: Dump, sums: diagnostics.MismatchSums, decode: Decode | None) -> list[WorstSequence]:
     worst = []
     for index in np.argsort(-sums.squared_gap, kind="stable")[:_WORST_SEQUENCES_SHOWN].tolist():
         sequence = dump.paired.take(np.array([index]))
         position = int(np.abs(sequence.log_ratio).argmax())
+        log_ratios = np.where(sequence.is_scored, sequence.log_ratio, np.nan)
+        has_tokens = dump.rollouts.tokens is not None
         worst.append(
             WorstSequence(
                 sequence=index,
@@ -96,6 +129,7 @@ def _worst_sequences(dump: Dump, sums: diagnostics.MismatchSums) -> list[WorstSe
                 position=position,
                 logp_train=_finite_or_none(sequence.logp_train[position]),
                 logp_sampler=_finite_or_none(sequence.logp_sampler[position]),
+                excerpt=_excerpt(dump, index, log_ratios, position, decode) if decode and has_tokens else [],
             )
         )
     return worst

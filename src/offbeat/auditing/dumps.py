@@ -13,13 +13,15 @@ import numpy as np
 
 from offbeat.auditing import fields
 from offbeat.auditing.layouts import SequenceBatch, is_columnar_token_table, parse_batches
+from offbeat.auditing.packing import is_packed, unpack
 from offbeat.auditing.padding import find_padding, remove_padding
 from offbeat.data.blocks import Block, canonical_name
 from offbeat.data.folders import abbreviate_names, distinct_files
 from offbeat.data.tables import EmptyTable, is_hidden, is_table, read_blocks
 from offbeat.errors import InputError, explain_out_of_memory, notify
-from offbeat.mismatch.detectors import MAX_LOGP
 from offbeat.mismatch.paired import PairedLogprobs
+from offbeat.mismatch.placeholders import MAX_LOGP
+from offbeat.mismatch.rollouts import Rollouts, concatenate_rollouts
 from offbeat.redaction import redacted
 from offbeat.runs.folder import RunFolder
 
@@ -37,6 +39,7 @@ class Dump:
 
     name: str
     paired: PairedLogprobs
+    rollouts: Rollouts
     batch_starts: list[int]
     """The index of each batch's first sequence."""
     origins: list[Block]
@@ -72,8 +75,9 @@ def read_dump(source: str | os.PathLike) -> Dump:
 
 
 def dump_from_arrays(arrays: Mapping[str, Any]) -> Dump:
-    """Make a dump from a mapping of field names to padded arrays or lists of sequences."""
+    """Make a dump from a mapping of field names to padded arrays, lists of sequences, or packed rows."""
     arrays = {canonical_name(name): values for name, values in arrays.items() if values is not None}
+    arrays = unpack(arrays) if is_packed(arrays) else arrays
     columns: dict[str, Any] = {}
     for name, values in arrays.items():
         if name in (*fields.SAMPLER, *fields.TRAINER, *fields.MASKS):
@@ -96,13 +100,28 @@ def dump_from_arrays(arrays: Mapping[str, Any]) -> Dump:
         if len(steps) not in (1, count):
             raise InputError(f"{step_field} has {len(steps)} entries, but there are {count} sequences.")
         columns[step_field] = np.broadcast_to(steps, count)
+    for name in sorted(arrays.keys() & fields.OPTIONAL - {*fields.PACKING}):
+        try:
+            columns[name] = _optional_column(name, arrays[name], count)
+        except InputError as error:
+            notify(f"{error} It is left out.")
     return _build_dump(_ARRAYS_NAME, parse_batches([Block(_ARRAYS_NAME, "row", range(count), columns)]))
+
+
+def _optional_column(name: str, values: Any, count: int) -> Any:
+    is_batch = fields.is_list_of_sequences(values) or getattr(values, "ndim", 0) == 2
+    if name in (*fields.WORKER, *fields.VERSION) or (name in fields.TURN and not is_batch):
+        return fields.to_labels(name, values, count)
+    rows = fields.to_sequences(name, values)
+    if len(rows) != count:
+        raise InputError(f"{name} has {len(rows)} rows, but there are {count} sequences.")
+    return rows
 
 
 def _as_columnar_token_table(columns: Mapping[str, Any], arrays: Mapping[str, Any]) -> Block:
     """A block of one row: `columns`, and those `arrays` that could give each token's sequence, position and step."""
     index_columns = {}
-    for name in arrays.keys() & {*fields.SEQUENCE, *fields.POSITION, *fields.STEP}:
+    for name in arrays.keys() & {*fields.SEQUENCE, *fields.POSITION, *fields.STEP, *fields.OPTIONAL}:
         values = arrays[name]
         index_columns[name] = [values.tolist() if hasattr(values, "tolist") else values]
     return Block(_ARRAYS_NAME, "row", [0], {**columns, **index_columns})
@@ -117,7 +136,18 @@ def list_files(folder: Path) -> list[Path]:
 def _read_file(path: Path) -> Iterator[SequenceBatch]:
     # prime-rl keeps the step in the folder's name.
     match = re.fullmatch(r"(?:global_)?step_(\d+)", path.resolve().parent.name)
-    return parse_batches(read_blocks(path, fields.KNOWN.__contains__), default_step=int(match[1]) if match else np.nan)
+    blocks = read_blocks(path, fields.KNOWN.__contains__, arrange_arrays=_arrange_npz)
+    return parse_batches(blocks, default_step=int(match[1]) if match else np.nan)
+
+
+def _arrange_npz(arrays: dict[str, Any]) -> dict[str, Any]:
+    """Give an NPZ file's arrays a common first axis: packed ones become one row, and optional misfits are left out."""
+    named = {canonical_name(key): array for key, array in arrays.items()}
+    if is_packed(named):
+        return {key: array[None] if np.ndim(array) else array for key, array in arrays.items()}
+    rows = next((np.shape(named[name])[:1] for name in fields.TRAINER if name in named), ())
+    misfits = [key for key in arrays if canonical_name(key) in fields.OPTIONAL and np.shape(arrays[key])[:1] not in ((), rows)]
+    return arrays | dict.fromkeys(misfits)
 
 
 def _read_folder(folder: Path) -> Iterator[SequenceBatch]:
@@ -167,7 +197,8 @@ def _build_dump(name: str, all_batches: Iterable[SequenceBatch]) -> Dump:
         return _build_dump(name, remove_padding(batches, is_padding))
 
     batch_starts = [0, *itertools.accumulate(len(batch.lengths) for batch in batches[:-1])]
-    dump = Dump(name, paired, batch_starts, [batch.origin for batch in batches])
+    rollouts = concatenate_rollouts([batch.rollouts for batch in batches])
+    dump = Dump(name, paired, rollouts, batch_starts, [batch.origin for batch in batches])
     if not paired.is_control:
         _check_are_logprobs(dump, "trainer", paired.logp_train)
         _check_are_logprobs(dump, "sampler", paired.logp_sampler)

@@ -42,7 +42,16 @@ SEQUENCE = (
 POSITION = ("position", "pos", "token_position", "token_index", "token_idx", "t")
 TEXT = ("text", "completion", "response", "output", "token")
 
-KNOWN = frozenset((*SAMPLER, *TRAINER, *MASKS, *STEP, *SEQUENCE, *POSITION, *TEXT))
+TOKENS = ("tokens", "token_ids", "token_id", "completion_ids", "completion_tokens", "response_tokens", "responses")
+PROMPT = ("prompt_tokens", "prompt_ids", "prompt_token_ids", "prompts")
+WORKER = ("worker", "worker_id", "engine_id", "replica", "rank")
+TURN = ("turn", "turn_id", "turn_index")
+VERSION = ("version", "weight_version", "sampler_version", "policy_version")
+PACKING = ("lengths", "cu_seqlens")
+
+OPTIONAL = frozenset((*TOKENS, *PROMPT, "prompt_mask", "prompt_lengths", *WORKER, *TURN, *VERSION, *PACKING))
+"""A dump is read without one of these if it does not fit."""
+KNOWN = frozenset((*SAMPLER, *TRAINER, *MASKS, *STEP, *SEQUENCE, *POSITION, *TEXT, *OPTIONAL))
 
 
 class NoLogProbsError(InputError):
@@ -83,6 +92,18 @@ def to_sequences(name: str, values: Any) -> np.ndarray | list[np.ndarray]:
     if array.ndim > 2:
         raise InputError(f"{name} has shape {array.shape}, but must be (sequences, tokens): the sampled tokens' alone.")
     return np.atleast_2d(array)
+
+
+def to_labels(name: str, values: Any, count: int) -> list[Any]:
+    """A number or a text for each of `count` sequences, from one for all or one for each."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    labels = list(values) if isinstance(values, list | tuple | range) else [values] * count
+    labels = [label.item() if getattr(label, "ndim", None) == 0 else label for label in labels]
+    if len(labels) not in (1, count):
+        raise InputError(f"{name} has {len(labels)} entries, but there are {count} sequences.")
+    if not all(label is None or isinstance(label, str | int | float) for label in labels):
+        raise InputError(f"{name} must be one number or text for the batch, or one for each sequence.")
+    return labels if len(labels) == count else labels * count
 
 
 def is_list_of_sequences(values: Any) -> bool:

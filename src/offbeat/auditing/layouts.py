@@ -1,7 +1,7 @@
 """Turns the rows of a table into sequences, in each layout that a dump may have.
 
-A row holds one sequence, a batch of sequences, or a single token. A table with a row for each token may also have been
-saved by columns, so that one row of lists holds many sequences end to end.
+A row holds one sequence, a batch of sequences, padded or packed, or a single token. A table with a row for each token
+may also have been saved by columns, so that one row of lists holds many sequences end to end.
 """
 
 import itertools
@@ -12,12 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from offbeat.auditing import fields
+from offbeat.auditing.packing import is_packed, unpack
+from offbeat.auditing.rollout_fields import read_numbers, read_rollouts, read_workers, to_ids
 from offbeat.data.blocks import Block
-from offbeat.errors import notify
+from offbeat.errors import InputError, notify
+from offbeat.mismatch.rollouts import Ragged, Rollouts
 
 _ROWS_TO_DETECT_LAYOUT = 8
 _PREVIEW_CHARACTERS = 80
 _PREVIEW_TOKENS = 20
+_EXTRAS = {"tokens": fields.TOKENS, "turns": fields.TURN, "versions": fields.VERSION, "workers": fields.WORKER}
 _MAX_TOKEN_TEXTS = 1_000_000  # enough for previews; a string for each token takes much memory
 
 
@@ -31,28 +35,31 @@ class SequenceBatch:
     steps: np.ndarray
     origin: Block
     """A row for each sequence, with its place in the file and, if there is any, a preview of its text."""
+    rollouts: Rollouts
     is_control: bool = False
     has_mask: bool = False
 
     def apply_mask(self, mask: np.ndarray | None) -> "SequenceBatch":
-        """Drop the tokens where `mask` is false, and the sequences that are then empty. None keeps every token."""
+        """Drop the tokens where `mask` is false, and the sequences that are then empty. None keeps every token.
+
+        Only one mask may be applied.
+        """
         train, sampler = self.logp_train, self.logp_sampler
-        lengths, steps, origin = self.lengths, self.steps, self.origin
+        lengths, steps, origin, rollouts = self.lengths, self.steps, self.origin, self.rollouts
         if mask is not None and not mask.all():
-            tokens_kept_before = np.concatenate([[0], mask.cumsum()])
-            lengths = np.diff(tokens_kept_before[lengths.cumsum()], prepend=0)
-            train, sampler = train[mask], sampler[mask]
+            rollouts, kept = replace(rollouts, mask=Ragged(mask, lengths)), Ragged(train, lengths).filter(mask)
+            train, sampler, lengths = kept.values, sampler[mask], kept.lengths
         if not lengths.all():
-            rows = np.flatnonzero(lengths).tolist()
+            rows = np.flatnonzero(lengths)
             columns = {name: [cells[row] for row in rows] for name, cells in origin.columns.items()}
             origin = replace(origin, row_numbers=[origin.row_numbers[row] for row in rows], columns=columns)
-            lengths, steps = lengths[rows], steps[rows]
-        return SequenceBatch(train, sampler, lengths, steps, origin, self.is_control, has_mask=mask is not None)
+            lengths, steps, rollouts = lengths[rows], steps[rows], rollouts.take(rows)
+        return SequenceBatch(train, sampler, lengths, steps, origin, rollouts, self.is_control, mask is not None)
 
 
 def parse_batches(blocks: Iterable[Block], default_step: float = np.nan) -> Iterator[SequenceBatch]:
     """The unmasked tokens of one table. Its first block decides the layout."""
-    blocks = iter(blocks)
+    blocks = map(_unpack_rows, blocks)
     first = next(blocks)
     blocks = itertools.chain([first], blocks)
     logprob_fields = fields.logprob_fields(first)
@@ -96,8 +103,25 @@ def _parse_sequence_rows(block: Block, default_step: float) -> SequenceBatch:
     text_field = fields.find_field(fields.TEXT, block)
     previews = {"text": [_preview(cell) for cell in block.columns[text_field]]} if text_field else {}
     steps = _parse_steps(block, default_step)
-    batch = SequenceBatch(logp_train, logp_sampler, lengths, steps, replace(block, columns=previews))
+    batch = SequenceBatch(logp_train, logp_sampler, lengths, steps, replace(block, columns=previews), read_rollouts(block, lengths))
     return batch.apply_mask(np.logical_and.reduce(masks) if masks else None)
+
+
+def _unpack_rows(block: Block) -> Block:
+    """Make each row that is a packed batch a list of lists."""
+    if not any(block.columns.get(name) is not None and block.holds_lists(name) for name in fields.PACKING):
+        return block
+    columns = {name: list(cells) for name, cells in block.columns.items() if cells is not None}
+    for row in range(len(block)):
+        batch = {name: cells[row] for name, cells in columns.items()}
+        if is_packed(batch):
+            try:
+                unpacked = unpack(batch)
+            except InputError as error:
+                raise block.error_at(row, str(error)) from error
+            for name, cells in columns.items():
+                cells[row] = unpacked.get(name)
+    return replace(block, columns=columns)
 
 
 def _split_batch_rows(block: Block) -> Block:
@@ -111,7 +135,9 @@ def _split_batch_rows(block: Block) -> Block:
     columns: dict[str, Any] = {name: [] for name, cells in block.columns.items() if cells is not None}
     for name, split_cells in columns.items():
         for row, (cell, batch_size) in enumerate(zip(block.columns[name], batch_sizes, strict=True)):
-            if _is_list(cell) and len(cell) != batch_size:
+            if _is_list(cell) and len(cell) != batch_size and name in fields.OPTIONAL:
+                cell = None
+            elif _is_list(cell) and len(cell) != batch_size:
                 sizes = f"{trainer_field} has {batch_size} sequences, but {name} has {len(cell)}"
                 raise block.error_at(row, f"unequal lengths: {sizes}.")
             split_cells.extend(cell if _is_list(cell) else [cell] * batch_size)
@@ -133,6 +159,8 @@ class _TokenRows(NamedTuple):
     sequence_ids: np.ndarray
     positions: np.ndarray
     row_numbers: np.ndarray
+    extras: np.ndarray
+    """(rows, columns): those of `_EXTRAS` that the first block has. A worker is its index in order of appearance."""
 
 
 class _SequenceIds:
@@ -140,6 +168,7 @@ class _SequenceIds:
 
     def __init__(self) -> None:
         self._ids: dict[tuple[str, float], int] = {}
+        self.workers: dict[str, int] = {"": 0}
 
     def assign(self, labels: Sequence[Any], steps: np.ndarray) -> np.ndarray:
         comparable_steps = np.nan_to_num(steps, nan=-np.inf).tolist()  # NaN never equals itself
@@ -196,7 +225,15 @@ def _parse_token_rows(blocks: Iterable[Block], first: Block, default_step: float
     starts = lengths.cumsum() - lengths
     previews = {"text": _preview_token_texts(texts, order, starts, lengths)} if texts else {}
     origin = replace(first, row_numbers=tokens.row_numbers[order[starts]].tolist(), columns=previews)
-    batch = SequenceBatch(tokens.logp_train[order], tokens.logp_sampler[order], lengths, steps, origin)
+    extras: dict[str, Any] = {}
+    for name, values in zip(_extra_names(first), tokens.extras.T, strict=True):
+        if name in ("tokens", "turns"):
+            extras[name] = Ragged(to_ids(values[order]), lengths)
+        else:
+            firsts = values[order[starts]]
+            extras[name] = firsts if name == "versions" else np.array([*ids.workers], object)[firsts.astype(int)]
+    rollouts = Rollouts.of_lengths(lengths, **extras)
+    batch = SequenceBatch(tokens.logp_train[order], tokens.logp_sampler[order], lengths, steps, origin, rollouts)
     return batch.apply_mask(tokens.mask[order] if fields.find_field(fields.MASKS, first) else None)
 
 
@@ -235,7 +272,18 @@ def _read_token_block(block: Block, first: Block, ids: _SequenceIds, default_ste
     logp_sampler = block.numbers(sampler_field)
     logp_train = _required_numbers(block, trainer_field, mask & ~np.isnan(logp_sampler))
     row_numbers = np.asarray(block.row_numbers, np.int32)
-    return _TokenRows(logp_train, logp_sampler, mask, sequence_ids, positions.astype(np.float32), row_numbers)
+    extras = np.zeros((count, len(_extra_names(first))), np.float32)
+    for column, name in zip(extras.T, _extra_names(first), strict=True):
+        if name != "workers":
+            values = read_numbers(block, _EXTRAS[name])
+            column[:] = np.nan if values is None else values
+        elif (workers := read_workers(block)) is not None:
+            column[:] = [ids.workers.setdefault(worker, len(ids.workers)) for worker in workers]
+    return _TokenRows(logp_train, logp_sampler, mask, sequence_ids, positions.astype(np.float32), row_numbers, extras)
+
+
+def _extra_names(block: Block) -> list[str]:
+    return [name for name, field_names in _EXTRAS.items() if fields.find_field(field_names, block)]
 
 
 def _layout_fields(block: Block) -> set[str]:
@@ -297,7 +345,9 @@ def _columns_to_token_rows(block: Block) -> Iterator[Block]:
             if cells is None or cells[row] is None or name not in fields.KNOWN:
                 continue
             columns[name] = cells[row] if _is_list(cells[row]) else [cells[row]] * count
-            if len(columns[name]) != count:
+            if len(columns[name]) != count and name in fields.OPTIONAL:
+                del columns[name]
+            elif len(columns[name]) != count:
                 sizes = f"{trainer_field} has {count} entries, but {name} has {len(columns[name])}"
                 raise block.error_at(row, f"unequal lengths: {sizes}.")
         if count:

@@ -11,12 +11,13 @@ from offbeat import storage
 from offbeat.auditing import fields
 from offbeat.errors import RunError, notify
 from offbeat.mismatch import diagnostics
-from offbeat.mismatch.diagnosis import BUGS, Verdict, diagnose
+from offbeat.mismatch.diagnosis import diagnose
+from offbeat.mismatch.findings import Finding
 from offbeat.mismatch.paired import PairedLogprobs
 
 SAVED_TOKENS_PER_STEP = 4096
 SAVED_ACTIONS_PER_STEP = 256
-_LOGGED_ESTIMATES = ("k1", "k3", "mean_weight", "token_ess", "sequence_ess")
+LOGGED_ESTIMATES = ("k1", "k3", "mean_weight", "token_ess", "sequence_ess")
 
 TOKENS_PER_WINDOW = 1000
 WINDOWS_TO_ALARM = 3
@@ -57,7 +58,7 @@ class MismatchLog:
 
         sums = diagnostics.compute_sums(paired)
         estimates = diagnostics.compute_estimates(sums)
-        metrics = {f"mismatch_{name}": estimates[name].value for name in _LOGGED_ESTIMATES}
+        metrics = {f"mismatch_{name}": estimates[name].value for name in LOGGED_ESTIMATES}
         if sums.missing_tokens:
             metrics["mismatch_missing_tokens"] = sums.missing_tokens
         return metrics
@@ -83,10 +84,10 @@ class MismatchMonitor:
         # Format 1 kept a count for each bug, with no ages, so those count as the latest windows.
         bugs = Counter(state).elements() if isinstance(state, Mapping) else state or ()
         self._recent_bugs = deque[str | None](bugs, RECENT_WINDOWS)
-        """For each recent window, oldest first, the bug that it showed or None."""
+        """For each recent window, oldest first, the bugs that it showed or None."""
         self._window_train: list[np.ndarray] = []
         self._window_sampler: list[np.ndarray] = []
-        self._alarm: Verdict | None = None
+        self._alarm: Finding | None = None
         self._reported_causes: set[str] = set()
 
     def add(self, logp_train: Sequence[np.ndarray], logp_sampler: Sequence[np.ndarray], step: int) -> dict[str, float]:
@@ -99,20 +100,16 @@ class MismatchMonitor:
 
     def report_bug(self, *, stop: bool) -> None:
         """Report the pending alarm, if any: as a RunError if `stop`, else as a notice, once for each cause."""
-        verdict, self._alarm = self._alarm, None
-        if verdict is None:
+        bug, self._alarm = self._alarm, None
+        if bug is None:
             return
-        message = (
-            f"{WINDOWS_TO_ALARM} separate windows of log-probabilities, among the last {RECENT_WINDOWS}, show a bug "
-            f"({verdict.cause}), which no importance weight repairs. {verdict.summary} {' '.join(verdict.evidence)} "
-            f"{verdict.remedy}"
-        )
+        message = alarm_message(bug)
         if stop:
             run = self._log.folder.parent
             raise RunError(f"{message} `offbeat audit {run}` shows more; --no-stop-on-bug goes on anyway.")
-        if verdict.cause not in self._reported_causes:
+        if bug.cause not in self._reported_causes:
             notify(message)
-        self._reported_causes.add(verdict.cause)
+        self._reported_causes.add(bug.cause)
 
     def flush(self) -> list[str | None]:
         """Write out the log, and return the state to keep in the checkpoint that follows."""
@@ -125,7 +122,21 @@ class MismatchMonitor:
         sums = diagnostics.compute_sums(paired)
         verdict = diagnose(paired, sums, diagnostics.compute_estimates(sums))
 
-        self._recent_bugs.append(verdict.cause if verdict.cause in BUGS else None)
-        if self._recent_bugs.count(verdict.cause) >= WINDOWS_TO_ALARM:
-            self._recent_bugs.clear()
-            self._alarm = verdict
+        self._alarm = count_window(self._recent_bugs, verdict.bugs) or self._alarm
+
+
+def count_window(recent_bugs: deque[str | None], bugs: Sequence[Finding]) -> Finding | None:
+    """Append the causes of a window's bugs, joined by spaces. If one has now recurred enough, forget them and return it."""
+    recent_bugs.append(" ".join(bug.cause for bug in bugs) or None)
+    counts = Counter(cause for causes in recent_bugs for cause in (causes or "").split())
+    alarm = next((bug for bug in bugs if counts[bug.cause] >= WINDOWS_TO_ALARM), None)
+    if alarm is not None:
+        recent_bugs.clear()
+    return alarm
+
+
+def alarm_message(bug: Finding) -> str:
+    return (
+        f"{WINDOWS_TO_ALARM} separate windows of log-probabilities, among the last {RECENT_WINDOWS}, show a bug "
+        f"({bug.cause}), which no importance weight repairs. {bug.summary} {' '.join(bug.evidence)} {bug.remedy}"
+    )

@@ -1,19 +1,21 @@
 """The result of an audit, and how it is shown: as text for a terminal, and as an HTML page with charts."""
 
-import json
 import math
 import textwrap
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
-from offbeat.mismatch.diagnosis import Cause
 from offbeat.mismatch.diagnostics import Bin, ClipFractions, Estimate
+from offbeat.mismatch.findings import Cause, Finding
+from offbeat.mismatch.groups import describe_where
+from offbeat.mismatch.trainer_settings import format_trainer_settings
+from offbeat.pages import markup
 from offbeat.pages.charts import Line, line_chart
-from offbeat.pages.markup import Finding, document, finding_list, format_count, format_number, grid, section, table, tag
+from offbeat.pages.markup import document, finding_list, format_count, format_number, grid, section, table, tag
 from offbeat.pages.terminal import escape_controls, terminal_table
 
 _ESTIMATE_LABELS = {
@@ -32,6 +34,13 @@ _MIN_TOKENS_TO_PLOT = 10  # a smaller bin is mostly noise, and would set the cha
 
 
 @dataclass(frozen=True)
+class ExcerptToken:
+    text: str
+    log_ratio: float | None
+    """None for a token that is masked, missing or in the prompt."""
+
+
+@dataclass(frozen=True)
 class WorstSequence:
     """One of the sequences with the largest sum of squared log-ratios."""
 
@@ -47,6 +56,8 @@ class WorstSequence:
     logp_train: float | None
     """The trainer's value at `position`, or None if that is not finite."""
     logp_sampler: float | None
+    excerpt: list[ExcerptToken]
+    """The tokens around `position`, if there are ids and a tokenizer."""
 
 
 @dataclass(frozen=True)
@@ -54,12 +65,19 @@ class Audit:
     """The result of `offbeat.audit`. Its fields are the keys of `offbeat audit --json`."""
 
     cause: Cause
+    """The first of `causes`. The summary, evidence, remedy and details are of it."""
+    causes: list[Cause]
+    """Every cause that was found, the largest first."""
     is_bug: bool
-    """Whether the cause is one that no importance weight repairs."""
+    """Whether a cause is one that no importance weight repairs."""
     summary: str
     evidence: tuple[str, ...]
     remedy: str
     details: dict[str, Any]
+    findings: list[Finding]
+    """One for each of `causes`."""
+    caveats: tuple[str, ...]
+    """What was looked for in vain, and what could not be tested."""
     source: str
     sequences: int
     tokens: int
@@ -92,12 +110,14 @@ def format_audit(audit: Audit) -> str:
             rows = rows[(len(rows) - 1) % stride :: stride]  # keeps the last row
         paragraphs.append(f"{title}\n{terminal_table(header, rows)}")
 
-    verdict = [
-        f"Cause: {audit.cause}. {audit.summary}",
-        *(f"Evidence: {evidence}" for evidence in audit.evidence),
-        f"Remedy: {audit.remedy}",
-    ]
-    lines = [textwrap.fill(line, 100, subsequent_indent="  ") for line in verdict]
+    if excerpts := [_excerpt_text(worst) for worst in audit.worst if worst.excerpt]:
+        paragraphs.append("\n".join(["Their text, with the largest gaps as [token|log w]", *excerpts]))
+
+    verdict = []
+    for finding in _findings_as_shown(audit):
+        verdict.append(f"Cause: {finding.cause}. {_headline(audit, finding)}")
+        verdict += [*(f"Evidence: {evidence}" for evidence in finding.evidence), f"Remedy: {finding.remedy}"]
+    lines = [textwrap.fill(escape_controls(line), 100, subsequent_indent="  ") for line in (*verdict, *audit.caveats)]
     lines += _format_trainer_settings(audit)
     if audit.report:
         lines.append(escape_controls(f"Report: {audit.report}"))
@@ -120,16 +140,58 @@ def audit_page(audit: Audit) -> bytes:
         _verdict_section(audit),
         section("Where the gap is", grid(_breakdown_charts(audit)), *collapsed_tables),
         *table_sections,
+        *_excerpt_sections(audit),
     )
 
 
+def _findings_as_shown(audit: Audit) -> list[Finding]:
+    return [replace(audit.findings[0], evidence=audit.evidence, remedy=audit.remedy), *audit.findings[1:]]
+
+
+def _headline(audit: Audit, finding: Finding) -> str:
+    where = f" Only in {describe_where(finding.where)}." if finding.where else ""
+    share = f" Its pattern accounts for {finding.share:.0%} of the squared gap." if len(audit.findings) > 1 else ""
+    return finding.summary + where + share
+
+
+def _excerpt_text(worst: WorstSequence) -> str:
+    largest = max(abs(token.log_ratio or 0) for token in worst.excerpt)
+    texts = (
+        f"[{token.text}|{token.log_ratio:+.2g}]" if abs(token.log_ratio or 0) > largest / 2 else token.text
+        for token in worst.excerpt
+    )
+    return textwrap.fill(escape_controls(f"  {worst.sequence}: {''.join(texts)}"), 100, subsequent_indent="    ")
+
+
+def _excerpt_sections(audit: Audit) -> Iterator[Markup]:
+    """The worst sequences as text, coloured by the gap."""
+    largest = max((abs(token.log_ratio or 0) for worst in audit.worst for token in worst.excerpt), default=None)
+    if largest is None:
+        return
+
+    def coloured(token: ExcerptToken) -> Markup:
+        if token.log_ratio is None:
+            return tag("span", token.text, class_="quiet")
+        rgb, opacity = "40 120 255" if token.log_ratio > 0 else "255 120 0", abs(token.log_ratio) / max(largest, 0.1)
+        style = f"background: rgb({rgb} / {0.7 * opacity:.2f})"
+        return tag("span", token.text, style=style, title=f"log w = {token.log_ratio:+.3g}")
+
+    key = "Blue where the trainer is higher, and orange where the sampler is. Grey text has no log-probabilities."
+    paragraphs = (
+        tag("p", tag("strong", f"{worst.sequence}: "), *map(coloured, worst.excerpt), style="white-space: pre-wrap")
+        for worst in audit.worst
+    )
+    yield section("Their text", tag("p", key, class_="quiet"), *paragraphs)
+
+
 def _verdict_section(audit: Audit) -> Markup:
-    if audit.is_bug:
-        cause = Finding("problem", f"{audit.cause}:", audit.summary)
-    else:
-        cause = Finding("good" if audit.cause == "match" else "note", f"{audit.cause}:", audit.summary)
-    findings = [cause, Finding("note", "Evidence:", " ".join(audit.evidence)), Finding("note", "Remedy:", audit.remedy)]
-    children = [finding_list(findings)]
+    items = []
+    for finding in _findings_as_shown(audit):
+        level: Any = "problem" if finding.is_bug else "good" if finding.cause == "match" else "note"
+        items.append(markup.Finding(level, f"{finding.cause}:", _headline(audit, finding)))
+        items.append(markup.Finding("note", "Evidence:", " ".join(finding.evidence)))
+        items.append(markup.Finding("note", "Remedy:", finding.remedy))
+    children = [finding_list(items), tag("p", " ".join(audit.caveats), class_="quiet")]
     if settings := _format_trainer_settings(audit):
         children.append(tag("pre", "\n".join(settings)))
     return section("Verdict", *children)
@@ -145,12 +207,7 @@ def _caption(audit: Audit) -> str:
 
 
 def _format_trainer_settings(audit: Audit) -> list[str]:
-    """The recommended correction, as verl's command-line overrides and as TRL's config."""
-    if "verl" not in audit.details:
-        return []
-    verl = " ".join(f"{key}=" + json.dumps(value).strip('"') for key, value in audit.details["verl"].items())
-    trl = ", ".join(f"{key}={value!r}" for key, value in audit.details["trl"].items())
-    return [f"In verl: {verl}", f"In TRL: GRPOConfig({trl})"]
+    return format_trainer_settings(audit.details) if "verl" in audit.details else []
 
 
 def _estimates_table(audit: Audit) -> _Table:

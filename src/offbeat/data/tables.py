@@ -11,7 +11,7 @@ import os
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -43,6 +43,9 @@ _DEFAULT_OPTIONS = ReadOptions()
 class EmptyTable(InputError):
     """A table has no rows of data."""
 
+ArrangeArrays = Callable[[dict[str, Any]], dict[str, Any]]
+"""Reshapes an NPZ file's arrays, before their first axis is taken as the rows."""
+
 
 def _raise(error: InputError) -> None:
     raise error
@@ -53,6 +56,8 @@ def read_blocks(
     is_wanted: ColumnFilter = lambda _: True,
     on_bad_row: BadRowHook = _raise,
     options: ReadOptions = _DEFAULT_OPTIONS,
+    *,
+    arrange_arrays: ArrangeArrays = dict,
 ) -> Iterator[Block]:
     """Stream a table's rows. A column whose canonical name is not wanted may be left unread, and is then None."""
     path = Path(file_name).expanduser()
@@ -67,7 +72,7 @@ def read_blocks(
                     check_gzip(raw_file, str(path))
                 file = stack.enter_context(gzip.open(raw_file))
 
-            for block in _read_by_signature(file, str(path), is_wanted, on_bad_row, options):
+            for block in _read_by_signature(file, str(path), is_wanted, on_bad_row, options, arrange_arrays):
                 is_empty = False
                 if not block.is_all_text:  # the CSV reader has inferred its marks already
                     marks = {} if options.is_format_1 else mark_detector.update(_text_cells(block))
@@ -111,11 +116,11 @@ def is_table(path: Path) -> bool:
 
 
 def _read_by_signature(
-    file: BufferedFile, name: str, is_wanted: ColumnFilter, on_bad_row: BadRowHook, options: ReadOptions
+    file: BufferedFile, name: str, is_wanted: ColumnFilter, on_bad_row: BadRowHook, options: ReadOptions, arrange_arrays: ArrangeArrays
 ) -> Iterator[Block]:
     signature = file.peek(8)
     if signature.startswith(b"PK\x03\x04"):
-        return _read_zip(_seekable(file), name, is_wanted, on_bad_row)
+        return _read_zip(_seekable(file), name, is_wanted, on_bad_row, arrange_arrays)
     if signature.startswith(workbooks.XLS_SIGNATURE):
         return workbooks.read_workbook(_seekable(file), name, on_bad_row)
     if signature.startswith(b"PAR1"):
@@ -129,10 +134,11 @@ def _read_by_signature(
     return read_delimited(batches, name, on_bad_row, options)
 
 
-def _read_zip(file: IO[bytes], name: str, is_wanted: ColumnFilter, on_bad_row: BadRowHook) -> Iterator[Block]:
+def _read_zip(file: IO[bytes], name: str, is_wanted: ColumnFilter, on_bad_row: BadRowHook, arrange_arrays: ArrangeArrays) -> Iterator[Block]:
     with zipfile.ZipFile(file) as archive:
         if not workbooks.is_workbook(archive):
-            return arrays_to_blocks(read_npz(file, name, lambda key: is_wanted(canonical_name(key))), name)
+            arrays = read_npz(file, name, lambda key: is_wanted(canonical_name(key)))
+            return arrays_to_blocks(arrange_arrays(arrays), name)
         workbooks.check_workbook_size(archive, name)
     file.seek(0)
     return workbooks.read_workbook(file, name, on_bad_row)

@@ -6,12 +6,14 @@ points: in an aligned sequence they drift down, and the chance that any suffix s
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from offbeat.mismatch.findings import Finding
 from offbeat.mismatch.paired import PairedLogprobs
+from offbeat.mismatch.statistics import z_score
 
 LAGS = (1, -1, 2, -2, 3, -3)
 """Lag k pairs the trainer's entry i with the sampler's entry i + k: for k > 0, the trainer is ahead."""
@@ -42,6 +44,10 @@ class ChangePoints:
     """The lag that fits after the change point, or 0 if none does."""
     is_aligned_before: np.ndarray
     """Whether the tokens before the change point are clearly aligned."""
+
+    def commonest_lag(self) -> int:
+        lags, counts = np.unique(self.lags, return_counts=True)
+        return int(lags[counts.argmax()])
 
 
 class _Cusum(NamedTuple):
@@ -83,9 +89,9 @@ def detect_shift(paired: PairedLogprobs) -> Shift | None:
     return min(candidates, key=lambda shift: shift.mean_lagged_gap, default=None)
 
 
-def are_unrelated(paired: PairedLogprobs) -> bool:
+def are_unrelated(logp_train: np.ndarray, logp_sampler: np.ndarray) -> bool:
     """Whether a token's two log-probabilities are hardly closer than those of randomly paired tokens."""
-    train, sampler = paired.logp_train.clip(-10, 0), paired.logp_sampler.clip(-10, 0)
+    train, sampler = logp_train.clip(-10, 0), logp_sampler.clip(-10, 0)
     gap = np.abs(train - sampler).mean()
     permuted_gap = np.abs(train - np.random.default_rng(0).permutation(sampler)).mean()
     return bool(gap > 0.05 and gap > 0.8 * permuted_gap)
@@ -120,9 +126,48 @@ def detect_change_points(paired: PairedLogprobs, *, total_sequences: int, noise:
     )
 
 
-def z_score(values: np.ndarray) -> float:
-    """The z statistic for the null hypothesis that the mean is 0: sum(x) / sqrt(sum(x^2))."""
-    return float(values.sum() / math.sqrt(np.square(values).sum())) if values.any() else 0.0
+def undo_shift(paired: PairedLogprobs, lag: int) -> PairedLogprobs:
+    """Move the trainer's values to the sampler's positions. Those that then have no partner are missing."""
+    sources = paired.positions - lag
+    has_source = (sources >= 0) & (sources < paired.repeat_per_token(paired.lengths))
+    return replace(paired, logp_train=np.where(has_source, np.roll(paired.logp_train, lag), np.nan))
+
+
+def shift_finding(lag: int, evidence: str, share: float) -> Finding:
+    ahead = "trainer" if lag > 0 else "sampler"
+    distance = "one position" if abs(lag) == 1 else f"{abs(lag)} positions"
+    return Finding(
+        cause="shift",
+        summary=f"The {ahead} is {distance} ahead: they agree when {_describe_lag(lag)}.",
+        evidence=(evidence,),
+        remedy="Use one index convention. The logits at position i score token i + 1; check where the prompt is cut "
+        "off, and whether a start token is counted.",
+        details={"ahead": ahead, "positions": abs(lag)},
+        share=share,
+    )
+
+
+def misaligned_finding(changes: ChangePoints, sequence_indices: np.ndarray, how_many: str, share: float) -> Finding:
+    """`sequence_indices` are the dump's indices of the sequences that were tested."""
+    example, lag = int(np.argmax(changes.is_aligned_before)), changes.commonest_lag()
+    sequence, position = int(sequence_indices[changes.sequences[example]]), int(changes.positions[example])
+    return Finding(
+        cause="misaligned",
+        summary="Some sequences agree up to a point and then lose alignment.",
+        evidence=(
+            f"{how_many} sequences lose alignment; sequence {sequence} does at position {position}.",
+            f"Most then agree again if {_describe_lag(lag)}." if lag else "After that they agree at no small offset.",
+        ),
+        remedy="Train on the ids that were sampled. Decoding to text and encoding again can merge or split tokens, as "
+        "can a chat template or a tool's output that is spliced in.",
+        details={"slipped": len(changes.sequences), "sequence": sequence, "position": position},
+        share=share,
+    )
+
+
+def _describe_lag(lag: int) -> str:
+    ahead, behind = ("trainer", "sampler") if lag > 0 else ("sampler", "trainer")
+    return f"the {ahead}'s entry i is paired with the {behind}'s entry i + {abs(lag)}"
 
 
 def _lag_scores(gaps: np.ndarray, lagged: np.ndarray, noise: float) -> np.ndarray:

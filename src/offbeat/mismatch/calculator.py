@@ -13,8 +13,9 @@ from numpy.typing import ArrayLike
 
 from offbeat import storage
 from offbeat.errors import InputError
+from offbeat.mismatch.arrays import to_numpy
 from offbeat.mismatch.config import BiasConfig
-from offbeat.mismatch.weights import MODES, importance_weights, to_numpy
+from offbeat.mismatch.weights import MODES, importance_weights
 from offbeat.pages.charts import Line, legend_entry, line_chart
 from offbeat.pages.markup import document, format_number, grid, section, table, tag
 from offbeat.settings import parse_config
@@ -186,9 +187,15 @@ def _enumerate(config: BiasConfig, logits_train: np.ndarray, logits_sampler: np.
     # A sequence visits each row at most once, so its tokens' scores are orthogonal and their squared norms add.
     squared_score_norms = 1 - 2 * pi[rows, tokens] + (pi**2).sum(axis=1)[rows]
 
+    rejection: dict[str, Any] = {}
+    if config.geometric_bound is not None:
+        rejection["geometric_bounds"] = (1 / config.geometric_bound, config.geometric_bound)
+    if config.off_policy_threshold is not None:
+        rejection |= {"off_policy_threshold": config.off_policy_threshold, "advantages": rewards - config.baseline}
+
     errors = {}
     for mode in MODES:
-        weights = importance_weights(logp_train, logp_sampler, mode, config.C)
+        weights = importance_weights(logp_train, logp_sampler, mode, config.C, **rejection)
         coefficients = (rewards[:, None] - config.baseline) * weights
         mean = weighted_score_sum(sampler_probability * coefficients)
         second_moment = (sampler_probability * coefficients**2 * squared_score_norms).sum()

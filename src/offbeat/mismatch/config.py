@@ -24,6 +24,12 @@ class BiasConfig:
         0.3, "standard deviation of the noise between the trainer's and the sampler's logits", at_least=0, at_most=5
     )
     C: float = setting(2.0, "threshold above which an importance weight is truncated or masked", at_least=1)
+    geometric_bound: float | None = setting(
+        None, "in every mode, reject a sequence whose geometric mean weight is above this or below its inverse", at_least=1
+    )
+    off_policy_threshold: float | None = setting(
+        None, "in every mode, reject a sequence with a negative advantage whose mean -log w is above this", at_least=0
+    )
     batch: int = setting(64, "batch size: sequences averaged in one gradient estimate", at_least=1)
     baseline: float = setting(0.0, "constant baseline subtracted from the reward")
     seed: int = setting(0, "random seed for the logits", at_least=0)

@@ -1,61 +1,49 @@
-"""Diagnosis of a sampler-trainer mismatch: its cause, the evidence, and the remedy."""
+"""Diagnosis of a sampler-trainer mismatch: every cause that can be found, and where each lives.
+
+A fault in the pairing of the values is found first, and its tokens are realigned or set aside. The tests of the two
+distributions then run on the rest: on all of it, and on each worker, step range and turn.
+"""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from offbeat.mismatch import alignment, detectors
+from offbeat.mismatch import alignment, drift, groups, placeholders
 from offbeat.mismatch.diagnostics import Estimate, MismatchSums
+from offbeat.mismatch.findings import MIN_TOKENS, Z_THRESHOLD, Finding, Verdict
+from offbeat.mismatch.groups import Partition
 from offbeat.mismatch.paired import PairedLogprobs
+from offbeat.mismatch.penalties import find_penalty, penalty_controls
+from offbeat.mismatch.rollouts import UNKNOWN, Rollouts
+from offbeat.mismatch.rounding import find_rounding
+from offbeat.mismatch.staleness import find_stale_weights
+from offbeat.mismatch.statistics import bonferroni, residuals
+from offbeat.mismatch.temperature import find_second_temperature, find_temperature
+from offbeat.mismatch.token_table import TokenTable, make_token_table
+from offbeat.mismatch.truncation import find_truncation, mean_weight_exceeds_one
 
-Cause = Literal[
-    "match", "drift", "temperature", "truncation", "shift", "placeholder", "misaligned", "misreported", "unknown"
-]
-BUGS = ("temperature", "truncation", "shift", "placeholder", "misaligned", "misreported")
-"""The causes that no importance weight repairs."""
-
-MIN_TOKENS = 100
 # float32 logits of size 100 are 8e-6 apart, and a forward pass adds up many such errors. fp16's are 1e-3.
-_ROUNDING_RMS_GAP = 2e-4
-_ROUNDING_MAX_GAP = 1e-2
+_MATCH_RMS_GAP = 2e-4
+_MATCH_MAX_GAP = 1e-2
 # The tests for a fault in every token gain no power past this. Those for a rare fault get the worst sequences.
-_MAX_TESTED_TOKENS = 100_000
+_MAX_TESTED_TOKENS = 60_000
+_BLIND_SPOTS = (
+    "Paired values cannot show a fault that both sides share, nor top-p or greedy decoding behind raw "
+    "log-probabilities."
+)
 
-_CANDIDATE_THRESHOLDS = (2.0, 3.0, 5.0)
-_MAX_TRUNCATED_FRACTION = 0.02
-_VERL_LEVELS = {"token_tis": "token", "seq_tis": "sequence"}
-_TRL_MODES = {"token_tis": "token_truncate", "seq_tis": "sequence_truncate"}
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """The diagnosed cause of a mismatch, explained for the user."""
-
-    cause: Cause
-    summary: str
-    evidence: tuple[str, ...]
-    remedy: str
-    details: dict[str, Any] = field(default_factory=dict)
-    is_unexplained: bool = False
-    """Whether the cause is unknown although the data rule out a correct sampler and trainer."""
+Findings = dict[str, Finding]
+"""By cause."""
 
 
-@dataclass(frozen=True)
-class _Recommendation:
-    """How severe a drift is, and which importance-sampling correction suits it."""
-
-    grade: str
-    mode: str
-    C: float | None
-    remedy: str
-
-
-def diagnose(paired: PairedLogprobs, sums: MismatchSums, estimates: Mapping[str, Estimate]) -> Verdict:
-    """Name the cause of the mismatch. Missing tokens are counted and the rest tested, so a NaN cannot hide a bug."""
-    verdict = _diagnose_scored_tokens(paired, sums, estimates)
+def diagnose(
+    paired: PairedLogprobs, sums: MismatchSums, estimates: Mapping[str, Estimate], rollouts: Rollouts | None = None
+) -> Verdict:
+    """Name the causes of the mismatch. Missing tokens are counted and the rest tested, so a NaN cannot hide a bug."""
+    verdict = _diagnose_scored_tokens(paired, sums, estimates, rollouts or Rollouts.of_lengths(paired.lengths))
     if not sums.missing_tokens:
         return verdict
 
@@ -63,258 +51,269 @@ def diagnose(paired: PairedLogprobs, sums: MismatchSums, estimates: Mapping[str,
         f"At {sums.missing_tokens:,} of {len(paired.logp_train):,} tokens a log-probability is missing (NaN, empty "
         "or infinite), so only the others are measured and tested."
     )
-    if placeholder := detectors.detect_missing_values(paired):
-        if verdict.cause in BUGS:
-            note += f" That is a fault too. {_placeholder_verdict(placeholder).summary}"
-        else:
-            verdict = _placeholder_verdict(placeholder)
-    return replace(verdict, evidence=(*verdict.evidence, note))
+    placeholder = placeholders.detect_missing_values(paired)
+    if placeholder and all(bug.cause != "placeholder" for bug in verdict.bugs):
+        verdict = replace(verdict, findings=(*verdict.bugs, placeholder.finding(share=0.0)), is_unexplained=False)
+    return replace(verdict, notes=(*verdict.notes, note))
 
 
-def _diagnose_scored_tokens(paired: PairedLogprobs, sums: MismatchSums, estimates: Mapping[str, Estimate]) -> Verdict:
-    """Run the tests in order. Each assumes that the faults tested before it are absent."""
-    if placeholder := detectors.detect_impossible_values(paired):
-        return _placeholder_verdict(placeholder)
-    if (tokens := int(sums.scored_tokens.sum())) < MIN_TOKENS:
-        evidence = f"{tokens} tokens; {MIN_TOKENS} are needed."
+def _diagnose_scored_tokens(
+    paired: PairedLogprobs, sums: MismatchSums, estimates: Mapping[str, Estimate], rollouts: Rollouts
+) -> Verdict:
+    impossible = placeholders.detect_impossible_values(paired)
+    tokens = int(sums.scored_tokens.sum())
+    if impossible and (paired.is_control or tokens < MIN_TOKENS):
+        return Verdict((impossible.finding(share=1.0),))
+    if tokens < MIN_TOKENS:
         remedy = "Record more: a thousand tokens, in a few dozen sequences, is enough for most causes."
-        return Verdict("unknown", "There is too little data.", (evidence,), remedy)
+        return _unknown("There is too little data.", f"{tokens} tokens; {MIN_TOKENS} are needed.", remedy)
 
     rms_gap, max_gap = math.sqrt(2 * estimates["k2"].value), float(sums.max_gap.max())
-    is_rounding = rms_gap <= _ROUNDING_RMS_GAP and max_gap <= _ROUNDING_MAX_GAP
-    if is_rounding and (paired.is_control or np.ptp(paired.drop_missing().logp_sampler) > 0):
-        return _match_verdict(rms_gap, max_gap)
+    is_match = rms_gap <= _MATCH_RMS_GAP and max_gap <= _MATCH_MAX_GAP and not impossible
+    if is_match and (paired.is_control or np.ptp(paired.drop_missing().logp_sampler) > 0):
+        return Verdict((_match_finding(rms_gap, max_gap),), caveats=() if paired.is_control else (_BLIND_SPOTS,))
     if paired.is_control:  # a policy that sharpens as it learns would pass for a temperature bug
-        return _drift_verdict(sums, estimates, is_control=True)
+        return Verdict((drift.drift_finding(sums, estimates, is_control=True),))
 
-    total_sequences = len(paired.lengths)
-    sample = paired.take(_sequences_to_test(paired, sums, np.random.default_rng(0).permutation(total_sequences)))
-    worst_indices = _sequences_to_test(paired, sums, np.argsort(-sums.squared_gap))
-    worst = paired.take(worst_indices)
-    if verdict := _diagnose_alignment(sample, worst, worst_indices, total_sequences):
-        return verdict
+    found, table = _find_faults(paired, sums, rollouts, impossible)
+    caveats = _caveats(found, paired, rollouts)
+    if bugs := [finding for finding in found.values() if finding.is_bug]:
+        # Every other cause may make a few large gaps.
+        return Verdict(tuple(sorted(bugs, key=lambda bug: -bug.share)), tuple(drift.describe_start(table)), caveats)
+    if alignment.are_unrelated(table.logp_train, table.logp_sampler):
+        evidence = "A token's two log-probabilities are hardly closer than those of two different tokens."
+        remedy = "Check that both fields score the same tokens, in the same order, under the same prompts."
+        return replace(_unknown("The two sides look unrelated.", evidence, remedy), is_unexplained=True)
 
-    sample, worst = sample.drop_missing(), worst.drop_missing()  # only alignment needs the original positions
-    mean_weight = estimates["mean_weight"].value
-    if placeholder := detectors.detect_repeated_value(worst):
-        return _placeholder_verdict(placeholder)
-    if temperature := detectors.detect_temperature(sample):
-        return _temperature_verdict(temperature, mean_weight)
-    if alignment.are_unrelated(sample):
-        return _unrelated_verdict()
-    if truncation := detectors.detect_truncation(sample):
-        return _truncation_verdict(truncation)
-    if detectors.mean_weight_exceeds_one(sample):
-        return _excess_weight_verdict(mean_weight)
-    return _drift_verdict(sums, estimates)
+    notes = tuple(drift.describe_start(table) or drift.describe_outliers(table))
+    if mean_weight_exceeds_one(table):
+        verdict = _unknown(
+            "The tokens were not drawn from the distribution that the sampler reports.",
+            f"The mean raw weight is {estimates['mean_weight'].value:.4g}. If they had been, its expectation would be 1.",
+            "Look for what the sampler applies but does not report: penalties, a temperature, or filtering.",
+        )
+        return replace(verdict, notes=notes, caveats=caveats, is_unexplained=True)
+    return Verdict(tuple(found.values()) or (drift.drift_finding(sums, estimates),), notes, caveats)
 
 
-def _sequences_to_test(paired: PairedLogprobs, sums: MismatchSums, order: np.ndarray) -> np.ndarray:
+def _find_faults(
+    paired: PairedLogprobs, sums: MismatchSums, rollouts: Rollouts, placeholder: placeholders.Placeholder | None
+) -> tuple[Findings, TokenTable]:
+    """The faults, and the sample of soundly paired tokens that they were looked for in."""
+    partitions = [] if paired.steps is None else groups.by_step(paired.steps)
+    if rollouts.workers is not None:
+        mean_squares = sums.squared_gap / np.maximum(sums.scored_tokens, 1)
+        partitions = groups.by_label("worker", rollouts.workers, rollouts.workers != "", mean_squares) + partitions
+    sample_indices, worst_indices = _sample(paired, sums, partitions), _first(paired, sums, np.argsort(-sums.squared_gap))
+    sample, worst = paired.take(sample_indices), paired.take(worst_indices)
+    found, sample, worst = _find_misalignment(sample, sample_indices, worst, worst_indices, sums, partitions)
+
+    table = make_token_table(sample, rollouts.take(sample_indices))
+    sample_partitions = [partition.take(sample_indices) for partition in partitions]
+    found |= _test_groups(lambda part, _: _by_cause(find_rounding(part)), table, sample_partitions)
+    rounding = found["rounding"].details if "rounding" in found else {}
+    spacing = rounding.get("spacing", 0.0)
+
+    if placeholder := placeholder or placeholders.detect_repeated_value(worst.drop_missing(), spacing):
+        squares = np.square(worst.log_ratio) * placeholder.is_at(worst.logp_train, worst.logp_sampler)
+        is_large = squares > max(0.1, 2 * spacing) ** 2
+        faulty = worst_indices[worst.sum_per_sequence(is_large) > 0]
+        where = groups.locate_sequences(faulty, partitions) if len(faulty) else {}
+        found["placeholder"] = replace(placeholder.finding(_share(squares.sum(), sums)), where=where)
+        table = table.select(~placeholder.is_at(table.logp_train, table.logp_sampler))
+
+    # The shares that follow are of what the faults in the pairing have left.
+    remaining = max(0.0, 1 - sum(finding.share for cause, finding in found.items() if cause != "rounding"))
+    others = {"rounding": found["rounding"]} if rounding else {}
+    precise = table
+    if spacing:  # rounding to 0 is one-sided, as truncation is
+        unrounded_side = {"sampler": table.logp_train, "trainer": table.logp_sampler}
+        precise = table.select(unrounded_side.get(rounding["side"], table.mean_logp) < -1.5 * spacing)
+    others |= _test_groups(_find_in_distributions, precise, sample_partitions)
+    if paired.steps is not None and (found or others):
+        steps, gaps = paired.steps[sample_indices], _unexplained_gaps(precise, len(sample_indices))
+        versions = None if rollouts.versions is None else rollouts.versions[sample_indices]
+        if stale := find_stale_weights(steps, gaps, versions):
+            explained = min(1.0, sum(finding.share for finding in others.values()))
+            others["stale"] = replace(stale, share=stale.share * (1 - explained))
+    if paired.steps is not None and "stale" not in others:
+        others |= _find_stale_workers(paired.steps, sums, rollouts, partitions)
+    return found | {cause: replace(x, share=x.share * remaining) for cause, x in others.items()}, table
+
+
+def _sample(paired: PairedLogprobs, sums: MismatchSums, partitions: list[Partition]) -> np.ndarray:
+    """Random sequences that reach the token budget, with some from every group."""
+    order = np.random.default_rng(0).permutation(len(paired.lengths))
+    order = order[sums.scored_tokens[order] > 0]
+    chosen = [] if partitions else [paired.limit_to_tokens(order, _MAX_TESTED_TOKENS)]
+    for partition in partitions:
+        ordered_groups, budget = partition.groups[order], max(2000, _MAX_TESTED_TOKENS // len(partition.labels))
+        for group in range(UNKNOWN, len(partition.labels)):
+            chosen.append(paired.limit_to_tokens(order[ordered_groups == group], budget))
+    return np.unique(np.concatenate(chosen))
+
+
+def _first(paired: PairedLogprobs, sums: MismatchSums, order: np.ndarray) -> np.ndarray:
     """The first sequences in `order` that have scored tokens, up to the token budget."""
     return paired.limit_to_tokens(order[sums.scored_tokens[order] > 0], _MAX_TESTED_TOKENS)
 
 
-def _diagnose_alignment(
-    sample: PairedLogprobs, worst: PairedLogprobs, worst_indices: np.ndarray, total_sequences: int
-) -> Verdict | None:
-    """Test a random `sample` of the sequences for a constant shift, and the `worst` ones for change points."""
+def _find_misalignment(
+    sample: PairedLogprobs,
+    sample_indices: np.ndarray,
+    worst: PairedLogprobs,
+    worst_indices: np.ndarray,
+    sums: MismatchSums,
+    partitions: list[Partition],
+) -> tuple[Findings, PairedLogprobs, PairedLogprobs]:
+    """Test the `sample` for a constant shift, and the `worst` sequences for change points. Returns both, mended."""
+    total = len(sums.tokens)
     shift = alignment.detect_shift(sample)
     gaps = alignment.lagged_gaps(sample, shift.lag) if shift else alignment.aligned_gaps(sample)
     noise = max(1e-3, float(np.nanmedian(gaps)))
-    changes = alignment.detect_change_points(worst, total_sequences=total_sequences, noise=noise)
-    count = len(changes.sequences)
+    changes = alignment.detect_change_points(worst, total_sequences=total, noise=noise)
+    count, faulty = len(changes.sequences), worst_indices[changes.sequences]
     most_start_misaligned = changes.is_aligned_before.sum() <= 0.3 * count
+    where = groups.locate_sequences(faulty, partitions) if count and len(worst_indices) == total else {}
 
-    if shift and most_start_misaligned:
+    if shift and most_start_misaligned and not where:
         evidence = f"The mean gap is {shift.mean_gap:.3g}, but {shift.mean_lagged_gap:.3g} with one side shifted."
-        return _shift_verdict(shift.lag, evidence)
+        finding = alignment.shift_finding(shift.lag, evidence, 1 - (shift.mean_lagged_gap / shift.mean_gap) ** 2)
+        sample, worst = alignment.undo_shift(sample, shift.lag), alignment.undo_shift(worst, shift.lag)
+        if shift.mean_lagged_gap < 0.5 * shift.mean_gap:  # or only some sequences have it, and now the others do
+            return _by_cause(finding), sample, worst
+        return _by_cause(finding), _cut(sample, 0 * sample.lengths), _cut(worst, 0 * worst.lengths)
     if not count:
-        return None
+        return {}, sample, worst
 
-    lags, lag_counts = np.unique(changes.lags, return_counts=True)
-    lag = int(lags[lag_counts.argmax()])
-    how_many = f"{count} of {total_sequences:,}" if len(worst_indices) == total_sequences else f"At least {count}"
-    if lag and count >= 0.25 * len(worst_indices) and most_start_misaligned:
-        return _shift_verdict(lag, f"{how_many} sequences agree, from their start, only with one side shifted.")
-
-    example = int(np.argmax(changes.is_aligned_before))
-    sequence, position = int(worst_indices[changes.sequences[example]]), int(changes.positions[example])
-    return Verdict(
-        cause="misaligned",
-        summary="Some sequences agree up to a point and then lose alignment.",
-        evidence=(
-            f"{how_many} sequences lose alignment; sequence {sequence} does at position {position}.",
-            f"Most then agree again if {_describe_lag(lag)}." if lag else "After that they agree at no small offset.",
-        ),
-        remedy="Train on the ids that were sampled. Decoding to text and encoding again can merge or split tokens, as "
-        "can a chat template or a tool's output that is spliced in.",
-        details={"slipped": count, "sequence": sequence, "position": position},
+    in_sample = alignment.detect_change_points(sample, total_sequences=total, noise=noise)
+    if len(worst_indices) < total and len(in_sample.sequences):  # the worst are no fair sample of the groups
+        where = groups.locate_sequences(in_sample.sequences, [part.take(sample_indices) for part in partitions])
+    mended_sample, mended_worst = _before_changes(sample, in_sample), _before_changes(worst, changes)
+    share = max(
+        _share(np.square(worst.log_ratio).sum() - np.square(mended_worst.log_ratio).sum(), sums),
+        1 - np.square(mended_sample.log_ratio).sum() / max(np.square(sample.log_ratio).sum(), 1e-300),
     )
-
-
-def _describe_lag(lag: int) -> str:
-    ahead, behind = ("trainer", "sampler") if lag > 0 else ("sampler", "trainer")
-    return f"the {ahead}'s entry i is paired with the {behind}'s entry i + {abs(lag)}"
-
-
-def _shift_verdict(lag: int, evidence: str) -> Verdict:
-    ahead = "trainer" if lag > 0 else "sampler"
-    distance = "one position" if abs(lag) == 1 else f"{abs(lag)} positions"
-    return Verdict(
-        cause="shift",
-        summary=f"The {ahead} is {distance} ahead: they agree when {_describe_lag(lag)}.",
-        evidence=(evidence,),
-        remedy="Use one index convention. The logits at position i score token i + 1; check where the prompt is cut "
-        "off, and whether a start token is counted.",
-        details={"ahead": ahead, "positions": abs(lag)},
-    )
-
-
-def _placeholder_verdict(placeholder: detectors.Placeholder) -> Verdict:
-    side, value, tokens = placeholder.side, placeholder.value, placeholder.tokens
-    if math.isnan(placeholder.other_side_mean):
-        evidence = f"{tokens:,} unmasked entries cannot be the log-probability of a sampled token."
+    how_many = f"{count} of {total:,}" if len(worst_indices) == total else f"At least {count}"
+    lag = changes.commonest_lag()
+    if lag and most_start_misaligned and (where or count >= 0.25 * len(worst_indices)):
+        evidence = f"{how_many} sequences agree, from their start, only with one side shifted."
+        finding = alignment.shift_finding(lag, evidence, share)
     else:
-        evidence = (
-            f"At {tokens:,} tokens that hold it exactly, the other side averages {placeholder.other_side_mean:.3g}."
-        )
-    remedy = f"Mask those tokens (padding, tool output, a forced end token), or have the {side} score them."
-    if side == "sampler" and value == 0:
-        remedy += " A sampler that decodes greedily also reports 0."
-    return Verdict(
-        cause="placeholder",
-        summary=f"The {side} has placeholders, such as {value:g}, instead of real log-probabilities.",
-        evidence=(evidence,),
-        remedy=remedy,
-        details={"side": side, "value": f"{value:g}", "tokens": tokens},
-    )
+        finding = alignment.misaligned_finding(changes, worst_indices, how_many, share)
+    return _by_cause(replace(finding, where=where)), mended_sample, mended_worst
 
 
-def _temperature_verdict(temperature: detectors.TemperatureMismatch, mean_weight: float) -> Verdict:
-    sharper, flatter = ("sampler", "trainer") if temperature.ratio < 1 else ("trainer", "sampler")
-    ratio = min(temperature.ratio, 1 / temperature.ratio)
-    if temperature.is_rescaled:
-        summary = f"The {sharper}'s log-probabilities are the {flatter}'s divided by {ratio:.2f}."
-        evidence = "Their ratio is the same at likely and rare tokens, which no change of distribution can do."
-        remedy = "Divide the logits by the temperature, before the softmax, and use natural logs on both sides."
-    else:
-        summary = f"The {sharper} is sharper: it scores at about {ratio:.2f} times the {flatter}'s temperature."
-        evidence = (
-            "It is higher on likely tokens and lower on rare ones: the gap follows the log-odds with a "
-            f"correlation of {temperature.correlation:.2f}. The mean raw weight is {mean_weight:.3f}."
-        )
-        remedy = (
-            "Apply the sampling temperature to the logits on both sides. Either the trainer leaves it out, or the "
-            "sampler reports values from before it (in vLLM, use --logprobs-mode processed_logprobs)."
-        )
-    return Verdict("temperature", summary, (evidence,), remedy, {"sharper": sharper, "temperature_ratio": ratio})
+def _before_changes(paired: PairedLogprobs, changes: alignment.ChangePoints) -> PairedLogprobs:
+    ends = paired.lengths.copy()
+    ends[changes.sequences] = changes.positions - 2  # a change point's estimate can be late
+    return _cut(paired, ends)
 
 
-def _truncation_verdict(truncation: detectors.Truncation) -> Verdict:
-    side, kept_mass = truncation.side, truncation.kept_mass
-    evidence = [
-        f"It is the higher side in {truncation.one_sided_fraction:.0%} of the gap, on likely and rare tokens alike."
-    ]
-    if truncation.min_kept_mass is not None:
-        evidence.append(f"It never keeps much less than {truncation.min_kept_mass:.2f}, as with that top-p.")
-    return Verdict(
-        cause="truncation",
-        summary=f"The {side} renormalises over about {kept_mass:.1%} of the probability: top-p, top-k or min-p.",
-        evidence=tuple(evidence),
-        remedy="Switch truncation off (top_p 1, top_k 0, min_p 0), or renormalise both sides over the set that the "
-        "sampler kept.",
-        details={"side": side, "kept": kept_mass},
-    )
+def _cut(paired: PairedLogprobs, ends: np.ndarray) -> PairedLogprobs:
+    """Make each sequence's tokens missing from its entry of `ends` on."""
+    is_kept = paired.positions < paired.repeat_per_token(ends)
+    return replace(paired, logp_train=np.where(is_kept, paired.logp_train, np.nan))
 
 
-def _unrelated_verdict() -> Verdict:
-    return Verdict(
-        cause="unknown",
-        summary="The two sides look unrelated.",
-        evidence=("A token's two log-probabilities are hardly closer than those of two different tokens.",),
-        remedy="Check that both fields score the same tokens, in the same order, under the same prompts.",
-        is_unexplained=True,
-    )
+def _find_in_distributions(table: TokenTable, z_threshold: float) -> Findings:
+    found = _by_cause(find_temperature(table, z_threshold), find_penalty(table, z_threshold))
+    found |= _by_cause(find_truncation(table, z_threshold, found))
+    if found and "temperature" not in found:
+        found |= _by_cause(find_second_temperature(table, z_threshold, found))
+    return found
 
 
-def _excess_weight_verdict(mean_weight: float) -> Verdict:
-    return Verdict(
-        cause="unknown",
-        summary="The tokens were not drawn from the distribution that the sampler reports.",
-        evidence=(f"The mean raw weight is {mean_weight:.4g}. If they had been, its expectation would be 1.",),
-        remedy="Look for what the sampler applies but does not report: penalties, a temperature, or filtering.",
-        is_unexplained=True,
-    )
+def _test_groups(test: Callable[[TokenTable, float], Findings], table: TokenTable, by_sequence: list[Partition]) -> Findings:
+    """Run a test on the whole table and on each group, with a threshold that allows for the number of groups."""
+    squares = np.square(table.log_ratio)
+    partitions = [partition.take(table.sequence) for partition in by_sequence]
+    partitions += groups.by_label("turn", table.turn, table.turn != UNKNOWN, squares)
+    z_threshold = bonferroni(Z_THRESHOLD, sum(len(partition.labels) for partition in partitions))
+
+    def run(rows: np.ndarray, threshold: float = z_threshold) -> Findings:
+        return test(table.select(rows), threshold) if rows.sum() >= MIN_TOKENS else {}
+
+    overall = run(np.ones(len(table), bool), Z_THRESHOLD)
+    candidates: dict[str, list[tuple[float, Finding]]] = {}
+    for partition in partitions:
+        by_group = [run(partition.groups == group) for group in range(len(partition.labels))]
+        for cause in sorted({cause for findings in by_group for cause in findings}):
+            hits = [group for group, findings in enumerate(by_group) if cause in findings]
+            is_inside = np.isin(partition.groups, hits)
+            if is_inside.all() or cause in run(~is_inside, Z_THRESHOLD):
+                continue
+            # A group may have been the only one with the power to show a fault that all have.
+            contrast = squares[is_inside].mean() / max(squares[~is_inside].mean(), 1e-300)
+            if contrast > (2 if cause in overall else 1):
+                finding = run(is_inside).get(cause, by_group[hits[0]][cause])
+                share = finding.share * table.share_of(table.log_ratio[is_inside])
+                located = replace(finding, share=share, where=partition.where(hits))
+                candidates.setdefault(cause, []).append((contrast, located))
+
+    for cause, located_findings in candidates.items():
+        best_contrast, best = max(located_findings, key=lambda pair: pair[0])
+        where: dict[str, Any] = {}
+        for contrast, finding in located_findings:
+            where |= finding.where if contrast > best_contrast / 2 else {}
+        overall[cause] = replace(best, where=where)
+    return overall
 
 
-def _match_verdict(rms_gap: float, max_gap: float) -> Verdict:
+def _unexplained_gaps(table: TokenTable, sequences: int) -> np.ndarray:
+    """Each sequence's mean gap in log-odds, after what a temperature, a penalty or truncation would give."""
+    tokens = table.rare if len(table.rare) > len(table.distinct) / 3 else table.distinct
+    if len(tokens) < MIN_TOKENS:
+        return np.full(sequences, np.nan)
+    gaps = np.abs(residuals(tokens.log_odds_gap, np.column_stack([tokens.mean_log_odds, penalty_controls(tokens)])))
+    counts = np.bincount(tokens.sequence, minlength=sequences)
+    return np.where(counts >= 3, np.bincount(tokens.sequence, gaps, sequences) / np.maximum(counts, 1), np.nan)
+
+
+def _find_stale_workers(steps: np.ndarray, sums: MismatchSums, rollouts: Rollouts, partitions: list[Partition]) -> Findings:
+    """Test all the sequences, and each worker's. Dividing by 1 - p keeps the gap from following the entropy."""
+    gaps = np.where(sums.sensitivity > 0.5, sums.gap / np.maximum(sums.sensitivity, 0.5), np.nan)
+
+    def run(rows: np.ndarray) -> Finding | None:
+        return find_stale_weights(steps[rows], gaps[rows], None if rollouts.versions is None else rollouts.versions[rows])
+
+    for partition in (partition for partition in partitions if partition.name == "worker"):
+        hits = [group for group in range(len(partition.labels)) if run(partition.groups == group)]
+        is_inside = np.isin(partition.groups, hits)
+        share = _share(sums.squared_gap[is_inside].sum(), sums)
+        if share > 1.5 * is_inside.mean() and not run(~is_inside) and (finding := run(is_inside)):
+            return _by_cause(replace(finding, share=finding.share * share, where=partition.where(hits)))
+    return _by_cause(run(np.ones(len(steps), bool)))
+
+
+def _by_cause(*findings: Finding | None) -> Findings:
+    return {finding.cause: finding for finding in findings if finding is not None}
+
+
+def _share(squared_gap: float, sums: MismatchSums) -> float:
+    return min(1.0, float(squared_gap / sums.squared_gap.sum())) if squared_gap else 0.0
+
+
+def _caveats(found: Findings, paired: PairedLogprobs, rollouts: Rollouts) -> tuple[str, ...]:
+    needs = {}
+    if rollouts.tokens is None:
+        needs["penalty"] = "`tokens`"
+    if paired.steps is None or len(np.unique(paired.steps)) < 5:
+        needs["stale"] = "five values of `step`"
+    causes = ("temperature", "truncation", "penalty", "stale", "rounding", "shift", "placeholder", "misaligned")
+    caveats = [f"Not found: {', '.join(cause for cause in causes if cause not in found | needs)}."]
+    if needs:
+        caveats.append(f"Not tested: {'; '.join(f'{cause}, which needs {need}' for cause, need in needs.items())}.")
+    return (*caveats, _BLIND_SPOTS)
+
+
+def _unknown(summary: str, evidence: str, remedy: str) -> Verdict:
+    return Verdict((Finding("unknown", summary, (evidence,), remedy, share=1.0, is_bug=False),))
+
+
+def _match_finding(rms_gap: float, max_gap: float) -> Finding:
     evidence = [f"The gap's root mean square is {rms_gap:.1e}, and its largest value {max_gap:.1e}."]
     if max_gap == 0:
         evidence.append("They are equal to the last bit. Make sure that one array was not saved as both.")
-    return Verdict("match", "The two sides differ only by float32 rounding.", tuple(evidence), "Nothing to correct.")
-
-
-def _drift_verdict(sums: MismatchSums, estimates: Mapping[str, Estimate], *, is_control: bool = False) -> Verdict:
-    values = {name: estimate.value for name, estimate in estimates.items()}
-    recommendation = _recommend_correction(sums, values["k3"], values["sequence_ess"])
-    grade = recommendation.grade
-    severity = "too small to matter" if grade == "negligible" else f"the drift is {grade}"
-    details: dict[str, Any] = {"grade": grade, "correction": recommendation.mode, "C": recommendation.C}
-
-    weight_evidence = f"The mean raw weight is {values['mean_weight']:.4f}"
-    if is_control:
-        summary = f"The sampler acted by another policy, such as a stale one: {severity}."
-        weight_evidence += ". The bugs of token samplers were not looked for."
-    else:
-        summary = (
-            "The sampler reports its own distribution correctly, but that differs from the trainer's (precision, "
-            f"quantisation or stale weights): {severity}."
-        )
-        weight_evidence += ", the gap has both signs, and no bug's pattern fits."
-        details |= _trainer_settings(recommendation.mode, recommendation.C)
-
-    size_evidence = (
-        f"k3 is {values['k3']:.2g}. The effective sample size is {values['token_ess']:.0%} by token, and "
-        f"{values['sequence_ess']:.0%} by sequence."
-    )
-    return Verdict("drift", summary, (weight_evidence, size_evidence), recommendation.remedy, details)
-
-
-def _recommend_correction(sums: MismatchSums, k3: float, sequence_ess: float) -> _Recommendation:
-    """Prefer sequence-level weights, which remove the bias, while their effective sample size (ESS) stays high."""
-    # An ESS estimated from a few sequences misses the rare heavy weights, so cap it at that of independent log-ratios.
-    ess = min(sequence_ess, math.exp(-float(sums.squared_gap.mean())))
-    if k3 < 1e-3 and ess >= 0.95:
-        remedy = "No correction is needed. Audit again if sequences get much longer, or the sampler changes."
-        return _Recommendation("negligible", "none", None, remedy)
-
-    if ess >= 0.5:
-        mode, C = "seq_tis", _sequence_threshold(sums)
-        reason = "sequence-level weights have low variance here, and are nearly unbiased"
-    else:
-        mode, C = "token_tis", _CANDIDATE_THRESHOLDS[0]
-        reason = "sequence-level weights would leave too small an effective sample"
-    remedy = f"Use {mode} with C = {C:g}: {reason}."
-
-    if k3 < 0.1:
-        return _Recommendation("mild" if k3 < 1e-2 else "moderate", mode, C, remedy)
-    remedy += " A gap this large leaves real bias, so narrow it too: sync weights more often, or quantise less."
-    return _Recommendation("severe", mode, C, remedy)
-
-
-def _sequence_threshold(sums: MismatchSums) -> float:
-    """The smallest candidate C that truncates the weights of few sequences, or else the largest."""
-    for C in _CANDIDATE_THRESHOLDS:
-        if np.mean(sums.log_ratio > math.log(C)) <= _MAX_TRUNCATED_FRACTION:
-            return C
-    return _CANDIDATE_THRESHOLDS[-1]
-
-
-def _trainer_settings(mode: str, C: float | None) -> dict[str, dict[str, Any]]:
-    """The settings that select a correction in verl and in TRL."""
-    verl: dict[str, Any] = {"algorithm.rollout_correction.rollout_is": _VERL_LEVELS.get(mode)}
-    trl: dict[str, Any] = {"vllm_importance_sampling_correction": C is not None}
-    if C is not None:
-        verl["algorithm.rollout_correction.rollout_is_threshold"] = C
-        trl |= {"vllm_importance_sampling_mode": _TRL_MODES[mode], "vllm_importance_sampling_clip_max": C}
-    return {"verl": verl, "trl": trl}
+    summary = "The two sides differ only by float32 rounding."
+    return Finding("match", summary, tuple(evidence), "Nothing to correct.", share=1.0, is_bug=False)

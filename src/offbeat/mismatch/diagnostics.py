@@ -65,6 +65,8 @@ class MismatchSums:
     gap: np.ndarray
     squared_gap: np.ndarray
     max_gap: np.ndarray
+    sensitivity: np.ndarray
+    """The sum of 1 - mu, to which the gap from a given error in the logits is proportional."""
     excess: np.ndarray
     """The sum of w - 1, which keeps its precision where w is within rounding of 1."""
     squared_excess: np.ndarray
@@ -96,6 +98,7 @@ def compute_sums(paired: PairedLogprobs, C: float = 2.0) -> MismatchSums:
                 "gap": chunk.sum_per_sequence(gap),
                 "squared_gap": chunk.sum_per_sequence(gap * gap),
                 "max_gap": np.maximum.reduceat(gap, chunk.starts),
+                "sensitivity": chunk.sum_per_sequence(_sensitivity(chunk)),
                 "excess": chunk.sum_per_sequence(excess),
                 "squared_excess": chunk.sum_per_sequence(excess * excess),
                 "tokens_above": chunk.sum_per_sequence(log_ratio > math.log(C)),
@@ -187,6 +190,10 @@ def _drop_missing(sums: MismatchSums) -> MismatchSums:
     }
     columns["tokens"] = columns["scored_tokens"]
     return replace(sums, **columns)
+
+
+def _sensitivity(paired: PairedLogprobs) -> np.ndarray:
+    return (1 - np.exp(np.fmin(paired.logp_sampler, 0), dtype=np.float32)) * paired.is_scored
 
 
 def _log2_bin(values: np.ndarray) -> np.ndarray:

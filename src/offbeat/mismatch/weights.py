@@ -2,15 +2,15 @@
 
 import math
 import sys
+from numbers import Real
 from typing import Any, get_args
 
 import array_api_compat
-import numpy as np
 
 from offbeat.errors import InputError, did_you_mean, notify
+from offbeat.mismatch.arrays import Array, as_floats, convert_like
 from offbeat.mismatch.config import Correction
-
-Array = Any
+from offbeat.mismatch.packing import Packed, Padded, packed_lengths
 
 MODES: tuple[str, ...] = get_args(Correction)
 _SEQUENCE_LEVEL_MODES = ("seq", "seq_tis", "seq_mask", "geometric")
@@ -26,6 +26,11 @@ def importance_weights(
     lower: float | None = None,
     veto: float | None = None,
     normalise: bool = False,
+    geometric_bounds: tuple[float, float] | None = None,
+    off_policy_threshold: float | None = None,
+    advantages: Array | None = None,
+    lengths: Array | None = None,
+    cu_seqlens: Array | None = None,
 ) -> Array:
     """A new (N, T) array of importance weights for the per-token loss, in at least float32 and with no gradient.
 
@@ -49,16 +54,29 @@ def importance_weights(
         lower: the lower threshold. By default it is 1 / C in the `_mask` modes, and absent in the `_tis` modes.
         veto: give 0 to a whole sequence if any of its tokens has w below this.
         normalise: self-normalise: divide by the mean weight over tokens or, in sequence-level modes, over sequences.
+        geometric_bounds: (low, high). Give 0 to a whole sequence unless low <= W ** (1 / T) <= high.
+        off_policy_threshold: give 0 where the advantage is negative and the sequence's mean -log w exceeds this.
+        advantages: for `off_policy_threshold`, one for each sequence or each token.
+        lengths: each sequence's length, if they are packed: the arrays are then (tokens,) or (1, tokens).
+        cu_seqlens: instead of `lengths`, their cumulative sum from 0.
     """
     lower = _resolve_lower(mode, C, lower, veto)
-    xp, (train, sampler) = _as_floats(logp_train, logp_sampler)
-    is_unmasked = xp.ones_like(train, dtype=xp.bool) if mask is None else _convert_like(xp, mask, train) != 0
-    if train.ndim != 2 or not train.shape == sampler.shape == is_unmasked.shape:
+    _check_rejection(geometric_bounds, off_policy_threshold, advantages)
+    xp, (train, sampler) = as_floats(logp_train, logp_sampler)
+    is_unmasked = xp.ones_like(train, dtype=xp.bool) if mask is None else convert_like(xp, mask, train) != 0
+    shape, is_packed = tuple(train.shape), lengths is not None or cu_seqlens is not None
+    has_layout = (len(shape) == 1 or shape[:-1] == (1,)) if is_packed else len(shape) == 2
+    if not has_layout or not train.shape == sampler.shape == is_unmasked.shape:
         arrays = {"logp_train": train, "logp_sampler": sampler} | ({} if mask is None else {"mask": is_unmasked})
         shapes = ", ".join(f"{name} is {tuple(array.shape)}" for name, array in arrays.items())
-        raise InputError(f"The arrays must share one shape, (sequences, tokens), but {shapes}.")
-    if 0 in train.shape:
+        layout = "(tokens,) or (1, tokens)" if is_packed else "(sequences, tokens)"
+        raise InputError(f"The arrays must share one shape, {layout}, but {shapes}.")
+    sequences: Padded | Packed = Padded(xp)
+    if is_packed:
+        sequences = Packed(xp, packed_lengths(lengths, cu_seqlens, shape[-1]))
+    if 0 in shape:
         return xp.zeros_like(train)
+    train, sampler, is_unmasked = (xp.reshape(array, (-1, shape[-1])) for array in (train, sampler, is_unmasked))
 
     is_scored = is_unmasked & xp.isfinite(sampler) & (train < math.inf)
     if missing := _count_unless_traced(xp, is_unmasked & ~is_scored):
@@ -66,14 +84,20 @@ def importance_weights(
     # Selected rather than multiplied by the mask, since 0 * NaN is NaN.
     log_ratio = xp.where(is_scored, train, 0.0) - xp.where(is_scored, sampler, 0.0)
     float_mask = xp.astype(is_unmasked, train.dtype)
-    log_weight = _raw_log_weights(xp, log_ratio, float_mask, mode)
+    token_counts = xp.clip(sequences.sum(float_mask), 1, None)
+    log_weight = _raw_log_weights(xp, sequences, log_ratio, token_counts, mode)
 
     is_dropped = ~is_unmasked
-    log_lower = math.log(lower) if lower else -math.inf
     if mode.endswith("_mask"):
-        is_dropped = is_dropped | (log_weight < log_lower) | (log_weight > math.log(C))
+        is_dropped = is_dropped | _is_outside(log_weight, lower, C)
     if veto:
-        is_dropped = is_dropped | xp.any(is_unmasked & (log_ratio < math.log(veto)), axis=1, keepdims=True)
+        is_vetoed = xp.astype(is_unmasked & (log_ratio < math.log(veto)), train.dtype)
+        is_dropped = is_dropped | (sequences.sum(is_vetoed) > 0)
+    if geometric_bounds is not None:
+        is_dropped = is_dropped | _is_outside(sequences.sum(log_ratio) / token_counts, *geometric_bounds)
+    if off_policy_threshold is not None:
+        is_far = -sequences.sum(log_ratio) / token_counts > off_policy_threshold
+        is_dropped = is_dropped | (is_far & (_token_advantages(xp, sequences, advantages, train) < 0))
 
     if mode.endswith("_tis"):
         # Clip loosely in log space against overflow, then exactly, since exp(log C) can round to just past C.
@@ -84,7 +108,11 @@ def importance_weights(
         if normalise:  # the shift cancels in the division, and keeps exp from overflowing
             log_weight = log_weight - xp.clip(xp.max(log_weight), -xp.finfo(train.dtype).max, None)
         weights = xp.exp(log_weight)
-    return _self_normalise(xp, weights, float_mask, mode) if normalise else weights
+    if normalise:
+        shares = float_mask / token_counts if mode in _SEQUENCE_LEVEL_MODES else float_mask
+        total = xp.sum(weights * shares)
+        weights = weights / xp.where(total > 0, total, 1.0) * xp.sum(shares)
+    return xp.reshape(weights, shape)
 
 
 def pg_estimate(rewards: Array, score: Array, weights: Array, baseline: Any = 0.0) -> Array:
@@ -96,12 +124,12 @@ def pg_estimate(rewards: Array, score: Array, weights: Array, baseline: Any = 0.
         weights: (N, T), as from `importance_weights`. Where one is 0, so is the estimate.
         baseline: a number, or one for each sample.
     """
-    xp, (score, weights, rewards) = _as_floats(score, weights, rewards)
+    xp, (score, weights, rewards) = as_floats(score, weights, rewards)
     if score.ndim != 3 or weights.shape != score.shape[:2] or rewards.shape != score.shape[:1]:
         shapes = ", ".join(str(tuple(array.shape)) for array in (rewards, score, weights))
         raise InputError(f"rewards, score and weights must be (N,), (N, T, V) and (N, T), but are {shapes}.")
     if not isinstance(baseline, int | float):
-        baseline = xp.astype(_convert_like(xp, baseline, rewards), rewards.dtype)
+        baseline = xp.astype(convert_like(xp, baseline, rewards), rewards.dtype)
         if baseline.shape not in ((), rewards.shape):
             raise InputError(f"baseline must be a number or have shape (N,), but has {tuple(baseline.shape)}.")
     weights = weights[:, :, None]
@@ -126,6 +154,17 @@ def _resolve_lower(mode: str, C: float, lower: float | None, veto: float | None)
     return lower
 
 
+def _check_rejection(bounds: tuple[float, float] | None, threshold: float | None, advantages: Array | None) -> None:
+    if bounds is not None:
+        is_pair = isinstance(bounds, tuple | list) and len(bounds) == 2 and all(isinstance(x, Real) for x in bounds)
+        if not (is_pair and 0 <= bounds[0] <= bounds[1] and bounds[1] > 0):
+            raise InputError(f"geometric_bounds is {bounds!r:.60}, but must be (low, high), such as (0.99, 1.01).")
+    if threshold is not None and not threshold >= 0:
+        raise InputError(f"off_policy_threshold is {threshold}, but must be a KL divergence of 0 or more, such as 0.5.")
+    if (threshold is None) != (advantages is None):
+        raise InputError("off_policy_threshold and advantages go together. Give both, or neither.")
+
+
 def _count_unless_traced(xp: Any, flags: Array) -> int | None:
     """Count the true flags, or return None under compilation, tracing or graph capture, where they have no values."""
     if array_api_compat.is_torch_array(flags):
@@ -138,80 +177,27 @@ def _count_unless_traced(xp: Any, flags: Array) -> int | None:
         return None
 
 
-def _raw_log_weights(xp: Any, log_ratio: Array, float_mask: Array, mode: str) -> Array:
-    """The log-weights before truncation or masking: (N, 1) in the sequence-level modes, else (N, T)."""
+def _raw_log_weights(xp: Any, sequences: Padded | Packed, log_ratio: Array, token_counts: Array, mode: str) -> Array:
+    """The log-weights before truncation or masking."""
     if mode == "none":
         return xp.zeros_like(log_ratio)
     if mode == "prefix":
-        return xp.cumulative_sum(log_ratio, axis=1)
+        return sequences.cumulative_sum(log_ratio)
     if mode not in _SEQUENCE_LEVEL_MODES:
         return log_ratio
-    sequence_log_ratio = xp.sum(log_ratio, axis=1, keepdims=True)
-    if mode == "geometric":
-        lengths = xp.sum(float_mask, axis=1, keepdims=True)
-        return sequence_log_ratio / xp.clip(lengths, 1, None)
-    return sequence_log_ratio
+    return sequences.sum(log_ratio) / (token_counts if mode == "geometric" else 1)
 
 
-def _self_normalise(xp: Any, weights: Array, float_mask: Array, mode: str) -> Array:
-    if mode in _SEQUENCE_LEVEL_MODES:
-        total, count = xp.sum(xp.max(weights, axis=1)), xp.sum(xp.max(float_mask, axis=1))
-    else:
-        total, count = xp.sum(weights), xp.sum(float_mask)
-    return weights / xp.where(total > 0, total, 1.0) * count
+def _is_outside(log_weight: Array, low: float | None, high: float) -> Array:
+    return (log_weight < (math.log(low) if low else -math.inf)) | (log_weight > math.log(high))
 
 
-def _as_floats(first: Array, *others: Array) -> tuple[Any, list[Array]]:
-    """Detach the arrays, and give them the first one's library and device, and one float dtype of 32 bits or more.
-
-    Returns that library's array API namespace, and the arrays.
-    """
-    first = _detach(_as_array(first))
-    xp = array_api_compat.array_namespace(first)
-    arrays = [first, *(_convert_like(xp, other, first) for other in others)]
-    # A list among the others has no dtype, and so does not force float64.
-    pairs = zip(arrays, (first, *others), strict=True)
-    is_double = any(array.dtype == xp.float64 and hasattr(original, "dtype") for array, original in pairs)
-    dtype = xp.float64 if is_double else xp.float32
-    return xp, [xp.astype(array, dtype, copy=False) for array in arrays]
-
-
-def _convert_like(xp: Any, array: Array, like: Array) -> Array:
-    """Detach `array`, and move it to the library and device of `like`."""
-    array = _detach(_as_array(array))
-    if array_api_compat.array_namespace(array) is not xp:
-        # Directly, torch would read a JAX array's bytes as float32, and neither takes the other's bfloat16.
-        array = to_numpy(array)
-    if array_api_compat.is_torch_array(like):
-        return xp.asarray(array, device=like.device)
-    return xp.asarray(array)
-
-
-def to_numpy(array: Array) -> np.ndarray:
-    """Copy an array of any library and device. Floats under 32 bits are widened, as NumPy lacks bfloat16."""
-    if array_api_compat.is_torch_array(array):
-        array = array.detach().cpu()
-        array = (array.float() if array.element_size() < 4 else array).numpy()
-    copy = np.array(array, order="C")
-    return copy.astype(np.float32) if copy.dtype.kind == "V" else copy
-
-
-def _as_array(values: Any) -> Array:
-    """Convert lists and NumPy object arrays to float64, with NaN for None. Other arrays pass through."""
-    if array_api_compat.is_array_api_obj(values) and not (isinstance(values, np.ndarray) and values.dtype == object):
+def _token_advantages(xp: Any, sequences: Padded | Packed, advantages: Array, like: Array) -> Array:
+    """Advantages in a shape that broadcasts to that of `like`."""
+    _, (_, values) = as_floats(like, advantages)
+    count = len(sequences.lengths) if isinstance(sequences, Packed) else like.shape[0]
+    if tuple(values.shape) in ((count,), (count, 1)):
+        return sequences.broadcast(xp.reshape(values, (count,)))
+    if values.shape == like.shape or (isinstance(sequences, Packed) and values.shape == like.shape[1:]):
         return values
-    try:
-        return np.asarray(values, dtype=np.float64)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"Expected a rectangular array of numbers; pad it and give a mask ({error}).") from error
-
-
-def _detach(array: Array) -> Array:
-    # The array API has no stop-gradient.
-    if array_api_compat.is_torch_array(array):
-        return array.detach()
-    if array_api_compat.is_jax_array(array):
-        import jax
-
-        return jax.lax.stop_gradient(array)
-    return array
+    raise InputError(f"advantages is {tuple(values.shape)}, but needs an entry for each of {count} sequences or each token.")

@@ -1,0 +1,172 @@
+"""The tests for what a sampler adds to some logits: a penalty on repeats, a logit bias, or a ban on the end token.
+
+If the sampler lowers the logits of a set of tokens by a, the trainer's log-odds exceed its own by about
+a * (is_in_set - q), where q is the set's share of the probability of the tokens that were not drawn.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from offbeat.mismatch.findings import Finding
+from offbeat.mismatch.rollouts import UNKNOWN
+from offbeat.mismatch.statistics import bonferroni, linear_fit, residuals, robust_std, winsorise
+from offbeat.mismatch.token_table import TokenTable
+
+_MIN_TOKENS = 50
+_MIN_REPEATS = 8
+_MIN_CORRELATION = 0.35
+_MAX_COUNTED_REPEATS = 6
+_MIN_OCCURRENCES = 5
+_MAX_BIASED_IDS = 20
+_ENDING_IDS = 3
+_APPLY_TO_BOTH = "or apply it to the trainer's logits too."
+
+
+def find_penalty(table: TokenTable, z_threshold: float) -> Finding | None:
+    """The largest penalty of any kind, with any others in its evidence."""
+    table = table if table.token.min() > UNKNOWN else table.select(table.token != UNKNOWN)
+    found: list[Finding] = []
+    for tokens in (table.distinct, table.rare):  # the second is for when truncation swamps the first
+        if not found and len(tokens) >= _MIN_TOKENS:
+            biases = _logit_biases(tokens, z_threshold)
+            unbiased = tokens.select(~np.isin(tokens.token, list(biases)))
+            found += filter(None, [_bias_finding(table, biases), _find_repeat_penalty(table, unbiased, z_threshold)])
+    if not found:
+        return _find_suppressed_token(table, z_threshold)
+    largest, *others = sorted(found, key=lambda finding: -finding.share)
+    evidence = (*largest.evidence, *(f"Also: {other.summary}" for other in others))
+    return replace(largest, evidence=evidence, share=min(1.0, sum(finding.share for finding in found)))
+
+
+def penalty_controls(table: TokenTable) -> np.ndarray:
+    """(tokens, 3): what a repetition, a presence and a frequency penalty depend on."""
+    counts = np.minimum(table.times_sampled, _MAX_COUNTED_REPEATS)
+    return np.stack([table.is_seen, counts > 0, counts], axis=1).astype(float)
+
+
+def _find_repeat_penalty(table: TokenTable, tokens: TokenTable, z_threshold: float) -> Finding | None:
+    """Regress the gap on whether a token came earlier. Repeats are likely tokens, so control for a temperature."""
+    repeats = int(tokens.is_seen.sum())
+    if min(repeats, len(tokens) - repeats) < _MIN_REPEATS:
+        return None
+    gaps, controls = tokens.log_odds_gap, np.stack([tokens.mean_log_odds, tokens.mean_logp], axis=1)
+    is_seen, is_repeat, counts = penalty_controls(tokens).T
+    fits = [linear_fit(x, y, controls) for x in (is_seen, is_repeat, counts) for y in (gaps, winsorise(gaps))]
+    best = max(fits, key=lambda fit: abs(fit.correlation))
+    if abs(best.correlation) < _MIN_CORRELATION or abs(best.z) < bonferroni(z_threshold, len(fits)):
+        return None
+
+    sign = np.sign(best.slope)
+    gaps = sign * (gaps - linear_fit(tokens.mean_logp, gaps, penalty_controls(tokens)).slope * tokens.mean_logp)
+
+    def level(is_member: np.ndarray) -> float:
+        """An upper quantile, where q is near 0."""
+        return float(np.quantile(gaps[is_member], 0.9) - np.quantile(gaps[is_seen == 0], 0.9)) if is_member.sum() > 2 else np.nan
+
+    in_prompt, once, more = level(is_seen > is_repeat), level(counts == 1), level(counts > 1)
+    kind, size = "presence", level(counts > 0)
+    if more > 1.6 * once > 0:
+        kind, size = "frequency", once
+    elif not in_prompt <= 0.5 * size:
+        kind = "repetition" if (is_seen > is_repeat).sum() > 2 else "presence or repetition"
+        size = level(is_seen > 0)
+    size = float(sign * np.fmax(size, abs(best.slope) * (kind != "frequency")))
+
+    on_what = {"frequency": "for each time that a token was sampled", "repetition": "of the prompt's tokens and its own"}
+    return Finding(
+        cause="penalty",
+        summary=f"The sampler has a {kind} penalty: it {'lowers' if size > 0 else 'raises'} the logits "
+        f"{on_what.get(kind, 'of tokens that it has sampled')} by about {abs(size):.2g}.",
+        evidence=(f"The gap follows whether a token came earlier, with a correlation of {abs(best.correlation):.2f}.",),
+        remedy="Switch it off (repetition_penalty 1, presence_penalty 0 and frequency_penalty 0; the model's "
+        f"generation_config.json may set one), {_APPLY_TO_BOTH}",
+        details={"kind": kind, "size": size},
+        share=table.share_of(best.slope * table.sensitivity * _centred(_best_feature(table, kind))),
+    )
+
+
+def _best_feature(table: TokenTable, kind: str) -> np.ndarray:
+    return penalty_controls(table)[:, {"repetition": 0, "frequency": 2}.get(kind, 1)]
+
+
+def _centred(values: np.ndarray) -> np.ndarray:
+    return values - values.mean()
+
+
+def _logit_biases(tokens: TokenTable, z_threshold: float) -> dict[int, float]:
+    """By id, what the sampler adds to its logit. Such an id has one gap, far from those of the other ids."""
+    ids, id_indices, counts = np.unique(tokens.token, return_inverse=True, return_counts=True)
+    is_frequent = counts >= _MIN_OCCURRENCES
+    if not is_frequent.any():
+        return {}
+
+    def by_id(gaps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        ordered, starts = gaps[np.lexsort((gaps, id_indices))], counts.cumsum() - counts
+        low, median, high = (ordered[starts + np.rint(q * (counts - 1)).astype(int)] for q in (0.16, 0.5, 0.84))
+        return median - np.median(gaps), (high - low) / 2
+
+    # The controls are fitted within each id, or a biased id would pass for a likely or a repeated one.
+    controls = np.column_stack([tokens.mean_logp, penalty_controls(tokens)])
+    columns = np.column_stack([tokens.log_odds_gap, controls])
+    within = columns - np.stack([np.bincount(id_indices, column) / counts for column in columns.T], axis=1)[id_indices]
+    gaps = tokens.log_odds_gap - controls @ np.linalg.lstsq(within[:, 1:], within[:, 0], rcond=1e-9)[0]
+    medians, spreads = by_id(gaps)
+    noise, sizes = max(robust_std(gaps), 1e-6), np.abs(medians)
+    between_ids = robust_std(medians[is_frequent]) if is_frequent.sum() >= 8 else noise
+    is_biased = (
+        is_frequent
+        & (sizes > max(2.5 * noise, 5 * between_ids, 0.1))
+        & (spreads < 0.4 * sizes)
+        & (sizes * np.sqrt(counts) > 1.25 * bonferroni(z_threshold, is_frequent.sum()) * np.maximum(noise, spreads))
+    )
+    if (counts * sizes**2)[is_biased].sum() < 0.1 * np.square(residuals(gaps, None)).sum():
+        return {}
+    largest = np.flatnonzero(is_biased)[np.argsort(-(counts * sizes**2)[is_biased])][:_MAX_BIASED_IDS]
+    return {int(ids[index]): -float(medians[index]) for index in largest}
+
+
+def _bias_finding(table: TokenTable, biases: dict[int, float]) -> Finding | None:
+    if not biases:
+        return None
+    is_biased = np.isin(table.token, list(biases))
+    listed = ", ".join(f"{bias:+.2g} on id {token}" for token, bias in list(biases.items())[:5])
+    return Finding(
+        cause="penalty",
+        summary=f"The sampler has a logit bias of about {listed}{', and more' if len(biases) > 5 else ''}.",
+        evidence=(f"The gap in log-odds is nearly constant at those {is_biased.sum():,} tokens, and unlike the rest.",),
+        remedy=f"Remove the logit_bias or the logits processor, {_APPLY_TO_BOTH}",
+        details={"kind": "logit bias", "size": next(iter(biases.values())), "token_ids": list(biases)},
+        share=table.share_of(table.log_ratio[is_biased]),
+    )
+
+
+def _find_suppressed_token(table: TokenTable, z_threshold: float) -> Finding | None:
+    """A banned token is never drawn, so it shows only as missing mass, after the few tokens that it would follow."""
+    if len(table) < _MIN_TOKENS:
+        return None
+    threshold = max(0.05, 6 * robust_std(table.rare.log_ratio)) if len(table.rare) else 0.05
+    is_low, high_count = table.log_ratio < -threshold, int((table.log_ratio > threshold).sum())
+    low_count = len(np.unique(table.log_ratio[is_low]))
+    if is_low.mean() > 0.15 or low_count - high_count < (z_threshold - 1.5) * np.sqrt(max(1, low_count + high_count)):
+        return None
+    previous_ids, id_indices = np.unique(table.previous_token[is_low], return_inverse=True)
+    missing_mass = -np.expm1(table.log_ratio[is_low])
+    mass_by_id = np.bincount(id_indices, missing_mass)
+    ending_ids = previous_ids[np.argsort(-mass_by_id)[:_ENDING_IDS]]
+    concentration = np.sort(mass_by_id)[-_ENDING_IDS:].sum() / missing_mass.sum()
+    follows_ending = np.isin(table.previous_token, ending_ids)
+    if concentration < max(0.7, 3 * follows_ending.mean()) or ending_ids[0] == UNKNOWN or high_count > low_count / 5:
+        return None
+    return Finding(
+        cause="penalty",
+        summary="The sampler suppresses a token, probably the end token, that would follow "
+        f"id {ending_ids[0]} with a probability of about {mass_by_id.max() / (table.previous_token == ending_ids[0]).sum():.2g}.",
+        evidence=(
+            f"At {is_low.sum():,} tokens it has renormalised over less than the whole vocabulary, and {concentration:.0%} "
+            f"of the missing probability comes straight after {_ENDING_IDS} ids or fewer.",
+        ),
+        remedy=f"Switch off min_tokens, suppress_tokens or the logit bias, {_APPLY_TO_BOTH}",
+        details={"kind": "suppressed token", "size": None, "token_ids": [int(ending_ids[0])]},
+        share=table.share_of(table.log_ratio[is_low]),
+    )
