@@ -82,7 +82,7 @@ def plant(cause: str, bank: LogitBank, rng: np.random.Generator, sequences: int 
         return np.split(logprobs, lengths.cumsum()[:-1])
 
     case = Case(description, score(train), score(sampler))
-    return CORRUPTIONS[cause](case, rng) if cause in _CORRUPTIONS else case
+    return CORRUPTIONS[cause](case, rng) if cause in CORRUPTIONS else case
 
 
 def _log_softmax(logits: np.ndarray, counts: np.ndarray) -> np.ndarray:

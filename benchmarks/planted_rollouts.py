@@ -152,7 +152,7 @@ def _truncate(logits: np.ndarray, counts: np.ndarray, rule: str) -> np.ndarray:
 class BigramModel:
     """Zipf's law, reshuffled a little for each previous token. The end token is likely only after a full stop."""
 
-    common_tokens, end_token, _FULL_STOP = (0, 1, 3), 299, 2
+    common_tokens, end_token, _FULL_STOP = (3, 4, 6), 299, 2
 
     def __init__(self, rng: np.random.Generator) -> None:
         self.counts = np.ones(300, np.float32)

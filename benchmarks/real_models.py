@@ -22,7 +22,9 @@ class RealModel:
     def __init__(self, name: str) -> None:
         tokenizer = AutoTokenizer.from_pretrained(name)
         self._network = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval().requires_grad_(False)
-        self._prompts = np.array([ids[:PROMPT_TOKENS] for ids in tokenizer([f"{x} The first" for x in PROMPTS]).input_ids])
+        self._prompts = np.array(
+            [ids[:PROMPT_TOKENS] for ids in tokenizer([f"{x} The first" for x in PROMPTS]).input_ids]
+        )
         self._variant = cache(self._make_variant)
         self.counts = np.ones(self._network.config.vocab_size, np.float32)
         self.common_tokens = [tokenizer.encode(text)[0] for text in (" the", ",", ".", " and", " of", " to")]
@@ -49,7 +51,9 @@ class RealModel:
 
     def _make_variant(self, name: str) -> torch.nn.Module:
         network = copy.deepcopy(self._network)
-        layers = [x for key, x in network.named_modules() if isinstance(x, torch.nn.Linear | Conv1D) and "head" not in key]
+        layers = [
+            x for key, x in network.named_modules() if isinstance(x, torch.nn.Linear | Conv1D) and "head" not in key
+        ]
         for layer in layers:
             if name == "updated":
                 layer.weight += _UPDATE_SIZE * layer.weight.std() * torch.randn_like(layer.weight)

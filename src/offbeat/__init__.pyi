@@ -1,5 +1,6 @@
 from . import cloning as cloning
 from . import dreamer as dreamer
+from . import integrations as integrations
 from . import mismatch as mismatch
 from . import ppo as ppo
 from .auditing.recorder import Recorder as Recorder

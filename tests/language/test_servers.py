@@ -243,6 +243,22 @@ def fixed_vllm(path, body):
     return 200, {"choices": [{"token_ids": [5] * 60, "logprobs": {"token_logprobs": logprobs, "top_logprobs": tops}}]}
 
 
+def test_requests_overlap_up_to_the_bound_and_keep_their_order():
+    three_at_once, in_flight, most = threading.Barrier(3, timeout=20), [], []
+
+    def answer(_, body):
+        in_flight.append(body)
+        most.append(len(in_flight))
+        three_at_once.wait()
+        in_flight.remove(body)
+        return 200, {"choices": [{"token_ids": [body["seed"]], "logprobs": {"token_logprobs": [-1.0]}}]}
+
+    with serving(answer) as url:
+        server = servers.Server(ProbeConfig(server=url, api="vllm", served_model="any", concurrency=3))
+        assert [completion[0].id for completion in server.complete_all([[1]] * 9, range(9))] == [*range(9)]
+    assert max(most) == 3
+
+
 @pytest.mark.parametrize(("written", "password"), [("s3cret", "s3cret"), ("s3c%2Fr@et", "s3c/r@et")])
 def test_a_urls_password_is_sent_as_basic_authentication_and_never_shown(model_folder, cli, written, password):
     sent = []

@@ -119,8 +119,7 @@ def test_systematic_missing_values_are_placeholders_but_hide_no_other_bug(fracti
     result = offbeat.audit(**plant_with_missing("drift", fraction, value, f"logp_{side}")[0])
     assert (result.cause, result.details["side"][:4]) == ("placeholder", side[:4])
     result = offbeat.audit(**plant_with_missing("temperature", fraction, value, f"logp_{side}")[0])
-    assert result.cause == "temperature"
-    assert "has placeholders" in result.evidence[-1]
+    assert result.causes == ["temperature", "placeholder"]
 
 
 def test_runs_of_missing_values_in_several_sequences_are_placeholders():

@@ -146,7 +146,9 @@ def _arrange_npz(arrays: dict[str, Any]) -> dict[str, Any]:
     if is_packed(named):
         return {key: array[None] if np.ndim(array) else array for key, array in arrays.items()}
     rows = next((np.shape(named[name])[:1] for name in fields.TRAINER if name in named), ())
-    misfits = [key for key in arrays if canonical_name(key) in fields.OPTIONAL and np.shape(arrays[key])[:1] not in ((), rows)]
+    misfits = [
+        key for key in arrays if canonical_name(key) in fields.OPTIONAL and np.shape(arrays[key])[:1] not in ((), rows)
+    ]
     return arrays | dict.fromkeys(misfits)
 
 

@@ -103,7 +103,9 @@ def _parse_sequence_rows(block: Block, default_step: float) -> SequenceBatch:
     text_field = fields.find_field(fields.TEXT, block)
     previews = {"text": [_preview(cell) for cell in block.columns[text_field]]} if text_field else {}
     steps = _parse_steps(block, default_step)
-    batch = SequenceBatch(logp_train, logp_sampler, lengths, steps, replace(block, columns=previews), read_rollouts(block, lengths))
+    batch = SequenceBatch(
+        logp_train, logp_sampler, lengths, steps, replace(block, columns=previews), read_rollouts(block, lengths)
+    )
     return batch.apply_mask(np.logical_and.reduce(masks) if masks else None)
 
 

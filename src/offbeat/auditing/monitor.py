@@ -126,7 +126,7 @@ class MismatchMonitor:
 
 
 def count_window(recent_bugs: deque[str | None], bugs: Sequence[Finding]) -> Finding | None:
-    """Append the causes of a window's bugs, joined by spaces. If one has now recurred enough, forget them and return it."""
+    """Append a window's bugs, as causes joined by spaces. If one has recurred enough, forget all and return it."""
     recent_bugs.append(" ".join(bug.cause for bug in bugs) or None)
     counts = Counter(cause for causes in recent_bugs for cause in (causes or "").split())
     alarm = next((bug for bug in bugs if counts[bug.cause] >= WINDOWS_TO_ALARM), None)

@@ -30,7 +30,9 @@ def unpack(batch: Mapping[str, Any]) -> dict[str, Any]:
         if len(values) == total:
             unpacked[name] = _split(values, lengths)
         elif name not in fields.OPTIONAL:
-            raise InputError(f"Unequal lengths: the packed sequences have {total} tokens, but {name} has {len(values)}.")
+            raise InputError(
+                f"Unequal lengths: the packed sequences have {total} tokens, but {name} has {len(values)}."
+            )
     if batch.get("prompt_lengths") is not None:
         for name in (name for name in fields.PROMPT if _is_row(batch.get(name))):
             values = _without_batch_axis(batch[name])

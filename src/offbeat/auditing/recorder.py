@@ -144,7 +144,9 @@ def _make_row(sequence: dict[str, np.ndarray], index: int) -> Row:
     row: Row = {}
     for name, values in sequence.items():
         is_logp = name.startswith("logp")
-        row[name] = np.where(is_unmasked, values, 0)[is_kept].astype(np.float32) if is_logp else _ids(name, values[is_kept])
+        row[name] = (
+            np.where(is_unmasked, values, 0)[is_kept].astype(np.float32) if is_logp else _ids(name, values[is_kept])
+        )
     if not is_unmasked[is_kept].all():
         row["mask"] = is_unmasked[is_kept].astype(np.int8)
     if "prompt_tokens" in prompt:

@@ -91,11 +91,13 @@ def _read_ids(block: Block, names: Iterable[str]) -> Ragged | None:
 
 
 def _fit_lengths(block: Block, what: str, rows: Ragged | None, lengths: np.ndarray) -> Ragged | None:
-    """Make the rows whose length differs from that of their log-probabilities unknown."""
-    if rows is None or (fits := rows.lengths == lengths).all():
+    """Make a row unknown if its length is not that of its log-probabilities, unless it lacks only the end token."""
+    if rows is None or np.array_equal(rows.lengths, lengths):
         return rows
+    fits = (rows.lengths == lengths) | (rows.lengths == lengths - 1)
     if (rows.lengths[~fits] > 0).any():
         notify(f"In {block.file}, some sequences' {what} are left out, as their log-probabilities differ in number.")
-    values = np.full(lengths.sum(), UNKNOWN, np.int32)
-    values[np.repeat(fits, lengths)] = rows.values[np.repeat(fits, rows.lengths)]
-    return Ragged(values, lengths) if fits.any() else None
+    fitted = Ragged(np.full(lengths.sum(), UNKNOWN, np.int32), lengths)
+    is_known = np.arange(lengths.sum()) < np.repeat(fitted.starts + rows.lengths * fits, lengths)
+    fitted.values[is_known] = rows.values[np.repeat(fits, rows.lengths)]
+    return fitted if is_known.any() else None

@@ -13,6 +13,8 @@ from offbeat.errors import InputError, import_extra
 from offbeat.language.config import ProbeConfig
 from offbeat.runs.folder import RunFolder
 
+_RESCORING_SETTINGS = {"model", "revision", "trust_remote_code", "rescore", "sequences", "temperature", "device"}
+
 
 def audit(
     source: Any = None,
@@ -21,6 +23,9 @@ def audit(
     *,
     logp_train: Any = None,
     step: Any = None,
+    tokens: Any = None,
+    prompt_tokens: Any = None,
+    worker: Any = None,
     C: float = 2.0,
     out: str | os.PathLike | None = None,
     strict: bool = False,
@@ -34,25 +39,36 @@ def audit(
         mask: (N, T), 0 where a position does not count.
         logp_train: the trainer's array, by name.
         step: the training step of all the arrays' sequences, or of each.
+        tokens: the ids that the log-probabilities are of. For a dump's further fields, give a mapping.
+        prompt_tokens: each sequence's prompt ids.
+        worker: a name or number for each sequence's sampler.
         C: the upper bound on the importance weight, at which to show what each correction clips or drops.
         out: an HTML file for the report.
         strict: raise RunError if the cause is a bug, or an unknown fault. The error's `result` is the audit.
-        probe: instead of a source, `server` and `model`, and the flags of `offbeat audit --help` that go with them.
+        probe: `model`, to rescore the tokens; `server`, instead of a source; and the flags that go with those.
     """
     C = settings.convert("C", C, float, {"at least": 1})
     arrays = {"logp_train": logp_train, "logp_sampler": logp_sampler, "mask": mask, "step": step}
+    arrays |= {"tokens": tokens, "prompt_tokens": prompt_tokens, "worker": worker}
     arrays = {name: array for name, array in arrays.items() if array is not None}
     path, config = None if out is None else storage.page_path(out), settings.parse_config(ProbeConfig, probe)
-    if config.server is None and probe:
-        raise InputError(f"{min(probe)} is for auditing a server. Give --server URL too, or leave it out.")
+    if config.server is None and (unused := probe.keys() - _RESCORING_SETTINGS):
+        raise InputError(f"{min(unused)} is for auditing a server. Give --server URL too, or leave it out.")
+    if config.server is None and config.model is None and probe.keys() - {"model"}:
+        raise InputError(f"{min(probe)} is for a local model. Give --model too, or leave it out.")
     if path is not None and path.exists():
         _refuse_to_replace_an_input(path, source, config.prompts)
     if config.server is None:
-        return audit_dump(load_dump(source, arrays), C, path, strict)
+        dump = load_dump(source, arrays)
+        if config.model is None:
+            return audit_dump(dump, C, path, strict)
+        consult_model = import_extra("offbeat.language.rescoring", "language").consult_model
+        temperature = config.temperature if "temperature" in probe else None
+        return audit_dump(dump, C, path, strict, *consult_model(dump, config, temperature))
     if source is not None or arrays:
         raise InputError("Both a server and log-probabilities are given. Audit one or the other.")
-    dump, amend = import_extra("offbeat.language.probing", "language").probe_server(config)
-    return audit_dump(dump, C, path, strict, amend)
+    dump, amend, decode = import_extra("offbeat.language.probing", "language").probe_server(config)
+    return audit_dump(dump, C, path, strict, amend, decode)
 
 
 def _refuse_to_replace_an_input(page: Path, *given: Any) -> None:

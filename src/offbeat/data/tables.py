@@ -11,7 +11,7 @@ import os
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -42,6 +42,7 @@ _DEFAULT_OPTIONS = ReadOptions()
 
 class EmptyTable(InputError):
     """A table has no rows of data."""
+
 
 ArrangeArrays = Callable[[dict[str, Any]], dict[str, Any]]
 """Reshapes an NPZ file's arrays, before their first axis is taken as the rows."""
@@ -116,7 +117,12 @@ def is_table(path: Path) -> bool:
 
 
 def _read_by_signature(
-    file: BufferedFile, name: str, is_wanted: ColumnFilter, on_bad_row: BadRowHook, options: ReadOptions, arrange_arrays: ArrangeArrays
+    file: BufferedFile,
+    name: str,
+    is_wanted: ColumnFilter,
+    on_bad_row: BadRowHook,
+    options: ReadOptions,
+    arrange_arrays: ArrangeArrays,
 ) -> Iterator[Block]:
     signature = file.peek(8)
     if signature.startswith(b"PK\x03\x04"):
@@ -134,7 +140,9 @@ def _read_by_signature(
     return read_delimited(batches, name, on_bad_row, options)
 
 
-def _read_zip(file: IO[bytes], name: str, is_wanted: ColumnFilter, on_bad_row: BadRowHook, arrange_arrays: ArrangeArrays) -> Iterator[Block]:
+def _read_zip(
+    file: IO[bytes], name: str, is_wanted: ColumnFilter, on_bad_row: BadRowHook, arrange_arrays: ArrangeArrays
+) -> Iterator[Block]:
     with zipfile.ZipFile(file) as archive:
         if not workbooks.is_workbook(archive):
             arrays = read_npz(file, name, lambda key: is_wanted(canonical_name(key)))

@@ -33,18 +33,24 @@ class ModelConfig(HubConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeConfig(HubConfig):
-    """The settings of `offbeat audit --server`."""
+    """The settings of `offbeat audit` with a local model: for a server, or for a dump with token ids."""
 
     server: str | None = setting(None, "audit this running inference server against --model", placeholder="URL")
     model: str | None = setting(None, MODEL_HELP)
+    rescore: bool = setting(True, "score a dump's tokens with --model too; without it, only show them as text")
     api: Literal["llama", "vllm"] | None = setting(None, "the kind of server (default: ask it)")
     served_model: str | None = setting(None, "vLLM's name for the model (default: the first that it lists)")
     prompts: str | None = setting(
         None, "table with a `prompt` column (default: a few built-in ones)", placeholder="FILE"
     )
-    sequences: int = setting(32, "completions to ask the server for", at_least=1)
+    sequences: int = setting(32, "completions to ask the server for, or a dump's sequences to rescore", at_least=1)
+    concurrency: int = setting(4, "the most requests that the server has at once", at_least=1, at_most=256)
     max_new_tokens: int = setting(48, "maximum tokens in a completion", at_least=1)
-    temperature: float = setting(1.0, "sampling temperature, for the server and the local model alike", above=0)
+    temperature: float = setting(
+        1.0,
+        "sampling temperature, for the server and the local model alike; for a dump it is fitted unless given",
+        above=0,
+    )
     request: dict[str, Any] | None = setting(None, "more fields for each request, such as your trainer sends")
     timeout: float = setting(60.0, "seconds to wait for each answer of the server", above=0)
     seed: int = setting(0, "seed of the server's sampling", at_least=0, at_most=2**63 - 1)

@@ -156,6 +156,26 @@ def load_model(spec: ModelSpec, device: str, *, seed: int = 0, trust_remote_code
     return LanguageModel(spec, network.to(torch_device).eval(), tokenizer, peft_model)
 
 
+def describe_model(spec: ModelSpec, *, trust_remote_code: bool = False) -> tuple[Any, int, int]:
+    """A model's tokenizer, number of parameters and vocabulary size. No weights are read."""
+    transformers, name = import_extra("transformers", "language"), resolve_model_name(spec.name)
+    try:
+        options = {"revision": _resolve_commit(name, spec.revision), "trust_remote_code": trust_remote_code}
+        config = transformers.AutoConfig.from_pretrained(name, **options)
+        with torch.device("meta"):
+            network = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise _loading_error(name, error) from error
+    return tokenizer, network.num_parameters(), network.get_input_embeddings().num_embeddings
+
+
+def token_text(tokenizer: Any, token: int) -> str:
+    """A token as it reads in mid-text. Decoded alone, it may lose its leading space."""
+    anchor = tokenizer.encode("a", add_special_tokens=False)
+    return str(tokenizer.decode([*anchor, token])).removeprefix(tokenizer.decode(anchor))
+
+
 def _add_lora(network: Any, spec: ModelSpec, rank: int, seed: int) -> Any:
     """Put an adapter on the network's linear layers, in place, and return peft's wrapper."""
     import peft

@@ -4,7 +4,6 @@ Paired log-probabilities cannot show whether the server samples from the distrib
 statistical tests check that: one on the ranks of the sampled tokens, and one on how often they repeat.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,10 +19,11 @@ from offbeat.language.checks import make_checked_causal_lm
 from offbeat.language.config import ProbeConfig
 from offbeat.language.generation import SamplingParams
 from offbeat.language.logprobs import compute_logprobs
-from offbeat.language.models import ModelSpec, load_model
+from offbeat.language.models import ModelSpec, load_model, token_text
 from offbeat.language.prompts import read_prompts, tokenise_prompts
 from offbeat.language.servers import SampledToken, Server
-from offbeat.mismatch.diagnosis import BUGS, MIN_TOKENS, Verdict
+from offbeat.mismatch.findings import MIN_TOKENS, Finding, Verdict
+from offbeat.mismatch.statistics import freedman_p_value
 from offbeat.seeds import Stream, generator
 
 DEFAULT_PROMPTS = (
@@ -38,8 +38,8 @@ SIGNIFICANCE_LEVEL = 1e-4
 _NGRAM_NAMES = {1: "a token", 2: "a pair of tokens", 3: "three tokens in a row"}
 
 
-def probe_server(config: ProbeConfig) -> tuple[Dump, Callable[[Verdict], Verdict]]:
-    """Both sides' log-probabilities, and a function that adds the sampling tests' results to the verdict on them."""
+def probe_server(config: ProbeConfig) -> tuple[Dump, Callable[[Verdict], Verdict], Callable[[int], str]]:
+    """Both sides' log-probabilities, a function that adds the sampling tests to their verdict, and a detokeniser."""
     if config.model is None:
         raise InputError("A server is audited against a local model. Give --model too.")
     if "temperature" in (config.request or {}):
@@ -55,10 +55,10 @@ def probe_server(config: ProbeConfig) -> tuple[Dump, Callable[[Verdict], Verdict
 
     rng = generator(config.seed, Stream.ACTIONS)
     repetition_test = RepetitionTest()
-    completions, logp_train = [], []
-    for index in range(config.sequences):
-        prompt_ids = prompts[index % len(prompts)].token_ids
-        completion = server.complete(prompt_ids, int(rng.integers(2**31)))
+    completions, logp_train, answered_prompts = [], [], []
+    all_prompts = [prompts[index % len(prompts)].token_ids for index in range(config.sequences)]
+    seeds = [int(rng.integers(2**31)) for _ in all_prompts]
+    for prompt_ids, completion in zip(all_prompts, server.complete_all(all_prompts, seeds), strict=True):
         if not completion:
             continue
         token_ids = [token.id for token in completion]
@@ -67,6 +67,7 @@ def probe_server(config: ProbeConfig) -> tuple[Dump, Callable[[Verdict], Verdict
         with torch.no_grad():
             logprobs = compute_logprobs(causal_lm, [prompt_ids], [token_ids], SamplingParams(config.temperature))
         completions.append(completion)
+        answered_prompts.append(prompt_ids)
         logp_train.append(logprobs.logp[0].cpu().numpy())
         repetition_test.add(prompt_ids, completion)
     _report_missing_data(config, server, completions)
@@ -75,10 +76,13 @@ def probe_server(config: ProbeConfig) -> tuple[Dump, Callable[[Verdict], Verdict
         "logp_train": logp_train,
         "logp_sampler": [[token.logp or 0.0 for token in completion] for completion in completions],
         "mask": [[token.logp is not None for token in completion] for completion in completions],
+        "tokens": [[token.id for token in completion] for completion in completions],
+        "prompt_tokens": answered_prompts,
     }
     quantiles = randomised_quantiles([token for completion in completions for token in completion], rng)
     dump = replace(dump_from_arrays(arrays), name=server.url)
-    return dump, partial(_add_sampling_tests, quantiles=quantiles, repetition_test=repetition_test)
+    amend = partial(_add_sampling_tests, quantiles=quantiles, repetition_test=repetition_test)
+    return dump, amend, partial(token_text, model.tokenizer)
 
 
 def randomised_quantiles(tokens: Sequence[SampledToken], rng: np.random.Generator) -> np.ndarray:
@@ -126,16 +130,10 @@ class RepetitionTest:
                 followers.add(token_ids[position])
 
     def results(self) -> Iterator[tuple[float, str]]:
-        """For each n, a p-value and the finding in words.
-
-        Each token depends on those before it, so the p-value is Freedman's bound for a martingale:
-        p = 2 exp(-d^2 / (2 (variance + d / 3))), where d = |observed - expected|.
-        """
+        """For each n, a p-value and the finding in words."""
         for n, name in _NGRAM_NAMES.items():
             probs, observed = np.array(self._repeat_probs[n]), self._repeat_counts[n]
-            expected, variance = probs.sum(), probs @ (1 - probs)
-            gap = abs(observed - expected)
-            p_value = min(1.0, 2 * math.exp(-(gap**2) / (2 * (variance + gap / 3)))) if gap else 1.0
+            expected, p_value = probs.sum(), freedman_p_value(observed, probs)
             finding = (
                 f"It repeats {name} {observed:,} times, where its reported probabilities give {expected:,.0f}, "
                 f"as under a repetition penalty (p = {p_value:.1g})."
@@ -161,27 +159,30 @@ def _report_missing_data(config: ProbeConfig, server: Server, completions: list[
 def _add_sampling_tests(verdict: Verdict, quantiles: np.ndarray, repetition_test: RepetitionTest) -> Verdict:
     """The verdict with the tests' finding. A failure becomes its cause, unless it already names a bug."""
     if len(quantiles) < MIN_TOKENS:
-        finding = f"Only {len(quantiles)} tokens came with top log-probabilities: too few to test the server's draws."
-        return replace(verdict, evidence=(*verdict.evidence, finding))
+        note = f"Only {len(quantiles)} tokens came with top log-probabilities: too few to test the server's draws."
+        return replace(verdict, notes=(*verdict.notes, note))
 
-    p_value, finding = _uniformity_test(quantiles)
+    p_value, note = _uniformity_test(quantiles)
     if p_value >= SIGNIFICANCE_LEVEL:
-        p_value, finding = min((p_value, finding), *repetition_test.results())
-    samples_as_reported = p_value >= SIGNIFICANCE_LEVEL
-    details = verdict.details | {"samples_as_reported": samples_as_reported, "sampling_p_value": p_value}
-    if samples_as_reported:
-        finding = f"Its {len(quantiles):,} draws fit the probabilities that it reports (p = {p_value:.2g})."
-        return replace(verdict, evidence=(*verdict.evidence, finding), details=details)
-
+        p_value, note = min((p_value, note), *repetition_test.results())
+    first, *others = verdict.findings
+    details = first.details | {"samples_as_reported": p_value >= SIGNIFICANCE_LEVEL, "sampling_p_value": p_value}
     remedy = (
         "Switch off whatever the server applies after it takes log-probabilities, or have it report the final ones: "
         "post_sampling_probs in a llama-server request, or --logprobs-mode processed_logprobs for vLLM."
     )
-    if verdict.cause in BUGS:
-        evidence = (*verdict.evidence, finding)
-        return replace(verdict, evidence=evidence, remedy=f"{verdict.remedy} {remedy}", details=details)
-    summary = "The server does not sample from the distribution that it reports."
-    return Verdict("misreported", summary, (finding, f"Of what it reports: {verdict.summary}"), remedy, details)
+    if p_value >= SIGNIFICANCE_LEVEL:
+        note = f"Its {len(quantiles):,} draws fit the probabilities that it reports (p = {p_value:.2g})."
+    elif first.is_bug:
+        first = replace(first, remedy=f"{first.remedy} {remedy}")
+    else:
+        summary = "The server does not sample from the distribution that it reports."
+        return Verdict(
+            (Finding("misreported", summary, (note, f"Of what it reports: {first.summary}"), remedy, details),)
+        )
+    return replace(
+        verdict, findings=(replace(first, details=details), *others), notes=(*verdict.notes, note), caveats=()
+    )
 
 
 def _uniformity_test(quantiles: np.ndarray) -> tuple[float, str]:

@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, NamedTuple
 from urllib.parse import unquote, unquote_to_bytes
 
@@ -73,7 +74,9 @@ class Server:
             respect_retry_after_header=False,
         )
         headers = {"Authorization": self._authorisation} if self._authorisation else None
-        self._pool = urllib3.PoolManager(headers=headers, retries=retries, timeout=config.timeout)
+        self._pool = urllib3.PoolManager(
+            headers=headers, retries=retries, timeout=config.timeout, maxsize=config.concurrency
+        )
 
         self._is_llama = self._detect_llama_server() if config.api is None else config.api == "llama"
         self._served_model = None if self._is_llama else config.served_model or self._first_served_model()
@@ -98,6 +101,17 @@ class Server:
                 f"({self._redact(repr(error)):.200}): {self._redact(text)!r:.200}. "
                 "Check --api and --request, and that the server is allowed to report them."
             ) from None
+
+    def complete_all(self, prompts: Sequence[Sequence[int]], seeds: Sequence[int]) -> list[list[SampledToken] | None]:
+        """`complete` for each prompt, `concurrency` at a time. After an error, no further request is sent."""
+        pool = ThreadPoolExecutor(self._config.concurrency, "offbeat-request")
+        try:
+            futures = [pool.submit(self.complete, *request) for request in zip(prompts, seeds, strict=True)]
+            for future in as_completed(futures):
+                future.result()
+            return [future.result() for future in futures]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def _request_body(self, prompt: Sequence[int], seed: int) -> dict[str, Any]:
         config = self._config

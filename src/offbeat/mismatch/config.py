@@ -25,7 +25,9 @@ class BiasConfig:
     )
     C: float = setting(2.0, "threshold above which an importance weight is truncated or masked", at_least=1)
     geometric_bound: float | None = setting(
-        None, "in every mode, reject a sequence whose geometric mean weight is above this or below its inverse", at_least=1
+        None,
+        "in every mode, reject a sequence whose geometric mean weight is above this or below its inverse",
+        at_least=1,
     )
     off_policy_threshold: float | None = setting(
         None, "in every mode, reject a sequence with a negative advantage whose mean -log w is above this", at_least=0

@@ -5,8 +5,9 @@ distributions then run on the rest: on all of it, and on each worker, step range
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,10 @@ from offbeat.mismatch.diagnostics import Estimate, MismatchSums
 from offbeat.mismatch.findings import MIN_TOKENS, Z_THRESHOLD, Finding, Verdict
 from offbeat.mismatch.groups import Partition
 from offbeat.mismatch.paired import PairedLogprobs
-from offbeat.mismatch.penalties import find_penalty, penalty_controls
+from offbeat.mismatch.penalties import find_penalty, noise_beside_penalty, penalty_controls
 from offbeat.mismatch.rollouts import UNKNOWN, Rollouts
 from offbeat.mismatch.rounding import find_rounding
-from offbeat.mismatch.staleness import find_stale_weights
+from offbeat.mismatch.staleness import find_stale_weights, logit_gaps
 from offbeat.mismatch.statistics import bonferroni, residuals
 from offbeat.mismatch.temperature import find_second_temperature, find_temperature
 from offbeat.mismatch.token_table import TokenTable, make_token_table
@@ -89,7 +90,7 @@ def _diagnose_scored_tokens(
     if mean_weight_exceeds_one(table):
         verdict = _unknown(
             "The tokens were not drawn from the distribution that the sampler reports.",
-            f"The mean raw weight is {estimates['mean_weight'].value:.4g}. If they had been, its expectation would be 1.",
+            f"The mean raw weight is {estimates['mean_weight'].value:.4g}. Otherwise its expectation would be 1.",
             "Look for what the sampler applies but does not report: penalties, a temperature, or filtering.",
         )
         return replace(verdict, notes=notes, caveats=caveats, is_unexplained=True)
@@ -104,7 +105,10 @@ def _find_faults(
     if rollouts.workers is not None:
         mean_squares = sums.squared_gap / np.maximum(sums.scored_tokens, 1)
         partitions = groups.by_label("worker", rollouts.workers, rollouts.workers != "", mean_squares) + partitions
-    sample_indices, worst_indices = _sample(paired, sums, partitions), _first(paired, sums, np.argsort(-sums.squared_gap))
+    sample_indices, worst_indices = (
+        _sample(paired, sums, partitions),
+        _first(paired, sums, np.argsort(-sums.squared_gap)),
+    )
     sample, worst = paired.take(sample_indices), paired.take(worst_indices)
     found, sample, worst = _find_misalignment(sample, sample_indices, worst, worst_indices, sums, partitions)
 
@@ -129,11 +133,11 @@ def _find_faults(
     if spacing:  # rounding to 0 is one-sided, as truncation is
         unrounded_side = {"sampler": table.logp_train, "trainer": table.logp_sampler}
         precise = table.select(unrounded_side.get(rounding["side"], table.mean_logp) < -1.5 * spacing)
-    others |= _test_groups(_find_in_distributions, precise, sample_partitions)
+    others |= _test_groups(partial(_find_in_distributions, known=dict(others)), precise, sample_partitions)
     if paired.steps is not None and (found or others):
-        steps, gaps = paired.steps[sample_indices], _unexplained_gaps(precise, len(sample_indices))
+        steps, levels = paired.steps[sample_indices], _noise_levels(precise, len(sample_indices), others)
         versions = None if rollouts.versions is None else rollouts.versions[sample_indices]
-        if stale := find_stale_weights(steps, gaps, versions):
+        if stale := next(filter(None, (find_stale_weights(steps, gaps, versions) for gaps in levels)), None):
             explained = min(1.0, sum(finding.share for finding in others.values()))
             others["stale"] = replace(stale, share=stale.share * (1 - explained))
     if paired.steps is not None and "stale" not in others:
@@ -216,15 +220,17 @@ def _cut(paired: PairedLogprobs, ends: np.ndarray) -> PairedLogprobs:
     return replace(paired, logp_train=np.where(is_kept, paired.logp_train, np.nan))
 
 
-def _find_in_distributions(table: TokenTable, z_threshold: float) -> Findings:
+def _find_in_distributions(table: TokenTable, z_threshold: float, known: Findings) -> Findings:
     found = _by_cause(find_temperature(table, z_threshold), find_penalty(table, z_threshold))
-    found |= _by_cause(find_truncation(table, z_threshold, found))
+    found |= _by_cause(find_truncation(table, z_threshold, found | known))
     if found and "temperature" not in found:
         found |= _by_cause(find_second_temperature(table, z_threshold, found))
     return found
 
 
-def _test_groups(test: Callable[[TokenTable, float], Findings], table: TokenTable, by_sequence: list[Partition]) -> Findings:
+def _test_groups(
+    test: Callable[[TokenTable, float], Findings], table: TokenTable, by_sequence: list[Partition]
+) -> Findings:
     """Run a test on the whole table and on each group, with a threshold that allows for the number of groups."""
     squares = np.square(table.log_ratio)
     partitions = [partition.take(table.sequence) for partition in by_sequence]
@@ -235,7 +241,7 @@ def _test_groups(test: Callable[[TokenTable, float], Findings], table: TokenTabl
         return test(table.select(rows), threshold) if rows.sum() >= MIN_TOKENS else {}
 
     overall = run(np.ones(len(table), bool), Z_THRESHOLD)
-    candidates: dict[str, list[tuple[float, Finding]]] = {}
+    candidates: dict[str, list[tuple[float, Finding, np.ndarray]]] = {}
     for partition in partitions:
         by_group = [run(partition.groups == group) for group in range(len(partition.labels))]
         for cause in sorted({cause for findings in by_group for cause in findings}):
@@ -245,37 +251,52 @@ def _test_groups(test: Callable[[TokenTable, float], Findings], table: TokenTabl
                 continue
             # A group may have been the only one with the power to show a fault that all have.
             contrast = squares[is_inside].mean() / max(squares[~is_inside].mean(), 1e-300)
-            if contrast > (2 if cause in overall else 1):
+            if contrast > (2 if cause in overall else 1.4):
                 finding = run(is_inside).get(cause, by_group[hits[0]][cause])
                 share = finding.share * table.share_of(table.log_ratio[is_inside])
                 located = replace(finding, share=share, where=partition.where(hits))
-                candidates.setdefault(cause, []).append((contrast, located))
+                candidates.setdefault(cause, []).append((contrast, located, is_inside))
 
+    found, is_located = {}, np.zeros(len(table), bool)
     for cause, located_findings in candidates.items():
-        best_contrast, best = max(located_findings, key=lambda pair: pair[0])
+        best_contrast, best, is_inside = max(located_findings, key=lambda candidate: candidate[0])
         where: dict[str, Any] = {}
-        for contrast, finding in located_findings:
+        for contrast, finding, _ in located_findings:
             where |= finding.where if contrast > best_contrast / 2 else {}
-        overall[cause] = replace(best, where=where)
-    return overall
+        found[cause], is_located = replace(best, where=where), is_located | is_inside
+    if found and overall.keys() - found.keys():  # a mixture of faulty and sound groups can look like a third thing
+        confirmed = run(is_located, Z_THRESHOLD) | run(~is_located, Z_THRESHOLD)
+        overall = {cause: finding for cause, finding in overall.items() if cause in confirmed}
+    return overall | found
 
 
-def _unexplained_gaps(table: TokenTable, sequences: int) -> np.ndarray:
-    """Each sequence's mean gap in log-odds, after what a temperature, a penalty or truncation would give."""
+def _noise_levels(table: TokenTable, sequences: int, others: Findings) -> Iterator[np.ndarray]:
+    """Estimates of each sequence's mean gap in log-odds, apart from what the other causes give."""
     tokens = table.rare if len(table.rare) > len(table.distinct) / 3 else table.distinct
     if len(tokens) < MIN_TOKENS:
-        return np.full(sequences, np.nan)
-    gaps = np.abs(residuals(tokens.log_odds_gap, np.column_stack([tokens.mean_log_odds, penalty_controls(tokens)])))
+        return
+    estimates = [
+        np.abs(residuals(tokens.log_odds_gap, np.column_stack([tokens.mean_log_odds, penalty_controls(tokens)])))
+    ]
+    if "penalty" in others:
+        estimates.append(noise_beside_penalty(tokens, others["penalty"]))
+    if "truncation" in others and others["truncation"].details["side"] == "sampler":
+        estimates.append(tokens.log_odds_gap.clip(0, None))
     counts = np.bincount(tokens.sequence, minlength=sequences)
-    return np.where(counts >= 3, np.bincount(tokens.sequence, gaps, sequences) / np.maximum(counts, 1), np.nan)
+    for gaps in estimates:
+        yield np.where(counts >= 3, np.bincount(tokens.sequence, gaps, sequences) / np.maximum(counts, 1), np.nan)
 
 
-def _find_stale_workers(steps: np.ndarray, sums: MismatchSums, rollouts: Rollouts, partitions: list[Partition]) -> Findings:
-    """Test all the sequences, and each worker's. Dividing by 1 - p keeps the gap from following the entropy."""
-    gaps = np.where(sums.sensitivity > 0.5, sums.gap / np.maximum(sums.sensitivity, 0.5), np.nan)
+def _find_stale_workers(
+    steps: np.ndarray, sums: MismatchSums, rollouts: Rollouts, partitions: list[Partition]
+) -> Findings:
+    """Test all the sequences, and each worker's."""
+    gaps = logit_gaps(sums)
 
     def run(rows: np.ndarray) -> Finding | None:
-        return find_stale_weights(steps[rows], gaps[rows], None if rollouts.versions is None else rollouts.versions[rows])
+        return find_stale_weights(
+            steps[rows], gaps[rows], None if rollouts.versions is None else rollouts.versions[rows]
+        )
 
     for partition in (partition for partition in partitions if partition.name == "worker"):
         hits = [group for group in range(len(partition.labels)) if run(partition.groups == group)]

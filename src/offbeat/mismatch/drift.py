@@ -40,7 +40,9 @@ def drift_finding(sums: MismatchSums, estimates: Mapping[str, Estimate], *, is_c
         summary = f"The sampler acted by another policy, such as a stale one: {severity}."
         weight_evidence += ". The bugs of token samplers were not looked for."
     else:
-        summary = f"No known fault fits. The gap looks like precision, quantisation or slightly old weights: {severity}."
+        summary = (
+            f"No known fault fits. The gap looks like precision, quantisation or slightly old weights: {severity}."
+        )
         weight_evidence += ", and the gap has both signs."
         details |= trainer_settings(recommendation.mode, recommendation.C)
 

@@ -10,17 +10,32 @@ import numpy as np
 
 from offbeat.mismatch.findings import Finding
 from offbeat.mismatch.rollouts import UNKNOWN
-from offbeat.mismatch.statistics import bonferroni, linear_fit, residuals, robust_std, winsorise
+from offbeat.mismatch.statistics import (
+    bonferroni,
+    clustered_t,
+    linear_fit,
+    ranks,
+    residuals,
+    robust_std,
+    winsorise,
+    z_score,
+)
 from offbeat.mismatch.token_table import TokenTable
 
 _MIN_TOKENS = 50
 _MIN_REPEATS = 8
 _MIN_CORRELATION = 0.35
-_MAX_COUNTED_REPEATS = 6
-_MIN_OCCURRENCES = 5
+_MIN_AUC = 0.75
+_TOKENS_PER_CLUSTER = 16
+_MAX_COUNTED_REPEATS = 50
+_MIN_OCCURRENCES = 6
 _MAX_BIASED_IDS = 20
 _ENDING_IDS = 3
 _APPLY_TO_BOTH = "or apply it to the trainer's logits too."
+_REPEAT_REMEDY = (
+    "Switch it off (repetition_penalty 1, presence_penalty 0 and frequency_penalty 0; the model's "
+    f"generation_config.json may set one), {_APPLY_TO_BOTH}"
+)
 
 
 def find_penalty(table: TokenTable, z_threshold: float) -> Finding | None:
@@ -33,7 +48,7 @@ def find_penalty(table: TokenTable, z_threshold: float) -> Finding | None:
             unbiased = tokens.select(~np.isin(tokens.token, list(biases)))
             found += filter(None, [_bias_finding(table, biases), _find_repeat_penalty(table, unbiased, z_threshold)])
     if not found:
-        return _find_suppressed_token(table, z_threshold)
+        return _find_ban_on_repeats(table, z_threshold) or _find_suppressed_token(table, z_threshold)
     largest, *others = sorted(found, key=lambda finding: -finding.share)
     evidence = (*largest.evidence, *(f"Also: {other.summary}" for other in others))
     return replace(largest, evidence=evidence, share=min(1.0, sum(finding.share for finding in found)))
@@ -58,11 +73,25 @@ def _find_repeat_penalty(table: TokenTable, tokens: TokenTable, z_threshold: flo
         return None
 
     sign = np.sign(best.slope)
-    gaps = sign * (gaps - linear_fit(tokens.mean_logp, gaps, penalty_controls(tokens)).slope * tokens.mean_logp)
+    gaps = sign * (
+        gaps - linear_fit(tokens.mean_logp[is_seen == 0], winsorise(gaps[is_seen == 0], 0.05)).slope * tokens.mean_logp
+    )
+    # Other weights also repeat more or less, but unevenly: in some stretches of text, and among much other noise.
+    gap_ranks, feature = ranks(gaps), max((is_seen, is_repeat), key=lambda x: linear_fit(x, gaps).correlation)
+    area_under_curve = 0.5 + linear_fit(feature, gap_ranks).slope
+    clusters = (tokens.sequence << 32) + tokens.position // _TOKENS_PER_CLUSTER
+    is_even = clustered_t(_centred(feature) * _centred(gap_ranks), clusters) > z_threshold
+    is_huge = np.median(gaps[feature > 0]) - np.median(gaps[feature == 0]) > 1  # so that few repeats are drawn
+    if area_under_curve < (_MIN_AUC if sign > 0 else 0.9) or not (is_even or is_huge):
+        return None
 
     def level(is_member: np.ndarray) -> float:
         """An upper quantile, where q is near 0."""
-        return float(np.quantile(gaps[is_member], 0.9) - np.quantile(gaps[is_seen == 0], 0.9)) if is_member.sum() > 2 else np.nan
+        return (
+            float(np.quantile(gaps[is_member], 0.9) - np.quantile(gaps[is_seen == 0], 0.9))
+            if is_member.sum() > 2
+            else np.nan
+        )
 
     in_prompt, once, more = level(is_seen > is_repeat), level(counts == 1), level(counts > 1)
     kind, size = "presence", level(counts > 0)
@@ -73,21 +102,33 @@ def _find_repeat_penalty(table: TokenTable, tokens: TokenTable, z_threshold: flo
         size = level(is_seen > 0)
     size = float(sign * np.fmax(size, abs(best.slope) * (kind != "frequency")))
 
-    on_what = {"frequency": "for each time that a token was sampled", "repetition": "of the prompt's tokens and its own"}
+    on_what = {
+        "frequency": "for each time that a token was sampled",
+        "repetition": "of the prompt's tokens and its own",
+    }
     return Finding(
         cause="penalty",
         summary=f"The sampler has a {kind} penalty: it {'lowers' if size > 0 else 'raises'} the logits "
         f"{on_what.get(kind, 'of tokens that it has sampled')} by about {abs(size):.2g}.",
         evidence=(f"The gap follows whether a token came earlier, with a correlation of {abs(best.correlation):.2f}.",),
-        remedy="Switch it off (repetition_penalty 1, presence_penalty 0 and frequency_penalty 0; the model's "
-        f"generation_config.json may set one), {_APPLY_TO_BOTH}",
+        remedy=_REPEAT_REMEDY,
         details={"kind": kind, "size": size},
-        share=table.share_of(best.slope * table.sensitivity * _centred(_best_feature(table, kind))),
+        share=table.share_of_effect(size, penalty_controls(table)[:, {"repetition": 0, "frequency": 2}.get(kind, 1)]),
     )
 
 
-def _best_feature(table: TokenTable, kind: str) -> np.ndarray:
-    return penalty_controls(table)[:, {"repetition": 0, "frequency": 2}.get(kind, 1)]
+def noise_beside_penalty(tokens: TokenTable, penalty: Finding) -> np.ndarray:
+    """The part of each gap in log-odds that the penalty cannot have made, since it has the other sign."""
+    kind, size = penalty.details["kind"], penalty.details["size"]
+    if size is None:
+        return tokens.log_odds_gap.clip(0, None)
+    if kind == "logit bias":
+        return (-np.sign(size) * tokens.log_odds_gap).clip(0, None) * ~np.isin(
+            tokens.token, penalty.details["token_ids"]
+        )
+    is_repeat = tokens.is_seen if kind == "repetition" else tokens.times_sampled > 0
+    signs = np.where(is_repeat, 0 if kind == "frequency" else -1, 1)  # a repeat can gain from a more frequent one
+    return (np.sign(size) * signs * tokens.log_odds_gap).clip(0, None)
 
 
 def _centred(values: np.ndarray) -> np.ndarray:
@@ -96,29 +137,36 @@ def _centred(values: np.ndarray) -> np.ndarray:
 
 def _logit_biases(tokens: TokenTable, z_threshold: float) -> dict[int, float]:
     """By id, what the sampler adds to its logit. Such an id has one gap, far from those of the other ids."""
-    ids, id_indices, counts = np.unique(tokens.token, return_inverse=True, return_counts=True)
-    is_frequent = counts >= _MIN_OCCURRENCES
+    ids, firsts, id_indices, counts = np.unique(
+        tokens.token, return_index=True, return_inverse=True, return_counts=True
+    )
+    sequences_by_id = np.bincount(np.unique((id_indices << 32) + tokens.sequence) >> 32)
+    is_frequent = (counts >= _MIN_OCCURRENCES) & (sequences_by_id >= min(4, sequences_by_id.max()))
     if not is_frequent.any():
         return {}
 
     def by_id(gaps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         ordered, starts = gaps[np.lexsort((gaps, id_indices))], counts.cumsum() - counts
         low, median, high = (ordered[starts + np.rint(q * (counts - 1)).astype(int)] for q in (0.16, 0.5, 0.84))
-        return median - np.median(gaps), (high - low) / 2
+        return median, (high - low) / 2
 
     # The controls are fitted within each id, or a biased id would pass for a likely or a repeated one.
     controls = np.column_stack([tokens.mean_logp, penalty_controls(tokens)])
     columns = np.column_stack([tokens.log_odds_gap, controls])
     within = columns - np.stack([np.bincount(id_indices, column) / counts for column in columns.T], axis=1)[id_indices]
-    gaps = tokens.log_odds_gap - controls @ np.linalg.lstsq(within[:, 1:], within[:, 0], rcond=1e-9)[0]
+    gaps = tokens.log_odds_gap - residuals(controls, None) @ np.linalg.lstsq(within[:, 1:], within[:, 0], rcond=1e-9)[0]
     medians, spreads = by_id(gaps)
-    noise, sizes = max(robust_std(gaps), 1e-6), np.abs(medians)
+    # One token of each id, since the biased ones may be most of the tokens.
+    noise, sizes = max(robust_std(gaps[firsts]), 1e-6), np.abs(medians - np.median(medians))
+    # Sound samplers also err on each id in its own way, as by quantising its embedding.
+    errors = 1.25 * noise / np.sqrt(counts)
     between_ids = robust_std(medians[is_frequent]) if is_frequent.sum() >= 8 else noise
+    variance_by_id = max(0.0, between_ids**2 - np.median(errors[is_frequent]) ** 2)
     is_biased = (
         is_frequent
-        & (sizes > max(2.5 * noise, 5 * between_ids, 0.1))
-        & (spreads < 0.4 * sizes)
-        & (sizes * np.sqrt(counts) > 1.25 * bonferroni(z_threshold, is_frequent.sum()) * np.maximum(noise, spreads))
+        & (sizes > max(1.3 * noise, 0.1))
+        & (sizes > bonferroni(z_threshold, is_frequent.sum()) * np.sqrt(variance_by_id + errors**2))
+        & (spreads < 0.5 * np.minimum(sizes, np.abs(medians)))
     )
     if (counts * sizes**2)[is_biased].sum() < 0.1 * np.square(residuals(gaps, None)).sum():
         return {}
@@ -141,30 +189,55 @@ def _bias_finding(table: TokenTable, biases: dict[int, float]) -> Finding | None
     )
 
 
+def _find_ban_on_repeats(table: TokenTable, z_threshold: float) -> Finding | None:
+    """Under a large penalty hardly a repeat is drawn. The mass that is missing then grows with the tokens so far."""
+    is_late = table.position >= 16
+    if is_late.sum() < _MIN_TOKENS or table.is_seen[is_late].mean() > 0.04 or np.mean(table.log_ratio < 0) < 0.75:
+        return None
+    if linear_fit(np.log1p(table.position), ranks(table.log_ratio)).z > -z_threshold:
+        return None
+    return Finding(
+        cause="penalty",
+        summary="The sampler has a repetition penalty so large that it hardly ever repeats a token.",
+        evidence=(
+            f"Only {table.is_seen.mean():.1%} of the tokens came earlier, and its lead grows with the position.",
+        ),
+        remedy=_REPEAT_REMEDY,
+        details={"kind": "repetition", "size": None},
+        share=table.share_of(table.log_ratio[table.is_seen | (table.log_ratio < 0)]),
+    )
+
+
 def _find_suppressed_token(table: TokenTable, z_threshold: float) -> Finding | None:
     """A banned token is never drawn, so it shows only as missing mass, after the few tokens that it would follow."""
     if len(table) < _MIN_TOKENS:
         return None
-    threshold = max(0.05, 6 * robust_std(table.rare.log_ratio)) if len(table.rare) else 0.05
-    is_low, high_count = table.log_ratio < -threshold, int((table.log_ratio > threshold).sum())
-    low_count = len(np.unique(table.log_ratio[is_low]))
-    if is_low.mean() > 0.15 or low_count - high_count < (z_threshold - 1.5) * np.sqrt(max(1, low_count + high_count)):
-        return None
-    previous_ids, id_indices = np.unique(table.previous_token[is_low], return_inverse=True)
-    missing_mass = -np.expm1(table.log_ratio[is_low])
+    is_clear = np.abs(table.log_ratio) > max(0.02, 2.5 * robust_std(table.rare.log_ratio) if len(table.rare) else 0)
+    missing_mass = -np.expm1(table.log_ratio.clip(None, 1)) * is_clear
+    previous_ids, id_indices = np.unique(table.previous_token, return_inverse=True)
     mass_by_id = np.bincount(id_indices, missing_mass)
     ending_ids = previous_ids[np.argsort(-mass_by_id)[:_ENDING_IDS]]
-    concentration = np.sort(mass_by_id)[-_ENDING_IDS:].sum() / missing_mass.sum()
     follows_ending = np.isin(table.previous_token, ending_ids)
-    if concentration < max(0.7, 3 * follows_ending.mean()) or ending_ids[0] == UNKNOWN or high_count > low_count / 5:
+    signs = np.sign(np.unique(missing_mass[follows_ending & is_clear]))
+    if z_score(signs) < z_threshold - 0.5 or signs.mean() < 0.7 or ending_ids[0] == UNKNOWN:
         return None
+    concentration = min(1.0, missing_mass[follows_ending].sum() / max(missing_mass.sum(), 1e-300))
+    if concentration < max(0.7, 3 * follows_ending.mean()):
+        return None
+    is_low, is_high = missing_mass > 0, missing_mass < 0
+    has_deficit_elsewhere = z_score(-np.expm1(table.log_ratio[~follows_ending].clip(None, 1))) > 3
+    if has_deficit_elsewhere or table.share_of(table.log_ratio[is_high]) > 0.3 * table.share_of(
+        table.log_ratio[is_low]
+    ):
+        return None
+    probability = mass_by_id.max() / (table.previous_token == ending_ids[0]).sum()
     return Finding(
         cause="penalty",
         summary="The sampler suppresses a token, probably the end token, that would follow "
-        f"id {ending_ids[0]} with a probability of about {mass_by_id.max() / (table.previous_token == ending_ids[0]).sum():.2g}.",
+        f"id {ending_ids[0]} with a probability of about {probability:.2g}.",
         evidence=(
-            f"At {is_low.sum():,} tokens it has renormalised over less than the whole vocabulary, and {concentration:.0%} "
-            f"of the missing probability comes straight after {_ENDING_IDS} ids or fewer.",
+            f"At {is_low.sum():,} tokens it has renormalised over less than the whole vocabulary, and "
+            f"{concentration:.0%} of the missing probability comes straight after {_ENDING_IDS} ids or fewer.",
         ),
         remedy=f"Switch off min_tokens, suppress_tokens or the logit bias, {_APPLY_TO_BOTH}",
         details={"kind": "suppressed token", "size": None, "token_ids": [int(ending_ids[0])]},

@@ -23,7 +23,7 @@ def find_rounding(table: TokenTable) -> Finding | None:
         errors = np.minimum(grid / np.sqrt(6), np.abs(table.log_ratio))
         return Finding(
             cause="rounding",
-            summary=f"{'Both sides take' if side == 'both' else f'The {side} takes'} the log-softmax in half precision.",
+            summary=f"{'Each side' if side == 'both' else f'The {side}'} takes the log-softmax in half precision.",
             evidence=(f"Its log-probabilities are multiples of {grid:g}, so a likely token's is rounded to 0.",),
             remedy="Cast the logits to float32 before the logsumexp or the log-softmax.",
             details={"side": side, "spacing": grid},
@@ -50,7 +50,9 @@ def _grid(logp: np.ndarray, other_logp: np.ndarray) -> float | None:
     while _fraction_of_multiples(values, 2 * grid) > 0.75:
         grid *= 2
     # A rounded result is on the finest grids too, unless it is small.
-    is_coarse = grid >= 2.0**-5 or (len(small_values) >= _MIN_VALUES and _fraction_of_multiples(small_values, grid) > 0.7)
+    is_coarse = grid >= 2.0**-5 or (
+        len(small_values) >= _MIN_VALUES and _fraction_of_multiples(small_values, grid) > 0.7
+    )
     return grid if is_coarse else None
 
 

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from offbeat.mismatch.diagnostics import MismatchSums
 from offbeat.mismatch.findings import Z_THRESHOLD, Finding
 from offbeat.mismatch.statistics import linear_fit
 
@@ -11,6 +12,11 @@ _MIN_STEPS = 5
 _MAX_BINS = 40
 _MIN_GROWTH = 1.5
 _MIN_LATE_GROWTH = 1.2
+
+
+def logit_gaps(sums: MismatchSums) -> np.ndarray:
+    """Each sequence's gap over its 1 - p, which does not follow the entropy. NaN if its tokens are nearly certain."""
+    return np.where(sums.sensitivity > 0.5, sums.gap / np.maximum(sums.sensitivity, 0.5), np.nan)
 
 
 def find_stale_weights(steps: np.ndarray, gaps: np.ndarray, versions: np.ndarray | None) -> Finding | None:
@@ -25,18 +31,20 @@ def find_stale_weights(steps: np.ndarray, gaps: np.ndarray, versions: np.ndarray
     if len(unique_steps) < _MIN_STEPS or not gaps.any():
         return None
     bins = step_indices * min(len(unique_steps), _MAX_BINS) // len(unique_steps)
-    log_gaps, counts = np.log(gaps + 0.02 * gaps.mean()), np.bincount(bins)
+    log_gaps, counts = np.log(gaps + 0.1 * gaps.mean()), np.bincount(bins)
     levels = np.bincount(bins, log_gaps) / counts
     is_spread_known = len(bins) >= 2 * len(counts)
     std = (log_gaps - levels[bins]).std() * 1.2 if is_spread_known else np.median(np.abs(np.diff(levels)))
 
     onset = _onset(levels, std / np.sqrt(counts))
     span = len(levels) - onset
-    if span < _MIN_STEPS - 1 or (onset and levels[-1] < levels[:onset].max() + math.log(_MIN_LATE_GROWTH)):
+    if span < _MIN_STEPS - 1 or (onset and levels[-1] < levels[:onset].max() + math.log(_MIN_GROWTH)):
         return None
     late = onset + max(1, round(span / 5))
     quarter = max(1, (len(levels) - late) // 3)
-    growth, late_growth = (levels[-quarter:].mean() - first for first in (levels[onset], levels[late:][:quarter].mean()))
+    growth, late_growth = (
+        levels[-quarter:].mean() - first for first in (levels[onset], levels[late:][:quarter].mean())
+    )
     is_after_onset, is_late = bins >= onset, bins >= late
     if (
         growth < math.log(_MIN_GROWTH)

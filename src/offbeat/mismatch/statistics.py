@@ -51,6 +51,19 @@ def robust_std(values: np.ndarray) -> float:
     return 1.4826 * float(np.median(np.abs(values - np.median(values))))
 
 
+def ranks(values: np.ndarray) -> np.ndarray:
+    """From 0 to 1. A correlation of ranks ignores outliers."""
+    result = np.empty(len(values))
+    result[np.argsort(values)] = np.linspace(0, 1, len(values))
+    return result
+
+
+def clustered_t(values: np.ndarray, clusters: np.ndarray) -> float:
+    """The t statistic of the mean, where only the values of different clusters are independent."""
+    sums = np.bincount(np.unique(clusters, return_inverse=True)[1], values)
+    return float(sums.mean() * math.sqrt(len(sums) - 1) / max(sums.std(), 1e-300))
+
+
 def winsorise(values: np.ndarray, fraction: float = 0.01) -> np.ndarray:
     return values.clip(*np.quantile(values, [fraction, 1 - fraction]))
 
@@ -58,3 +71,12 @@ def winsorise(values: np.ndarray, fraction: float = 0.01) -> np.ndarray:
 def poisson_surprisal(observed: int, expected: float) -> float:
     """The Chernoff bound on -log P(X is as far from `expected`, on that side), for X ~ Poisson(expected)."""
     return (observed * math.log(observed / expected) if observed else 0.0) - observed + expected
+
+
+def freedman_p_value(observed: int, probs: np.ndarray) -> float:
+    """A bound on the chance of a count so far from sum(probs), where each event's probability depends on the past.
+
+    It is Freedman's for a martingale: 2 exp(-d^2 / (2 (variance + d / 3))), where d = |observed - expected|.
+    """
+    distance, variance = abs(observed - probs.sum()), probs @ (1 - probs)
+    return min(1.0, 2 * math.exp(-(distance**2) / (2 * (variance + distance / 3)))) if distance else 1.0

@@ -7,12 +7,12 @@ import numpy as np
 
 from offbeat.mismatch.findings import Finding
 from offbeat.mismatch.penalties import penalty_controls
-from offbeat.mismatch.statistics import Fit, linear_fit, winsorise, z_score
+from offbeat.mismatch.statistics import Fit, linear_fit, ranks, residuals, winsorise, z_score
 from offbeat.mismatch.token_table import TokenTable
 
 _MIN_TOKENS = 30
 _MIN_CORRELATION = 0.6
-_MIN_SECOND_CORRELATION = 0.3
+_MIN_SECOND_CORRELATION = 0.25
 _MIN_SECOND_SLOPE = 0.03
 
 
@@ -50,7 +50,9 @@ def find_second_temperature(table: TokenTable, z_threshold: float, others: Mappi
     rare = tokens.select(tokens.mean_logp < -1)
     if len(rare) < _MIN_TOKENS:
         return None
-    fit = linear_fit(rare.mean_logp, winsorise(rare.log_ratio), penalty_controls(rare))
+    fit = linear_fit(ranks(rare.mean_logp), ranks(rare.log_ratio), np.minimum(penalty_controls(rare), 3))
+    slope = linear_fit(rare.mean_logp, winsorise(rare.log_ratio, 0.03), penalty_controls(rare)).slope
+    fit = fit._replace(slope=slope if slope * fit.slope > 0 else 0.0)
     is_clear = abs(fit.correlation) > _MIN_SECOND_CORRELATION and abs(fit.z) > z_threshold
     if not (is_clear and _MIN_SECOND_SLOPE < abs(fit.slope) < 2):
         return None
@@ -76,8 +78,10 @@ def _is_no_truncation(tokens: TokenTable, rare: TokenTable, rare_fit: Fit) -> bo
 
 
 def _temperature_finding(table: TokenTable, fit: Fit) -> Finding:
-    slope = linear_fit(table.mean_logp, table.log_ratio, penalty_controls(table)).slope
-    share, mean_weight = table.share_of(slope * (table.mean_logp - table.mean_logp.mean())), np.exp(table.log_ratio).mean()
+    share, mean_weight = (
+        table.share_of_effect(fit.slope, residuals(table.mean_logp, penalty_controls(table))),
+        np.exp(table.log_ratio).mean(),
+    )
     sharper, flatter = ("sampler", "trainer") if fit.slope < 0 else ("trainer", "sampler")
     ratio = (2 - abs(fit.slope)) / (2 + abs(fit.slope))
     return Finding(

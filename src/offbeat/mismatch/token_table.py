@@ -55,15 +55,19 @@ class TokenTable:
         """The fraction of the summed squared gap that some parts of the log-ratios make up."""
         return min(1.0, float(explained @ explained) / self.squared_gap) if self.squared_gap else 0.0
 
+    def share_of_effect(self, coefficient: float, feature: np.ndarray) -> float:
+        """The fraction of the summed squared gap that is due to adding coefficient * feature to the trainer's logits.
+
+        To first order log w = coefficient * (feature - its expectation), whose square has the mean of log w times the
+        uncentred term. A regression would miss the part that varies with the context.
+        """
+        explained = coefficient * (self.log_ratio @ (feature - feature.mean()))
+        return float(np.clip(explained / self.squared_gap, 0, 1)) if self.squared_gap else 0.0
+
     @cached_property
     def mean_logp(self) -> np.ndarray:
         """Noise on either side does not correlate the gap with this, as it does with one side's value."""
         return (self.logp_train + self.logp_sampler) / 2
-
-    @cached_property
-    def sensitivity(self) -> np.ndarray:
-        """1 - p, by which a change in a token's logit moves its log-probability."""
-        return -np.expm1(self.mean_logp.clip(None, 0))
 
     @cached_property
     def distinct(self) -> "TokenTable":
@@ -74,7 +78,7 @@ class TokenTable:
 
     @cached_property
     def rare(self) -> "TokenTable":
-        """The unlikely ones of `distinct`. Truncation moves their log-odds little, and the likely ones' a great deal."""
+        """The unlikely ones of `distinct`. Truncation moves their log-odds far less than the likely ones'."""
         return self.distinct.select(self.distinct.mean_logp < _MAX_RARE_LOGP)
 
     @cached_property

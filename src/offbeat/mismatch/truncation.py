@@ -10,6 +10,7 @@ from offbeat.mismatch.token_table import TokenTable
 
 # The signed sum of w - 1, as a fraction of its absolute sum, from which an imbalance counts.
 _MIN_IMBALANCE = 0.15
+_MIN_ONE_SIDED = 0.85
 _MAX_LOG_WEIGHT = 3.0
 _NEARLY_CERTAIN = -0.005
 # A larger penalty all but bans its tokens, which is a truncation of its own.
@@ -30,13 +31,18 @@ def find_truncation(table: TokenTable, z_threshold: float, others: Mapping[str, 
 
         # Keeping a single token gives a log-probability of exactly 0, even where the other side is unsure.
         singletons = ((logp == 0) & (other_logp < _NEARLY_CERTAIN)).sum()
-        has_singletons = singletons >= max(10, 3 * ((logp < 0) & (logp > _NEARLY_CERTAIN)).sum())
+        nearly_certain = ((logp < 0) & (logp > _NEARLY_CERTAIN)).sum()
+        has_singletons = singletons >= max(10, 3 * nearly_certain) and "rounding" not in others
 
         if temperature is None and penalty is None:
             # A side that is merely sharper or flatter gains on likely tokens what it loses on rare ones.
             holds_for_both = min(z_score(deficit[is_likely]), z_score(deficit[~is_likely])) > 0
             is_nearly_significant = imbalance > _MIN_IMBALANCE and z_score(deficit) > z_threshold - 2
             is_found = holds_for_both and (is_significant or (has_singletons and is_nearly_significant))
+            # A few huge weights, as from misaligned tokens, can hide the deficit but not its sign.
+            is_found |= all(
+                np.sum(deficit[rows] > 0) > max(_MIN_ONE_SIDED * rows.sum(), 50) for rows in (is_likely, ~is_likely)
+            )
         else:
             is_found = has_singletons or (
                 side == "sampler" and z_score(deficit) > z_threshold and deficit.mean() > _unsampled_mass(others)

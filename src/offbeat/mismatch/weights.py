@@ -200,4 +200,6 @@ def _token_advantages(xp: Any, sequences: Padded | Packed, advantages: Array, li
         return sequences.broadcast(xp.reshape(values, (count,)))
     if values.shape == like.shape or (isinstance(sequences, Packed) and values.shape == like.shape[1:]):
         return values
-    raise InputError(f"advantages is {tuple(values.shape)}, but needs an entry for each of {count} sequences or each token.")
+    raise InputError(
+        f"advantages is {tuple(values.shape)}, but needs an entry for each of {count} sequences or each token."
+    )
