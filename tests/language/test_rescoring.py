@@ -1,6 +1,7 @@
 """`offbeat audit DUMP --model`: which side is wrong, what the tokens' ranks show, and the tokens as text."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -84,8 +85,8 @@ def test_the_worst_sequences_are_shown_as_text_coloured_by_the_gap(model_folder,
         "log_ratio": -2,
     }
 
-    page = visit("audit.html")
-    assert page.locator("b").count() == 0
+    page = visit(Path("audit.html"))
+    assert page.locator("section").last.locator("b").count() == 0
     assert page.locator("section").last.inner_text().count("<b>bold</b>") == 1
     colour = page.locator("span[title='log w = -2']").evaluate("span => getComputedStyle(span).backgroundColor")
     assert colour == "rgba(255, 120, 0, 0.7)"

@@ -81,6 +81,10 @@ class MismatchSums:
     def missing_tokens(self) -> int:
         return int(self.tokens.sum() - self.scored_tokens.sum())
 
+    def share_of(self, squared_gap: float) -> float:
+        """The fraction of the summed squared gap that some of it is."""
+        return min(1.0, float(squared_gap / self.squared_gap.sum())) if squared_gap else 0.0
+
 
 def compute_sums(paired: PairedLogprobs, C: float = 2.0) -> MismatchSums:
     """Make the one pass over the tokens. The threshold `C` affects only `tokens_above` and `tokens_outside`."""

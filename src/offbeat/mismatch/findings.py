@@ -45,6 +45,14 @@ class Finding:
     """Whether it should be fixed, rather than corrected with importance weights."""
 
 
+Findings = dict[str, Finding]
+"""By cause."""
+
+
+def by_cause(*findings: Finding | None) -> Findings:
+    return {finding.cause: finding for finding in findings if finding is not None}
+
+
 @dataclass(frozen=True)
 class Verdict:
     """Everything that a diagnosis found."""

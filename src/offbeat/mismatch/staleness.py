@@ -92,7 +92,7 @@ def _is_one_jump(bins: np.ndarray, log_gaps: np.ndarray) -> bool:
     """Whether no growth remains on either side of the best split."""
     counts, sums = np.bincount(bins).cumsum()[:-1], np.bincount(bins, log_gaps - log_gaps.mean()).cumsum()[:-1]
     split = np.argmax(np.square(sums) / (counts * (len(bins) - counts)))
-    return _t_statistic(bins, log_gaps, (bins > split)[:, None].astype(float)) < 2
+    return _t_statistic(bins, log_gaps, (bins > split)[:, None].astype(float)) < 2.5
 
 
 def _describe_versions(versions: np.ndarray) -> list[str]:
