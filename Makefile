@@ -27,7 +27,7 @@ installs: .venv/has-test
 	$(BIN)/python tests/installs.py python3.11 floors
 
 benchmarks: .venv/has-all
-	for script in speed time_to_return engines learning audit_speed audit_accuracy cloning cloning_speed warm_start \
+	for script in speed time_to_return engines learning audit_speed audit_accuracy audit_rollouts trl_hook cloning cloning_speed warm_start \
 			off_policy off_policy_time off_policy_speed practical cost_limit sweeps large_batches mjlab_training \
 			breadth lag sampling_speed dreaming_speed dreaming tuning_speed tuning tenfold; do \
 		$(BIN)/python benchmarks/$$script.py || exit; \

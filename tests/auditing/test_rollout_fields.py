@@ -82,9 +82,23 @@ def test_ids_that_start_with_the_prompt_are_split():
 @pytest.mark.parametrize("name", ["tokens", "prompt_tokens", "worker", "turn", "version", "lengths"])
 @pytest.mark.filterwarnings("ignore::offbeat.errors.Notice")
 def test_a_field_that_means_something_else_does_not_stop_the_audit(name, cell):
-    if name == "lengths" and isinstance(cell, list):
-        cell = 2
     assert offbeat.audit(write_lines([row | {name: cell} for row in ROWS])).tokens == 5
+
+
+def test_an_end_token_or_padding_without_log_probabilities_is_no_prompt():
+    rows = [row | {"tokens": [*row["tokens"], 2, 2, 2][:5], "prompt_tokens": None} for row in ROWS]
+    check(read_dump(write_lines(rows)), prompts=([], []))
+
+
+def test_a_packed_row_may_end_in_masked_padding_and_give_both_kinds_of_lengths():
+    padded = PACKED | {name: [*PACKED[name], 0, 0] for name in PER_TOKEN} | {"prompt_mask": [1, 1, 1]}
+    check(read_dump(write_lines([padded | {"lengths": [4, 2], "cu_seqlens": [0, 4, 6]}])))
+
+
+def test_a_pickled_optional_array_is_left_unopened():
+    np.savez("dump.npz", **PADDED | {"prompt_tokens": np.array(COLUMNS["prompt_tokens"], object)})
+    with pytest.warns(UserWarning, match="never opened"):
+        check(read_dump("dump.npz"), prompts=([], []))
 
 
 def test_ids_of_another_length_are_left_out_with_a_notice():
@@ -97,7 +111,7 @@ def test_ids_of_another_length_are_left_out_with_a_notice():
     ("changes", "message"),
     [
         ({"lengths": [4, 3]}, "lengths gives 7 tokens, but 6 are packed"),
-        ({"cu_seqlens": [0, 6]}, "Give one"),
+        ({"cu_seqlens": [0, 6]}, "disagree"),
         ({"worker": [1, 2, 3]}, "worker has 3 entries"),
         ({"tokens": PACKED["logp_sampler"]}, "tokens must hold whole numbers"),
         ({"mask": [1, 1]}, "but mask has 2"),

@@ -1,5 +1,7 @@
 """What the hooks share: metrics, windows and alarms."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from planted_rollouts import BigramModel, Recipe, roll_out
@@ -18,21 +20,31 @@ class Lagging(BigramModel):
 
 
 def run(lags):
-    """The step at which the auditor would stop a run whose sampler lags by so many updates at each, or None."""
+    """Audit a run whose sampler lags by so many updates at each step."""
     rng = np.random.default_rng(0)
     model, auditor = Lagging(rng), RunAuditor("logprobs", "stop", None)
-    for step, model.lag in enumerate(lags):
-        auditor.add(**roll_out(model, Recipe(), rng) | {"step": step})
+    for step, lag in enumerate(lags):
+        model.lag = lag
+        auditor.add(**roll_out(model, Recipe(), rng) | {"step": step, "version": "v1"})
         assert "offbeat/is_bug" in auditor.end_step()
-        if auditor.reason_to_stop:
-            return step, auditor.reason_to_stop
-    return None
+    assert auditor.reason_to_stop is None
 
 
-def test_a_dead_sync_stops_the_run_and_a_periodic_one_does_not():
-    step, reason = run(0.2 * np.arange(30))
-    assert step == 17 and "(stale)" in reason
-    assert run(0.2 * (np.arange(30) % 12)) is None
+@pytest.mark.filterwarnings("error")
+def test_a_dead_sync_gets_one_warning_and_a_periodic_one_gets_none():
+    with pytest.warns(UserWarning, match=r"\(stale\)") as warnings:
+        run(0.2 * np.arange(24))
+    assert len(warnings) == 1
+    run(0.2 * (np.arange(30) % 12))
+
+
+def test_a_folder_that_cannot_be_written_does_not_end_the_run():
+    auditor = RunAuditor("logprobs", "stop", None)
+    Path("logprobs").rmdir()
+    Path("logprobs").touch()
+    with pytest.warns(UserWarning, match="The audit goes on"):
+        auditor.add(logp_train=[[-1.0]], logp_sampler=[[-2.0]], tokens=[[5]], prompt_tokens=[[4]], step=0)
+    assert (auditor.end_step()["offbeat/k1"], auditor.reason_to_stop) == (-1, None)
 
 
 def test_masked_output_of_a_tool_starts_a_turn():

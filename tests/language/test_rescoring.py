@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -90,3 +91,15 @@ def test_the_worst_sequences_are_shown_as_text_coloured_by_the_gap(model_folder,
     assert page.locator("section").last.inner_text().count("<b>bold</b>") == 1
     colour = page.locator("span[title='log w = -2']").evaluate("span => getComputedStyle(span).backgroundColor")
     assert colour == "rgba(255, 120, 0, 0.7)"
+
+
+def test_one_cold_worker_is_wrong_and_not_the_trainer(sample, model_folder):
+    sound, cold = sample(), sample(1.0, 0.6, temperature=0.6)
+    dump = {name: torch.cat([sound[name], cold[name][:16]]) for name in sound} | {"worker": [0] * 32 + [1] * 16}
+    assert offbeat.audit(dump, model=model_folder("llama")).details["wrong_side"] == "sampler"
+
+
+def test_a_policy_that_has_learned_to_avoid_its_tail_is_not_accused_of_cutting_it(sample, model_folder):
+    dump = sample(top_p=0.95)
+    final = {side: dump[side] - np.log(0.95) for side in ("logp_train", "logp_sampler")}
+    assert offbeat.audit(dump | final, model=model_folder("llama"), temperature=1.0).cause == "match"

@@ -152,8 +152,9 @@ def test_its_raw_log_probabilities_ignore_the_temperature_and_its_final_ones_do_
     assert (final.cause, final.details["samples_as_reported"]) == ("match", True)
 
 
-def test_truncation_that_paired_log_probabilities_cannot_show_is_found(llama):
-    audit = offbeat.audit(**llama, request={"top_k": 20})
+@pytest.mark.parametrize("fields", [{"top_k": 20}, {"top_p": 0.96}])
+def test_truncation_that_paired_log_probabilities_cannot_show_is_found(llama, fields):
+    audit = offbeat.audit(**llama, request=fields)
     assert (audit.cause, audit.is_bug) == ("misreported", True)
     assert audit.estimates["k3"].value < 1e-8
 

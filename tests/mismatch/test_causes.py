@@ -194,3 +194,20 @@ def test_rare_large_gaps_and_a_gap_at_the_start_are_remarked_on():
     rng = np.random.default_rng(0)
     result = offbeat.audit(roll_out(OtherPrompt(rng), replace(Recipe(), noise="bfloat16"), rng))
     assert "another prompt" in result.evidence[-1]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rows_in_the_wrong_order_or_mostly_shifted_get_no_second_cause(seed):
+    sound = dump(seed)
+    sampler = np.array(sound["logp_sampler"])
+    assert offbeat.audit(sound | {"logp_sampler": sampler[::-1]}).causes == ["unknown"]
+    sampler[:24] = np.roll(sampler[:24], 1, axis=1)
+    assert offbeat.audit(sound["logp_train"], sampler).causes == ["shift"]
+
+
+def test_a_worker_without_log_probabilities_is_named():
+    sound = dump()
+    result = offbeat.audit(
+        sound | {"logp_sampler": np.where(sound["worker"][:, None] == 3, np.nan, sound["logp_sampler"])}
+    )
+    assert [(x.cause, x.where) for x in result.findings] == [("placeholder", {"worker": ["3"]})]

@@ -4,20 +4,20 @@ import bisect
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from offbeat.auditing import fields
 from offbeat.auditing.layouts import SequenceBatch, is_columnar_token_table, parse_batches
-from offbeat.auditing.packing import is_packed, unpack
+from offbeat.auditing.packing import is_packed, unpack_if_it_fits
 from offbeat.auditing.padding import find_padding, remove_padding
 from offbeat.data.blocks import Block, canonical_name
 from offbeat.data.folders import abbreviate_names, distinct_files
-from offbeat.data.tables import EmptyTable, is_hidden, is_table, read_blocks
+from offbeat.data.tables import EmptyTable, is_hidden, is_table, read_blocks, read_npz
 from offbeat.errors import InputError, explain_out_of_memory, notify
 from offbeat.mismatch.paired import PairedLogprobs
 from offbeat.mismatch.placeholders import MAX_LOGP
@@ -77,7 +77,7 @@ def read_dump(source: str | os.PathLike) -> Dump:
 def dump_from_arrays(arrays: Mapping[str, Any]) -> Dump:
     """Make a dump from a mapping of field names to padded arrays, lists of sequences, or packed rows."""
     arrays = {canonical_name(name): values for name, values in arrays.items() if values is not None}
-    arrays = unpack(arrays) if is_packed(arrays) else arrays
+    arrays = unpack_if_it_fits(arrays, _ARRAYS_NAME)
     columns: dict[str, Any] = {}
     for name, values in arrays.items():
         if name in (*fields.SAMPLER, *fields.TRAINER, *fields.MASKS):
@@ -136,12 +136,18 @@ def list_files(folder: Path) -> list[Path]:
 def _read_file(path: Path) -> Iterator[SequenceBatch]:
     # prime-rl keeps the step in the folder's name.
     match = re.fullmatch(r"(?:global_)?step_(\d+)", path.resolve().parent.name)
-    blocks = read_blocks(path, fields.KNOWN.__contains__, arrange_arrays=_arrange_npz)
+    blocks = read_blocks(path, fields.KNOWN.__contains__, read_arrays=_read_npz)
     return parse_batches(blocks, default_step=int(match[1]) if match else np.nan)
 
 
-def _arrange_npz(arrays: dict[str, Any]) -> dict[str, Any]:
-    """Give an NPZ file's arrays a common first axis: packed ones become one row, and optional misfits are left out."""
+def _read_npz(file: IO[bytes], name: str, is_wanted: Callable[[str], bool]) -> dict[str, Any]:
+    """Arrays with a common first axis: packed ones become one row, and optional ones that do not fit are left out."""
+    arrays = read_npz(file, name, lambda key: is_wanted(key) and canonical_name(key) not in fields.OPTIONAL)
+    for key in [key for key in arrays if canonical_name(key) in fields.OPTIONAL]:
+        try:
+            arrays[key] = read_npz(file, name, key.__eq__)[key]
+        except InputError as error:
+            notify(f"{error} It is left out.")
     named = {canonical_name(key): array for key, array in arrays.items()}
     if is_packed(named):
         return {key: array[None] if np.ndim(array) else array for key, array in arrays.items()}

@@ -97,7 +97,7 @@ def to_sequences(name: str, values: Any) -> np.ndarray | list[np.ndarray]:
 def to_labels(name: str, values: Any, count: int) -> list[Any]:
     """A number or a text for each of `count` sequences, from one for all or one for each."""
     values = values.tolist() if hasattr(values, "tolist") else values
-    labels = list(values) if isinstance(values, list | tuple | range) else [values] * count
+    labels: list[Any] = list(values) if isinstance(values, list | tuple | range) else [values] * count
     labels = [label.item() if getattr(label, "ndim", None) == 0 else label for label in labels]
     if len(labels) not in (1, count):
         raise InputError(f"{name} has {len(labels)} entries, but there are {count} sequences.")

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from offbeat.auditing import fields
-from offbeat.auditing.packing import is_packed, unpack
+from offbeat.auditing.packing import unpack_if_it_fits
 from offbeat.auditing.rollout_fields import read_numbers, read_rollouts, read_workers, to_ids
 from offbeat.data.blocks import Block
-from offbeat.errors import InputError, notify
+from offbeat.errors import notify
 from offbeat.mismatch.rollouts import Ragged, Rollouts
 
 _ROWS_TO_DETECT_LAYOUT = 8
@@ -52,7 +52,7 @@ class SequenceBatch:
         if not lengths.all():
             rows = np.flatnonzero(lengths)
             columns = {name: [cells[row] for row in rows] for name, cells in origin.columns.items()}
-            origin = replace(origin, row_numbers=[origin.row_numbers[row] for row in rows], columns=columns)
+            origin = replace(origin, row_numbers=[origin.row_numbers[row] for row in rows.tolist()], columns=columns)
             lengths, steps, rollouts = lengths[rows], steps[rows], rollouts.take(rows)
         return SequenceBatch(train, sampler, lengths, steps, origin, rollouts, self.is_control, mask is not None)
 
@@ -115,14 +115,9 @@ def _unpack_rows(block: Block) -> Block:
         return block
     columns = {name: list(cells) for name, cells in block.columns.items() if cells is not None}
     for row in range(len(block)):
-        batch = {name: cells[row] for name, cells in columns.items()}
-        if is_packed(batch):
-            try:
-                unpacked = unpack(batch)
-            except InputError as error:
-                raise block.error_at(row, str(error)) from error
-            for name, cells in columns.items():
-                cells[row] = unpacked.get(name)
+        batch = unpack_if_it_fits({name: cells[row] for name, cells in columns.items()}, block.file)
+        for name, cells in columns.items():
+            cells[row] = batch.get(name)
     return replace(block, columns=columns)
 
 

@@ -17,7 +17,7 @@ _MIN_EQUAL_LENGTH_FRACTION = 0.7
 
 def find_padding(paired: PairedLogprobs, dump_name: str) -> np.ndarray | None:
     """A mask of the padding, if there is any: runs of one value, on both sides, that fill sequences to one length."""
-    lengths, positions = paired.lengths, paired.positions
+    lengths = paired.lengths
     if len(lengths) < 2 or np.mean(lengths[1:] == lengths[:-1]) < _MIN_EQUAL_LENGTH_FRACTION:
         return None
     pad_value = _guess_pad_value(paired)
@@ -28,7 +28,7 @@ def find_padding(paired: PairedLogprobs, dump_name: str) -> np.ndarray | None:
         return None
 
     # In each sequence, the first and the last position that holds another value.
-    widths = paired.repeat_per_token(lengths)
+    positions, widths = paired.positions, paired.repeat_per_token(lengths)
     first = np.minimum.reduceat(np.where(has_value, widths, positions), paired.starts)
     last = np.maximum.reduceat(np.where(has_value, -1, positions), paired.starts)
     is_interior = (positions >= paired.repeat_per_token(first)) & (positions <= paired.repeat_per_token(last))

@@ -111,8 +111,10 @@ class Recorder:
         lines = [orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE) for row in rows]
         if lines:
             path = self.folder / f"logprobs-{os.getpid()}-{_PROCESS_TAG}.jsonl"
-            with storage.writing(path), path.open("ab") as file:
-                file.write(b"".join(lines))
+            with storage.writing(path):
+                self.folder.mkdir(parents=True, exist_ok=True)
+                with path.open("ab") as file:
+                    file.write(b"".join(lines))
 
 
 def _parse_step(step: Any) -> int:

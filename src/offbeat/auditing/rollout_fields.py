@@ -29,9 +29,8 @@ def read_rollouts(block: Block, lengths: np.ndarray) -> Rollouts:
         if prompt_mask is not None and np.array_equal(prompt_mask.lengths, prompts.lengths):
             is_real &= prompt_mask.values > 0
         prompts = prompts if is_real.all() else prompts.filter(is_real)
-    elif tokens is not None and (tokens.lengths > lengths).all():  # as in slime, each row starts with its prompt
-        is_prompt = np.arange(len(tokens.values)) < np.repeat(tokens.starts + tokens.lengths - lengths, tokens.lengths)
-        prompts, tokens = tokens.filter(is_prompt), tokens.filter(~is_prompt)
+    if tokens is not None and (tokens.lengths >= lengths).all() and (tokens.lengths > lengths).any():
+        prompts, tokens = _trim_tokens(prompts, tokens, lengths)
 
     turns = _read_ids(block, fields.TURN)
     if turns is None and (sequence_turns := read_numbers(block, fields.TURN)) is not None:
@@ -88,6 +87,16 @@ def _read_ids(block: Block, names: Iterable[str]) -> Ragged | None:
             values, lengths = replace(block, columns={name: cells}).lists(name)
             return Ragged(to_ids(values), lengths)
     return None
+
+
+def _trim_tokens(prompts: Ragged | None, tokens: Ragged, lengths: np.ndarray) -> tuple[Ragged | None, Ragged]:
+    """Rows with too many ids end in an end token or padding or else, as in slime, start with their prompt."""
+    positions = np.arange(len(tokens.values)) - np.repeat(tokens.starts, tokens.lengths)
+    is_tail = positions >= np.repeat(lengths, tokens.lengths)
+    if len(np.unique(tokens.values[is_tail])) <= (1 if is_tail.sum() < 8 else 2):
+        return prompts, tokens.filter(~is_tail)
+    is_head = positions < np.repeat(tokens.lengths - lengths, tokens.lengths)
+    return prompts or tokens.filter(is_head), tokens.filter(~is_head)
 
 
 def _fit_lengths(block: Block, what: str, rows: Ragged | None, lengths: np.ndarray) -> Ragged | None:

@@ -132,7 +132,9 @@ def _may_be_cut_off(line: bytes, error: json.JSONDecodeError) -> bool:
 
 def _may_be_too_deep(text: bytes | bytearray) -> bool:
     """Count brackets, which is far quicker than walking the values. Brackets inside strings can raise a false alarm."""
-    brackets = np.frombuffer(text.translate(None, _ALL_BUT_BRACKETS), np.uint8)
+    characters = np.frombuffer(text, np.uint8)
+    candidates = characters[characters >= ord("[")]  # which leaves out numbers, faster than `translate` would
+    brackets = np.frombuffer(candidates.tobytes().translate(None, _ALL_BUT_BRACKETS), np.uint8)
     is_opening = (brackets == ord("[")) | (brackets == ord("{"))
     depth = np.where(is_opening, np.int8(1), np.int8(-1)).cumsum(dtype=np.int32)
     return bool((depth - np.minimum.accumulate(depth)).max(initial=0) >= MAX_NESTING_DEPTH)

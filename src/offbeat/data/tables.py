@@ -44,8 +44,8 @@ class EmptyTable(InputError):
     """A table has no rows of data."""
 
 
-ArrangeArrays = Callable[[dict[str, Any]], dict[str, Any]]
-"""Reshapes an NPZ file's arrays, before their first axis is taken as the rows."""
+ReadArrays = Callable[[IO[bytes], str, ColumnFilter], dict[str, Any]]
+"""Stands in for `read_npz`, to reshape the arrays before their first axis is taken as the rows."""
 
 
 def _raise(error: InputError) -> None:
@@ -58,7 +58,7 @@ def read_blocks(
     on_bad_row: BadRowHook = _raise,
     options: ReadOptions = _DEFAULT_OPTIONS,
     *,
-    arrange_arrays: ArrangeArrays = dict,
+    read_arrays: ReadArrays | None = None,
 ) -> Iterator[Block]:
     """Stream a table's rows. A column whose canonical name is not wanted may be left unread, and is then None."""
     path = Path(file_name).expanduser()
@@ -73,7 +73,7 @@ def read_blocks(
                     check_gzip(raw_file, str(path))
                 file = stack.enter_context(gzip.open(raw_file))
 
-            for block in _read_by_signature(file, str(path), is_wanted, on_bad_row, options, arrange_arrays):
+            for block in _read_by_signature(file, str(path), is_wanted, on_bad_row, options, read_arrays or read_npz):
                 is_empty = False
                 if not block.is_all_text:  # the CSV reader has inferred its marks already
                     marks = {} if options.is_format_1 else mark_detector.update(_text_cells(block))
@@ -122,11 +122,11 @@ def _read_by_signature(
     is_wanted: ColumnFilter,
     on_bad_row: BadRowHook,
     options: ReadOptions,
-    arrange_arrays: ArrangeArrays,
+    read_arrays: ReadArrays,
 ) -> Iterator[Block]:
     signature = file.peek(8)
     if signature.startswith(b"PK\x03\x04"):
-        return _read_zip(_seekable(file), name, is_wanted, on_bad_row, arrange_arrays)
+        return _read_zip(_seekable(file), name, is_wanted, on_bad_row, read_arrays)
     if signature.startswith(workbooks.XLS_SIGNATURE):
         return workbooks.read_workbook(_seekable(file), name, on_bad_row)
     if signature.startswith(b"PAR1"):
@@ -141,12 +141,12 @@ def _read_by_signature(
 
 
 def _read_zip(
-    file: IO[bytes], name: str, is_wanted: ColumnFilter, on_bad_row: BadRowHook, arrange_arrays: ArrangeArrays
+    file: IO[bytes], name: str, is_wanted: ColumnFilter, on_bad_row: BadRowHook, read_arrays: ReadArrays
 ) -> Iterator[Block]:
     with zipfile.ZipFile(file) as archive:
         if not workbooks.is_workbook(archive):
-            arrays = read_npz(file, name, lambda key: is_wanted(canonical_name(key)))
-            return arrays_to_blocks(arrange_arrays(arrays), name)
+            arrays = read_arrays(file, name, lambda key: is_wanted(canonical_name(key)))
+            return arrays_to_blocks(arrays, name)
         workbooks.check_workbook_size(archive, name)
     file.seek(0)
     return workbooks.read_workbook(file, name, on_bad_row)

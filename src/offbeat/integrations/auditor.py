@@ -10,7 +10,7 @@ from offbeat import settings
 from offbeat.auditing.dumps import Dump, dump_from_arrays
 from offbeat.auditing.monitor import LOGGED_ESTIMATES, RECENT_WINDOWS, alarm_message, count_window
 from offbeat.auditing.recorder import Recorder, Row
-from offbeat.errors import InputError, notify
+from offbeat.errors import InputError, RunError, notify
 from offbeat.mismatch import diagnostics
 from offbeat.mismatch.diagnosis import diagnose
 from offbeat.mismatch.findings import Finding
@@ -36,7 +36,7 @@ class RunAuditor:
         self._history = np.empty((3, 0))
         """The step, the gap and the weight version of some of the sequences so far."""
         self._recent_bugs = deque[str | None](maxlen=RECENT_WINDOWS)
-        self._reported_causes: set[str] = set()
+        self._reported_topics: set[str] = set()
         self.reason_to_stop: str | None = None
 
     def add(self, **batch: Any) -> None:
@@ -45,8 +45,11 @@ class RunAuditor:
         for row in rows:
             if "mask" in row:  # a tool's output or a user's reply ends a turn
                 row["turn"] = (np.diff(row["mask"], prepend=0) > 0).cumsum().clip(1) - 1
-        self._recorder.write(rows)
         self._step_rows += rows
+        try:
+            self._recorder.write(rows)
+        except RunError as error:  # a full disk is no reason to end someone's run
+            self._warn_once("writing", f"{error} The audit goes on, without recording what it cannot write.")
 
     def end_step(self) -> dict[str, float]:
         """The metrics of the batches since the last call. They include the verdict whenever a window is full."""
@@ -62,7 +65,7 @@ class RunAuditor:
         estimates = diagnostics.compute_estimates(sums)
         metrics = {name: estimates[name].value for name in LOGGED_ESTIMATES} | {"missing_tokens": sums.missing_tokens}
 
-        history = [[row["step"] for row in rows], logit_gaps(sums), [row.get("version") for row in rows]]
+        history = [[row["step"] for row in rows], logit_gaps(sums), [_version(row) for row in rows]]
         self._history = np.concatenate([self._history, np.array(history, float)[:, :16]], axis=1)
         if self._history.shape[1] > _MAX_HISTORY:  # the older, the more thinned
             self._history = self._history[:, ::2]
@@ -88,11 +91,20 @@ class RunAuditor:
 
     def _raise_alarm(self, cause: str, message: str) -> None:
         message += f" `offbeat audit {self._recorder.folder}` shows more."
-        if self._stops:
+        # Growing updates, or a long time between syncs, also look stale.
+        if self._stops and cause != "stale":
             self.reason_to_stop = message
-        elif cause not in self._reported_causes:
+        else:
+            self._warn_once(cause, message)
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._reported_topics:
             notify(message)
-        self._reported_causes.add(cause)
+        self._reported_topics.add(topic)
+
+
+def _version(row: Row) -> float:
+    return row["version"] if isinstance(row.get("version"), int | float) else np.nan
 
 
 def _as_dump(rows: list[Row]) -> Dump:

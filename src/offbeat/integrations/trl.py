@@ -48,7 +48,7 @@ def audit_trl(
     return trainer
 
 
-class _Hook(TrainerCallback):
+class _Hook(TrainerCallback):  # type: ignore[misc]
     """Its private methods wrap the trainer's of the same names, which they get as `original`."""
 
     def __init__(self, trainer: Any, auditor: RunAuditor) -> None:
@@ -97,7 +97,8 @@ class _Hook(TrainerCallback):
 
     def _record(self, inputs: dict[str, Any]) -> None:
         # On-policy, TRL keeps no old values, since they equal those in the loss.
-        trainer, logp_train = self._trainer, inputs.get("old_per_token_logps", self._latest_logps)
+        logp_train: Any = inputs.get("old_per_token_logps", self._latest_logps)
+        trainer = self._trainer
         missing = [f"{name} in a batch" for name in _INPUTS if name not in inputs]
         check_internals("trl", _KNOWN_VERSION, missing + ["log-probabilities in its loss"] * (logp_train is None))
         logp_sampler = inputs.get(_SAMPLER_KEY, inputs.get(_OWN_SAMPLER_KEY))

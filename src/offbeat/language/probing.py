@@ -21,6 +21,7 @@ from offbeat.language.generation import SamplingParams
 from offbeat.language.logprobs import compute_logprobs
 from offbeat.language.models import ModelSpec, load_model, token_text
 from offbeat.language.prompts import read_prompts, tokenise_prompts
+from offbeat.language.rescoring import rescore
 from offbeat.language.servers import SampledToken, Server
 from offbeat.mismatch.findings import MIN_TOKENS, Finding, Verdict
 from offbeat.mismatch.statistics import freedman_p_value
@@ -81,7 +82,13 @@ def probe_server(config: ProbeConfig) -> tuple[Dump, Callable[[Verdict], Verdict
     }
     quantiles = randomised_quantiles([token for completion in completions for token in completion], rng)
     dump = replace(dump_from_arrays(arrays), name=server.url)
-    amend = partial(_add_sampling_tests, quantiles=quantiles, repetition_test=repetition_test)
+
+    def amend(verdict: Verdict) -> Verdict:
+        tested = _add_sampling_tests(verdict, quantiles, repetition_test)
+        # The server reports only its top tokens, which hides a cut in the tail.
+        rescored = tested if tested.bugs else rescore(dump, causal_lm, config.sequences, config.temperature, verdict)
+        return rescored if rescored.bugs else tested
+
     return dump, amend, partial(token_text, model.tokenizer)
 
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -75,20 +76,22 @@ def consult_model(
         notify(f"{config.model} does not fit in memory in float32, so it is used only to show the tokens as text.")
     elif config.rescore:
         model = load_model(spec, config.device, trust_remote_code=config.trust_remote_code)
-        return partial(_rescore, dump, make_checked_causal_lm(model), config.sequences, temperature), decode
+        return partial(rescore, dump, make_checked_causal_lm(model), config.sequences, temperature), decode
     return None, decode
 
 
 @torch.no_grad()
-def _rescore(dump: Dump, causal_lm: CausalLM, count: int, temperature: float | None, verdict: Verdict) -> Verdict:
+def rescore(dump: Dump, causal_lm: CausalLM, count: int, temperature: float | None, verdict: Verdict) -> Verdict:
+    """The verdict, with what `count` of the sequences show. A `temperature` of None is fitted."""
     first = verdict.findings[0]
-    sequences = [sequence for _, sequence in zip(range(count), _run_model(dump, causal_lm, first), strict=False)]
+    sequences = list(islice(_run_model(dump, causal_lm, first.where, is_inside=True), count))
     if sum(len(sequence.positions) for sequence in sequences) < MIN_TOKENS:
         caveat = f"Not rescored: that needs {MIN_TOKENS} tokens whose `prompt_tokens` are known."
         return replace(verdict, caveats=(*verdict.caveats, caveat))
-    train, sampler = (np.concatenate(side) for side in zip(*(sequence[-2:] for sequence in sequences), strict=True))
-    if temperature is None:
-        temperature = _fit_temperature(causal_lm, sequences, train, sampler)
+    train, sampler = _both_sides(sequences)
+    if temperature is None:  # the run's own is that of the workers, steps and turns without the fault
+        sound = list(islice(_run_model(dump, causal_lm, first.where, is_inside=False), 8)) if first.where else []
+        temperature = _fit_temperature(causal_lm, sound or sequences)
     draws = _Draws(*map(np.concatenate, zip(*_score(causal_lm, sequences, temperature), strict=True)))
 
     gaps = {side: float(np.abs(logp - draws.logp).mean()) for side, logp in (("trainer", train), ("sampler", sampler))}
@@ -109,37 +112,35 @@ def _rescore(dump: Dump, causal_lm: CausalLM, count: int, temperature: float | N
     explains_ranks = any(bug.cause in ("temperature", "truncation", "penalty") for bug in verdict.bugs)
     if gaps["sampler"] > _MAX_GAP_FOR_RANKS or explains_ranks:
         return verdict
-    # Any event's probability under the sampler is within this of the local model's.
-    total_variation = float(np.abs(np.expm1((draws.logp - sampler).clip(None, 1))).mean() / 2)
-    if (finding := _test_draws(draws, total_variation)) is None:
+    if (finding := _test_draws(draws, np.expm1((draws.logp - sampler).clip(None, 1)))) is None:
         note = "The tokens' ranks fit the local model: no top-p, top-k, greedy decoding or penalty shows in them."
         return replace(verdict, notes=(*verdict.notes, note), caveats=verdict.caveats[:-1])
     finding = replace(finding, evidence=(*finding.evidence, evidence), details=finding.details | details)
     return Verdict((*verdict.bugs, finding), verdict.notes, verdict.caveats[:-1])
 
 
-def _run_model(dump: Dump, causal_lm: CausalLM, finding: Finding) -> Iterator[_Sequence]:
-    """Sequences from where the fault lives, the earliest first, since training moves away from the local weights."""
+def _both_sides(sequences: list[_Sequence]) -> tuple[np.ndarray, np.ndarray]:
+    return np.concatenate([x.logp_train for x in sequences]), np.concatenate([x.logp_sampler for x in sequences])
+
+
+def _run_model(dump: Dump, causal_lm: CausalLM, where: dict[str, list[Any]], *, is_inside: bool) -> Iterator[_Sequence]:
+    """Sequences inside or outside `where`, the earliest first, since training moves away from the local weights."""
     paired, rollouts = dump.paired, dump.rollouts
-    order = np.random.default_rng(0).permutation(len(paired.lengths))
-    if "worker" in finding.where and rollouts.workers is not None:
-        order = order[np.isin(rollouts.workers[order], finding.where["worker"])]
-    if paired.steps is not None:
-        order = order[np.argsort(paired.steps[order], kind="stable")]
-        if "step" in finding.where:
-            order = order[
-                np.any(
-                    [np.clip(paired.steps[order], *ends) == paired.steps[order] for ends in finding.where["step"]],
-                    axis=0,
-                )
-            ]
+    steps = np.zeros(len(paired.lengths)) if paired.steps is None else paired.steps
+    is_member = np.ones(len(steps), bool)
+    if "worker" in where and rollouts.workers is not None:
+        is_member &= np.isin(rollouts.workers, where["worker"])
+    if "step" in where:
+        is_member &= np.any([(steps >= first) & (steps <= last) for first, last in where["step"]], axis=0)
+    order = np.lexsort((np.random.default_rng(0).random(len(steps)), steps))
+    order = order[is_member[order] == (is_inside or "turn" in where)]
 
     for index in order.tolist():
         (ids, positions), sequence = rollouts.context(index), paired.take(np.array([index]))
         length = min([*np.flatnonzero(ids == UNKNOWN)[:1], causal_lm.max_length or len(ids), len(ids)])
         is_usable = sequence.is_scored & (positions < length) & (positions[0] > 0)
-        if "turn" in finding.where and rollouts.turns is not None:
-            is_usable &= np.isin(rollouts.turns.row(index)[rollouts.mask.row(index)], finding.where["turn"])
+        if "turn" in where and rollouts.turns is not None:
+            is_usable &= np.isin(rollouts.turns.row(index)[rollouts.mask.row(index)], where["turn"]) == is_inside
         if len(rows := np.flatnonzero(is_usable)[:_MAX_TOKENS_PER_SEQUENCE]):
             tensors = (torch.tensor(x, dtype=torch.long, device=causal_lm.device) for x in (ids, positions[rows]))
             id_tensor, position_tensor = tensors
@@ -147,8 +148,9 @@ def _run_model(dump: Dump, causal_lm: CausalLM, finding: Finding) -> Iterator[_S
             yield _Sequence(id_tensor, position_tensor, hidden, sequence.logp_train[rows], sequence.logp_sampler[rows])
 
 
-def _fit_temperature(causal_lm: CausalLM, sequences: list[_Sequence], train: np.ndarray, sampler: np.ndarray) -> float:
+def _fit_temperature(causal_lm: CausalLM, sequences: list[_Sequence]) -> float:
     """The temperature at which the model gives one side's values. If each side has one, the tokens choose."""
+    train, sampler = _both_sides(sequences)
     rows = np.linspace(0, len(train) - 1, min(len(train), _TOKENS_TO_FIT_TEMPERATURE)).astype(int)
     logits = causal_lm.logits(torch.cat([sequence.hidden for sequence in sequences])[rows])
     tokens = torch.cat([sequence.ids[sequence.positions] for sequence in sequences])[rows, None]
@@ -194,10 +196,16 @@ def _score(causal_lm: CausalLM, sequences: list[_Sequence], temperature: float) 
             yield _Draws(*(column.cpu().numpy() for column in columns))
 
 
-def _test_draws(draws: _Draws, total_variation: float) -> Finding | None:
-    """Test for a cut-off in rank, for a shift in the tokens' quantiles, and for too few repeats."""
+def _test_draws(draws: _Draws, excess_weights: np.ndarray) -> Finding | None:
+    """Test for a cut-off in rank, for a shift in the tokens' quantiles, and for too few repeats.
+
+    `excess_weights` are the local model's probabilities over the sampler's, minus 1. They bound how far the two differ,
+    as by training, and so what the model may expect of the sampler's tokens.
+    """
+    total_variation = float(np.abs(excess_weights).mean() / 2)
+    tokens_never_drawn = max(0.0, 2 * np.linalg.norm(excess_weights) - excess_weights.sum())
     count, rules = len(draws.logp), [f"top-k {k}" for k in _TOP_KS] + [f"top-p {p}" for p in _TOP_PS]
-    observed, expected = draws.is_cut.sum(axis=0), draws.cut_mass.sum(axis=0)
+    observed, expected = draws.is_cut.sum(axis=0), (draws.cut_mass.sum(axis=0) - tokens_never_drawn).clip(0)
     for rule in np.argsort(-expected):
         is_absent = observed[rule] < 0.05 * expected[rule]
         if is_absent and poisson_surprisal(observed[rule], expected[rule]) > math.log(len(rules) / _SIGNIFICANCE_LEVEL):

@@ -91,6 +91,8 @@ def detect_shift(paired: PairedLogprobs) -> Shift | None:
 
 def are_unrelated(logp_train: np.ndarray, logp_sampler: np.ndarray) -> bool:
     """Whether a token's two log-probabilities are hardly closer than those of randomly paired tokens."""
+    if not len(logp_train):
+        return False
     train, sampler = logp_train.clip(-10, 0), logp_sampler.clip(-10, 0)
     gap = np.abs(train - sampler).mean()
     permuted_gap = np.abs(train - np.random.default_rng(0).permutation(sampler)).mean()
@@ -127,10 +129,16 @@ def detect_change_points(paired: PairedLogprobs, *, total_sequences: int, noise:
 
 
 def undo_shift(paired: PairedLogprobs, lag: int) -> PairedLogprobs:
-    """Move the trainer's values to the sampler's positions. Those that then have no partner are missing."""
+    """Move the trainer's values to the sampler's positions, in the sequences where that narrows the gap.
+
+    The values that then have no partner are missing.
+    """
+    gains = np.nan_to_num(aligned_gaps(paired) - lagged_gaps(paired, lag))
+    is_shifted = paired.repeat_per_token(paired.sum_per_sequence(gains) >= 0)
     sources = paired.positions - lag
     has_source = (sources >= 0) & (sources < paired.repeat_per_token(paired.lengths))
-    return replace(paired, logp_train=np.where(has_source, np.roll(paired.logp_train, lag), np.nan))
+    moved = np.where(has_source, np.roll(paired.logp_train, lag), np.nan)
+    return replace(paired, logp_train=np.where(is_shifted, moved, paired.logp_train))
 
 
 def shift_finding(lag: int, evidence: str, share: float) -> Finding:

@@ -8,10 +8,12 @@ import numpy as np
 
 from offbeat.mismatch import alignment, drift, placeholders
 from offbeat.mismatch.diagnostics import Estimate, MismatchSums
-from offbeat.mismatch.faults import find_faults
+from offbeat.mismatch.faults import find_faults, partition_sequences
 from offbeat.mismatch.findings import MIN_TOKENS, Finding, Findings, Verdict
+from offbeat.mismatch.groups import locate_sequences
 from offbeat.mismatch.paired import PairedLogprobs
-from offbeat.mismatch.rollouts import Rollouts
+from offbeat.mismatch.rollouts import UNKNOWN, Rollouts
+from offbeat.mismatch.token_table import TokenTable
 from offbeat.mismatch.truncation import mean_weight_exceeds_one
 
 # float32 logits of size 100 are 8e-6 apart, and a forward pass adds up many such errors. fp16's are 1e-3.
@@ -27,7 +29,8 @@ def diagnose(
     paired: PairedLogprobs, sums: MismatchSums, estimates: Mapping[str, Estimate], rollouts: Rollouts | None = None
 ) -> Verdict:
     """Name the causes of the mismatch. Missing tokens are counted and the rest tested, so a NaN cannot hide a bug."""
-    verdict = _diagnose_scored_tokens(paired, sums, estimates, rollouts or Rollouts.of_lengths(paired.lengths))
+    rollouts = rollouts or Rollouts.of_lengths(paired.lengths)
+    verdict = _diagnose_scored_tokens(paired, sums, estimates, rollouts)
     if not sums.missing_tokens:
         return verdict
 
@@ -37,7 +40,10 @@ def diagnose(
     )
     placeholder = placeholders.detect_missing_values(paired)
     if placeholder and all(bug.cause != "placeholder" for bug in verdict.bugs):
-        verdict = replace(verdict, findings=(*verdict.bugs, placeholder.finding(share=0.0)), is_unexplained=False)
+        faulty = np.flatnonzero(sums.scored_tokens < sums.tokens)
+        where = locate_sequences(faulty, partition_sequences(paired, sums, rollouts))
+        caveats = tuple(caveat.replace(" placeholder,", "") for caveat in verdict.caveats)
+        verdict = Verdict((*verdict.bugs, replace(placeholder.finding(share=0.0), where=where)), verdict.notes, caveats)
     return replace(verdict, notes=(*verdict.notes, note))
 
 
@@ -60,7 +66,7 @@ def _diagnose_scored_tokens(
         return Verdict((drift.drift_finding(sums, estimates, is_control=True),))
 
     found, table = find_faults(paired, sums, rollouts, impossible)
-    caveats = _caveats(found, paired, rollouts)
+    caveats = _caveats(found, paired, table)
     if bugs := [finding for finding in found.values() if finding.is_bug]:
         # Every other cause may make a few large gaps.
         return Verdict(tuple(sorted(bugs, key=lambda bug: -bug.share)), tuple(drift.describe_start(table)), caveats)
@@ -80,9 +86,9 @@ def _diagnose_scored_tokens(
     return Verdict(tuple(found.values()) or (drift.drift_finding(sums, estimates),), notes, caveats)
 
 
-def _caveats(found: Findings, paired: PairedLogprobs, rollouts: Rollouts) -> tuple[str, ...]:
+def _caveats(found: Findings, paired: PairedLogprobs, table: TokenTable) -> tuple[str, ...]:
     needs = {}
-    if rollouts.tokens is None:
+    if 2 * np.count_nonzero(table.token != UNKNOWN) < len(table) and "penalty" not in found:
         needs["penalty"] = "`tokens`"
     if paired.steps is None or len(np.unique(paired.steps)) < 5:
         needs["stale"] = "five values of `step`"

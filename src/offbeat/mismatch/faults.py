@@ -10,9 +10,9 @@ from functools import partial
 
 import numpy as np
 
-from offbeat.mismatch import groups, placeholders
+from offbeat.mismatch import alignment, groups, placeholders
 from offbeat.mismatch.diagnostics import MismatchSums
-from offbeat.mismatch.findings import MIN_TOKENS, Finding, Findings, by_cause
+from offbeat.mismatch.findings import MIN_TOKENS, Z_THRESHOLD, Finding, Findings, by_cause
 from offbeat.mismatch.groups import Partition, find_by_group
 from offbeat.mismatch.misalignment import find_misalignment
 from offbeat.mismatch.paired import PairedLogprobs
@@ -33,18 +33,15 @@ def find_faults(
     paired: PairedLogprobs, sums: MismatchSums, rollouts: Rollouts, placeholder: placeholders.Placeholder | None
 ) -> tuple[Findings, TokenTable]:
     """The faults, and the sample of soundly paired tokens that they were looked for in."""
-    partitions = [] if paired.steps is None else groups.by_step(paired.steps)
-    if rollouts.workers is not None:
-        mean_squares = sums.squared_gap / np.maximum(sums.scored_tokens, 1)
-        partitions = groups.by_label("worker", rollouts.workers, rollouts.workers != "", mean_squares) + partitions
-    sample_indices, worst_indices = (
-        _sample(paired, sums, partitions),
-        _first(paired, sums, np.argsort(-sums.squared_gap)),
-    )
+    partitions = partition_sequences(paired, sums, rollouts)
+    sample_indices = _sample(paired, sums, partitions)
+    worst_indices = _first(paired, sums, np.argsort(-sums.squared_gap))
     sample, worst = paired.take(sample_indices), paired.take(worst_indices)
     found, sample, worst = find_misalignment(sample, sample_indices, worst, worst_indices, sums, partitions)
 
     table = make_token_table(sample, rollouts.take(sample_indices))
+    if len(table) > 3 * _MAX_TESTED_TOKENS:  # many groups, each with a whole long sequence
+        table = table.select(np.random.default_rng(0).random(len(table)) < 3 * _MAX_TESTED_TOKENS / len(table))
     sample_partitions = [partition.take(sample_indices) for partition in partitions]
     found |= find_by_group(lambda part, _: by_cause(find_rounding(part)), table, sample_partitions)
     rounding = found["rounding"].details if "rounding" in found else {}
@@ -57,6 +54,9 @@ def find_faults(
         where = groups.locate_sequences(faulty, partitions) if len(faulty) else {}
         found["placeholder"] = replace(placeholder.finding(sums.share_of(squares.sum())), where=where)
         table = table.select(~placeholder.is_at(table.logp_train, table.logp_sampler))
+
+    if alignment.are_unrelated(table.logp_train, table.logp_sampler) and not find_temperature(table, Z_THRESHOLD):
+        return found, table
 
     # The shares that follow are of what the faults in the pairing have left.
     remaining = max(0.0, 1 - sum(finding.share for cause, finding in found.items() if cause != "rounding"))
@@ -71,17 +71,23 @@ def find_faults(
         for finding in (found | others).values():  # a fault that begins late is no growth of the noise
             for first, last in finding.where.get("step", ()):
                 steps[(steps >= first) & (steps <= last)] = np.nan
-        stale = None
-        if found or others:
-            levels = _noise_levels(precise, len(sample_indices), others)
-            versions = None if rollouts.versions is None else rollouts.versions[sample_indices]
-            stale = next(filter(None, (find_stale_weights(steps[sample_indices], x, versions) for x in levels)), None)
-        if stale:
+        versions = None if rollouts.versions is None else rollouts.versions[sample_indices]
+        levels = _noise_levels(precise, len(sample_indices), others) if found or others else ()
+        if stale := next(filter(None, (find_stale_weights(steps[sample_indices], x, versions) for x in levels)), None):
             explained = min(1.0, sum(finding.share for finding in others.values()))
             others["stale"] = replace(stale, share=stale.share * (1 - explained))
         else:
             others |= _find_stale_workers(steps, sums, rollouts, partitions)
     return found | {cause: replace(x, share=x.share * remaining) for cause, x in others.items()}, table
+
+
+def partition_sequences(paired: PairedLogprobs, sums: MismatchSums, rollouts: Rollouts) -> list[Partition]:
+    """By worker and by step, where there are several."""
+    by_step = [] if paired.steps is None else groups.by_step(paired.steps)
+    if rollouts.workers is None:
+        return by_step
+    mean_squares = sums.squared_gap / np.maximum(sums.scored_tokens, 1)
+    return groups.by_label("worker", rollouts.workers, rollouts.workers != "", mean_squares) + by_step
 
 
 def _sample(paired: PairedLogprobs, sums: MismatchSums, partitions: list[Partition]) -> np.ndarray:

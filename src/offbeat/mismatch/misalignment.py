@@ -32,10 +32,7 @@ def find_misalignment(
     if shift and most_start_misaligned and not where:
         evidence = f"The mean gap is {shift.mean_gap:.3g}, but {shift.mean_lagged_gap:.3g} with one side shifted."
         finding = alignment.shift_finding(shift.lag, evidence, 1 - (shift.mean_lagged_gap / shift.mean_gap) ** 2)
-        sample, worst = alignment.undo_shift(sample, shift.lag), alignment.undo_shift(worst, shift.lag)
-        if shift.mean_lagged_gap < 0.5 * shift.mean_gap:  # or only some sequences have it, and now the others do
-            return by_cause(finding), sample, worst
-        return by_cause(finding), _cut(sample, 0 * sample.lengths), _cut(worst, 0 * worst.lengths)
+        return by_cause(finding), alignment.undo_shift(sample, shift.lag), alignment.undo_shift(worst, shift.lag)
     if not count:
         return {}, sample, worst
 
@@ -58,12 +55,8 @@ def find_misalignment(
 
 
 def _before_changes(paired: PairedLogprobs, changes: alignment.ChangePoints) -> PairedLogprobs:
+    """Make each sequence's tokens missing from its change point on."""
     ends = paired.lengths.copy()
     ends[changes.sequences] = changes.positions - 2  # a change point's estimate can be late
-    return _cut(paired, ends)
-
-
-def _cut(paired: PairedLogprobs, ends: np.ndarray) -> PairedLogprobs:
-    """Make each sequence's tokens missing from its entry of `ends` on."""
     is_kept = paired.positions < paired.repeat_per_token(ends)
     return replace(paired, logp_train=np.where(is_kept, paired.logp_train, np.nan))

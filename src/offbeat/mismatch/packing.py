@@ -9,10 +9,15 @@ from offbeat.errors import InputError
 from offbeat.mismatch.arrays import Array, convert_like, to_numpy
 
 
-def packed_lengths(lengths: Array | None, cu_seqlens: Array | None, total: int) -> np.ndarray:
-    """Each sequence's length, from either description. They must add up to `total` tokens."""
+def packed_lengths(
+    lengths: Array | None, cu_seqlens: Array | None, total: int, at_least: int | None = None
+) -> np.ndarray:
+    """Each sequence's length, from either description. They add up to `total`, or to `at_least` before any padding."""
     if lengths is not None and cu_seqlens is not None:
-        raise InputError("Both lengths and cu_seqlens are given. Give one.")
+        counts = packed_lengths(lengths, None, total, at_least)
+        if not np.array_equal(counts, packed_lengths(None, cu_seqlens, total, at_least)):
+            raise InputError("lengths and cu_seqlens disagree. Give one.")
+        return counts
     name = "cu_seqlens" if lengths is None else "lengths"
     try:
         values = to_numpy(cu_seqlens if lengths is None else lengths).astype(np.float64)
@@ -21,7 +26,7 @@ def packed_lengths(lengths: Array | None, cu_seqlens: Array | None, total: int) 
     counts = np.diff(values) if lengths is None and values.ndim == 1 else values
     if counts.ndim != 1 or not ((counts >= 0) & (counts == np.rint(counts))).all():
         raise InputError(f"{name} must be a row of whole numbers that {'rise from 0' if lengths is None else 'count'}.")
-    if counts.sum() != total:
+    if not (total if at_least is None else at_least) <= counts.sum() <= total:
         raise InputError(f"{name} gives {counts.sum():,.0f} tokens, but {total:,} are packed.")
     return counts.astype(np.int64)
 

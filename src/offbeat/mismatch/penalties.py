@@ -160,7 +160,7 @@ def _logit_biases(tokens: TokenTable, z_threshold: float) -> dict[int, float]:
     noise, sizes = max(robust_std(gaps[firsts]), 1e-6), np.abs(medians - np.median(medians))
     # Sound samplers also err on each id in its own way, as by quantising its embedding.
     errors = 1.25 * noise / np.sqrt(counts)
-    between_ids = robust_std(medians[is_frequent]) if is_frequent.sum() >= 8 else noise
+    between_ids = robust_std(medians[is_frequent]) if is_frequent.sum() >= 16 else 1.5 * noise
     variance_by_id = max(0.0, between_ids**2 - np.median(errors[is_frequent]) ** 2)
     is_biased = (
         is_frequent

@@ -82,7 +82,9 @@ def concatenate_rollouts(parts: Sequence[Rollouts]) -> Rollouts:
     for name in (field.name for field in fields(Rollouts)):
         if all(getattr(part, name) is None for part in parts):
             continue
-        columns = [_unknown(part, name) if getattr(part, name) is None else getattr(part, name) for part in parts]
+        columns: list[Any] = [
+            _unknown(part, name) if getattr(part, name) is None else getattr(part, name) for part in parts
+        ]
         if isinstance(columns[0], Ragged):
             values, lengths = zip(*((column.values, column.lengths) for column in columns), strict=True)
             joined[name] = Ragged(np.concatenate(values), np.concatenate(lengths))

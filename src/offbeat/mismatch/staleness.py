@@ -101,4 +101,7 @@ def _describe_versions(versions: np.ndarray) -> list[str]:
         return []
     if versions.min() == versions.max():
         return [f"All that time, the sampler's weight version stays at {versions[0]:g}."]
-    return [f"Yet its weight version goes from {versions.min():g} to {versions.max():g}: a sync may fail silently."]
+    return [
+        f"Yet its weight version goes from {versions.min():g} to {versions.max():g}: either a sync fails "
+        "silently, or it lags while the updates grow, as in a warm-up."
+    ]

@@ -76,7 +76,7 @@ def _unsampled_mass(others: Mapping[str, Finding]) -> float:
 def _finding(table: TokenTable, side: Side, imbalance: float, singletons: int, *, is_alone: bool) -> Finding:
     log_kept_mass = table.log_ratio * (1 if side == "sampler" else -1)
     kept_mass = np.exp(log_kept_mass.clip(None, _MAX_LOG_WEIGHT))
-    mean_kept_mass = float(min(1, kept_mass.mean()))
+    mean_kept_mass = float(kept_mass.mean() if kept_mass.mean() < 1 else kept_mass.clip(None, 1).mean())
     evidence = [f"It is the higher side in {(1 + imbalance) / 2:.0%} of the gap."]
     if singletons >= 10:
         evidence.append(f"At {singletons:,} tokens it is certain, with a log-probability of 0, and the other is not.")
