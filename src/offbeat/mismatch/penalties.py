@@ -76,13 +76,10 @@ def _find_repeat_penalty(table: TokenTable, tokens: TokenTable, z_threshold: flo
     gaps = sign * (
         gaps - linear_fit(tokens.mean_logp[is_seen == 0], winsorise(gaps[is_seen == 0], 0.05)).slope * tokens.mean_logp
     )
-    # Other weights also repeat more or less, but unevenly: in some stretches of text, and among much other noise.
-    gap_ranks, feature = ranks(gaps), max((is_seen, is_repeat), key=lambda x: linear_fit(x, gaps).correlation)
-    area_under_curve = 0.5 + linear_fit(feature, gap_ranks).slope
-    clusters = (tokens.sequence << 32) + tokens.position // _TOKENS_PER_CLUSTER
-    is_even = clustered_t(_centred(feature) * _centred(gap_ranks), clusters) > z_threshold
-    is_huge = np.median(gaps[feature > 0]) - np.median(gaps[feature == 0]) > 1  # so that few repeats are drawn
-    if area_under_curve < (_MIN_AUC if sign > 0 else 0.9) or not (is_even or is_huge):
+    features = {_MIN_AUC: max((is_seen, is_repeat), key=lambda x: linear_fit(x, gaps).correlation)}
+    if (counts >= 3).sum() >= _MIN_TOKENS:  # a frequency penalty is slight at the first repeats
+        features[0.82] = (counts >= 3).astype(float)
+    if not any(_separates(tokens, gaps, x, auc if sign > 0 else 0.9, z_threshold) for auc, x in features.items()):
         return None
 
     def level(is_member: np.ndarray) -> float:
@@ -115,6 +112,19 @@ def _find_repeat_penalty(table: TokenTable, tokens: TokenTable, z_threshold: flo
         details={"kind": kind, "size": size},
         share=table.share_of_effect(size, penalty_controls(table)[:, {"repetition": 0, "frequency": 2}.get(kind, 1)]),
     )
+
+
+def _separates(tokens: TokenTable, gaps: np.ndarray, is_repeat: np.ndarray, min_auc: float, z_threshold: float) -> bool:
+    """Whether repeats have the larger gap nearly everywhere, by the area under the ROC curve.
+
+    Other weights also repeat more or less, but unevenly: in some stretches of text, and among much other noise.
+    """
+    gap_ranks = ranks(gaps)
+    if 0.5 + linear_fit(is_repeat, gap_ranks).slope < min_auc:
+        return False
+    clusters = (tokens.sequence << 32) + tokens.position // _TOKENS_PER_CLUSTER
+    is_huge = np.median(gaps[is_repeat > 0]) - np.median(gaps[is_repeat == 0]) > 1  # so that few repeats are drawn
+    return bool(is_huge or clustered_t(_centred(is_repeat) * _centred(gap_ranks), clusters) > z_threshold)
 
 
 def noise_beside_penalty(tokens: TokenTable, penalty: Finding) -> np.ndarray:
@@ -168,7 +178,7 @@ def _logit_biases(tokens: TokenTable, z_threshold: float) -> dict[int, float]:
         & (sizes > bonferroni(z_threshold, is_frequent.sum()) * np.sqrt(variance_by_id + errors**2))
         & (spreads < 0.5 * np.minimum(sizes, np.abs(medians)))
     )
-    if (counts * sizes**2)[is_biased].sum() < 0.1 * np.square(residuals(gaps, None)).sum():
+    if (counts * sizes**2)[is_biased].sum() < 0.1 * np.square(residuals(winsorise(gaps, 0.03), None)).sum():
         return {}
     largest = np.flatnonzero(is_biased)[np.argsort(-(counts * sizes**2)[is_biased])][:_MAX_BIASED_IDS]
     return {int(ids[index]): -float(medians[index]) for index in largest}
