@@ -15,7 +15,16 @@ from toys import toy
 import offbeat
 from offbeat.cli.commands import COMMANDS
 
-PYTHON_ONLY = {"callback", "logp_train", "step", "logits_train", "logits_sampler"}  # functions and arrays
+PYTHON_ONLY = {
+    "callback",
+    "logp_train",
+    "tokens",
+    "prompt_tokens",
+    "worker",
+    "step",
+    "logits_train",
+    "logits_sampler",
+}  # functions and arrays
 
 
 def test_json_is_alone_on_stdout_whatever_the_simulator_prints():

@@ -211,3 +211,7 @@ def test_a_worker_without_log_probabilities_is_named():
         sound | {"logp_sampler": np.where(sound["worker"][:, None] == 3, np.nan, sound["logp_sampler"])}
     )
     assert [(x.cause, x.where) for x in result.findings] == [("placeholder", {"worker": ["3"]})]
+
+
+def test_severe_truncation_is_not_taken_for_unrelated_sides():
+    assert audit(truncation="top-k 3", shared_temperature=3.0).causes == ["truncation"]

@@ -2,6 +2,7 @@
 
 import os
 from collections import deque
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -81,7 +82,7 @@ class RunAuditor:
         dump, self._window_rows = _as_dump(self._window_rows), []
         sums = diagnostics.compute_sums(dump.paired)
         verdict = diagnose(dump.paired, sums, diagnostics.compute_estimates(sums), dump.rollouts)
-        bugs = verdict.bugs
+        bugs = [replace(verdict.findings[0], is_bug=True)] if verdict.is_unexplained else verdict.bugs
         if len(np.unique(self._history[0])) >= _MIN_STEPS_FOR_STALE:
             stale = find_stale_weights(*self._history)
             bugs += [stale] if stale and stale.details["growth"] >= _MIN_STALE_GROWTH else []

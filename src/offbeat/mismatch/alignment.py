@@ -91,7 +91,7 @@ def detect_shift(paired: PairedLogprobs) -> Shift | None:
 
 def are_unrelated(logp_train: np.ndarray, logp_sampler: np.ndarray) -> bool:
     """Whether a token's two log-probabilities are hardly closer than those of randomly paired tokens."""
-    if not len(logp_train):
+    if not len(logp_train) or np.mean(logp_sampler > logp_train) > 0.995:  # as under severe truncation
         return False
     train, sampler = logp_train.clip(-10, 0), logp_sampler.clip(-10, 0)
     gap = np.abs(train - sampler).mean()

@@ -42,9 +42,11 @@ def find_penalty(table: TokenTable, z_threshold: float) -> Finding | None:
     """The largest penalty of any kind, with any others in its evidence."""
     table = table if table.token.min() > UNKNOWN else table.select(table.token != UNKNOWN)
     found: list[Finding] = []
+    is_truncated = len(table) and np.mean(table.log_ratio < 0) > 0.95
     for tokens in (table.distinct, table.rare):  # the second is for when truncation swamps the first
         if not found and len(tokens) >= _MIN_TOKENS:
-            biases = _logit_biases(tokens, z_threshold)
+            # Truncation raises the log-odds of an id that is always likely, as a bias would.
+            biases = {} if is_truncated and tokens is table.distinct else _logit_biases(tokens, z_threshold)
             unbiased = tokens.select(~np.isin(tokens.token, list(biases)))
             found += filter(None, [_bias_finding(table, biases), _find_repeat_penalty(table, unbiased, z_threshold)])
     if not found:

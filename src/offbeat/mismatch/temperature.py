@@ -26,7 +26,7 @@ def find_temperature(table: TokenTable, z_threshold: float) -> Finding | None:
     if len(tokens) < _MIN_TOKENS:
         return None
     low, median, high = np.quantile(np.log(tokens.logp_train / tokens.logp_sampler), [0.1, 0.5, 0.9])
-    if high - low < 0.5 * abs(median):
+    if high - low < min(0.5 * abs(median), 0.3):
         return _rescaled_finding(math.exp(median))
 
     fit = linear_fit(tokens.mean_log_odds, tokens.log_odds_gap, penalty_controls(tokens))
