@@ -8,6 +8,7 @@ from .commands.auditing import audit as audit
 from .commands.converting import from_sb3 as from_sb3
 from .commands.evaluation import evaluate as evaluate
 from .commands.exporting import export as export
+from .commands.inspecting import inspect as inspect
 from .commands.loading import load as load
 from .commands.recording import record as record
 from .commands.reporting import report as report

@@ -29,6 +29,7 @@ class Stream(enum.IntEnum):
     COST_ENVS = 11
     SWEEP = 12
     ENSEMBLE = 13
+    ESTIMATION = 14
 
 
 def generator(seed: int, stream: Stream, counter: int = 0) -> np.random.Generator:

@@ -15,7 +15,7 @@ import types
 import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NewType, TypeVar
 
 from offbeat.decoding import decode
 from offbeat.errors import InputError
@@ -26,11 +26,20 @@ if TYPE_CHECKING:
 
 Config = TypeVar("Config", bound="DataclassInstance")
 
+Column = NewType("Column", str)
+"""A column's name, or its position in a file without a header."""
+
 DEFAULT_TIMEOUT = 600.0
 MAX_TEXT_BYTES, MAX_NESTING_DEPTH = 64 << 20, 64
 _BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le}
 _SUFFIX_MULTIPLIERS = {"k": 1e3, "m": 1e6}
-_TYPE_NAMES = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
+_TYPE_NAMES = {
+    int: "a whole number",
+    float: "a finite number",
+    bool: "true or false",
+    str: "text",
+    Column: "a column's name",
+}
 
 
 def setting(
@@ -187,6 +196,9 @@ def _convert(value: Any, annotation: Any, bounds: Mapping[str, float]) -> Any:
         acceptable = isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
     elif origin is Literal:
         acceptable = isinstance(value, str) and value in arguments
+    elif annotation is Column:
+        value = str(value) if type(value) is int else value
+        acceptable = isinstance(value, str)
     elif annotation in (int, float):
         value = _number(value, annotation)
         acceptable = all(_BOUNDS[relation](value, limit) for relation, limit in bounds.items())

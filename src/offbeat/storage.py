@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -89,6 +90,16 @@ def output_path(name: str | os.PathLike, setting: str) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot make the folder for {path}: {error.strerror}.") from error
+    return path
+
+
+def new_file(wanted: Path) -> Path:
+    """Claims `wanted`, or the first free name after it, so that two commands at once cannot take the same."""
+    for number in itertools.count(1):
+        path = wanted if number == 1 else wanted.with_stem(f"{wanted.stem}-{number}")
+        with writing(path), contextlib.suppress(FileExistsError):
+            path.touch(exist_ok=False)
+            break
     return path
 
 

@@ -17,7 +17,6 @@ from helpers import spec_of
 
 import offbeat
 from offbeat import InputError
-from offbeat.data import limits
 from offbeat.data.demos.config import DemoConfig
 from offbeat.data.demos.reading import read_demonstrations
 
@@ -424,10 +423,3 @@ def test_copies_count_once():
     Path("logs/d.csv").write_bytes(content + b"1,1\n")
     with pytest.warns(UserWarning, match="Identical data counts once"):
         assert read("logs").counts["rows"] == 2 * ROWS + 1
-
-
-def test_a_parquet_file_is_refused_by_the_rows_that_it_states(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_DATASET_BYTES", 100_000)
-    pq.write_table(pa.table({"x": np.zeros(50_000), "action": np.zeros(50_000)}), "demos.parquet")
-    with pytest.raises(InputError, match=r"demos\.parquet would take"):
-        read("demos.parquet")

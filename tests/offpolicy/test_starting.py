@@ -97,7 +97,7 @@ def test_arrays_give_their_true_transitions(monkeypatch):
 def test_a_recording_gives_its_true_transitions(name, terminates, monkeypatch):
     env = partial(Toy, 2, terminates)
     offbeat.record(lambda obs: 1, env=env, episodes=3, out=name)
-    last = {(1, 1, 1, None)} if terminates else {(1, 1, 1, 2)} if name.endswith("v0") else set()
+    last = {(1, 1, 1, None)} if terminates else {(1, 1, 1, 2)}
     assert as_set(replayed(monkeypatch, name, env)) == {(0, 1, 1, 1)} | last
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any, NamedTuple
 
-from offbeat.cli import results
+from offbeat.cli import logs, results
 from offbeat.cloning.config import CloneConfig
-from offbeat.data.demos.config import DatasetConfig, DemoConfig, LogConfig, TableConfig
+from offbeat.data.demos.config import DatasetConfig, InferenceConfig, InspectConfig, LogConfig, TableConfig
 from offbeat.dqn.config import DQNConfig
 from offbeat.dreamer.config import DreamerConfig, ExplorationConfig
 from offbeat.grpo.config import GRPOConfig
@@ -75,7 +75,7 @@ _GROUPS = {
     ExplorationConfig: "exploration",
     BonusConfig: "exploration",
     DatasetConfig: "the data",
-    DemoConfig: "the data",
+    InferenceConfig: "the data",
     LogConfig: "the data",
     TableConfig: "the data",
     SFTConfig: "the language model",
@@ -120,6 +120,7 @@ _ENCODER = Flag(
     "FILE.py:NAME", "class or factory of your own torch module from observations to features", group="the network"
 )
 _SAVED_ENCODER = Flag("FILE.py:NAME", "the custom encoder that the policy was trained with, if any")
+_DATA = Argument("DATA...", "tables such as CSV, JSON Lines or Parquet, NPZ or HDF5 arrays, or datasets' folders")
 _POLICY = Argument(
     "RUN", "a run's folder, a policy file such as RUN/best.safetensors, or a controller as path/file.py:name"
 )
@@ -180,12 +181,17 @@ COMMANDS = {
         flags_by_algo=_SWEEP_FLAGS_BY_ALGO,
         describe=results.sweep,
     ),
+    "inspect": Command(
+        function="inspect",
+        summary="Show how logs or prompts are read, and what looks wrong with them, without training.",
+        argument=_DATA,
+        flags=_config_flags(InspectConfig),
+        describe=logs.inspection,
+    ),
     "clone": Command(
         function="clone",
         summary="Learn a policy from demonstrations: behaviour cloning, or with --model supervised fine-tuning.",
-        argument=Argument(
-            "DATA...", "Minari datasets, NPZ or HDF5 arrays, or tables such as CSV, JSON Lines or Parquet"
-        ),
+        argument=_DATA,
         flags={
             "env": Flag("ENV", f"{_ENV_FORMS} (default: none, and the spaces are inferred)"),
             **_training_flags(CloneConfig),

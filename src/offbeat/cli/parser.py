@@ -9,10 +9,10 @@ from typing import Any, Literal, NoReturn
 from offbeat.cli.commands import COMMANDS, Command, Flag
 from offbeat.errors import InputError, did_you_mean
 from offbeat.foreign_names import hint_for_setting
-from offbeat.settings import without_none
+from offbeat.settings import Column, without_none
 from offbeat.version import __version__
 
-_PLACEHOLDERS = {int: "N", float: "X", str: "NAME", dict: "JSON", tuple: "A,B"}
+_PLACEHOLDERS = {int: "N", float: "X", str: "NAME", Column: "NAME", dict: "JSON", tuple: "A,B"}
 
 
 class _Parser(argparse.ArgumentParser):

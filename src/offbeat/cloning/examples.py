@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from offbeat.data.demos.dataset import TRAIN, VALIDATION, FrameStackView, OfflineDataset
+from offbeat.data.large_arrays import compute_rows
 from offbeat.envs.layout import Leaf
 from offbeat.policies import distributions
 from offbeat.policies.actions import ActionMap, centre_and_radius
@@ -72,10 +73,10 @@ def prepare_examples(
 ) -> Examples:
     """Normalise the observations and standardise the actions. `has_true_bounds` is False if the bounds are inferred."""
     layout = frame_stacks.preprocessor.vectors
-    n_transitions = len(dataset.weights)
-    obs_features = np.empty((n_transitions, layout.width), np.float32)
-    for batch in _split_into_batches(np.arange(n_transitions), layout.width):
-        obs_features[batch] = encode_features(layout, normaliser, *frame_stacks.vectors(batch))
+    everything = np.arange(len(dataset.weights))
+    obs_features = compute_rows(
+        lambda rows: encode_features(layout, normaliser, *frame_stacks.vectors(everything[rows])), len(everything)
+    )
 
     train = dataset.indices(TRAIN)
     actions = ActionMap(dataset.action_layout).to_raw(dataset.actions)

@@ -8,7 +8,7 @@ from offbeat.cloning.config import CloneConfig, Preset, automatic_settings
 from offbeat.cloning.report import REPORT
 from offbeat.data.demos.config import DemoConfig
 from offbeat.data.demos.dataset import OfflineDataset
-from offbeat.data.demos.formats import locate_data
+from offbeat.data.demos.formats.locating import locate_data
 from offbeat.data.demos.reading import READING_RULES, read_demonstrations, was_read_as_format_1
 from offbeat.envs.probe import probe_env
 from offbeat.envs.sources import EnvSource
@@ -120,7 +120,7 @@ def data_record(data: list[Any], source: EnvSource | None) -> dict[str, Any]:
         return record
     # A run without an environment is named after its data.
     first = Path(paths[0] if paths else "arrays")
-    return record | {"env_name": first.parent.name if first.is_dir() else first.name, "has_env": False}
+    return record | {"env_name": first.parent.name if first.name == "data" else first.name, "has_env": False}
 
 
 def check_data_is_unchanged(resumed: RunFolder | None, fingerprint: str) -> None:

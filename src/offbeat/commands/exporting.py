@@ -58,6 +58,7 @@ def export(run: str | os.PathLike, *, out: str | os.PathLike | None = None, enco
     if isinstance(policy, policy_files.Policy):
         policy = policy.actor_alone
     model = _trace(_export_graph(policy), has_encoder=getattr(policy.spec, "encoder", None) is not None)
+    _add_word_lookups(model, policy)
     onnx.helper.set_model_props(model, {"offbeat": json.dumps(policy.spec.to_json() | {"metadata": policy.metadata})})
     storage.write_atomically(path, model.SerializeToString())
     inputs = {value.name: _signature(value) for value in model.graph.input}
@@ -71,7 +72,8 @@ def _signature(value: Any) -> str:
 
     tensor = value.type.tensor_type
     sizes = ["n", *(str(axis.dim_value) for axis in tensor.shape.dim[1:])]
-    return f"{onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)} ({', '.join(sizes)})"
+    is_text = tensor.elem_type == onnx.TensorProto.STRING
+    return f"{'string' if is_text else onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)} ({', '.join(sizes)})"
 
 
 def _is_an_export(path: Path) -> bool:
@@ -91,6 +93,12 @@ def _export_graph(policy: Any) -> Any:
 
     module = mlp_graph if isinstance(policy, policy_files.Policy) else dreamer_graph
     return module.ExportGraph(policy, _TRACED_BATCH_SIZE).eval()
+
+
+def _add_word_lookups(model: Any, policy: Any) -> None:
+    from offbeat.policies.export_words import add_word_lookups
+
+    add_word_lookups(model, policy.spec.obs, policy.spec.action)
 
 
 def _trace(graph: Any, *, has_encoder: bool) -> Any:

@@ -57,7 +57,7 @@ def record(
     timeout: float | None = None,
     trust: bool = False,
 ) -> Recording:
-    """Run whole episodes, on seeds that neither training nor `evaluate` uses, and write them for `clone`.
+    """Run whole episodes, on seeds that neither training nor `evaluate` uses, and write them as logs.
 
     Args:
         run: a run's folder, a policy file, or a controller: `path/file.py:name`, a function or a class.
@@ -89,7 +89,9 @@ def record(
 
     recorder = _TrajectoryRecorder()
     first_seed = env_seed(seed, Stream.RECORDING_ENVS)
-    evaluation = evaluate_policy(policy, source, episodes, first_seed, deterministic=deterministic, observer=recorder)
+    evaluation = evaluate_policy(
+        policy, source, episodes, first_seed, deterministic=deterministic, observer=recorder, on_logp=recorder.note_logp
+    )
     trajectories, envs = recorder.trajectories(), recorder.envs
     write_demonstrations(path, format, trajectories, envs.obs_layout, envs.action_layout, _registration(source))
     steps = sum(len(trajectory.rewards) for trajectory in trajectories)
@@ -130,6 +132,8 @@ class _Transition(NamedTuple):
     action: Leaves
     reward: float
     mask: np.ndarray | None
+    logp: float
+    """NaN if it is unknown."""
 
 
 class _TrajectoryRecorder:
@@ -141,6 +145,10 @@ class _TrajectoryRecorder:
         self._finished: list[Trajectory] = []
         self._open_episodes: dict[int, list[_Transition]] = defaultdict(list)
         self._bytes = 0
+        self._logp: np.ndarray | None = None
+
+    def note_logp(self, logp: np.ndarray) -> None:
+        self._logp = logp
 
     def before_step(
         self, envs: VecEnv, obs: Leaves, actions: Leaves, masks: np.ndarray | None, counts: np.ndarray
@@ -155,11 +163,14 @@ class _TrajectoryRecorder:
 
     def after_step(self, step: VecStep) -> None:
         self._next_obs = step.obs
+        logp, self._logp = np.full(self.envs.count, np.nan) if self._logp is None else self._logp, None
         for env in np.flatnonzero(self._is_recorded).tolist():
             if env not in step.idle:
                 obs = [leaf[env] for leaf in self._obs]
                 action = [leaf[env] for leaf in self._actions]
-                self._open_episodes[env].append(_Transition(obs, action, float(step.rewards[env]), self._masks[env]))
+                self._open_episodes[env].append(
+                    _Transition(obs, action, float(step.rewards[env]), self._masks[env], logp[env])
+                )
         for ending in step.episode_ends:
             if ending.env in self._open_episodes:
                 self._finish_episode(
@@ -186,8 +197,9 @@ class _TrajectoryRecorder:
         actions = _stack([transition.action for transition in transitions])
         rewards = np.array([transition.reward for transition in transitions])
         masks = [transition.mask for transition in transitions if transition.mask is not None]
+        logp = np.array([transition.logp for transition in transitions])
         self._finished.append(
-            Trajectory(obs, actions, rewards, terminated, truncated, np.array(masks) if masks else None)
+            Trajectory(obs, actions, rewards, terminated, truncated, logp, np.array(masks) if masks else None)
         )
 
 

@@ -1,6 +1,5 @@
 """`report`: one HTML page for one run or several."""
 
-import contextlib
 import itertools
 import os
 from collections import defaultdict
@@ -49,7 +48,7 @@ def report(*runs: Any, out: str | os.PathLike | None = None, trust: bool = False
             raise InputError(f"out (--out) is {str(out)!r}, which is also an input. Give another name for the page.")
     page = report_page(folders, list(_play_baselines(entries, folders, trust)))
     if out is None:
-        path = default_path if is_refreshed else _new_file(default_path)
+        path = default_path if is_refreshed else storage.new_file(default_path)
     storage.write_atomically(path, page)
     return path
 
@@ -105,13 +104,3 @@ def _cut_off(runs: Iterable[Run]) -> int | None:
 def _has_a_report_from_training(parent: Path, folders: Sequence[RunFolder]) -> bool:
     """Whether `parent` is a run, or the folder of seeds that one training command made."""
     return all(parent in (folder.path, seeds_folder(folder)) for folder in folders)
-
-
-def _new_file(wanted: Path) -> Path:
-    """Claims `wanted`, or the first free name after it, so that two commands at once cannot take the same."""
-    for number in itertools.count(1):
-        path = wanted if number == 1 else wanted.with_stem(f"{wanted.stem}-{number}")
-        with storage.writing(path), contextlib.suppress(FileExistsError):
-            path.touch(exist_ok=False)
-            break
-    return path

@@ -29,6 +29,10 @@ class ReadOptions:
     decimal_mark: DecimalMark | None = None
     is_format_1: bool = False
     """Read the file as a format-1 run did, mistakes included, since a run resumes only on the same rows."""
+    has_numbered_columns: bool = False
+    """The user names columns by position, so a table of text needs no header."""
+    is_label: Callable[[str], bool] | None = None
+    """Which columns must keep their spelling. Only if this is given may a CSV file's others come as numbers."""
 
 
 def canonical_name(name: Any) -> str:

@@ -1,17 +1,23 @@
 """Reads CSV and TSV as people and spreadsheets save them: any separator, decimal commas, titles and stray quotes."""
 
 import csv
+import importlib.util
 import itertools
 import re
-from collections import Counter, deque
-from collections.abc import Iterator
-from dataclasses import replace
+import sys
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from offbeat.data import headers
-from offbeat.data.blocks import BadRowHook, Block, ReadOptions
+import numpy as np
+
+from offbeat.data import arrow_csv, headers
+from offbeat.data.blocks import BadRowHook, Block, ReadOptions, canonical_name
 from offbeat.data.headers import filled_width
 from offbeat.data.limits import MAX_COLUMNS, MAX_DELIMITED_LINE_BYTES, check_column_count
 from offbeat.data.numbers import DecimalMarkDetector, format_1_decimal_mark, is_number
+from offbeat.data.quoting import NumberedRow, RowSplitter, split_trusting_quotes, well_formed_row
 from offbeat.data.text import LineBatches, notify_of_cut_off_line
 from offbeat.errors import InputError
 
@@ -22,17 +28,16 @@ _MAX_SAMPLE_LINES = 200
 _MAX_SAMPLE_CHARACTERS = 16 << 20
 _ROWS_PER_BLOCK = 4096
 _CELLS_PER_BLOCK = 1 << 22
-# A quoted cell of up to this many lines is believed, even if each of its lines looks like a row.
-_MAX_LINES_IN_DOUBTFUL_CELL = 3
-
-_NumberedRow = tuple[int, list[str]]
-"""The number of a row's last line, and its cells."""
+_LINES_BEFORE_ARROW = _ROWS_PER_BLOCK + _MAX_SAMPLE_LINES
+_MAX_BATCHES_AT_ONCE = 64
 
 
 def read_delimited(batches: LineBatches, name: str, on_bad_row: BadRowHook, options: ReadOptions) -> Iterator[Block]:
     """Infer the separator and the header from the first lines, and then stream the rows in blocks."""
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 28))  # a cell may hold a whole list
-    lines = _Lines(batches, name)
+    head = _take_batches(batches, _LINES_BEFORE_ARROW)
+    uses_arrow = _may_use_arrow(head, options)
+    lines = _Lines(iter(head) if uses_arrow else itertools.chain(head, batches), name)
     remaining_lines = iter(lines)
     sample = _take_sample(remaining_lines)
     if not sample:
@@ -42,72 +47,181 @@ def read_delimited(batches: LineBatches, name: str, on_bad_row: BadRowHook, opti
     if not options.is_format_1 and (top := _find_space_separated_header(sample)) is not None:
         separator = " "
         sample = ["\n"] * top + list(map(_normalise_spaces, [sample[top].lstrip("#% \t"), *sample[top + 1 :]]))
-        remaining_lines = map(_normalise_spaces, remaining_lines)
+    dialect = _find_dialect(sample, separator, name, options)
+    mark_detector = DecimalMarkDetector(separator)
 
+    block = None
+    for block in _read_carefully(
+        dialect, sample[dialect.header_end :], remaining_lines, lines, dialect.header_end, mark_detector, on_bad_row
+    ):
+        yield block
+    if uses_arrow:
+        lines_before = lines.count
+        if block is not None and separator != " ":
+            lines_before, batches = yield from _read_with_arrow(dialect, batches, lines_before, block, mark_detector)
+        lines = _Lines(batches, name, lines_before)
+        yield from _read_carefully(dialect, [], iter(lines), lines, lines_before, mark_detector, on_bad_row)
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    """What a file's first lines show about all of it."""
+
+    file: str
+    separator: str
+    names: list[str]
+    header_row: list[str]
+    header_end: int
+    """The number of lines before the rows of data."""
+    sample: list[str]
+    """The first lines of data."""
+    options: ReadOptions
+
+    def block(self, line_numbers: Sequence[int], cells_by_column: Iterable[Any], marks: DecimalMarkDetector) -> Block:
+        columns, original_names = headers.name_columns(self.names, cells_by_column)
+        texts = {name: cells for name, cells in columns.items() if isinstance(cells[0], str)}
+        return Block(
+            file=self.file,
+            unit="line",
+            row_numbers=line_numbers,
+            columns=columns,
+            original_names=original_names,
+            is_all_text=True,
+            decimal_marks=marks.update(texts),
+            options=self.options,
+        )
+
+
+def _find_dialect(sample: list[str], separator: str, name: str, options: ReadOptions) -> _Dialect:
     sample_rows = _try_split(sample, separator)
     if not sample_rows:
         raise InputError(f"{name} begins with a cell that is too long. Look for a quote that is never closed.")
     check_column_count(max(map(len, sample_rows)), name)
     header = headers.find_header(sample_rows)
     reader = csv.reader(sample, delimiter=separator, skipinitialspace=True)
-    header_row = next(itertools.islice(reader, header.row_index, None))
-    header_end = reader.line_num
+    for _ in range(header.row_index):
+        next(reader)
+    header_start, header_row, header_end = reader.line_num, next(reader), reader.line_num
+    rows_from_header = sample_rows[header.row_index :]
+
     if options.is_format_1:
-        options = replace(options, decimal_mark=format_1_decimal_mark(sample_rows[header.row_index + 1 :], separator))
-    else:
-        _check_header(sample_rows[header.row_index :], sample[:header_end], separator, name)
+        options = replace(options, decimal_mark=format_1_decimal_mark(rows_from_header[1:], separator))
+    elif not (options.has_numbered_columns and headers.numbers_its_columns(header_row)):
+        _check_header_quotes(header_row, sample[:header_end], separator, name)
+        if headers.starts_with_data(rows_from_header):
+            if not options.has_numbered_columns:
+                where = f"{name}, line {header_end}"
+                raise headers.missing_header_error(where, takes_positions=options.is_label is not None)
+            header_row, header_end = list(map(str, range(max(map(filled_width, rows_from_header[:2]))))), header_start
+            return _Dialect(name, separator, header_row, [], header_end, sample[header_end:], options)
     names = headers.column_names(header_row, f"{name}, line {header_end}")
     if header.has_r_row_names:
         names.insert(0, "")
+    return _Dialect(name, separator, names, header_row, header_end, sample[header_end:], options)
 
-    body = itertools.chain(sample[header_end:], remaining_lines)
-    if options.is_format_1:
-        rows = _split_trusting_quotes(body, separator, header_end, name)
+
+def _read_carefully(
+    dialect: _Dialect,
+    sampled_lines: list[str],
+    other_lines: Iterator[str],
+    lines: "_Lines",
+    lines_before: int,
+    marks: DecimalMarkDetector,
+    on_bad_row: BadRowHook,
+) -> Iterator[Block]:
+    """Read lines with the `csv` module, allowing for stray quotes and for rows of any width."""
+    separator, width = dialect.separator, len(dialect.names)
+    body = itertools.chain(sampled_lines, map(_normalise_spaces, other_lines) if separator == " " else other_lines)
+    if dialect.options.is_format_1:
+        rows = split_trusting_quotes(body, separator, lines_before, dialect.file)
     else:
-        splitter = _RowSplitter(separator, max(len(names), len(header_row)), sample[header_end:])
-        rows = splitter.split(body, header_end, name, on_bad_row)
+        splitter = RowSplitter(separator, max(width, len(dialect.header_row)), dialect.sample)
+        rows = splitter.split(body, lines_before, dialect.file, on_bad_row)
+    for line_numbers, block_rows in _batch_data_rows(rows, lines, dialect, on_bad_row):
+        yield dialect.block(line_numbers, zip(*block_rows, strict=True), marks)
 
-    mark_detector = DecimalMarkDetector(separator)
-    batched_rows = _batch_data_rows(
-        rows, lines, header_row, width=len(names), separator=separator, on_bad_row=on_bad_row, options=options
-    )
-    for line_numbers, block_rows in batched_rows:
-        columns, original_names = headers.rows_to_columns(names, block_rows)
-        yield Block(
-            file=name,
-            unit="line",
-            row_numbers=line_numbers,
-            columns=columns,
-            original_names=original_names,
-            is_all_text=True,
-            decimal_marks=mark_detector.update(columns),
-            options=options,
-        )
+
+def _take_batches(batches: LineBatches, min_lines: int) -> list[list[bytes]]:
+    """Batches until they have so many lines or fill a few megabytes, unless the file ends first."""
+    taken: list[list[bytes]] = []
+    while sum(map(len, taken)) < min_lines and len(taken) < _MAX_BATCHES_AT_ONCE and (batch := next(batches, None)):
+        taken.append(batch)
+    return taken
+
+
+def _may_use_arrow(head: list[list[bytes]], options: ReadOptions) -> bool:
+    """Whether the file goes on after these first lines, which end outside any quoted cell."""
+    if options.is_label is None or options.is_format_1 or sum(map(len, head)) < _LINES_BEFORE_ARROW:
+        return False
+    has_even_quotes = sum(line.count(b'"') for batch in head for line in batch) % 2 == 0
+    return has_even_quotes and head[-1][-1].endswith(b"\n") and importlib.util.find_spec("pyarrow") is not None
+
+
+def _read_with_arrow(
+    dialect: _Dialect, batches: LineBatches, lines_before: int, text_block: Block, marks: DecimalMarkDetector
+) -> Generator[Block, None, tuple[int, LineBatches]]:
+    """Read until the lines are irregular. Return the number of lines so far, and the batches that are left."""
+    width, types = len(dialect.names), _arrow_types(dialect, text_block, marks)
+    while chunk := _take_batches(batches, sys.maxsize):
+        lines = list(itertools.chain.from_iterable(chunk))
+        if not lines[-1].endswith(b"\n"):  # only the careful reader can tell whether it was cut off
+            lines, batches = lines[:-2], iter([lines[-2:]])
+        if not lines:
+            break
+        typed_columns = arrow_csv.parse_lines(lines, dialect.separator, types, width)
+        columns = typed_columns or arrow_csv.parse_lines(lines, dialect.separator, {}, width)
+        if columns is None or _may_have_rows_to_skip(columns[0], dialect.names[0]):
+            return lines_before, itertools.chain([lines], batches)
+        block = dialect.block(range(lines_before + 1, lines_before + 1 + len(lines)), columns, marks)
+        if typed_columns is None:
+            types = _arrow_types(dialect, block, marks)
+        lines_before += len(lines)
+        yield block
+    return lines_before, batches
+
+
+def _arrow_types(dialect: _Dialect, text_block: Block, marks: DecimalMarkDetector) -> dict[int, str]:
+    given_mark = dialect.options.decimal_mark
+
+    def column_type(name: str) -> str:
+        has_points = marks.has_decimal_points(name) and given_mark != ","
+        return arrow_csv.column_type(text_block, name, has_decimal_points=has_points)
+
+    return {
+        position: column_type(canonical_name(name)) if name else "int64" for position, name in enumerate(dialect.names)
+    }
+
+
+def _may_have_rows_to_skip(first_column: np.ndarray, first_name: str) -> bool:
+    """Whether a row may be empty, a comment, or the header again."""
+    if first_column.dtype != object:
+        return bool(np.isnan(first_column).any())
+    return any(not cell.strip() or cell.startswith("#") or cell == first_name for cell in set(first_column))
 
 
 class _Lines:
     """A file's lines as text. It checks their widths, and remembers whether the last one lacked its newline."""
 
-    def __init__(self, batches: LineBatches, name: str) -> None:
+    def __init__(self, batches: LineBatches, name: str, lines_before: int = 0) -> None:
         self.name = name
         self._batches = batches
-        self._count = 0
+        self.count = lines_before
         self._lacks_final_newline = False
 
     def __iter__(self) -> Iterator[str]:
         for batch in self._batches:
             if max(map(len, batch)) > MAX_COLUMNS:
                 self._check_widths(batch)
-            self._count += len(batch)
+            self.count += len(batch)
             self._lacks_final_newline = not batch[-1].endswith(b"\n")
             yield from map(bytes.decode, batch)
 
     def is_unterminated(self, line_number: int) -> bool:
-        return self._lacks_final_newline and line_number == self._count
+        return self._lacks_final_newline and line_number == self.count
 
     def _check_widths(self, batch: list[bytes]) -> None:
         """Check the limits before a line is split. Cells count up to a quote or bracket, which may open a list."""
-        for line_number, line in enumerate(batch, self._count + 1):
+        for line_number, line in enumerate(batch, self.count + 1):
             openings = [line.find(b'"'), line.find(b"[")]
             end = min((position for position in openings if position >= 0), default=len(line))
             cell_count = 1 + max(line.count(separator.encode(), 0, end) for separator in _SEPARATORS)
@@ -121,18 +235,12 @@ class _Lines:
 
 
 def _batch_data_rows(
-    numbered_rows: Iterator[_NumberedRow],
-    lines: _Lines,
-    header_row: list[str],
-    *,
-    width: int,
-    separator: str,
-    on_bad_row: BadRowHook,
-    options: ReadOptions,
+    numbered_rows: Iterator[NumberedRow], lines: _Lines, dialect: _Dialect, on_bad_row: BadRowHook
 ) -> Iterator[tuple[list[int], list[list[str]]]]:
-    """Yield each block's line numbers and rows, padded to `width`, without blank rows, comments and a cut-off end."""
+    """Yield each block's line numbers and full-width rows, without blank rows, comments and a cut-off end."""
+    header_row, width, separator = dialect.header_row, len(dialect.names), dialect.separator
     first_name = header_row[0] if header_row else ""
-    has_comments = (separator == " " or first_name.startswith("# ")) and not options.is_format_1
+    has_comments = (separator == " " or first_name.startswith("# ")) and not dialect.options.is_format_1
     rows_per_block = min(_ROWS_PER_BLOCK, _CELLS_PER_BLOCK // max(1, width))
     line_numbers: list[int] = []
     rows: list[list[str]] = []
@@ -237,122 +345,7 @@ def _normalise_spaces(line: str) -> str:
     return line.replace("\t", " ").strip(" \n") + ending
 
 
-def _check_header(rows_from_header: list[list[str]], lines_to_header: list[str], separator: str, name: str) -> None:
-    extra_lines = sum(cell.count("\n") for cell in rows_from_header[0])
-    if extra_lines and not _well_formed_row(separator).fullmatch("".join(lines_to_header[-1 - extra_lines :])):
+def _check_header_quotes(header_row: list[str], lines_to_header: list[str], separator: str, name: str) -> None:
+    extra_lines = sum(cell.count("\n") for cell in header_row)
+    if extra_lines and not well_formed_row(separator).fullmatch("".join(lines_to_header[-1 - extra_lines :])):
         raise InputError(f"{name}: a quote in or above the header is never closed. Remove it.")
-    if headers.starts_with_data(rows_from_header):
-        raise headers.missing_header_error(f"{name}, line {len(lines_to_header)}")
-
-
-def _split_trusting_quotes(
-    lines: Iterator[str], separator: str, lines_before: int, name: str
-) -> Iterator[_NumberedRow]:
-    """Split lines as a format-1 run did, when a stray quote could swallow rows."""
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    try:
-        for row in reader:
-            yield lines_before + reader.line_num, row
-    except csv.Error as error:
-        raise InputError(f"{name}, line {lines_before + reader.line_num}: {error}.") from error
-
-
-def _well_formed_row(separator: str) -> re.Pattern[str]:
-    """Match a row in which every quote that opens a cell is closed at the cell's end."""
-    escaped = re.escape(separator)
-    padding = "" if separator == " " else " *"
-    quoted = rf'"(?:[^"]++|"")*+"{padding}'
-    unquoted = rf'[^"\n{escaped}][^\n{escaped}]*+'
-    cell = rf" *+(?:{quoted}|{unquoted}|)"
-    return re.compile(rf"(?:{cell}{escaped})*+{cell}\n?")
-
-
-class _RowSplitter:
-    """Splits lines into rows. A quoted cell may span lines, but a stray quote must not swallow the rows after it.
-
-    The two are distinguished by whether the lines inside the quotes look like the sample's rows.
-    """
-
-    def __init__(self, separator: str, width: int, sample: list[str]) -> None:
-        self._separator = separator
-        self._width = width
-        self._well_formed = _well_formed_row(separator)
-
-        lines = [line for line in sample if line.strip()]
-        rows = [row for row in map(self._split_ignoring_quotes, lines) if len(row) == width]
-        columns = enumerate(zip(*rows[:20], strict=True))
-        self._numeric_columns = [index for index, cells in columns if sum(map(is_number, cells)) > len(cells) / 2]
-        self._file_uses_quotes = any(
-            self._well_formed.fullmatch(line) for line in lines if line.startswith('"') or f'{separator}"' in line
-        )
-
-    def split(
-        self, lines: Iterator[str], lines_before: int, name: str, on_bad_row: BadRowHook
-    ) -> Iterator[_NumberedRow]:
-        line_number = lines_before
-        row_lines: list[str] = []  # what the csv reader has consumed for its current row
-        pushed_back: deque[str] = deque()
-
-        def feed() -> Iterator[str]:
-            while line := pushed_back.popleft() if pushed_back else next(lines, ""):
-                row_lines.append(line)
-                yield line
-
-        while True:
-            try:
-                for row in csv.reader(feed(), delimiter=self._separator, skipinitialspace=True):
-                    if '"' in row_lines[0] and self._has_stray_quote(row_lines, row, f"{name}, line {line_number + 1}"):
-                        break
-                    line_number += len(row_lines)
-                    row_lines.clear()
-                    yield line_number, row
-                else:
-                    return
-            except csv.Error as error:
-                where = f"{name}, line {line_number + 1}"
-                raise InputError(f"{where}: {error}. Look for a quote that is never closed.") from None
-
-            # Read the line with the stray quote as plain text, and start again with the lines that it swallowed.
-            row = self._split_ignoring_quotes(row_lines[0])
-            line_number += 1
-            pushed_back.extendleft(reversed(row_lines[1:]))
-            row_lines.clear()
-            has_quoted_cells = any(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in row)
-            if len(row) == self._width and not has_quoted_cells:
-                yield line_number, row
-            else:
-                problem = 'a quote opens a cell and does not close it. Double it, as "".'
-                on_bad_row(InputError(f"{name}, line {line_number}: {problem}"))
-
-    def _has_stray_quote(self, lines: list[str], row: list[str], where: str) -> bool:
-        """Whether the csv reader made `row` from `lines` because of a quote in the first line that is only text."""
-        if len(lines) == 1 and len(row) >= self._width and not row[-1].endswith("\n"):
-            return False
-        if not self._well_formed.fullmatch("".join(lines)):
-            is_cut_off = len(lines) == 1 and not lines[0].endswith("\n")
-            return not is_cut_off or self._looks_like_a_row(lines[0])
-
-        # Two stray quotes make a well-formed cell, whose lines are each a row.
-        lines = [line for line in lines if line.strip()]
-        if len(lines) == 1 or not self._looks_like_a_row(lines[0]):
-            return False
-        if sum(map(self._looks_like_a_row, lines)) < 0.9 * len(lines):
-            return False
-        has_numeric_columns = len(self._numeric_columns) > 1
-        if has_numeric_columns and not self._file_uses_quotes:
-            return True
-        is_full = all(cell.strip() for line in lines for cell in self._split_ignoring_quotes(line))
-        is_doubtful = has_numeric_columns or (self._width > 1 and is_full and not self._file_uses_quotes)
-        if is_doubtful and len(lines) > _MAX_LINES_IN_DOUBTFUL_CELL:
-            raise InputError(
-                f"{where}: a quote opens a cell of {len(lines)} lines, which each look like a row. If the quote is "
-                'part of the text, quote its cell and double it, as "". Otherwise save the table as JSON Lines.'
-            )
-        return False
-
-    def _looks_like_a_row(self, line: str) -> bool:
-        row = self._split_ignoring_quotes(line)
-        return len(row) == self._width and all(is_number(row[index].strip('" ')) for index in self._numeric_columns)
-
-    def _split_ignoring_quotes(self, line: str) -> list[str]:
-        return next(csv.reader([line], delimiter=self._separator, skipinitialspace=True, quoting=csv.QUOTE_NONE), [])

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,11 +72,18 @@ def starts_with_data(rows: list[list[str]]) -> bool:
     return bool(rows_below) and not has_text_over_numbers
 
 
-def missing_header_error(where: str) -> InputError:
+def missing_header_error(where: str, *, takes_positions: bool = False) -> InputError:
+    positions = ", or name the columns by position from 0, as in --obs 0,1,2 --action 3" if takes_positions else ""
     return InputError(
         f"{where}: expected a header that names the columns, but found numbers, as in the rows below. "
-        "Add a first row of names."
+        f"Add a first row of names{positions}."
     )
+
+
+def numbers_its_columns(row: Sequence[str]) -> bool:
+    """Whether the row is the header that pandas gives to columns without names."""
+    cells = [cell.strip() for cell in row if cell.strip()]
+    return len(cells) > 2 and cells == list(map(str, range(len(cells))))
 
 
 def column_names(header: Sequence[str], where: str) -> list[str]:
@@ -89,16 +96,19 @@ def column_names(header: Sequence[str], where: str) -> list[str]:
 
 
 def rows_to_columns(names: list[str], rows: Sequence[Sequence[Any]]) -> tuple[dict[str, Any], dict[str, str]]:
-    """Transpose rows. Returns each column's cells and its original name, both by canonical name.
+    """Transpose rows. Returns each column's cells and its original name, both by canonical name."""
+    return name_columns(names, zip(*rows, strict=True))
 
-    An unnamed column is left out if it is empty, or if it is an index at the left.
-    """
+
+def name_columns(names: list[str], cells_by_column: Iterable[Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """As `rows_to_columns`. An unnamed column is left out if it is empty, or if it is an index at the left."""
     index_columns = len(list(itertools.takewhile(lambda name: not name, names)))
     columns, original_names = {}, {}
-    for position, (name, cells) in enumerate(zip(names, zip(*rows, strict=True), strict=True)):
+    for position, (name, cells) in enumerate(zip(names, cells_by_column, strict=True)):
         if not name:
             is_data = _has_fraction if position < index_columns else _is_filled
-            if not any(map(is_data, cells)):
+            is_index = position < index_columns and getattr(cells, "dtype", None) == "int64"
+            if is_index or not any(map(is_data, cells)):
                 continue
             name = f"unnamed column {position + 1}"
         key = canonical_name(name)

@@ -17,7 +17,7 @@ MAX_COMPRESSION_RATIO = 200
 MAX_BYTES_AT_ANY_RATIO = 128 << 20
 _GZIP_MAX_RATIO = 1032
 MAX_DATASET_BYTES = 4 << 30
-_DATASET_ADVICE = "Use part of the data, or clone it in stages with --init."
+_DATASET_ADVICE = "Save it as Parquet or as a Minari dataset, which are streamed, or use part of it."
 
 explain_memory_errors = explain_out_of_memory(InputError, f"The demonstrations do not fit in memory. {_DATASET_ADVICE}")
 

@@ -153,6 +153,10 @@ class DecimalMarkDetector:
                     marks[name] = "unknown"
         return marks
 
+    def has_decimal_points(self, name: str) -> bool:
+        """Whether the column's cells so far have settled that."""
+        return self._evidence[name].proven == {"."} or self._evidence[name].assumed == "."
+
     def _infer_mark(self, column: _MarkEvidence, proven_in_file: set[str]) -> ColumnMark:
         if column.proven == {","}:
             return "separator" if self._separator == "," and "." in proven_in_file else ","

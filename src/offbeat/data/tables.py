@@ -30,7 +30,7 @@ from offbeat.errors import InputError, Notice, import_extra
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".npz", ".parquet", *WORKBOOK_SUFFIXES)
 PLAIN_TEXT_SUFFIXES = (".txt", ".dat")
-GZIP_SIGNATURE = b"\x1f\x8b"
+GZIP_SIGNATURE, PARQUET_SIGNATURE = b"\x1f\x8b", b"PAR1"
 READ_ERRORS = (OSError, EOFError, zlib.error, zipfile.BadZipFile)
 """What reading a missing or damaged file may raise."""
 
@@ -129,7 +129,7 @@ def _read_by_signature(
         return _read_zip(_seekable(file), name, is_wanted, on_bad_row, read_arrays)
     if signature.startswith(workbooks.XLS_SIGNATURE):
         return workbooks.read_workbook(_seekable(file), name, on_bad_row)
-    if signature.startswith(b"PAR1"):
+    if signature.startswith(PARQUET_SIGNATURE):
         return _read_parquet(_seekable(file), name, is_wanted)
     if signature.startswith(b"\x80") and signature[1:2] in b"\x02\x03\x04\x05":
         raise _pickle_error(name)
@@ -229,13 +229,28 @@ def _read_parquet(file: IO[bytes], name: str, is_wanted: ColumnFilter) -> Iterat
         original_names = _by_canonical_name(names, name)
         wanted_names = [column for column in names if is_wanted(canonical_name(column))]
 
+        # Beside nested lists, a list of numbers may run over an episode's steps.
+        stacks_lists = not any(
+            hasattr(getattr(field.type, "value_type", None), "value_type") for field in table.schema_arrow
+        )
         first_row = 1
         for batch in table.iter_batches(_PARQUET_ROWS_PER_BLOCK, columns=wanted_names):
             columns = dict.fromkeys(original_names)
             for column, cells in zip(batch.schema.names, batch.columns, strict=True):
-                columns[canonical_name(column)] = cells.to_numpy(zero_copy_only=False)
+                matrix = _as_matrix(cells) if stacks_lists else None
+                columns[canonical_name(column)] = cells.to_numpy(zero_copy_only=False) if matrix is None else matrix
             row_numbers = range(first_row, first_row + len(batch))
             yield Block(name, "row", row_numbers, columns, original_names, rows_in_file=table.metadata.num_rows)
             first_row += len(batch)
     except arrow.ArrowException as error:
         raise InputError(f"{name} is a damaged Parquet file: {error}") from error
+
+
+def _as_matrix(cells: Any) -> np.ndarray | None:
+    """An Arrow column of equally long lists of floats as one array, which spares an object for each row."""
+    if str(getattr(cells.type, "value_type", "")) not in ("float", "double") or not hasattr(cells, "flatten"):
+        return None
+    lengths = np.asarray(cells.value_lengths().fill_null(-1))
+    if lengths.min() < 1 or lengths.min() != lengths.max():
+        return None
+    return cells.flatten().to_numpy(zero_copy_only=False).reshape(len(cells), -1)

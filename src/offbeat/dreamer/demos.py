@@ -51,7 +51,7 @@ def _to_steps(dataset: OfflineDataset, order: np.ndarray, spec: AgentSpec) -> Te
     steps = zero_steps(spec, len(at) + len(finals))
     is_known = outcomes.has_next[final_rows]
     obs = spec.preprocessor.to_stored([leaf[order] for leaf in dataset.obs])
-    final_obs = spec.preprocessor.to_stored([leaf[final_rows[is_known]] for leaf in outcomes.next_obs])
+    final_obs = spec.preprocessor.to_stored(dataset.observations(dataset.next_index[final_rows[is_known]]))
     for i, leaf in enumerate(obs):
         steps[f"obs.{i}"][at], steps[f"obs.{i}"][finals] = leaf, leaf[has_final]
         steps[f"obs.{i}"][finals[is_known]] = final_obs[i]

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from offbeat.envs.spaces import is_text
+from offbeat.envs.spaces import Categories, is_text
 from offbeat.errors import InputError
 
 MIN_IMAGE_SIDE = 16
@@ -89,6 +89,15 @@ class Layout:
         columns, offsets = leaf.columns, self.choice_offsets
         return columns if leaf.is_continuous else slice(int(offsets[columns.start]), int(offsets[columns.stop]))
 
+    @cached_property
+    def has_categories(self) -> bool:
+        return any(isinstance(leaf.space, Categories) for leaf in self.leaves)
+
+    def with_names(self, batch: Leaves) -> Leaves:
+        """The batch with each category's index replaced by its name."""
+        pairs = zip(self.leaves, batch, strict=True)
+        return [leaf.space.to_names(array) if isinstance(leaf.space, Categories) else array for leaf, array in pairs]
+
     def zeros(self, *leading: int) -> Leaves:
         return [np.zeros((*leading, *leaf.shape), leaf.dtype) for leaf in self.leaves]
 
@@ -105,7 +114,10 @@ class Layout:
     def split_checked(self, tree: Any, *, batched: bool) -> Leaves:
         """The leaves of a nested value as float64 arrays with a batch axis. A wrong key or shape raises InputError."""
         try:
-            values = [np.asarray(value, dtype=np.float64) for value in self.split(tree)]
+            values = [
+                leaf.space.to_indices(value) if isinstance(leaf.space, Categories) else np.asarray(value, np.float64)
+                for leaf, value in zip(self.leaves, self.split(tree), strict=True)
+            ]
         except (LookupError, TypeError, ValueError) as error:
             raise InputError(
                 f"The {self.role} does not have the form of {self.space}: {type(error).__name__}: {error}."
@@ -214,6 +226,11 @@ def _choice_sizes_and_starts(space: spaces.Space, name: str) -> tuple[Any, Any]:
         return space.nvec, space.start
     if isinstance(space, spaces.MultiBinary):
         return np.full(space.shape, 2), np.zeros(space.shape)
+    if isinstance(space, spaces.Sequence):
+        raise InputError(
+            f"{name} is {space}, whose length varies. Wrap the environment so that it pads the sequence to a fixed "
+            "length, in a Dict with a MultiBinary that flags the real entries."
+        )
     raise InputError(
         f"{name} is {space}, which offbeat cannot handle. Wrap the environment so that it uses Box, "
         "Discrete, MultiDiscrete and MultiBinary, in any nesting of Dict and Tuple."

@@ -1,11 +1,45 @@
 """Gymnasium spaces to JSON and back, so that a policy file needs no pickle; and the text fields in them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from offbeat.errors import InputError
+
+_MAX_NAMES_SHOWN = 8
+
+
+class Categories(spaces.Discrete):
+    """A choice among words, such as a log's column of text holds. Its index is its place in `names`."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__(len(names))
+        self.names = tuple(names)
+        self._indices = {name: index for index, name in enumerate(self.names)}
+
+    def __repr__(self) -> str:
+        shown = [*map(repr, self.names[:_MAX_NAMES_SHOWN]), *["..."] * (len(self.names) > _MAX_NAMES_SHOWN)]
+        return f"Categories({', '.join(shown)})"
+
+    def contains(self, x: Any) -> bool:
+        return x in self._indices if isinstance(x, str) else super().contains(x)
+
+    def to_indices(self, values: Any) -> np.ndarray:
+        """Replace each name by its index. A number that is no name is an index already."""
+
+        def index(value: Any) -> Any:
+            if isinstance(value, str) and value not in self._indices:
+                raise ValueError(f"{value!r:.60} is not among {self}")
+            return self._indices.get(str(value), value)
+
+        cells = np.asarray(values, object)
+        return np.array(list(map(index, cells.ravel())), np.float64).reshape(cells.shape)
+
+    def to_names(self, indices: Any) -> Any:
+        """A name for an index, or an array of names for an array."""
+        return np.array(self.names, object)[indices]
 
 
 def is_text(space: spaces.Space) -> bool:
@@ -31,6 +65,8 @@ def space_to_json(space: spaces.Space) -> dict[str, Any]:
     if isinstance(space, spaces.Box):
         bounds = {"low": _bound_to_json(space.low), "high": _bound_to_json(space.high)}
         return {"type": "Box", "shape": list(space.shape), "dtype": str(space.dtype), **bounds}
+    if isinstance(space, Categories):
+        return {"type": "Categories", "names": list(space.names)}
     if isinstance(space, spaces.Discrete):
         return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
     if isinstance(space, spaces.MultiDiscrete):
@@ -54,6 +90,8 @@ def space_from_json(description: dict[str, Any]) -> spaces.Space:
             low = np.broadcast_to(np.array(low, dtype), shape)
             high = np.broadcast_to(np.array(high, dtype), shape)
             return spaces.Box(low, high, dtype=dtype)
+        case {"type": "Categories", "names": names}:
+            return Categories(names)
         case {"type": "Discrete", "n": n, "start": start}:
             return spaces.Discrete(n, start=start)
         case {"type": "MultiDiscrete", "dtype": dtype, "nvec": nvec, "start": start}:

@@ -1,4 +1,4 @@
-"""The user's reward functions, in TRL's form: loading them, calling them, and validating what they return."""
+"""The user's reward functions, in TRL's form or verl's: loading them, calling them, and validating what they return."""
 
 import asyncio
 import copy
@@ -17,6 +17,7 @@ from offbeat.envs.user_code import absolute_reference, guard_calls, is_file_refe
 from offbeat.errors import InputError, RewardError, RunError, did_you_mean
 from offbeat.grpo.config import GRPOConfig
 from offbeat.grpo.reward_log import RewardLog
+from offbeat.grpo.verl_rewards import BatchOfScores, is_in_verl_form, verl_keywords
 from offbeat.language.chat import parse_reply
 from offbeat.language.generation import Completion, detokenise
 from offbeat.language.messages import TextOrChat
@@ -93,7 +94,11 @@ def load_reward_functions(
         name = source_name(source).rpartition(":")[2]
         if any(name == earlier.name for earlier in loaded):
             name += f"_{len(loaded) + 1}"
-        loaded.append(RewardFunction(name, function, weight, _accepted_keywords(name, function, example), timeout))
+        if is_in_verl_form(function, example):
+            function, keywords = BatchOfScores(function, verl_keywords(name, function, example)), None
+        else:
+            keywords = _accepted_keywords(name, function, example)
+        loaded.append(RewardFunction(name, function, weight, keywords, timeout))
     return loaded
 
 
@@ -174,7 +179,13 @@ class _BatchCaller:
         # Copies, since a function may edit what it is given.
         kwargs: dict[str, Any] = {name: copy.deepcopy(cells[rows]) for name, cells in self.columns.items()}
         kwargs |= {"trainer_state": copy.deepcopy(self.trainer_state), **self.log.callbacks(function.name)}
-        if function.keywords is not None:
+        if isinstance(function.function, BatchOfScores):
+            kwargs = {
+                "prompts": copy.deepcopy(self.prompts[rows]),
+                "texts": self.texts[rows],
+                "log_metric": kwargs["log_metric"],
+            }
+        elif function.keywords is not None:
             kwargs = {name: value for name, value in kwargs.items() if name in function.keywords}
         with guard_calls(f"The reward function {function.name}", function.timeout) as guard:
             return guard(_call_and_await)(function.function, kwargs)
@@ -220,13 +231,6 @@ def _accepted_keywords(name: str, function: Callable[..., Any], example: Prompt)
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     available = (*_TRL_KEYWORDS, *example.columns)
 
-    if "solution_str" not in available and any(p.name == "solution_str" for p in named):
-        raise InputError(
-            f"The reward function {name} takes solution_str, as verl's do, but offbeat calls one as TRL does: once for "
-            "the batch, with a list for each column. Give a function that wraps it, such as `def reward(completions, "
-            f"data_source, reward_model, **_): return [{name}(source, reply[0]['content'], model['ground_truth']) for "
-            "reply, source, model in zip(completions, data_source, reward_model)]`."
-        )
     if missing := [p.name for p in named if p.default is p.empty and p.name not in available]:
         raise InputError(
             f"{example.location}: the column {missing[0]!r} is missing, and the reward function {name} takes it."

@@ -27,6 +27,16 @@ class Prompt:
     token_ids: tuple[int, ...] = ()
     """Empty until `tokenise_prompts`."""
 
+    @property
+    def ground_truth(self) -> Any:
+        """verl's `reward_model["ground_truth"]`, or else the row's `ground_truth`, `answer` or `solution`, or None."""
+        reward_model = self.columns.get("reward_model")
+        if isinstance(reward_model, dict) and "ground_truth" in reward_model:
+            return reward_model["ground_truth"]
+        return next(
+            (self.columns[name] for name in ("ground_truth", "answer", "solution") if name in self.columns), None
+        )
+
 
 @explain_out_of_memory(InputError, "The prompts do not fit in memory. Use part of them.")
 def read_prompts(source: Any, source_name: str = "prompts") -> list[Prompt]:

@@ -39,11 +39,12 @@ def _to_transitions(
         flags[order, None] for flags in (outcomes.terminated, outcomes.continues, outcomes.has_next)
     )
 
+    next_obs = dataset.observations(dataset.next_index)
     masks = next_masks = None
     can_bootstrap = has_next
     if dataset.masks is not None:
         masks = dataset.masks[order, None]
-        observed = mask_from_obs(spec.obs, outcomes.next_obs, spec.action)
+        observed = mask_from_obs(spec.obs, next_obs, spec.action)
         next_masks = np.roll(masks, -1, axis=0) & continues[..., None] if observed is None else observed[order, None]
         has_mask = np.asarray(next_masks.any(axis=2))
         can_bootstrap, next_masks = has_next & has_mask, next_masks | ~has_mask[..., None]
@@ -54,7 +55,7 @@ def _to_transitions(
 
     return Transitions(
         obs=frames(dataset.obs),
-        next_obs=frames(outcomes.next_obs),
+        next_obs=frames(next_obs),
         actions=ActionMap(spec.action).to_raw(dataset.actions)[order, None],
         rewards=outcomes.rewards[order, None],
         terminated=terminated,

@@ -19,13 +19,16 @@ _MAX_UNSCALED_OFFSET = 1e5
 
 
 class ActionMap:
-    """Converts batches of actions between the policy's raw form and the action space's."""
+    """Converts batches of actions between the policy's raw form and the action space's.
 
-    def __init__(self, layout: Layout) -> None:
+    `env_layout` has other bounds and dtypes that the actions must also keep to.
+    """
+
+    def __init__(self, layout: Layout, env_layout: Layout | None = None) -> None:
         self._layout = layout
         self._converters = [
-            _box_converter(leaf) if leaf.is_continuous else _discrete_converter(leaf, layout.n_continuous)
-            for leaf in layout.leaves
+            _box_converter(leaf, env_leaf) if leaf.is_continuous else _discrete_converter(leaf, layout.n_continuous)
+            for leaf, env_leaf in zip(layout.leaves, (env_layout or layout).leaves, strict=True)
         ]
 
     def to_env(self, raw: np.ndarray) -> Leaves:
@@ -102,14 +105,15 @@ def _is_scaled(leaf: Leaf) -> np.ndarray:
     return np.abs(bounds(leaf)).max(axis=0) <= MAX_FINITE_BOUND
 
 
+def centres_and_radii(layout: Layout) -> np.ndarray:
+    """(2, continuous columns): `centre_and_radius` of every Box, with 1 for a radius of 0."""
+    boxes = [centre_and_radius(leaf) for leaf in layout.leaves if leaf.is_continuous]
+    centre, radius = np.concatenate([np.empty((2, 0)), *boxes], axis=1)
+    return np.array([centre, np.where(radius, radius, 1)])
+
+
 def change_of_bounds(old: Layout, new: Layout) -> tuple[np.ndarray, np.ndarray]:
     """The scale and shift that turn raw actions for `old` into those that mean the same for `new`."""
-
-    def centres_and_radii(layout: Layout) -> np.ndarray:
-        boxes = [centre_and_radius(leaf) for leaf in layout.leaves if leaf.is_continuous]
-        centre, radius = np.concatenate([np.empty((2, 0)), *boxes], axis=1)
-        return np.array([centre, np.where(radius, radius, 1)])
-
     old_centre, old_radius = centres_and_radii(old)
     new_centre, new_radius = centres_and_radii(new)
     return old_radius / new_radius, (old_centre - new_centre) / new_radius
@@ -120,10 +124,10 @@ def bounds(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
     return leaf.space.low.astype(np.float64).ravel(), leaf.space.high.astype(np.float64).ravel()
 
 
-def _box_converter(leaf: Leaf) -> Callable[[np.ndarray], np.ndarray]:
+def _box_converter(leaf: Leaf, env_leaf: Leaf) -> Callable[[np.ndarray], np.ndarray]:
     centre, radius = centre_and_radius(leaf)
-    low, high = bounds(leaf)
-    columns, shape, dtype = leaf.columns, (-1, *leaf.shape), leaf.dtype
+    low, high = bounds(env_leaf)
+    columns, shape, dtype = leaf.columns, (-1, *leaf.shape), env_leaf.dtype
 
     def convert(raw: np.ndarray) -> np.ndarray:
         values = np.minimum(np.maximum(raw[:, columns] * radius + centre, low), high)

@@ -43,6 +43,16 @@ def log_prob(
     return result
 
 
+def log_tail_over_density(
+    outputs: np.ndarray, log_std: np.ndarray, values: np.ndarray, sides: np.ndarray
+) -> np.ndarray:
+    """For each Gaussian, log(mass beyond `values` / density there). A side of 1 is above, and -1 below."""
+    from scipy.special import log_ndtr
+
+    z = (values - outputs[:, : values.shape[1]]).astype(np.float64) * np.exp(-log_std)
+    return log_ndtr(-sides * z) + 0.5 * z**2 + log_std + HALF_LOG_TWO_PI
+
+
 def select_actions(
     layout: Layout,
     outputs: np.ndarray,
@@ -61,6 +71,15 @@ def select_actions(
     for index, (first, last) in enumerate(itertools.pairwise(layout.choice_offsets)):
         raw_actions[:, n_gaussians + index] = scores[:, first:last].argmax(axis=1)
     return raw_actions
+
+
+def sample_choices(layout: Layout, probabilities: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+    """(batch size, choices): the options at these quantiles of `probabilities`, which is (batch size, options)."""
+    choices = np.empty(uniform.shape, np.int64)
+    for index, (first, last) in enumerate(itertools.pairwise(layout.choice_offsets - layout.n_continuous)):
+        cumulative = probabilities[:, first:last].cumsum(axis=1)
+        choices[:, index] = (cumulative <= uniform[:, index, None] * cumulative[:, -1:]).sum(axis=1)
+    return choices
 
 
 def max_entropy(layout: Layout) -> float:

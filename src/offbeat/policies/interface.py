@@ -15,6 +15,8 @@ State = TypeVar("State")
 
 BatchActor = Callable[[Leaves, np.ndarray, np.ndarray | None], Leaves]
 """From a batch of observations, a flag for each that begins an episode, and any action masks, to actions."""
+LogpListener = Callable[[np.ndarray], None]
+"""Is given the log-probabilities of each batch of actions, by an actor that knows them."""
 
 
 class ControlPolicy(abc.ABC, Generic[State]):
@@ -63,7 +65,7 @@ class ControlPolicy(abc.ABC, Generic[State]):
         leaves = parse_leaves(self._obs_layout, obs, batched=False)
         legal = self._legal_actions(leaves, mask)
         actions, self._state = self.step(leaves, self._state, np.zeros(1, bool), legal, deterministic)
-        return self._action_layout.unbatch(actions)[0]
+        return self._action_layout.unbatch(self._action_layout.with_names(actions))[0]
 
     def act_batch(
         self, obs: Any, state: Any = None, *, first: Any = None, mask: Any = None, deterministic: bool = True
@@ -78,18 +80,32 @@ class ControlPolicy(abc.ABC, Generic[State]):
             raise InputError(f"state must be None, or what act_batch returned for {batch_size} observations.")
         legal = self._legal_actions(leaves, mask, may_be_final=True)
         actions, state = self.step(leaves, state, _parse_first(first, batch_size), legal, deterministic)
-        return self._action_layout.join(actions), state
+        return self._action_layout.join(self._action_layout.with_names(actions)), state
 
-    def batch_actor(self, obs: Layout, action: Layout, env_name: str, deterministic: bool) -> BatchActor:
+    def batch_actor(
+        self, obs: Layout, action: Layout, env_name: str, deterministic: bool, on_logp: LogpListener | None = None
+    ) -> BatchActor:
         """For evaluation, which has checked the observations itself. The actor keeps its own recurrent state."""
         policy, state = self.for_spaces(obs, action, env_name), None
 
         def act(leaves: Leaves, first: np.ndarray, mask: np.ndarray | None) -> Leaves:
             nonlocal state
-            actions, state = policy.step(leaves, state, first, mask, deterministic)
+            if on_logp is None:
+                actions, state = policy.step(leaves, state, first, mask, deterministic)
+                return actions
+            actions, state, logp = policy.step_with_logp(leaves, state, first, mask, deterministic)
+            if logp is not None:
+                on_logp(logp)
             return actions
 
         return act
+
+    def step_with_logp(
+        self, obs: Leaves, state: State | None, first: np.ndarray, mask: np.ndarray | None, deterministic: bool
+    ) -> tuple[Leaves, State | None, np.ndarray | None]:
+        """`step`, and the actions' log-probabilities if they are known. A deterministic Box action has no density."""
+        is_certain = deterministic and not self._action_layout.n_continuous
+        return *self.step(obs, state, first, mask, deterministic), np.zeros(len(first)) if is_certain else None
 
     def _legal_actions(self, obs: Leaves, mask: Any, *, may_be_final: bool = False) -> np.ndarray | None:
         """The action mask to obey: the caller's, or else the observation's."""
@@ -116,7 +132,7 @@ def check_spaces(
     for policy_layout, env_layout in zip(policy_layouts, env_layouts, strict=True):
         has_same_form = policy_layout.signature == env_layout.signature
         if not (has_same_form and (is_inferred or _same_bounds(policy_layout, env_layout))):
-            fix = "Clone it again with --env." if is_inferred else "Give an environment with the same spaces."
+            fix = "Train it again with --env." if is_inferred else "Give an environment with the same spaces."
             raise InputError(
                 f"The policy's {policy_layout.role} space is {policy_layout.space}, but {env_name} has "
                 f"{env_layout.space}. {fix}"

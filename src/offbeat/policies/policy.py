@@ -1,6 +1,7 @@
 """A policy trained by PPO, SAC, DQN or cloning, and its file. Unless it has a trunk, it needs only NumPy."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,9 +10,11 @@ import numpy as np
 
 from offbeat import storage
 from offbeat.envs.layout import Layout, Leaves
-from offbeat.errors import InputError
+from offbeat.envs.spaces import Categories
+from offbeat.errors import InputError, notify
 from offbeat.policies import distributions, q_values, squashed_gaussian
-from offbeat.policies.actions import ActionMap, change_of_bounds
+from offbeat.policies.actions import ActionMap, centres_and_radii, change_of_bounds, raw_bounds
+from offbeat.policies.columns import from_columns
 from offbeat.policies.critic_keys import without_critic_keys
 from offbeat.policies.inputs import Embed, NetworkInputs
 from offbeat.policies.interface import ControlPolicy, parse_leaves
@@ -33,7 +36,8 @@ class RecurrentState(NamedTuple):
 class Policy(ControlPolicy[RecurrentState]):
     """An actor and its critics, with a frozen observation normaliser.
 
-    `value_scale` is None for a clone, whose critic was never trained.
+    A value is the critic's output times `value_scale`, plus `value_offset`. The scale is None for a clone, whose critic
+    was never trained. `env_action` is an action space to act in, whose bounds differ from the spec's.
     """
 
     def __init__(
@@ -43,6 +47,8 @@ class Policy(ControlPolicy[RecurrentState]):
         normaliser: RunningMeanStd | None,
         *,
         value_scale: float | None = 1.0,
+        value_offset: float = 0.0,
+        env_action: Layout | None = None,
         metadata: Mapping[str, Any] | None = None,
         seed: int | np.random.Generator | None = None,
         device: str = "cpu",
@@ -51,7 +57,8 @@ class Policy(ControlPolicy[RecurrentState]):
         self.spec, self.weights, self.normaliser, self.value_scale = spec, weights, normaliser, value_scale
         self.obeys_masks, self.needs_masks = spec.obeys_masks, spec.needs_masks
         self.reads_observed_masks = spec.uses_masks
-        self._action_map = ActionMap(spec.action)
+        self.value_offset, self._env_action = value_offset, env_action
+        self._action_map = ActionMap(spec.action, env_action)
         self._rng, self._device = np.random.default_rng(seed), device
 
     @cached_property
@@ -72,18 +79,20 @@ class Policy(ControlPolicy[RecurrentState]):
         ControlPolicy.reset(self.actor_alone)
 
     def act(self, obs: Any, deterministic: bool = True, *, mask: Any = None) -> Any:
+        obs = from_columns(self.spec, obs, batched=False)
         return ControlPolicy.act(self.actor_alone, obs, deterministic, mask=mask)
 
     def act_batch(
         self, obs: Any, state: Any = None, *, first: Any = None, mask: Any = None, deterministic: bool = True
     ) -> tuple[Any, RecurrentState | None]:
+        obs = from_columns(self.spec, obs, batched=True)
         return ControlPolicy.act_batch(
             self.actor_alone, obs, state, first=first, mask=mask, deterministic=deterministic
         )
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """For a clone, the columns that make up an observation, in order."""
+        """For a policy that learned from logs, the columns that make up an observation, in order."""
         return self.spec.obs_columns
 
     def value(self, obs: Any, *, mask: Any = None) -> Any:
@@ -93,9 +102,8 @@ class Policy(ControlPolicy[RecurrentState]):
         """
         if self.value_scale is None:
             raise InputError("A clone has no critic, and so no values. `offbeat train --init` trains one.")
-        batched = self._is_batch(obs)
-        leaves = parse_leaves(self.spec.obs, obs, batched=batched)
-        values = self._scaled_values(leaves, mask) * self.value_scale
+        leaves, batched = self._parse_one_or_many(obs)
+        values = self._scaled_values(leaves, mask) * self.value_scale + self.value_offset
         return values if batched else float(values[0])
 
     def log_prob(self, obs: Any, action: Any, *, mask: Any = None) -> Any:
@@ -105,8 +113,7 @@ class Policy(ControlPolicy[RecurrentState]):
         """
         if self.spec.critic_keys:
             return self.actor_alone.log_prob(obs, action, mask=mask)
-        batched = self._is_batch(obs)
-        leaves = parse_leaves(self.spec.obs, obs, batched=batched)
+        leaves, batched = self._parse_one_or_many(obs)
         outputs = mlp_outputs(self.spec, self.weights, "actor", self._embed_alone(leaves))
         raw_actions = self._action_map.to_raw(parse_leaves(self.spec.action, action, batched=batched))
         if len(raw_actions) != len(outputs):
@@ -125,10 +132,23 @@ class Policy(ControlPolicy[RecurrentState]):
         self.spec.check_fits(obs, action, env_name)
         if not self.spec.is_inferred:
             return self
-        scale, shift = change_of_bounds(self.spec.action, action)
-        weights = with_actions_mapped(self.spec, self.weights, scale, shift)
-        spec = self.spec.with_spaces(obs, action)
-        return Policy(spec, weights, self.normaliser, value_scale=self.value_scale, seed=self._rng, device=self._device)
+        if isinstance(named := self.spec.action.space, Categories) and not isinstance(action.space, Categories):
+            notify(f"{env_name} numbers its actions. The policy's are taken to be in this order: {named.names!r:.200}.")
+        weights, spec, env_action = self.weights, self.spec.with_spaces(obs, action), None
+        if self.spec.head == "gaussian":
+            weights = with_actions_mapped(self.spec, weights, *change_of_bounds(self.spec.action, action))
+        elif self.spec.head == "squashed_gaussian":  # whose tanh cannot be stretched
+            spec, env_action = replace(spec, action=self.spec.action), action
+        return Policy(
+            spec,
+            weights,
+            self.normaliser,
+            value_scale=self.value_scale,
+            value_offset=self.value_offset,
+            env_action=env_action,
+            seed=self._rng,
+            device=self._device,
+        )
 
     def save(self, path: Path, provenance: Mapping[str, Any]) -> None:
         """Write the policy file. `provenance` says where in its run the policy comes from."""
@@ -140,6 +160,7 @@ class Policy(ControlPolicy[RecurrentState]):
             **self.spec.to_json(),
             "action_mapping": "scale_and_clip",
             "value_scale": self.value_scale,
+            **({"value_offset": self.value_offset} if self.value_offset else {}),
             "provenance": provenance,
             "metadata": self.metadata,
         }
@@ -151,10 +172,48 @@ class Policy(ControlPolicy[RecurrentState]):
     def step(
         self, obs: Leaves, state: RecurrentState | None, first: np.ndarray, mask: np.ndarray | None, deterministic: bool
     ) -> tuple[Leaves, RecurrentState | None]:
+        outputs, state = self.actor_outputs(obs, state, first)
+        return self.select(outputs, mask, deterministic), state
+
+    def step_with_logp(
+        self, obs: Leaves, state: RecurrentState | None, first: np.ndarray, mask: np.ndarray | None, deterministic: bool
+    ) -> tuple[Leaves, RecurrentState | None, np.ndarray | None]:
+        if deterministic:
+            return super().step_with_logp(obs, state, first, mask, deterministic)
+        outputs, state = self.actor_outputs(obs, state, first)
+        actions = self.select(outputs, mask, deterministic)
+        return actions, state, self.logp_in_env_units(outputs, actions, mask)
+
+    def actor_outputs(
+        self, obs: Leaves, state: RecurrentState | None, first: np.ndarray
+    ) -> tuple[np.ndarray, RecurrentState | None]:
+        """The parameters of the action distribution for checked observations, and the recurrent state after them."""
         embedding, state = self._embed_step(obs, state if self.spec.is_stateful else None, first)
-        outputs = mlp_outputs(self.spec, self.weights, "actor", embedding)
-        raw_actions = select_actions(self.spec, self.weights, outputs, mask, None if deterministic else self._rng)
-        return self._action_map.to_env(raw_actions), state if self.spec.is_stateful else None
+        return mlp_outputs(self.spec, self.weights, "actor", embedding), state if self.spec.is_stateful else None
+
+    def select(self, outputs: np.ndarray, mask: np.ndarray | None, deterministic: bool) -> Leaves:
+        """The environment's actions, from `actor_outputs`."""
+        return self._action_map.to_env(
+            select_actions(self.spec, self.weights, outputs, mask, None if deterministic else self._rng)
+        )
+
+    def logp_in_env_units(self, outputs: np.ndarray, actions: Leaves, mask: np.ndarray | None) -> np.ndarray:
+        """The log-density of the environment's actions in their own units, so that any two policies' compare.
+
+        Where a Gaussian's samples are clipped to a bound, it is the log-probability of all those.
+        """
+        layout, raw_actions = self.spec.action, self._action_map.to_raw(actions)
+        logp = _log_prob(self.spec, self.weights, outputs, raw_actions, mask).astype(np.float64)
+        if not layout.n_continuous:
+            return logp
+        log_radii = np.log(centres_and_radii(layout)[1])
+        if self.spec.head != "gaussian":
+            is_outside = (np.abs(raw_actions) > 1 + 1e-6).any(axis=1)
+            return np.where(is_outside, -np.inf, logp - log_radii.sum())
+        continuous, (low, high) = raw_actions[:, : layout.n_continuous], raw_bounds(layout)
+        sides = (continuous >= high - 1e-6).astype(int) - (continuous <= low + 1e-6)
+        gain = distributions.log_tail_over_density(outputs, self.weights[LOG_STD], continuous, sides)
+        return logp + np.where(sides, gain, -log_radii).sum(axis=1)
 
     def _embed_step(
         self, obs: Leaves, state: RecurrentState | None, first: np.ndarray
@@ -181,11 +240,17 @@ class Policy(ControlPolicy[RecurrentState]):
             raise InputError("This policy has memory or stacked frames, so it cannot evaluate a single observation.")
         return self._embed_step(obs, None, np.ones(len(obs[0]), bool))[0]
 
-    def _is_batch(self, obs: Any) -> bool:
+    def _parse_one_or_many(self, obs: Any) -> tuple[Leaves, bool]:
+        """The leaves of an observation or of a batch, and whether it is a batch."""
+        layout = self.spec.obs
         try:
-            return np.ndim(self.spec.obs.split(obs)[0]) > len(self.spec.obs.leaves[0].shape)
+            if layout.has_categories and not hasattr(obs, "keys"):
+                batched = np.asarray(obs, object).ndim > 1
+            else:
+                batched = np.ndim(layout.split(obs)[0]) > len(layout.leaves[0].shape)
         except (LookupError, TypeError, ValueError):
-            return False  # `parse_leaves` explains
+            batched = False  # `parse_leaves` explains
+        return parse_leaves(layout, from_columns(self.spec, obs, batched=batched), batched=batched), batched
 
 
 def mlp_outputs(spec: PolicySpec, weights: Tensors, network: Network, inputs: np.ndarray) -> np.ndarray:
@@ -306,6 +371,7 @@ def load_policy(path: Path, tensors: Tensors, header: dict[str, Any], seed: int 
         weights,
         normaliser,
         value_scale=header["value_scale"],
+        value_offset=header.get("value_offset", 0.0),
         metadata=header["metadata"],
         seed=seed,
         device=device,

@@ -71,7 +71,7 @@ class PolicySpec:
     activation: Activation
     obs_columns: tuple[str, ...] = ()
     action_columns: tuple[str, ...] = ()
-    """For a clone, the names of the columns that it learned from, in order."""
+    """For a policy that learned from logs, the names of their columns, in order."""
     is_inferred: bool = False
     """The spaces were guessed from data, so a Box action's bounds are only the range of the data."""
     preprocessing: Preprocessing = field(default_factory=Preprocessing)

@@ -15,7 +15,7 @@ from offbeat.envs.sources import EnvSource, make_vec_env
 from offbeat.envs.vec_env import InvalidEnvValue, VecEnv, VecStep
 from offbeat.errors import notify
 from offbeat.intervals import interval95
-from offbeat.policies.interface import BatchActor
+from offbeat.policies.interface import BatchActor, LogpListener
 from offbeat.policies.policy import Policy
 from offbeat.sampling.episodes import mean_without_nan
 from offbeat.sampling.play_tracker import PlayedEpisode, PlayTracker
@@ -35,7 +35,9 @@ MAX_EPISODE_STEPS = 200_000
 class ActingPolicy(MaskUser, Protocol):
     """Anything that can be evaluated: a trained policy or a controller."""
 
-    def batch_actor(self, obs: Layout, action: Layout, env_name: str, deterministic: bool) -> BatchActor:
+    def batch_actor(
+        self, obs: Layout, action: Layout, env_name: str, deterministic: bool, on_logp: LogpListener | None = None
+    ) -> BatchActor:
         """A function that acts in these spaces. Raises InputError if the policy cannot."""
 
 
@@ -108,9 +110,12 @@ def evaluate_policy(
     *,
     deterministic: bool = True,
     observer: Observer | None = None,
+    on_logp: LogpListener | None = None,
 ) -> Evaluation:
     """Play `episodes` episodes, of which only the first in each copy is seeded, and average over them."""
-    return summarise_episodes(play(policy, source, episodes, seed, deterministic=deterministic, observer=observer))
+    return summarise_episodes(
+        play(policy, source, episodes, seed, deterministic=deterministic, observer=observer, on_logp=on_logp)
+    )
 
 
 def play(
@@ -123,6 +128,7 @@ def play(
     info_keys: tuple[str, ...] = (),
     max_steps: int | None = None,
     observer: Observer | None = None,
+    on_logp: LogpListener | None = None,
 ) -> list[PlayedEpisode]:
     """Run the policy in one environment, or spread over a vector environment's copies, in order of the copies.
 
@@ -130,7 +136,7 @@ def play(
     """
     source = replace(source, use_atari_wrapper=uses_atari_wrapper(policy))
     with seeded_globals(seed), contextlib.closing(make_vec_env(source, 1, seed, info_keys)) as envs:
-        act = policy.batch_actor(envs.obs_layout, envs.action_layout, source.name, deterministic)
+        act = policy.batch_actor(envs.obs_layout, envs.action_layout, source.name, deterministic, on_logp)
         # Each copy has a fixed quota. Taking whichever episodes end first would favour short ones.
         n_copies = envs.count // envs.agents
         remaining = np.array([len(range(copy, episodes, n_copies)) for copy in range(n_copies)])

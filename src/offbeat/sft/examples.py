@@ -12,9 +12,10 @@ import numpy as np
 from offbeat.data.blocks import Block, canonical_name
 from offbeat.data.demos import episodes, roles
 from offbeat.data.demos.file_table import BadRows, FileTable, read_file_table
-from offbeat.data.demos.formats import DataSource, locate_data
-from offbeat.data.demos.reading import describe_file
+from offbeat.data.demos.formats.locating import locate_data
+from offbeat.data.demos.formats.source import DataSource
 from offbeat.data.demos.splitting import DatasetSplit, split_and_weight
+from offbeat.data.demos.summary import describe_file
 from offbeat.data.limits import check_dataset_size, explain_memory_errors
 from offbeat.data.tables import read_blocks
 from offbeat.errors import InputError

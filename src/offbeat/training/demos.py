@@ -50,22 +50,20 @@ def read_logged_transitions(
 ) -> tuple["OfflineDataset", np.ndarray]:
     """The data with its rewards, ends and next observations, and the rows to use, by episode and time."""
     from offbeat.data.demos.dataset import UNUSED  # only now, so that other runs start sooner
-    from offbeat.data.demos.reading import read_demonstrations
+    from offbeat.data.demos.reading import read_transitions
 
     paths, demo_config = locate_demos(demos)
     given = {field.name: getattr(config, field.name) for field in fields(LogConfig)}
     given = {name: value for name, value in given.items() if value != getattr(LogConfig, name)}
-    dataset = read_demonstrations(
+    dataset = read_transitions(
         paths,
         replace(demo_config, weights="uniform", validation=0, **given),
         layouts,
         start,
         reads_masks=reads_masks,
-        reads_outcomes=True,
         time_limit=source.time_limit,
     )
-    order = np.lexsort((dataset.time, dataset.episode))
-    return dataset, order[dataset.split[order] != UNUSED]
+    return dataset, dataset.order[dataset.split[dataset.order] != UNUSED]
 
 
 def describe_transitions(n_whole: int, n_terminations: int, n_rows: int) -> str:

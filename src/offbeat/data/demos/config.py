@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from offbeat.settings import setting
+from offbeat.settings import Column, setting
 
 Weighting = Literal["given", "uniform", "balanced", "return"]
 ActionType = Literal["auto", "discrete", "continuous"]
@@ -14,7 +14,7 @@ EachRow = Literal["auto", "step", "episode"]
 class TableConfig:
     """The settings for reading any table of examples."""
 
-    action: tuple[str, ...] = setting((), "the action's columns (default: action, or action_0, action_1, ...)")
+    action: tuple[Column, ...] = setting((), "the action's columns (default: action, or action_0, action_1, ...)")
     drop_bad_rows: bool = setting(False, "skip invalid rows instead of refusing the data")
 
 
@@ -22,11 +22,26 @@ class TableConfig:
 class LogConfig(TableConfig):
     """The settings for reading the logs of a control task."""
 
-    obs: tuple[str, ...] = setting((), "the observation's columns, in order (default: all that have no other role)")
+    obs: tuple[Column, ...] = setting((), "the observation's columns, in order (default: all that have no other role)")
     clip_actions: bool = setting(False, "clip actions to the action space instead of refusing them")
-    reward_column: str | None = setting(None, "the reward's column, which is then not observed (default: reward)")
-    each_row: EachRow = setting("auto", "whether a row is one step, or holds an episode's steps as lists")
+    reward_column: Column | None = setting(None, "the reward's column, which is then not observed (default: reward)")
+    probability_column: Column | None = setting(
+        None, "the column of the logger's probability of its action (default: action_prob, log_prob or the like)"
+    )
+    episode_column: Column | None = setting(None, "the column that labels episodes (default: episode or the like)")
+    terminated_column: Column | None = setting(None, "the flag of an episode's true end (default: terminated)")
+    truncated_column: Column | None = setting(None, "the flag of an end at a time limit (default: truncated)")
+    each_row: EachRow = setting("auto", "whether a row is one step of an episode, or a whole episode")
     decimal: Literal["auto", "point", "comma"] = setting("auto", "the decimal mark, where 1.234 is ambiguous")
+
+    @property
+    def columns_by_role(self) -> dict[str, Column]:
+        """The single columns that the user has named."""
+        named = {
+            role: getattr(self, f"{role}_column")
+            for role in ("reward", "probability", "episode", "terminated", "truncated")
+        }
+        return {role: name for role, name in named.items() if name is not None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +58,19 @@ class DatasetConfig(TableConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DemoConfig(DatasetConfig, LogConfig):
-    """The data settings for cloning a control policy."""
+class InferenceConfig(LogConfig):
+    """The settings for reading logs whose spaces are inferred."""
 
     action_type: ActionType = setting("auto", "whether integer actions are discrete or continuous, without --env")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectConfig(InferenceConfig):
+    max_episode_steps: int | None = setting(
+        None, "the time limit, or in a continuing log the steps in a return (default: by the data)", at_least=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoConfig(DatasetConfig, InferenceConfig):
+    """The data settings for cloning a control policy."""

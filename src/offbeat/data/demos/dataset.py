@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from offbeat.data.large_arrays import compute_rows, row_chunks
 from offbeat.envs.layout import Layout, Leaves
 from offbeat.policies.inputs import SequenceChunks
-from offbeat.policies.preprocessing import ObsPreprocessor
+from offbeat.policies.preprocessing import ImageField, ObsPreprocessor
 
 TRAIN, VALIDATION, UNUSED = range(3)
 """The splits that an example can be in."""
@@ -19,12 +20,24 @@ class Outcomes(NamedTuple):
     """What followed each row's action."""
 
     rewards: np.ndarray
+    """NaN where a file has none."""
     terminated: np.ndarray
+    truncated: np.ndarray
+    done: np.ndarray
+    """Whether any end flag is set, even one that does not say which kind of end it is."""
     continues: np.ndarray
     """Whether the next row, by episode and time, is the very next step."""
     has_next: np.ndarray
-    """Whether `next_obs` is known: from that row, or from columns of its own."""
-    next_obs: Leaves
+    """Whether the next observation is known: from that row, or from columns of its own."""
+    final_obs: Leaves
+    """The next observations that are no row's: one for each row that `has_next` but does not continue."""
+
+
+def episode_order(episode: np.ndarray, time: np.ndarray) -> np.ndarray:
+    """The indices that sort rows by episode and time."""
+    episode_steps = np.diff(episode)
+    is_sorted = ((episode_steps > 0) | ((episode_steps == 0) & (np.diff(time) >= 0))).all()
+    return np.arange(len(episode)) if is_sorted else np.lexsort((time, episode))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +62,36 @@ class OfflineDataset:
     """How the data was understood, as lines to show the user."""
     counts: dict[str, int]
     outcomes: Outcomes | None = None
-    """Only if they were asked for."""
+    logp_sampler: np.ndarray | None = None
+    """The logger's log-probability of each action, or its log-density in the action's own units."""
+    option_probabilities: np.ndarray | None = None
+    """(transitions, options), under the logger. These three are None unless they were asked for and are known."""
+
+    @cached_property
+    def order(self) -> np.ndarray:
+        """The transitions by episode and time."""
+        return episode_order(self.episode, self.time)
+
+    @cached_property
+    def next_index(self) -> np.ndarray:
+        """For `observations`, the index of each transition's next observation, or of its own if that is unknown."""
+        assert self.outcomes is not None
+        continues, has_next, count = self.outcomes.continues, self.outcomes.has_next, len(self.order)
+        index = np.arange(count)
+        index[self.order] = np.where(continues[self.order], np.roll(self.order, -1), self.order)
+        is_final = has_next & ~continues
+        index[is_final] = count + np.arange(is_final.sum())
+        return index
+
+    def observations(self, indices: np.ndarray) -> Leaves:
+        """The observations of these transitions. Indices past the last one count through the final observations."""
+        is_final = indices >= len(self.episode)
+        leaves = [leaf[np.where(is_final, 0, indices)] for leaf in self.obs]
+        if is_final.any():
+            assert self.outcomes is not None
+            for leaf, final in zip(leaves, self.outcomes.final_obs, strict=True):
+                leaf[is_final] = final[indices[is_final] - len(self.episode)]
+        return leaves
 
     def indices(self, split: int) -> np.ndarray:
         """The indices of the transitions in a split."""
@@ -59,8 +101,10 @@ class OfflineDataset:
         """A hash of what is learned from. Checkpoints store it, to detect changed data on resuming."""
         digest = hashlib.sha256()
         masks = [] if self.masks is None else [self.masks]
-        for array in (*self.obs, *self.actions, self.weights, self.split, *masks):
-            digest.update(np.ascontiguousarray(array).data)
+        outcomes = [] if self.outcomes is None else [*self.outcomes[:-1], *self.outcomes.final_obs, self.episode]
+        for array in (*self.obs, *self.actions, self.weights, self.split, *masks, *outcomes):
+            for rows in row_chunks(array):
+                digest.update(np.ascontiguousarray(array[rows]).data)
         return digest.hexdigest()
 
 
@@ -70,7 +114,8 @@ class FrameStackView:
     def __init__(self, dataset: OfflineDataset, preprocessor: ObsPreprocessor) -> None:
         self.preprocessor = preprocessor
         self._dataset = dataset
-        self._frames = preprocessor.to_frames(dataset.obs)
+        leaves, n_vectors = [dataset.obs[index] for index in preprocessor.order], len(preprocessor.vectors.leaves)
+        self._frames = [*leaves[:n_vectors], *map(_resized, preprocessor.image_fields, leaves[n_vectors:])]
 
     def observations(self, indices: np.ndarray, leaves: slice = slice(None)) -> Leaves:
         """The stacked observations of these transitions, or a slice of their leaves."""
@@ -94,8 +139,7 @@ class FrameStackView:
     @cached_property
     def _episode_order(self) -> tuple[np.ndarray, np.ndarray]:
         """The transitions sorted by episode and time, and which of them start an episode or a new split within one."""
-        dataset = self._dataset
-        order = np.lexsort((dataset.time, dataset.episode))
+        dataset, order = self._dataset, self._dataset.order
         is_boundary = (np.diff(dataset.episode[order]) != 0) | (np.diff(dataset.split[order]) != 0)
         return order, np.append(True, is_boundary)
 
@@ -109,3 +153,9 @@ class FrameStackView:
         frame_indices = np.empty((len(order), self.preprocessor.frames), np.int64)
         frame_indices[order] = order[np.maximum(positions[:, None] + lags, episode_starts[:, None])]
         return frame_indices
+
+
+def _resized(image: ImageField, values: np.ndarray) -> np.ndarray:
+    if np.shares_memory(image.resize(values[:1]), values[:1]):  # there is nothing to change
+        return image.resize(values)
+    return compute_rows(lambda rows: image.resize(values[rows]), len(values))

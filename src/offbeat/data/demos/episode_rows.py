@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from offbeat.data.blocks import BadRowHook, Block
+from offbeat.data.demos import cell_arrays
 from offbeat.data.demos.file_table import is_typed_array
 from offbeat.data.demos.heuristics import EPISODE_LENGTH, suggested_role
 from offbeat.data.demos.roles import Roles
@@ -97,10 +98,13 @@ def _is_shaped_like_episodes(
     )
 
 
-def explode_episodes(blocks: Iterator[Block], roles: Roles, on_bad_row: BadRowHook) -> Iterator[Block]:
+def explode_episodes(
+    blocks: Iterator[Block], roles: Roles, on_bad_row: BadRowHook, *, keeps_outcomes: bool
+) -> Iterator[Block]:
     """Yield blocks with a row for each step, without final observations and padding.
 
-    Each original row becomes an episode, unless there is an episode column.
+    Each original row becomes an episode, unless there is an episode column. With `keeps_outcomes`, final
+    observations stay as next observations, and a row's end flags go to its last step.
     """
     first_block = next(blocks)
     per_step = _per_step_columns(first_block, roles.action[0])
@@ -131,6 +135,8 @@ def explode_episodes(blocks: Iterator[Block], roles: Roles, on_bad_row: BadRowHo
             if adds_episode_column:
                 _check_no_early_ends(block, columns, lengths)
                 columns["episode"] = np.repeat(rows_before + np.arange(len(block)), lengths)
+            if keeps_outcomes:
+                columns = _outcome_columns(block, lists, lengths, roles) | columns
             row_numbers = np.repeat(block.row_numbers, lengths).tolist()
             yield replace(block, row_numbers=row_numbers, columns=columns, rows_in_file=None)
         rows_before += len(block)
@@ -200,6 +206,19 @@ def _explode_columns(block: Block, lists: _ListColumns, lengths: list[int]) -> d
     return columns
 
 
+def _outcome_columns(block: Block, lists: _ListColumns, lengths: list[int], roles: Roles) -> dict[str, Any]:
+    columns: dict[str, Any] = {}
+    rows = np.flatnonzero(lengths)
+    for name in roles.obs:
+        if name in lists and all(len(lists[name][row]) > len(lists[roles.action[0]][row]) for row in rows):
+            columns[f"next_{name}"] = [entry for row in rows for entry in lists[name][row][1 : lengths[row] + 1]]
+    for name, cells in block.columns.items():
+        if name not in lists and suggested_role(name) == "end":
+            flag_name = "done" if name == "terminal" else name  # imitation sets it at a time limit too
+            columns[flag_name] = [flag for row in rows for flag in (*[0] * (lengths[row] - 1), cells[row])]
+    return columns
+
+
 def _check_no_early_ends(block: Block, columns: dict[str, Any], lengths: list[int]) -> None:
     """Refuse an end flag before a row's last step, as in a vector environment's (steps, environments) buffer."""
     row_ends = np.cumsum(lengths)
@@ -249,7 +268,9 @@ def _as_list(cell: Any) -> Any:
     if isinstance(cell, str) and cell.lstrip().startswith("[") and cell.rstrip().endswith("]"):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(cell)
-        return None if cell.count("[") > 1 else cell.strip()[1:-1].replace(",", " ").split()
+        if cell.count("[") > 1:
+            return cell_arrays.to_array(cell).tolist() or None
+        return cell.strip()[1:-1].replace(",", " ").split()
     return cell if isinstance(cell, list) or (isinstance(cell, np.ndarray) and cell.ndim) else None
 
 

@@ -11,16 +11,21 @@ from typing import Any
 import numpy as np
 
 from offbeat.data.blocks import Block, ReadOptions, canonical_name
-from offbeat.data.demos import episode_rows, formats, roles
+from offbeat.data.demos import cell_arrays, episode_rows, roles, words
 from offbeat.data.demos.config import DemoConfig
 from offbeat.data.demos.file_table import BadRows, FileTable, cell_shape, flatten_objects, read_file_table
-from offbeat.data.demos.heuristics import NEXT_OBSERVATION_ARRAYS, has_standard_role, synonym_role
+from offbeat.data.demos.formats.locating import locate_data, notify_of_empty_files
+from offbeat.data.demos.formats.opening import open_source
+from offbeat.data.demos.formats.source import DataSource, ReadRequest
+from offbeat.data.demos.heuristics import has_standard_role, suggested_role, synonym_role
 from offbeat.data.demos.roles import RoleHints, Roles
 from offbeat.data.folders import notify_of_copies
+from offbeat.data.large_arrays import row_chunks
 from offbeat.data.limits import check_dataset_size
 from offbeat.data.numbers import DecimalMark
 from offbeat.data.tables import EmptyTable
 from offbeat.envs.layout import Layout, make_layout
+from offbeat.envs.spaces import Categories
 from offbeat.errors import InputError
 from offbeat.policies.spec import PolicySpec
 
@@ -41,6 +46,10 @@ class _ExpectedColumns:
     """Whether the user or a policy has named the observation's columns, so that any others are of no use."""
     is_only_file: bool
     reads_next_obs: bool
+    reads_probabilities: bool
+    obs_categories: Sequence[int] | None
+    action_categories: Sequence[int] | None
+    """The positions of the columns that hold words, or None if their cells are to show that."""
     first_file_roles: Roles | None = None
 
     def after(self, first_table: FileTable) -> "_ExpectedColumns":
@@ -52,6 +61,10 @@ class _ExpectedColumns:
             expected_by=first_table.source.name,
             action_width=self.action_width or first_table.width(first_table.roles.action),
             first_file_roles=first_table.roles,
+            obs_categories=[index for index, name in enumerate(first_table.roles.obs) if name in first_table.words],
+            action_categories=[
+                index for index, name in enumerate(first_table.roles.action) if name in first_table.words
+            ],
         )
 
 
@@ -64,32 +77,36 @@ def read_tables(
     bad_rows: BadRows,
     is_format_1: bool,
     reads_next_obs: bool = False,
+    reads_probabilities: bool = False,
 ) -> list[FileTable]:
     """Read a table for each file, leaving out files without rows and copies of other files."""
-    locations = formats.locate_data(data, keep_all=is_format_1)
+    locations = locate_data(data, keep_all=is_format_1)
     if start and not layouts:
         layouts = start.obs, start.action
     expected = _ExpectedColumns(
         obs=start.obs_columns if start else (),
         action=start.action_columns if start else (),
-        expected_by="the starting policy",
+        expected_by="the policy",
         obs_width=_flat_size(layouts[0]) if layouts else None,
         action_width=_flat_size(layouts[1]) if layouts else None,
         has_named_obs=bool(config.obs or (start and start.obs_columns)),
         is_only_file=len(locations) == 1,
         reads_next_obs=reads_next_obs,
+        reads_probabilities=reads_probabilities,
+        obs_categories=_category_positions(layouts[0]) if layouts else None,
+        action_categories=_category_positions(layouts[1]) if layouts else None,
     )
-    options = ReadOptions(decimal_mark=_DECIMAL_MARKS.get(config.decimal), is_format_1=is_format_1)
+    options = _read_options(config, expected, is_format_1=is_format_1)
 
     tables: list[FileTable] = []
     names_by_digest: dict[bytes, str] = {}
     originals_by_copy: dict[str, str] = {}
     empty_files: list[str] = []
-    size = 0
+    size = size_in_memory = 0
     for location in locations:
         dropped_before = bad_rows.dropped
         try:
-            table = _read_table(location, config, expected, options, bad_rows)
+            table = _read_table(location, config, expected, options, bad_rows, size)
         except EmptyTable:
             empty_files.append(str(location))
             if len(empty_files) == len(locations):
@@ -106,18 +123,40 @@ def read_tables(
         if not tables:
             expected = expected.after(table)
         tables.append(table)
-        size += sum(column.nbytes for column in table.columns.values())
-        check_dataset_size(size, "Together, the files")
+        table_size = sum(column.nbytes for column in table.columns.values())
+        size, size_in_memory = size + table_size, size_in_memory + (0 if table.source.is_streamed else table_size)
+        check_dataset_size(size_in_memory, "Together, the files")
 
     if not tables:
         raise InputError("There is no data to read. Give at least one file.")
-    formats.notify_of_empty_files(empty_files)
+    notify_of_empty_files(empty_files)
     notify_of_copies(originals_by_copy)
     return tables
 
 
+def _category_positions(layout: Layout) -> list[int]:
+    """A space with categories has a leaf for each column."""
+    return [index for index, leaf in enumerate(layout.leaves) if isinstance(leaf.space, Categories)]
+
+
+def _read_options(config: DemoConfig, expected: _ExpectedColumns, *, is_format_1: bool) -> ReadOptions:
+    action = config.action or expected.action
+    episode_column = canonical_name(config.episode_column)
+    return ReadOptions(
+        decimal_mark=_DECIMAL_MARKS.get(config.decimal),
+        is_format_1=is_format_1,
+        has_numbered_columns=bool(action) and all(map(str.isdigit, action)),
+        is_label=lambda name: name == episode_column or suggested_role(name) in ("episode", "level", "split"),
+    )
+
+
 def _read_table(
-    location: Any, config: DemoConfig, expected: _ExpectedColumns, options: ReadOptions, bad_rows: BadRows
+    location: Any,
+    config: DemoConfig,
+    expected: _ExpectedColumns,
+    options: ReadOptions,
+    bad_rows: BadRows,
+    bytes_before: int,
 ) -> FileTable:
     first_block_columns: set[str] = set()
 
@@ -140,26 +179,35 @@ def _read_table(
             return True
         return not expected.has_named_obs and roles.would_be_observed(name, first_block_columns)
 
-    requested = (*config.obs, *config.action, *expected.obs, *expected.action, config.reward_column or "")
-    if expected.reads_next_obs:
-        requested += NEXT_OBSERVATION_ARRAYS
-    with formats.open_source(location, set(map(canonical_name, requested)), bad_rows.add, options) as source:
+    named = (*config.obs, *config.action, *expected.obs, *expected.action, *config.columns_by_role.values())
+    request = ReadRequest(
+        named_columns=set(map(canonical_name, named)),
+        reads_outcomes=expected.reads_next_obs,
+        on_bad_row=bad_rows.add,
+        options=options,
+    )
+    with open_source(location, request) as source:
         if expected.action_width is None and source.action_space is not None:
             expected = replace(expected, action_width=_flat_size(make_layout(source.action_space, "action")))
         blocks = iter(source.blocks)
-        if config.each_row != "step" and not options.is_format_1:
-            blocks = _explode_if_episodes(map(flatten_objects, blocks), assign_roles, config, expected, bad_rows)
-        return read_file_table(replace(source, blocks=blocks), assign_and_check_roles, bad_rows, is_needed)
+        if not options.is_format_1:
+            blocks = cell_arrays.with_spaced_cells_as_lists(map(flatten_objects, blocks))
+            if config.each_row != "step" and not source.has_row_per_step:
+                blocks = _explode_if_episodes(blocks, assign_roles, config, expected, bad_rows)
+        return read_file_table(
+            replace(source, blocks=blocks), assign_and_check_roles, bad_rows, is_needed, bytes_before
+        )
 
 
 def _assign_roles(
-    block: Block, source: formats.DataSource, config: DemoConfig, expected: _ExpectedColumns, *, is_format_1: bool
+    block: Block, source: DataSource, config: DemoConfig, expected: _ExpectedColumns, *, is_format_1: bool
 ) -> Roles:
     def has_width(names: list[str], width: int | None) -> bool:
         return width is not None and sum(math.prod(cell_shape(block, name)) for name in names) == width
 
     hints = RoleHints(
-        reward_column=config.reward_column,
+        columns_by_role=config.columns_by_role,
+        reads_words=expected.obs_categories is None,
         balances_levels=config.weights == "balanced",
         has_observation_array=source.has_observation_array,
         matches_obs_width=lambda names: has_width(names, expected.obs_width),
@@ -169,7 +217,19 @@ def _assign_roles(
     action = config.action or roles.match_columns(block, expected.action, expected.expected_by, is_action=True)
     obs = config.obs or roles.match_columns(block, expected.obs, expected.expected_by, is_action=False)
     assigned = roles.assign_roles(block, obs, action, hints)
-    return roles.with_next_obs(assigned) if expected.reads_next_obs else assigned
+    if expected.reads_next_obs:
+        assigned = roles.with_next_obs(assigned)
+    if expected.reads_probabilities:
+        assigned = roles.with_probabilities(assigned, block, config.probability_column)
+
+    def categories(names: list[str], positions: Sequence[int] | None) -> list[str]:
+        if positions is None:
+            return [name for name in names if words.holds_words(block, name)]
+        return [name for position, name in enumerate(names) if position in positions]
+
+    observed = categories(assigned.obs, expected.obs_categories)
+    observed += [assigned.next_obs[name] for name in observed if name in assigned.next_obs]
+    return replace(assigned, categories=observed + categories(assigned.action, expected.action_categories))
 
 
 def _check_no_extra_columns(
@@ -199,7 +259,7 @@ def _explode_if_episodes(
     if first_block is None:
         return blocks
     is_declared = config.each_row == "episode"
-    if not (is_declared or any(map(first_block.holds_lists, first_block.columns))):
+    if not any(map(first_block.holds_lists, first_block.columns)):
         return itertools.chain([first_block], blocks)
 
     # A long line is a block by itself, so only the next block shows whether a row is the only one.
@@ -207,10 +267,10 @@ def _explode_if_episodes(
     is_only_row = expected.is_only_file and len(first_block) == 1 and not peeked
     blocks = itertools.chain([first_block], peeked, blocks)
     assigned = assign_roles(first_block)
-    if is_declared or episode_rows.holds_episodes(
+    if (is_declared and first_block.holds_lists(assigned.action[0])) or episode_rows.holds_episodes(
         first_block, assigned, expected.action_width, is_only_row=is_only_row
     ):
-        return episode_rows.explode_episodes(blocks, assigned, bad_rows.add)
+        return episode_rows.explode_episodes(blocks, assigned, bad_rows.add, keeps_outcomes=expected.reads_next_obs)
     return blocks
 
 
@@ -223,9 +283,11 @@ def _data_digest(table: FileTable) -> bytes:
     labels = [table.labels[name] for name in (*table.names_with_role("split"), *table.names_with_role("level"))]
     digest = hashlib.sha256(repr(labels).encode())
     for name in (*table.roles.obs, *table.roles.action, *table.names_with_role("weight")):
-        values = table.columns[name]
-        if values.ndim <= 2:
-            with np.errstate(over="ignore"):  # in rejected rows
-                values = values.astype(np.float32) + 0  # which turns -0.0 into 0.0
-        digest.update(values.tobytes())
+        digest.update(repr(table.words.get(name)).encode())
+        for rows in row_chunks(table.columns[name]):
+            values = table.columns[name][rows]
+            if values.ndim <= 2:
+                with np.errstate(over="ignore"):  # in rejected rows
+                    values = values.astype(np.float32) + 0  # which turns -0.0 into 0.0
+            digest.update(values.tobytes())
     return digest.digest()

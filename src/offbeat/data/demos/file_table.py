@@ -5,15 +5,17 @@ import bisect
 import itertools
 import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from offbeat.data import large_arrays
 from offbeat.data.blocks import AmbiguousNumber, Block, canonical_name
-from offbeat.data.demos.formats import DataSource
+from offbeat.data.demos import cell_arrays, words
+from offbeat.data.demos.formats.source import DataSource
 from offbeat.data.demos.heuristics import has_standard_role, is_outcome
 from offbeat.data.demos.roles import Roles
 from offbeat.data.limits import check_column_count, check_dataset_size, nesting_error
@@ -50,6 +52,8 @@ class FileTable:
     columns: dict[str, np.ndarray]
     """Each is (rows, ...). An episode, level or split column holds indices into `labels`."""
     labels: dict[str, list[str]]
+    words: dict[str, list[str]]
+    """For each column of categories, the words that its numbers are indices into. An empty cell is NaN."""
     origins: list[Block]
     """The blocks that the rows came from, without their cells, to locate a row in a message."""
     bad_rows: BadRows
@@ -83,12 +87,21 @@ class FileTable:
     def matrix(self, names: Iterable[str]) -> np.ndarray:
         """These columns side by side, as (rows, width)."""
         parts = [self.columns[name].reshape(len(self), -1) for name in names]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+        if len(parts) == 1:
+            return parts[0]
+        return large_arrays.compute_rows(lambda rows: np.concatenate([part[rows] for part in parts], 1), len(self))
 
     def component_names(self, names: Iterable[str]) -> list[str]:
         """A name for each column of `matrix(names)`, such as "obs[2]"."""
         widths = {self.original_name(name): self.width([name]) for name in names}
         return [name if width == 1 else f"{name}[{index}]" for name, width in widths.items() for index in range(width)]
+
+    def finite_rows(self, name: str) -> np.ndarray:
+        """Whether all of each row's numbers in this column are finite as float32."""
+        values = self.columns[name].reshape(len(self), -1)
+        return np.concatenate(
+            [(np.abs(values[rows]) <= _MAX_FLOAT32).all(axis=1) for rows in large_arrays.row_chunks(values)]
+        )
 
     def reject(self, is_invalid: np.ndarray, describe_problem: Callable[[int], str]) -> None:
         """Mark rows as bad, which raises unless bad rows are dropped. `describe_problem` is given the first one."""
@@ -104,10 +117,12 @@ def read_file_table(
     assign_roles: Callable[[Block], Roles],
     bad_rows: BadRows,
     is_needed: Callable[[str], bool] = has_standard_role,
+    bytes_before: int = 0,
 ) -> FileTable:
     """Parse a source's blocks into arrays, with the roles and shapes that its first block shows.
 
     A field that only later blocks have is refused if `is_needed` says that it would have been used.
+    `bytes_before` is what earlier files take.
     """
     blocks = map(flatten_objects, source.blocks)
     first_block = next(blocks, None)
@@ -116,12 +131,18 @@ def read_file_table(
     roles = assign_roles(first_block)
     observed = set(roles.obs)
     used_names = (*roles.obs, *roles.action, *roles.mask, *roles.metadata_roles)
-    shapes = {name: cell_shape(first_block, name) for name in (*used_names, *roles.next_obs.values())}
+    vocabularies: dict[str, dict[str, int]] = {name: {} for name in roles.categories}
+    shapes = {
+        name: () if name in vocabularies else cell_shape(first_block, name)
+        for name in (*used_names, *roles.next_obs.values(), *roles.probabilities)
+    }
     codes_by_label: dict[str, dict[str, int]] = {
         name: {} for name, role in roles.metadata_roles.items() if role in _CATEGORICAL_ROLES
     }
 
     def parse_column(block: Block, name: str) -> np.ndarray:
+        if name in vocabularies:
+            return words.encode(block, name, vocabularies[name])
         if name not in codes_by_label:
             return _parse_or_reject(block, name, shapes[name], bad_rows, is_observed=name in observed)
         # Each sheet of a workbook numbers its episodes afresh.
@@ -129,22 +150,20 @@ def read_file_table(
         suffix = f" of {block.file}" if is_later_sheet and roles.metadata_roles[name] == "episode" else ""
         return _encode_labels(block.columns[name], codes_by_label[name], suffix)
 
-    parts: dict[str, list[np.ndarray]] = defaultdict(list)
+    growing = large_arrays.GrowingColumns()
     origins: list[Block] = []
-    size = 0
     for block in itertools.chain([first_block], blocks):
         _check_no_late_fields(block, first_block, is_needed)
         block = replace(block, columns={name: block.columns.get(name, [None] * len(block)) for name in shapes})
-        for name in shapes:
-            parts[name].append(parse_column(block, name))
-            size += parts[name][-1].nbytes
-        if block.rows_in_file and not origins:
-            check_dataset_size(size * block.rows_in_file / len(block), source.name)
-        check_dataset_size(size, f"{source.name}, up to {block.unit} {block.row_numbers[-1]},")
+        growing.append({name: parse_column(block, name) for name in shapes})
+        if not source.is_streamed:
+            check_dataset_size(growing.nbytes, f"{source.name}, up to {block.unit} {block.row_numbers[-1]},")
+        elif bytes_before + growing.nbytes > large_arrays.MAX_BYTES_IN_MEMORY:
+            growing.spill()
         origins.append(_without_cells(block))
 
     row_count = sum(map(len, origins))
-    columns = {name: concatenate(parts.pop(name)) for name in shapes}
+    columns = growing.finish()
     for name in roles.metadata_roles:
         if columns[name].size != row_count:
             raise InputError(f"{source.name}: {name} should be a single value in each row.")
@@ -155,6 +174,7 @@ def read_file_table(
         roles=roles,
         columns=columns,
         labels={name: list(codes) for name, codes in codes_by_label.items()},
+        words={name: list(vocabulary) for name, vocabulary in vocabularies.items()},
         origins=origins,
         bad_rows=bad_rows,
         is_bad=np.zeros(row_count, bool),
@@ -163,11 +183,6 @@ def read_file_table(
     for name in dict.fromkeys(used_names):
         _reject_missing_values(table, name)
     return table
-
-
-def concatenate(parts: list[np.ndarray]) -> np.ndarray:
-    """`np.concatenate`, without a copy if there is only one part."""
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def _check_no_late_fields(block: Block, first_block: Block, is_needed: Callable[[str], bool]) -> None:
@@ -203,8 +218,10 @@ def _reject_missing_values(table: FileTable, name: str) -> None:
     elif values.dtype.kind == "f":
         all_are_finite = -_MAX_FLOAT32 <= values.min(initial=0) <= values.max(initial=0) <= _MAX_FLOAT32
         if not all_are_finite:
-            is_finite = (np.abs(values) <= _MAX_FLOAT32).reshape(len(values), -1).all(axis=1)
-            table.reject(~is_finite, lambda _: f"{column} is empty, or is not a finite number.")
+            table.reject(
+                ~table.finite_rows(name),
+                lambda _: f"{column} is empty{'' if name in table.words else ', or is not a finite number'}.",
+            )
 
 
 def flatten_objects(block: Block) -> Block:
@@ -241,6 +258,10 @@ def is_typed_array(cells: Any) -> bool:
 
 def _encode_labels(cells: Any, codes_by_label: dict[str, int], suffix: str) -> np.ndarray:
     """Each cell's integer code. Codes go by first appearance, so that a label's spelling cannot change the result."""
+    if is_typed_array(cells) and len(cells) > 1:  # an episode's rows are mostly adjacent, so encode each run once
+        cells = cells.ravel()
+        starts = np.flatnonzero(np.append(True, cells[1:] != cells[:-1]))
+        return _encode_labels(cells[starts].tolist(), codes_by_label, suffix).repeat(np.diff(starts, append=len(cells)))
     cells = cells.ravel().tolist() if isinstance(cells, np.ndarray) else cells
     texts = [cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell) for cell in cells]
     codes_by_text = {}
@@ -311,7 +332,7 @@ def _parse(block: Block, name: str, shape: tuple[int, ...] | None) -> np.ndarray
         return block.numbers(name)
 
     if shape is None or len(shape) > 1:
-        arrays = [_nested_lists_to_array(cell) for cell in cells]
+        arrays = [cell_arrays.to_array(cell) for cell in cells]
         if all(values.ndim > 1 and shape in (None, values.shape) for values in arrays):
             return np.stack(arrays)
         if shape is not None:
@@ -325,11 +346,3 @@ def _parse(block: Block, name: str, shape: tuple[int, ...] | None) -> np.ndarray
         problem = f"has {lengths[row]} numbers, but other rows have {shape[0]}"
         raise block.error_at(row, f"column {block.original_name(name)!r} {problem}.")
     return values.reshape(len(block), lengths[0])
-
-
-def _nested_lists_to_array(cell: Any) -> np.ndarray:
-    """The cell as a float64 array, which is empty if the cell is ragged or not numeric."""
-    try:
-        return np.array(list(cell), np.float64)
-    except (TypeError, ValueError, OverflowError):
-        return np.empty(0)

@@ -4,16 +4,19 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from gymnasium import Space, spaces
 
 from offbeat.data.blocks import canonical_name
-from offbeat.data.demos.config import ActionType
+from offbeat.data.demos.config import ActionType, InferenceConfig
 from offbeat.data.demos.file_table import FileTable
-from offbeat.data.demos.roles import space_key
+from offbeat.data.demos.heuristics import space_key
+from offbeat.data.large_arrays import as_type
 from offbeat.envs.layout import Layout, Leaf, Leaves, is_image, make_layout
 from offbeat.envs.masks import mask_from_obs
+from offbeat.envs.spaces import Categories
 from offbeat.envs.vec_env import MASK_KEY
 from offbeat.errors import InputError, notify
 
@@ -24,13 +27,20 @@ _MAX_SURELY_DISCRETE_ACTIONS = 10
 _BOUND_TOLERANCE = 1e-4
 
 
-def infer_observation_space(table: FileTable) -> Space:
-    """The space that the format declares, or else unbounded Boxes and images in the shapes of the observed columns."""
+def infer_observation_space(tables: Sequence[FileTable]) -> Space:
+    """The space that the format declares, or else unbounded Boxes, images and categories like the observed columns."""
+    table = tables[0]
     if table.source.observation_space is not None:
         return table.source.observation_space
     boxes = {table.original_name(name): _column_box(table.columns[name]) for name in table.roles.obs}
 
     keys = [re.sub(r"(?i)^(obs|observations?)[./]", "", name) for name in boxes]
+    if table.words.keys() & table.roles.obs:
+        fields = [
+            _categories([(other, other.roles.obs[index]) for other in tables]) if name in table.words else box
+            for index, (name, box) in enumerate(zip(table.roles.obs, boxes.values(), strict=True))
+        ]
+        return spaces.Dict(list(zip(keys if set(keys).isdisjoint(boxes) else boxes, fields, strict=True)))
     if set(keys).isdisjoint(boxes):  # all are prefixed: the fields of an object, or a group of arrays
         return _dict_space(keys, list(boxes.values()))
     if len(boxes) == 1 and (box := next(iter(boxes.values()))).shape:
@@ -38,6 +48,42 @@ def infer_observation_space(table: FileTable) -> Space:
     if any(box.dtype == np.uint8 for box in boxes.values()):
         return spaces.Dict(list(boxes.items()))
     return _unbounded_box((sum(math.prod(box.shape) for box in boxes.values()),))
+
+
+def _categories(columns: Sequence[tuple[FileTable, str]]) -> Categories:
+    """The words in the valid rows of a column of each table, sorted."""
+    names = {
+        table.words[name][index]
+        for table, name in columns
+        for index in np.unique(table.columns[name][~table.is_bad]).astype(int)
+    }
+    return Categories(sorted(names) or [""])
+
+
+def with_categories_of(table: FileTable, names: list[str], layout: Layout) -> FileTable:
+    """The table with the words in these columns numbered as the layout has them. A row with another word is bad."""
+    columns, words = dict(table.columns), dict(table.words)
+    for name, leaf in zip(names, layout.leaves, strict=False):
+        for column in (name, table.roles.next_obs.get(name)):
+            if column in table.words and isinstance(leaf.space, Categories):
+                columns[column], words[column] = _renumbered(table, column, leaf.space), list(leaf.space.names)
+        if name in table.words:
+            _reject_unknown_words(table, name, np.isnan(columns[name]), leaf.space)
+    return replace(table, columns=columns, words=words)
+
+
+def _renumbered(table: FileTable, name: str, space: Categories) -> np.ndarray:
+    index_by_word = {word: index for index, word in enumerate(space.names)}
+    indices = np.array([*(index_by_word.get(word, np.nan) for word in table.words[name]), np.nan])
+    return indices[np.nan_to_num(table.columns[name], nan=-1).astype(int)]
+
+
+def _reject_unknown_words(table: FileTable, name: str, is_unknown: np.ndarray, space: Space) -> None:
+    def describe_problem(row: int) -> str:
+        word = table.words[name][int(table.columns[name][row])]
+        return f"column {table.original_name(name)!r} holds {word!r:.60}, but the policy knows only {space}."
+
+    table.reject(is_unknown, describe_problem)
 
 
 def _column_box(column: np.ndarray) -> spaces.Box:
@@ -61,15 +107,18 @@ def _dict_space(keys: list[str], boxes: list[spaces.Box]) -> spaces.Dict:
     return spaces.Dict(fields)
 
 
-def infer_action_space(tables: Sequence[FileTable], policy_space: Space | None, action_type: ActionType) -> Space:
+def infer_action_space(tables: Sequence[FileTable], policy_space: Space | None, config: InferenceConfig) -> Space:
     """A discrete space for integers in a small range, and otherwise a Box of the actions' range.
 
     `policy_space` is the inferred space of a policy that goes on learning. It is kept, and widened if it is a Box.
     """
     first_table = tables[0]
     declared = policy_space or first_table.source.action_space
-    if declared is not None and not isinstance(policy_space, spaces.Box):
+    is_only_usual = policy_space is None and first_table.source.has_usual_bounds and not config.clip_actions
+    if declared is not None and not (isinstance(policy_space, spaces.Box) or is_only_usual):
         return declared
+    if first_table.words.keys() & first_table.roles.action:
+        return _named_action_space(tables, config)
 
     parts = [table.matrix(table.roles.action)[~table.is_bad] for table in tables]
     width = math.prod(policy_space.shape or ()) if policy_space else parts[0].shape[1]
@@ -82,11 +131,14 @@ def infer_action_space(tables: Sequence[FileTable], policy_space: Space | None, 
         low, high = low.reshape(policy_space.shape), high.reshape(policy_space.shape)
         return _float32_box(np.minimum(low, policy_space.low), np.maximum(high, policy_space.high))
 
+    if isinstance(declared, spaces.Box):
+        is_within = (np.abs(actions) <= declared.high.max() * (1 + _BOUND_TOLERANCE)).all()
+        return declared if is_within else _box_of_range(low, high)
+
     roles = first_table.roles
     mask_names = roles.mask or [name for name in roles.obs if space_key(name).startswith(MASK_KEY)]
-    if not _are_discrete(actions, first_table, action_type, has_masks=bool(mask_names)):
-        padding = np.where(low == high, 1, 0)
-        return _float32_box(low - padding, high + padding)
+    if not _are_discrete(actions, first_table, config.action_type, has_masks=bool(mask_names)):
+        return _box_of_range(low, high)
 
     start = np.minimum(low, 0)
     sizes = (high - start + 1).astype(np.int64)
@@ -94,6 +146,22 @@ def infer_action_space(tables: Sequence[FileTable], policy_space: Space | None, 
         return spaces.MultiDiscrete(sizes, start=start.astype(np.int64))
     # A mask also counts the actions that were never taken.
     return spaces.Discrete(max(sizes[0], first_table.width(mask_names)), start=start.astype(np.int64)[0])
+
+
+def _box_of_range(low: np.ndarray, high: np.ndarray) -> spaces.Box:
+    padding = np.where(low == high, 1, 0)
+    return _float32_box(low - padding, high + padding)
+
+
+def _named_action_space(tables: Sequence[FileTable], config: InferenceConfig) -> Space:
+    """Categories for one column of words, and for several columns a Dict with a space for each."""
+    fields: list[tuple[str, Space]] = []
+    for index, name in enumerate(tables[0].roles.action):
+        columns = [(table, table.roles.action[index]) for table in tables]
+        alone = [replace(table, roles=replace(table.roles, action=[column], mask=[])) for table, column in columns]
+        space = _categories(columns) if name in tables[0].words else infer_action_space(alone, None, config)
+        fields.append((tables[0].original_name(name), space))
+    return fields[0][1] if len(fields) == 1 else spaces.Dict(fields)
 
 
 def _are_discrete(actions: np.ndarray, table: FileTable, action_type: ActionType, *, has_masks: bool) -> bool:
@@ -133,7 +201,7 @@ def _are_discrete(actions: np.ndarray, table: FileTable, action_type: ActionType
 def order_by_space_keys(table: FileTable, names: list[str], layout: Layout) -> list[str]:
     """Put columns that are named after a Dict's keys in the space's order, which Gymnasium may have sorted."""
     keys = [space_key(canonical_name("_".join(map(str, leaf.path)))) for leaf in layout.leaves]
-    if not isinstance(layout.space, spaces.Dict) or len(set(keys)) < len(keys):
+    if not isinstance(layout.space, spaces.Dict) or layout.has_categories or len(set(keys)) < len(keys):
         return names
 
     # A column belongs to the longest key that its name begins with, as `pos_x` does to `pos`.
@@ -177,7 +245,7 @@ def fit_to_layout(
             is_clipped |= is_outside
         if leaf.dtype.kind == "f":
             with np.errstate(over="ignore"):  # in rejected rows
-                values = values.astype(leaf.dtype, copy=False)
+                values = as_type(values, leaf.dtype)
         leaves.append(values.reshape(len(values), *leaf.shape))
         offset += values.shape[1]
     return leaves, is_clipped

@@ -7,11 +7,15 @@ import contextlib
 import re
 from collections.abc import Collection
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
 from offbeat.data.blocks import Block
 from offbeat.data.numbers import parse_number
+
+ProbabilityForm = Literal["logarithm", "probability", "all options"]
+"""What a column says of the logger: the log-probability or probability of its action, or every option's."""
 
 FLAG_CODES = (0, 1, 2, 3)
 """The values that a start or end flag may have. Some logs give each kind of end a small code."""
@@ -47,8 +51,9 @@ ACTION = re.compile(r"(actions?|acts)(_?\d+|\[\d+\]|[./].+)?")
 MASK = re.compile(r"action_masks?(_?\d+|\[\d+\])?")
 NUMBERED = re.compile(r"(obs|observations?|actions?|acts)(_?\d+|\[\d+\])?")
 OBSERVATION_ARRAY = re.compile(r"(obs|observations?)([./].+)?")
-NEXT_OBSERVATION_ARRAYS = ("next_obs", "next_observation", "next_observations", "next_state", "next_states", "obs2")
+NEXT_OBSERVATION_ARRAY = re.compile(r"(next_(obs|observations?|states?)|obs2)([./].+)?")
 EPISODE_LENGTH = re.compile(r"((ep|episode|traj|seq)_?)?(lens?|lengths?)(_b)?")
+RECORDED_LOG_PROBABILITY = "log_prob"
 REMARK = re.compile(r"remarks?|comments?|notes|description")
 
 _INDEX = r"(_?\d+|\[\d+\]|[./].+)?"
@@ -65,6 +70,12 @@ _OUTCOME = re.compile(
     rf"|(advantages?|value_targets?|td_error|vf_preds?|q_?values?){_INDEX}|(ep|episode)_(len|length)s?"
     r"|actions?_(?!space|dim|points|cost|count|repeat|prev|last)\w+"
 )
+_OF_THE_LOGGER = r"((actions?|act|behaviou?r|logging|logger|sampler|chosen)[._]?)?"
+_PROBABILITY_FORMS: dict[ProbabilityForm, re.Pattern[str]] = {
+    "logarithm": re.compile(rf"(infos?[./])?{_OF_THE_LOGGER}(log_?(probs?|probability|pi)|logps?)(_sampler)?"),
+    "probability": re.compile(rf"(infos?[./])?({_OF_THE_LOGGER}(probs?|probability)|propensity(_?scores?)?|pscore)"),
+    "all options": re.compile(r"(all_)?actions?[._]probabilities"),
+}
 _NEXT_AFFIX = re.compile(r"^(next|new)[._/]?|[._]?(next|new|prime|tp1|after|t\+1)(?=(_\d+)?$)|'$")
 _BOOKKEEPING = re.compile(
     rf"(prev_actions|prev_rewards){_INDEX}|unroll_id|agent_index|module_id|weights_seq_no|task_index|seed"
@@ -85,6 +96,17 @@ def synonym_role(name: str) -> str | None:
 def suggested_role(name: str) -> str | None:
     """The metadata role that a standard name or a synonym suggests."""
     return ROLE_BY_NAME.get(name) or synonym_role(name)
+
+
+def suggested_probability(name: str) -> ProbabilityForm | None:
+    """The form in which a column of this name would give the logger's probabilities."""
+    return next((form for form, pattern in _PROBABILITY_FORMS.items() if pattern.fullmatch(name)), None)
+
+
+def space_key(name: str) -> str:
+    """The key of a Dict space that a column would belong to: `arm_angle` for `obs/arm.angle`."""
+    without_prefix = re.sub(r"^(obs|observations?|actions?)[./_]", "", name)
+    return re.sub(r"[./]", "_", without_prefix)
 
 
 def has_standard_role(name: str) -> bool:

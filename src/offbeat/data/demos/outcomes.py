@@ -6,17 +6,66 @@ a next observation from another episode, teaches a wrong value without any sign.
 
 import re
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from offbeat.data.demos import fitting
-from offbeat.data.demos.dataset import Outcomes
+from offbeat.data.demos.dataset import Outcomes, episode_order
 from offbeat.data.demos.file_table import FileTable
+from offbeat.data.large_arrays import compute_rows, row_chunks, take_rows
 from offbeat.envs.layout import Layout, Leaves
 from offbeat.errors import InputError
 
 _TRUNCATION = re.compile("trunc|timeout")
-_TERMINATION = re.compile("termina")
+_TERMINATION = re.compile("^(?!episode_).*termina")
+
+
+class EndFlags(NamedTuple):
+    """What a table's flags say of each row. A kind of end that it has no flag for is None."""
+
+    terminated: np.ndarray | None
+    truncated: np.ndarray | None
+    done: np.ndarray
+    """Whether any flag is set."""
+
+
+def read_end_flags(table: FileTable) -> EndFlags:
+    """Beside a flag of either kind, one such as `done` gives the other kind. Termination overrides truncation."""
+    names = table.names_with_role("end")
+
+    def any_set(pattern: re.Pattern[str] | None) -> np.ndarray | None:
+        own = [name for name in names if pattern is None or pattern.search(table.roles.end_kinds.get(name, name))]
+        return np.any([table.columns[name] > 0 for name in own], axis=0) if own else None
+
+    terminated, truncated, done = map(any_set, (_TERMINATION, _TRUNCATION, None))
+    if done is None:
+        return EndFlags(None, None, np.zeros(len(table), bool))
+    if terminated is None and truncated is not None:
+        terminated = done & ~truncated
+    if terminated is not None and (truncated is not None or len(names) > 1):
+        truncated = done & ~terminated
+    return EndFlags(terminated, truncated, done)
+
+
+def terminations_under_time_limit(table: FileTable, episode: np.ndarray, time_limit: int | None) -> np.ndarray:
+    """Where episodes terminate, for an environment with this limit. A lone flag is often set at the limit too."""
+    flags, lengths = read_end_flags(table), np.bincount(episode)
+    terminated = flags.done if flags.terminated is None else flags.terminated
+    if flags.truncated is not None:
+        return terminated
+    if time_limit is not None:
+        return terminated & (lengths[episode] != time_limit)
+    ended_lengths = lengths[episode[flags.done]]
+    n_longest = np.sum(ended_lengths == lengths.max())
+    if flags.terminated is None and n_longest and n_longest >= min(2, len(ended_lengths)):
+        raise InputError(
+            f"{table.source.name}: {table.original_name(table.names_with_role('end')[0])!r} ends {n_longest:,} of "
+            f"{len(ended_lengths):,} episodes after exactly {lengths.max():,} steps, which may be a time limit, and "
+            f"the values depend on that. If it is one, give --max-episode-steps {lengths.max()}. If not, rename the "
+            "column to `terminated`."
+        )
+    return terminated
 
 
 def read_next_obs(table: FileTable, layout: Layout) -> tuple[Leaves, np.ndarray] | None:
@@ -32,74 +81,54 @@ def read_next_obs(table: FileTable, layout: Layout) -> tuple[Leaves, np.ndarray]
                 f"{table.columns[name].shape[1:]}. Give them the same."
             )
     # Many logs leave it empty at the end of an episode.
-    is_given = np.all([np.isfinite(table.matrix([name])).all(axis=1) for name in sources.values()], axis=0)
+    is_given = np.all([table.finite_rows(name) for name in sources.values()], axis=0)
     columns = {
-        name: np.where(is_given, table.columns[next_name].T, table.columns[name].T).T
-        for name, next_name in sources.items()
+        name: _select(is_given, table.columns[next_name], table.columns[name]) for name, next_name in sources.items()
     }
     return fitting.fit_to_layout(replace(table, columns=table.columns | columns), table.roles.obs, layout)[0], is_given
 
 
 def read_outcomes(
-    table: FileTable,
-    episode: np.ndarray,
-    time: np.ndarray,
-    obs: Leaves,
-    given_next: tuple[Leaves, np.ndarray] | None,
-    time_limit: int | None,
+    table: FileTable, episode: np.ndarray, time: np.ndarray, obs: Leaves, given_next: tuple[Leaves, np.ndarray] | None
 ) -> Outcomes:
-    """The outcomes of all the table's rows. Call it once every bad row has been rejected."""
-    rewards = table.column_with_role("reward")
-    if rewards is None:
-        raise InputError(
-            f"{table.source.name} has no `reward` column, and a replay buffer needs rewards. Name it with "
-            "--reward-column, or clone the data and give the clone as --init."
-        )
-    terminated, done = _end_flags(table, episode, time_limit)
-
-    order = np.lexsort((time, episode))
+    """The outcomes of all the table's rows, with the ends that its flags state. Call it after rejecting bad rows."""
+    flags = read_end_flags(table)
+    order = episode_order(episode, time)
     following = np.empty_like(order)
     following[order] = np.roll(order, -1)
     gaps = time[following].astype(np.float64) - time
-    continues = (episode[following] == episode) & (gaps > 0) & ~done & ~table.is_bad[following]
+    continues = (episode[following] == episode) & (gaps > 0) & ~flags.done & ~table.is_bad[following]
     if table.names_with_role("step") and continues.any():
         continues &= gaps < 1.5 * np.median(gaps[continues])  # or a step is missing from the log
 
-    next_obs, has_next = [leaf[following] for leaf in obs], continues
+    has_next, own_next_obs, has_own = continues, [leaf[:0] for leaf in obs], np.zeros(len(table), bool)
     if given_next is not None:
         given_leaves, is_given = given_next
-        for inferred, given in zip(next_obs, given_leaves, strict=True):
-            continues = continues & (~is_given | (inferred == given).reshape(len(table), -1).all(axis=1))
-            inferred[is_given] = given[is_given]
-        has_next = continues | is_given
-    return Outcomes(rewards.astype(np.float64), terminated, continues, has_next, next_obs)
+        for leaf, given in zip(obs, given_leaves, strict=True):
+            continues = continues & (~is_given | _rows_equal(leaf, following, given))
+        has_next, has_own = continues | is_given, is_given & ~continues & ~table.is_bad
+        own_next_obs = [take_rows(leaf, np.flatnonzero(has_own)) for leaf in given_leaves]
 
-
-def _end_flags(table: FileTable, episode: np.ndarray, time_limit: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """For each row, whether its episode terminated there, and whether it ended there in any way."""
-
-    def is_any_set(names: list[str]) -> np.ndarray:
-        return np.any([np.zeros(len(table), bool), *(table.columns[name] > 0 for name in names)], axis=0)
-
-    names = table.names_with_role("end")
-    truncation_names, termination_names = (
-        list(filter(_TRUNCATION.search, names)),
-        list(filter(_TERMINATION.search, names)),
+    rewards, never = table.column_with_role("reward"), np.zeros(len(table), bool)
+    return Outcomes(
+        rewards=np.full(len(table), np.nan) if rewards is None else rewards.astype(np.float64),
+        terminated=never if flags.terminated is None else flags.terminated,
+        truncated=never if flags.truncated is None else flags.truncated,
+        done=flags.done,
+        continues=continues,
+        has_next=has_next,
+        final_obs=own_next_obs,
     )
-    done = is_any_set(names)
-    if truncation_names:
-        return is_any_set(termination_names) if termination_names else done & ~is_any_set(truncation_names), done
 
-    # A lone flag is often set at the time limit too.
-    terminated, lengths = is_any_set(termination_names or names), np.bincount(episode)
-    if time_limit is not None:
-        return terminated & (lengths[episode] != time_limit), done
-    ended_lengths = lengths[episode[done]]
-    n_longest = np.sum(ended_lengths == lengths.max())
-    if not termination_names and n_longest and n_longest >= min(2, len(ended_lengths)):
-        raise InputError(
-            f"{table.source.name}: {table.original_name(names[0])!r} ends {n_longest:,} of {len(ended_lengths):,} "
-            f"episodes after exactly {lengths.max():,} steps, which may be a time limit, and the values depend on "
-            f"that. If it is one, give --max-episode-steps {lengths.max()}. If not, rename the column to `terminated`."
-        )
-    return terminated, done
+
+def _select(condition: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """`np.where` over whole rows."""
+    if condition.all():
+        return first
+    return compute_rows(lambda rows: np.where(condition[rows], first[rows].T, second[rows].T).T, len(first))
+
+
+def _rows_equal(leaf: np.ndarray, indices: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Whether each row of `leaf[indices]` equals that of `other`."""
+    chunks = (leaf[indices[rows]] == other[rows] for rows in row_chunks(leaf))
+    return np.concatenate([chunk.reshape(len(chunk), -1).all(axis=1) for chunk in chunks])

@@ -36,7 +36,7 @@ def reject_invalid_flags(table: FileTable) -> None:
 
 def reject_summary_rows(table: FileTable) -> None:
     """Reject last rows in which the observation and the action are their columns' sums, or their means."""
-    if any(table.columns[name].ndim > 1 for name in (*table.roles.obs, *table.roles.action)):
+    if table.words or any(table.columns[name].ndim > 1 for name in (*table.roles.obs, *table.roles.action)):
         return
 
     def reject(row: int, statistic: _Statistic) -> None:
@@ -83,6 +83,8 @@ def _is_integer_total(cell: float, above: np.ndarray) -> bool:
 
 def reject_outlying_actions(tables: Sequence[FileTable]) -> None:
     """Reject a few actions that are far from all others, such as -999, since they would stretch an inferred space."""
+    if tables[0].words.keys() & tables[0].roles.action:
+        return
     actions_by_table = [table.matrix(table.roles.action) for table in tables]
     if len({actions.shape[1] for actions in actions_by_table}) > 1:
         return  # unequal widths are reported when the actions are fitted to a space

@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from offbeat.data.blocks import Block, canonical_name
-from offbeat.data.demos import heuristics
+from offbeat.data.demos import heuristics, words
 from offbeat.data.demos.heuristics import (
     ACTION,
     MASK,
@@ -14,7 +14,9 @@ from offbeat.data.demos.heuristics import (
     OBSERVATION_ARRAY,
     ROLE_BY_NAME,
     ColumnSample,
+    ProbabilityForm,
     has_standard_role,
+    space_key,
 )
 from offbeat.data.headers import UNNAMED_COLUMN
 from offbeat.errors import InputError, did_you_mean
@@ -36,13 +38,24 @@ class Roles:
     """The columns that would be observed by default, if the observation's columns were named instead."""
     next_obs: dict[str, str] = field(default_factory=dict)
     """For each observed column, the one with its value after the step, if outcomes are read and the table has them."""
+    probabilities: dict[str, ProbabilityForm] = field(default_factory=dict)
+    """The columns of the logger's probabilities, if they are read."""
+    end_kinds: dict[str, str] = field(default_factory=dict)
+    """For the end flags that the user has named: terminated or truncated."""
+    categories: list[str] = field(default_factory=list)
+    """The columns of the observation, the next observation and the action that hold words."""
+    free_text: list[str] = field(default_factory=list)
+    """The columns that are ignored as identifiers, dates or prose."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RoleHints:
     """What the settings, the file format and the spaces say about the roles."""
 
-    reward_column: str | None
+    columns_by_role: Mapping[str, str]
+    """The single columns that the user has named."""
+    reads_words: bool
+    """Whether text may be a category, which it cannot be in an environment's spaces."""
     balances_levels: bool
     """If so, a `level` column is the level whatever its values."""
     has_observation_array: bool
@@ -71,31 +84,30 @@ def would_be_observed(name: str, other_names: Collection[str]) -> bool:
     )
 
 
-def space_key(name: str) -> str:
-    """The key of a Dict space that a column would belong to: `arm_angle` for `obs/arm.angle`."""
-    without_prefix = re.sub(r"^(obs|observations?|actions?)[./_]", "", name)
-    return re.sub(r"[./]", "_", without_prefix)
-
-
 def assign_roles(block: Block, obs_names: Sequence[str], action_names: Sequence[str], hints: RoleHints) -> Roles:
     """Assign roles from a table's first block. Empty `obs_names` or `action_names` select the default columns."""
     named_obs = _look_up(block, obs_names, "--obs")
     action = _look_up(block, action_names, "--action") or _default_action(block, hints)
-    reward = _look_up(block, [hints.reward_column], "--reward-column") if hints.reward_column else []
-    uses = Counter(named_obs + action + reward)
+    named = {role: _look_up(block, [name], f"--{role}-column")[0] for role, name in hints.columns_by_role.items()}
+    uses = Counter([*named_obs, *action, *named.values()])
     if repeated := next((name for name, count in uses.items() if count > 1), None):
-        raise InputError(
-            f"The column {block.original_name(repeated)!r} is used twice. Check --obs, --action and --reward-column."
-        )
+        flags = ", ".join(["--obs", "--action", *(f"--{role}-column" for role in named)])
+        raise InputError(f"The column {block.original_name(repeated)!r} is used twice. Check {flags}.")
 
     remaining = [name for name in block.columns if name not in uses]
     sample = ColumnSample(block)
     metadata = roles_by_name(remaining) if hints.is_format_1 else _find_metadata(remaining, sample, hints)
-    if reward:
-        metadata = {name: role for name, role in metadata.items() if role != "reward"} | {reward[0]: "reward"}
+    metadata = {name: role for name, role in metadata.items() if role not in named}
+    end_kinds = {name: role for role, name in named.items() if role in ("terminated", "truncated")}
+    metadata |= {name: "end" if name in end_kinds else role for role, name in named.items() if role != "probability"}
+    named_probability = [named["probability"]] if "probability" in named else []
 
     default_obs, doubtful = _default_observation(block, remaining, metadata, sample, hints)
+    free_text = []
     if not named_obs:
+        if hints.reads_words:
+            free_text = [name for name in default_obs if words.is_free_text(block, name)]
+            default_obs = [name for name in default_obs if name not in free_text]
         _check_default_observation(block, default_obs)
         if default_obs == sorted(default_obs):  # a writer that sorts keys puts obs_10 before obs_2
             default_obs = _sort_if_numbered(default_obs)
@@ -108,19 +120,40 @@ def assign_roles(block: Block, obs_names: Sequence[str], action_names: Sequence[
         obs=obs,
         action=action,
         metadata_roles=metadata,
-        ignored=[name for name in remaining if name not in used and name not in metadata],
+        ignored=[name for name in remaining + named_probability if name not in used and name not in metadata],
         mask=mask,
-        doubtful=[] if named_obs else doubtful,
+        doubtful=[] if named_obs else [name for name in doubtful if name != heuristics.RECORDED_LOG_PROBABILITY],
         unselected=default_obs if named_obs else [],
+        end_kinds=end_kinds,
+        free_text=free_text,
     )
 
 
 def with_next_obs(roles: Roles) -> Roles:
     """The roles with any next observation's columns taken from among the ignored ones."""
     next_obs = heuristics.next_value_columns(roles.obs, roles.ignored)
-    taken = set(next_obs.values())
+    return replace(_without_ignoring(roles, next_obs.values()), next_obs=next_obs)
+
+
+def with_probabilities(roles: Roles, block: Block, named_column: str | None) -> Roles:
+    """The roles with the named column of the logger's probabilities, or else with the first of each form."""
+    candidates = roles.ignored if named_column is None else _look_up(block, [named_column], "--probability-column")
+    by_form: dict[ProbabilityForm, str] = {}
+    for name in candidates:
+        if form := heuristics.suggested_probability(name) or (named_column and _form_by_name(name)):
+            by_form.setdefault(form, name)
+    probabilities = {name: form for form, name in by_form.items()}
+    return replace(_without_ignoring(roles, probabilities), probabilities=probabilities)
+
+
+def _form_by_name(name: str) -> ProbabilityForm:
+    return "logarithm" if re.search(r"(^|[._/])(log|ln)_?(p|lik)", name) else "probability"
+
+
+def _without_ignoring(roles: Roles, taken: Collection[str]) -> Roles:
+    taken = set(taken)
     ignored, doubtful = ([name for name in names if name not in taken] for names in (roles.ignored, roles.doubtful))
-    return replace(roles, next_obs=next_obs, ignored=ignored, doubtful=doubtful)
+    return replace(roles, ignored=ignored, doubtful=doubtful)
 
 
 def _default_action(block: Block, hints: RoleHints) -> list[str]:
@@ -219,8 +252,8 @@ def match_columns(block: Block, expected: Sequence[str], expected_by: str, *, is
     if _distinct_space_keys(keyed_names) == _distinct_space_keys(expected_names):
         return ()
     raise InputError(
-        f"{block.file} has no column {missing[0]!r}, which {expected_by} has. It has {_list_columns(block)}. "
-        "Give the columns the same names, or pick them with --obs and --action."
+        f"{block.file} has no column {missing[0]!r}, which {expected_by} has, among {list(expected)!r:.400}. It has "
+        f"{_list_columns(block)}. Give the columns the same names, or pick them with --obs and --action."
     )
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from offbeat.data.demos.config import DatasetConfig, DemoConfig
 from offbeat.data.demos.dataset import TRAIN, UNUSED, VALIDATION
 from offbeat.data.demos.episodes import RowAnnotations, has_episodes, level_ids
-from offbeat.data.demos.file_table import BadRows, FileTable, concatenate
+from offbeat.data.demos.file_table import BadRows, FileTable
+from offbeat.data.large_arrays import concatenate, take_rows
 from offbeat.errors import InputError, notify
 from offbeat.seeds import Stream, generator
 
@@ -34,7 +35,9 @@ class DatasetSplit:
 def join_valid_rows(tables: Sequence[FileTable], arrays: Sequence[np.ndarray]) -> np.ndarray:
     """Concatenate an array for each table, without the bad rows."""
     pairs = zip(tables, arrays, strict=True)
-    return concatenate([array[~table.is_bad] if table.is_bad.any() else array for table, array in pairs])
+    return concatenate(
+        [take_rows(array, np.flatnonzero(~table.is_bad)) if table.is_bad.any() else array for table, array in pairs]
+    )
 
 
 def split_and_weight(

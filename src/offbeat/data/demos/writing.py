@@ -12,7 +12,8 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from offbeat import storage
-from offbeat.data.demos.formats import minari_root
+from offbeat.data.demos.formats.minari import minari_root
+from offbeat.data.demos.heuristics import RECORDED_LOG_PROBABILITY
 from offbeat.data.limits import MAX_COLUMNS
 from offbeat.envs.layout import Layout, Leaves, make_layout
 from offbeat.envs.spaces import without_text
@@ -32,6 +33,8 @@ class Trajectory:
     rewards: np.ndarray
     terminated: bool
     truncated: bool
+    logp: np.ndarray
+    """Of each action, or NaN where that is unknown."""
     masks: np.ndarray | None = None
     """(T, discrete actions), if the policy obeyed action masks that are no part of the observation."""
 
@@ -70,10 +73,13 @@ def _write_npz(path: Path, episodes: Sequence[Trajectory], obs_layout: Layout, a
     arrays: dict[str, Any] = {}
     for index, name in enumerate(_leaf_names(obs_layout, "observations", "/")):
         arrays[name] = np.concatenate([episode.obs[index][:-1] for episode in episodes])
+        arrays[f"next_{name}"] = np.concatenate([episode.obs[index][1:] for episode in episodes])
     for index, name in enumerate(_leaf_names(action_layout, "actions", "/")):
         arrays[name] = np.concatenate([episode.actions[index] for episode in episodes])
     if episodes[0].masks is not None:
         arrays[MASK_KEY] = np.concatenate([episode.masks for episode in episodes if episode.masks is not None])
+    if _have_logp(episodes):
+        arrays[RECORDED_LOG_PROBABILITY] = np.concatenate([episode.logp for episode in episodes])
     arrays["rewards"] = np.concatenate([episode.rewards for episode in episodes])
     arrays["terminals"] = np.concatenate([episode.terminations for episode in episodes])
     truncations = np.concatenate([episode.truncations for episode in episodes])
@@ -84,13 +90,17 @@ def _write_npz(path: Path, episodes: Sequence[Trajectory], obs_layout: Layout, a
 
 def _write_csv(path: Path, episodes: Sequence[Trajectory], obs_layout: Layout, action_layout: Layout) -> None:
     # A space's keys always follow a prefix, so that no spreadsheet takes one for a formula.
-    header = ["episode", "step"]
-    for layout, prefix in ((obs_layout, "obs"), (action_layout, "action")):
-        for name, leaf in zip(_leaf_names(layout, prefix, "."), layout.zeros(1), strict=True):
-            header += [f"{name}_{index}" for index in range(leaf.size)] if leaf.ndim > 1 else [name]
+    has_logp = _have_logp(episodes)
+    header = ["episode", "step", *_csv_names(obs_layout, "obs"), *_csv_names(action_layout, "action")]
     if episodes[0].masks is not None:
         header += [f"{MASK_KEY}_{index}" for index in range(action_layout.options)]
-    header += ["reward", "terminated", "truncated"]
+    header += [
+        "reward",
+        "terminated",
+        "truncated",
+        *[RECORDED_LOG_PROBABILITY] * has_logp,
+        *_csv_names(obs_layout, "next_obs"),
+    ]
     if len(header) > MAX_COLUMNS:
         raise InputError(f"A CSV may have {MAX_COLUMNS:,} columns, and this would have more. Record to an .npz file.")
 
@@ -105,6 +115,7 @@ def _write_csv(path: Path, episodes: Sequence[Trajectory], obs_layout: Layout, a
             if episode.masks is not None:
                 columns.append(episode.masks.astype(int))
             columns += [episode.rewards, episode.terminations.astype(int), episode.truncations.astype(int)]
+            columns += [episode.logp] * has_logp + [leaf[1:] for leaf in episode.obs]
             writer.writerows(np.hstack([column.reshape(steps, -1).astype(str) for column in columns]).tolist())
 
 
@@ -116,11 +127,13 @@ def _write_minari(
     from minari.dataset.minari_storage import MinariStorage
 
     numeric_layout = make_layout(without_text(obs_layout.space), "observation")
-    buffers = []
+    buffers, has_logp = [], _have_logp(episodes)
     for episode_id, episode in enumerate(episodes):
         infos = {}
         if episode.masks is not None:  # Minari has an info for the final observation too
             infos[MASK_KEY] = np.pad(episode.masks, ((0, 1), (0, 0)), constant_values=True)
+        if has_logp:  # the info of the step that an action led to
+            infos[RECORDED_LOG_PROBABILITY] = np.append(0.0, episode.logp)
         buffers.append(
             EpisodeBuffer(
                 id=episode_id,
@@ -157,6 +170,17 @@ def minari_id(path: Path) -> str:
     if not _MINARI_ID.fullmatch(dataset_id):
         raise InputError(f"{path} is among minari's datasets, so it needs a name like theirs, such as expert-v0.")
     return dataset_id
+
+
+def _have_logp(episodes: Sequence[Trajectory]) -> bool:
+    return all(np.isfinite(episode.logp).all() for episode in episodes)
+
+
+def _csv_names(layout: Layout, prefix: str) -> list[str]:
+    names = []
+    for name, leaf in zip(_leaf_names(layout, prefix, "."), layout.zeros(1), strict=True):
+        names += [f"{name}_{index}" for index in range(leaf.size)] if leaf.ndim > 1 else [name]
+    return names
 
 
 def _leaf_names(layout: Layout, prefix: str, separator: str) -> list[str]:
