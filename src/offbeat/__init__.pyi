@@ -6,6 +6,7 @@ from . import ppo as ppo
 from .auditing.recorder import Recorder as Recorder
 from .commands.auditing import audit as audit
 from .commands.converting import from_sb3 as from_sb3
+from .commands.estimating import estimate as estimate
 from .commands.evaluation import evaluate as evaluate
 from .commands.exporting import export as export
 from .commands.inspecting import inspect as inspect
@@ -15,6 +16,7 @@ from .commands.reporting import report as report
 from .commands.sweeping import sweep as sweep
 from .commands.training import clone as clone
 from .commands.training import dream as dream
+from .commands.training import offline as offline
 from .commands.training import resume as resume
 from .commands.training import train as train
 from .commands.training import tune as tune

@@ -18,6 +18,7 @@ METHODS = {
     "sac": "offbeat.sac.method",
     "dqn": "offbeat.dqn.method",
     "clone": "offbeat.cloning.method",
+    "offline": "offbeat.offline_rl.method",
     "dream": "offbeat.dreamer.method",
     "clone_language": "offbeat.sft.method",
     "tune": "offbeat.grpo.method",

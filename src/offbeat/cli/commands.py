@@ -10,9 +10,11 @@ from offbeat.cloning.config import CloneConfig
 from offbeat.data.demos.config import DatasetConfig, InferenceConfig, InspectConfig, LogConfig, TableConfig
 from offbeat.dqn.config import DQNConfig
 from offbeat.dreamer.config import DreamerConfig, ExplorationConfig
+from offbeat.estimation.config import EstimateConfig
 from offbeat.grpo.config import GRPOConfig
 from offbeat.language.config import MODEL_HELP, HubConfig, ModelConfig, ProbeConfig
 from offbeat.mismatch.config import BiasConfig
+from offbeat.offline_rl.config import OfflineConfig
 from offbeat.offpolicy.config import BonusConfig, CollectionConfig, ImitationConfig, ReplayConfig
 from offbeat.policies.config import NetworkConfig, PreprocessingConfig
 from offbeat.ppo.config import PPOConfig, SamplingConfig, WarmStartConfig
@@ -76,6 +78,7 @@ _GROUPS = {
     BonusConfig: "exploration",
     DatasetConfig: "the data",
     InferenceConfig: "the data",
+    InspectConfig: "the data",
     LogConfig: "the data",
     TableConfig: "the data",
     SFTConfig: "the language model",
@@ -140,7 +143,7 @@ _EPISODE_FLAGS = {
 _ALGO = Flag(
     Algo,
     "PPO is fastest on a fast simulator. SAC, for Box actions, and DQN, for discrete ones, need far fewer steps. "
-    "With --help, it shows that algorithm's settings",
+    "With --init, the default is one that can go on from it. With --help, it shows that algorithm's settings",
     "ppo",
 )
 _FLAGS_BY_ALGO = {
@@ -199,6 +202,28 @@ COMMANDS = {
             **_config_flags(SFTConfig),
         },
         describe=results.training,
+    ),
+    "offline": Command(
+        function="offline",
+        summary="Learn a better policy than the one that made some logs: offline RL, with no environment.",
+        argument=_DATA,
+        flags={
+            "env": Flag("ENV", f"{_ENV_FORMS} (default: none, and the spaces are inferred)"),
+            **_training_flags(OfflineConfig),
+        },
+        describe=results.training,
+    ),
+    "estimate": Command(
+        function="estimate",
+        summary="Estimate a policy's return from the logs of another: off-policy evaluation.",
+        argument=_POLICY._replace(placeholder="POLICY"),
+        flags={
+            "data": Flag("DATA,...", f"the logs: {_DATA.help}"),
+            "out": Flag("FILE", "the HTML page to write (default: a new estimate.html)"),
+            **_config_flags(EstimateConfig),
+            "encoder": _SAVED_ENCODER,
+        },
+        describe=logs.estimate,
     ),
     "dream": Command(
         function="dream",
@@ -263,7 +288,7 @@ COMMANDS = {
     "export": Command(
         function="export",
         summary="Write a policy as ONNX, from raw observations to legal actions.",
-        argument=Argument("RUN", "the folder of a run of `train`, `clone` or `dream`, or a policy file"),
+        argument=Argument("RUN", "the folder of a control policy's run, or a policy file"),
         flags={
             "out": Flag("FILE", "the ONNX file to write (default: policy.onnx, beside the policy)"),
             "encoder": _SAVED_ENCODER,

@@ -1,5 +1,6 @@
 """The results of `inspect` and `estimate`, as the fields of --json and as text."""
 
+import textwrap
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from offbeat.pages.terminal import escape_controls, terminal_table
 
 if TYPE_CHECKING:
     from offbeat.data.demos.inspection import ColumnSummary, Inspection
+    from offbeat.estimation.results import Estimate
 
 _MAX_COLUMNS_SHOWN, _MAX_WORDS_SHOWN = 100, 6
 
@@ -27,6 +29,15 @@ def inspection(result: Any) -> Description:
     warnings = "\n".join(f"- {escape_controls(warning)}" for warning in result.warnings)
     parts = [overview, terminal_table(["Column", "Role", "Values"], rows), warnings or "Nothing looks wrong."]
     return asdict(result), "\n\n".join(parts)
+
+
+def estimate(result: "Estimate") -> Description:
+    from offbeat.estimation.report import conclusion, describe_method, estimator_table
+
+    finding, (header, rows) = conclusion(result), estimator_table(result)
+    paragraphs = [textwrap.fill(text, 100) for text in (f"{finding.title} {finding.detail}", describe_method(result))]
+    tables = [terminal_table(header, rows)] if rows else []
+    return asdict(result), "\n\n".join([*paragraphs, *tables, f"Report: {escape_controls(str(result.report))}"])
 
 
 def _overview(result: "Inspection") -> list[str]:

@@ -58,9 +58,7 @@ def fit_normaliser(dataset: OfflineDataset, frame_stacks: FrameStackView) -> Run
     for batch in _split_into_batches(train[dataset.weights[train] > 0], layout.width):
         continuous, _ = frame_stacks.vectors(batch)
         moments = moments.combine(continuous)
-
-    is_constant = np.sqrt(moments.var) <= 1e-12 * np.abs(moments.mean)
-    return RunningMeanStd(moments.mean, np.where(is_constant, 1.0, moments.var), moments.count)
+    return moments.with_constants_unscaled()
 
 
 def prepare_examples(

@@ -123,14 +123,12 @@ def data_record(data: list[Any], source: EnvSource | None) -> dict[str, Any]:
     return record | {"env_name": first.parent.name if first.name == "data" else first.name, "has_env": False}
 
 
-def check_data_is_unchanged(resumed: RunFolder | None, fingerprint: str) -> None:
+def check_data_is_unchanged(resumed: RunFolder | None, fingerprint: str, advice: str | None = None) -> None:
     """Raise InputError if a run is being resumed on other data than its checkpoint was trained on."""
     checkpoint = resumed and resumed.read_checkpoint()
     if resumed and checkpoint and checkpoint.header["data"] != fingerprint:
-        raise InputError(
-            f"The data has changed since {resumed.path} began. Restore it, or go on with the new data as a second "
-            f"stage: offbeat clone DATA --init {resumed.path}"
-        )
+        advice = advice or f"go on with the new data as a second stage: offbeat clone DATA --init {resumed.path}"
+        raise InputError(f"The data has changed since {resumed.path} began. Restore it, or {advice}")
 
 
 METHOD = Method(

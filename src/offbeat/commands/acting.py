@@ -1,4 +1,4 @@
-"""Finding the policy that acts and the environment that it acts in, for `eval` and `record`."""
+"""Finding the policy that acts and the environment that it acts in, for `eval`, `record` and `estimate`."""
 
 import os
 import re
@@ -60,25 +60,33 @@ def resolve_env_options(
 def resolve_policy(
     run: Any, options: EnvOptions, seed: int, encoder: Any, device: str
 ) -> tuple[ActingPolicy, EnvSource]:
-    """`run` is a saved control policy, a loaded one, or a controller: a function, a class or `path/file.py:name`."""
+    """`load_actor`, with the environment to act in."""
+    if is_saved_policy(run) and not is_language_policy(run):
+        return load_actor(run, seed, encoder, device)[0], options.source(policy_path(run))
+    actor, name = load_actor(run, seed, encoder, device)
+    if options.env is None and options.folder is None:
+        raise InputError(f"{name} has no environment of its own. Give --env.")
+    return actor, options.source(None)
+
+
+def load_actor(run: Any, seed: int, encoder: Any, device: str) -> tuple[ControlPolicy | Controller, str]:
+    """A saved control policy, a loaded one or a controller, with a name for it."""
     if is_language_policy(run):
-        raise InputError(f"{run} is a language policy, whose observations are text. Recordings hold only numbers.")
+        raise InputError(f"{run} is a language policy, whose observations are text. Logs hold only numbers and words.")
     text = os.fspath(run) if isinstance(run, str | os.PathLike) else None
     if text is not None and text.endswith(".py"):
         raise InputError(f"Name the controller in {text}, as in {text}:control.")
     if text is not None and not is_file_reference(text):
-        return load(text, device=device, encoder=encoder, seed=seed), options.source(policy_path(text))
+        return load(text, device=device, encoder=encoder, seed=seed), text
 
     if encoder is not None:
         raise InputError("encoder is only for a saved policy. Leave it out.")
     if text is None and not (callable(run) or hasattr(run, "act")):
         raise InputError(f"{run!r:.80} is no policy. Give a run, a policy file, file.py:name or a function.")
     name = getattr(run, "__name__", type(run).__name__) if text is None else Path(text).name
-    if options.env is None and options.folder is None:
-        raise InputError(f"{name} has no environment of its own. Give --env.")
     if isinstance(run, ControlPolicy):
-        return run, options.source(None)
-    return Controller(run if text is None else load_callable(text), name), options.source(None)
+        return run, name
+    return Controller(run if text is None else load_callable(text), name), name
 
 
 def is_language_policy(run: Any) -> bool:

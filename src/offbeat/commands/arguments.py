@@ -9,6 +9,7 @@ from typing import Any
 
 from offbeat import registry, storage
 from offbeat.errors import InputError
+from offbeat.policies.policy import KIND
 from offbeat.runs.folder import policy_path
 from offbeat.runs.inheritance import read_config_file
 from offbeat.settings import convert
@@ -28,7 +29,11 @@ def merge_config_file(
 
 def training_kind(arguments: Mapping[str, Any]) -> str:
     """The algorithm that `train` is to use. A setting that only others have is refused."""
-    algo = convert("algo", arguments.get("algo", "ppo"), registry.Algo)
+    algo = (
+        convert("algo", arguments["algo"], registry.Algo)
+        if "algo" in arguments
+        else _algo_to_go_on_with(arguments.get("init"))
+    )
     for name in sorted(arguments.keys() - _accepted_keywords(algo)):
         if owners := [other for other in typing.get_args(registry.Algo) if name in _accepted_keywords(other)]:
             raise InputError(
@@ -49,6 +54,14 @@ def cloning_kind(arguments: Mapping[str, Any]) -> str:
         other_form = "without --model" if uses_model else "with --model"
         raise InputError(f"{min(misplaced)} is a setting for cloning {other_form}. Leave it out.")
     return kind
+
+
+def _algo_to_go_on_with(init: Any) -> str:
+    """PPO, unless only SAC or DQN can start from this policy."""
+    if not isinstance(init, str | os.PathLike) or storage.read_kind(policy_path(init)) != KIND:
+        return "ppo"
+    head = storage.load_tensors(policy_path(init))[1].get("network", {}).get("head")
+    return {"squashed_gaussian": "sac", "q_values": "dqn"}.get(head, "ppo")
 
 
 def _accepted_keywords(kind: str) -> set[str]:

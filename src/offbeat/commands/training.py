@@ -89,6 +89,28 @@ def clone(
 
 
 @_with_shared_arguments_documented
+def offline(
+    *data: Any,
+    env: EnvLike | None = None,
+    out: str | os.PathLike | None = None,
+    config: str | os.PathLike | None = None,
+    seeds: Sequence[int] | str | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    callback: Callback | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Result:
+    """Learn a policy from logs with rewards by offline RL, and return where the run is and its estimated gain.
+
+    Args:
+        data: files, folders of them, datasets, or mappings of arrays.
+        env: gives the spaces, and a mean return at the end. Without it the spaces are inferred from the data.
+    """
+    options = LaunchOptions(out, seeds, metadata, callback, progress)
+    return start_runs("offline", *_gather_arguments(config, settings, options, data=data, env=env))
+
+
+@_with_shared_arguments_documented
 def dream(
     env: EnvLike,
     *,

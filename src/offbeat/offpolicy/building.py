@@ -195,7 +195,7 @@ def _policy_spec(
         spec = new_spec(given, probe.obs, probe.action, is_atari=source.is_atari)
         spec = with_custom_encoder(spec, encoder, given.get("seed", OffPolicyConfig.seed))
     else:
-        spec = replace(start.spec, is_inferred=False)
+        spec = replace(start.spec, action=probe.action, is_inferred=False)
     chosen = recipe.defaults(given, spec) | dict(given)
     spec = replace(spec, head=recipe.head, activation="relu", **{name: chosen[name] for name in recipe.architecture})
     spec = replace(spec, skips_layer_norm=False, has_cost_critics=given.get("cost_limit") is not None)

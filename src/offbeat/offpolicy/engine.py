@@ -48,6 +48,8 @@ class UpdatePlan(NamedTuple):
     has_terminations: bool = False
     """Whether any episode has terminated so far."""
     cost_multiplier: float = 0.0
+    entropy_coef: float = 1.0
+    """Multiplies SAC's temperature. With 0, and no `noise` in the batches, the actor is deterministic, as TD3's is."""
 
 
 class Engine(Protocol):

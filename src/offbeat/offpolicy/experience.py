@@ -14,6 +14,7 @@ from offbeat.offpolicy.engine import Batches
 from offbeat.offpolicy.hindsight import Hindsight
 from offbeat.offpolicy.replay import ReplayBuffer, Transitions
 from offbeat.offpolicy.returns import RewardScale, n_step_returns
+from offbeat.policies.actions import change_of_bounds
 from offbeat.policies.policy import Policy, mlp_outputs, network_inputs, select_actions
 from offbeat.policies.preprocessing import RunningMeanStd
 from offbeat.policies.spec import PolicySpec
@@ -144,7 +145,8 @@ class Experience:
             masks = sample.masks if sample.masks.size else None
             starting_actions = select_actions(start.spec, start.weights, outputs, masks, None)
             if spec.action.n_continuous:
-                starting_actions = starting_actions.clip(-1, 1)
+                scale, shift = change_of_bounds(start.spec.action, spec.action)
+                starting_actions = (starting_actions * scale + shift).clip(-1, 1)
 
         def batched(array: np.ndarray, dtype: type = np.float32) -> np.ndarray:
             return np.ascontiguousarray(array, dtype).reshape(n_batches, config.batch_size, *array.shape[1:])

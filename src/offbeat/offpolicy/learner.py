@@ -13,6 +13,7 @@ from offbeat.offpolicy.config import OffPolicyConfig
 from offbeat.offpolicy.engine import Algorithm, UpdatePlan, initial_state
 from offbeat.offpolicy.experience import Experience, Objective
 from offbeat.offpolicy.returns import RewardScale
+from offbeat.policies.actions import change_of_bounds
 from offbeat.policies.policy import Policy
 from offbeat.policies.spec import TRUNK, PolicySpec
 from offbeat.seeds import Stream, generator
@@ -130,7 +131,9 @@ class Learner:
         if start.spec.head != self.spec.head or not start.spec.has_layer_norm:
             return {name: values for name, values in start.weights.items() if name.startswith(TRUNK)}
         self._experience.reward_scale.inherited = start.value_scale or 0.0
-        return {name: values for name, values in start.weights.items() if name.split(".")[0] in self.spec.networks}
+        weights = {name: values for name, values in start.weights.items() if name.split(".")[0] in self.spec.networks}
+        scale, shift = change_of_bounds(start.spec.action, self.spec.action)
+        return weights if (scale == 1).all() and not shift.any() else _with_new_bounds(self.spec, weights, scale, shift)
 
     def _accept_weights(self, weights: Tensors) -> None:
         for name, values in weights.items():
@@ -141,3 +144,20 @@ class Learner:
                     "Lower the learning rate, or leave normalise_obs on."
                 )
         self.weights = weights
+
+
+def _with_new_bounds(spec: PolicySpec, weights: Tensors, scale: np.ndarray, shift: np.ndarray) -> Tensors:
+    """SAC's weights for raw actions that are `scale * action + shift`.
+
+    The critics give the same values. Through its tanh the actor can only be near, and imitation makes up the rest.
+    """
+    mapped, width = {name: values.copy() for name, values in weights.items()}, len(scale)
+    for critic in (network for network in spec.networks[1:] if f"{network}.layers.0.weight" in weights):
+        action_weights = mapped[f"{critic}.layers.0.weight"][:, -width:]
+        action_weights /= scale
+        mapped[f"{critic}.layers.0.bias"] -= action_weights @ shift
+    centre, last_layer = shift.clip(-0.9, 0.9), f"actor.layers.{len(spec.hidden)}"
+    slope = scale / (1 - centre**2)
+    mapped[f"{last_layer}.weight"][:width] *= slope[:, None]
+    mapped[f"{last_layer}.bias"][:width] = weights[f"{last_layer}.bias"][:width] * slope + np.arctanh(centre)
+    return mapped

@@ -36,6 +36,7 @@ class Schedules(NamedTuple):
     imitation_coef: Tensor
     q_coef: Tensor
     cost_multiplier: Tensor
+    entropy_coef: Tensor
 
 
 class Networks(nn.Module):

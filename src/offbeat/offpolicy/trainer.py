@@ -49,7 +49,11 @@ class OffPolicyTrainer(OnlineTrainer):
     def __init__(self, inputs: RunInputs, context: RunContext, checkpoint: Checkpoint | None) -> None:
         config, source, spec, start = inputs.config, inputs.source, inputs.spec, inputs.start
         self._config, self._context = config, context
-        fallback = None if start is None else Fallback(start.weights, start.value_scale, spec=start.spec)
+        fallback = (
+            None
+            if start is None
+            else Fallback(start.weights, start.value_scale, spec=start.spec, value_offset=start.value_offset)
+        )
         run = OnlineRun(config, config.envs, source, context, checkpoint, self.policy, fallback, inputs.cost_limit)
         super().__init__(run, config, config.log_every)
 

@@ -49,6 +49,10 @@ class ControlPolicy(abc.ABC, Generic[State]):
         """The policy that acts in an environment with these spaces. Raises InputError if it cannot."""
 
     @property
+    def layouts(self) -> tuple[Layout, Layout]:
+        return self._obs_layout, self._action_layout
+
+    @property
     def observation_space(self) -> Space:
         return self._obs_layout.space
 

@@ -174,6 +174,11 @@ class RunningMeanStd:
     def identity(n_columns: int) -> "RunningMeanStd":
         return RunningMeanStd(np.zeros(n_columns), np.ones(n_columns))
 
+    def with_constants_unscaled(self) -> "RunningMeanStd":
+        """For moments that will never be updated, so that a column which was constant stays small if it changes."""
+        is_constant = np.sqrt(self.var) <= MIN_RELATIVE_STD * np.abs(self.mean)
+        return RunningMeanStd(self.mean, np.where(is_constant, 1.0, self.var), self.count)
+
     @cached_property
     def scale(self) -> np.ndarray:
         """What each centred column is multiplied by: the reciprocal of its standard deviation."""

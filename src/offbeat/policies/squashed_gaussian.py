@@ -29,6 +29,11 @@ def log_prob(outputs: np.ndarray, raw_actions: np.ndarray) -> np.ndarray:
     return -(0.5 * noise**2 + log_std + HALF_LOG_TWO_PI + np.log1p(-(actions**2))).sum(axis=1)
 
 
+def log_std_output(std: float) -> float:
+    """The actor's output that gives this standard deviation."""
+    return float(np.arctanh((np.log(std) - LOG_STD_CENTRE) / LOG_STD_RADIUS))
+
+
 def atoms(count: int) -> np.ndarray:
     """The evenly spaced returns that a critic gives probabilities to."""
     return np.linspace(-MAX_VALUE, MAX_VALUE, count, dtype=np.float32)

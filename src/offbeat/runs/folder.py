@@ -62,7 +62,7 @@ class RunFolder:
 
     @property
     def fit(self) -> Path:
-        """How well a clone fits its data, for the report."""
+        """For the report: how well a clone fits its data, or the estimated values of offline RL's candidates."""
         return self.path / "fit.json"
 
     @property
@@ -186,7 +186,7 @@ class RunFolder:
         """The ENV string that the run trained on. See `check_trust`."""
         record = self.read_config()
         if record.get("has_env") is False:
-            raise InputError(f"{self.path} was cloned without an environment. Give --env.")
+            raise InputError(f"{self.path} was trained without an environment. Give --env.")
         if record["env"] is None:
             raise InputError(
                 f"{self.path} began from the Python object {record['env_name']}, which a run cannot keep. "

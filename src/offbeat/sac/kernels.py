@@ -112,7 +112,7 @@ def train(
                 _evaluate(target, networks.critic_sizes, scratch, features, actions, work.atoms, probs, values)
         elif stage == _STEP_CRITICS:
             for critic in range(task, len(networks.critics), 2):
-                _critic_gradient(networks, work, critic, objective.pessimism, batches, k, stats[k, task])
+                _critic_gradient(networks, work, critic, objective.pessimism, plan, batches, k, stats[k, task])
                 state, grads = networks.critics[critic], work.critic_grads[task]
                 adam_step(state, ZERO, grads, update + 1, plan.learning_rate, objective.tau)
                 if steps_actor:
@@ -120,9 +120,7 @@ def train(
                     _action_gradient(networks, work, critic, batches.features[k], weight * plan.q_coef)
         elif steps_actor and stage == _ACTOR_GRADIENT:
             starting_actions = batches.starting_actions[k]
-            _actor_gradient(
-                networks, work, task, batches.noise[k], starting_actions, plan.imitation_coef, stats[k, task]
-            )
+            _actor_gradient(networks, work, task, batches.noise[k], starting_actions, plan, stats[k, task])
         elif steps_actor and stage == _STEP_ACTOR:
             step = update // objective.actor_every + 1
             adam_step_on_half(networks.actor, work.actor_grads, task, step, plan.learning_rate, 0.0)
@@ -199,7 +197,14 @@ def _evaluate(
 
 @subkernel
 def _critic_gradient(
-    networks: Networks, work: Workspace, critic: int, pessimism: float, batches: Batches, k: int, stats: np.ndarray
+    networks: Networks,
+    work: Workspace,
+    critic: int,
+    pessimism: float,
+    plan: UpdatePlan,
+    batches: Batches,
+    k: int,
+    stats: np.ndarray,
 ) -> None:
     """The cross-entropy's gradient with respect to the logits is the critic's probabilities less the target's."""
     task, is_of_cost = critic % 2, critic >= 2
@@ -209,7 +214,7 @@ def _critic_gradient(
     log_probs, delta = outputs_of(scratch, sizes, batch_size)
     _evaluate(params, sizes, scratch, batches.features[k], batches.actions[k], atoms, delta, values)
 
-    temperature, spacing = math.exp(networks.log_temperature[WEIGHTS, 0]), 2 * MAX_VALUE / last_atom
+    temperature, spacing = plan.entropy_coef * math.exp(networks.log_temperature[WEIGHTS, 0]), 2 * MAX_VALUE / last_atom
     if is_of_cost:
         temperature = pessimism = 0.0
     loss = clipped_mass = total_value = float32(0)
@@ -263,7 +268,7 @@ def _actor_gradient(
     task: int,
     noise: np.ndarray,
     starting_actions: np.ndarray,
-    imitation_coef: float,
+    plan: UpdatePlan,
     stats: np.ndarray,
 ) -> None:
     """With a = tanh(u) and u = mean + std * noise, log pi has the gradient 2a in u and, besides that, -1 in log std."""
@@ -271,7 +276,7 @@ def _actor_gradient(
     start, stop = half_of(batch_size, task)
     scratch, sizes = work.actor_scratch[task], networks.actor_sizes
     outputs, delta = outputs_of(scratch, sizes, stop - start)
-    temperature = math.exp(networks.log_temperature[WEIGHTS, 0])
+    temperature = plan.entropy_coef * math.exp(networks.log_temperature[WEIGHTS, 0])
 
     for row in range(start, stop):
         stats[_ENTROPY] -= work.logp[_NOW, row] / batch_size
@@ -282,7 +287,7 @@ def _actor_gradient(
                 action_grad += work.action_grads[2, row, j] + work.action_grads[3, row, j]
             if starting_actions.shape[1]:
                 error = action - starting_actions[row, j]
-                action_grad += 2 * imitation_coef * error / batch_size
+                action_grad += 2 * plan.imitation_coef * error / batch_size
                 stats[_IMITATION_LOSS] += error * error / batch_size
             u_grad = action_grad * (1 - action * action) + 2 * action * temperature / batch_size
             bounded = _tanh(outputs[row - start, dimensions + j])

@@ -17,6 +17,8 @@ Under a cost limit, two more critics learn the cost in the same way, but from an
 With C their mean, the actor's Q is then (Q - cost_multiplier * C) / (1 + cost_multiplier), and the target
 entropy is lower by log(1 + cost_multiplier).
 
+Offline RL multiplies alpha by an `entropy_coef` of 0 in step 2 and in the actor's loss.
+
 A trunk learns from the critics alone, and has a target network too.
 """
 

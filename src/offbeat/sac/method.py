@@ -1,6 +1,5 @@
 """SAC's entry in the registry: its defaults, initial weights, exploration and engines."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,7 @@ from offbeat.offpolicy.building import Recipe, build
 from offbeat.offpolicy.engine import Algorithm, Engine, initial_mlp_weights
 from offbeat.offpolicy.report import method_report
 from offbeat.policies.spec import PolicySpec
-from offbeat.policies.squashed_gaussian import LOG_STD_CENTRE, LOG_STD_RADIUS
+from offbeat.policies.squashed_gaussian import log_std_output
 from offbeat.reporting.method_report import ChartText
 from offbeat.sac.config import SACConfig
 from offbeat.sac.losses import LOG_TEMPERATURE, STATS
@@ -44,8 +43,7 @@ def _defaults(given: Given, spec: PolicySpec) -> dict[str, Any]:
 
 def initial_weights(config: SACConfig, spec: PolicySpec, rng: np.random.Generator) -> Tensors:
     weights = initial_mlp_weights(spec, rng)
-    log_std_output = math.atanh((math.log(INITIAL_STD) - LOG_STD_CENTRE) / LOG_STD_RADIUS)
-    weights[f"actor.layers.{len(spec.hidden)}.bias"][spec.action.width :] = log_std_output
+    weights[f"actor.layers.{len(spec.hidden)}.bias"][spec.action.width :] = log_std_output(INITIAL_STD)
     return weights | {LOG_TEMPERATURE: np.log([config.temperature], dtype=np.float32)}
 
 

@@ -96,7 +96,7 @@ class TorchEngine:
         values = probs @ self._atoms
         first_weight = (1 - pessimism) / 2 + pessimism * (values[0] <= values[1]).float()
         mixture = torch.lerp(probs[1], probs[0], first_weight[:, None])
-        soft_values = self._atoms - self._log_temperature.exp() * logp[:, None]
+        soft_values = self._atoms - self._state.schedules.entropy_coef * self._log_temperature.exp() * logp[:, None]
         returns = batch.returns[:, None] + batch.discounts[:, None] * soft_values
         targets = [project(returns, mixture)]
         for pair in cost_probs:
@@ -105,7 +105,7 @@ class TorchEngine:
 
     def _step_actor(self, embedding: Tensor, batch: Batch) -> Tensor:
         online, schedules = self._state.online, self._state.schedules
-        temperature = self._log_temperature.detach().exp()[0]
+        temperature = schedules.entropy_coef * self._log_temperature.detach().exp()[0]
         actions, logp = sample_actions(online.mlps[0](embedding), batch.noise)
         values = (_critic_logits(online, embedding, actions).softmax(dim=3) @ self._atoms).mean(dim=(1, 2))
         q_value = (values[0] - schedules.cost_multiplier * values[1:].sum()) / (1 + schedules.cost_multiplier)

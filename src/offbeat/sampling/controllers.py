@@ -5,6 +5,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 from typing import Any, ClassVar
 
@@ -33,6 +34,10 @@ class Controller:
     name: str
     needs_masks: ClassVar[bool] = False
     obeys_masks: ClassVar[bool] = False
+
+    @cached_property
+    def has_state(self) -> bool:
+        return inspect.isclass(self.target) or hasattr(self.target, "reset")
 
     def batch_actor(
         self, obs: Layout, action: Layout, env_name: str, deterministic: bool, on_logp: LogpListener | None = None
@@ -70,9 +75,8 @@ class Controller:
         Each observation comes with whether it begins an episode.
         """
         act, answers = None, []
-        has_state = inspect.isclass(self.target) or hasattr(self.target, "reset")
         for observation, is_first in observations:
-            if act is None or (is_first and has_state):
+            if act is None or (is_first and self.has_state):
                 act = self._start_episode(n_envs=1)
             answer = act(observation)
             answers.append(answer if isinstance(answer, int | float | str) else copy.deepcopy(answer))

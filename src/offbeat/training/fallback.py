@@ -98,6 +98,7 @@ class Fallback:
     comparison: StartComparison | None = None
     spec: PolicySpec | None = None
     """The starting policy's, where it may differ from the trained policy's."""
+    value_offset: float = 0.0
 
     @staticmethod
     def from_checkpoint(tensors: Tensors, header: Mapping[str, Any]) -> "Fallback | None":
@@ -106,7 +107,14 @@ class Fallback:
             record = header[COMPARISON_KEY]
             comparison = None if record is None else StartComparison(**record)
             spec = PolicySpec.from_json(header["start_spec"]) if "start_spec" in header else None
-            return Fallback(weights, header["start_value_scale"], header["settled_at"], comparison, spec)
+            return Fallback(
+                weights,
+                header["start_value_scale"],
+                header["settled_at"],
+                comparison,
+                spec,
+                header.get("start_value_offset", 0.0),
+            )
         # Format 1 kept only the KL penalty's reference actor, whose deterministic actions are the starting policy's.
         reference_actor = storage.without_prefix("anchor.held.", tensors)
         return Fallback(reference_actor, value_scale=None, compared_at=header["steps"]) if reference_actor else None
@@ -116,7 +124,11 @@ class Fallback:
 
     def header(self) -> dict[str, Any]:
         header = {"start_value_scale": self.value_scale, "settled_at": self.compared_at, **self.comparison_record()}
-        return header if self.spec is None else header | {"start_spec": self.spec.to_json()}
+        return (
+            header
+            if self.spec is None
+            else header | {"start_spec": self.spec.to_json(), "start_value_offset": self.value_offset}
+        )
 
     def comparison_record(self) -> dict[str, Any]:
         return {COMPARISON_KEY: None if self.comparison is None else asdict(self.comparison)}
@@ -133,7 +145,14 @@ class Fallback:
         value_scale, metadata = self.value_scale, trained.metadata
         if self.spec is not None:
             spec = replace(self.spec, encoder=trained.spec.encoder)
-            return Policy(spec, self.weights, trained.normaliser, value_scale=value_scale, metadata=metadata)
+            return Policy(
+                spec,
+                self.weights,
+                trained.normaliser,
+                value_scale=value_scale,
+                value_offset=self.value_offset,
+                metadata=metadata,
+            )
         weights = trained.weights | self.weights
         if value_scale is None and not trained.spec.has_trunk:
             weights |= {name: values for name, values in trained.weights.items() if name.startswith("critic.")}

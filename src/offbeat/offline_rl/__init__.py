@@ -1,0 +1,1 @@
+"""Offline RL: SAC's or DQN's learner, regularised towards a clone of the logger."""

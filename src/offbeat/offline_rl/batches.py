@@ -1,0 +1,108 @@
+"""Batches of logged transitions, with the labels that keep a learner near the logger.
+
+A continuous action is pulled towards the logger's mean, as in TD3+BC and ReBRAC (Tarasov et al., 2023). A discrete one
+is allowed only if the logger takes it often enough, as in BCQ (Fujimoto et al., 2019). Values bootstrap from allowed
+actions alone, and DQN's margin loss holds the others below the logger's favourite, so the policy needs no mask to act.
+"""
+
+import numpy as np
+
+from offbeat.data.large_arrays import compute_rows
+from offbeat.estimation.behaviour import BehaviourModel
+from offbeat.estimation.states import States
+from offbeat.offline_rl.config import OfflineConfig
+from offbeat.offpolicy.engine import Batches
+from offbeat.offpolicy.returns import RewardScale
+from offbeat.policies.actions import ActionMap
+from offbeat.policies.policy import network_inputs
+from offbeat.policies.spec import PolicySpec
+
+_MAX_TARGET_NOISE = 2.5
+"""In standard deviations."""
+_STATES_AT_ONCE = 4096
+# Rewards whose mean is this many standard deviations from 0 would leave a critic's range to their common part.
+_MIN_OFFSET_TO_CENTRE = 2.0
+
+
+class LoggedBatches:
+    """Draws from the transitions `train`, which are indices into the logs."""
+
+    def __init__(
+        self, config: OfflineConfig, spec: PolicySpec, states: States, train: np.ndarray, logger: BehaviourModel
+    ) -> None:
+        logs, rewards = states.logs, states.logs.rewards[train]
+        self._config, self._spec, self._states = config, spec, states
+        self._train = train[(states.has_next | logs.terminated)[train]]
+        self._actions = ActionMap(spec.action).to_raw(logs.dataset.actions)
+        self.normaliser = states.moments(logs.rows[train], spec.preprocessor) if config.normalise_obs else None
+
+        # Unless an action can change the length of an episode, a shift of every reward changes no policy's rank.
+        is_bandit = logs.kind == "bandit"
+        has_offset = abs(rewards.mean()) > _MIN_OFFSET_TO_CENTRE * rewards.std() and config.gamma < 1
+        self._offset = float(rewards.mean()) if is_bandit or (has_offset and not logs.terminated.any()) else 0.0
+        self.value_offset = self._offset if is_bandit or not self._offset else self._offset / (1 - config.gamma)
+        self.reward_scale = RewardScale(config.gamma)
+        self.reward_scale.update((rewards - self._offset)[:, None], logs.terminated[train, None])
+
+        def predict(indices: np.ndarray) -> np.ndarray:
+            behaviour = logger.predict(states.features(indices), states.masks(indices))
+            if spec.action.n_continuous:
+                return behaviour.mean.clip(-1, 1).astype(np.float32)
+            favourites = np.maximum.reduceat(behaviour.logp, spec.action.choice_offsets[:-1], axis=1)
+            return behaviour.logp - favourites.repeat(spec.action.choice_sizes, axis=1)
+
+        def predict_in_parts(part: slice) -> np.ndarray:
+            indices = np.arange(part.start, part.stop)
+            return np.concatenate(
+                list(map(predict, np.split(indices, range(_STATES_AT_ONCE, len(indices), _STATES_AT_ONCE))))
+            )
+
+        self._logger = compute_rows(predict_in_parts, states.count)
+        """For each state, the mean action, or each option's log-probability less the favourite's."""
+        rows = logs.rows[train]
+        self.logger_variance = (
+            float(np.square(self._actions[rows] - self._logger[rows]).sum(axis=1).mean())
+            if spec.action.n_continuous
+            else 0.0
+        )
+
+    def sample(self, n_batches: int, threshold: float, rng: np.random.Generator) -> Batches:
+        """`threshold` is for discrete actions."""
+        config, spec, states, logs = self._config, self._spec, self._states, self._states.logs
+        transitions = self._train[rng.integers(len(self._train), size=n_batches * config.batch_size)]
+        rows = logs.rows[transitions]
+        next_rows = logs.dataset.next_index[rows]
+        inputs, next_inputs = (
+            network_inputs(spec, self.normaliser, states.stacked(indices, spec.preprocessor))
+            for indices in (rows, next_rows)
+        )
+
+        starting_actions, rivals, next_allowed = self._logger[rows], np.empty((len(rows), 0)), np.empty((len(rows), 0))
+        if spec.action.options:
+            least, relative_logp = np.log(max(threshold, 1e-30)), self._logger[rows]
+            choices = np.split(relative_logp, spec.action.choice_offsets[1:-1], axis=1)
+            starting_actions = np.column_stack([options.argmax(axis=1) for options in choices])
+            rivals, next_allowed = relative_logp < least, self._logger[next_rows] >= least
+            if (legal := states.masks(rows)) is not None:
+                rivals &= legal
+            np.put_along_axis(rivals, starting_actions + spec.action.choice_offsets[:-1], True, axis=1)
+
+        def batched(array: np.ndarray, dtype: type = np.float32) -> np.ndarray:
+            return np.ascontiguousarray(array, dtype).reshape(n_batches, config.batch_size, *array.shape[1:])
+
+        noise = rng.standard_normal((len(rows), spec.action.n_continuous)).clip(-_MAX_TARGET_NOISE, _MAX_TARGET_NOISE)
+        return Batches(
+            features=batched(inputs.features),
+            next_features=batched(next_inputs.features),
+            actions=batched(self._actions[rows]),
+            returns=batched((logs.rewards[transitions] - self._offset) / self.reward_scale.scale),
+            discounts=batched(np.where(logs.terminated[transitions], 0, config.gamma)),
+            masks=batched(rivals, bool),
+            next_masks=batched(next_allowed, bool),
+            starting_actions=batched(starting_actions),
+            noise=batched(np.zeros_like(noise)),
+            next_noise=batched(noise),
+            cost_returns=batched(np.empty((len(rows), 0))),
+            images=tuple(batched(image, np.uint8) for image in inputs.images),
+            next_images=tuple(batched(image, np.uint8) for image in next_inputs.images),
+        )
