@@ -1,4 +1,4 @@
-"""The features that a linear Q-function reads: a table's one-hot cells, or a network's last hidden layer.
+"""The features that a linear Q-function reads: a table's one-hot cells, or a network's inputs and outputs.
 
 With phi the features of a logged state and action, and psi their mean under the target policy in a state, one step of
 fitted Q evaluation is a regression of `r + gamma psi(s') . theta` on phi. That is linear in theta, so a `LinearModel`
@@ -15,12 +15,11 @@ from scipy import sparse
 
 from offbeat.estimation.episodes import Episodes
 from offbeat.estimation.mlp import MLP
-from offbeat.estimation.representation import network_inputs
 from offbeat.estimation.targets import Target
 
 _MAX_TABLE_STATES, _MAX_TABLE_CELLS = 1000, 100_000
 _MIN_VISITS_PER_STATE, _FEW_STATES = 20, 20
-_ROWS_AT_ONCE = 8192
+_ROWS_AT_ONCE, _MAX_INPUTS = 8192, 128
 
 
 class LinearModel(NamedTuple):
@@ -116,7 +115,7 @@ class TableBasis:
 
 @dataclass(frozen=True)
 class NetworkBasis:
-    """A network's centred last hidden layer, and then a 1, which the ridge penalty spares."""
+    """A network's inputs and outputs, centred, and then a 1, which the ridge penalty spares."""
 
     episodes: Episodes
     phi: np.ndarray
@@ -157,16 +156,18 @@ class NetworkFeatures:
 
     def __init__(self, episodes: Episodes, mlp: MLP) -> None:
         self._episodes, self._mlp = episodes, mlp
-        hidden = self._hidden(episodes.state, episodes.actions)
-        self._mean = hidden.mean(axis=0)
-        self._phi = self._as_features(hidden)
+        uncentred = self._uncentred(episodes.state, episodes.actions)
+        self._mean = uncentred.mean(axis=0)
+        self._phi = self._centred(uncentred)
 
     def of_target(self, target: Target) -> NetworkBasis:
-        hidden = np.zeros((len(target.actions), len(self._mean)), np.float32)
+        uncentred = np.zeros((len(target.actions), len(self._mean)), np.float32)
         for actions, probabilities in zip(target.actions.swapaxes(0, 1), target.probabilities.T, strict=True):
             states = np.flatnonzero(probabilities > 0)
-            hidden[states] += probabilities[states, None].astype(np.float32) * self._hidden(states, actions[states])
-        return NetworkBasis(self._episodes, self._phi, self._as_features(hidden))
+            uncentred[states] += probabilities[states, None].astype(np.float32) * self._uncentred(
+                states, actions[states]
+            )
+        return NetworkBasis(self._episodes, self._phi, self._centred(uncentred))
 
     def of_logger(self) -> NetworkBasis:
         """The policy whose actions are the logged ones."""
@@ -174,17 +175,17 @@ class NetworkFeatures:
         psi[self._episodes.state] = self._phi
         return NetworkBasis(self._episodes, self._phi, psi)
 
-    def _hidden(self, states: np.ndarray, raw_actions: np.ndarray) -> np.ndarray:
-        parts = [slice(start, start + _ROWS_AT_ONCE) for start in range(0, max(1, len(states)), _ROWS_AT_ONCE)]
-        return np.concatenate(
-            [
-                self._mlp.activations(network_inputs(self._episodes, states[part], raw_actions[part]), layer=-2)
-                for part in parts
-            ]
-        )
+    def _uncentred(self, states: np.ndarray, raw_actions: np.ndarray) -> np.ndarray:
+        parts = []
+        for start in range(0, max(1, len(states)), _ROWS_AT_ONCE):
+            inputs = self._episodes.inputs(
+                states[start : start + _ROWS_AT_ONCE], raw_actions[start : start + _ROWS_AT_ONCE]
+            )
+            parts.append(np.hstack([inputs[:, -_MAX_INPUTS:], self._mlp.predict(inputs)]))
+        return np.concatenate(parts)
 
-    def _as_features(self, hidden: np.ndarray) -> np.ndarray:
-        return np.column_stack([hidden - self._mean, np.ones(len(hidden), np.float32)])
+    def _centred(self, uncentred: np.ndarray) -> np.ndarray:
+        return np.column_stack([uncentred - self._mean, np.ones(len(uncentred), np.float32)])
 
 
 def _totals_and_jackknife(sums_by_group: list[tuple[Any, ...]]) -> Iterator[list[Any]]:

@@ -9,6 +9,7 @@ from offbeat.estimation import supervised
 from offbeat.estimation.episodes import Episodes
 from offbeat.estimation.mlp import MLP
 from offbeat.policies import distributions
+from offbeat.policies.actions import raw_bounds
 
 _HIDDEN = (128, 128)
 _MIN_LOG_STD, _MAX_LOG_STD = -4.0, 1.0
@@ -35,10 +36,19 @@ class BehaviourModel:
 
     def predict(self, features: np.ndarray, masks: np.ndarray | None) -> Behaviour:
         layout, (mean, std) = self.episodes.action_layout, self.episodes.action_moments
-        outputs, n_continuous = self.mlp.activations(features), layout.n_continuous
+        outputs, n_continuous = self.mlp.predict(features), layout.n_continuous
         log_std = outputs[:, layout.width :].clip(_MIN_LOG_STD, _MAX_LOG_STD)
         logp = distributions.log_softmax(layout, outputs[:, : layout.width], masks)[:, n_continuous:]
         return Behaviour(outputs[:, :n_continuous] * std + mean, np.exp(log_std) * std, logp)
+
+    def sample(self, features: np.ndarray, masks: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
+        """Raw actions."""
+        layout, behaviour = self.episodes.action_layout, self.predict(features, masks)
+        numbers = np.clip(
+            behaviour.mean + behaviour.std * rng.standard_normal(behaviour.mean.shape), *raw_bounds(layout)
+        )
+        uniform = rng.random((len(features), len(layout.choice_sizes)))
+        return np.hstack([numbers, distributions.sample_choices(layout, np.exp(behaviour.logp), uniform)])
 
 
 def fit_behaviour(episodes: Episodes, transitions: np.ndarray, rng: np.random.Generator) -> BehaviourModel:

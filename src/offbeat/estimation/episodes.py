@@ -22,6 +22,7 @@ class Episodes:
     States are in the same order, and a transition's next state is the one after its own, if it `has_next`.
     """
 
+    source: States
     action_layout: Layout
     dataset_indices: np.ndarray
     features: np.ndarray
@@ -56,6 +57,10 @@ class Episodes:
 
     def returns(self, gamma: float) -> np.ndarray:
         return np.add.reduceat(self.rewards * gamma**self.time, self.starts)
+
+    def inputs(self, states: np.ndarray, raw_actions: np.ndarray) -> np.ndarray:
+        """For a network of the state and the action."""
+        return np.hstack([self.features[states], self.encode(raw_actions)])
 
     def encode(self, raw_actions: np.ndarray) -> np.ndarray:
         """(actions, width), for a network: continuous columns standardised as the logger's are, and choices one-hot."""
@@ -93,6 +98,7 @@ def gather_episodes(states: States, is_held_out: np.ndarray, rng: np.random.Gene
 
     lengths = logs.lengths[is_kept]
     return Episodes(
+        source=states,
         action_layout=dataset.action_layout,
         dataset_indices=indices,
         features=compute_rows(lambda part: states.features(indices[part]), len(indices)),

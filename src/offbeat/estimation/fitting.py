@@ -9,16 +9,19 @@ import numpy as np
 import scipy.linalg.cython_blas  # noqa: F401 (the kernels' BLAS, loaded now so that its threads can be limited)
 from threadpoolctl import threadpool_limits
 
+from offbeat.data.demos.logs import MIN_EPISODES
 from offbeat.estimation import fqe, support
 from offbeat.estimation.bases import Basis, NetworkFeatures, TableBasis, state_labels
 from offbeat.estimation.behaviour import Behaviour, fit_behaviour
 from offbeat.estimation.episodes import Episodes
 from offbeat.estimation.representation import fit_representation
+from offbeat.estimation.rollouts import Rollouts, roll_out_targets
 from offbeat.estimation.targets import Target
 from offbeat.host import usable_cores
 from offbeat.seeds import Stream, generator
 
 JACKKNIFE_GROUPS = 16
+_MODEL_TOLERANCE = 3.0
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,10 @@ class Fit:
     share of logged states in which the target acts as the logger hardly ever does."""
     effective_episodes: float = np.inf
     """For a table, the effective sample size of the weights that it implicitly gives the transitions."""
+    share_far_outside: float = 0.0
+    """As `share_outside`, but so far out that not even the dynamics can be told."""
+    rollouts: Rollouts | None = None
+    logger_rollouts: Rollouts | None = None
 
 
 def fit_targets(episodes: Episodes, targets: Sequence[Target], gamma: float, seed: int) -> list[Fit]:
@@ -130,7 +137,12 @@ def _fit_networks(
         representations = pool.map(
             lambda index: fit_representation(episodes, targets, *rows_and_rng(index, 3)), range(len(folds))
         )
-        loggers = pool.map(lambda index: fit_behaviour(episodes, *rows_and_rng(index, 5)), range(len(folds)))
+        loggers = list(pool.map(lambda index: fit_behaviour(episodes, *rows_and_rng(index, 5)), range(len(folds))))
+        has_dynamics = episodes.has_next.any() and episodes.horizon != 1 and episodes.is_whole.sum() >= MIN_EPISODES
+        if has_dynamics and episodes.source.can_be_simulated and all(target.make_actor for target in targets):
+            *results, logger_rollouts = roll_out_targets(episodes, targets, loggers[0], gamma, seed, pool)
+            for fit, rollouts in zip(fits, results, strict=True):
+                fit.rollouts, fit.logger_rollouts = rollouts, logger_rollouts
     n_tested = sum(episodes.lengths[fold.test].sum() for fold in folds)
     for fold, mlp, logger_model in zip(folds, representations, loggers, strict=True):
         test = np.flatnonzero(fold.test[episodes.episode])
@@ -146,6 +158,9 @@ def _fit_networks(
             if target.logp is not None:
                 _fill_values(fit, basis, episodes, fold, fit.folds[-1].fitted.ridge, gamma)
             fit.share_outside += support.share_outside(episodes, target, test, logger).sum() / n_tested
+            fit.share_far_outside += (
+                support.share_outside(episodes, target, test, logger, _MODEL_TOLERANCE).sum() / n_tested
+            )
             fit.estimated_logp[test] = _logp_of_logged(episodes, test, logger)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from offbeat.estimation.bases import Basis, LinearModel
 from offbeat.estimation.episodes import Episodes
 
-RIDGES = (0.1, 1.0, 10.0, 100.0, 1000.0)
+RIDGES = (1.0, 10.0, 100.0, 1000.0)
 """The penalties to try in turn, until the values stay within what is possible."""
 _NEGLIGIBLE = 1e-9
 _MAX_SURVIVAL_ERROR = 0.15

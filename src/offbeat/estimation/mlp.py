@@ -42,13 +42,12 @@ class MLP:
         self._layer(DELTAS, -1, count)[...] = output_grads / count
         _step(self.state, self._sizes, self._scratch, count, self._grads, self._steps, learning_rate, tau)
 
-    def activations(self, inputs: np.ndarray, layer: int = -1) -> np.ndarray:
-        """The outputs for any number of inputs, or with `layer=-2` the last hidden layer."""
-        result = np.empty((len(inputs), self._sizes[layer]), np.float32)
+    def predict(self, inputs: np.ndarray) -> np.ndarray:
+        """The outputs for any number of inputs."""
+        outputs = np.empty((len(inputs), self._sizes[-1]), np.float32)
         for start in range(0, len(inputs), BATCH_SIZE):
-            count = len(self.forward(inputs[start : start + BATCH_SIZE]))
-            result[start : start + count] = self._layer(ACTIVATIONS, layer, count)
-        return result
+            outputs[start : start + BATCH_SIZE] = self.forward(inputs[start : start + BATCH_SIZE])
+        return outputs
 
     def _layer(self, row: int, layer: int, count: int) -> np.ndarray:
         start = count * self._sizes[:layer].sum()

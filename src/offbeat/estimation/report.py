@@ -21,14 +21,17 @@ from offbeat.pages.markup import (
 )
 
 ESTIMATOR_NAMES = {
+    "model": "Rollouts in a model of the dynamics",
     "fqe": "Fitted Q evaluation",
-    "wdr": "Weighted doubly robust",
+    "wdr": "Weighted doubly robust estimator",
     "wpdis": "Weighted per-decision importance sampling",
-    "dr": "Doubly robust",
+    "dr": "Doubly robust estimator",
     "pdis": "Per-decision importance sampling",
 }
 _DIAGNOSTICS = {
     "share_outside": ("Outside the data", "How often the policy acts where the logs have nothing to say."),
+    "share_novel": ("Novel steps", "The share of its steps in the model that are far from every logged one."),
+    "model_of_logger": ("Rollouts of the logger's clone", "They should be near the logged return."),
     "effective_sample_size": ("Effective sample size", "The episodes that the importance weights are worth."),
     "largest_weight": ("Largest weight", "The share of the estimate that rests on one episode."),
     "mean_ratio": ("Mean importance ratio", "Of whole episodes. Its expectation is 1."),
@@ -66,8 +69,8 @@ def describe_method(estimate: Estimate) -> str:
     text = f"A return is that of {steps}" + (f", discounted by {estimate.gamma:g}." if estimate.gamma < 1 else ".")
     if estimate.estimator is None:
         return text
-    method = f"{ESTIMATOR_NAMES[estimate.estimator]} estimate, from {format_count(estimate.episodes, 'episode')}."
-    return " ".join([text, method.replace("evaluation estimate", "evaluation"), *estimate.caveats])
+    method = f"{ESTIMATOR_NAMES[estimate.estimator]}, from {format_count(estimate.episodes, 'episode')}."
+    return " ".join([text, method, *estimate.caveats])
 
 
 def estimator_table(estimate: Estimate) -> tuple[list[str], list[list[str]]]:
@@ -87,7 +90,7 @@ def estimate_sections(estimate: Estimate, title_suffix: str = "") -> Iterator[Ma
     diagnostics = [
         [
             title,
-            (format_percent if key in ("share_outside", "largest_weight") else format_number)(
+            (format_percent if key in ("share_outside", "share_novel", "largest_weight") else format_number)(
                 estimate.diagnostics[key]
             ),
             note,

@@ -1,8 +1,8 @@
 """Learns the features of state and action on which fitted Q evaluation is linear.
 
 One network learns, by temporal differences, each target policy's discounted return and discounted time left, at
-several discounts. It also predicts the reward, the termination and the change in the state. What is linear in its last
-hidden layer therefore includes all of those.
+several discounts. It also predicts the reward, the termination and the change in the state. Its outputs are the
+features, so a linear fit can correct and combine them for any horizon.
 """
 
 from collections.abc import Sequence
@@ -14,16 +14,12 @@ from offbeat.estimation.episodes import Episodes
 from offbeat.estimation.mlp import BATCH_SIZE, MLP
 from offbeat.estimation.targets import Target
 
-HIDDEN = (128, 128)
+_HIDDEN = (128, 128)
 _LEARNING_RATE, _TAU = 2e-3, 0.05
-_MIN_UPDATES, _MAX_UPDATES, _EPOCHS = 2000, 20_000, 50
+_MIN_UPDATES, _MAX_UPDATES, _EPOCHS = 1500, 8000, 30
 _DISCOUNTS = np.array([0.9, 0.97, 0.99], np.float32)
 _VALUE_GAIN = 2.0
 _MAX_PREDICTED_FEATURES = 64
-
-
-def network_inputs(episodes: Episodes, states: np.ndarray, raw_actions: np.ndarray) -> np.ndarray:
-    return np.hstack([episodes.features[states], episodes.encode(raw_actions)])
 
 
 def fit_representation(
@@ -34,7 +30,7 @@ def fit_representation(
     rewards = ((episodes.rewards - episodes.rewards.mean()) / (episodes.rewards.std() or 1)).astype(np.float32)
 
     def inputs(rows: np.ndarray) -> np.ndarray:
-        return network_inputs(episodes, episodes.state[rows], episodes.actions[rows])
+        return episodes.inputs(episodes.state[rows], episodes.actions[rows])
 
     if not episodes.has_next[transitions].any():
 
@@ -42,7 +38,7 @@ def fit_representation(
             errors = outputs - rewards[rows, None]
             return np.square(errors[:, 0]), errors
 
-        mlp = MLP((n_inputs, *HIDDEN, 1), rng)
+        mlp = MLP((n_inputs, *_HIDDEN, 1), rng)
         supervised.fit(mlp, inputs, squared_error, transitions, rng)
         return mlp
 
@@ -57,7 +53,7 @@ def fit_representation(
         * _VALUE_GAIN
     )
     n_predictions, n_values = predictions.shape[1], len(discounts)
-    mlp = MLP((n_inputs, *HIDDEN, n_predictions + len(targets) * n_values), rng)
+    mlp = MLP((n_inputs, *_HIDDEN, n_predictions + len(targets) * n_values), rng)
 
     n_updates = int(np.clip(_EPOCHS * len(transitions) // BATCH_SIZE, _MIN_UPDATES, _MAX_UPDATES))
     shares = np.array_split(np.arange(BATCH_SIZE), len(targets))
@@ -70,7 +66,7 @@ def fit_representation(
         next_actions = np.concatenate(
             [_sample(target, following[share], rng) for target, share in zip(targets, shares, strict=True)]
         )
-        next_outputs = mlp.forward(network_inputs(episodes, following, next_actions), uses_target=True)
+        next_outputs = mlp.forward(episodes.inputs(following, next_actions), uses_target=True)
         returns = pays[rows] + continues[rows] * discounts * np.take_along_axis(next_outputs, value_columns, axis=1)
 
         outputs = mlp.forward(inputs(rows))

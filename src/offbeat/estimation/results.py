@@ -12,7 +12,7 @@ class EstimatorResult:
     value: float
     ci95: Interval | None
     difference_ci95: Interval | None
-    """Of the value less the logger's, on the same episodes."""
+    """Of the value less the logger's."""
     problem: str | None
     """Why it is not to be trusted, if it is not."""
 

@@ -24,18 +24,31 @@ class States:
     @cached_property
     def has_next(self) -> np.ndarray:
         """For each transition, whether the next state is known, and with it any action mask that it has."""
-        outcomes, dataset = self.logs.outcomes, self._dataset
-        lacks_final_masks = dataset.masks is not None and self._observed_masks(np.zeros(1, np.int64)) is None
-        return (outcomes.continues if lacks_final_masks else outcomes.has_next)[self.logs.rows]
+        outcomes = self.logs.outcomes
+        return (outcomes.continues if self._has_separate_masks else outcomes.has_next)[self.logs.rows]
+
+    @property
+    def can_be_simulated(self) -> bool:
+        """Whether an observation is a plain vector, which holds all that a policy is given."""
+        return self._preprocessor.is_identity and not self._has_separate_masks
+
+    @cached_property
+    def _has_separate_masks(self) -> bool:
+        return self._dataset.masks is not None and self.masks_in([leaf[:1] for leaf in self._dataset.obs]) is None
 
     def masks(self, indices: np.ndarray) -> np.ndarray | None:
         """A final state without a mask, or without a legal action, allows every action."""
         masks = self._dataset.masks
         if masks is None:
             return None
-        if (observed := self._observed_masks(indices)) is not None:
-            return observed | ~observed.any(axis=1, keepdims=True)
+        if not self._has_separate_masks:
+            return self.masks_in(self._dataset.observations(indices))
         return masks[np.minimum(indices, len(masks) - 1)] | (indices >= len(masks))[:, None]
+
+    def masks_in(self, obs: Leaves) -> np.ndarray | None:
+        """The masks that are part of these observations, if any are."""
+        masks = mask_from_obs(self._dataset.obs_layout, obs, self._dataset.action_layout)
+        return None if masks is None or self._dataset.masks is None else masks | ~masks.any(axis=1, keepdims=True)
 
     def stacked(self, indices: np.ndarray, preprocessor: ObsPreprocessor) -> Leaves:
         """The observations as a policy with this preprocessing would have seen them."""
@@ -55,14 +68,14 @@ class States:
 
     def features(self, indices: np.ndarray) -> np.ndarray:
         """(states, width): standardised numbers, one-hot choices, and the pixels of images at a small size."""
-        preprocessor, stacked = self._preprocessor, self.stacked(indices, self._preprocessor)
-        vectors = encode_features(preprocessor.vectors, self._moments, *preprocessor.flatten(stacked))
-        pixels = [image.reshape(len(indices), -1) / np.float32(255) for image in preprocessor.images(stacked)]
-        return np.hstack([vectors, *pixels])
+        return self.encode(self.stacked(indices, self._preprocessor))
 
-    def _observed_masks(self, indices: np.ndarray) -> np.ndarray | None:
-        dataset = self._dataset
-        return mask_from_obs(dataset.obs_layout, dataset.observations(indices), dataset.action_layout)
+    def encode(self, stacked: Leaves) -> np.ndarray:
+        """The features of observations that are already preprocessed."""
+        preprocessor = self._preprocessor
+        vectors = encode_features(preprocessor.vectors, self._moments, *preprocessor.flatten(stacked))
+        pixels = [image.reshape(len(image), -1) / np.float32(255) for image in preprocessor.images(stacked)]
+        return np.hstack([vectors, *pixels])
 
     @cached_property
     def _moments(self) -> RunningMeanStd:

@@ -8,7 +8,7 @@ from offbeat.estimation.mlp import BATCH_SIZE, MLP
 
 _LEARNING_RATE = 2e-3
 _MAX_VALIDATIONS, _MAX_HALVINGS, _PATIENCE = 100, 5, 3
-_MIN_INTERVAL, _MAX_INTERVAL = 5, 100
+_MIN_INTERVAL, _MAX_INTERVAL = 10, 150
 _MAX_VALIDATION_ROWS = 4096
 
 Loss = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -30,7 +30,7 @@ def fit(
     for _ in range(_MAX_VALIDATIONS):
         for batch in rng.choice(train, (interval, BATCH_SIZE)):
             mlp.step(loss(mlp.forward(inputs(batch)), batch)[1], _LEARNING_RATE / 2**halvings)
-        validation_loss, stalls = loss(mlp.activations(validation_inputs), validation)[0].mean(), stalls + 1
+        validation_loss, stalls = loss(mlp.predict(validation_inputs), validation)[0].mean(), stalls + 1
         if validation_loss < best_loss:
             best_loss, best_state, stalls = validation_loss, mlp.state.copy(), 0
         elif stalls == _PATIENCE:

@@ -23,6 +23,10 @@ _MAX_ENUMERATED_PAIRS = 2_000_000
 _MIN_SHARE_AT_A_TRUE_BOUND = 0.01
 
 
+Actor = Callable[[Leaves, np.ndarray], np.ndarray]
+"""From a batch of observations, and a flag for each that begins an episode, to raw actions."""
+
+
 class Target(NamedTuple):
     """A policy's action distribution in each state, as K weighted actions: all that there are, or samples."""
 
@@ -33,6 +37,9 @@ class Target(NamedTuple):
     logp: np.ndarray | None
     """(transitions,), of the logged actions. None where it has no density, as for a deterministic Box action."""
     has_memory: bool = False
+    """Whether its actions depend on more than the state."""
+    make_actor: Callable[[], Actor] | None = None
+    """For acting in other states than the logged ones, in a batch of episodes."""
 
 
 def replay_policy(
@@ -43,8 +50,33 @@ def replay_policy(
     *,
     deterministic: bool,
 ) -> Target:
-    if isinstance(policy, Controller):
-        return _replay_controller(policy, dataset, episodes, rng)
+    action_map = ActionMap(episodes.action_layout)
+
+    def make_actor() -> Actor:
+        state = None
+
+        def act(obs: Leaves, first: np.ndarray) -> np.ndarray:
+            nonlocal state
+            assert not isinstance(policy, Controller)
+            masks = episodes.source.masks_in(obs) if policy.obeys_masks else None
+            actions, state = policy.step(obs, state, first, masks, deterministic)
+            return action_map.to_raw(actions)
+
+        return act
+
+    def make_controller_actor() -> Actor:
+        act = policy.batch_actor(dataset.obs_layout, episodes.action_layout, "the data", deterministic)
+        return lambda obs, first: action_map.to_raw(act(obs, first, None))
+
+    if not isinstance(policy, Controller):
+        return _replay_saved_policy(policy, dataset, episodes, deterministic)._replace(make_actor=make_actor)
+    target = _replay_controller(policy, dataset, episodes, rng)
+    return target if policy.has_one_memory else target._replace(make_actor=make_controller_actor)
+
+
+def _replay_saved_policy(
+    policy: ControlPolicy, dataset: OfflineDataset, episodes: Episodes, deterministic: bool
+) -> Target:
     has_memory = not isinstance(policy, Policy) or policy.spec.is_stateful
     masks = episodes.masks if policy.obeys_masks else None
     if isinstance(policy, Policy) and not deterministic:

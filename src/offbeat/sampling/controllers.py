@@ -39,6 +39,11 @@ class Controller:
     def has_state(self) -> bool:
         return inspect.isclass(self.target) or hasattr(self.target, "reset")
 
+    @cached_property
+    def has_one_memory(self) -> bool:
+        """Whether it is an object with a state, which can therefore act in only one episode at a time."""
+        return self.has_state and not inspect.isclass(self.target)
+
     def batch_actor(
         self, obs: Layout, action: Layout, env_name: str, deterministic: bool, on_logp: LogpListener | None = None
     ) -> BatchActor:
@@ -51,7 +56,9 @@ class Controller:
             for env in np.flatnonzero(episode_starts).tolist():
                 act_by_env[env] = self._start_episode(n_envs=len(episode_starts))
 
-            observations = obs.unbatch([leaf.copy() for leaf in obs_batch])  # the controller may keep or change them
+            observations = obs.unbatch(
+                obs.with_names([leaf.copy() for leaf in obs_batch])
+            )  # it may keep or change them
             answers = [act_by_env[env](observation) for env, observation in enumerate(observations)]
             if any(_is_distribution(action, answer) for answer in answers):
                 uniform = np.random.random((len(answers), len(action.choice_sizes)))  # noqa: NPY002 (seeded by the caller)

@@ -1,0 +1,165 @@
+"""A model of one step: from an observation and an action to the next observation, the reward and the termination.
+
+An action's effect on the next observation stands far out from the noise, where its effect on a value often does not.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from offbeat.envs.layout import Layout, Leaves
+from offbeat.estimation import supervised
+from offbeat.estimation.episodes import Episodes
+from offbeat.estimation.mlp import MLP
+
+_HIDDEN = (128, 128, 128)
+_MAX_LEVELS = 8
+_MIN_LOG_STD, _MAX_LOG_STD = -5.0, 2.0
+_MEAN_COEF, _SPREAD_COEF, _RANGE_SLACK = 0.2, 0.02, 0.25
+_TERMINATION, _REWARD, _FINAL_REWARD, _FIRST_MEAN = range(4)
+"""The outputs begin so, and go on with each number's mean and log standard deviation, and then the logits."""
+
+
+@dataclass(frozen=True)
+class StateSpace:
+    """The logged observations as flat rows: the continuous columns, then the choices.
+
+    A column that has few values, such as a contact's flag, is modelled as a choice among those levels.
+    """
+
+    layout: Layout
+    logged: np.ndarray
+    """(states, columns)"""
+
+    @staticmethod
+    def of(layout: Layout, obs: Leaves) -> "StateSpace":
+        return StateSpace(layout, np.hstack(layout.flatten(obs)))
+
+    @cached_property
+    def levels(self) -> dict[int, np.ndarray]:
+        """By column."""
+        candidates = [
+            column
+            for column, values in enumerate(self.logged[:2000].T)
+            if column >= self.layout.n_continuous or len(set(values)) <= _MAX_LEVELS
+        ]
+        distinct = {column: np.unique(self.logged[:, column]) for column in candidates}
+        return {
+            column: values
+            for column, values in distinct.items()
+            if column >= self.layout.n_continuous or len(values) <= _MAX_LEVELS
+        }
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """The other columns."""
+        return np.setdiff1d(np.arange(self.logged.shape[1]), list(self.levels))
+
+    @cached_property
+    def bounds(self) -> np.ndarray:
+        """(2, numbers): a little beyond the logged range."""
+        low, high = self.logged[:, self.numbers].min(axis=0), self.logged[:, self.numbers].max(axis=0)
+        return np.array([low - _RANGE_SLACK * (high - low), high + _RANGE_SLACK * (high - low)])
+
+    def to_leaves(self, rows: np.ndarray) -> Leaves:
+        continuous, choices = np.split(rows, [self.layout.n_continuous], axis=1)
+        return [
+            (continuous[:, leaf.columns] if leaf.is_continuous else choices[:, leaf.columns] + leaf.starts)
+            .reshape(-1, *leaf.shape)
+            .astype(leaf.dtype)
+            for leaf in self.layout.leaves
+        ]
+
+
+class Dynamics:
+    """Fitted to these transitions."""
+
+    def __init__(
+        self, episodes: Episodes, space: StateSpace, transitions: np.ndarray, rng: np.random.Generator
+    ) -> None:
+        self._episodes, self._space = episodes, space
+        numbers, has_next, terminated = space.logged[:, space.numbers], episodes.has_next, episodes.terminated
+        changes = numbers[episodes.state + has_next] - numbers[episodes.state]
+        self._change_mean, self._change_std = _moments(changes[has_next])
+        self._reward_moments = np.array([_moments(episodes.rewards[flags]) for flags in (~terminated, terminated)])
+        reward_mean, reward_std = self._reward_moments[terminated.astype(int)].T
+        self._changes = ((changes - self._change_mean) / np.where(self._change_std, self._change_std, 1)).astype(
+            np.float32
+        )
+        self._rewards = (episodes.rewards - reward_mean) / np.where(reward_std, reward_std, 1)
+        self._next_levels = [
+            np.searchsorted(values, space.logged[episodes.state + has_next, column])
+            for column, values in space.levels.items()
+        ]
+        self._ever_terminates = terminated.any()
+        # The logit begins at the base rate, which may be one in thousands.
+        self._termination_bias = np.log((terminated.sum() + 1) / ((~terminated).sum() + 1))
+
+        n_numbers = len(space.numbers)
+        self._means, self._log_stds = (
+            slice(_FIRST_MEAN, _FIRST_MEAN + n_numbers),
+            slice(_FIRST_MEAN + n_numbers, _FIRST_MEAN + 2 * n_numbers),
+        )
+        ends = self._log_stds.stop + np.cumsum([0, *map(len, space.levels.values())])
+        self._logits, self._n_outputs = list(map(slice, ends[:-1], ends[1:])), int(ends[-1])
+        inputs = episodes.inputs(episodes.state, episodes.actions)
+        self._mlp = MLP((inputs.shape[1], *_HIDDEN, self._n_outputs), rng)
+        supervised.fit(self._mlp, inputs.__getitem__, self._loss, transitions, rng)
+
+    def draw_noise(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """For `step`: a normal draw for each number, and a Gumbel draw for each level, in their outputs' columns."""
+        noise = np.zeros((count, self._n_outputs))
+        noise[:, self._means] = rng.standard_normal((count, len(self._space.numbers)))
+        noise[:, self._log_stds.stop :] = rng.gumbel(size=(count, self._n_outputs - self._log_stds.stop))
+        return noise
+
+    def step(
+        self, rows: np.ndarray, inputs: np.ndarray, noise: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Sampled next observations, the expected rewards, and the probabilities of termination."""
+        space, outputs, following = self._space, self._mlp.predict(inputs), rows.copy()
+        log_stds = outputs[:, self._log_stds].clip(_MIN_LOG_STD, _MAX_LOG_STD)
+        changes = outputs[:, self._means] + np.exp(log_stds) * noise[:, self._means]
+        following[:, space.numbers] = np.clip(
+            rows[:, space.numbers] + changes * self._change_std + self._change_mean, *space.bounds
+        )
+        for (column, values), logits in zip(space.levels.items(), self._logits, strict=True):
+            following[:, column] = values[(outputs[:, logits] + noise[:, logits]).argmax(axis=1)]
+
+        stops = _sigmoid(outputs[:, _TERMINATION] + self._termination_bias) * self._ever_terminates
+        rewards = outputs[:, [_REWARD, _FINAL_REWARD]] * self._reward_moments[:, 1] + self._reward_moments[:, 0]
+        return following, (1 - stops) * rewards[:, 0] + stops * rewards[:, 1], stops
+
+    def _loss(self, outputs: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A number's gradient is its likelihood's times its standard deviation (beta-NLL; Seitzer et al., 2022)."""
+        episodes, grads, index = self._episodes, np.zeros_like(outputs), np.arange(len(rows))
+        terminated, has_next = episodes.terminated[rows], episodes.has_next[rows]
+        logits = outputs[:, _TERMINATION] + self._termination_bias
+        grads[:, _TERMINATION] = _sigmoid(logits) - terminated
+        errors = outputs[index, _REWARD + terminated] - self._rewards[rows]
+        grads[index, _REWARD + terminated] = errors
+        losses = np.logaddexp(0, np.where(terminated, -logits, logits)) + errors**2 / 2
+
+        log_stds = outputs[:, self._log_stds].clip(_MIN_LOG_STD, _MAX_LOG_STD)
+        z = (outputs[:, self._means] - self._changes[rows]) * np.exp(-log_stds)
+        is_floored = outputs[:, self._log_stds] < _MIN_LOG_STD
+        grads[:, self._means] = z.clip(-5, 5) * _MEAN_COEF
+        grads[:, self._log_stds] = _SPREAD_COEF * np.where(is_floored, -1, (1 - z**2).clip(-25, None))
+        next_losses = (np.minimum(z**2, 25) / 2 + log_stds).sum(axis=1)
+        for levels, columns in zip(self._next_levels, self._logits, strict=True):
+            logp = outputs[:, columns] - np.logaddexp.reduce(outputs[:, columns], axis=1, keepdims=True)
+            grads[:, columns] = np.exp(logp)
+            grads[index, columns.start + levels[rows]] -= 1
+            next_losses -= logp[index, levels[rows]]
+        grads[:, _FIRST_MEAN:] *= has_next[:, None]
+        return losses + next_losses * has_next, grads
+
+
+def _moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    values = values if len(values) else np.zeros((1, *values.shape[1:]))
+    return values.mean(axis=0), values.std(axis=0)
+
+
+def _sigmoid(logits: np.ndarray) -> np.ndarray:
+    return 0.5 + 0.5 * np.tanh(logits / 2)

@@ -1,0 +1,114 @@
+"""The model-based estimator: rolls policies out in several models of the dynamics, from the logged first states."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from typing import NamedTuple
+
+import numpy as np
+
+from offbeat.envs.layout import Leaves
+from offbeat.estimation.behaviour import BehaviourModel
+from offbeat.estimation.dynamics import Dynamics, StateSpace
+from offbeat.estimation.episodes import Episodes
+from offbeat.estimation.support import NoveltyDetector
+from offbeat.estimation.targets import Actor, Target
+from offbeat.seeds import Stream, generator
+
+MODELS = 4
+"""Each learns from half of the episodes, so that their spread shows the error of a fit to all of them."""
+_STEPS_PER_MODEL, _MIN_ROLLOUTS, _MAX_ROLLOUTS = 60_000, 64, 1000
+_NEGLIGIBLE_SURVIVAL = 1e-3
+_KEPT_INPUTS = 500
+
+
+class Rollouts(NamedTuple):
+    """A policy's results in the models."""
+
+    returns: np.ndarray
+    """(models, rollouts)"""
+    first_episodes: np.ndarray
+    """The logged episode that each began as."""
+    survival: float
+    """The discounted share of episodes that were still under way at the end."""
+    share_novel: float
+    """The share of their steps that are far from every logged one."""
+
+
+def roll_out_targets(
+    episodes: Episodes, targets: Sequence[Target], logger: BehaviourModel, gamma: float, seed: int, pool: Executor
+) -> list[Rollouts]:
+    """The results of each target, and then of the model of the logger. All meet the same starts and the same noise."""
+    dataset, rng = episodes.source.logs.dataset, generator(seed, Stream.ESTIMATION, 10)
+    space = StateSpace.of(dataset.obs_layout, dataset.observations(episodes.dataset_indices))
+    splits = [(rng.permutation(len(episodes.lengths)) % 2)[episodes.episode] for _ in range(MODELS // 2)]
+    halves = [np.flatnonzero(split == side) for split in splits for side in range(2)]
+    models = list(
+        pool.map(
+            lambda index: Dynamics(episodes, space, halves[index], generator(seed, Stream.ESTIMATION, 11 + index)),
+            range(MODELS),
+        )
+    )
+    detector = NoveltyDetector(episodes, halves[0], halves[1], rng)
+
+    count = int(np.clip(_STEPS_PER_MODEL / episodes.lengths.mean(), _MIN_ROLLOUTS, _MAX_ROLLOUTS))
+    first_episodes = np.resize(rng.permutation(np.flatnonzero(episodes.is_whole)), (MODELS, count))
+    first_states = space.logged[episodes.state[episodes.starts[first_episodes]]]
+
+    def results(make_actor: Callable[[], Actor], has_memory: bool) -> Rollouts:
+        returns, survivals, inputs = zip(
+            *(
+                _roll_out(
+                    model,
+                    space,
+                    episodes,
+                    make_actor(),
+                    has_memory,
+                    first_states[index],
+                    gamma,
+                    generator(seed, Stream.IMAGINATION, index),
+                )
+                for index, model in enumerate(models)
+            ),
+            strict=True,
+        )
+        return Rollouts(
+            np.array(returns), first_episodes, float(np.mean(survivals)), detector.share_novel(np.concatenate(inputs))
+        )
+
+    def act_as_logger(obs: Leaves, _first: np.ndarray) -> np.ndarray:
+        return logger.sample(episodes.source.encode(obs), episodes.source.masks_in(obs), rng)
+
+    actors = [(target.make_actor, target.has_memory) for target in targets if target.make_actor is not None]
+    return [results(*actor) for actor in (*actors, (lambda: act_as_logger, False))]
+
+
+def _roll_out(
+    model: Dynamics,
+    space: StateSpace,
+    episodes: Episodes,
+    actor: Actor,
+    has_memory: bool,
+    rows: np.ndarray,
+    gamma: float,
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, float, np.ndarray]:
+    """The returns, the mean survival at the end, and a sample of the model's inputs.
+
+    Each reward is weighted by the chance that its episode lasts until then, which spares sampling terminations.
+    """
+    count, rows = len(rows), rows.copy()
+    returns, survival, kept_inputs = np.zeros(count), np.ones(count), []
+    keep_rate = min(1.0, _KEPT_INPUTS / (count * episodes.lengths.mean()))
+    for time in range(episodes.max_steps):
+        live = np.arange(count) if has_memory else np.flatnonzero(survival)  # a memory needs its place in the batch
+        obs = space.to_leaves(rows[live])
+        inputs = np.hstack([episodes.source.encode(obs), episodes.encode(actor(obs, np.full(len(live), time == 0)))])
+        noise, draws = model.draw_noise(count, rng)[live], rng.random(count)[live]
+        kept_inputs.append(inputs[draws < keep_rate * survival[live]])
+        rows[live], rewards, stops = model.step(rows[live], inputs, noise)
+        returns[live] += survival[live] * rewards
+        survival[live] *= gamma * (1 - stops)
+        survival[survival < _NEGLIGIBLE_SURVIVAL] = 0
+        if not survival.any():
+            break
+    return returns, float(survival.mean()), np.concatenate(kept_inputs)
