@@ -36,8 +36,8 @@ def dataset(name: str) -> Dataset:
     path.parent.mkdir(parents=True, exist_ok=True)
     if env == "Boiler":
         if not path.exists():
-            _record([_boiler_controller(62, 0, noise=8)], BOILER, path)
-        settings = [(62, 0), (58, 0), (66, 0), (54, 0), (62, 60), (59, 100), (62, -60), (66, -40)]
+            _record([BOILER.replace(":Boiler", ":Operator")], BOILER, path)
+        settings = [(64, 0), (58, 0), (70, 0), (52, 0), (64, 60), (58, 100), (64, -60), (70, -40)]
         return Dataset(path, BOILER, [_boiler_controller(*pair) for pair in settings])
 
     returns = _train_online(env)
@@ -50,11 +50,8 @@ def dataset(name: str) -> Dataset:
     )
 
 
-def _boiler_controller(celsius: float, kw_per_euro: float, noise: float = 0) -> Any:
-    rng = np.random.default_rng(0)
-    return lambda obs: np.clip(
-        [23 + 2.5 * (celsius - obs[0]) + kw_per_euro * (0.25 - obs[2]) + noise * rng.normal()], 0, 60
-    )
+def _boiler_controller(celsius: float, kw_per_euro: float) -> Any:
+    return lambda obs: np.clip([31 + 2.5 * (celsius - obs[0]) + kw_per_euro * (0.25 - obs[2])], 0, 60)
 
 
 def _train_online(env: str) -> dict[str, float]:

@@ -5,6 +5,7 @@
 
 import csv
 import sys
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -30,7 +31,7 @@ class Boiler(gym.Env):
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         power_kw, rng = float(action[0]), self.np_random
-        loss_kw = 0.12 * (self.celsius - 20)
+        loss_kw = 0.3 * (self.celsius - 20)
         self.celsius += (power_kw - self.demand_kw - loss_kw) * HOURS_PER_STEP / KWH_PER_KELVIN
         cost = self.price * power_kw * HOURS_PER_STEP + 0.3 * max(0.0, COMFORT_CELSIUS - self.celsius)
         self.demand_kw = max(0.0, self.demand_kw + 0.1 * (18 - self.demand_kw) + rng.normal(0, 2))
@@ -42,21 +43,31 @@ class Boiler(gym.Env):
         return np.array([self.celsius, self.demand_kw, self.price])
 
 
-def thermostat(obs: np.ndarray) -> np.ndarray:
-    """Hold 62 degrees, whatever the price."""
-    return np.clip([23 + 2.5 * (62 - obs[0])], 0, MAX_POWER_KW)
+def thermostat(obs: np.ndarray, target_celsius: float = 64.0) -> np.ndarray:
+    """Hold a temperature, whatever the price."""
+    return np.clip([31 + 2.5 * (target_celsius - obs[0])], 0, MAX_POWER_KW)
 
 
-def write_history(path: str, days: int = 300, seed: int = 0) -> None:
-    """The thermostat's days, with operators nudging the power by about 8 kW."""
-    env, rng = Boiler(), np.random.default_rng(seed)
-    with open(path, "w", newline="") as file:  # noqa: PTH123
+class Operator:
+    """Today's practice: each day has its own target, and the power is nudged by hand."""
+
+    def __init__(self, seed: int | None = None) -> None:
+        self.rng = np.random.default_rng(np.random.randint(2**31) if seed is None else seed)  # noqa: NPY002
+        self.target_celsius = self.rng.uniform(56, 72)
+
+    def act(self, obs: np.ndarray) -> np.ndarray:
+        return np.clip(thermostat(obs, self.target_celsius) + self.rng.normal(0, 8), 0, MAX_POWER_KW)
+
+
+def write_history(path: str, days: int = 300) -> None:
+    env = Boiler()
+    with Path(path).open("w", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["day", "celsius", "demand_kw", "price", "power_kw", "euros"])
         for day in range(days):
-            obs, _ = env.reset(seed=seed * days + day)
+            (obs, _), operator = env.reset(seed=day), Operator(seed=days + day)
             for _ in range(STEPS_PER_DAY):
-                power = np.clip(thermostat(obs) + rng.normal(0, 8), 0, MAX_POWER_KW)
+                power = operator.act(obs)
                 next_obs, reward, *_ = env.step(power)
                 writer.writerow([day, *np.round([*obs, *power, reward], 4)])
                 obs = next_obs

@@ -73,6 +73,7 @@ _PPO = "train sim.py:Cue --envs 2 --rollout-steps 8 --epochs 2 --hidden 8 --eval
 _REPLAYING = "--envs 2 --rollout-steps 8 --hidden 8 --batch-size 4 --learning-starts 16 --update-ratio 0.25"
 _REPLAYING += " --log-every 16 --replay-size 200 --workers 0 --eval-every 32 --eval-episodes 1"
 _CLONING = "--validate-every 1 --patience none --eval-episodes 1"
+_OFFLINE = "--log-every 1 --thresholds 0.1 --eval-episodes 1"
 _DREAMING = "--size nano --batch-size 2 --batch-length 4 --horizon 2 --learning-starts 12 --train-ratio 1 --no-compile"
 _TUNING = "--max-new-tokens 3 --batch-prompts 2 --group-size 4 --lora-rank 2 --learning-rate 0.01"
 # Each kind's command, and the steps in a row of its metrics.
@@ -81,6 +82,7 @@ KINDS = {
     "sac": (f"train sim.py:Dial --algo sac --critic-hidden 8 --atoms 5 {_REPLAYING}", 16),
     "dqn": (f"train sim.py:Cue --algo dqn {_REPLAYING}", 16),
     "clone": (f"clone demos.csv --env sim.py:Cue --hidden 8 --effective-batch 16 {_CLONING}", 1),
+    "offline": (f"offline logs.csv --env sim.py:Cue --hidden 8 --batch-size 4 {_OFFLINE}", 1),
     "dream": (f"dream sim.py:Cue --envs 2 --log-every 8 --explore bonus {_DREAMING}", 8),
     "clone_language": (f"clone moves.jsonl --model tiny --env sim.py:Worded --lora-rank 2 {_CLONING}", 1),
     "tune": (f"tune tiny --prompts prompts.jsonl --reward sim.py:echoes {_TUNING}", 1),
@@ -99,6 +101,11 @@ def write_inputs(folder):
     texts = [f"{n:05b}".translate({48: "a", 49: "b"}) for n in range(32)]
     Path(folder, "sim.py").write_text(SIMULATOR)
     Path(folder, "demos.csv").write_text("x,y,action\n" + "".join(f"{x:.2f},{y:.2f},{x > 0:d}\n" for x, y in cues))
+    logs = [(row // 2, row % 2 * 2 - 1, row // 4 % 2, row % 2) for row in range(40)]
+    lines = (
+        f"{episode},{cue},0,{action},{action == (cue > 0):d},{is_last}\n" for episode, cue, action, is_last in logs
+    )
+    Path(folder, "logs.csv").write_text("episode,x,y,action,reward,terminated\n" + "".join(lines))
     for name, rows in {
         "moves.jsonl": [{"text": text, "target": int(text[-1] == "b")} for text in texts],
         "prompts.jsonl": [{"prompt": text} for text in texts],

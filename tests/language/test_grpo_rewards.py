@@ -26,6 +26,27 @@ def tune(model_folder):
     return run
 
 
+def test_a_reward_in_verls_form_scores_each_completions_text(tune):
+    calls = []
+
+    def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+        calls.append((data_source, ground_truth, extra_info))
+        assert isinstance(solution_str, str)
+        return {"score": len(calls) % 2, "acc": True, "pred": "text"} if extra_info["n"] else 0.25
+
+    async def awaited(solution_str, **others):
+        return float(others["ground_truth"] in "AB")
+
+    rows = [
+        {"prompt": text, "data_source": "abc", "reward_model": {"ground_truth": text.upper()}, "extra_info": {"n": n}}
+        for n, text in enumerate("ab")
+    ]
+    row = metrics(tune([compute_score, awaited], prompts=rows, eval_prompts=rows, steps=1))[-1]
+    assert {(source, truth, info["n"]) for source, truth, info in calls} == {("abc", "A", 0), ("abc", "B", 1)}
+    assert row["reward/compute_score"] == (0.25 + 0.25 + 0 + 1) / 4 and row["reward/awaited"] == 1
+    assert next(value for name, value in row.items() if name.endswith("acc")) == 1
+
+
 def alternating(completions):
     return [index % 2 for index in range(len(completions))]
 
@@ -79,7 +100,7 @@ def test_no_logged_name_replaces_a_metric_of_the_run(tune):
     [
         (lambda log_metric: log_metric("share", [1, 2]), r"gave log_metric \[1, 2\] for 'share'"),
         (lambda log_extra: log_extra("answer", [1, 2]) or [1], "gave log_extra 2 values of 'answer' for 1 completions"),
-        (lambda data_source, solution_str, ground_truth, extra_info=None: 1, "takes solution_str, as verl's do"),
+        (lambda data_source, solution_str, ground_truth, extra_info=None: 1, "takes ground_truth, but the row has no"),
     ],
 )
 def test_a_misuse_is_named_and_leaves_no_run(tune, reward, message):

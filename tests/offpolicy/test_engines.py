@@ -113,6 +113,11 @@ def test_sacs_gradients_agree_with_cost_critics_and_a_key_that_only_critics_see(
     assert_engines_agree(spec, np.random.default_rng(seed), size, UpdatePlan(0, 0.0, cost_multiplier=multiplier))
 
 
+def test_the_engines_agree_without_an_entropy_bonus():
+    spec = off_policy_spec(OBS, spaces.Box(-1, 1, (2,)), (8,))
+    assert_engines_agree(spec, np.random.default_rng(0), 6, UpdatePlan(0, 0.0, 0.5, entropy_coef=0.0))
+
+
 @given(
     seed=st.integers(0, 2**32),
     space=st.sampled_from(DISCRETE),

@@ -39,6 +39,8 @@ def parse_lines(lines: Sequence[bytes], separator: str, types: Mapping[int, str]
     content = b"".join(lines)
     if content.count(b'"') % 2 or b' "' in content:
         return None
+    if "int64" in types.values() and (b"0x" in content or b"0X" in content):  # which pyarrow takes for hexadecimal
+        return None
     names = list(map(str, range(width)))
     try:
         table = csv.read_csv(

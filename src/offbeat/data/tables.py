@@ -222,7 +222,7 @@ def _by_canonical_name(names: Iterable[str], file_name: str) -> dict[str, str]:
 def _read_parquet(file: IO[bytes], name: str, is_wanted: ColumnFilter) -> Iterator[Block]:
     arrow, parquet = import_extra("pyarrow", "data"), import_extra("pyarrow.parquet", "data")
     try:
-        table = parquet.ParquetFile(file)
+        table = parquet.ParquetFile(file, buffer_size=1 << 18, pre_buffer=False)  # or it reads whole row groups
         pandas_index_prefix = "__index_level_"
         names = [column for column in table.schema_arrow.names if not column.startswith(pandas_index_prefix)]
         check_column_count(len(names), name)

@@ -7,19 +7,21 @@ actions alone, and DQN's margin loss holds the others below the logger's favouri
 
 import numpy as np
 
+from offbeat.data.demos.logs import Logs
 from offbeat.data.large_arrays import compute_rows
 from offbeat.estimation.behaviour import BehaviourModel
 from offbeat.estimation.states import States
 from offbeat.offline_rl.config import OfflineConfig
 from offbeat.offpolicy.engine import Batches
-from offbeat.offpolicy.returns import RewardScale
+from offbeat.offpolicy.returns import RewardScale, n_step_returns
 from offbeat.policies.actions import ActionMap
 from offbeat.policies.policy import network_inputs
 from offbeat.policies.spec import PolicySpec
 
 _MAX_TARGET_NOISE = 2.5
 """In standard deviations."""
-_STATES_AT_ONCE = 4096
+_STATES_AT_ONCE, _ROWS_FOR_STATISTICS = 4096, 100_000
+_DISCRETE_N_STEP, _MIN_LIKELIHOOD_OVER_UNIFORM = 5, 1.5
 # Rewards whose mean is this many standard deviations from 0 would leave a critic's range to their common part.
 _MIN_OFFSET_TO_CENTRE = 2.0
 
@@ -33,6 +35,7 @@ class LoggedBatches:
         logs, rewards = states.logs, states.logs.rewards[train]
         self._config, self._spec, self._states = config, spec, states
         self._train = train[(states.has_next | logs.terminated)[train]]
+        self._steps_available = _steps_in_a_row(logs, self._train)
         self._actions = ActionMap(spec.action).to_raw(logs.dataset.actions)
         self.normaliser = states.moments(logs.rows[train], spec.preprocessor) if config.normalise_obs else None
 
@@ -59,7 +62,8 @@ class LoggedBatches:
 
         self._logger = compute_rows(predict_in_parts, states.count)
         """For each state, the mean action, or each option's log-probability less the favourite's."""
-        rows = logs.rows[train]
+        rows = logs.rows[train[:: 1 + len(train) // _ROWS_FOR_STATISTICS]]
+        self._n_step = config.n_step or self._automatic_n_step(rows)
         self.logger_variance = (
             float(np.square(self._actions[rows] - self._logger[rows]).sum(axis=1).mean())
             if spec.action.n_continuous
@@ -70,8 +74,12 @@ class LoggedBatches:
         """`threshold` is for discrete actions."""
         config, spec, states, logs = self._config, self._spec, self._states, self._states.logs
         transitions = self._train[rng.integers(len(self._train), size=n_batches * config.batch_size)]
-        rows = logs.rows[transitions]
-        next_rows = logs.dataset.next_index[rows]
+        available = self._steps_available[transitions]
+        window = transitions[:, None] + np.minimum(np.arange(self._n_step), available[:, None] - 1)
+        returns, discounts, lengths = n_step_returns(
+            logs.rewards[window] - self._offset, logs.terminated[window], available, config.gamma
+        )
+        rows, next_rows = logs.rows[transitions], logs.dataset.next_index[logs.rows[transitions + lengths - 1]]
         inputs, next_inputs = (
             network_inputs(spec, self.normaliser, states.stacked(indices, spec.preprocessor))
             for indices in (rows, next_rows)
@@ -95,8 +103,8 @@ class LoggedBatches:
             features=batched(inputs.features),
             next_features=batched(next_inputs.features),
             actions=batched(self._actions[rows]),
-            returns=batched((logs.rewards[transitions] - self._offset) / self.reward_scale.scale),
-            discounts=batched(np.where(logs.terminated[transitions], 0, config.gamma)),
+            returns=batched(returns / self.reward_scale.scale),
+            discounts=batched(discounts),
             masks=batched(rivals, bool),
             next_masks=batched(next_allowed, bool),
             starting_actions=batched(starting_actions),
@@ -106,3 +114,25 @@ class LoggedBatches:
             images=tuple(batched(image, np.uint8) for image in inputs.images),
             next_images=tuple(batched(image, np.uint8) for image in next_inputs.images),
         )
+
+    def _automatic_n_step(self, rows: np.ndarray) -> int:
+        """Real rewards carry small differences between discrete actions better than a bootstrap does.
+
+        But after the first action they are the logger's, which are no guide if it acts nearly at random.
+        """
+        layout = self._spec.action
+        if layout.n_continuous:
+            return 1
+        offsets, odds = layout.choice_offsets[:-1], np.exp(self._logger[rows])
+        chosen = np.take_along_axis(odds, self._actions[rows].astype(np.int64) + offsets, axis=1)
+        over_uniform = (chosen / np.add.reduceat(odds, offsets, axis=1) * layout.choice_sizes).mean()
+        return _DISCRETE_N_STEP if over_uniform >= _MIN_LIKELIHOOD_OVER_UNIFORM else 1
+
+
+def _steps_in_a_row(logs: Logs, usable: np.ndarray) -> np.ndarray:
+    """For each of the `usable` transitions, how many follow on from it without a gap, itself included."""
+    is_followed = logs.outcomes.continues[logs.rows[usable]] & (np.diff(usable, append=-1) == 1)
+    ends, positions = np.flatnonzero(~is_followed), np.arange(len(usable))
+    counts = np.zeros(len(logs.rows), np.int64)
+    counts[usable] = ends[np.searchsorted(ends, positions)] - positions + 1
+    return counts

@@ -18,7 +18,7 @@ class OfflineConfig(EnvConfig, PreprocessingConfig, InferenceConfig):
         at_least=0,
     )
     thresholds: tuple[float, ...] = setting(
-        (0.9, 0.3, 0.1, 0.02),
+        (0.3, 0.1, 0.04, 0.015),
         "for discrete actions, each stage's least probability of an allowed one, relative to the logger's favourite",
         at_least=0,
         at_most=1,
@@ -38,6 +38,12 @@ class OfflineConfig(EnvConfig, PreprocessingConfig, InferenceConfig):
         "Adam's learning rate, which decays to 0 in each stage (default: 0.001, or less with images)", at_least=0
     )
     gamma: float = setting(0.99, "discount factor in learning", at_least=0, at_most=1)
+    n_step: int | None = setting(
+        None,
+        "rewards in a return before it bootstraps (default: 1, or 5 for discrete actions not at random)",
+        at_least=1,
+        at_most=100,
+    )
     tau: float = setting(0.01, "share of the weights that an update averages into the target's", above=0, at_most=1)
     engine: Literal["auto", "fused", "torch"] = setting(
         "auto", "compute gradients with compiled Numba kernels (fused) or with autograd (torch)"

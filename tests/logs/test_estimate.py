@@ -1,0 +1,234 @@
+"""Off-policy evaluation against worked and exact values, and its refusals."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from exact_values import Bandit, TabularProblem, softmax
+from gymnasium import spaces
+from scipy import integrate
+
+import offbeat
+from offbeat import InputError
+from offbeat.estimation.importance import weighted_estimates
+
+pytestmark = pytest.mark.filterwarnings("ignore::offbeat.errors.Notice")
+
+# In state 0, action 0 pays 1 and ends, and action 1 leads to state 1. There, action 1 pays 4, and both end.
+WORKED = {
+    "episode": [0, 1, 1, 2, 2],
+    "obs": [0, 0, 1, 0, 1],
+    "action": np.array([0, 1, 0, 1, 1]),
+    "reward": np.array([1.0, 0, 0, 0, 4]),
+    "terminated": [1, 0, 1, 0, 1],
+    "action_prob": np.full(5, 0.5),
+}
+
+
+def holds(estimate, truth, name=None):
+    """With twice the margin, which a sound interval all but never misses."""
+    result = estimate.estimators[name] if name else estimate
+    return abs(result.value - truth) <= result.ci95[1] - result.ci95[0]
+
+
+def test_the_worked_example():
+    estimate = offbeat.estimate(lambda obs: [0.25, 0.75], WORKED, gamma=0.5)
+    values = {name: result.value for name, result in estimate.estimators.items()}
+    assert [values["pdis"], values["wpdis"], values["fqe"]] == pytest.approx([5 / 3, 10 / 7, 11 / 8])
+    assert estimate.diagnostics["effective_sample_size"] == pytest.approx(98 / 47)
+    assert (
+        estimate.logged_value == pytest.approx(1) and estimate.value is None and "3 whole episodes" in estimate.reason
+    )
+
+
+@pytest.mark.parametrize(
+    ("q", "v", "dr", "wdr"),
+    [
+        ([1, 2, 1, 2, 2], [7 / 4] * 5, 5 / 4, 37 / 28),
+        ([1, 1.5, 0, 1.5, 4], [11 / 8, 11 / 8, 3, 11 / 8, 3], 11 / 8, 11 / 8),
+    ],
+    ids=["a wrong Q", "the true Q"],
+)
+def test_the_worked_examples_doubly_robust_values(q, v, dr, wdr):
+    logp = np.log(np.where(WORKED["action"], 0.75, 0.25)), np.log(WORKED["action_prob"])
+    arguments = WORKED["reward"], np.array([1, 2, 2]), 0.5, np.random.default_rng(0), (np.array(q), np.array(v))
+    samples = weighted_estimates(*logp, *arguments).samples
+    assert (samples["dr"][0], samples["wdr"][0]) == pytest.approx((dr, wdr))
+
+
+def tabular_case(seed, horizon, episodes, *, terminates=True):
+    rng = np.random.default_rng(seed)
+    problem = TabularProblem.random(rng, 5, 3, horizon, terminates=terminates)
+    logits = rng.normal(0, 0.3, (5, 3))
+    return problem, problem.log(softmax(logits), episodes, rng), softmax(logits + rng.normal(0, 0.7, (5, 3)))
+
+
+@pytest.mark.parametrize("gamma", [1.0, 0.7])
+@pytest.mark.parametrize("terminates", [True, False])
+def test_every_estimator_finds_a_tabular_problems_exact_value(gamma, terminates):
+    problem, logs, target = tabular_case(0, 4, 5000, terminates=terminates)
+    estimate = offbeat.estimate(lambda obs: target[int(obs[0])], logs, gamma=gamma)
+    assert estimate.estimator == "wdr" and estimate.ci95[1] - estimate.ci95[0] < 0.4
+    assert all(holds(estimate, problem.value(target, gamma), name) for name in ("fqe", "wdr", "wpdis", "dr", "pdis"))
+
+
+def test_over_long_episodes_the_weights_collapse_and_fitted_q_evaluation_leads():
+    problem, logs, target = tabular_case(1, 60, 200, terminates=False)
+    estimate = offbeat.estimate(lambda obs: int(target[int(obs[0])].argmax()), logs)
+    assert estimate.estimator == "fqe" and "equivalent of 0 episodes" in estimate.estimators["wdr"].problem
+    assert holds(estimate, problem.value(np.eye(3)[target.argmax(axis=1)])) and estimate.ci95[1] - estimate.ci95[0] < 8
+
+
+def test_most_intervals_hold_the_truth():
+    outcomes = []
+    for seed in range(30):
+        problem, logs, target = tabular_case(seed, 6, 150)
+        low, high = offbeat.estimate(partial(lambda rows, obs: rows[int(obs[0])], target), logs, out="page.html").ci95
+        outcomes.append(low <= problem.value(target) <= high)
+    assert sum(outcomes) >= 25
+
+
+@pytest.mark.parametrize("has_probabilities", [True, False])
+def test_a_bandit_whose_logger_confounds_the_plain_means(has_probabilities):
+    rng = np.random.default_rng(0)
+    bandit = Bandit(rng.normal(size=(3, 4)), bias=-1.0)
+    logs = bandit.log(lambda contexts: softmax(-0.5 * contexts @ bandit.weights), 4000, rng)
+    if not has_probabilities:
+        del logs["propensity"]
+    estimate = offbeat.estimate(lambda obs: softmax(obs @ bandit.weights), logs)
+    assert holds(estimate, bandit.value(lambda contexts: softmax(contexts @ bandit.weights)))
+    assert estimate.difference_ci95[0] > 0 and (estimate.horizon, estimate.episodes) == (1, 4000)
+    assert ("were estimated" in " ".join(estimate.caveats)) != has_probabilities
+
+
+class Drift(gym.Env):
+    """x' = 0.8 x + a + noise, and the cost is x^2, in units that are far from 1."""
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (1,), np.float64), spaces.Box(-3, 3, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x, self.t = self.np_random.normal(size=1), 0
+        return 1000 + 50 * self.x, {}
+
+    def step(self, action):
+        reward = -1e4 * float(self.x[0] ** 2)
+        self.x, self.t = 0.8 * self.x + action + self.np_random.normal(0, 0.5), self.t + 1
+        return 1000 + 50 * self.x, reward, False, self.t == 30, {}
+
+
+def feedback(gain, noise=0.0):
+    rng = np.random.default_rng(0)
+    return lambda obs: np.clip(-gain * (obs - 1000) / 50 + noise * rng.normal(), -3, 3)
+
+
+def exact_return(gain):
+    variance, total = 1.0, 0.0
+    for _ in range(30):
+        variance, total = (0.8 - gain) ** 2 * variance + 0.25, total - 1e4 * variance
+    return total
+
+
+def test_continuous_actions_without_probabilities():
+    logs = offbeat.record(feedback(0.1, noise=0.5), env=Drift, episodes=150, out="logs.csv")
+    estimate = offbeat.estimate(feedback(0.6), logs)
+    assert estimate.estimators.keys() == {"model", "fqe"} and estimate.difference_ci95[0] > 0
+    assert [result.value for result in estimate.estimators.values()] == pytest.approx([exact_return(0.6)] * 2, rel=0.3)
+    assert holds(estimate, exact_return(0.6))
+
+
+def test_a_deterministic_logger_supports_no_other_controller(cli):
+    offbeat.record(feedback(0.1), env=Drift, episodes=30, out="logs.csv")
+    Path("mine.py").write_text("act = lambda obs: -0.6 * (obs - 1000) / 50\n")
+    result = cli("estimate", "mine.py:act", "--data", "logs.csv")
+    assert result.status == 0 and result.out.startswith("The logs cannot support an estimate")
+    assert result.out.count("unsupported") == 2
+
+
+@pytest.mark.parametrize("has_probabilities", [True, False])
+def test_an_action_that_the_logger_never_takes_gets_no_figure(has_probabilities):
+    rng = np.random.default_rng(0)
+    logger = np.array([[0.5, 0.5, 0], [0.3, 0.3, 0.4], [0.3, 0.3, 0.4]])
+    logs = TabularProblem.random(rng, 3, 3, 3, terminates=False).log(logger, 3000, rng)
+    if not has_probabilities:
+        del logs["action_prob"]
+    estimate = offbeat.estimate(lambda obs: [0.3, 0.3, 0.4], logs)
+    assert estimate.value is estimate.ci95 is estimate.difference is None and "never logged" in estimate.reason
+
+
+def test_wrong_probabilities_are_not_used():
+    problem, logs, target = tabular_case(0, 3, 2000)
+    estimate = offbeat.estimate(lambda obs: target[int(obs[0])], logs | {"action_prob": logs["action_prob"] / 2})
+    assert "probabilities are wrong" in estimate.estimators["wdr"].problem
+    assert estimate.estimator == "fqe" and holds(estimate, problem.value(target))
+
+
+def test_a_controllers_memory_is_followed_by_the_weights_and_not_by_a_table():
+    class Alternating:
+        steps = 0
+
+        def act(self, obs):
+            self.steps += 1
+            return self.steps % 2
+
+    problem, logs, _ = tabular_case(0, 2, 5000, terminates=False)
+    truth = (problem.rewards[:, 1] + problem.transitions[:, 1, :-1] @ problem.rewards[:, 0]).mean()
+    estimate = offbeat.estimate(Alternating, logs)
+    assert holds(estimate, truth) and "has a memory" in estimate.estimators["fqe"].problem
+
+
+@pytest.mark.parametrize(
+    ("algo", "env"), [("ppo", "CartPole-v1"), ("dqn", "CartPole-v1"), ("sac", "Pendulum-v1"), ("ppo", "Pendulum-v1")]
+)
+@pytest.mark.parametrize("name", ["played.csv", "played.npz", "played-v0"])
+def test_a_policy_has_the_weight_1_on_its_own_recording(algo, env, name, monkeypatch):
+    monkeypatch.setattr("offbeat.estimation.representation._MIN_UPDATES", 5)
+    monkeypatch.setattr("offbeat.estimation.supervised._MAX_VALIDATIONS", 1)
+    run = offbeat.train(env, algo=algo, steps=64, max_episode_steps=4, final_episodes=0, progress=False)
+    logs = offbeat.record(run, deterministic=False, episodes=40, out=name)
+    estimate = offbeat.estimate(run, logs, deterministic=False)
+    assert estimate.diagnostics["effective_sample_size"] == pytest.approx(40, rel=1e-3)
+    assert estimate.estimators["pdis"].value == pytest.approx(logs.mean_return, rel=1e-2)
+
+
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
+def test_a_recorded_density_is_in_the_actions_units_with_any_mass_at_the_bounds(algo):
+    policy = offbeat.load(offbeat.train("Pendulum-v1", algo=algo, steps=64, final_episodes=0, progress=False))
+    outputs, _ = policy.actor_outputs([np.zeros((1, 3))], None, np.ones(1, bool))
+
+    def density(torque):
+        return np.exp(policy.logp_in_env_units(outputs, [np.array([[torque]])], None)[0])
+
+    at_bounds = density(-2) + density(2) if algo == "ppo" else 0
+    assert integrate.quad(density, -2, 2, epsabs=1e-4)[0] + at_bounds == pytest.approx(1, abs=1e-3)
+
+
+def test_a_controllers_probabilities_are_sampled_and_recorded():
+    logs = offbeat.record(lambda obs: {0: 0.2, 1: 0.8}, env="CartPole-v1", episodes=100, out="played.npz")
+    arrays = np.load(logs)
+    assert arrays["actions"].mean() == pytest.approx(0.8, abs=0.05)
+    np.testing.assert_allclose(np.exp(arrays["log_prob"]), np.where(arrays["actions"], 0.8, 0.2))
+    with pytest.raises(InputError, match="add up to 1"):
+        offbeat.estimate(lambda obs: [0.5, 0.9], WORKED)
+
+
+def test_a_policy_with_other_columns_is_refused_with_both_lists():
+    columns = {"speed": [0.5, 1.5], "angle": [0.1, 0.2], "action": [0, 1], "reward": [1, 1]}
+    run = offbeat.clone(columns, steps=1, progress=False)
+    with pytest.raises(InputError, match=r"\['speed', 'angle'\].*\['velocity', 'angle', 'action', 'reward'\]"):
+        offbeat.estimate(run, {"velocity": columns.pop("speed")} | columns)
+
+
+def test_the_command_and_its_page(cli, visit):
+    _, logs, _ = tabular_case(0, 3, 500)
+    np.savez("<b>logs.npz", **logs)
+    Path("mine.py").write_text("act = lambda obs: [0.2, 0.3, 0.5]\n")
+    first, second = (json.loads(cli("estimate", "mine.py:act", "--data", "<b>logs.npz", "--json").out) for _ in "12")
+    assert first.keys() >= {"value", "ci95", "logged_value", "estimators", "diagnostics"}
+    assert first["logged_value"] == pytest.approx(logs["reward"].sum() / 500)
+    assert first == second | {"report": "estimate.html"} and second["report"] == "estimate-2.html"
+    text = visit(Path(first["report"])).inner_text("body")
+    assert f"{first['value']:.4g}" in text and "<b>logs.npz" in text and "Effective sample size" in text
