@@ -29,9 +29,10 @@ installs: .venv/has-test
 benchmarks: .venv/has-all
 	for script in speed time_to_return engines learning audit_speed audit_accuracy audit_rollouts trl_hook cloning cloning_speed warm_start \
 			off_policy off_policy_time off_policy_speed practical cost_limit sweeps large_batches mjlab_training \
-			breadth lag sampling_speed dreaming_speed dreaming tuning_speed tuning tenfold; do \
+			reading_speed estimate_coverage breadth lag sampling_speed dreaming_speed dreaming tuning_speed tuning tenfold; do \
 		$(BIN)/python benchmarks/$$script.py || exit; \
 	done
+	for part in learn rank; do $(BIN)/python benchmarks/offline_learning.py $$part || exit; done
 
 # Pins whatever .venv holds. Local suffixes such as +cpu go, so that any build of that version will do.
 constraints: install

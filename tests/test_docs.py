@@ -19,6 +19,7 @@ HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALLER = {
     "train": "--steps 512",
     "clone": "--steps 4 --eval-episodes 1",
+    "offline": "--steps 4 --deviations 1",
     "dream": "--size nano --batch-size 2 --learning-starts 400 --eval-episodes 1",
     "tune": "--steps 2 --eval-episodes 2",
     "record": "--episodes 3",
@@ -85,6 +86,16 @@ def test_smoke_the_simulator_job_runs_to_its_end(follow):
 def test_smoke_the_sparse_job_runs_to_its_end(follow):
     """At this size it learns nothing."""
     assert follow("docs/jobs/sparse.md").count("succeeded") == 2
+
+
+def test_smoke_the_logs_job_runs_to_its_end(follow, monkeypatch):
+    """At this size it learns nothing."""
+    monkeypatch.setattr("offbeat.estimation.representation._MAX_UPDATES", 5)
+    monkeypatch.setattr("offbeat.estimation.supervised._MAX_VALIDATIONS", 2)
+    monkeypatch.setattr("offbeat.estimation.rollouts._MAX_ROLLOUTS", 8)
+    assert follow("docs/jobs/logs.md").count("The logger's is") == 2
+    exec(blocks("docs/jobs/logs.md", "python")[0], names := {})
+    assert 0 <= names["power_kw"].item() <= 60
 
 
 def test_the_dump_job(follow):

@@ -12,7 +12,10 @@ import torch
 
 def main(job: dict[str, Any]) -> None:
     torch.set_num_threads(job["threads"])
-    dataset = d3rlpy.dataset.MDPDataset(**np.load(job["data"]))
+    arrays = np.load(job["data"])
+    dataset = d3rlpy.dataset.MDPDataset(
+        **{key: arrays[key] for key in arrays if key not in ("next_observations", "log_prob")}
+    )
     encoder = d3rlpy.models.VectorEncoderFactory([64, 64], activation="tanh")
     config = d3rlpy.algos.DiscreteBCConfig if job["discrete"] else d3rlpy.algos.BCConfig
     quiet = {"show_progress": False, "logger_adapter": d3rlpy.logging.NoopAdapterFactory()}

@@ -37,9 +37,10 @@ def parse_lines(lines: Sequence[bytes], separator: str, types: Mapping[int, str]
     from pyarrow import csv
 
     content = b"".join(lines)
-    if content.count(b'"') % 2 or b' "' in content:
+    if b'"' in content and _has_doubtful_quotes(content):
         return None
-    if "int64" in types.values() and (b"0x" in content or b"0X" in content):  # which pyarrow takes for hexadecimal
+    if "int64" in types.values() and any(letter in content and b"0" + letter in content for letter in (b"x", b"X")):
+        # pyarrow would take it for hexadecimal.
         return None
     names = list(map(str, range(width)))
     try:
@@ -55,6 +56,13 @@ def parse_lines(lines: Sequence[bytes], separator: str, types: Mapping[int, str]
     except pyarrow.ArrowInvalid:
         return None
     return list(map(_to_numpy, table.columns)) if len(table) == len(lines) else None
+
+
+def _has_doubtful_quotes(content: bytes) -> bool:
+    """Whether a quote is never closed, or opens after a space, which only the careful reader skips."""
+    characters = np.frombuffer(content, np.uint8)
+    quotes = np.flatnonzero(characters == ord('"'))
+    return bool(len(quotes) % 2 or (characters[quotes[::2] - 1] == ord(" ")).any())
 
 
 def _to_numpy(column: Any) -> np.ndarray:

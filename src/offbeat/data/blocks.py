@@ -126,7 +126,7 @@ class Block:
     def _parse_floats(self, cells: Any, name: str, row_ends: np.ndarray, mark: ColumnMark) -> np.ndarray:
         """Parse flat cells as float64. `row_ends` is the index just past each row's cells, to locate an error."""
         with contextlib.suppress(TypeError, ValueError, OverflowError):
-            return _parse_plain_floats(cells, mark)
+            return parse_plain_floats(cells, mark)
 
         values = np.empty(len(cells))
         for index, cell in enumerate(cells):
@@ -140,7 +140,7 @@ class Block:
         return values
 
 
-def _parse_plain_floats(cells: Any, mark: ColumnMark) -> np.ndarray:
+def parse_plain_floats(cells: Any, mark: ColumnMark) -> np.ndarray:
     """The fast path, which raises if any cell needs `parse_number`."""
     if isinstance(cells, np.ndarray) and cells.ndim == 1 and cells.dtype.kind in "biuf":
         return cells.astype(np.float64)

@@ -79,7 +79,11 @@ class _Dialect:
 
     def block(self, line_numbers: Sequence[int], cells_by_column: Iterable[Any], marks: DecimalMarkDetector) -> Block:
         columns, original_names = headers.name_columns(self.names, cells_by_column)
-        texts = {name: cells for name, cells in columns.items() if isinstance(cells[0], str)}
+        texts = {
+            name: dict.fromkeys(cells.tolist()) if isinstance(cells, np.ndarray) else cells
+            for name, cells in columns.items()
+            if isinstance(cells[0], str)
+        }
         return Block(
             file=self.file,
             unit="line",

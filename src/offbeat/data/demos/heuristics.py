@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from offbeat.data.blocks import Block
+from offbeat.data.blocks import Block, parse_plain_floats
 from offbeat.data.numbers import parse_number
 
 ProbabilityForm = Literal["logarithm", "probability", "all options"]
@@ -231,8 +231,11 @@ class ColumnSample:
         if isinstance(cells, np.ndarray) and cells.dtype.kind in "biuf":
             return cells.ravel().astype(np.float64) if cells.size == len(cells) else None
 
-        values = np.full(len(cells), np.nan)
         mark = self._block.decimal_mark(name)
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            return parse_plain_floats(cells, mark)
+
+        values = np.full(len(cells), np.nan)
         holds_lists = self._block.holds_lists(name)
         for row, cell in enumerate(cells):
             if holds_lists and isinstance(cell, str):

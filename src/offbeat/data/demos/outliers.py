@@ -13,6 +13,7 @@ _MIN_ROWS_ABOVE_SUMMARY = 5
 _MIN_ROWS_PER_OUTLIER = 10
 _MIN_ROWS_FOR_CONTINUOUS_OUTLIERS = 30
 _MAX_OUTLIER_VALUES = 3
+_MIN_DISCRETE_MARGIN = 8
 
 _Statistic = Literal["sum", "mean"]
 
@@ -112,6 +113,8 @@ def _reject_outside(table: FileTable, actions: np.ndarray, name: str, low: float
 def _inlier_range(actions: np.ndarray) -> tuple[float, float] | None:
     """The range of one action dimension without its outliers, or None if it has none."""
     count = len(actions)
+    if np.ptp(actions) <= _MIN_DISCRETE_MARGIN and (actions == np.rint(actions)).all():
+        return None
     trimmed = min(max(_MAX_OUTLIER_VALUES, count // 100), count // _MIN_ROWS_PER_OUTLIER)
     core = np.partition(actions, [trimmed, count - 1 - trimmed])[trimmed : count - trimmed]
     core_low, core_high = core.min(), core.max()
@@ -122,7 +125,7 @@ def _inlier_range(actions: np.ndarray) -> tuple[float, float] | None:
     if looks_discrete:
         if distinct == 1 and len(np.unique(actions)) > 2:  # an action that is mostly at rest
             return None
-        margin = max(8, 3 * core_span)
+        margin = max(_MIN_DISCRETE_MARGIN, 3 * core_span)
     else:
         margin = 10 * core_span if count >= _MIN_ROWS_FOR_CONTINUOUS_OUTLIERS else np.inf
 

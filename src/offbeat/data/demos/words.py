@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,17 +24,16 @@ _MISWRITTEN_NUMBER = re.compile(r"\W{0,3}\d[\d.,' ]*([eE][-+]?\d+)?\s*\D{0,8}|[\
 
 def holds_words(block: Block, name: str) -> bool:
     """Whether the column's cells are mostly words. In a column of numbers, a few words are bad rows instead."""
-    texts = _sample_texts(block, name)
-    others = [text for text in texts if text.lower() not in _BOOLEANS]
-    return len(others) > 0.1 * len(texts) and sum(map(_is_word, others)) > len(others) / 2
+    counts = _count_texts(block, name)
+    others = Counter({text: count for text, count in counts.items() if text.lower() not in _BOOLEANS})
+    return others.total() > 0.1 * counts.total() and _are_mostly(_is_word, others)
 
 
 def is_free_text(block: Block, name: str) -> bool:
     """Whether it holds dates, or words that seldom repeat, as identifiers, paths and prose do."""
-    texts = _sample_texts(block, name)
-    if sum(bool(_DATE_OR_TIME.fullmatch(text)) for text in texts) > len(texts) / 2:
-        return True
-    return len(set(texts)) >= max(_MIN_DISTINCT_FREE_TEXTS, len(texts) / 2) and holds_words(block, name)
+    counts = _count_texts(block, name)
+    seldom_repeats = len(counts) >= max(_MIN_DISTINCT_FREE_TEXTS, counts.total() / 2)
+    return _are_mostly(_DATE_OR_TIME.fullmatch, counts) or (seldom_repeats and holds_words(block, name))
 
 
 def encode(block: Block, name: str, vocabulary: dict[str, int]) -> np.ndarray:
@@ -61,16 +62,20 @@ def _text(cell: Any) -> str:
     return (cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)).strip()
 
 
-def _sample_texts(block: Block, name: str) -> list[str]:
-    """The first cells that are not missing, or none if they are numbers, lists or objects."""
+def _count_texts(block: Block, name: str) -> Counter[str]:
+    """Counts the first cells that are not missing, unless they are numbers, lists or objects."""
     cells = block.columns[name][:_SAMPLE_ROWS]
     if block.holds_lists(name) or (isinstance(cells, np.ndarray) and cells.dtype.kind not in "OUS"):
-        return []
-    with contextlib.suppress(TypeError, ValueError):
+        return Counter()
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
         list(map(float, cells))
-        return []
+        return Counter()
     texts = (_text(cell) for cell in cells if not isinstance(cell, list | dict | np.ndarray))
-    return [text for text in texts if text.lower() not in _NOT_A_VALUE]
+    return Counter(text for text in texts if text.lower() not in _NOT_A_VALUE)
+
+
+def _are_mostly(test: Callable[[str], object], counts: Counter[str]) -> bool:
+    return sum(count for text, count in counts.items() if test(text)) > counts.total() / 2
 
 
 def _is_word(text: str) -> bool:
