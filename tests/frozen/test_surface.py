@@ -15,7 +15,9 @@ from offbeat.auditing.report import Audit
 from offbeat.cli.commands import COMMANDS
 from offbeat.commands.exporting import Export
 from offbeat.commands.recording import Recording
+from offbeat.data.demos.inspection import Inspection
 from offbeat.dreamer.policy import DreamerPolicy
+from offbeat.estimation.results import Estimate
 from offbeat.language.policy import DecisionPolicy, TextPolicy
 from offbeat.mismatch.calculator import BiasResult
 from offbeat.policies.policy import Policy
@@ -26,7 +28,7 @@ from offbeat.sweeping.results import SweepResult
 
 SURFACE = Path(__file__).with_name("surface.txt")
 RESULTS = {"training": Result, "evaluation": Evaluation, "recording": Recording, "export": Export, "audit": Audit}
-RESULTS |= {"bias": BiasResult, "sweep": SweepResult}
+RESULTS |= {"bias": BiasResult, "sweep": SweepResult, "estimate": Estimate, "inspection": Inspection}
 POLICIES = {"control": Policy, "dreamer": DreamerPolicy, "decisions": DecisionPolicy, "text": TextPolicy}
 MEMBERS = ("act", "act_batch", "reset", "value", "log_prob", "observation_space", "action_space", "columns")
 

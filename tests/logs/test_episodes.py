@@ -99,6 +99,34 @@ def test_a_continuing_logs_return_lasts_as_long_as_its_discount():
     assert 0.8**logs.horizon < 1e-3 < 0.8 ** (logs.horizon - 1) and not logs.terminated.any()
 
 
+@pytest.mark.parametrize("name", ["t", "timestamp"])
+@pytest.mark.parametrize(
+    "order", [np.arange(119)[::-1], np.random.default_rng(0).permutation(119)], ids=["newest first", "shuffled"]
+)
+def test_a_clock_puts_rows_in_order(name, order):
+    columns, time = episodes(VARIED), np.concatenate([np.arange(n) for n in VARIED])
+    clock = time if name == "t" else [f"2026-03-01T10:{minute:02d}:00" for minute in time]
+    logs = logs_of({key: np.array(column)[order] for key, column in (columns | {name: clock}).items()})
+    assert sorted(logs.lengths) == sorted(VARIED) and (time[order][logs.rows] == logs.time).all()
+
+
+def test_a_countdown_is_no_disorder_and_a_restart_is_an_episode():
+    columns, time = episodes(VARIED, terminated=EVERY), np.concatenate([np.arange(n) for n in VARIED])
+    assert logs_of(columns | {"t": 30 - time}).rows.tolist() == list(range(119))
+    assert logs_of({key: columns[key] for key in ("x", "action", "reward")} | {"t": time}).lengths.tolist() == VARIED
+
+
+def test_a_split_does_not_make_episodes_and_need_not_have_training_rows():
+    splits = np.random.default_rng(0).choice(["test", "val"], 2000)
+    assert logs_of(unmarked(0, memory=0, effect=0) | {"split": splits}).kind == "bandit"
+
+
+def test_files_that_differ_only_in_their_rewards_both_count():
+    for reward in (1, 2):
+        Path(f"{reward}.csv").write_text(f"x,action,reward\n0.5,1,{reward}\n")
+    assert offbeat.inspect("1.csv", "2.csv").total_reward == 3
+
+
 TWO_STEPS = {"x": [0.5, 1.5], "action": [0, 2], "reward": [1, 1]}
 
 
@@ -107,6 +135,7 @@ TWO_STEPS = {"x": [0.5, 1.5], "action": [0, 2], "reward": [1, 1]}
     [
         ({"action_prob": [0.5, 0.25]}, {}),
         ({"log_prob": np.log([0.5, 0.25])}, {}),
+        ({"logp_sampler": np.log([0.5, 0.25])}, {}),
         ({"infos/action_log_probs": np.log([0.5, 0.25])}, {}),
         ({"action_probs": [[0.5, 0.5, 0], [0.5, 0.25, 0.25]]}, {}),
         ({"p": [0.5, 0.25], "prob": [1, 1]}, {"probability_column": "p"}),

@@ -166,6 +166,41 @@ def test_wrong_probabilities_are_not_used():
     assert estimate.estimator == "fqe" and holds(estimate, problem.value(target))
 
 
+def sticky_logs(lengths, reward=lambda action, previous, time: 1.0 + action, **ends):
+    """One state, and a uniform logger. `ends` gives the flag of each episode's last step."""
+    episode = np.arange(len(lengths)).repeat(lengths)
+    time, action = (
+        np.concatenate([np.arange(n) for n in lengths]),
+        np.random.default_rng(0).integers(2, size=len(episode)),
+    )
+    rewards = reward(action, np.where(time, np.roll(action, 1), 0), time)
+    flags = {name: (np.diff(episode, append=-1) != 0) & value for name, value in ends.items()}
+    return {"episode": episode, "obs": np.zeros(len(episode)), "action": action, "reward": rewards} | flags
+
+
+@pytest.mark.parametrize(
+    ("logs", "truth"),
+    [
+        (sticky_logs([10] * 80), 20),
+        (sticky_logs([30] * 80, terminated=True), 60),
+        (sticky_logs([*range(5, 30)] * 12, truncated=True), 2 * 17),
+        (sticky_logs([10] * 200, lambda action, previous, time: action - 2.0 * previous), 1 - 9),
+        (sticky_logs([10] * 200, lambda action, previous, time: 5.0 * action * (time == 9)), 5),
+    ],
+    ids=["fixed length", "terminated at the limit", "cut at any length", "a delayed cost", "paid at the end"],
+)
+def test_what_the_observation_leaves_out(logs, truth):
+    estimate = offbeat.estimate(lambda obs: 1, logs)
+    assert estimate.value == pytest.approx(truth, rel=0.15)
+
+
+def test_episodes_that_lost_rows_give_no_return():
+    logs = sticky_logs([10] * 200, lambda action, previous, time: 1.0 + 0 * time, truncated=True)
+    logs["obs"][np.random.default_rng(0).random(2000) < 0.1] = np.nan
+    estimate = offbeat.estimate(lambda obs: 1, logs, drop_bad_rows=True)
+    assert estimate.logged_value == 10 and estimate.value == pytest.approx(10)
+
+
 def test_a_controllers_memory_is_followed_by_the_weights_and_not_by_a_table():
     class Alternating:
         steps = 0

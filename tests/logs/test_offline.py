@@ -11,8 +11,8 @@ from gymnasium import spaces
 
 import offbeat
 from offbeat import InputError
-from offbeat.offpolicy.learner import _with_new_bounds
-from offbeat.policies.policy import mlp_outputs
+from offbeat.offpolicy.learner import _with_new_bounds, _without_value_offset
+from offbeat.policies.policy import Policy, mlp_outputs
 
 pytestmark = pytest.mark.filterwarnings("ignore::offbeat.errors.Notice")
 SMALL = {"hidden": (32, 32), "critic_hidden": (32, 32), "progress": False}
@@ -42,7 +42,9 @@ def test_a_bandit_log(cli, visit):
     assert value - logged > 0.8 * (rates.max(axis=1).mean() - logged)
     assert policy.value(contexts).mean() == pytest.approx(value, abs=0.1)
     assert "chosen" in visit(Path("run/report.html")).inner_text("body")
-    assert json.loads(cli("estimate", "run", "--data", "clicks.npz", "--json").out)["episodes"] == 1200
+    np.savez("longer.npz", **{name: np.concatenate([column, column[::-20]]) for name, column in logs.items()})
+    for name, episodes in (("clicks.npz", 1200), ("longer.npz", 1500)):
+        assert json.loads(cli("estimate", "run", "--data", name, "--json").out)["episodes"] == episodes
 
 
 def test_an_action_that_was_never_logged_in_a_state_is_not_taken_there():
@@ -53,6 +55,22 @@ def test_an_action_that_was_never_logged_in_a_state_is_not_taken_there():
     logs = {"obs": state, "action": action, "reward": action - 5.0}
     policy = offbeat.load(offbeat.offline(logs, each_row="episode", validation=0, **SMALL))
     assert [policy.act([0]), policy.act([1])] == [1, 2]
+
+
+def test_dqn_goes_on_online_with_the_values_of_centred_rewards():
+    logs = {"obs": np.zeros((400, 4)), "action": np.arange(400) % 2, "reward": 7.0 + np.arange(400) % 2}
+    start = offbeat.offline(logs, each_row="episode", max_episode_steps=1, validation=0, **SMALL)
+    policy = offbeat.load(start)
+    assert policy.value_offset == 7.5
+    weights, scale = _without_value_offset(policy, policy.weights)
+    assert Policy(policy.spec, weights, policy.normaliser, value_scale=scale).value(np.zeros(4)) == pytest.approx(
+        policy.value(np.zeros(4))
+    )
+    online = offbeat.train("CartPole-v1", init=start, steps=64, final_episodes=0, progress=False)
+    assert offbeat.load(online).spec.head == "q_values"
+    assert offbeat.evaluate(start, env="CartPole-v1").mean_length > 1, (
+        "the logs' horizon is no time limit of the simulator"
+    )
 
 
 def test_masks_are_obeyed():
@@ -107,12 +125,10 @@ def test_a_continuing_log_in_physical_units(valve_run):
 
 
 def test_training_goes_on_online_in_wider_bounds_without_a_collapse(valve_run):
-    result = offbeat.train(Valve, init=valve_run, steps=2000, max_episode_steps=50, progress=False)
+    result = offbeat.train(Valve, init=valve_run, steps=2000, max_episode_steps=50, eval_every=400, progress=False)
     rows = [json.loads(line) for line in (result.run / "metrics.jsonl").read_text().splitlines()]
     assert json.loads((result.run / "config.json").read_text())["kind"] == "sac"
-    assert min(row["mean_return"] for row in rows if "mean_return" in row) > 50e4 - 2 * (
-        50e4 - valve_run.details["logged_value"]
-    )
+    assert min(row["eval_return"] for row in rows if "eval_return" in row) > valve_run.details["logged_value"]
     before, after = (offbeat.evaluate(run, episodes=50, **VALVE).mean_return for run in (valve_run, result))
     assert 50e4 - after < 1.2 * (50e4 - before)
 

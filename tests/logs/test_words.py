@@ -67,7 +67,7 @@ def test_several_actions_may_mix_words_and_numbers():
 
 def test_a_policy_of_numbers_takes_them_by_name_too():
     policy = offbeat.load(
-        offbeat.clone({"a": [0.5, 1.5], "b": [2.5, 0.5], "action": [0.1, 0.9]}, steps=9, progress=False)
+        offbeat.clone({"a": [0.5, 1.5], "b": [2.5, 0.5], "action": [0.1, 0.9]}, steps=30, validation=0, progress=False)
     )
     assert policy.act({"b": 2.5, "a": 0.5, "other": 3}) == policy.act([0.5, 2.5]) != policy.act([2.5, 0.5])
 

@@ -21,9 +21,10 @@ from offbeat.estimation.results import Estimate
 from offbeat.estimation.states import States
 from offbeat.estimation.targets import replay_policy
 from offbeat.estimation.verdict import estimate_targets
-from offbeat.offline_rl.holdout import held_out_episodes
+from offbeat.offline_rl.holdout import digest_of_first_rows
 from offbeat.policies.interface import ControlPolicy
 from offbeat.policies.policy import Policy
+from offbeat.runs.folder import RunFolder
 from offbeat.sampling.controllers import Controller
 from offbeat.seeds import Stream, generator, seeded_globals
 
@@ -64,10 +65,13 @@ def estimate(
 
     logs = _read_logs(locations, config, actor)
     is_held_out = np.ones(len(logs.lengths), bool)
-    if is_own_data and record["kind"] == "offline":
-        is_held_out = _episodes_not_learned_from(logs, locations, record, actor)
+    if folder is not None and record["kind"] == "offline":
+        is_held_out = _episodes_not_learned_from(logs, folder)
     if not (is_held_out & logs.is_whole).any():
-        raise InputError("The logs hold no whole episode to estimate from. --max-episode-steps sets a shorter one.")
+        raise InputError(
+            "The logs hold no whole episode that the policy did not learn from, with every step in order from its "
+            "start to its end. `offbeat inspect` shows what is amiss, and --max-episode-steps sets a shorter episode."
+        )
 
     rng, frames = (
         generator(config.seed, Stream.ESTIMATION),
@@ -95,16 +99,17 @@ def _read_logs(locations: list[Any], config: EstimateConfig, actor: ControlPolic
     return as_logs(reading, config, config.max_episode_steps, config.gamma)
 
 
-def _episodes_not_learned_from(logs: Logs, locations: list[Any], record: dict[str, Any], actor: Any) -> np.ndarray:
+def _episodes_not_learned_from(logs: Logs, folder: RunFolder) -> np.ndarray:
     """A policy has fitted the noise in the rewards that it learned from, so those would flatter it."""
-    stored = record["settings"]
-    config = settings.parse_config(EstimateConfig, {field.name: stored[field.name] for field in fields(InspectConfig)})
-    run_logs = _read_logs(locations, config, actor)
-    if len(run_logs.rows) != len(logs.rows):
-        return np.ones(len(logs.lengths), bool)
-    was_held_out = held_out_episodes(run_logs, stored["validation"], stored["seed"])[run_logs.episode]
-    is_held_out = np.logical_and.reduceat(was_held_out, logs.starts)
-    if not is_held_out.any():
-        raise InputError("The policy learned from part of every episode here, which would flatter it. Give other logs.")
-    notify(f"The policy learned from these logs, so the estimate is from the {is_held_out.sum():,} episodes held out.")
-    return is_held_out
+    checkpoint = folder.read_checkpoint() if folder.has_checkpoint else None
+    was_learned_from = np.zeros(len(logs.rows), bool)
+    if checkpoint is not None:
+        count = checkpoint.header["rows"]
+        if digest_of_first_rows(logs, count) == checkpoint.header["digest"]:
+            was_learned_from[:count] = np.unpackbits(checkpoint.tensors["was_learned_from"], count=count)
+    is_new = ~np.logical_or.reduceat(was_learned_from[logs.rows], logs.starts)
+    if not is_new.all():
+        notify(
+            f"The policy learned from part of these logs, so the estimate is from the other {is_new.sum():,} episodes."
+        )
+    return is_new

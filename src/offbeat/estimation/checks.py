@@ -52,12 +52,9 @@ def support_problem(fit: Fit) -> str | None:
         return f"In {share} of its episodes, the policy would take an action that was never logged in that state."
     if fit.is_tabular and fit.effective_episodes < MIN_EPISODES:
         return "The policy's actions were logged only a few times."
-    return outside_problem(fit.share_outside)
-
-
-def outside_problem(share: float) -> str | None:
-    if share > MAX_SHARE_OUTSIDE:
-        return f"In {format_percent(share)} of the logged states, the policy acts as the logger hardly ever does."
+    if fit.share_outside > MAX_SHARE_OUTSIDE:
+        share = format_percent(fit.share_outside)
+        return f"In {share} of the logged states, the policy acts as the logger hardly ever does."
     return None
 
 

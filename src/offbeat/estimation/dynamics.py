@@ -11,10 +11,12 @@ import numpy as np
 from offbeat.envs.layout import Layout, Leaves
 from offbeat.estimation import supervised
 from offbeat.estimation.episodes import Episodes
+from offbeat.estimation.history import explains_residuals, time_features
 from offbeat.estimation.mlp import MLP
+from offbeat.policies.preprocessing import FEATURE_CLIP
 
 _HIDDEN = (128, 128, 128)
-_MAX_LEVELS = 8
+_MAX_LEVELS, _ROWS_TO_TEST_HISTORY = 8, 20_000
 _MIN_LOG_STD, _MAX_LOG_STD = -5.0, 2.0
 _MEAN_COEF, _SPREAD_COEF, _RANGE_SLACK = 0.2, 0.02, 0.25
 _TERMINATION, _REWARD, _FINAL_REWARD, _FIRST_MEAN = range(4)
@@ -73,7 +75,7 @@ class StateSpace:
 
 
 class Dynamics:
-    """Fitted to these transitions."""
+    """Fitted to these transitions. It also reads the step before and the time, if its errors show that they matter."""
 
     def __init__(
         self, episodes: Episodes, space: StateSpace, transitions: np.ndarray, rng: np.random.Generator
@@ -104,8 +106,16 @@ class Dynamics:
         ends = self._log_stds.stop + np.cumsum([0, *map(len, space.levels.values())])
         self._logits, self._n_outputs = list(map(slice, ends[:-1], ends[1:])), int(ends[-1])
         inputs = episodes.inputs(episodes.state, episodes.actions)
-        self._mlp = MLP((inputs.shape[1], *_HIDDEN, self._n_outputs), rng)
-        supervised.fit(self._mlp, inputs.__getitem__, self._loss, transitions, rng)
+        previous = np.where(episodes.is_first[episodes.state, None], inputs, np.roll(inputs, 1, axis=0))
+        self._step_std = (inputs - previous).std(axis=0) + np.float32(1e-3)
+
+        self._reads_history = False
+        self._mlp = self._fit(inputs, transitions, rng)
+        sample = rng.choice(transitions, min(len(transitions), _ROWS_TO_TEST_HISTORY), replace=False)
+        sample_history = self._history(inputs[sample], previous[sample], episodes.time[sample])
+        if explains_residuals(sample_history, self._residuals(self._mlp.predict(inputs[sample]), sample)):
+            self._reads_history = True
+            self._mlp = self._fit(np.hstack([inputs, self._history(inputs, previous, episodes.time)]), transitions, rng)
 
     def draw_noise(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """For `step`: a normal draw for each number, and a Gumbel draw for each level, in their outputs' columns."""
@@ -115,9 +125,11 @@ class Dynamics:
         return noise
 
     def step(
-        self, rows: np.ndarray, inputs: np.ndarray, noise: np.ndarray
+        self, rows: np.ndarray, inputs: np.ndarray, previous_inputs: np.ndarray, time: int, noise: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Sampled next observations, the expected rewards, and the probabilities of termination."""
+        if self._reads_history:
+            inputs = np.hstack([inputs, self._history(inputs, previous_inputs, np.full(len(rows), time))])
         space, outputs, following = self._space, self._mlp.predict(inputs), rows.copy()
         log_stds = outputs[:, self._log_stds].clip(_MIN_LOG_STD, _MAX_LOG_STD)
         changes = outputs[:, self._means] + np.exp(log_stds) * noise[:, self._means]
@@ -131,8 +143,29 @@ class Dynamics:
         rewards = outputs[:, [_REWARD, _FINAL_REWARD]] * self._reward_moments[:, 1] + self._reward_moments[:, 0]
         return following, (1 - stops) * rewards[:, 0] + stops * rewards[:, 1], stops
 
+    def _fit(self, inputs: np.ndarray, transitions: np.ndarray, rng: np.random.Generator) -> MLP:
+        mlp = MLP((inputs.shape[1], *_HIDDEN, self._n_outputs), rng)
+        supervised.fit(mlp, inputs.__getitem__, self._loss, transitions, rng)
+        return mlp
+
+    def _history(self, inputs: np.ndarray, previous: np.ndarray, time: np.ndarray) -> np.ndarray:
+        """The last change in the observation, the last action, and the time. At first, `previous` is `inputs`."""
+        n_features = self._episodes.features.shape[1]
+        changes = ((inputs - previous) / self._step_std)[:, :n_features].clip(-FEATURE_CLIP, FEATURE_CLIP)
+        last_actions = previous[:, n_features:] * (time > 0)[:, None]
+        return np.hstack([changes, last_actions, time_features(self._episodes, time)], dtype=np.float32)
+
+    def _residuals(self, outputs: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The errors in the reward, the termination and the next observation, on the scale of their targets."""
+        grads, terminated = self._loss(outputs, rows)[1], self._episodes.terminated
+        changes = (outputs[:, self._means] - self._changes[rows]) * self._episodes.has_next[rows, None]
+        terminations = grads[:, _TERMINATION] / (terminated.std() or np.inf)
+        return np.column_stack([grads[:, _REWARD], terminations, changes, 2 * grads[:, self._log_stds.stop :]]).astype(
+            np.float64
+        )
+
     def _loss(self, outputs: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A number's gradient is its likelihood's times its standard deviation (beta-NLL; Seitzer et al., 2022)."""
+        """A mean's gradient is the likelihood's times the standard deviation (beta-NLL; Seitzer et al., 2022)."""
         episodes, grads, index = self._episodes, np.zeros_like(outputs), np.arange(len(rows))
         terminated, has_next = episodes.terminated[rows], episodes.has_next[rows]
         logits = outputs[:, _TERMINATION] + self._termination_bias

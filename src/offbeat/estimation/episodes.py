@@ -86,9 +86,12 @@ def gather_episodes(states: States, is_held_out: np.ndarray, rng: np.random.Gene
     is_kept = np.zeros(len(logs.lengths), bool)
     is_kept[shuffled] = logs.lengths[shuffled].cumsum() - logs.lengths[shuffled] < MAX_TRANSITIONS
     kept = np.flatnonzero(is_kept[logs.episode])
-    rows, time, terminated = logs.rows[kept], logs.time[kept], logs.terminated[kept]
+    rows, time = logs.rows[kept], logs.time[kept]
+    # An estimate stops at the horizon by itself. Any earlier end is one that the policy's episodes may have too.
+    is_last = (time + 1 == logs.lengths[logs.episode[kept]]) & logs.is_whole[logs.episode[kept]]
+    terminated = (logs.terminated[kept] | is_last) & (time + 1 != logs.horizon)
 
-    has_next = states.has_next[kept] & ~terminated
+    has_next = states.has_next[kept] & ~terminated & ~logs.terminated[kept]
     is_followed = logs.outcomes.continues[rows] & (np.append(time[1:], 0) > 0)
     adds_state = has_next & ~is_followed
     state = np.arange(len(rows)) + adds_state.cumsum() - adds_state

@@ -159,7 +159,7 @@ def model_result(
         margin = float(np.hypot(between_models, between_starts) + allowance)
         return centre - margin, centre + margin
 
-    problem = checks.outside_problem(fit.share_far_outside) or checks.impossible_action_problem(episodes, target)
+    problem = checks.support_problem(fit) or checks.impossible_action_problem(episodes, target)
     if diagnostics.get("one_step_ratio_error", 0) < -checks.MAX_SHARE_OUTSIDE:
         problem = checks.ratio_problem(diagnostics["one_step_ratio_error"])
     if rollouts.share_novel > checks.MAX_SHARE_OUTSIDE:

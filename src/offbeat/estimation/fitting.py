@@ -14,6 +14,7 @@ from offbeat.estimation import fqe, support
 from offbeat.estimation.bases import Basis, NetworkFeatures, TableBasis, state_labels
 from offbeat.estimation.behaviour import Behaviour, fit_behaviour
 from offbeat.estimation.episodes import Episodes
+from offbeat.estimation.history import table_misses_history
 from offbeat.estimation.representation import fit_representation
 from offbeat.estimation.rollouts import Rollouts, roll_out_targets
 from offbeat.estimation.targets import Target
@@ -21,7 +22,6 @@ from offbeat.host import usable_cores
 from offbeat.seeds import Stream, generator
 
 JACKKNIFE_GROUPS = 16
-_MODEL_TOLERANCE = 3.0
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,6 @@ class Fit:
     share of logged states in which the target acts as the logger hardly ever does."""
     effective_episodes: float = np.inf
     """For a table, the effective sample size of the weights that it implicitly gives the transitions."""
-    share_far_outside: float = 0.0
-    """As `share_outside`, but so far out that not even the dynamics can be told."""
     rollouts: Rollouts | None = None
     logger_rollouts: Rollouts | None = None
 
@@ -72,6 +70,8 @@ def fit_targets(episodes: Episodes, targets: Sequence[Target], gamma: float, see
         folds = [Fold(is_odd, ~is_odd), Fold(~is_odd, is_odd)]
     folds = [fold for fold in folds if fold.train.any() and (fold.test & episodes.is_whole).any()]
     labels, count = state_labels(episodes), len(episodes.rewards)
+    if labels is not None and table_misses_history(episodes, labels):
+        labels = None
     fits = [Fit(labels is not None, [], np.zeros((2, count)), np.zeros(count)) for _ in targets]
     with threadpool_limits(1, user_api="blas"):
         if labels is not None:
@@ -90,7 +90,7 @@ def _ranks(episodes: Episodes, is_chosen: np.ndarray, rng: np.random.Generator) 
 
 
 def _fold_value(
-    basis: Basis, logger: Basis | None, episodes: Episodes, test: np.ndarray, n_groups: int, gamma: float, seed: int
+    basis: Basis, logger: Basis, episodes: Episodes, test: np.ndarray, n_groups: int, gamma: float, seed: int
 ) -> FoldValue:
     is_scored = test & episodes.is_whole
     n_groups = min(n_groups, int(is_scored.sum()))
@@ -99,9 +99,8 @@ def _fold_value(
     fitted = fqe.fit_value(basis, episodes, groups, gamma)
 
     sums, counts = np.bincount(group[is_scored], episodes.returns(gamma)[is_scored]), np.bincount(group[is_scored])
-    logged = logger_value = sums.sum() / counts.sum()
-    if logger is not None:
-        logger_value = fqe.forecast(next(logger.models(groups, fitted.ridge)), gamma, episodes.max_steps).value
+    logged = sums.sum() / counts.sum()
+    logger_value = fqe.forecast(next(logger.models(groups, fitted.ridge)), gamma, episodes.max_steps).value
     return FoldValue(fitted, logged, (sums.sum() - sums) / np.maximum(counts.sum() - counts, 1), logger_value)
 
 
@@ -114,7 +113,8 @@ def _fit_table(
     fit: Fit, basis: TableBasis, labels: np.ndarray, episodes: Episodes, folds: list[Fold], gamma: float, seed: int
 ) -> None:
     """A table learns no features, so one fit uses all the held-out episodes."""
-    fit.folds.append(_fold_value(basis, None, episodes, episodes.is_held_out, 2 * JACKKNIFE_GROUPS, gamma, seed))
+    logger = TableBasis(episodes, labels, _logged_actions(episodes, labels))
+    fit.folds.append(_fold_value(basis, logger, episodes, episodes.is_held_out, 2 * JACKKNIFE_GROUPS, gamma, seed))
     for fold in folds:
         _fill_values(fit, basis, episodes, fold, 0.0, gamma)
 
@@ -125,6 +125,15 @@ def _fit_table(
     fit.effective_episodes = float(occupancy.sum() / squared_weights) if squared_weights else 0.0
     logged_labels = labels[episodes.state[rows]]
     fit.estimated_logp[rows] = np.log(basis.values(visits, rows)[0] / np.bincount(logged_labels)[logged_labels])
+
+
+def _logged_actions(episodes: Episodes, labels: np.ndarray) -> Target:
+    """The logger as a target. In a final state it does what it did elsewhere in the same one."""
+    by_label = np.zeros((labels.max() + 1, episodes.actions.shape[1]), np.float32)
+    by_label[labels[episodes.state]] = episodes.actions
+    actions = by_label[labels]
+    actions[episodes.state] = episodes.actions
+    return Target(actions[:, None], np.ones((len(labels), 1)), None)
 
 
 def _fit_networks(
@@ -158,9 +167,6 @@ def _fit_networks(
             if target.logp is not None:
                 _fill_values(fit, basis, episodes, fold, fit.folds[-1].fitted.ridge, gamma)
             fit.share_outside += support.share_outside(episodes, target, test, logger).sum() / n_tested
-            fit.share_far_outside += (
-                support.share_outside(episodes, target, test, logger, _MODEL_TOLERANCE).sum() / n_tested
-            )
             fit.estimated_logp[test] = _logp_of_logged(episodes, test, logger)
 
 

@@ -98,6 +98,7 @@ def _roll_out(
     """
     count, rows = len(rows), rows.copy()
     returns, survival, kept_inputs = np.zeros(count), np.ones(count), []
+    previous = np.empty(0)
     keep_rate = min(1.0, _KEPT_INPUTS / (count * episodes.lengths.mean()))
     for time in range(episodes.max_steps):
         live = np.arange(count) if has_memory else np.flatnonzero(survival)  # a memory needs its place in the batch
@@ -105,7 +106,9 @@ def _roll_out(
         inputs = np.hstack([episodes.source.encode(obs), episodes.encode(actor(obs, np.full(len(live), time == 0)))])
         noise, draws = model.draw_noise(count, rng)[live], rng.random(count)[live]
         kept_inputs.append(inputs[draws < keep_rate * survival[live]])
-        rows[live], rewards, stops = model.step(rows[live], inputs, noise)
+        previous = previous if time else inputs.copy()
+        rows[live], rewards, stops = model.step(rows[live], inputs, previous[live], time, noise)
+        previous[live] = inputs
         returns[live] += survival[live] * rewards
         survival[live] *= gamma * (1 - stops)
         survival[survival < _NEGLIGIBLE_SURVIVAL] = 0

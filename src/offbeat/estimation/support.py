@@ -12,13 +12,10 @@ _REFERENCE_POINTS, _NOVELTY_FACTOR = 20_000, 1.5
 _MAX_STANDARD_ERRORS, _NEGLIGIBLE_SHARE = 4.0, 0.02
 
 
-def share_outside(
-    episodes: Episodes, target: Target, transitions: np.ndarray, logger: Behaviour, tolerance: float = 1.0
-) -> np.ndarray:
+def share_outside(episodes: Episodes, target: Target, transitions: np.ndarray, logger: Behaviour) -> np.ndarray:
     """In these transitions' states, the target's probability of an action that `logger` would hardly ever take.
 
     That is an option with a tiny probability, or numbers beyond the logged range or far out in the logger's Gaussian.
-    `tolerance` multiplies how far that is.
     """
     layout, states = episodes.action_layout, episodes.state[transitions]
     n_continuous, actions = layout.n_continuous, target.actions[states]
@@ -27,7 +24,7 @@ def share_outside(
         values, logged = actions[..., :n_continuous], episodes.actions[:, :n_continuous]
         distances = np.sqrt(np.square((values - logger.mean[:, None]) / logger.std[:, None]).mean(axis=2))
         low, high, slack = logged.min(axis=0), logged.max(axis=0), _RANGE_SLACK * np.ptp(logged, axis=0) + 1e-6
-        is_outside |= (distances > tolerance * (1 + 2 / np.sqrt(n_continuous))) | (
+        is_outside |= (distances > 1 + 2 / np.sqrt(n_continuous)) | (
             (values < low - slack) | (values > high + slack)
         ).any(axis=2)
     for choice, (offset, size) in enumerate(

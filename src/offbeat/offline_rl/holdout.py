@@ -1,5 +1,7 @@
 """Which episodes are kept from training, to estimate values on."""
 
+import hashlib
+
 import numpy as np
 
 from offbeat.data.demos.dataset import TRAIN, VALIDATION
@@ -18,3 +20,10 @@ def held_out_episodes(logs: Logs, share: float, seed: int) -> np.ndarray:
     if share and 2 * count <= len(eligible) + 1:
         is_held_out[generator(seed, Stream.SPLIT).choice(eligible, count, replace=False)] = True
     return is_held_out
+
+
+def digest_of_first_rows(logs: Logs, count: int) -> str:
+    """A hash by which the same logs are known in a copy, or with more rows after them."""
+    with np.errstate(over="ignore"):
+        arrays = [array[:count].astype(np.float32) for array in (logs.outcomes.rewards, *logs.dataset.actions)]
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()

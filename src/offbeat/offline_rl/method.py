@@ -26,7 +26,7 @@ from offbeat.training.trainer import RunContext, Trainer
 
 # Values need many backups however short the log, but one-step rewards are soon overfitted.
 _MIN_STEPS, _MAX_STEPS, _STEPS_PER_ROW = 20_000, 120_000, 0.6
-_MIN_BANDIT_STEPS, _BANDIT_EPOCHS = 800, 20
+_MIN_BANDIT_STEPS, _BANDIT_EPOCHS = 1600, 20
 
 
 def build(request: BuildRequest) -> Setup:

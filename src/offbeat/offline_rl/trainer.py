@@ -17,7 +17,7 @@ from offbeat.estimation.episodes import gather_episodes
 from offbeat.estimation.states import States
 from offbeat.offline_rl.batches import LoggedBatches
 from offbeat.offline_rl.config import OfflineConfig
-from offbeat.offline_rl.holdout import held_out_episodes
+from offbeat.offline_rl.holdout import digest_of_first_rows, held_out_episodes
 from offbeat.offline_rl.learner import Learner
 from offbeat.offline_rl.selection import Selection, most_cautious, select
 from offbeat.policies.policy import Policy
@@ -47,18 +47,25 @@ class OfflineTrainer:
         saved, header = checkpoint or (None, {})
         self._config, self._logs, self._spec, self._source, self._context = config, logs, spec, source, context
         self.schedule = Schedule(total_steps=config.steps, log_every=config.log_every, eval_at_end=True)
-        self._fingerprint = logs.dataset.fingerprint()
+        self._data_header = {
+            "data": logs.dataset.fingerprint(),
+            "rows": len(logs.rows),
+            "digest": digest_of_first_rows(logs, len(logs.rows)),
+        }
 
         states, is_held_out = (
             States(logs, spec.preprocessing.frames),
             held_out_episodes(logs, config.validation, config.seed),
         )
         train = np.flatnonzero(~is_held_out[logs.episode] & (logs.dataset.split[logs.rows] == TRAIN))
+        if not len(train):
+            raise InputError("No row is left to train on. Mark some as `train` in the split column.")
         if not (states.has_next | logs.terminated)[train].any():
             raise InputError(
                 f"None of the {len(train):,} rows to train on has a next observation. Log whole episodes, in order, or "
                 "add next_obs columns."
             )
+        self._was_learned_from = np.packbits(np.bincount(logs.rows[train], minlength=len(logs.rows)))
         self._counts = {
             "rows": len(logs.rows),
             "episodes": len(logs.lengths),
@@ -107,11 +114,11 @@ class OfflineTrainer:
 
     def checkpoint(self) -> Checkpoint:
         header = {
-            "data": self._fingerprint,
+            **self._data_header,
             "selection": self._selection and self._selection.to_json(),
             "mean_return": self._mean_return,
         }
-        return Checkpoint(self._learner.tensors(), header)
+        return Checkpoint(self._learner.tensors() | {"was_learned_from": self._was_learned_from}, header)
 
     def save_policy(self) -> None:
         """Until the choice is made, the policy is the most cautious candidate."""
@@ -134,7 +141,7 @@ class OfflineTrainer:
         details = {
             "estimated_return": estimate and estimate.value,
             "estimated_ci95": estimate and estimate.ci95,
-            "logged_value": estimate.logged_value if estimate else float(self._logs.returns().mean()),
+            "logged_value": estimate.logged_value if estimate else self._logged_value(),
             "difference": estimate and estimate.difference,
             "difference_ci95": estimate and estimate.difference_ci95,
             "estimate": estimate and asdict(estimate),
@@ -143,6 +150,10 @@ class OfflineTrainer:
 
     def policy(self) -> Policy:
         return self._policy(self._learner.weights())
+
+    def _logged_value(self) -> float | None:
+        returns = self._logs.returns()[self._logs.is_whole]
+        return float(returns.mean()) if len(returns) else None
 
     def _policy(self, weights: Tensors) -> Policy:
         batches = self._batches

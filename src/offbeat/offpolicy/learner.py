@@ -12,7 +12,7 @@ from offbeat.errors import RunError
 from offbeat.offpolicy.config import OffPolicyConfig
 from offbeat.offpolicy.engine import Algorithm, UpdatePlan, initial_state
 from offbeat.offpolicy.experience import Experience, Objective
-from offbeat.offpolicy.returns import RewardScale
+from offbeat.offpolicy.returns import SCALED_LARGEST_RETURN, RewardScale
 from offbeat.policies.actions import change_of_bounds
 from offbeat.policies.policy import Policy
 from offbeat.policies.spec import TRUNK, PolicySpec
@@ -132,6 +132,8 @@ class Learner:
             return {name: values for name, values in start.weights.items() if name.startswith(TRUNK)}
         self._experience.reward_scale.inherited = start.value_scale or 0.0
         weights = {name: values for name, values in start.weights.items() if name.split(".")[0] in self.spec.networks}
+        if start.value_offset:
+            weights, self._experience.reward_scale.inherited = _without_value_offset(start, weights)
         scale, shift = change_of_bounds(start.spec.action, self.spec.action)
         return weights if (scale == 1).all() and not shift.any() else _with_new_bounds(self.spec, weights, scale, shift)
 
@@ -144,6 +146,19 @@ class Learner:
                     "Lower the learning rate, or leave normalise_obs on."
                 )
         self.weights = weights
+
+
+def _without_value_offset(start: Policy, weights: Tensors) -> tuple[Tensors, float]:
+    """Weights and a value scale for rewards that are not centred. SAC's critics cannot be shifted, and begin afresh."""
+    if start.spec.head != "q_values":
+        return {name: values for name, values in weights.items() if name.startswith("actor.")}, 0.0
+    old_scale, last_layer = start.value_scale or 1.0, f"actor.layers.{len(start.spec.hidden)}"
+    scale = old_scale + abs(start.value_offset) / SCALED_LARGEST_RETURN
+    rescaled = {
+        name: weights[name] * np.float32(old_scale / scale) for name in (f"{last_layer}.weight", f"{last_layer}.bias")
+    }
+    rescaled[f"{last_layer}.bias"][-1] += start.value_offset / scale
+    return weights | rescaled, scale
 
 
 def _with_new_bounds(spec: PolicySpec, weights: Tensors, scale: np.ndarray, shift: np.ndarray) -> Tensors:

@@ -62,7 +62,9 @@ def inherit_env_settings(run: str | os.PathLike, values: Mapping[str, Any], env:
     folder = _folder_holding(Path(run).expanduser())
     if env is None or folder is None:
         return dict(values)
-    earlier, inherited = folder.read_config()["settings"], dict[str, Any]()
+    if (record := folder.read_config()).get("has_env") is False:  # its max_episode_steps describes logs
+        return dict(values)
+    earlier, inherited = record["settings"], dict[str, Any]()
     if earlier_kwargs := _as_kwargs(earlier.get("env_kwargs")):
         given_kwargs = {} if values.get("env_kwargs") == "none" else _as_kwargs(values.get("env_kwargs"))
         inherited["env_kwargs"] = inherited_kwargs(env, earlier_kwargs, given_kwargs, folder.path)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from offbeat.data.blocks import Block, ReadOptions, canonical_name
-from offbeat.data.demos import cell_arrays, episode_rows, roles, words
+from offbeat.data.demos import cell_arrays, clocks, episode_rows, roles, words
 from offbeat.data.demos.config import DemoConfig
 from offbeat.data.demos.file_table import BadRows, FileTable, cell_shape, flatten_objects, read_file_table
 from offbeat.data.demos.formats.locating import locate_data, notify_of_empty_files
@@ -114,7 +114,7 @@ def read_tables(
             continue
 
         if isinstance(location, Path) and len(locations) > 1 and not is_format_1:  # one log may come in two formats
-            original = names_by_digest.setdefault(_data_digest(table), table.source.name)
+            original = names_by_digest.setdefault(_data_digest(table, has_outcomes=reads_next_obs), table.source.name)
             if original != table.source.name:
                 originals_by_copy[table.source.name] = original
                 bad_rows.dropped = dropped_before
@@ -218,7 +218,7 @@ def _assign_roles(
     obs = config.obs or roles.match_columns(block, expected.obs, expected.expected_by, is_action=False)
     assigned = roles.assign_roles(block, obs, action, hints)
     if expected.reads_next_obs:
-        assigned = roles.with_next_obs(assigned)
+        assigned = clocks.with_clock(roles.with_next_obs(assigned), block)
     if expected.reads_probabilities:
         assigned = roles.with_probabilities(assigned, block, config.probability_column)
 
@@ -278,11 +278,12 @@ def _flat_size(layout: Layout) -> int:
     return sum(math.prod(leaf.shape) for leaf in layout.leaves)
 
 
-def _data_digest(table: FileTable) -> bytes:
+def _data_digest(table: FileTable, *, has_outcomes: bool) -> bytes:
     """A hash of what would be learned from the table, at the precision that the network reads."""
     labels = [table.labels[name] for name in (*table.names_with_role("split"), *table.names_with_role("level"))]
     digest = hashlib.sha256(repr(labels).encode())
-    for name in (*table.roles.obs, *table.roles.action, *table.names_with_role("weight")):
+    rewards = table.names_with_role("reward") if has_outcomes else []
+    for name in (*table.roles.obs, *table.roles.action, *table.names_with_role("weight"), *rewards):
         digest.update(repr(table.words.get(name)).encode())
         for rows in row_chunks(table.columns[name]):
             values = table.columns[name][rows]

@@ -14,7 +14,7 @@ import numpy as np
 
 from offbeat.data import large_arrays
 from offbeat.data.blocks import AmbiguousNumber, Block, canonical_name
-from offbeat.data.demos import cell_arrays, words
+from offbeat.data.demos import cell_arrays, clocks, words
 from offbeat.data.demos.formats.source import DataSource
 from offbeat.data.demos.heuristics import has_standard_role, is_outcome
 from offbeat.data.demos.roles import Roles
@@ -143,6 +143,8 @@ def read_file_table(
     def parse_column(block: Block, name: str) -> np.ndarray:
         if name in vocabularies:
             return words.encode(block, name, vocabularies[name])
+        if roles.metadata_roles.get(name) == "time":
+            return clocks.read_times(block, name)
         if name not in codes_by_label:
             return _parse_or_reject(block, name, shapes[name], bad_rows, is_observed=name in observed)
         # Each sheet of a workbook numbers its episodes afresh.

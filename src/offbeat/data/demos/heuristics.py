@@ -133,7 +133,7 @@ def may_be_outcome(name: str, other_names: Collection[str]) -> bool:
     base = _NEXT_AFFIX.sub("", name)
     is_next_value = base != name and (base in other_names or base in ("obs", "observation", "state"))
     is_second_state = name in ("obs2", "state2") and name[:-1] in other_names and f"{name[:-1]}1" not in other_names
-    return is_next_value or is_second_state or bool(_OUTCOME.fullmatch(name))
+    return is_next_value or is_second_state or bool(_OUTCOME.fullmatch(name) or suggested_probability(name))
 
 
 def next_value_columns(observed: Collection[str], candidates: Collection[str]) -> dict[str, str]:

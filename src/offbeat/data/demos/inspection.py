@@ -167,7 +167,7 @@ def _warnings(logs: Logs, columns: list[ColumnSummary]) -> Iterator[str]:
         yield "Every reward is 0, so no action can be told to be better than another."
 
     if logs.kind == "episodic" and (partial := int((~logs.is_whole).sum())):
-        yield f"The log starts or stops inside {format_count(partial, 'episode')}, which the returns leave out."
+        yield f"The returns leave out {format_count(partial, 'episode')} that the log has only a part of."
     if with_gaps := int(logs.has_gaps.sum()):
         yield f"Steps are missing or out of order in {format_count(with_gaps, 'episode')}."
     yield from _action_warnings(logs)

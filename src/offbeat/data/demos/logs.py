@@ -42,7 +42,7 @@ class Logs:
     """(episodes,). A continuing log is cut into episodes of `horizon` steps."""
     terminated: np.ndarray
     is_whole: np.ndarray
-    """(episodes,): whether it was logged from its start to its end."""
+    """(episodes,): whether every step from its start to its end was logged."""
     horizon: int | None
     """The most steps that an episode can have, if there is such a limit."""
 
@@ -111,13 +111,14 @@ def as_logs(reading: Reading, config: LogConfig, time_limit: int | None, gamma: 
         ones = np.ones(len(rows), bool)
         return replace(logs, kind="bandit", lengths=ones.astype(np.int64), terminated=ones, is_whole=ones, horizon=1)
     is_long = not marks.episodes.any() or logs.lengths.mean() >= CONTINUING_HORIZON
+    is_cut_by_split = not marks.episodes.any() and len(starts) > len(reading.tables)
     if (
-        len(starts) < MIN_EPISODES
+        (len(starts) < MIN_EPISODES or is_cut_by_split)
         and is_long
         and not (logs.terminated | logs.outcomes.done[rows] & ~logs.outcomes.truncated[rows]).any()
     ):
         return _as_continuing(logs, time_limit, gamma, reading.tables[0].source.name)
-    logs = _with_ends(logs, marks, reading.tables[0].source.name)
+    logs = _with_ends(logs, marks, _has_dropped_rows(reading, rows[starts]), reading.tables[0].source.name)
     if logs.lengths.max() == 1 and logs.terminated.all():
         return replace(logs, kind="bandit", horizon=1)
     if time_limit is not None and logs.lengths.max() > time_limit:
@@ -141,12 +142,21 @@ def _marks(reading: Reading, first_rows: np.ndarray) -> _Marks:
     return _Marks._make([*np.array(facts)[file].T, file])
 
 
+def _has_dropped_rows(reading: Reading, first_rows: np.ndarray) -> np.ndarray:
+    flags = [
+        np.isin(rows.episode, rows.episode[table.is_bad]) if table.is_bad.any() else table.is_bad
+        for table, rows in zip(reading.tables, reading.annotations, strict=True)
+    ]
+    return join_valid_rows(reading.tables, flags)[first_rows]
+
+
 def _is_bandit_log(logs: Logs, marks: _Marks, reading: Reading, config: LogConfig) -> bool:
     """Whether each row is a decision by itself, in data that marks no episodes or only counts its rows."""
     table, count = reading.tables[0], len(logs.rows)
-    only_counts_rows = len(logs.lengths) == len(reading.tables) and not (
-        marks.ends.any() or table.names_with_role("episode")
+    has_only_steps = not (marks.ends.any() or table.names_with_role("episode")) and len(logs.lengths) == len(
+        reading.tables
     )
+    only_counts_rows = has_only_steps or not marks.episodes.any()
     if not only_counts_rows or table.roles.next_obs or config.each_row == "step":
         return False
     if config.each_row == "episode":
@@ -182,7 +192,7 @@ def _cut(logs: Logs, length: int) -> tuple[Logs, np.ndarray]:
     return replace(logs, lengths=np.diff(starts, append=len(logs.rows))), logs.time[starts] == 0
 
 
-def _with_ends(logs: Logs, marks: _Marks, name: str) -> Logs:
+def _with_ends(logs: Logs, marks: _Marks, has_dropped_rows: np.ndarray, name: str) -> Logs:
     """Decide how each episode ended, where its flags do not say, and whether it was logged whole."""
     lengths, last = logs.lengths, logs.starts + logs.lengths - 1
     outcomes = logs.outcomes
@@ -190,7 +200,7 @@ def _with_ends(logs: Logs, marks: _Marks, name: str) -> Logs:
         flags[logs.rows[last]] for flags in (outcomes.terminated, outcomes.truncated, outcomes.done)
     )
     longest = int(lengths.max())
-    is_unclear = ~marks.terminations & (done | ~marks.ends)
+    is_unclear = ~marks.terminations & (done | ~marks.ends) & ~has_dropped_rows
     may_be_at_limit = (lengths == longest) & ~terminated
     has_limit = truncated.any() or may_be_at_limit.sum() >= 2
     limit = logs.horizon or (longest if has_limit else None)
@@ -215,7 +225,12 @@ def _with_ends(logs: Logs, marks: _Marks, name: str) -> Logs:
 
     first_steps = logs.dataset.time[logs.rows[logs.starts]]
     is_late = marks.steps & (first_steps > first_steps.min())
-    is_whole = (terminated | truncated | is_at_limit) & ~(is_late & (is_late.mean() < 0.5))
+    is_whole = (
+        (terminated | truncated | is_at_limit)
+        & ~(is_late & (is_late.mean() < 0.5))
+        & ~has_dropped_rows
+        & ~logs.has_gaps
+    )
     row_terminated = logs.terminated.copy()
     row_terminated[last] = terminated
     horizon = limit or (longest if (lengths == longest).all() else None)

@@ -144,7 +144,7 @@ def read_data(
     )
 
     # Every bad row is known by now.
-    dataset_split = split_and_weight(tables, annotations, config, bad_rows)
+    dataset_split = split_and_weight(tables, annotations, config, bad_rows, needs_training_rows=not reads_probabilities)
     clipped_rows = int(join_valid_rows(tables, is_clipped).sum())
     if clipped_rows:
         noun = "row" if clipped_rows == 1 else "rows"
@@ -255,5 +255,5 @@ def _join_masks(tables: list[FileTable], masks: list[np.ndarray | None], action_
 
 
 def _time_steps(table: FileTable) -> np.ndarray:
-    step = table.column_with_role("step")
-    return np.arange(len(table)) if step is None else step
+    names = table.names_with_role("step") + table.names_with_role("time")
+    return table.columns[names[0]] if names else np.arange(len(table))

@@ -29,7 +29,7 @@ class Roles:
     obs: list[str]
     action: list[str]
     metadata_roles: dict[str, str]
-    """Each metadata column's role: episode, level, split, weight, reward, step, start or end."""
+    """Each metadata column's role: episode, level, split, weight, reward, step, time, start or end."""
     ignored: list[str]
     mask: list[str] = field(default_factory=list)
     doubtful: list[str] = field(default_factory=list)

@@ -41,13 +41,18 @@ def join_valid_rows(tables: Sequence[FileTable], arrays: Sequence[np.ndarray]) -
 
 
 def split_and_weight(
-    tables: list[FileTable], annotations: list[RowAnnotations], config: DatasetConfig, bad_rows: BadRows
+    tables: list[FileTable],
+    annotations: list[RowAnnotations],
+    config: DatasetConfig,
+    bad_rows: BadRows,
+    *,
+    needs_training_rows: bool = True,
 ) -> DatasetSplit:
     """Split and weight the rows of all the tables. Call it once every bad row has been rejected."""
     level_ids_by_label: dict[str, int] = {}
     level = join_valid_rows(tables, [level_ids(table, level_ids_by_label) for table in tables])
     rows = _join_annotations(tables, annotations)
-    if not (rows.split == TRAIN).any():
+    if not len(rows.split) or (needs_training_rows and not (rows.split == TRAIN).any()):
         advice = bad_rows.first_message or "Mark some as `train` in the split column."
         raise InputError(f"No row is left to train on. {advice}")
     if config.weights == "return":

@@ -77,6 +77,8 @@ def notify_of_doubtful_columns(
             f"{table.source.name}: not observed, since each looks like a clock or like something that is known only "
             f"after the action: {abbreviate_names(doubtful)}. --obs can pick them."
         )
+    for name in table.names_with_role("time"):
+        notify(f"{table.source.name}: the rows are out of order, and are sorted by {table.original_name(name)!r}.")
     if free_text := [table.original_name(name) for name in table.roles.free_text]:
         notify(
             f"{table.source.name}: not observed, since each holds dates or text that seldom repeats: "
