@@ -13,7 +13,7 @@ from offbeat.settings import automatic, setting
 class OfflineConfig(EnvConfig, PreprocessingConfig, InferenceConfig):
     steps: int = automatic("gradient steps, shared among the stages (default: by the data, up to 120k)", at_least=1)
     deviations: tuple[float, ...] = setting(
-        (0.25, 0.5, 1.0, 1.6),
+        (0.0, 0.2, 0.5, 1.0, 1.6),
         "for continuous actions, each stage's distance from the logger's mean action, in its standard deviations",
         at_least=0,
     )

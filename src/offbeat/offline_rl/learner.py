@@ -24,7 +24,7 @@ CANDIDATES_PER_STAGE = 2
 _BATCHES_AT_ONCE, _IMAGE_BATCHES_AT_ONCE = 50, 4
 _TARGET_NOISE = 0.2
 _MARGIN_COEF = 0.3
-_MIN_LOG_COEF, _MAX_LOG_COEF, _COEF_LEARNING_RATE = math.log(1e-3), math.log(1e3), 0.005
+_MIN_LOG_COEF, _MAX_LOG_COEF, _COEF_LEARNING_RATE = math.log(1e-3), math.log(30), 0.005
 # The engines take SAC's or DQN's config, whose settings for collecting they never read.
 _WITHOUT_COLLECTING = dict.fromkeys(
     (
