@@ -38,7 +38,7 @@ def csv_lines():
 def both_ways(monkeypatch):
     """Read lines with pyarrow and then without. An error counts as a result."""
     monkeypatch.setattr(text, "_BYTES_PER_BATCH", 20_000)
-    monkeypatch.setattr(delimited, "_MAX_BATCHES_AT_ONCE", 2)
+    monkeypatch.setattr(delimited, "_BATCHES_FOR_ARROW", 2)
     monkeypatch.setattr(delimited, "_LINES_BEFORE_ARROW", 500)
 
     def outcome(**settings):

@@ -46,7 +46,7 @@ def parse_lines(lines: Sequence[bytes], separator: str, types: Mapping[int, str]
     try:
         table = csv.read_csv(
             pyarrow.py_buffer(content),
-            csv.ReadOptions(column_names=names),
+            csv.ReadOptions(column_names=names, block_size=1 << 19),
             csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
             csv.ConvertOptions(
                 column_types={name: types.get(position, "string") for position, name in enumerate(names)},
@@ -66,8 +66,10 @@ def _has_doubtful_quotes(content: bytes) -> bool:
 
 
 def _to_numpy(column: Any) -> np.ndarray:
-    if column.type != "string":
-        return column.to_numpy()
-    encoded = column.combine_chunks().dictionary_encode()  # so that a repeated text becomes one Python object
+    """Through DLPack where it can, since `to_numpy` first imports pandas, which takes as long as a million rows."""
+    array = column.combine_chunks()
+    if array.type != "string":
+        return array.to_numpy(zero_copy_only=False) if array.null_count else np.from_dlpack(array)
+    encoded = array.dictionary_encode()  # so that a repeated text becomes one Python object
     texts = np.array([text.lstrip(" ") for text in encoded.dictionary.to_pylist()], object)
-    return texts[encoded.indices.to_numpy()]
+    return texts[np.from_dlpack(encoded.indices).view(np.int32)]

@@ -4,9 +4,9 @@ import csv
 import importlib.util
 import itertools
 import re
-import sys
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,7 +29,7 @@ _MAX_SAMPLE_CHARACTERS = 16 << 20
 _ROWS_PER_BLOCK = 4096
 _CELLS_PER_BLOCK = 1 << 22
 _LINES_BEFORE_ARROW = _ROWS_PER_BLOCK + _MAX_SAMPLE_LINES
-_MAX_BATCHES_AT_ONCE = 64
+_MAX_BATCHES_BEFORE_ARROW, _BATCHES_FOR_ARROW = 64, 16
 
 
 def read_delimited(batches: LineBatches, name: str, on_bad_row: BadRowHook, options: ReadOptions) -> Iterator[Block]:
@@ -148,7 +148,9 @@ def _read_carefully(
 def _take_batches(batches: LineBatches, min_lines: int) -> list[list[bytes]]:
     """Batches until they have so many lines or fill a few megabytes, unless the file ends first."""
     taken: list[list[bytes]] = []
-    while sum(map(len, taken)) < min_lines and len(taken) < _MAX_BATCHES_AT_ONCE and (batch := next(batches, None)):
+    while (
+        sum(map(len, taken)) < min_lines and len(taken) < _MAX_BATCHES_BEFORE_ARROW and (batch := next(batches, None))
+    ):
         taken.append(batch)
     return taken
 
@@ -166,22 +168,29 @@ def _read_with_arrow(
 ) -> Generator[Block, None, tuple[int, LineBatches]]:
     """Read until the lines are irregular. Return the number of lines so far, and the batches that are left."""
     width, types = len(dialect.names), _arrow_types(dialect, text_block, marks)
-    while chunk := _take_batches(batches, sys.maxsize):
-        lines = list(itertools.chain.from_iterable(chunk))
-        if not lines[-1].endswith(b"\n"):  # only the careful reader can tell whether it was cut off
-            lines, batches = lines[:-2], iter([lines[-2:]])
-        if not lines:
-            break
-        typed_columns = arrow_csv.parse_lines(lines, dialect.separator, types, width)
-        columns = typed_columns or arrow_csv.parse_lines(lines, dialect.separator, {}, width)
-        if columns is None or _may_have_rows_to_skip(columns[0], dialect.names[0]):
-            return lines_before, itertools.chain([lines], batches)
-        block = dialect.block(range(lines_before + 1, lines_before + 1 + len(lines)), columns, marks)
-        if typed_columns is None:
-            types = _arrow_types(dialect, block, marks)
-        lines_before += len(lines)
-        yield block
-    return lines_before, batches
+
+    def parse_next(types: dict[int, str]) -> tuple[list[bytes], list[Any] | None]:
+        lines = list(itertools.chain.from_iterable(itertools.islice(batches, _BATCHES_FOR_ARROW)))
+        # Only the careful reader can tell whether a last line without a newline was cut off.
+        is_whole = bool(lines) and lines[-1].endswith(b"\n")
+        return lines, arrow_csv.parse_lines(lines, dialect.separator, types, width) if is_whole else None
+
+    with ThreadPoolExecutor(1) as pool:  # which parses the next lines while the caller uses these
+        upcoming = pool.submit(parse_next, types)
+        while True:
+            lines, typed_columns = upcoming.result()
+            columns = typed_columns
+            if columns is None and lines and lines[-1].endswith(b"\n"):
+                columns = arrow_csv.parse_lines(lines, dialect.separator, {}, width)
+            if columns is None or _may_have_rows_to_skip(columns[0], dialect.names[0]):
+                return lines_before, itertools.chain(filter(None, [lines]), batches)
+            if typed_columns is not None:
+                upcoming = pool.submit(parse_next, types)
+            block = dialect.block(range(lines_before + 1, lines_before + 1 + len(lines)), columns, marks)
+            if typed_columns is None:
+                upcoming = pool.submit(parse_next, types := _arrow_types(dialect, block, marks))
+            lines_before += len(lines)
+            yield block
 
 
 def _arrow_types(dialect: _Dialect, text_block: Block, marks: DecimalMarkDetector) -> dict[int, str]:

@@ -146,6 +146,12 @@ class Dynamics:
     def _fit(self, inputs: np.ndarray, transitions: np.ndarray, rng: np.random.Generator) -> MLP:
         mlp = MLP((inputs.shape[1], *_HIDDEN, self._n_outputs), rng)
         supervised.fit(mlp, inputs.__getitem__, self._loss, transitions, rng)
+        # A mean error that is tiny in one step adds up over an episode.
+        outputs, episodes = mlp.predict(inputs[transitions]), self._episodes
+        terminated, has_next = episodes.terminated[transitions], episodes.has_next[transitions]
+        reward_errors = outputs[:, _REWARD] - self._rewards[transitions]
+        mlp.output_bias[_REWARD] -= _moments(reward_errors[~terminated])[0]
+        mlp.output_bias[self._means] -= _moments((outputs[:, self._means] - self._changes[transitions])[has_next])[0]
         return mlp
 
     def _history(self, inputs: np.ndarray, previous: np.ndarray, time: np.ndarray) -> np.ndarray:

@@ -29,6 +29,7 @@ class MLP:
         # Without a large bias, layer normalisation would hide the size of the inputs.
         views["0.bias"][...] = rng.uniform(-0.5, 0.5, sizes[1])
         self.state[TARGET] = self.state[WEIGHTS]
+        self.output_bias = views[f"{len(sizes) - 2}.bias"]
 
     def forward(self, inputs: np.ndarray, *, uses_target: bool = False) -> np.ndarray:
         """The outputs for up to `BATCH_SIZE` inputs, as a view that the next pass overwrites."""
@@ -36,17 +37,19 @@ class MLP:
         _forward(self.state[TARGET if uses_target else WEIGHTS], self._sizes, self._scratch, len(inputs))
         return self._layer(ACTIVATIONS, -1, len(inputs))
 
-    def step(self, output_grads: np.ndarray, learning_rate: float, tau: float = 1.0) -> None:
+    def step(self, output_grads: np.ndarray, learning_rate: float, tau: float) -> None:
         """Take a step down the gradient of the mean loss, given each example's in the outputs of the last `forward`."""
         count, self._steps = len(output_grads), self._steps + 1
         self._layer(DELTAS, -1, count)[...] = output_grads / count
         _step(self.state, self._sizes, self._scratch, count, self._grads, self._steps, learning_rate, tau)
 
-    def predict(self, inputs: np.ndarray) -> np.ndarray:
+    def predict(self, inputs: np.ndarray, *, uses_target: bool = False) -> np.ndarray:
         """The outputs for any number of inputs."""
         outputs = np.empty((len(inputs), self._sizes[-1]), np.float32)
         for start in range(0, len(inputs), BATCH_SIZE):
-            outputs[start : start + BATCH_SIZE] = self.forward(inputs[start : start + BATCH_SIZE])
+            outputs[start : start + BATCH_SIZE] = self.forward(
+                inputs[start : start + BATCH_SIZE], uses_target=uses_target
+            )
         return outputs
 
     def _layer(self, row: int, layer: int, count: int) -> np.ndarray:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from offbeat.estimation.mlp import BATCH_SIZE, MLP
+from offbeat.offpolicy.kernels import TARGET, WEIGHTS
 
 _LEARNING_RATE = 2e-3
 _MAX_VALIDATIONS, _MAX_HALVINGS, _PATIENCE = 100, 5, 3
@@ -18,7 +19,10 @@ Loss = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 def fit(
     mlp: MLP, inputs: Callable[[np.ndarray], np.ndarray], loss: Loss, rows: np.ndarray, rng: np.random.Generator
 ) -> None:
-    """Train on most `rows`. Whenever the loss on the rest stalls, go back to its best and halve the learning rate."""
+    """Train on most `rows`. Whenever the loss on the rest stalls, go back to its best and halve the learning rate.
+
+    What is validated and kept is a moving average of the weights, whose outputs have far less of the steps' noise.
+    """
     rows = rng.permutation(rows)
     n_validation = max(1, min(_MAX_VALIDATION_ROWS, len(rows) // 5))
     validation, train = rows[:n_validation], rows[min(n_validation, len(rows) - 1) :]
@@ -29,8 +33,11 @@ def fit(
     halvings = stalls = 0
     for _ in range(_MAX_VALIDATIONS):
         for batch in rng.choice(train, (interval, BATCH_SIZE)):
-            mlp.step(loss(mlp.forward(inputs(batch)), batch)[1], _LEARNING_RATE / 2**halvings)
-        validation_loss, stalls = loss(mlp.predict(validation_inputs), validation)[0].mean(), stalls + 1
+            mlp.step(loss(mlp.forward(inputs(batch)), batch)[1], _LEARNING_RATE / 2**halvings, tau=2 / interval)
+        validation_loss, stalls = (
+            loss(mlp.predict(validation_inputs, uses_target=True), validation)[0].mean(),
+            stalls + 1,
+        )
         if validation_loss < best_loss:
             best_loss, best_state, stalls = validation_loss, mlp.state.copy(), 0
         elif stalls == _PATIENCE:
@@ -38,3 +45,4 @@ def fit(
             if halvings == _MAX_HALVINGS:
                 break
     mlp.state[...] = best_state
+    mlp.state[WEIGHTS] = mlp.state[TARGET]
