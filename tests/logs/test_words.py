@@ -59,6 +59,13 @@ def test_files_share_their_categories():
     assert (found.categories, found.action_names) == ([3], ["buy", "hold", "sell"])
 
 
+def test_spellings_of_one_word_are_merged():
+    found = offbeat.inspect(
+        {"x": ["café", "Cafe\u0301", "café.", "a", "A"], "action": ["Buy", "buy", "buy", "sell", "sell"]}
+    )
+    assert (found.categories, found.action_names) == ([3], ["buy", "sell"])
+
+
 def test_several_actions_may_mix_words_and_numbers():
     columns = trades() | {"lots": np.linspace(0.5, 2, 400)}
     action = offbeat.load(offbeat.clone(columns, action="action,lots", steps=100, progress=False)).act([0, "falling"])

@@ -158,8 +158,11 @@ def _text_cells(block: Block) -> dict[str, list[str]]:
     for name, cells in block.columns.items():
         if cells is None or (isinstance(cells, np.ndarray) and cells.dtype.kind not in "OU"):
             continue
-        if str in set(map(type, cells)):
-            text_cells[name] = [cell for cell in cells if isinstance(cell, str)]
+        types = set(map(type, cells))
+        if str in types:
+            text_cells[name] = (
+                list(dict.fromkeys(cells)) if types == {str} else [cell for cell in cells if isinstance(cell, str)]
+            )
     return text_cells
 
 

@@ -1,5 +1,6 @@
 """Gymnasium spaces to JSON and back, so that a policy file needs no pickle; and the text fields in them."""
 
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,28 +12,38 @@ from offbeat.errors import InputError
 _MAX_NAMES_SHOWN = 8
 
 
+def word_key(word: str) -> str:
+    """A word without its case, Unicode form and final point. A single letter keeps its case."""
+    normalised = unicodedata.normalize("NFKC", word).strip()
+    return normalised if len(normalised) < 2 else normalised.casefold().removesuffix(".")
+
+
 class Categories(spaces.Discrete):
     """A choice among words, such as a log's column of text holds. Its index is its place in `names`."""
 
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__(len(names))
         self.names = tuple(names)
-        self._indices = {name: index for index, name in enumerate(self.names)}
+        self._indices = {word_key(name): index for index, name in enumerate(self.names)}
 
     def __repr__(self) -> str:
         shown = [*map(repr, self.names[:_MAX_NAMES_SHOWN]), *["..."] * (len(self.names) > _MAX_NAMES_SHOWN)]
         return f"Categories({', '.join(shown)})"
 
     def contains(self, x: Any) -> bool:
-        return x in self._indices if isinstance(x, str) else super().contains(x)
+        return self.index_of(x) is not None if isinstance(x, str) else super().contains(x)
+
+    def index_of(self, word: str) -> int | None:
+        return self._indices.get(word_key(word))
 
     def to_indices(self, values: Any) -> np.ndarray:
         """Replace each name by its index. A number that is no name is an index already."""
 
         def index(value: Any) -> Any:
-            if isinstance(value, str) and value not in self._indices:
-                raise ValueError(f"{value!r:.60} is not among {self}")
-            return self._indices.get(str(value), value)
+            found = self.index_of(str(value))
+            if found is None and isinstance(value, str):
+                raise ValueError(f"{str(value)!r:.60} is not among {self}")
+            return value if found is None else found
 
         cells = np.asarray(values, object)
         return np.array(list(map(index, cells.ravel())), np.float64).reshape(cells.shape)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ from offbeat.data.demos.heuristics import space_key
 from offbeat.data.large_arrays import as_type
 from offbeat.envs.layout import Layout, Leaf, Leaves, is_image, make_layout
 from offbeat.envs.masks import mask_from_obs
-from offbeat.envs.spaces import Categories
+from offbeat.envs.spaces import Categories, word_key
 from offbeat.envs.vec_env import MASK_KEY
 from offbeat.errors import InputError, notify
 
@@ -51,13 +51,20 @@ def infer_observation_space(tables: Sequence[FileTable]) -> Space:
 
 
 def _categories(columns: Sequence[tuple[FileTable, str]]) -> Categories:
-    """The words in the valid rows of a column of each table, sorted."""
-    names = {
-        table.words[name][index]
-        for table, name in columns
-        for index in np.unique(table.columns[name][~table.is_bad]).astype(int)
-    }
-    return Categories(sorted(names) or [""])
+    """The words in the valid rows of a column of each table, sorted, each in its commonest spelling."""
+    counts: Counter[str] = Counter()
+    for table, name in columns:
+        counts.update(
+            dict(
+                zip(
+                    table.words[name],
+                    np.bincount(table.columns[name][~table.is_bad].astype(int)).tolist(),
+                    strict=False,
+                )
+            )
+        )
+    spellings = {word_key(word): word for word, count in reversed(counts.most_common()) if count}
+    return Categories(sorted(spellings.values()) or [""])
 
 
 def with_categories_of(table: FileTable, names: list[str], layout: Layout) -> FileTable:
@@ -73,8 +80,7 @@ def with_categories_of(table: FileTable, names: list[str], layout: Layout) -> Fi
 
 
 def _renumbered(table: FileTable, name: str, space: Categories) -> np.ndarray:
-    index_by_word = {word: index for index, word in enumerate(space.names)}
-    indices = np.array([*(index_by_word.get(word, np.nan) for word in table.words[name]), np.nan])
+    indices = np.array([*map(space.index_of, table.words[name]), None], np.float64)  # None becomes NaN
     return indices[np.nan_to_num(table.columns[name], nan=-1).astype(int)]
 
 
