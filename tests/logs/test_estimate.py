@@ -13,6 +13,7 @@ from scipy import integrate
 
 import offbeat
 from offbeat import InputError
+from offbeat.estimation.history import splitting_helps
 from offbeat.estimation.importance import weighted_estimates
 
 pytestmark = pytest.mark.filterwarnings("ignore::offbeat.errors.Notice")
@@ -192,6 +193,23 @@ def sticky_logs(lengths, reward=lambda action, previous, time: 1.0 + action, **e
 def test_what_the_observation_leaves_out(logs, truth):
     estimate = offbeat.estimate(lambda obs: 1, logs)
     assert estimate.value == pytest.approx(truth, rel=0.15)
+
+
+@pytest.mark.parametrize("n_levels", [12, 60])
+def test_a_model_gives_a_controller_only_whole_numbers_in_the_logged_range(n_levels):
+    logs = sticky_logs([10] * 200, lambda action, previous, time: action - 2.0 * previous)
+    logs["obs"] = np.random.default_rng(1).integers(n_levels, size=2000).astype(float)
+    table = dict.fromkeys(range(n_levels), 1)
+    estimate = offbeat.estimate(lambda obs: table[float(obs[0])], logs)
+    assert estimate.estimators["model"].value == pytest.approx(1 - 9, rel=0.15)
+
+
+def test_rare_terminations_do_not_pass_for_a_dependence_on_history():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        cells, previous = rng.choice(30, (2, 600), p=rng.dirichlet(np.full(30, 0.5)))
+        terminated = rng.random(600) < rng.beta(0.1, 1.5, 30)[cells]
+        assert not splitting_helps(terminated.astype(float), cells, previous)
 
 
 def test_episodes_that_lost_rows_give_no_return():

@@ -16,7 +16,7 @@ from offbeat.estimation.mlp import MLP
 from offbeat.policies.preprocessing import FEATURE_CLIP
 
 _HIDDEN = (128, 128, 128)
-_MAX_LEVELS, _ROWS_TO_TEST_HISTORY = 8, 20_000
+_MAX_LEVELS, _MAX_WHOLE_LEVELS, _ROWS_TO_TEST_HISTORY = 8, 32, 20_000
 _MIN_LOG_STD, _MAX_LOG_STD = -5.0, 2.0
 _MEAN_COEF, _SPREAD_COEF, _RANGE_SLACK = 0.2, 0.02, 0.25
 _TERMINATION, _REWARD, _FINAL_REWARD, _FIRST_MEAN = range(4)
@@ -39,19 +39,20 @@ class StateSpace:
         return StateSpace(layout, np.hstack(layout.flatten(obs)))
 
     @cached_property
+    def is_whole(self) -> np.ndarray:
+        """By column: whether it holds only whole numbers, as a count or a state's index does."""
+        return np.array([np.array_equal(values, values.round()) for values in self.logged.T], bool)
+
+    @cached_property
     def levels(self) -> dict[int, np.ndarray]:
         """By column."""
+        limits = np.where(self.is_whole, _MAX_WHOLE_LEVELS, _MAX_LEVELS).astype(float)
+        limits[self.layout.n_continuous :] = np.inf
         candidates = [
-            column
-            for column, values in enumerate(self.logged[:2000].T)
-            if column >= self.layout.n_continuous or len(set(values)) <= _MAX_LEVELS
+            column for column, values in enumerate(self.logged[:2000].T) if len(set(values)) <= limits[column]
         ]
         distinct = {column: np.unique(self.logged[:, column]) for column in candidates}
-        return {
-            column: values
-            for column, values in distinct.items()
-            if column >= self.layout.n_continuous or len(values) <= _MAX_LEVELS
-        }
+        return {column: values for column, values in distinct.items() if len(values) <= limits[column]}
 
     @cached_property
     def numbers(self) -> np.ndarray:
@@ -60,9 +61,10 @@ class StateSpace:
 
     @cached_property
     def bounds(self) -> np.ndarray:
-        """(2, numbers): a little beyond the logged range."""
+        """(2, numbers): a little beyond the logged range, but for whole numbers, which a policy may use as indices."""
         low, high = self.logged[:, self.numbers].min(axis=0), self.logged[:, self.numbers].max(axis=0)
-        return np.array([low - _RANGE_SLACK * (high - low), high + _RANGE_SLACK * (high - low)])
+        slack = _RANGE_SLACK * (high - low) * ~self.is_whole[self.numbers]
+        return np.array([low - slack, high + slack])
 
     def to_leaves(self, rows: np.ndarray) -> Leaves:
         continuous, choices = np.split(rows, [self.layout.n_continuous], axis=1)
@@ -133,9 +135,8 @@ class Dynamics:
         space, outputs, following = self._space, self._mlp.predict(inputs), rows.copy()
         log_stds = outputs[:, self._log_stds].clip(_MIN_LOG_STD, _MAX_LOG_STD)
         changes = outputs[:, self._means] + np.exp(log_stds) * noise[:, self._means]
-        following[:, space.numbers] = np.clip(
-            rows[:, space.numbers] + changes * self._change_std + self._change_mean, *space.bounds
-        )
+        numbers = np.clip(rows[:, space.numbers] + changes * self._change_std + self._change_mean, *space.bounds)
+        following[:, space.numbers] = np.where(space.is_whole[space.numbers], numbers.round(), numbers)
         for (column, values), logits in zip(space.levels.items(), self._logits, strict=True):
             following[:, column] = values[(outputs[:, logits] + noise[:, logits]).argmax(axis=1)]
 

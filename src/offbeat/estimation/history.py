@@ -7,6 +7,7 @@ from offbeat.estimation.episodes import Episodes
 _SIGNIFICANCE, _MIN_SHARE = 1e-4, 0.03
 """A dependence must be this unlikely by chance, and explain this share of some target's variance."""
 _TIME_BINS = 3
+_SHUFFLES, _MIN_Z_SCORE = 20, 5.0
 
 
 def time_features(episodes: Episodes, time: np.ndarray) -> np.ndarray:
@@ -32,7 +33,7 @@ def table_misses_history(episodes: Episodes, labels: np.ndarray) -> bool:
         (episodes.terminated, is_last == 0),
     )
     return any(
-        _splitting_helps(values[rows].astype(np.float64), cells[rows], split[rows])
+        splitting_helps(values[rows].astype(np.float64), cells[rows], split[rows])
         for values, rows in targets
         for split in (previous_cells + 1, periods)
     )
@@ -49,15 +50,24 @@ def explains_residuals(history: np.ndarray, residuals: np.ndarray) -> bool:
     )
 
 
-def _splitting_helps(values: np.ndarray, groups: np.ndarray, split: np.ndarray) -> bool:
+def splitting_helps(values: np.ndarray, groups: np.ndarray, split: np.ndarray) -> bool:
+    """Whether, within a group, the mean of `values` differs by `split`. Both hold indices from 0."""
+
     def within(keys: np.ndarray) -> tuple[float, int]:
         _, index, counts = np.unique(keys, return_inverse=True, return_counts=True)
         return float(np.square(values - (np.bincount(index, values) / counts)[index]).sum()), len(counts)
 
     if not len(values) or not np.ptp(values):
         return False
-    (before, n_coarse), (after, n_fine) = within(groups), within(groups * (split.max() + 1) + split)
-    return _is_real_gain(before, after, len(values) * values.var(), n_fine - n_coarse, len(values) - n_fine)
+    order = np.argsort(groups, kind="stable")
+    values, groups, split = values[order], groups[order] * (split.max() + 1), split[order]
+    (before, n_coarse), (after, n_fine) = within(groups), within(groups + split)
+    if not _is_real_gain(before, after, len(values) * values.var(), n_fine - n_coarse, len(values) - n_fine):
+        return False
+    # Rare events and unequal variances fool an F-test, so the gain must also beat that of splits shuffled in a group.
+    rng = np.random.default_rng(0)
+    by_chance = [within(groups + split[np.argsort(groups + rng.random(len(groups)))])[0] for _ in range(_SHUFFLES)]
+    return bool(after < np.mean(by_chance) - _MIN_Z_SCORE * np.std(by_chance))
 
 
 def _is_real_gain(before: float, after: float, total: float, added: int, remaining: int) -> bool:
