@@ -110,7 +110,7 @@ def test_the_command_summarises_the_data(cli):
     result = json.loads(process.out)
     assert (result["run"], result["steps"], result["mean_return"], result["train_rows"]) == ("run", 200, None, 360)
     assert offbeat.load("run").columns == ("x", "speed", "angle", "spin")
-    assert "cloned without an environment" in cli("eval", "run").err
+    assert "trained without an environment" in cli("eval", "run").err
     assert offbeat.evaluate("run", env="CartPole-v1").mean_return > 100
 
 

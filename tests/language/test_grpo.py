@@ -90,7 +90,7 @@ def test_the_command_line_and_its_report(tune, model_folder, cli, visit):
     assert {"entropy", "mean_length", "equal_reward_share", "mismatch_k3"} <= last.keys()
     text = visit(Path("run/report.html")).inner_text("body")
     assert all(title in text for title in ("Held-out reward", "Mismatch", "Groups with equal rewards"))
-    assert "Recordings hold only numbers" in cli("record", "run").err
+    assert "Logs hold only numbers and words" in cli("record", "run").err
 
 
 def test_a_resumed_run_equals_an_unbroken_one(tune):

@@ -174,13 +174,15 @@ def test_a_clone_is_learned_before_any_reward_is_used(algo, env, expert, good):
 @pytest.mark.parametrize(("algo", "env"), [("sac", "Pendulum-v1"), ("dqn", "CartPole-v1")])
 def test_an_earlier_run_gives_its_weights_normaliser_and_scale(algo, env):
     first = offbeat.train(env, **tiny(algo, steps=400, frames=2))
-    second = offbeat.train(env, algo=algo, init=first, steps=400, learning_rate=0, update_ratio=0.1, progress=False)
+    second = offbeat.train(env, init=first, steps=400, learning_rate=0, update_ratio=0.1, progress=False)
     before, after = offbeat.load(first), offbeat.load(second)
     assert_same_weights(before.weights | before.normaliser.tensors(), after.weights | after.normaliser.tensors())
     assert after.value_scale == pytest.approx(before.value_scale, rel=1) and settings_of(second)["hidden"] == [16]
-    for start_again in (partial(offbeat.train, env), partial(offbeat.clone, {"obs": [[0]], "action": [0]})):
-        with pytest.raises(offbeat.InputError, match=f"only `offbeat train --algo {algo}` can start from it"):
-            start_again(init=first)
+    assert json.loads((second.run / "config.json").read_text())["kind"] == algo
+    with pytest.raises(offbeat.InputError, match=f"only `offbeat train --algo {algo}` can start from it"):
+        offbeat.train(env, algo="ppo", init=first)
+    with pytest.raises(offbeat.InputError, match=f"only `offbeat train --algo {algo}` can start from it"):
+        offbeat.clone({"obs": [[0]], "action": [0]}, init=first)
 
 
 def test_a_run_that_gets_worse_saves_its_starting_policy():
