@@ -119,6 +119,7 @@ _ENV_FORMS = "a Gymnasium id, module:Id, envpool:Id or path/file.py:name"
 _PROGRESS = Flag(bool, "show progress on stderr", True)
 _TRUST = Flag(bool, "run the code that the run names, even if you did not make it; this is remembered", False)
 _TIMEOUT = Flag(float, f"{_config_flags(RunConfig)['timeout'].help} (default: as in the run)")
+_OPTIONAL_ENV = Flag("ENV", f"{_ENV_FORMS} (default: none, and the spaces are inferred)")
 _ENCODER = Flag(
     "FILE.py:NAME", "class or factory of your own torch module from observations to features", group="the network"
 )
@@ -196,7 +197,7 @@ COMMANDS = {
         summary="Learn a policy from demonstrations: behaviour cloning, or with --model supervised fine-tuning.",
         argument=_DATA,
         flags={
-            "env": Flag("ENV", f"{_ENV_FORMS} (default: none, and the spaces are inferred)"),
+            "env": _OPTIONAL_ENV,
             **_training_flags(CloneConfig),
             "encoder": _ENCODER,
             **_config_flags(SFTConfig),
@@ -208,7 +209,7 @@ COMMANDS = {
         summary="Learn a better policy than the one that made some logs: offline RL, with no environment.",
         argument=_DATA,
         flags={
-            "env": Flag("ENV", f"{_ENV_FORMS} (default: none, and the spaces are inferred)"),
+            "env": _OPTIONAL_ENV,
             **_training_flags(OfflineConfig),
         },
         describe=results.training,
