@@ -57,8 +57,7 @@ def sampling(precisions: list[str]) -> Iterator[list[str]]:
         with engine.inference() as decoder:
             return sample(
                 decoder,
-                prompts,
-                group_size=GROUP_SIZE,
+                repeated_prompts,
                 max_new_tokens=NEW_TOKENS,
                 stop_token_ids=[],
                 sampling=SamplingParams(),

@@ -49,7 +49,9 @@ def cli(capfd):
 
 @pytest.fixture(scope="session")
 def finished_run(tmp_path_factory):
-    return offbeat.train("CartPole-v1", out=tmp_path_factory.mktemp("run"), steps=640, **SMALL).run
+    """It has one checkpoint, however long the kernels take to compile."""
+    out = tmp_path_factory.mktemp("run")
+    return offbeat.train("CartPole-v1", out=out, steps=640, checkpoint_seconds=3600, **SMALL).run
 
 
 @pytest.fixture

@@ -28,6 +28,17 @@ def interval95(samples: ArrayLike) -> tuple[float, float] | None:
     return None if np.isnan(margin) else (mean - margin, mean + margin)
 
 
+def wilson95(samples: ArrayLike) -> tuple[float, float]:
+    """Wilson's 95% interval for the mean of values from 0 to 1. It has a width even if they are all equal.
+
+    It takes their variance to be that of zeros and ones, which is the largest possible.
+    """
+    values = np.asarray(samples, dtype=np.float64)
+    mean, weight = values.mean(), critical95(np.inf) ** 2 / len(values)
+    centre, margin = mean + weight / 2, np.sqrt(weight * mean * (1 - mean) + weight**2 / 4)
+    return max(0.0, float((centre - margin) / (1 + weight))), min(1.0, float((centre + margin) / (1 + weight)))
+
+
 def difference_margin95(first: ArrayLike, second: ArrayLike) -> float:
     """Half the width of Welch's 95% interval for a difference of means. NaN if either has a single sample."""
     samples = np.asarray(first, dtype=np.float64), np.asarray(second, dtype=np.float64)

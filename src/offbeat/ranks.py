@@ -62,6 +62,12 @@ class Ranks:
                 else:
                     _wait_awake(torch.distributed.all_reduce(tensor, group=_group("gloo"), async_op=True))
 
+    def device_mesh(self, device: "torch.device") -> Any:
+        """All the ranks, for FSDP to shard over."""
+        from torch.distributed.device_mesh import DeviceMesh
+
+        return DeviceMesh.from_group(_group("nccl" if device.type == "cuda" else "gloo"), device.type)
+
     def gather_bytes(self, message: bytes) -> list[bytes]:
         """Every rank's message, in order. Nothing that crosses the network is pickled."""
         if self.count == 1:

@@ -30,6 +30,7 @@ class Stream(enum.IntEnum):
     SWEEP = 12
     ENSEMBLE = 13
     ESTIMATION = 14
+    RESAMPLING = 15
 
 
 def generator(seed: int, stream: Stream, counter: int = 0) -> np.random.Generator:

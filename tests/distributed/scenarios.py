@@ -34,6 +34,23 @@ def tune(**settings):
     return offbeat.tune(sys.argv[2], prompts=prompts, reward=vowels, kl_coef=0.1, eval_every=0, **sizes, **settings)
 
 
+def tune_sharded(out, **settings):
+    """The ranks have unequal numbers of passes. It stops, resumes and evaluates, each of which gathers the shards."""
+    sizes = {"batch_prompts": 3, "group_size": 4, "max_new_tokens": 6, "steps": 3, "microbatch": 3, "eval_every": 2}
+    prompts = ["a cat", "the dog is", "one", "we go to the", "it", "so far"]
+    options = {"full_weights": True, "learning_rate": 1e-3, "kl_coef": 0.1, "gradient_checkpointing": True, "lag": 1}
+    first = offbeat.tune(
+        sys.argv[2] + "-capped",
+        prompts=prompts,
+        eval_prompts=prompts,
+        reward=vowels,
+        out=out,
+        callback=lambda row: row["steps"] < 1,
+        **sizes | options | settings,
+    )
+    offbeat.resume(first, reward=vowels, **settings)
+
+
 def clone_language(**settings):
     data = [{"prompt": "ab" * n, "completion": "c" * (n % 3 + 1)} for n in range(1, 21)]
     return offbeat.clone(data, model=sys.argv[2], steps=2, effective_batch=5, validate_every=1, **settings)
@@ -67,6 +84,7 @@ SCENARIOS = {
     "clone-microbatch": partial(clone, microbatch=5),
     "clone-language": clone_language,
     "tune": tune,
+    "tune-sharded": tune_sharded,
     "curriculum": curriculum,
     "on-device": on_device,
 }

@@ -13,11 +13,23 @@ from tiny_models import save_model
 
 import offbeat
 from offbeat.runs.folder import RunFolder
+from offbeat.storage import load_tensors
 
 HERE = Path(__file__).parent
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
 LOCAL = ["env", "GLOO_SOCKET_IFNAME=" + ("lo" if sys.platform == "linux" else "lo0"), f"PYTHONPATH={ROOT / 'tests'}"]
-COMPARED = ["fused", "torch", "gru", "lag", "cost", "clone", "clone-microbatch", "clone-language", "tune"]
+COMPARED = [
+    "fused",
+    "torch",
+    "gru",
+    "lag",
+    "cost",
+    "clone",
+    "clone-microbatch",
+    "clone-language",
+    "tune",
+    "tune-sharded",
+]
 
 # Starts ranks without torchrun, which would end the others itself. It signals the last once there is a checkpoint.
 SIGNAL_A_RANK = """
@@ -40,6 +52,7 @@ LONG_RUN = ["train", "CartPole-v1", "--out=run", "--steps=10M", "--envs=4", "--r
 
 def test_two_ranks_take_the_steps_of_one_on_the_joined_batch():
     model = save_model(Path("model").resolve(), "llama")
+    save_model(Path("model-capped"), "gemma2")
     run_sealed(*LOCAL, sys.executable, HERE / "scenarios.py", "one", model, *COMPARED)
     run_sealed(*LOCAL, *TORCHRUN, HERE / "scenarios.py", "two", model, *COMPARED, "curriculum", "on-device")
 
@@ -53,6 +66,10 @@ def test_two_ranks_take_the_steps_of_one_on_the_joined_batch():
         for alone, joined in zip(metrics(f"one/{name}"), metrics(f"two/{name}"), strict=True):
             shared = [key for key in alone if "seconds" not in key and not key.startswith("mismatch")]
             assert [joined[key] for key in shared] == pytest.approx([alone[key] for key in shared], 0.01, 1e-4), name
+
+    for file in ("policy.safetensors", "best.safetensors"):
+        one, two = (load_tensors(Path(folder, "tune-sharded", file))[0] for folder in ("one", "two"))
+        assert max(np.abs(one[key] - two[key]).mean() for key in one) < 1e-5
 
     (first, *first_result), (second, *second_result) = (
         json.loads(Path(f"two/curriculum-{rank}.json").read_text()) for rank in (0, 1)

@@ -22,8 +22,9 @@ def model_folder(tmp_path_factory):
 def make_model(model_folder):
     """A function that loads a tiny model. Its adapter is not zero, so that leaving it out shows."""
 
-    def make(architecture, *arguments, rank=4, **changes):
-        model = load_model(ModelSpec(model_folder(architecture, *arguments, **changes), lora_rank=rank), "cpu")
+    def make(architecture, *arguments, rank=4, precision="fp32", **changes):
+        folder = model_folder(architecture, *arguments, **changes)
+        model = load_model(ModelSpec(folder, lora_rank=rank, precision=precision), "cpu")
         rng = torch.Generator().manual_seed(0)
         for parameter in model.trainable_parameters().values() if rank else ():
             parameter.data = 0.1 * torch.randn(parameter.shape, generator=rng)

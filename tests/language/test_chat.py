@@ -11,6 +11,7 @@ import pytest
 from helpers import metrics
 
 import offbeat
+from offbeat.grpo.episodes import single_turn_episode
 from offbeat.grpo.rewards import RewardFunction, compute_rewards
 from offbeat.language import generation
 from offbeat.language.models import ModelSpec, load_model
@@ -75,7 +76,11 @@ def completed_prompts(monkeypatch):
         recorded.extend(prompts)
         return sample(decoder, prompts, **options)
 
+    def recording_greedy_sample(decoder, prompts, **options):
+        return (recording_sample if options["rng"] is None else sample)(decoder, prompts, **options)
+
     monkeypatch.setattr(generation, "sample", recording_sample)
+    monkeypatch.setattr("offbeat.grpo.local_sampler.sample", recording_greedy_sample)
     return recorded
 
 
@@ -254,5 +259,5 @@ def test_a_reply_is_parsed_for_rewards_if_the_tokenizer_says_how(with_template, 
     prompts = tokenise_prompts(model, read_prompts([[QUESTION]]), 1)
     spy = RewardFunction("spy", lambda completions: received.extend(completions), 1.0, ("completions",), 0)
     completion = generation.Completion(model.tokenizer(text + "</s>")["input_ids"], None, None, False)
-    compute_rewards(model, [spy], prompts, [completion], trainer_state=None)
+    compute_rewards([spy], [single_turn_episode(model, prompts[0], completion)], trainer_state=None)
     assert received == [[{"role": "assistant", **message}]]

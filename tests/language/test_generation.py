@@ -27,7 +27,8 @@ def reference_logp(network, prompt, ids, temperature=1.0):
 
 
 def seeded_sample(decoder, prompts, sampling, *, group_size=8, max_new_tokens=8, stop_token_ids=STOPS):
-    options = {"group_size": group_size, "max_new_tokens": max_new_tokens, "stop_token_ids": stop_token_ids}
+    prompts = [prompt for prompt in prompts for _ in range(group_size)]
+    options = {"max_new_tokens": max_new_tokens, "stop_token_ids": stop_token_ids}
     return sample(decoder, prompts, sampling=sampling, rng=np.random.default_rng(0), **options)
 
 
@@ -127,9 +128,7 @@ def test_a_network_runs_as_one_onnx_graph_only_where_that_keeps_its_distribution
     with engine.inference() as decoder:
         assert isinstance(decoder, OnnxDecoder) == uses_onnx_decoder
         # Long enough to outgrow the cache's first allocation.
-        (lone,) = sample(
-            decoder, [[12]], group_size=1, max_new_tokens=70, stop_token_ids=[], sampling=SamplingParams(), rng=None
-        )
+        (lone,) = sample(decoder, [[12]], max_new_tokens=70, stop_token_ids=[], sampling=SamplingParams(), rng=None)
     assert np.abs(logp_errors(model, engine)).max() < 1e-4
     assert reference_logp(model.network, [12], lone.token_ids).tolist() == pytest.approx(lone.logp_sampler, abs=1e-4)
 

@@ -11,21 +11,15 @@ import pytest
 import torch
 import transformers
 from helpers import metrics
+from language_runs import QUICK, ROWS, weights
 
 import offbeat
-from offbeat.grpo import trainer
-from offbeat.storage import load_tensors
+from offbeat.grpo import local_sampler
 
 REWARDS = """
 def echoes(completions, letter, **kwargs):
     return [text.count(wanted) / 3 for text, wanted in zip(completions, letter)]
 """
-ROWS = [
-    {"prompt": f"{n:03b}".replace("0", "c").replace("1", "d") + letter, "letter": letter}
-    for n in range(20)
-    for letter in "ab"
-]
-QUICK = {"max_new_tokens": 3, "batch_prompts": 4, "lora_rank": 4, "learning_rate": 0.01, "progress": False}
 
 
 @pytest.fixture
@@ -40,19 +34,15 @@ def tune(model_folder):
     return run
 
 
-def weights(run):
-    tensors, _ = load_tensors(Path(run, "policy.safetensors"))
-    return np.concatenate([tensors[name].ravel() for name in sorted(tensors)])
-
-
 @pytest.mark.parametrize(
     "changes",
     [
         {},
         {"architecture": "gpt2", "sampler": "int8", "top_k": 6},
         {"full_weights": True, "learning_rate": 2e-3, "sampler": "bf16"},
+        {"precision": "bf16", "gradient_checkpointing": True, "loss": "cispo", "lag": 2},
     ],
-    ids=["llama", "gpt2-int8", "full-bf16"],
+    ids=["llama", "gpt2-int8", "full-bf16", "bf16-cispo-lag"],
 )
 def test_it_learns_and_other_libraries_load_the_result(tune, changes):
     result = tune(**{"steps": 60, "batch_prompts": 8, "temperature": 2, "learning_rate": 3e-3} | changes)
@@ -247,12 +237,12 @@ def test_a_hub_models_commit_is_kept(model_folder, tmp_path, monkeypatch):
 
 
 def test_the_third_window_with_a_bug_stops_the_run(tune, monkeypatch):
-    sample = trainer.sample
+    sample = local_sampler.sample
 
     def forgets_the_temperature(*arguments, **options):
-        return sample(*arguments, **options | {"sampling": trainer.SamplingParams()})
+        return sample(*arguments, **options | {"sampling": local_sampler.SamplingParams()})
 
-    monkeypatch.setattr(trainer, "sample", forgets_the_temperature)
+    monkeypatch.setattr(local_sampler, "sample", forgets_the_temperature)
     changes = {"temperature": 0.6, "batch_prompts": 32, "max_new_tokens": 20, "learning_rate": 0, "steps": 5}
     with pytest.raises(offbeat.RunError, match=r"3 separate windows .*temperature.* --no-stop-on-bug"):
         tune(out="run", **changes)

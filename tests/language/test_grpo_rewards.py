@@ -11,7 +11,7 @@ import transformers
 from helpers import metrics
 
 import offbeat
-from offbeat.grpo import trainer
+from offbeat.grpo import local_sampler
 from offbeat.storage import load_tensors
 
 
@@ -135,14 +135,14 @@ def test_one_batch_with_unequal_rewards_means_no_notice(tune):
 @pytest.mark.parametrize("correction", ["token_tis", "seq"])
 def test_a_nan_among_the_samplers_log_probabilities_counts_as_no_mismatch(tune, monkeypatch, correction):
     clean = tune(alternating, correction=correction)
-    sample = trainer.sample
+    sample = local_sampler.sample
 
     def with_a_nan(*arguments, **options):
         completions = sample(*arguments, **options)
         completions[0].logp_sampler[0] = np.nan
         return completions
 
-    monkeypatch.setattr(trainer, "sample", with_a_nan)
+    monkeypatch.setattr(local_sampler, "sample", with_a_nan)
     spoiled = tune(alternating, correction=correction)
     for name, expected in load_tensors(clean.run / "policy.safetensors")[0].items():
         np.testing.assert_allclose(load_tensors(spoiled.run / "policy.safetensors")[0][name], expected, atol=1e-5)

@@ -1,7 +1,6 @@
 """`offbeat audit --server`, against a real llama-server and against local mocks of vLLM."""
 
 import base64
-import contextlib
 import json
 import os
 import shutil
@@ -10,7 +9,6 @@ import subprocess
 import threading
 import time
 import traceback
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import gguf
@@ -19,6 +17,7 @@ import pytest
 import torch
 import transformers
 import urllib3
+from language_runs import serving
 
 import offbeat
 from offbeat.language import servers
@@ -169,32 +168,6 @@ def test_entries_that_are_missing_in_mid_character_are_matched_by_id():
     entries = [{"id": token, "logprob": -token} for token in (5, 7, 5)]
     tokens = servers.parse_llama_response({"tokens": [5, 6, 7, 6, 5], "completion_probabilities": entries})
     assert [token.logp for token in tokens] == [-5, None, -7, None, -5]
-
-
-@contextlib.contextmanager
-def serving(answer, authorisations=None):
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            if authorisations is not None:
-                authorisations.append(self.headers["Authorization"])
-            status, content = answer(self.path, json.loads(body or "null"))
-            with contextlib.suppress(OSError):
-                self.send_response(status)
-                self.end_headers()
-                self.wfile.write(json.dumps(content).encode())
-
-        do_GET = do_POST
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
 
 
 def test_vllms_contract_as_its_documentation_gives_it(model_folder):

@@ -166,7 +166,7 @@ def test_the_answer_of_a_server(data, api, monkeypatch):
     choice = {"token_ids": [3], "logprobs": {"token_logprobs": [-1], "top_logprobs": [{"token_id:3": -1}]}}
     answer = {"tokens": [3], "completion_probabilities": [entry]} if api == "llama" else {"choices": [choice]}
     text = json.dumps(changed(data, answer))
-    monkeypatch.setattr(Server, "_call", lambda *_: (200, text))
+    monkeypatch.setattr("offbeat.language.connection.Connection.call", lambda *_: (200, text))
     with contextlib.suppress(InputError):
         tokens = Server(ProbeConfig(server="127.0.0.1", api=api, served_model="it")).complete([1], 0)
         assert all(isinstance(token.id, int) for token in tokens)

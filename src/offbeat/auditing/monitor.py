@@ -25,6 +25,16 @@ WINDOWS_TO_ALARM = 3
 RECENT_WINDOWS = 10
 
 
+def mismatch_metrics(paired: PairedLogprobs) -> dict[str, float]:
+    """The estimates that a run logs. They are of the raw weights, before any truncation."""
+    sums = diagnostics.compute_sums(paired)
+    estimates = diagnostics.compute_estimates(sums)
+    metrics = {f"mismatch_{name}": estimates[name].value for name in LOGGED_ESTIMATES}
+    if sums.missing_tokens:
+        metrics["mismatch_missing_tokens"] = sums.missing_tokens
+    return metrics
+
+
 class MismatchLog:
     """Computes the mismatch metrics of each step, and saves a sample of its sequences for `offbeat audit`.
 
@@ -46,7 +56,7 @@ class MismatchLog:
                     file.unlink()
 
     def add(self, logp_train: Sequence[np.ndarray], logp_sampler: Sequence[np.ndarray], step: int) -> dict[str, float]:
-        """Record a step's sequences, and return its metrics. They are of the raw weights, before any truncation."""
+        """Record a step's sequences, and return its `mismatch_metrics`."""
         self._step = step
         paired = PairedLogprobs.from_sequences(logp_train, logp_sampler, is_control=self._is_control)
 
@@ -56,12 +66,7 @@ class MismatchLog:
             row = {trainer_field: logp_train[index], sampler_field: logp_sampler[index], "step": step}
             self._pending_lines.append(orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE))
 
-        sums = diagnostics.compute_sums(paired)
-        estimates = diagnostics.compute_estimates(sums)
-        metrics = {f"mismatch_{name}": estimates[name].value for name in LOGGED_ESTIMATES}
-        if sums.missing_tokens:
-            metrics["mismatch_missing_tokens"] = sums.missing_tokens
-        return metrics
+        return mismatch_metrics(paired)
 
     def flush(self) -> None:
         """Write the sequences recorded since the last call. Call it before each checkpoint."""

@@ -11,7 +11,7 @@ from offbeat.data.demos.config import DatasetConfig, InferenceConfig, InspectCon
 from offbeat.dqn.config import DQNConfig
 from offbeat.dreamer.config import DreamerConfig, ExplorationConfig
 from offbeat.estimation.config import EstimateConfig
-from offbeat.grpo.config import GRPOConfig
+from offbeat.grpo.config import GRPOConfig, MemoryConfig, ObjectiveConfig, SamplerConfig, TurnConfig
 from offbeat.language.config import MODEL_HELP, HubConfig, ModelConfig, ProbeConfig
 from offbeat.mismatch.config import BiasConfig
 from offbeat.offline_rl.config import OfflineConfig
@@ -84,6 +84,10 @@ _GROUPS = {
     SFTConfig: "the language model",
     HubConfig: "the language model",
     ModelConfig: "the language model",
+    ObjectiveConfig: "the objective",
+    SamplerConfig: "sampling",
+    TurnConfig: "turns and tools",
+    MemoryConfig: "precision and memory",
 }
 
 
@@ -123,6 +127,7 @@ _OPTIONAL_ENV = Flag("ENV", f"{_ENV_FORMS} (default: none, and the spaces are in
 _ENCODER = Flag(
     "FILE.py:NAME", "class or factory of your own torch module from observations to features", group="the network"
 )
+_SAVED_TOOLS = Flag("FILE.py:FN,...", "a GRPO run's tools, if it can no longer find them")
 _SAVED_ENCODER = Flag("FILE.py:NAME", "the custom encoder that the policy was trained with, if any")
 _DATA = Argument("DATA...", "tables such as CSV, JSON Lines or Parquet, NPZ or HDF5 arrays, or datasets' folders")
 _POLICY = Argument(
@@ -237,7 +242,10 @@ COMMANDS = {
         function="tune",
         summary="Train a language model with GRPO, on your reward functions.",
         argument=Argument("MODEL", MODEL_HELP),
-        flags={name: flag for name, flag in _training_flags(GRPOConfig).items() if name != "model"},
+        flags={
+            **{name: flag for name, flag in _training_flags(GRPOConfig).items() if name != "model"},
+            "env": Flag("ENV", "a text environment: an id, module:Id or path/file.py:name", group=_GROUPS[TurnConfig]),
+        },
         describe=results.training,
     ),
     "resume": Command(
@@ -248,6 +256,8 @@ COMMANDS = {
             "steps": Flag(int, "new total of steps, which the learning rate then anneals against"),
             "env": Flag("ENV", "the environment, if the run can no longer find it"),
             "reward": Flag("FILE.py:FN,...", "a GRPO run's reward functions, if it can no longer find them"),
+            "tools": _SAVED_TOOLS,
+            "server": Flag("URL", "new address of a GRPO run's inference server, or none"),
             "relabel": Flag("FILE.py:FN", "a Dreamer run's --relabel function, if it can no longer find it"),
             "stop_on_bug": Flag(
                 bool, "whether a bug in a GRPO run's log-probabilities stops it (default: as in the run)"
@@ -272,6 +282,9 @@ COMMANDS = {
             "info_keys": Flag(tuple[str, ...], "keys of numbers in the environment's info to summarise"),
             "video": Flag("FILE", "save a video of the first episode, as .mp4, .webm or .gif"),
             "reward": Flag("FILE.py:FN,...", "reward functions, for a GRPO run (default: the run's)"),
+            "tools": _SAVED_TOOLS,
+            "samples": Flag(int, "for pass@k, sample this many completions of each prompt (default: as in the run)"),
+            "pass_reward": Flag(float, "the reward at which a completion passes (default: as in the run)"),
         },
         describe=results.evaluation,
     ),

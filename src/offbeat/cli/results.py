@@ -71,6 +71,9 @@ def _training_line(result: "Result") -> str:
 
 def evaluation(result: "Evaluation") -> Description:
     fields, lines = asdict(result), _evaluation_lines(result)
+    lines += [f"  pass@{k}: {format_interval(rate.mean, rate.ci95)}" for k, rate in result.pass_at_k.items()]
+    if not result.pass_at_k:
+        del fields["pass_at_k"]
     if result.against is None or result.difference is None:
         return {name: value for name, value in fields.items() if name not in _PAIRED_FIELDS}, "\n".join(lines)
     other, ci95 = _evaluation_lines(result.against), result.difference_ci95

@@ -39,6 +39,9 @@ def evaluate(
     deterministic: bool = True,
     video: str | os.PathLike | None = None,
     reward: Any = None,
+    tools: Any = None,
+    samples: int | None = None,
+    pass_reward: float | None = None,
     encoder: Any = None,
     device: str = "cpu",
     timeout: float | None = None,
@@ -58,6 +61,9 @@ def evaluate(
         deterministic: take the mode of the action distribution instead of sampling it.
         video: an .mp4, .webm or .gif file for the first episode.
         reward: for a GRPO run, reward functions to sum instead of the run's.
+        tools: for a GRPO run, its tools, if they were Python objects or their file has moved.
+        samples: for a GRPO run, sample this many completions of each prompt, for pass@k. By default, as in the run.
+        pass_reward: the reward at which a completion passes. By default, as in the run.
         encoder: the custom encoder that the policy was trained with, if any.
         device: the torch device, for a policy that needs torch.
         timeout: seconds to wait for a call of the simulator or a reward function. By default, as in the run.
@@ -66,6 +72,7 @@ def evaluate(
     episodes = settings.convert("episodes", episodes, int, {"at least": 1})
     seed = settings.convert("seed", seed, int, {"at least": 0})
     info_keys = settings.convert("info_keys", info_keys, tuple[str, ...])
+    text_options = {"reward": reward, "tools": tools, "samples": samples, "pass_reward": pass_reward}
     env_run = containing_run(run) or containing_run(against)
     options = resolve_env_options(
         env_run, env, env_kwargs=env_kwargs, max_episode_steps=max_episode_steps, timeout=timeout, trust=trust
@@ -73,7 +80,7 @@ def evaluate(
     first_seed = env_seed(seed, Stream.EVALUATION_ENVS)
 
     if not is_language_policy(run):
-        _refuse("This policy plays an environment", reward=reward)
+        _refuse("This policy plays an environment", **text_options)
         policy, source = resolve_policy(run, options, seed, _encoder_for(run, against, encoder), device)
         other = None
         if against is not None:
@@ -90,8 +97,8 @@ def evaluate(
 
     _refuse(f"{run} is a language policy", video=video, encoder=encoder, against=against, info_keys=info_keys or None)
     path = policy_path(run)
-    if reward is None and (folder := containing_run(path)) is not None:
-        folder.check_trust({"reward"}, trust)
+    if (folder := containing_run(path)) is not None:
+        folder.check_trust({name for name in ("reward", "tools") if text_options[name] is None}, trust)
     language_policy = load(path, device=device, seed=seed)
     # Only now, since loading has checked that the language extra is installed.
     from offbeat.grpo.evaluation import evaluate_on_held_out
@@ -99,11 +106,22 @@ def evaluate(
     from offbeat.language.policy import DecisionPolicy
 
     if isinstance(language_policy, DecisionPolicy):
-        _refuse(f"{run} plays an environment", reward=reward)
+        _refuse(f"{run} plays an environment", **text_options)
         return play_episodes(language_policy, options.source(path), episodes, first_seed, deterministic)
-    _refuse(f"{run} completes text", env=env, env_kwargs=env_kwargs, max_episode_steps=max_episode_steps)
-    sampling_seed = None if deterministic else seed
-    return evaluate_on_held_out(language_policy, path, episodes, reward, options.config.timeout, sampling_seed)
+    _refuse(f"{run} completes text", max_episode_steps=max_episode_steps)
+    has_env = folder is not None and folder.read_config().get("has_env") is not False
+    if not has_env:
+        _refuse(f"{run} completes text", env=env, env_kwargs=env_kwargs)
+    return evaluate_on_held_out(
+        language_policy,
+        path,
+        options.source(path) if has_env else None,
+        max_prompts=episodes,
+        seed=seed,
+        deterministic=deterministic,
+        timeout=options.config.timeout,
+        **text_options,
+    )
 
 
 def _encoder_for(policy: Any, other: Any, encoder: Any) -> Any:

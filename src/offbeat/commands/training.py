@@ -141,6 +141,8 @@ def tune(
     prompts: str | os.PathLike | Sequence[Any] | None = None,
     reward: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None = None,
     eval_prompts: str | os.PathLike | Sequence[Any] | None = None,
+    tools: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None = None,
+    env: EnvLike | None = None,
     out: str | os.PathLike | None = None,
     config: str | os.PathLike | None = None,
     seeds: Sequence[int] | str | None = None,
@@ -153,12 +155,22 @@ def tune(
 
     Args:
         model: the model's name on the Hugging Face Hub, or its folder.
-        prompts: a table whose `prompt` column is text or chat messages, or a list of such rows or of texts.
+        prompts: a table whose `prompt` column is text or chat messages, a Hub dataset's name, a `datasets` object, or
+            a list of such rows or of texts.
         reward: a reward function in TRL's form, `path/file.py:name`, or a list of either.
         eval_prompts: held-out prompts, in the same forms as `prompts`. By default, a share of those.
+        tools: functions that the model may call, in the same forms as `reward`.
+        env: a text environment: an id, `path/file.py:name`, a class or a factory.
     """
     options = LaunchOptions(out, seeds, metadata, callback, progress)
-    inputs = {"model": model, "prompts": prompts, "reward": reward, "eval_prompts": eval_prompts}
+    inputs = {
+        "model": model,
+        "prompts": prompts,
+        "reward": reward,
+        "eval_prompts": eval_prompts,
+        "tools": tools,
+        "env": env,
+    }
     return start_runs("tune", *_gather_arguments(config, settings, options, **inputs))
 
 
@@ -169,6 +181,8 @@ def resume(
     env: EnvLike | None = None,
     encoder: Any = None,
     reward: Any = None,
+    tools: Any = None,
+    server: str | None = None,
     relabel: Any = None,
     stop_on_bug: bool | None = None,
     workers: int | None = None,
@@ -187,6 +201,8 @@ def resume(
         env: the environment, if the run began from a factory or a ready one, or can no longer find its file.
         encoder: the custom encoder that the run was started with, if any.
         reward: a GRPO run's reward functions, if they were Python objects or their file has moved.
+        tools: a GRPO run's tools, likewise.
+        server: a new address for a GRPO run's inference server, or "none" to sample locally.
         relabel: a Dreamer run's relabelling function, if it was a Python object or its file has moved.
         stop_on_bug: whether a bug in a GRPO run's log-probabilities stops it.
         workers: a new number of worker processes, for a run of `train` or `dream`.
@@ -205,6 +221,8 @@ def resume(
         "env": env,
         "encoder": encoder,
         "reward": reward,
+        "tools": tools,
+        "server": server,
         "relabel": relabel,
         "stop_on_bug": stop_on_bug,
         "workers": workers,
@@ -219,7 +237,9 @@ def resume(
         return resume_sweep(SweepFolder(path), changes | ({"callback": callback} if callback else {}), trust, progress)
     folders = find_runs(path)
     for folder in folders:
-        folder.check_trust({"env", "reward", "relabel", "ray", "model"} - changes.keys(), trust)
+        folder.check_trust(
+            {"env", "reward", "tools", "relabel", "ray", "server", "model", "teacher"} - changes.keys(), trust
+        )
     return resume_runs(path if path.is_dir() else path.parent, folders, changes, callback, progress)
 
 

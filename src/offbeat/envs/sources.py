@@ -191,10 +191,7 @@ def make_env(source: EnvSource) -> Any:
     if source.is_instance:
         return _check_and_limit(source.target, source)
 
-    factory = _load_factory(source)
-    # A registration may supply the arguments that the user left out.
-    if mismatch := _signature_mismatch(factory, source.kwargs, require_all=source.registration is None):
-        raise InputError(f"{source.name} cannot be made: {mismatch}. Check env_kwargs (--env-kwargs).")
+    factory = _checked_factory(source)
     if source.registration is None:
         return _check_and_limit(factory(**source.kwargs), source)
 
@@ -210,6 +207,20 @@ def make_env(source: EnvSource) -> Any:
         if not source.is_part_of_gymnasium:
             raise
         raise InputError(f"Gymnasium cannot make {source.name}: {error!r}") from error
+
+
+def make_text_env(source: EnvSource) -> Any:
+    """Make one environment that reads and writes text. It needs no spaces, which could not describe all text."""
+    if source.is_instance or source.is_envpool:
+        raise InputError(f"Each completion needs its own copy of {source.name}. Give a class or a factory.")
+    factory = _checked_factory(source)
+    if source.registration is None:
+        env = factory(**source.kwargs)
+    else:
+        env = gym.make(source.registration, disable_env_checker=True, **source.kwargs)
+    if not (hasattr(env, "reset") and hasattr(env, "step")):
+        raise InputError(f"{source.name} gave a {type(env).__name__}, which lacks Gymnasium's reset and step.")
+    return env
 
 
 def make_vec_env(source: EnvSource, count: int, seed: int, info_keys: tuple[str, ...] = ()) -> VecEnv:
@@ -273,6 +284,15 @@ def single_env(source: EnvSource) -> Iterator[Any]:
         finally:
             if not source.is_instance:
                 guard(env.close)()
+
+
+def _checked_factory(source: EnvSource) -> Callable[..., Any]:
+    """`_load_factory`, if that takes the source's keyword arguments."""
+    factory = _load_factory(source)
+    # A registration may supply the arguments that the user left out.
+    if mismatch := _signature_mismatch(factory, source.kwargs, require_all=source.registration is None):
+        raise InputError(f"{source.name} cannot be made: {mismatch}. Check env_kwargs (--env-kwargs).")
+    return factory
 
 
 def _load_factory(source: EnvSource) -> Callable[..., Any]:

@@ -8,10 +8,13 @@ A token has up to four log-probabilities:
     logp_reference   the starting model's, for the KL penalty
 """
 
+import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,23 +24,22 @@ from offbeat import storage
 from offbeat.errors import RunError
 from offbeat.grpo import objective
 from offbeat.grpo.config import GRPOConfig
+from offbeat.grpo.microbatches import split_by_tokens
+from offbeat.grpo.weights import ShardedWeights, WholeWeights
 from offbeat.language.causal_lm import TokenIds
 from offbeat.language.checks import make_checked_causal_lm
 from offbeat.language.generation import Completion, SamplingParams
-from offbeat.language.logprobs import TokenLogprobs, compute_logprobs
+from offbeat.language.logprobs import TokenLogprobs, score_completions
 from offbeat.language.models import LanguageModel
 from offbeat.mismatch.weights import importance_weights
-from offbeat.policies.torch_utils import (
-    adam_state,
-    copy_into,
-    restore_adam,
-    sum_gradients,
-    swapped_parameters,
-    to_numpy,
-)
+from offbeat.policies.torch_utils import adam_tensors, copy_into, restore_adam, to_numpy
 from offbeat.ranks import ALONE, Ranks
 from offbeat.storage import Tensors
 from offbeat.training.followers import check_same_weights
+
+Sums = dict[str, float]
+
+_METRICS_PER_TOKEN = ("entropy", "clip_fraction", "reference_kl", "teacher_kl", "rejected_share")
 
 
 @dataclass(frozen=True)
@@ -49,163 +51,243 @@ class Batch:
     rewards: np.ndarray
 
 
+class Update(NamedTuple):
+    """What training on a batch gave."""
+
+    metrics: dict[str, float]
+    """Of its last optimiser step."""
+    logp_train: list[np.ndarray]
+    """Of each completion's sampled tokens."""
+    advantages: np.ndarray
+
+
 @dataclass
 class _Microbatch:
     """The completions of one forward pass. The batch's first update fills in the rest, and later updates reuse it."""
 
-    indices: np.ndarray
-    """Into the batch."""
+    rows: list[int]
     prompts: list[TokenIds]
     completions: list[Completion]
     advantages: np.ndarray
     loss_weights: np.ndarray
-    needs_gradient: bool
 
     logp_train: Tensor | None = None
+    correction: Tensor | None = None
     logp_reference: Tensor | None = None
-    entropy_sum: float = 0.0
 
 
 class Learner:
-    """Trains `model` in place. Its weights as given are the KL's reference. `saved` is an earlier `state()`."""
+    """Trains `model`. Its weights as given are the KL's reference. `saved` is an earlier `state()`.
+
+    With full weights on several ranks it is the run's `Shards`, and only `gather` brings `model` up to date.
+    """
 
     def __init__(
-        self, config: GRPOConfig, model: LanguageModel, saved: Tensors | None = None, ranks: Ranks = ALONE
+        self,
+        config: GRPOConfig,
+        model: LanguageModel,
+        saved: Tensors | None = None,
+        ranks: Ranks = ALONE,
+        teacher: LanguageModel | None = None,
     ) -> None:
-        self._config, self._ranks = config, ranks
-        self._causal_lm = make_checked_causal_lm(model)
+        self._config, self._ranks, self._given_model = config, ranks, model
         self.sampling = SamplingParams(config.temperature, config.top_k, config.top_p)
-        self._parameters = model.trainable_parameters()
-        self._optimiser = torch.optim.Adam(self._parameters.values(), config.learning_rate, fused=True)
-
-        self._reference_weights: dict[str, Tensor] = {}
-        if config.kl_coef:
-            self._reference_weights = {name: weights.detach().clone() for name, weights in self._parameters.items()}
-
+        self.teacher = make_checked_causal_lm(teacher) if teacher else None
         if saved:
-            copy_into(self._parameters, storage.without_prefix("weights.", saved))
-            copy_into(self._reference_weights, storage.without_prefix("start.", saved))
-            restore_adam(self._optimiser, storage.without_prefix("adam.", saved))
+            copy_into(model.trainable_parameters(), storage.without_prefix("weights.", saved))
         if ranks.count > 1:
-            check_same_weights(to_numpy(self._parameters), ranks)
+            check_same_weights(to_numpy(model.trainable_parameters()), ranks)
+
+        self.is_sharded = ranks.count > 1 and model.spec.lora_rank is None
+        self._weights = ShardedWeights(config, model, ranks) if self.is_sharded else WholeWeights(config, model, ranks)
+        self.model = self._weights.model
+        """With the current weights, for one rank to sample from."""
+        self._optimiser = torch.optim.Adam(self._weights.parameters.values(), config.learning_rate, fused=True)
+        self._gathered_state: Tensors = {}
+        self.is_gathered = False
+
+        self._reference_weights = self.copy_weights() if config.kl_coef and not saved else {}
+        if saved:
+            start = sorted(storage.without_prefix("start.", saved).items())
+            self._reference_weights = {name: self._weights.to_tensor(array) for name, array in start}
+            restore_adam(self._optimiser, storage.without_prefix("adam.", saved), self._weights.to_tensor)
+
+    def copy_weights(self) -> dict[str, Tensor]:
+        return {name: parameter.detach().clone() for name, parameter in self._weights.parameters.items()}
 
     def state(self) -> Tensors:
-        return (
-            storage.with_prefix("weights.", to_numpy(self._parameters))
-            | storage.with_prefix("start.", to_numpy(self._reference_weights))
-            | storage.with_prefix("adam.", adam_state(self._optimiser))
+        if self.is_gathered:
+            return self._gathered_state
+        parts = {
+            "weights": self._weights.parameters,
+            "start": self._reference_weights,
+            "adam": adam_tensors(self._optimiser),
+        }
+        return self._weights.to_arrays(
+            {f"{part}.{name}": x for part, tensors in parts.items() for name, x in tensors.items()}
         )
 
-    def update(self, batch: Batch, updates: int = 1) -> tuple[dict[str, float], list[np.ndarray]]:
-        """Take `updates` optimiser steps on the batch. Return the last's metrics and each completion's `logp_train`.
+    def gather(self) -> None:
+        """Bring the shards to the first rank, for its `state()` and its given model."""
+        if not self.is_gathered:
+            self._gathered_state, self.is_gathered = self.state(), True
+            if self._ranks.is_first:
+                copy_into(self._given_model.trainable_parameters(), storage.without_prefix("weights.", self.state()))
+
+    @torch.no_grad()
+    def score(
+        self,
+        prompts: Sequence[TokenIds],
+        completions: Sequence[Completion],
+        weights: Mapping[str, Tensor] | None = None,
+        sampling: SamplingParams | None = None,
+    ) -> list[np.ndarray]:
+        """The log-probabilities of each completion's sampled tokens, under the current weights or earlier ones."""
+        microbatches, logp = split_by_tokens(range(len(prompts)), prompts, completions, self._config), []
+        with (
+            self._weights.swapped(weights) if weights else contextlib.nullcontext(),
+            self._weights.passes(len(microbatches)),
+        ):
+            for rows in microbatches:
+                own = [completions[row] for row in rows]
+                score = partial(
+                    score_completions,
+                    prompts=[prompts[row] for row in rows],
+                    completions=own,
+                    sampling=sampling or self.sampling,
+                )
+                logp += _without_padding(self._weights.forward(score).logp, own)
+        return logp
+
+    def update(self, batch: Batch, updates: int = 1) -> Update:
+        """Take `updates` optimiser steps on the batch.
 
         With several ranks, each brings whole groups, and the steps are those of one learner on all of them.
         """
         config = self._config
-        own = [(len(completion.token_ids), bool(completion.is_truncated)) for completion in batch.completions]
+        self._gathered_state, self.is_gathered = {}, False
+        own = [(len(completion.logp_sampler), bool(completion.is_truncated)) for completion in batch.completions]
         parts = self._ranks.gather([(*pair, reward) for pair, reward in zip(own, batch.rewards.tolist(), strict=True)])
         lengths, is_truncated, rewards = map(np.array, zip(*itertools.chain(*parts), strict=True))
         first = sum(map(len, parts[: self._ranks.index]))
         rows = slice(first, first + len(own))
 
-        advantages = objective.group_advantages(rewards.reshape(-1, config.group_size), config.advantage_scaling)
-        is_masked = is_truncated & config.mask_cut_off
-        loss_weights = objective.loss_weights(lengths, ~is_masked, config.loss_normalisation, config.max_new_tokens)
-        microbatches = self._make_microbatches(batch, advantages.ravel()[rows], loss_weights[rows], is_masked[rows])
+        all_advantages = objective.group_advantages(rewards.reshape(-1, config.group_size), config.advantage_scaling)
+        is_in_loss = ~(is_truncated & config.mask_cut_off)
+        loss_weights = objective.loss_weights(lengths, is_in_loss, config.loss_normalisation, config.max_new_tokens)
+        has_gradient = is_in_loss & ((all_advantages.ravel() != 0) | bool(config.kl_coef or self.teacher))
+        advantages = all_advantages.ravel()[rows]
+        # Completions that can give no gradient go apart, since a pass without one takes under half the time.
+        trained, only_scored = (
+            self._make_microbatches(batch, np.flatnonzero(flags[rows]), advantages, loss_weights[rows])
+            for flags in (has_gradient, ~has_gradient)
+        )
 
+        batch_sums = self._score_before_updating(trained, only_scored)
         for _ in range(updates):
-            metrics = self._optimiser_step(microbatches, token_count=lengths.sum())
-        entropy_sum = self._ranks.sum(sum(microbatch.entropy_sum for microbatch in microbatches))
-        metrics["entropy"] = entropy_sum / lengths.sum()
-        metrics["equal_reward_share"] = (advantages == 0).all(axis=1).mean()
-        return {name: float(value) for name, value in metrics.items()}, _gather_logp_train(microbatches, lengths[rows])
+            step_sums = self._accumulate_gradient(trained, batch_sums)
+            gradient_norm = self._clip_and_step() if has_gradient.any() else 0.0
+        self._weights.refresh_model()
+
+        metrics = self._sum_over_ranks({"policy_loss": 0.0, "clip_fraction": 0.0, **batch_sums, **step_sums})
+        metrics |= {name: metrics[name] / lengths.sum() for name in _METRICS_PER_TOKEN if name in metrics}
+        metrics |= {"gradient_norm": gradient_norm, "equal_reward_share": (all_advantages == 0).all(axis=1).mean()}
+        logp_train = _in_batch_order([*trained, *only_scored])
+        return Update({name: float(value) for name, value in metrics.items()}, logp_train, advantages)
 
     def _make_microbatches(
-        self, batch: Batch, advantages: np.ndarray, loss_weights: np.ndarray, is_masked: np.ndarray
+        self, batch: Batch, rows: np.ndarray, advantages: np.ndarray, loss_weights: np.ndarray
     ) -> list[_Microbatch]:
-        """Completions that can give no gradient go apart, since a pass without one takes under half the time."""
-        config = self._config
-        has_gradient = ~is_masked & ((advantages != 0) | (config.kl_coef > 0))
+        return [
+            _Microbatch(
+                rows=part,
+                prompts=[batch.prompts[row] for row in part],
+                completions=[batch.completions[row] for row in part],
+                advantages=advantages[part],
+                loss_weights=loss_weights[part],
+            )
+            for part in split_by_tokens(rows.tolist(), batch.prompts, batch.completions, self._config)
+        ]
 
-        microbatches = []
-        for needs_gradient in (True, False):
-            selected = np.flatnonzero(has_gradient == needs_gradient)
-            for start in range(0, len(selected), config.microbatch):
-                indices = selected[start : start + config.microbatch]
-                microbatch = _Microbatch(
-                    indices=indices,
-                    prompts=[batch.prompts[index] for index in indices],
-                    completions=[batch.completions[index] for index in indices],
-                    advantages=advantages[indices],
-                    loss_weights=loss_weights[indices],
-                    needs_gradient=needs_gradient,
-                )
-                microbatches.append(microbatch)
-        return microbatches
-
-    def _optimiser_step(self, microbatches: Sequence[_Microbatch], token_count: int) -> dict[str, float]:
-        """Accumulate the gradient over the microbatches, and step. If none gives a gradient, no step is taken."""
-        self._optimiser.zero_grad()
-        metrics = defaultdict(float, policy_loss=0.0, clip_fraction=0.0)
-        for microbatch in microbatches:
-            if microbatch.needs_gradient:
-                for name, value in self._backward(microbatch).items():
-                    metrics[name] += value
-            elif microbatch.logp_train is None:  # the mismatch metrics need it all the same
-                with torch.no_grad():
-                    _record_first_pass(microbatch, self._forward(microbatch))
-
-        parts = self._ranks.gather((metrics, any(microbatch.needs_gradient for microbatch in microbatches)))
-        names, has_gradient = {name: None for part, _ in parts for name in part}, any(flag for _, flag in parts)
-        metrics = defaultdict(float, {name: sum(part.get(name, 0.0) for part, _ in parts) for name in names})
-        for name in metrics.keys() & {"clip_fraction", "reference_kl"}:
-            metrics[name] /= token_count
-        metrics["gradient_norm"] = self._clip_and_step() if has_gradient else 0.0
-        return dict(metrics)
+    @torch.no_grad()
+    def _score_before_updating(self, trained: Sequence[_Microbatch], only_scored: Sequence[_Microbatch]) -> Sums:
+        """Make the passes that need no gradient: the reference's, and those for the mismatch metrics alone."""
+        sums: Sums = defaultdict(float)
+        if self._reference_weights:
+            with self._weights.swapped(self._reference_weights), self._weights.passes(len(trained)):
+                for microbatch in trained:
+                    microbatch.logp_reference = self._forward(microbatch, uses_teacher=False).logp
+        with self._weights.passes(len(only_scored)):
+            for microbatch in only_scored:
+                self._record_first_pass(microbatch, self._forward(microbatch), sums)
+        return sums
 
     @torch.enable_grad()
-    def _backward(self, microbatch: _Microbatch) -> dict[str, float]:
-        """Add the microbatch's term of the loss to the gradient, and return its sums for the metrics."""
-        config = self._config
-        if config.kl_coef and microbatch.logp_reference is None:
-            with torch.no_grad(), swapped_parameters(self._parameters, self._reference_weights):
-                microbatch.logp_reference = self._forward(microbatch).logp
+    def _accumulate_gradient(self, microbatches: Sequence[_Microbatch], batch_sums: Sums) -> Sums:
+        """Add each microbatch's term of the loss to a fresh gradient, and return their sums for the metrics."""
+        self._optimiser.zero_grad()
+        sums: Sums = defaultdict(float)
+        with self._weights.passes(len(microbatches)):
+            for microbatch in microbatches:
+                current = self._forward(microbatch)
+                if microbatch.logp_train is None:
+                    self._record_first_pass(microbatch, current, batch_sums)
+                self._weights.backward(self._loss(microbatch, current, sums))
+        return sums
 
-        current = self._forward(microbatch)
-        logp, mask = current.logp, current.completion_mask  # (N, T)
-        logp_train = microbatch.logp_train
-        if logp_train is None:
-            logp_train = _record_first_pass(microbatch, current)
-        reported = np.concatenate([completion.logp_sampler for completion in microbatch.completions])
-        logp_sampler = logp_train.masked_scatter(mask, logp_train.new_tensor(reported))
-        advantages = logp.new_tensor(microbatch.advantages)  # (N,)
-        loss_weights = logp.new_tensor(microbatch.loss_weights)  # (N,)
+    def _loss(self, microbatch: _Microbatch, current: TokenLogprobs, sums: Sums) -> Tensor:
+        config, logp, mask = self._config, current.logp, current.completion_mask  # (N, T)
+        advantages, loss_weights = map(logp.new_tensor, (microbatch.advantages, microbatch.loss_weights))  # (N,)
+        assert microbatch.logp_train is not None and microbatch.correction is not None
 
-        correction = importance_weights(logp_train, logp_sampler, config.correction, config.C, mask=mask)
-        token_losses, is_clipped = objective.clipped_surrogate(
-            logp, logp_train, advantages, config.clip_low, config.clip_high
+        token_losses, is_clipped = objective.policy_losses(
+            config.loss, logp, microbatch.logp_train, mask, advantages, config.clip_low, config.clip_high
         )
-        loss = (correction * token_losses).sum(dim=1) @ loss_weights  # the correction is 0 at padding
-        sums = {"policy_loss": loss.item(), "clip_fraction": (is_clipped & mask).sum().item()}
+        loss = (microbatch.correction * token_losses).sum(dim=1) @ loss_weights  # the correction is 0 at padding
+        sums["policy_loss"] += loss.item()
+        sums["clip_fraction"] += (is_clipped & mask).sum().item()
 
         if microbatch.logp_reference is not None:
             kl = objective.k3_estimate(logp, microbatch.logp_reference).sum(dim=1)
-            loss = loss + (config.kl_coef * kl) @ loss_weights
-            sums["reference_kl"] = kl.sum().item()
+            loss = loss + config.kl_coef * kl @ loss_weights
+            sums["reference_kl"] += kl.sum().item()
+        if self.teacher:
+            loss = loss + config.teacher_coef * current.teacher_kl.sum(dim=1) @ loss_weights
+        return loss
 
-        loss.backward()
-        return sums
+    def _forward(self, microbatch: _Microbatch, *, uses_teacher: bool = True) -> TokenLogprobs:
+        teacher = self.teacher if uses_teacher else None
+        return self._weights.forward(
+            lambda causal_lm: score_completions(
+                causal_lm, microbatch.prompts, microbatch.completions, self.sampling, teacher
+            )
+        )
 
-    def _forward(self, microbatch: _Microbatch) -> TokenLogprobs:
-        completions = microbatch.completions
-        completion_ids = [completion.token_ids for completion in completions]
-        masks = [completion.sampling_mask for completion in completions if completion.sampling_mask is not None]
-        return compute_logprobs(self._causal_lm, microbatch.prompts, completion_ids, self.sampling, masks or None)
+    def _record_first_pass(self, microbatch: _Microbatch, logprobs: TokenLogprobs, sums: Sums) -> None:
+        """Keep `logp_train` and the importance weights, from a forward pass before any update on the batch."""
+        config, mask = self._config, logprobs.completion_mask
+        microbatch.logp_train = logp_train = logprobs.logp.detach()
+        reported = np.concatenate([completion.logp_sampler for completion in microbatch.completions])
+        microbatch.correction = importance_weights(
+            logp_train,
+            logp_train.masked_scatter(mask, logp_train.new_tensor(reported)),
+            config.correction,
+            config.C,
+            mask=mask,
+            geometric_bounds=config.geometric_bounds or None,  # type: ignore[arg-type]
+            off_policy_threshold=config.off_policy_threshold,
+            advantages=None if config.off_policy_threshold is None else logp_train.new_tensor(microbatch.advantages),
+        )
+
+        sums["entropy"] += logprobs.entropy.sum().item()
+        if self.teacher:
+            sums["teacher_kl"] += logprobs.teacher_kl.sum().item()
+        if config.geometric_bounds or config.off_policy_threshold is not None or config.correction.endswith("_mask"):
+            sums["rejected_share"] += (mask & (microbatch.correction == 0)).sum().item()
 
     def _clip_and_step(self) -> float:
         """Clip the gradient and step the optimiser. Return the gradient's norm before clipping."""
-        sum_gradients(self._parameters.values(), self._ranks)
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._config.max_grad_norm).item()
+        norm = self._weights.clip_gradient(self._config.max_grad_norm)
         if not np.isfinite(norm):
             raise RunError(
                 f"The gradient's norm is {norm}, so no step was taken. Lower the learning rate, or use a correction "
@@ -214,18 +296,23 @@ class Learner:
         self._optimiser.step()
         return norm
 
-
-def _record_first_pass(microbatch: _Microbatch, logprobs: TokenLogprobs) -> Tensor:
-    """Store `logp_train` and the entropy, from a forward pass before any update on the batch. Return `logp_train`."""
-    microbatch.logp_train = logprobs.logp.detach()
-    microbatch.entropy_sum = logprobs.entropy.sum().item()
-    return microbatch.logp_train
+    def _sum_over_ranks(self, sums: Sums) -> Sums:
+        parts = self._ranks.gather(sums)
+        return {name: sum(part.get(name, 0.0) for part in parts) for name in dict.fromkeys(itertools.chain(*parts))}
 
 
-def _gather_logp_train(microbatches: Sequence[_Microbatch], lengths: np.ndarray) -> list[np.ndarray]:
-    """Each completion's `logp_train` without its padding, in the batch's order."""
-    padded: dict[int, np.ndarray] = {}
+def _without_padding(logp: Tensor, completions: Sequence[Completion]) -> list[np.ndarray]:
+    return [
+        row[: len(completion.logp_sampler)] for row, completion in zip(logp.cpu().numpy(), completions, strict=True)
+    ]
+
+
+def _in_batch_order(microbatches: Sequence[_Microbatch]) -> list[np.ndarray]:
+    """Each completion's `logp_train`."""
+    by_row: dict[int, np.ndarray] = {}
     for microbatch in microbatches:
         assert microbatch.logp_train is not None
-        padded.update(zip(microbatch.indices.tolist(), microbatch.logp_train.cpu().numpy(), strict=True))
-    return [padded[index][:length] for index, length in enumerate(lengths)]
+        by_row.update(
+            zip(microbatch.rows, _without_padding(microbatch.logp_train, microbatch.completions), strict=True)
+        )
+    return [by_row[row] for row in range(len(by_row))]

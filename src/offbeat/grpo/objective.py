@@ -1,9 +1,9 @@
-"""GRPO's objective. For completion i and its token t:
+"""The objective of GRPO and its variants. For completion i and its token t:
 
-    loss = sum_i c_i sum_t [ -w_it min(r_it A_i, clip(r_it, 1 - clip_low, 1 + clip_high) A_i) + kl_coef k3_it ]
+    loss = sum_i c_i sum_t [ w_it l_it + kl_coef k3_it + teacher_coef KL_it(policy || teacher) ]
 
-A is from `group_advantages`, c from `loss_weights`, and k3 from `k3_estimate`. r = exp(logp - logp_train) is the ratio
-to the policy before the batch's first update, and w is the importance weight from the sampler to that policy.
+c is from `loss_weights`, l from `policy_losses` with the advantages of `group_advantages`, and k3 from `k3_estimate`.
+w is the importance weight from the sampler to the policy before the batch's first update.
 Nothing here reduces over tokens or completions: the learner does.
 """
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offbeat.grpo.config import Normalisation, Scaling
+from offbeat.grpo.config import Loss, Normalisation, Scaling
 
 STD_EPSILON = 1e-4
 MAX_LOG_RATIO = 20
@@ -49,16 +49,25 @@ def loss_weights(
     return np.where(is_in_loss, 1 / np.maximum(1, denominators[normalisation]), 0.0)
 
 
-def clipped_surrogate(
-    logp: Tensor, logp_train: Tensor, advantages: Tensor, clip_low: float, clip_high: float
+def policy_losses(
+    loss: Loss, logp: Tensor, logp_train: Tensor, mask: Tensor, advantages: Tensor, clip_low: float, clip_high: float
 ) -> tuple[Tensor, Tensor]:
-    """Each token's loss -min(r A, clip(r) A), and whether clipping has stopped its gradient.
+    """Each token's loss, and whether its ratio r = exp(logp - logp_train) was clipped.
 
-    The advantages are (N,). The log-probabilities and both results are (N, T).
+        grpo    -min(r A, clip(r) A)
+        gspo    the same, with the geometric mean of the completion's ratios for every r
+        cispo   -min(r, 1 + clip_high) A logp, with no gradient through r, so that no token loses its gradient
+
+    The advantages A are (N,). The rest are (N, T), and the log-probabilities are 0 outside the mask.
     """
-    ratio = (logp - logp_train).exp()
-    unclipped = ratio * advantages[:, None]
-    clipped = ratio.clamp(1 - clip_low, 1 + clip_high) * advantages[:, None]
+    log_ratio, advantages = logp - logp_train, advantages[:, None]
+    if loss == "gspo":
+        log_ratio = (log_ratio.sum(dim=1, keepdim=True) / mask.sum(dim=1, keepdim=True)).expand_as(logp)
+    ratio = log_ratio.exp()
+    if loss == "cispo":
+        return -ratio.detach().clamp(max=1 + clip_high) * advantages * logp, ratio > 1 + clip_high
+
+    unclipped, clipped = ratio * advantages, ratio.clamp(1 - clip_low, 1 + clip_high) * advantages
     is_clipped = clipped < unclipped
     return -torch.where(is_clipped, clipped, unclipped), is_clipped
 

@@ -18,7 +18,8 @@ COMPLETIONS_FOLDER = "completions"
 # The trainer's metrics, which a reward function must not overwrite.
 _RESERVED_METRICS = (
     *("steps", "seconds", "collect_seconds", "update_seconds", "mean_return", "return", "success_rate"),
-    *("mean_length", "cut_off_share", "entropy", "equal_reward_share"),
+    *("mean_length", "cut_off_share", "entropy", "equal_reward_share", "distinct_bigram_share"),
+    *("mean_turns", "tool_calls", "tool_error_share", "resampled_groups", "rejected_share", "teacher_kl", "lag"),
     *("policy_loss", "clip_fraction", "reference_kl", "gradient_norm"),
 )
 _RESERVED_PREFIXES = ("eval_", "mismatch_", "reward/")

@@ -1,32 +1,23 @@
 """The user's reward functions, in TRL's form or verl's: loading them, calling them, and validating what they return."""
 
-import asyncio
 import copy
-import functools
 import inspect
 import math
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from offbeat import settings
-from offbeat.envs.user_code import absolute_reference, guard_calls, is_file_reference, load_callable
+from offbeat.envs.user_code import guard_calls
 from offbeat.errors import InputError, RewardError, RunError, did_you_mean
+from offbeat.grpo import awaiting
 from offbeat.grpo.config import GRPOConfig
+from offbeat.grpo.episodes import Episode
+from offbeat.grpo.functions import FunctionSource, load_function, source_name
 from offbeat.grpo.reward_log import RewardLog
 from offbeat.grpo.verl_rewards import BatchOfScores, is_in_verl_form, verl_keywords
-from offbeat.language.chat import parse_reply
-from offbeat.language.generation import Completion, detokenise
-from offbeat.language.messages import TextOrChat
-from offbeat.language.models import LanguageModel
 from offbeat.language.prompts import Prompt
-from offbeat.language.tables import template_inputs
-
-RewardSource = str | Callable[..., Any]
-"""A reward function, or its `path/file.py:name`."""
 
 _TRL_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
@@ -56,41 +47,16 @@ class BatchRewards(NamedTuple):
     """The completions with what the functions gave `log_extra`, if they gave any."""
 
 
-def parse_reward_sources(reward: Any) -> list[RewardSource]:
-    """Flatten the `reward` setting: a function, a comma-separated string of `path/file.py:name`, or a list of those."""
-    if reward is None:
-        return []
-    sources: list[RewardSource] = []
-    for entry in reward if isinstance(reward, list | tuple) else [reward]:
-        if callable(entry):
-            sources.append(entry)
-        else:
-            sources.extend(map(absolute_reference, settings.convert("reward", entry, tuple[str, ...])))
-    return sources
-
-
-def source_name(source: RewardSource) -> str:
-    """How a run's config.json names a reward function."""
-    return source if isinstance(source, str) else getattr(source, "__name__", type(source).__name__)
-
-
 def load_reward_functions(
-    sources: Sequence[RewardSource], weights: Sequence[float], example: Prompt, timeout: float = 0
+    sources: Sequence[FunctionSource], weights: Sequence[float], example: Prompt, timeout: float = 0
 ) -> list[RewardFunction]:
     """Load the functions, and check that the `example` row has every column that they need."""
-    if not sources:
-        raise InputError("There is no reward. Give --reward path/file.py:name.")
     if weights and len(weights) != len(sources):
         raise InputError(f"There are {len(sources)} reward functions, but {len(weights)} in --reward-weights.")
 
     loaded: list[RewardFunction] = []
     for source, weight in zip(sources, weights or [1.0] * len(sources), strict=True):
-        if not (callable(source) or is_file_reference(source)):
-            raise InputError(
-                f"reward (--reward) is {source!r}, but must be path/file.py:name. A run that was given the function "
-                "itself cannot keep it: give it again, with reward=."
-            )
-        function = source if callable(source) else load_callable(source)
+        function = load_function("reward", source)
         name = source_name(source).rpartition(":")[2]
         if any(name == earlier.name for earlier in loaded):
             name += f"_{len(loaded) + 1}"
@@ -123,29 +89,30 @@ def make_trainer_state(config: GRPOConfig, steps: int, train_prompt_count: int |
 
 
 def compute_rewards(
-    model: LanguageModel,
-    functions: Sequence[RewardFunction],
-    prompts: Sequence[Prompt],
-    completions: Sequence[Completion],
-    trainer_state: Any,
+    functions: Sequence[RewardFunction], episodes: Sequence[Episode], trainer_state: Any
 ) -> BatchRewards:
-    """Call each function once on the whole batch, and sum by their weights. `prompts` has one for each completion."""
-    texts = [detokenise(model, completion) for completion in completions]
+    """Call each function once on the whole batch, and sum by their weights. An environment's return has weight 1."""
+    prompts = [episode.prompt for episode in episodes]
     columns = {name: [prompt.columns.get(name) for prompt in prompts] for name in prompts[0].columns}
     columns["prompts"] = [prompt.text for prompt in prompts]
-    columns["completions"] = [_in_prompt_format(model, *row) for row in zip(prompts, completions, texts, strict=True)]
-    columns["completion_ids"] = [completion.token_ids for completion in completions]
+    columns["completions"] = [
+        episode.last_reply if isinstance(episode.prompt.text, str) else episode.messages for episode in episodes
+    ]
+    columns["completion_ids"] = [episode.completion.token_ids for episode in episodes]
 
     log = RewardLog()
-    caller = _BatchCaller(prompts, texts, columns, trainer_state, log)
-    rewards = np.stack([caller.rewards(function) for function in functions], axis=1)  # (N, functions)
-    weights = [function.weight for function in functions]
-    totals = np.where(np.isnan(rewards).all(axis=1), np.nan, np.nan_to_num(rewards) @ weights)
+    caller = _BatchCaller(prompts, [episode.last_reply for episode in episodes], columns, trainer_state, log)
+    terms = [(function.name, function.weight, caller.rewards(function)) for function in functions]
+    if episodes[0].env_return is not None:
+        terms.append(("env", 1.0, np.array([episode.env_return for episode in episodes])))
+    rewards = np.array([values for _, _, values in terms]).reshape(len(terms), len(episodes))
+    weights = np.array([weight for _, weight, _ in terms])
+    totals = np.where(np.isnan(rewards).all(axis=0), np.nan, weights @ np.nan_to_num(rewards))
 
     function_means = {
-        f"reward/{function.name}": float(np.nanmean(values))
-        for function, values in zip(functions, rewards.T, strict=True)
-        if len(functions) > 1 and not np.isnan(values).all()
+        f"reward/{name}": float(np.nanmean(values))
+        for name, _, values in terms
+        if len(terms) > 1 and not np.isnan(values).all()
     }
     totals_or_none = [None if math.isnan(total) else total for total in totals.tolist()]
     table = log.table({"prompt": columns["prompts"], "completion": columns["completions"], "reward": totals_or_none})
@@ -240,35 +207,9 @@ def _accepted_keywords(name: str, function: Callable[..., Any], example: Prompt)
     return None if takes_any_keyword else tuple(p.name for p in named)
 
 
-def _in_prompt_format(model: LanguageModel, prompt: Prompt, completion: Completion, text: str) -> TextOrChat:
-    """A completion as reward functions get it: text after text, and a list of one message after messages."""
-    if isinstance(prompt.text, str):
-        return text
-    reply = parse_reply(model, prompt.token_ids, completion.token_ids, template_inputs(prompt.columns))
-    return [reply or {"role": "assistant", "content": text}]
-
-
 def _call_and_await(function: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
     result = function(**kwargs)
-    if not inspect.iscoroutine(result):
-        return result
-    future = asyncio.run_coroutine_threadsafe(result, _event_loop())
-    try:
-        return future.result()
-    finally:
-        if future.cancel():  # the wait was given up, and the function may be blocking its loop for good
-            _event_loop.cache_clear()
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """The event loop of async reward functions.
-
-    It is reused, since clients and semaphores bind to it. It runs in a thread, since a notebook's already has a loop.
-    """
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="offbeat-rewards", daemon=True).start()
-    return loop
+    return awaiting.result_of(awaiting.start(result)) if inspect.iscoroutine(result) else result
 
 
 def _is_finite_number(value: Any) -> bool:

@@ -1,56 +1,46 @@
 """GRPO's training loop: sample a group of completions for each prompt, compute their rewards, and update."""
 
-import hashlib
+import contextlib
 import itertools
-import json
 import math
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass
-from statistics import fmean
-
-import numpy as np
-import torch
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
 
 from offbeat import storage
-from offbeat.auditing.monitor import MismatchMonitor
-from offbeat.errors import InputError, notify
+from offbeat.errors import notify
+from offbeat.grpo.completion_log import CompletionLog
 from offbeat.grpo.config import GRPOConfig
-from offbeat.grpo.evaluation import summarise_rewards
-from offbeat.grpo.learner import Batch, Learner
+from offbeat.grpo.episodes import Task
+from offbeat.grpo.evaluation import mean_teacher_kl, plain_sampler, play_held_out, summarise_rewards
+from offbeat.grpo.learner import Batch, Learner, Update
+from offbeat.grpo.live_audit import LiveAudit, Weights
+from offbeat.grpo.local_sampler import LocalSampler, calibrate_int8
 from offbeat.grpo.reward_log import write_completion_tables
-from offbeat.grpo.rewards import BatchRewards, RewardFunction, compute_rewards, make_trainer_state
-from offbeat.language.checks import decoder_failure, describe_failure
-from offbeat.language.generation import Completion, SamplingParams, generate, sample
-from offbeat.language.linear import calibrate
-from offbeat.language.local_engine import LocalEngine
-from offbeat.language.models import LanguageModel
+from offbeat.grpo.rewards import compute_rewards, make_trainer_state
+from offbeat.grpo.rollouts import Rollout, collect, rollout_metrics
+from offbeat.grpo.server_sampler import ServerSampler
+from offbeat.grpo.turns import Player
 from offbeat.language.policy import TextPolicy
-from offbeat.language.prompts import Prompt
-from offbeat.ranks import Ranks
 from offbeat.runs.folder import Checkpoint
 from offbeat.runs.metrics import Metrics
 from offbeat.runs.result import Result
-from offbeat.seeds import Stream, generator
-from offbeat.storage import Tensors
+from offbeat.seeds import Stream, env_seed
 from offbeat.training.trainer import EvalResult, RunContext, Schedule
 
-CALIBRATION_PROMPTS = 8
-CALIBRATION_TOKENS = 16
 BATCHES_BEFORE_NOTICE = 3
 
 
-@dataclass(frozen=True)
-class Task:
-    """What a run trains, on which tokenised prompts, and for which rewards."""
+class _Queued(NamedTuple):
+    """A rollout that waits to be trained on."""
 
-    model: LanguageModel
-    train_prompts: Sequence[Prompt]
-    eval_prompts: Sequence[Prompt]
-    reward_functions: Sequence[RewardFunction]
-
-    def fingerprint(self) -> str:
-        """A hash of the training prompts, by which a resumed run notices that they have changed."""
-        return hashlib.sha256(json.dumps([prompt.token_ids for prompt in self.train_prompts]).encode()).hexdigest()
+    rollout: Rollout
+    version: int
+    """The step whose weights sampled it."""
+    weights: Weights
+    """A copy of those, if the audit needs one."""
 
 
 class GRPOTrainer:
@@ -65,16 +55,20 @@ class GRPOTrainer:
         )
         self.steps: int = header.get("steps", 0)
 
-        self._calibration = storage.without_prefix("calibration.", tensors) if tensors else _calibrate(config, task)
-        self._engine = _make_engine(config, task.model, self._calibration)
-        self._learner = Learner(config, task.model, tensors, context.ranks)
+        self._calibration = storage.without_prefix("calibration.", tensors or {})
+        self._calibration = self._calibration or calibrate_int8(config, task.model, task.train_prompts)
+        self._learner = Learner(config, task.model, tensors, context.ranks, task.teacher)
+        context.shards = self._learner if self._learner.is_sharded else None
+        self._audit = LiveAudit(config, self._learner, context, header)
+        self._player = context.resources.enter_context(contextlib.closing(Player(task, config)))
+        self._sampler = (
+            self._connect() if config.server else LocalSampler(config, self._learner.model, self._calibration)
+        )
         self._policy = TextPolicy(task.model, config.max_new_tokens, context.metadata)
-        self._monitor = None
-        if context.ranks.is_first:  # it watches that rank's completions
-            self._monitor = MismatchMonitor(context.folder.logprobs, header.get("watchdog"), self.steps)
+        self._completion_log = CompletionLog(context.folder.completions, self.steps, config.updates_per_batch)
 
         self._metrics: Metrics = {}
-        self._latest_rewards: Metrics = header.get("latest", {"mean_return": None})
+        self._latest: Metrics = header.get("latest", {"mean_return": None})
         self._first_batches_metrics: list[Metrics] = []
         self._unsaved_tables: dict[str, list[Metrics]] = {}
         """What the reward functions gave `log_extra`, by the name of its file."""
@@ -84,60 +78,61 @@ class GRPOTrainer:
         return self.steps >= self._config.steps
 
     def train(self) -> Generator[None]:
-        config, context = self._config, self._context
+        """Under lag, each batch is sampled that many batches before its update, or at the start if that is later."""
+        config, queue = self._config, deque[_Queued]()
         while not self.is_finished:
             batch_index = math.ceil(self.steps / config.updates_per_batch)
-            with context.collecting():
-                prompts, completions = self._sample_groups(batch_index)
-                rewards = self._compute_rewards(prompts, completions)
-                rollout_metrics = _rollout_metrics(rewards, completions, context.ranks)
+            batches_left = math.ceil((config.steps - self.steps) / config.updates_per_batch)
+            due = range(batch_index + len(queue), batch_index + min(1 + config.lag, batches_left))
+            if due:
+                with self._context.collecting():
+                    self._sampler.sync_weights(self.steps)
+            weights = self._learner.copy_weights() if due and (config.lag or config.server) else {}
+            collect_into_queue = partial(self._collect, queue, weights)
 
-            updates = min(config.updates_per_batch, config.steps - self.steps)
-            with context.updating():
-                batch = Batch([prompt.token_ids for prompt in prompts], completions, rewards.totals)
-                update_metrics, logp_train = self._learner.update(batch, updates)
-                self.steps += updates
-
-                self._metrics = rollout_metrics | update_metrics
-                table = list(itertools.chain(*context.ranks.gather(rewards.table)))
-                if self._monitor is not None:
-                    logp_sampler = [completion.logp_sampler for completion in completions]
-                    self._metrics |= self._monitor.add(logp_train, logp_sampler, self.steps)
-                    self._unsaved_tables[f"step-{self.steps:06}"] = table
-                if "mean_return" in rollout_metrics:
-                    self._latest_rewards["mean_return"] = rollout_metrics["mean_return"]
+            # The local sampler shares the trainer's weights and processor, so only a server works meanwhile.
+            waited_for = len(due) if not config.server else int(not queue)
+            collect_into_queue(due[:waited_for])
+            self._update(
+                queue.popleft(), meanwhile=partial(collect_into_queue, due[waited_for:]) if due[waited_for:] else None
+            )
 
             self._check_first_batches(batch_index)
-            if self._monitor is not None:
-                self._monitor.report_bug(stop=config.stop_on_bug)
+            self._audit.report_bug()
             yield
 
     def metrics(self) -> Metrics:
         return self._metrics
 
     def evaluate(self) -> EvalResult:
-        """The mean reward of greedy completions of the held-out prompts."""
-        model, prompts = self._task.model, self._task.eval_prompts
-        prompt_ids = [prompt.token_ids for prompt in prompts]
-        completions = generate(model, prompt_ids, self._config.max_new_tokens, self._learner.sampling, rng=None)
-        rewards = self._compute_rewards(prompts, completions)
+        """Play the held-out prompts with the trainer's own weights, whatever the sampler makes of them."""
+        config, task, learner = self._config, self._task, self._learner
+        sampler = plain_sampler(config, learner.model)
+        if isinstance(self._sampler, LocalSampler) and config.sampler == config.precision:
+            sampler = self._sampler
+            sampler.sync_weights(self.steps)
+        first_env_seed = env_seed(config.seed, Stream.SELECTION_ENVS)
+        episodes = play_held_out(config, self._player, sampler, task.eval_prompts, config.seed, first_env_seed)
 
-        metrics = summarise_rewards(rewards.totals, prompts, completions).metrics()
-        self._latest_rewards |= metrics
+        metrics: Metrics = {}
+        if learner.teacher:
+            metrics["eval_teacher_kl"] = mean_teacher_kl(config, learner.model, learner.teacher, episodes)
+        rewards = compute_rewards(
+            task.reward_functions, episodes, make_trainer_state(config, self.steps, len(task.train_prompts))
+        )
+        if task.has_rewards:
+            metrics |= summarise_rewards(config, rewards.totals, episodes).metrics()
+        self._latest |= metrics
         self._unsaved_tables[f"eval-step-{self.steps:06}"] = rewards.table
         logged_metrics = {f"eval_{name}": value for name, value in rewards.logged_metrics.items()}
-        return EvalResult(metrics | logged_metrics, self._policy)
+        return EvalResult(logged_metrics | metrics, self._policy if task.has_rewards else None)
 
     def checkpoint(self) -> Checkpoint:
-        assert self._monitor is not None  # only the first rank saves
         if self.steps:  # a run that fails before its first step leaves nothing
             write_completion_tables(self._context.folder.path, self._unsaved_tables)
             self._unsaved_tables.clear()
-        header = {
-            "prompts": self._task.fingerprint(),
-            "latest": self._latest_rewards,
-            "watchdog": self._monitor.flush(),
-        }
+            self._completion_log.flush()
+        header = {"prompts": self._task.fingerprint(), "latest": self._latest, "watchdog": self._audit.flush()}
         return Checkpoint(self._learner.state() | storage.with_prefix("calibration.", self._calibration), header)
 
     def save_policy(self) -> None:
@@ -145,76 +140,86 @@ class GRPOTrainer:
         self._task.model.export(self._context.folder.model)
 
     def finish(self) -> Result:
-        folder = self._context.folder
-        details = {"eval_return": self._latest_rewards.get("eval_return"), "model": str(folder.model)}
-        return Result(folder.path, self.steps, self._latest_rewards["mean_return"], details=details)
+        folder, latest = self._context.folder, self._latest
+        details = {"eval_return": latest.get("eval_return"), "model": str(folder.model)}
+        details |= {name: latest[name] for name in latest if "teacher_kl" in name or name.startswith("eval_pass@")}
+        return Result(folder.path, self.steps, latest["mean_return"], details=details)
 
-    def _sample_groups(self, batch_index: int) -> tuple[list[Prompt], list[Completion]]:
-        """This rank's completions of a batch, each with its prompt. They follow from the seed and the weights alone."""
-        config, task, group_size = self._config, self._task, self._config.group_size
-        share = self._context.ranks.share(config.batch_prompts)
-        prompts = _select_prompts(config, task.train_prompts, batch_index)[share.start : share.stop]
-        rng = generator(config.seed, Stream.ACTIONS, batch_index)
-        uniforms = rng.random((config.max_new_tokens, config.batch_prompts * group_size))
+    def _connect(self) -> ServerSampler:
+        context = self._context
+        sampler = ServerSampler(self._config, self._task.model, context.folder.adapters, context.ranks)
+        context.resources.callback(sampler.close)
+        sampler.sync_weights(self.steps)
+        self._audit.check_server(sampler, sampler.url, self._task.train_prompts[0].token_ids)
+        return sampler
 
-        self._engine.sync_weights()
-        with self._engine.inference() as decoder:
-            completions = sample(
-                decoder,
-                [prompt.token_ids for prompt in prompts],
-                group_size=config.group_size,
-                max_new_tokens=config.max_new_tokens,
-                stop_token_ids=task.model.stop_token_ids,
-                sampling=self._learner.sampling,
-                rng=uniforms[:, share.start * group_size : share.stop * group_size],
+    def _collect(self, queue: deque[_Queued], weights: Weights, batch_indices: range) -> None:
+        for index in batch_indices:
+            with self._context.collecting():
+                rollout = collect(
+                    self._config, self._task, self._player, self._sampler, self._context.ranks, index, self.steps
+                )
+            queue.append(_Queued(rollout, self.steps, weights))
+
+    def _update(self, queued: _Queued, meanwhile: Callable[[], None] | None) -> None:
+        """Train on a rollout. `meanwhile` keeps the main thread, in which alone the user's code can be timed out."""
+        episodes = queued.rollout.episodes
+        batch = Batch([x.prompt.token_ids for x in episodes], [x.completion for x in episodes], queued.rollout.rewards)
+        updates = min(self._config.updates_per_batch, self._config.steps - self.steps)
+        get_update: Callable[[], Update] = partial(self._learner.update, batch, updates)
+
+        with ThreadPoolExecutor(1, "offbeat-update") as pool:
+            try:
+                if meanwhile is not None:
+                    get_update = pool.submit(get_update).result
+                    meanwhile()
+            finally:  # so that the update is saved even if the sampling fails
+                with self._context.updating():
+                    self._record(queued, get_update(), updates)
+
+    def _record(self, queued: _Queued, update: Update, updates: int) -> None:
+        config, ranks, rollout = self._config, self._context.ranks, queued.rollout
+        self._metrics = rollout_metrics(config, self._task, rollout, ranks) | update.metrics
+        if config.lag:
+            self._metrics["lag"] = self.steps - queued.version
+        self.steps += updates
+        self._metrics |= self._audit.add(
+            rollout.episodes, update.logp_train, self.steps, queued.version, queued.weights
+        )
+        self._latest |= {name: self._metrics[name] for name in ("mean_return", "teacher_kl") if name in self._metrics}
+
+        table, size = list(itertools.chain(*ranks.gather(rollout.table))), config.group_size
+        if ranks.is_first:
+            self._unsaved_tables[f"step-{self.steps:06}"] = table
+            groups = [rollout.episodes[start : start + size] for start in range(0, len(rollout.episodes), size)]
+            self._completion_log.add(
+                self.steps, groups, rollout.rewards.reshape(-1, size), update.advantages.reshape(-1, size)
             )
-        return [prompt for prompt in prompts for _ in range(config.group_size)], completions
 
-    def _compute_rewards(self, prompts: Sequence[Prompt], completions: Sequence[Completion]) -> BatchRewards:
-        task = self._task
-        trainer_state = make_trainer_state(self._config, self.steps, len(task.train_prompts))
-        return compute_rewards(task.model, task.reward_functions, prompts, completions, trainer_state)
+        # The first rank is about to evaluate, and may keep the policy as the best, or to save for the last time.
+        every = self.schedule.eval_every
+        if self._learner.is_sharded and (self.is_finished or (every and self.steps % every < updates)):
+            self._learner.gather()
 
     def _check_first_batches(self, batch_index: int) -> None:
-        if batch_index < BATCHES_BEFORE_NOTICE:
+        if batch_index < BATCHES_BEFORE_NOTICE and not self._task.teacher:
             self._first_batches_metrics.append(self._metrics)
             if batch_index + 1 == BATCHES_BEFORE_NOTICE or self.is_finished:
                 _notify_if_there_is_no_gradient(self._first_batches_metrics)
 
 
-def _select_prompts(config: GRPOConfig, prompts: Sequence[Prompt], batch_index: int) -> list[Prompt]:
-    """The prompts of one batch. Each epoch is shuffled afresh, and a batch may span several."""
-    first_epoch, offset = divmod(batch_index * config.batch_prompts, len(prompts))
-    permutations = (
-        generator(config.seed, Stream.MINIBATCHES, epoch).permutation(len(prompts))
-        for epoch in itertools.count(first_epoch)
-    )
-    indices = itertools.islice(itertools.chain.from_iterable(permutations), offset, offset + config.batch_prompts)
-    return [prompts[index] for index in indices]
-
-
-def _rollout_metrics(rewards: BatchRewards, completions: Sequence[Completion], ranks: Ranks) -> Metrics:
-    """Over every rank's completions. What the reward functions report is a mean of the ranks' values."""
-    rows = [
-        (total, len(completion.token_ids), bool(completion.is_truncated))
-        for total, completion in zip(rewards.totals.tolist(), completions, strict=True)
-    ]
-    reports, all_rows = zip(*ranks.gather((rewards.function_means | rewards.logged_metrics, rows)), strict=True)
-    names = dict.fromkeys(itertools.chain(*reports))
-    metrics = {name: fmean(report[name] for report in reports if name in report) for name in names}
-
-    totals, lengths, is_truncated = np.concatenate(all_rows).T
-    if np.isnan(totals).all():
-        notify("Every reward of a batch was None, so it taught nothing. Check that the reward function returns a list.")
-    else:
-        metrics["mean_return"] = float(np.nanmean(totals))
-    return metrics | {"mean_length": float(lengths.mean()), "cut_off_share": float(is_truncated.mean())}
-
-
 def _notify_if_there_is_no_gradient(batches: Sequence[Metrics]) -> None:
     """Say why the run's first batches gave no policy gradient, if they gave none."""
     if not all("mean_return" in batch for batch in batches):
-        return  # `_rollout_metrics` has reported it
+        return  # `rollout_metrics` has reported it
+
+    if all(batch.get("tool_calls") == 0 for batch in batches):
+        notify(
+            "The model has called no tool so far, so it cannot learn to. Raise --max-new-tokens if its replies are cut "
+            "off, show it a call in the prompts, or give a clone as --init."
+        )
+    elif all(batch.get("tool_error_share") == 1 for batch in batches):
+        notify("Every call of a tool has failed so far. The run's completions.jsonl has the error messages.")
 
     if all(batch["equal_reward_share"] == 1 for batch in batches):
         if any(batch["mean_return"] for batch in batches):
@@ -229,40 +234,3 @@ def _notify_if_there_is_no_gradient(batches: Sequence[Metrics]) -> None:
         notify(
             "Every completion so far was truncated, so --mask-cut-off leaves nothing to learn. Raise --max-new-tokens."
         )
-
-
-def _calibrate(config: GRPOConfig, task: Task) -> Tensors:
-    """The int8 sampler's activation statistics by layer index, from a few prompts and their sampled completions."""
-    if config.sampler != "int8":
-        return {}
-    stride = max(1, len(task.train_prompts) // CALIBRATION_PROMPTS)
-    prompts = [prompt.token_ids for prompt in task.train_prompts[::stride]][:CALIBRATION_PROMPTS]
-    completions = generate(
-        task.model,
-        prompts,
-        max_new_tokens=min(CALIBRATION_TOKENS, config.max_new_tokens),
-        sampling=SamplingParams(config.temperature),
-        rng=generator(config.seed, Stream.DEMONSTRATIONS),
-    )
-    sequences = [[*prompt, *completion.token_ids] for prompt, completion in zip(prompts, completions, strict=True)]
-    return {str(index): input_max.numpy() for index, input_max in enumerate(calibrate(task.model.network, sequences))}
-
-
-def _make_engine(config: GRPOConfig, model: LanguageModel, calibration: Tensors) -> LocalEngine:
-    """The rollout engine, once it has passed a test batch."""
-    input_maxima = [torch.tensor(calibration[str(index)]) for index in range(len(calibration))]
-    failure: str | None
-    try:
-        engine = LocalEngine(model.network, config.sampler, config.sampler_bits, input_maxima)
-    except RuntimeError as error:  # as when a model mixes float32 buffers into bfloat16 layers
-        failure = describe_failure(error)
-    else:
-        with engine.inference() as decoder:
-            failure = decoder_failure(model, decoder, must_match=config.sampler == "fp32")
-
-    if failure:
-        raise InputError(
-            f"The {config.sampler} sampler cannot run {model.spec.name}, a {type(model.network).__name__}: {failure}. "
-            "Use another --sampler."
-        )
-    return engine

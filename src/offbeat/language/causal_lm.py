@@ -3,13 +3,17 @@
 Logits are the largest tensor by far, so callers compute them for a few tokens at a time.
 """
 
+import contextlib
+import copy
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 TokenIds = Sequence[int]
 
@@ -36,10 +40,15 @@ class KVCache:
 
 
 class CausalLM:
-    """A transformers model whose body and LM head can be called apart. It is also a `Decoder`."""
+    """A transformers model whose body and LM head can be called apart. It is also a `Decoder`.
 
-    def __init__(self, network: Any) -> None:
-        self.network = network
+    With `autocast`, its matrix products run in bfloat16. With `gradient_checkpointing`, the backward pass computes
+    each block's activations again.
+    """
+
+    def __init__(self, network: Any, *, autocast: bool = False, gradient_checkpointing: bool = False) -> None:
+        self.network = self._unsharded_network = network
+        self._autocast, self._gradient_checkpointing = autocast, gradient_checkpointing
         self.device = network.device
         self.max_length = max_sequence_length(network.config)
         self._lm_head = network.get_output_embeddings()
@@ -49,16 +58,26 @@ class CausalLM:
         keywords = inspect.signature(network.forward).parameters
         self._cache_keyword = next((name for name in ("cache", "cache_params") if name in keywords), "past_key_values")
 
-        with torch.no_grad():
+        with torch.no_grad(), self._precision():
             hidden, kv_cache = self.prefill_hidden([[1]])
             # Some models scale or cap their logits after the head.
             self._head_gives_logits = torch.equal(self._lm_head(hidden[None])[0], self._logits_via_forward(hidden))
         layer_types = {type(layer).__name__ for layer in getattr(kv_cache.cache, "layers", [None])}
-        self.has_differentiable_cache = layer_types <= _DIFFERENTIABLE_CACHE_LAYERS
+        self.has_only_full_attention = layer_types == {"DynamicLayer"}
+        # A block that runs twice would append to the cache twice.
+        self.has_differentiable_cache = layer_types <= _DIFFERENTIABLE_CACHE_LAYERS and not gradient_checkpointing
+
+    def with_sharded_network(self, network: Any) -> "CausalLM":
+        """The same model on FSDP's copy of its network, in which each batch runs every block exactly once."""
+        sharded = copy.copy(self)
+        sharded.network, sharded._lm_head = network, network.get_output_embeddings()
+        sharded.has_differentiable_cache = False
+        return sharded
 
     def hidden_states(self, input_ids: Tensor) -> Tensor:
         """The final hidden states, (B, L, hidden), without a cache or a mask. Padding must be on the right."""
-        return self._forward(input_ids=input_ids, use_cache=False)[0]
+        with _checkpointed(blocks(self.network) if self._gradient_checkpointing and torch.is_grad_enabled() else []):
+            return self._forward(input_ids=input_ids, use_cache=False)[0]
 
     def prefill_hidden(self, prompts: Sequence[TokenIds]) -> tuple[Tensor, KVCache]:
         """Each prompt's last hidden state, (B, hidden), and the cache. Positions do not count the left padding."""
@@ -70,18 +89,22 @@ class CausalLM:
     def extend_hidden(self, kv_cache: KVCache, input_ids: Tensor, mask: Tensor) -> Tensor:
         """Append (B, T) tokens to the cache, and return their hidden states, (B, T, hidden)."""
         kv_cache.attention_mask = torch.cat([kv_cache.attention_mask, mask], dim=1)
-        hidden, kv_cache.cache = self._forward(
-            input_ids=input_ids,
+        hidden, kv_cache.cache = self.forward_with_cache(
+            kv_cache.cache,
+            input_ids,
             attention_mask=mask if self._is_state_space else kv_cache.attention_mask,
             position_ids=kv_cache.attention_mask.cumsum(dim=1)[:, -input_ids.shape[1] :] - 1,
-            use_cache=True,
-            **{self._cache_keyword: kv_cache.cache},
         )
         return hidden
 
+    def forward_with_cache(self, cache: Any, input_ids: Tensor, **inputs: Tensor) -> tuple[Tensor, Any]:
+        """The hidden states of tokens that follow those in a transformers cache, and the cache with them."""
+        return self._forward(input_ids=input_ids, use_cache=True, **inputs, **{self._cache_keyword: cache})
+
     def logits(self, hidden: Tensor) -> Tensor:
         """(N, hidden) to (N, vocab), in float32."""
-        return (self._lm_head(hidden) if self._head_gives_logits else self._logits_via_forward(hidden)).float()
+        with self._precision():
+            return (self._lm_head(hidden) if self._head_gives_logits else self._logits_via_forward(hidden)).float()
 
     def prefill(self, prompts: Sequence[TokenIds]) -> tuple[Tensor, KVCache]:
         hidden, kv_cache = self.prefill_hidden(prompts)
@@ -99,14 +122,36 @@ class CausalLM:
             head_inputs.append(arguments[0])
             return arguments[0][:, :0]
 
-        with self._lm_head.register_forward_pre_hook(intercept):
+        with self._lm_head.register_forward_pre_hook(intercept), self._precision():
             outputs = self.network(**inputs)
         return head_inputs[0], getattr(outputs, self._cache_keyword, None)
 
     def _logits_via_forward(self, hidden: Tensor) -> Tensor:
-        """Run the model on a dummy token with `hidden` as the head's input, to apply whatever follows the head."""
-        with self._lm_head.register_forward_pre_hook(lambda *_: hidden[None]):
-            return self.network(input_ids=self._dummy_token, use_cache=False).logits[0]
+        """Run the model on a dummy token with the head's output replaced, to apply whatever follows the head."""
+        network, head_output = self._unsharded_network, self._lm_head(hidden[None])
+        with network.get_output_embeddings().register_forward_hook(lambda *_: head_output):
+            return network(input_ids=self._dummy_token, use_cache=False).logits[0]
+
+    def _precision(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16) if self._autocast else contextlib.nullcontext()
+
+
+def blocks(network: Any) -> list[nn.Module]:
+    """The network's repeated layers, which are the units of sharding and of gradient checkpointing."""
+    stacks = [module for module in network.modules() if isinstance(module, nn.ModuleList)]
+    return list(max(stacks, key=lambda stack: sum(weights.numel() for weights in stack.parameters()), default=[]))
+
+
+@contextlib.contextmanager
+def _checkpointed(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """transformers' own checkpointing works only in training mode, which would turn dropout on."""
+    for module in modules:
+        module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for module in modules:
+            del module.forward
 
 
 def pad(sequences: Sequence[TokenIds], device: torch.device, *, left: bool = False) -> tuple[Tensor, Tensor]:

@@ -115,6 +115,31 @@ class ChatTemplate:
             """Give --chat-template-kwargs that fit the data, such as '{"enable_thinking": true}'."""
         )
 
+    @property
+    def shows_tools(self) -> bool:
+        question = [{"role": "user", "content": _SENTINEL}]
+        return self.render(question, add_generation_prompt=True) != self.render(
+            question, add_generation_prompt=True, tools=None
+        )
+
+    def text_after_reply(self, reply: Message, answers: list[Message]) -> str:
+        """What the template prints after the stop token of a reply like this, up to the start of the next reply.
+
+        It is rendered after a stand-in, since many templates print an earlier turn otherwise than it was sampled.
+        """
+        stand_in = _convert_arguments(_without(reply, *REASONING_FIELDS), lambda _: {"value": _REPLY_SENTINEL})
+        stand_in["content"] = "" if reply.get("tool_calls") else _REPLY_SENTINEL
+        marked = [_with_text(answers[0], _SENTINEL + content_text(answers[0])), *answers[1:]]
+        messages = self._normalise([{"role": "user", "content": "?"}, stand_in, *marked])
+        before, sentinel, after = self.render(messages, add_generation_prompt=True).partition(_SENTINEL)
+        if not sentinel:
+            raise InputError(f"the chat template leaves out the {answers[0]['role']}'s messages. {_REMEDY}")
+
+        between = before.rpartition(_REPLY_SENTINEL)[2]
+        stops = [self._model.tokenizer.decode([token]) for token in self._model.stop_token_ids]
+        ends = [between.index(stop) + len(stop) for stop in stops if stop in between]
+        return between[min(ends, default=0) :] + after
+
     def _check_tool_calls_are_printed(self, prompt: list[Message], reply: Message, turn: str) -> None:
         if reply.get("tool_calls") and turn == self._try_render_turn(prompt, _without(reply, "tool_calls")):
             raise InputError(f"the chat template leaves out the reply's tool_calls. {_REMEDY}")

@@ -26,6 +26,7 @@ _ADAPTER_NOISE = 0.05
 # As a share of the logits' standard deviation. Rounding gives about 1e-6, or 1e-3 where a GPU uses TF32.
 _CPU_TOLERANCE = 1e-3
 _GPU_TOLERANCE = 2e-2
+_BFLOAT16_TOLERANCE = 0.15
 
 LogitsPair = tuple[Tensor, Tensor]
 """The logits under test and the reference's, both (tokens, vocab)."""
@@ -39,7 +40,7 @@ def check_batched_sampling(model: "LanguageModel") -> None:
 
 
 def sampling_failure(model: "LanguageModel", *, with_padding: bool = True) -> str | None:
-    """Check prefill and decoding with the model's float32 weights."""
+    """Check prefill and decoding with the model's own weights."""
     with _nonzero_adapter(model):
         return _compare(model, lambda: _decoding_logits(model, CausalLM(model.network), with_padding))
 
@@ -49,13 +50,13 @@ def decoder_failure(model: "LanguageModel", decoder: Decoder, *, must_match: boo
     return _compare(model, lambda: _decoding_logits(model, decoder, with_padding=True), must_match=must_match)
 
 
-def make_checked_causal_lm(model: "LanguageModel") -> CausalLM:
+def make_checked_causal_lm(model: "LanguageModel", **options: bool) -> CausalLM:
     """Wrap the model for `compute_logprobs`, or refuse it. A prompt's cache is shared only if that changes nothing."""
     with _nonzero_adapter(model):
         if failure := _compare(model, lambda: _uncached_logits(model)):
             raise unsupported_model_error(model, "score tokens with", failure)
-        causal_lm = CausalLM(model.network)
-        if causal_lm.has_differentiable_cache and _compare(model, lambda: _shared_cache_logits(model, causal_lm)):
+        causal_lm = CausalLM(model.network, **options)
+        if causal_lm.has_differentiable_cache and _compare(model, lambda: _shared_cache_logits(model)):
             causal_lm.has_differentiable_cache = False
     return causal_lm
 
@@ -88,6 +89,7 @@ def _compare(
     errors = errors.where(is_finite, 0).abs()
     logits_std = reference.where(is_finite, 0).clamp(min=-1e3).std(dim=1)
     tolerance = _CPU_TOLERANCE if model.device.type == "cpu" else _GPU_TOLERANCE
+    tolerance = _BFLOAT16_TOLERANCE if model.spec.precision == "bf16" else tolerance
     if must_match and not (errors.mean(dim=1) <= tolerance * logits_std + 1e-6).all():
         return (
             f"on a short test batch its log-probabilities are up to {errors.max():.2g} from those of each sequence "
@@ -123,9 +125,10 @@ def _uncached_logits(model: "LanguageModel") -> LogitsPair:
     return causal_lm.logits(hidden), _reference_logits(model, prompts[:1], completions[:1])[0]
 
 
-def _shared_cache_logits(model: "LanguageModel", causal_lm: CausalLM) -> LogitsPair:
+def _shared_cache_logits(model: "LanguageModel") -> LogitsPair:
     """A forward pass over whole completions, two of which continue from one prompt's cache."""
     prompts, completions = _test_batch(model, with_padding=True)
+    causal_lm = CausalLM(model.network)
     _, kv_cache = causal_lm.prefill_hidden(prompts[:2])
     kv_cache.select(torch.tensor([0, 1, 0], device=model.device))
     hidden = causal_lm.extend_hidden(kv_cache, *pad(completions, model.device))

@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from offbeat.settings import automatic, setting
 
-Precision = Literal["fp32", "bf16", "int8"]
+Precision = Literal["fp32", "bf16"]
+SamplerPrecision = Literal["fp32", "bf16", "int8"]
 
 MODEL_HELP = "causal language model: its name on the Hugging Face Hub, or a folder"
 

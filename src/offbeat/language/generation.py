@@ -1,10 +1,10 @@
 """Generating completions: the sampling distribution, and the decoding loop.
 
-A prompt is prefilled once for its whole group, and a sequence leaves the batch as soon as it ends.
+A prompt that repeats is prefilled once, and a sequence leaves the batch as soon as it ends.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -66,16 +66,33 @@ class Decoder(Protocol):
 
 
 class Completion(NamedTuple):
-    """The tokens that were generated for one prompt."""
+    """The tokens that follow one prompt."""
 
     token_ids: list[int]
     """With the stop token, if one came."""
     logp_sampler: np.ndarray
-    """Each token's log-probability under the distribution that it was sampled from."""
+    """Each sampled token's log-probability under the distribution that it was sampled from."""
     sampling_mask: np.ndarray | None
-    """Under top-k or top-p, each token's `SamplingParams.sampling_mask`, packed by `pack_mask`."""
+    """Under top-k or top-p, each sampled token's `SamplingParams.sampling_mask`, packed by `pack_mask`."""
     is_truncated: bool
-    """Whether it reached `max_new_tokens` without a stop token."""
+    """Whether a limit on its length ended it."""
+    is_sampled: np.ndarray | None = None
+    """For each token, whether the model chose it, and not a tool or an environment. None if it chose all."""
+
+
+Sampler = Callable[[Sequence[TokenIds], np.ndarray | None], list[Completion]]
+"""Completes each prompt, given uniform numbers of shape (max_new_tokens, prompts), or None for greedy decoding."""
+
+
+def non_finite_logits_error() -> RunError:
+    return RunError("The sampler's logits are not finite. If training made them so, lower the learning rate.")
+
+
+def index_distinct(prompts: Sequence[TokenIds], device: torch.device) -> tuple[list[tuple[int, ...]], Tensor]:
+    """The distinct prompts, and each prompt's index among them."""
+    positions: dict[tuple[int, ...], int] = {}
+    indices = [positions.setdefault(tuple(prompt), len(positions)) for prompt in prompts]
+    return list(positions), torch.tensor(indices, device=device)
 
 
 @torch.no_grad()
@@ -83,17 +100,16 @@ def sample(
     decoder: Decoder,
     prompts: Sequence[TokenIds],
     *,
-    group_size: int,
     max_new_tokens: int,
     stop_token_ids: Sequence[int],
     sampling: SamplingParams,
     rng: np.random.Generator | np.ndarray | None,
 ) -> list[Completion]:
-    """Sample `group_size` completions of the first prompt, then of the next. Without `rng`, decoding is greedy.
+    """Sample a completion of each prompt. Without `rng`, decoding is greedy.
 
     `rng` may also be its draws: uniform numbers, (max_new_tokens, completions).
     """
-    count, device = len(prompts) * group_size, decoder.device
+    count, device = len(prompts), decoder.device
     # Drawn ahead, so that no sequence depends on when another ended.
     draws = rng.random((max_new_tokens, count)) if isinstance(rng, np.random.Generator) else rng
     uniforms = None if draws is None else torch.from_numpy(draws).to(device)
@@ -102,23 +118,23 @@ def sample(
     lengths = np.zeros(count, np.int64)
     packed_masks: list[list[np.ndarray]] = [[] for _ in range(count)]
 
-    logits, kv_cache = decoder.prefill(prompts)
     active = np.arange(count)  # the sequences that have not ended
-    cache_indices = torch.arange(len(prompts), device=device).repeat_interleave(group_size)  # of each active one
+    distinct, cache_indices = index_distinct(prompts, device)  # of each active one
+    logits, kv_cache = decoder.prefill(distinct)
     logits = logits[cache_indices]
 
     for position in range(max_new_tokens):
         mask = sampling.sampling_mask(logits)
         log_probs = sampling.log_probs(logits, mask)
         if log_probs[:, 0].isnan().any():  # one bad logit spoils its whole row
-            raise RunError("The sampler's logits are not finite. If training made them so, lower the learning rate.")
-        tokens = log_probs.argmax(dim=1) if uniforms is None else _sample_tokens(log_probs, uniforms[position, active])
+            raise non_finite_logits_error()
+        tokens = log_probs.argmax(dim=1) if uniforms is None else sample_tokens(log_probs, uniforms[position, active])
 
         token_ids[active, position] = tokens.cpu().numpy()
         logp[active, position] = log_probs.gather(1, tokens[:, None])[:, 0].cpu().numpy()
         lengths[active] = position + 1
         if mask is not None:
-            for sequence, bits in zip(active, pack_mask(mask), strict=True):
+            for sequence, bits in zip(active, pack_mask(mask).cpu().numpy(), strict=True):
                 packed_masks[sequence].append(bits)
 
         unfinished = np.flatnonzero(~np.isin(token_ids[active, position], stop_token_ids))
@@ -146,9 +162,9 @@ def generate(
     prompts: Sequence[TokenIds],
     max_new_tokens: int,
     sampling: SamplingParams,
-    rng: np.random.Generator | None,
+    rng: np.random.Generator | np.ndarray | None,
 ) -> list[Completion]:
-    """One completion of each prompt by the model's float32 weights, for acting and evaluation. See `sample`."""
+    """One completion of each prompt by the model's own weights, for acting and evaluation. See `sample`."""
     batch_size = INFERENCE_BATCH_SIZE if model.supports_padding else 1
     causal_lm = CausalLM(model.network)
     completions = []
@@ -156,11 +172,10 @@ def generate(
         completions += sample(
             causal_lm,
             prompts[start : start + batch_size],
-            group_size=1,
             max_new_tokens=max_new_tokens,
             stop_token_ids=model.stop_token_ids,
             sampling=sampling,
-            rng=rng,
+            rng=rng[:, start : start + batch_size] if isinstance(rng, np.ndarray) else rng,
         )
     return completions
 
@@ -171,9 +186,11 @@ def detokenise(model: "LanguageModel", completion: Completion) -> str:
     return model.tokenizer.decode(token_ids, skip_special_tokens=True)
 
 
-def pack_mask(mask: Tensor) -> np.ndarray:
-    """A (N, vocab) mask as bits, since one is stored for every token of a batch."""
-    return np.packbits(mask.cpu().numpy(), axis=1)
+def pack_mask(mask: Tensor) -> Tensor:
+    """A (N, vocab) mask as bits, in the order of `np.packbits`, since one is stored for every token of a batch."""
+    bits = torch.nn.functional.pad(mask.to(torch.uint8), (0, -mask.shape[1] % 8)).unflatten(1, (-1, 8))
+    shifts = torch.arange(7, -1, -1, dtype=torch.uint8, device=mask.device)
+    return (bits << shifts).sum(dim=2, dtype=torch.uint8)
 
 
 def unpack_mask(bits: np.ndarray, logits: Tensor) -> Tensor:
@@ -181,7 +198,7 @@ def unpack_mask(bits: np.ndarray, logits: Tensor) -> Tensor:
     return torch.from_numpy(np.unpackbits(bits, axis=1, count=logits.shape[1]).view(bool)).to(logits.device)
 
 
-def _sample_tokens(log_probs: Tensor, uniforms: Tensor) -> Tensor:
+def sample_tokens(log_probs: Tensor, uniforms: Tensor) -> Tensor:
     """(N,) tokens, by inverse transform sampling. In float32, the CDF would round a long tail away."""
     cdf = log_probs.exp().cumsum(dim=1, dtype=torch.float64)
     return torch.searchsorted(cdf, uniforms[:, None] * cdf[:, -1:], right=True)[:, 0]

@@ -6,7 +6,8 @@ merged in, so the base weights are packed or quantised only once, and a small up
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from offbeat.errors import notify
 from offbeat.language.causal_lm import CausalLM
-from offbeat.language.config import Precision
+from offbeat.language.config import SamplerPrecision
 from offbeat.language.generation import Decoder
 from offbeat.language.linear import (
     Matmul,
@@ -35,7 +36,7 @@ class LocalEngine:
     """Holds the sampler's copy of `network`, in `precision`. int8 needs `input_maxima`, from `calibrate`."""
 
     def __init__(
-        self, network: Any, precision: Precision, weight_bits: int, input_maxima: Sequence[Tensor] = ()
+        self, network: Any, precision: SamplerPrecision, weight_bits: int, input_maxima: Sequence[Tensor] = ()
     ) -> None:
         self._network = network
         self._dtype = torch.bfloat16 if precision == "bf16" else torch.float32
@@ -56,11 +57,11 @@ class LocalEngine:
         self._build()
 
     def sync_weights(self) -> None:
-        """Bring the copy up to date with the trainer's weights."""
-        if not self._is_base_frozen or self._has_cast_trainable_weights:
+        """Bring the copy up to date with the trainer's weights. In torch that is in place, as a CUDA graph needs."""
+        if self._uses_onnxruntime and not self._is_base_frozen:
             self._build()
-        for sync_adapter in self._adapter_syncs:
-            sync_adapter()
+        for sync in self._syncs:
+            sync()
 
     @contextlib.contextmanager
     def inference(self) -> Iterator[Decoder]:
@@ -69,17 +70,17 @@ class LocalEngine:
         try:
             torch.set_num_threads(1 if self._uses_onnxruntime else threads)
             with torch.inference_mode():
-                yield self._decoder
+                yield self.decoder
         finally:
             torch.set_num_threads(threads)
 
     def _build(self) -> None:
         threads = torch.get_num_threads()
-        self._has_cast_trainable_weights = False
-        self._decoder: Decoder
+        self._syncs: list[Callable[[], None]] = []
+        self.decoder: Decoder
         if self._uses_onnxruntime and supports_onnx_decoder(self._network):
-            self._decoder = onnx_decoder = OnnxDecoder(self._network, self._quantisation, threads)
-            self._adapter_syncs = [onnx_decoder.sync_adapters]
+            self.decoder = onnx_decoder = OnnxDecoder(self._network, self._quantisation, threads)
+            self._syncs.append(onnx_decoder.sync_adapters)
             return
 
         matmuls: Sequence[Matmul | None] = [None] * len(self._layers)
@@ -88,8 +89,8 @@ class LocalEngine:
         replacements = [
             InferenceLinear(layer, matmul, self._dtype) for layer, matmul in zip(self._layers, matmuls, strict=True)
         ]
-        self._decoder = CausalLM(self._copy_network(replacements))
-        self._adapter_syncs = [replacement.sync_adapter for replacement in replacements]
+        self.decoder = CausalLM(self._copy_network(replacements))
+        self._syncs += [replacement.sync for replacement in replacements]
 
     def _copy_network(self, replacements: Sequence[nn.Module]) -> Any:
         """The network with these linear layers. Its other parameters share the trainer's memory, unless cast."""
@@ -100,9 +101,9 @@ class LocalEngine:
             if id(module) in replaced_ids:
                 continue
             for parameter in module.parameters(recurse=False):
-                memo[id(parameter)] = nn.Parameter(parameter.detach().to(self._dtype), requires_grad=False)
-                if parameter.requires_grad and parameter.dtype != self._dtype:
-                    self._has_cast_trainable_weights = True
+                memo[id(parameter)] = own = nn.Parameter(parameter.detach().to(self._dtype), requires_grad=False)
+                if parameter.requires_grad:
+                    self._syncs.append(partial(_copy_unless_shared, own, parameter))
         return copy.deepcopy(self._network, memo)
 
 
@@ -116,17 +117,22 @@ class InferenceLinear(nn.Module):
         super().__init__()
         self._source = [source]  # in a list, so that it does not become a submodule
         self._matmul = matmul
-        self._dtype = dtype
 
         base = base_layer(source)
         self._matrix = weight_matrix(source) if matmul else weight_matrix(source).to(dtype)
         self.weight = self._matrix.T if isinstance(base, nn.Linear) else self._matrix
         self.bias = None if base.bias is None else base.bias.detach().to(dtype)
-        self.sync_adapter()
+        self._lora = [matrix.to(dtype) for matrix in lora_matrices(source) or ()]
 
-    def sync_adapter(self) -> None:
-        """Copy the source's current LoRA matrices, if it has any."""
-        self._lora = [matrix.to(self._dtype) for matrix in lora_matrices(self._source[0]) or ()]
+    def sync(self) -> None:
+        """Copy whichever of the source's weights are trained."""
+        source = self._source[0]
+        for own, matrix in zip(self._lora, lora_matrices(source) or (), strict=True):
+            own.copy_(matrix)
+        if (base := base_layer(source)).weight.requires_grad:
+            _copy_unless_shared(self._matrix, weight_matrix(source))
+            if self.bias is not None:
+                _copy_unless_shared(self.bias, base.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         flat = x.reshape(-1, x.shape[-1])
@@ -137,3 +143,8 @@ class InferenceLinear(nn.Module):
         if self.bias is not None:
             y.add_(self.bias)
         return y.view(*x.shape[:-1], y.shape[1])
+
+
+def _copy_unless_shared(target: Tensor, source: Tensor) -> None:
+    if target.data_ptr() != source.data_ptr():
+        target.data.copy_(source.detach())

@@ -17,9 +17,11 @@ from offbeat import storage
 from offbeat.errors import InputError, RunError, import_extra
 from offbeat.language import checks
 from offbeat.language.causal_lm import max_sequence_length
+from offbeat.language.config import Precision
 from offbeat.language.messages import check_template_kwargs
 from offbeat.policies.torch_utils import seeded_torch, usable_device
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 # lora_alpha / rank. It is the same at any rank, so that one learning rate suits them all.
 LORA_SCALE = 2
 # These can read the weights of `out_proj` and `dt_proj` without calling the layers, which would skip an adapter.
@@ -35,6 +37,8 @@ class ModelSpec:
     lora_rank: int | None = None
     """None for full fine-tuning."""
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    precision: Precision = "fp32"
+    """Of the weights as loaded. An adapter is always float32."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,8 @@ class LanguageModel:
     """peft's wrapper around the network, or None for full fine-tuning."""
     renders_whole_turns: bool = True
     """False in a run that began in format 1, which goes on as it began: with no tools, and replies as text."""
+    length_limit: int | None = None
+    """A bound on `max_length` besides the model's own, such as a teacher's."""
 
     @property
     def device(self) -> torch.device:
@@ -62,7 +68,7 @@ class LanguageModel:
     @cached_property
     def max_length(self) -> int | None:
         """The most tokens in a prompt and its completion together, or None for no limit."""
-        return max_sequence_length(self.network.config)
+        return min(filter(None, [max_sequence_length(self.network.config), self.length_limit]), default=None)
 
     @cached_property
     def supports_padding(self) -> bool:
@@ -81,10 +87,19 @@ class LanguageModel:
         return list(dict.fromkeys(token for token in token_ids if token is not None))
 
     @cached_property
-    def frozen_checksum(self) -> int:
-        """A checksum of the frozen weights. It is the sum of their bits, which renaming or fusing them keeps."""
-        frozen = (weights for weights in self.network.parameters() if not weights.requires_grad)
-        return sum(int(weights.float().view(torch.int32).sum(dtype=torch.int32)) for weights in frozen) % 2**32
+    def frozen_checksums(self) -> dict[str, int]:
+        """Checksums of the frozen weights: sums of their bits, which renaming or fusing them keeps.
+
+        `bf16_checksum` is of the weights rounded to bfloat16, and so is the same in whichever precision they are.
+        """
+        frozen = [weights for weights in self.network.parameters() if not weights.requires_grad]
+        dtypes = {"bf16_checksum": torch.bfloat16} | (
+            {} if self.spec.precision == "bf16" else {"checksum": torch.float}
+        )
+        return {
+            name: sum(int(x.to(dtype).float().view(torch.int32).sum(dtype=torch.int32)) for x in frozen) % 2**32
+            for name, dtype in dtypes.items()
+        }
 
     def trainable_parameters(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.network.named_parameters() if parameter.requires_grad}
@@ -126,7 +141,7 @@ def resolve_model_name(name: str) -> str:
 
 
 def load_model(spec: ModelSpec, device: str, *, seed: int = 0, trust_remote_code: bool = False) -> LanguageModel:
-    """Load a model in float32, from safetensors files only, since the other format is a pickle.
+    """Load a model from safetensors files only, since the other format is a pickle.
 
     `seed` initialises the LoRA adapter, if the spec has one.
     """
@@ -141,7 +156,7 @@ def load_model(spec: ModelSpec, device: str, *, seed: int = 0, trust_remote_code
         options = {"revision": revision, "trust_remote_code": trust_remote_code}
         with _no_progress_bars():
             network, loading_info = transformers.AutoModelForCausalLM.from_pretrained(
-                name, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **options
+                name, dtype=DTYPES[spec.precision], use_safetensors=True, output_loading_info=True, **options
             )
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:

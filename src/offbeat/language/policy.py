@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -165,13 +166,15 @@ def encode_observation(model: LanguageModel, row: Mapping[str, Any], max_prompt_
 
 def load_policy(path: Path, tensors: Tensors, header: dict[str, Any], seed: int | None, device: str) -> LanguagePolicy:
     """Load the base model of the policy file at `path`, and put the file's `tensors` on it."""
-    model = load_model(find_base_model(header["base"], path), device)
-    return restore_policy(model, tensors, header, seed)
+    spec = find_base_model(header["base"], path)
+    if header["base"].get("precision") == "bf16" and device != "cpu":  # most CPUs are slow in bfloat16
+        spec = replace(spec, precision="bf16")
+    return restore_policy(load_model(spec, device), tensors, header, seed)
 
 
 def restore_policy(model: LanguageModel, tensors: Tensors, header: dict[str, Any], seed: int | None) -> LanguagePolicy:
     """Put a policy file's contents on its base model, which is already loaded."""
-    if header["base"].get("checksum", model.frozen_checksum) != model.frozen_checksum:
+    if any(header["base"].get(name, checksum) != checksum for name, checksum in model.frozen_checksums.items()):
         notify(f"The weights of {model.spec.name} are not those that this policy's adapter was trained on.")
 
     policy: LanguagePolicy
@@ -218,7 +221,7 @@ def _base_model_reference(model: LanguageModel, policy_file: Path) -> dict[str, 
             reference["relative_path"] = Path(os.path.relpath(spec.name, policy_file.resolve().parent)).as_posix()
     if spec.chat_template_kwargs:
         reference["chat_template_kwargs"] = dict(spec.chat_template_kwargs)
-    return reference | {"checksum": model.frozen_checksum}
+    return reference | {"precision": spec.precision} | model.frozen_checksums
 
 
 def _save(policy: LanguagePolicy, path: Path, extra_header: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from offbeat.data.blocks import canonical_name
 from offbeat.errors import InputError, explain_out_of_memory, notify
 from offbeat.language import tables
 from offbeat.language.chat import ChatTemplate
@@ -39,13 +40,13 @@ class Prompt:
 
 
 @explain_out_of_memory(InputError, "The prompts do not fit in memory. Use part of them.")
-def read_prompts(source: Any, source_name: str = "prompts") -> list[Prompt]:
-    """Read the `prompt` or `messages` column of a file or a list, with the rest of each row."""
+def read_prompts(source: Any, source_name: str = "prompts", column: str | None = None) -> list[Prompt]:
+    """Read a table's `column`, by default `prompt` or `messages`, with the rest of each row."""
     prompts = []
     is_all_text = False
     for block in tables.read_table(source, source_name):
         is_all_text = block.is_all_text
-        prompt_column = tables.find_column(block, "prompt", "messages")
+        prompt_column = tables.find_column(block, *([canonical_name(column)] if column else ["prompt", "messages"]))
         other_columns = {
             block.original_name(name): cells for name, cells in block.columns.items() if name != prompt_column
         }

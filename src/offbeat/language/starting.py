@@ -7,7 +7,7 @@ from typing import Any
 from offbeat import storage
 from offbeat.errors import InputError
 from offbeat.language.chat import warn_of_unused_template_kwargs
-from offbeat.language.config import HubConfig, ModelConfig
+from offbeat.language.config import HubConfig, ModelConfig, Precision
 from offbeat.language.models import LanguageModel, ModelSpec, load_model
 from offbeat.language.policy import KIND, LanguagePolicy, find_base_model, restore_policy
 from offbeat.runs.config import RunConfig
@@ -31,14 +31,21 @@ class StartingModel:
     """The settings that follow from the model, such as its revision."""
 
 
-def load_starting_model(request: BuildRequest) -> StartingModel:
-    """Load the model that the settings name. With a checkpoint to resume from, `--init` is not read again."""
+def load_starting_model(request: BuildRequest, precision: Precision = "fp32", *, shards: bool = False) -> StartingModel:
+    """Load the model that the settings name. With a checkpoint to resume from, `--init` is not read again.
+
+    `precision` is that of the frozen weights under an adapter. Full weights are float32, and if the run `shards`
+    them, they stay on the CPU.
+    """
     given = request.settings
     hub_config, run_config = resolve_config(HubConfig, given), resolve_config(RunConfig, given)
     renders_whole_turns = request.resumed is None or bool(request.resumed.read_config().get(WHOLE_TURNS_KEY))
 
     def load(spec: ModelSpec, seed: int = 0) -> LanguageModel:
-        model = load_model(spec, run_config.device, seed=seed, trust_remote_code=hub_config.trust_remote_code)
+        is_full = spec.lora_rank is None
+        spec = spec if is_full else replace(spec, precision=precision)
+        device = "cpu" if is_full and shards else run_config.device
+        model = load_model(spec, device, seed=seed, trust_remote_code=hub_config.trust_remote_code)
         return replace(model, renders_whole_turns=renders_whole_turns)
 
     if given.get("init") is None or request.has_checkpoint:

@@ -11,6 +11,7 @@ import numpy as np
 from offbeat.data.blocks import Block, canonical_name
 from offbeat.data.tables import read_blocks
 from offbeat.errors import InputError, did_you_mean
+from offbeat.language import datasets
 from offbeat.language.messages import TEMPLATE_COLUMNS, TemplateInputs, TextOrChat, is_conversation, parse_if_json
 from offbeat.settings import MAX_NESTING_DEPTH
 
@@ -18,7 +19,10 @@ _CHAT_COLUMNS = ("prompt", "completion", "messages", *TEMPLATE_COLUMNS)
 
 
 def read_table(source: Any, source_name: str) -> Iterator[Block]:
-    """The blocks of rows in a file, or in a list. An item of a list is a mapping of columns, or a bare prompt."""
+    """The blocks of rows in a file, a dataset or a list. An item of a list is a mapping of columns, or a prompt."""
+    if datasets.is_dataset_name(source):
+        source, source_name = datasets.load_dataset(source), source
+    source = datasets.as_rows(source, source_name)
     if isinstance(source, str | os.PathLike):
         yield from read_blocks(source)
         return

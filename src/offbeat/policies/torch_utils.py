@@ -1,7 +1,7 @@
 """Torch utilities for every method: saving parameters and optimisers as arrays, seeding, threads and devices."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -41,18 +41,25 @@ def swapped_parameters(parameters: Mapping[str, Tensor], values: Mapping[str, Te
             parameter.data = originals[name]
 
 
-def adam_state(optimiser: torch.optim.Optimizer) -> Tensors:
-    """An optimiser's state as arrays named `INDEX.KEY`, where the index is the parameter's position."""
+def adam_tensors(optimiser: torch.optim.Optimizer) -> dict[str, Tensor]:
+    """An optimiser's state as tensors named `INDEX.KEY`, where the index is the parameter's position."""
     states = optimiser.state_dict()["state"]
-    return to_numpy({f"{index}.{key}": state[key] for index, state in states.items() for key in state})
+    return {f"{index}.{key}": state[key] for index, state in states.items() for key in state}
 
 
-def restore_adam(optimiser: torch.optim.Optimizer, saved: Tensors) -> None:
+def adam_state(optimiser: torch.optim.Optimizer) -> Tensors:
+    """`adam_tensors` as arrays."""
+    return to_numpy(adam_tensors(optimiser))
+
+
+def restore_adam(
+    optimiser: torch.optim.Optimizer, saved: Tensors, to_tensor: Callable[..., Tensor] = torch.tensor
+) -> None:
     """Load arrays from `adam_state` into an optimiser over the same parameters."""
     states: dict[int, dict[str, Tensor]] = {}
-    for name, values in saved.items():
+    for name, values in sorted(saved.items()):  # so that ranks which exchange them agree on the order
         index, key = name.split(".")
-        states.setdefault(int(index), {})[key] = torch.tensor(values)
+        states.setdefault(int(index), {})[key] = torch.tensor(values) if key == "step" else to_tensor(values)
     optimiser.load_state_dict({**optimiser.state_dict(), "state": states})
 
 

@@ -21,6 +21,8 @@ _NON_HYPERPARAMETERS = {
     "seed",
     "workers",
     "ray",
+    "concurrency",
+    "retry_seconds",
     "timeout",
     "checkpoint_seconds",
     "tensorboard",
@@ -32,7 +34,7 @@ _NON_HYPERPARAMETERS = {
     "logger",
     "final_episodes",
 }
-_TASK_SETTINGS = ("env_kwargs", "max_episode_steps", "prompts", "reward", "reward_weights")
+_TASK_SETTINGS = ("env_kwargs", "max_episode_steps", "prompts", "reward", "reward_weights", "tools")
 FINAL_RETURN = "final_return"
 _MAX_LABEL_LENGTH = 60
 # Unfinished runs are pooled only if they have at least this fraction of the furthest one's steps.

@@ -85,6 +85,16 @@ class RunFolder:
         return self.path / "logprobs"
 
     @property
+    def completions(self) -> Path:
+        """A sample of what a language model wrote in training."""
+        return self.path / "completions.jsonl"
+
+    @property
+    def adapters(self) -> Path:
+        """Where an inference server reads the adapters from, while the run goes."""
+        return self.path / "adapters"
+
+    @property
     def inputs(self) -> Path:
         """Copies of what the run was given in Python, and needs in order to resume."""
         return self.path / "inputs"

@@ -35,9 +35,9 @@ def read_config_file(path: Path, overrides: Mapping[str, Any], trust: bool) -> t
             return values, ()
 
     stored = read_stored_config(path)
-    code_settings = {"relabel", "reward", "ray"} - overrides.keys()
+    code_settings = {"relabel", "reward", "tools", "ray", "server"} - overrides.keys()
     if "trust_remote_code" not in overrides:
-        code_settings.add("model")
+        code_settings |= {"model", "teacher"}
     references.check_trust(stored, path.parent, code_settings, trust)
 
     record = references.with_absolute_paths(stored, path.parent)
@@ -68,8 +68,8 @@ def inherit_env_settings(run: str | os.PathLike, values: Mapping[str, Any], env:
     if earlier_kwargs := _as_kwargs(earlier.get("env_kwargs")):
         given_kwargs = {} if values.get("env_kwargs") == "none" else _as_kwargs(values.get("env_kwargs"))
         inherited["env_kwargs"] = inherited_kwargs(env, earlier_kwargs, given_kwargs, folder.path)
-    if values.get("max_episode_steps") is None and not isinstance(env, VectorEnv):
-        inherited["max_episode_steps"] = earlier.get("max_episode_steps")
+    if values.get("max_episode_steps") is None and not isinstance(env, VectorEnv) and earlier.get("max_episode_steps"):
+        inherited["max_episode_steps"] = earlier["max_episode_steps"]
     return {**values, **inherited}
 
 

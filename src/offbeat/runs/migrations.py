@@ -27,6 +27,9 @@ def _with_nulls_filled(record: dict[str, Any]) -> dict[str, Any]:
         settings = {"ensemble": "latent", "noise_hold": 1, "mode_share": 0.0} | settings
         settings.pop("centre_intrinsic", None)
         automatic = [name for name in automatic if name != "centre_intrinsic"]
+    if record["kind"] == "tune":
+        memory = {"precision": "fp32", "gradient_checkpointing": False, "microbatch_tokens": 2048}
+        settings = memory | {"tool_timeout": 30.0} | settings
     return record | {"settings": settings | filled, "automatic": automatic}
 
 

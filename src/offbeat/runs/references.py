@@ -25,7 +25,8 @@ Record = Mapping[str, Any]
 TRUST_VARIABLE = "OFFBEAT_TRUST"
 
 _PATHS_IN_RECORD = ("env", "data")
-_PATHS_IN_SETTINGS = ("init", "demos", "relabel", "reward", "model", "prompts", "eval_prompts")
+_PATHS_IN_SETTINGS = ("init", "demos", "relabel", "reward", "tools", "model", "teacher", "prompts", "eval_prompts")
+_FUNCTION_LISTS = ("reward", "tools")
 _RELATIVE_PREFIXES = ("./", "../")
 
 
@@ -77,16 +78,21 @@ def references_in(stored: Record) -> list[Reference]:
 
 
 def code_in(stored: Record) -> Iterator[Reference]:
-    """The references that would have Python code run. A Ray cluster counts, since its answers are unpickled."""
+    """The references that would have Python code run.
+
+    A Ray cluster counts, since its answers are unpickled, and so does a server, which is sent this user's API key.
+    """
     for reference in _paths_in(stored):
-        is_function = reference.key in ("reward", "relabel") and is_file_reference(reference.stored)
-        is_model_code = reference.key == "model" and stored["settings"].get("trust_remote_code")
+        is_function = reference.key in (*_FUNCTION_LISTS, "relabel") and is_file_reference(reference.stored)
+        is_model_code = reference.key in ("model", "teacher") and stored["settings"].get("trust_remote_code")
         if is_function or is_model_code or (reference.key == "env" and imports_code(reference.stored)):
             yield reference
     if stored["settings"].get("trust_remote_code") and not isinstance(stored["settings"].get("model"), str):
         yield Reference("model", "the base model of its starting policy")
     if stored["settings"].get("ray") not in (None, "none", "local", "auto"):
         yield Reference("ray", str(stored["settings"]["ray"]))
+    if stored["settings"].get("server"):
+        yield Reference("server", str(stored["settings"]["server"]))
 
 
 def untrusted_code(stored: Record, folder: Path) -> list[Reference]:
@@ -115,6 +121,8 @@ def _describe(reference: Reference, stored: Record, folder: Path) -> str:
     location = absolute_reference(_locate(reference, stored, folder))
     if reference.key == "ray":
         return f"code on the Ray cluster at {location}"
+    if reference.key == "server":
+        return f"its requests, with any API key of yours, on the server {location}"
     return (
         f"the Python code of the model {location}" if reference.key == "model" else f"{location} as its {reference.key}"
     )
@@ -165,14 +173,14 @@ def _paths_in(record: Record) -> list[Reference]:
 
 def _with_paths_changed(record: Record, change: Callable[[Reference], str]) -> dict[str, Any]:
     def changed(key: str, value: Any) -> Any:
-        if key == "reward" and isinstance(value, str):  # `tune` splits it at commas, so each part is code
+        if key in _FUNCTION_LISTS and isinstance(value, str):  # `tune` splits it at commas, so each part is code
             value = [value]
         if isinstance(value, list | tuple):
-            if key == "reward":
+            if key in _FUNCTION_LISTS:
                 value = [part for item in value for part in settings.convert(key, item, tuple[str, ...])]
             return [change(Reference(key, item)) if isinstance(item, str) else item for item in value]
-        if key == "reward" and value is not None:
-            raise InputError(f"A run's reward is {value!r:.80}, but must be a list of path/file.py:name.")
+        if key in _FUNCTION_LISTS and value is not None:
+            raise InputError(f"A run's {key} is {value!r:.80}, but must be a list of path/file.py:name.")
         return change(Reference(key, value)) if isinstance(value, str) else value
 
     saved = record["settings"]

@@ -66,6 +66,14 @@ class InfoSummary:
 
 
 @dataclass(frozen=True)
+class PassRate:
+    """The chance that at least one of k sampled completions of a prompt passes, over the prompts."""
+
+    mean: float
+    ci95: tuple[float, float]
+
+
+@dataclass(frozen=True)
 class Evaluation:
     """A policy's results over a number of episodes."""
 
@@ -84,6 +92,8 @@ class Evaluation:
     """This mean return less that of `against`."""
     difference_ci95: tuple[float, float] | None = None
     """The interval for the mean of the paired differences."""
+    pass_at_k: dict[int, PassRate] = field(default_factory=dict)
+    """By k, for a language model that was sampled."""
 
     def compared_with(self, other: "Evaluation") -> "Evaluation":
         differences = [ours - theirs for ours, theirs in zip(self.returns, other.returns, strict=False)]
@@ -94,6 +104,9 @@ class Evaluation:
         metrics = {"eval_return": self.mean_return}
         if self.success_rate is not None:
             metrics["eval_success_rate"] = self.success_rate
+        for k, rate in self.pass_at_k.items():
+            low, high = rate.ci95
+            metrics |= {f"eval_pass@{k}": rate.mean, f"eval_pass@{k}_low": low, f"eval_pass@{k}_high": high}
         return metrics
 
 

@@ -61,12 +61,21 @@ def check_same_weights(weights: Mapping[str, np.ndarray], ranks: Ranks) -> None:
             )
 
 
+def agree_to_save(context: RunContext, *, wants_to: bool) -> bool:
+    """Return `wants_to`. If that is true on the first rank, all bring it their shards."""
+    if context.shards is not None and context.ranks.gather(wants_to)[0]:
+        context.shards.gather()
+    return wants_to
+
+
 def agree_to_stop(context: RunContext, *, wants_to: bool) -> bool:
     """Whether any rank's callback has asked to stop. A signal that any rank has had is raised on all."""
     ranks, interrupts = context.ranks, context.interrupts
     if ranks.count == 1:
         return wants_to
     votes = ranks.sum([wants_to, *(interrupts.pending == number for number in range(32))])
+    if votes.any() and context.shards is not None:
+        context.shards.gather()
     if votes[1:].any():
         interrupts.pending = int(votes[1:].argmax())
         interrupts.raise_pending()
@@ -92,6 +101,7 @@ def follow(
         trainer = make_trainer(context, folder.read_checkpoint())
         with context.interrupts.held(), contextlib.closing(trainer.train()) as iterations:
             for _ in iterations:
+                agree_to_save(context, wants_to=False)
                 row = ranks.gather(None)[0] if callback else None
                 trainer.metrics()  # which clears them
                 wants_to = row is not None and callback is not None and _call(callback, row, trainer, folder)

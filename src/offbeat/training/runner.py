@@ -17,7 +17,7 @@ from offbeat.runs.folder import RunFolder
 from offbeat.runs.metrics import Metrics
 from offbeat.runs.result import Result
 from offbeat.training.callback import Callback, LiveRun, asks_to_stop, takes_run
-from offbeat.training.followers import agree_to_stop
+from offbeat.training.followers import agree_to_save, agree_to_stop
 from offbeat.training.logger import MetricsLogger
 from offbeat.training.trainer import RunContext, SavablePolicy, Trainer, TrainerFactory
 
@@ -93,8 +93,7 @@ class _Runner:
         with contextlib.closing(trainer.train()) as iterations:
             for _ in iterations:
                 row = self._log_if_due(early_callback)
-                if trainer.steps == self._logger.steps:
-                    self._save_if_due()
+                self._save_if_due()
                 with self._context.interrupts.allowed():
                     if callback is not None:  # the other ranks' callbacks get the same row
                         self._context.ranks.gather(row)
@@ -110,7 +109,7 @@ class _Runner:
         trainer, context, folder = self._trainer, self._context, self._context.folder
         if trainer.steps > self._logger.steps:
             self._log(trainer.metrics() or {}, evaluate=False)
-        if not context.has_unsaved_changes:
+        if not context.has_unsaved_changes or (context.shards is not None and not context.shards.is_gathered):
             return
         self._logger.sync()
         tensors, header = trainer.checkpoint()
@@ -123,7 +122,8 @@ class _Runner:
         """A large checkpoint is saved less often than asked, to bound its share of the time. 0 seconds is always."""
         start = time.monotonic()
         interval = max(self._checkpoint_seconds, self._last_save_duration / MAX_SHARE_OF_TIME_FOR_SAVING)
-        if self._checkpoint_seconds == 0 or start - self._last_save_time >= interval:
+        is_due = self._checkpoint_seconds == 0 or start - self._last_save_time >= interval
+        if agree_to_save(self._context, wants_to=is_due and self._trainer.steps == self._logger.steps):
             self.save()
             self._last_save_time = time.monotonic()
             self._last_save_duration = self._last_save_time - start

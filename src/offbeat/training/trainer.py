@@ -71,6 +71,16 @@ class Trainer(Protocol):
         """Called once the run has finished or the callback has stopped it, after a checkpoint."""
 
 
+class Shards(Protocol):
+    """State that is split among the ranks, so that the first cannot save it alone."""
+
+    is_gathered: bool
+    """Whether the first rank has all of the current state."""
+
+    def gather(self) -> None:
+        """Every rank must call it."""
+
+
 class RunContext:
     """What the runner lends a trainer: the run's folder, and blocks that say which phase the loop is in.
 
@@ -99,6 +109,8 @@ class RunContext:
         self.is_consistent = True
         """False inside `changing_state`, and for good if that block fails."""
         self.has_unsaved_changes = True
+        self.shards: Shards | None = None
+        """Set by a trainer whose state is split among the ranks."""
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
