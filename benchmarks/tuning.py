@@ -1,4 +1,4 @@
-"""What language models learn: the two examples, and whether importance sampling saves GRPO from a coarse sampler."""
+"""What language models learn: the examples, each loss, and whether importance sampling saves a poor sampler."""
 
 import argparse
 import operator
@@ -34,8 +34,32 @@ def records(folder: Path) -> None:
         steps=50,
         out=folder / "records",
     )
+    print_evaluations(result.run)
 
-    evaluations = [row for row in metrics(result.run) if "eval_return" in row]
+
+def stock(folder: Path) -> None:
+    """GRPO with a tool, on examples/stock.py."""
+    example = runpy.run_path(str(EXAMPLES / "stock.py"))
+    result = offbeat.tune(
+        MODEL,
+        prompts=example["questions"](),
+        tools=example["stock"],
+        reward=[example["is_right"], example["looked_it_up"]],
+        reward_weights=(0.8, 0.2),
+        max_new_tokens=32,
+        max_turns=2,
+        batch_prompts=4,
+        learning_rate=2e-4,
+        eval_episodes=40,
+        eval_every=5,
+        steps=20,
+        out=folder / "stock",
+    )
+    print_evaluations(result.run)
+
+
+def print_evaluations(run: Path) -> None:
+    evaluations = [row for row in metrics(run) if "eval_return" in row]
     table = ([row["steps"], f"{row['seconds'] / 60:.1f}", f"{row['eval_return']:.2f}"] for row in evaluations)
     print_table(["Steps", "Minutes", "Held-out reward"], table)
 
@@ -68,7 +92,28 @@ def share_reversed(prompts: list[str], completions: list[str], **_: Any) -> list
 
 
 def mismatch(folder: Path) -> None:
-    """A tiny model is fine-tuned on answers that are mostly wrong, and then GRPO rewards it for reversing digits."""
+    """Each correction, for a sampler with very coarse weights."""
+    arms: dict[str, dict[str, Any]] = {"exact": {"correction": "none"}}
+    for correction in ("none", "token_tis", "seq_tis"):
+        arms[f"2-bit, `{correction}`"] = {
+            "sampler": "int8",
+            "sampler_bits": 2,
+            "correction": correction,
+            "stop_on_bug": False,
+        }
+    compare_on_reversing(folder / "mismatch", arms)
+
+
+def objectives(folder: Path) -> None:
+    """Each loss, with two updates on a batch, since in the first they have the same gradient. Then lag."""
+    arms: dict[str, dict[str, Any]] = {f"`{x}`": {"loss": x, "updates_per_batch": 2} for x in ("grpo", "gspo", "cispo")}
+    arms["lag 0"] = {}
+    arms |= {f"lag 4, `{correction}`": {"lag": 4, "correction": correction} for correction in ("token_tis", "none")}
+    compare_on_reversing(folder / "objectives", arms)
+
+
+def compare_on_reversing(folder: Path, arms: dict[str, dict[str, Any]]) -> None:
+    """A tiny model is fine-tuned on answers that are mostly wrong, and then rewarded for reversing digits."""
     model = save_model(
         folder / "tiny", "llama", "0123456789=", hidden_size=64, intermediate_size=128, initializer_range=0.05
     )
@@ -98,16 +143,11 @@ def mismatch(folder: Path) -> None:
         "max_new_tokens": DIGITS + 1,
         "steps": 150,
         "learning_rate": 3e-4,
-        "microbatch": 64,
         "eval_episodes": 300,
         "eval_every": 50,
         "seeds": (0, 1, 2),
-        "stop_on_bug": False,
         "progress": False,
     }
-    arms: dict[str, dict[str, Any]] = {"exact": {"correction": "none"}}
-    for correction in ("none", "token_tis", "seq_tis"):
-        arms[f"2-bit, `{correction}`"] = {"sampler": "int8", "sampler_bits": 2, "correction": correction}
 
     def table() -> Iterator[list[str]]:
         for index, (name, arm) in enumerate(arms.items()):
@@ -118,11 +158,11 @@ def mismatch(folder: Path) -> None:
             final_rewards = " / ".join(f"{reward:.2f}" for reward in curves[:, -1])
             yield [name, f"{k3:.2g}", *(f"{reward:.2f}" for reward in curves.mean(axis=0)), final_rewards]
 
-    print_table(["Sampler", "Median k3", "Before", "50 steps", "100", "150", "Each seed"], table())
+    print_table(["Run", "Median k3", "Before", "50 steps", "100", "150", "Each seed"], table())
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (records, grid, mismatch)}
+    parts = {part.__name__: part for part in (records, stock, grid, mismatch, objectives)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the runs there")

@@ -1,9 +1,12 @@
 """A task that needs a tool: say how many of an item are in stock, which only the tool knows.
 
+The tool finds an item only by its name in the catalogue, colour first, which is not how the questions put it.
+
 python examples/stock.py stock.jsonl
 offbeat tune HuggingFaceTB/SmolLM2-135M-Instruct --prompts stock.jsonl --tools examples/stock.py:stock \\
     --reward examples/stock.py:is_right,examples/stock.py:looked_it_up --reward-weights 0.8,0.2 \\
-    --max-new-tokens 32 --max-turns 2 --batch-prompts 4 --eval-episodes 40 --steps 20
+    --max-new-tokens 32 --max-turns 2 --batch-prompts 4 --learning-rate 2e-4 \\
+    --eval-episodes 40 --eval-every 5 --steps 20
 """
 
 import itertools
@@ -20,8 +23,8 @@ GOODS = (
     *("towels", "kites", "balls", "bottles", "gloves", "shirts", "belts", "clocks", "mugs", "rugs", "ropes", "tents"),
     *("bikes", "bells", "cards", "doors", "flags", "forks", "jars", "keys", "masks", "pans", "rings", "tiles"),
 )
-ITEMS = [f"{colour} {goods}" for colour, goods in itertools.product(COLOURS, GOODS)]
-QUESTIONS = ("How many {} are left?", "Count our {}.", "What is our stock of {}?", "I need the number of {}.")
+ITEMS = {f"{colour} {goods}" for colour in COLOURS for goods in GOODS}
+QUESTIONS = ("Any {goods} in {colour}?", "Any {goods}, {colour}?", "Any {goods} ({colour})?")
 
 
 def stock(item: str) -> int:
@@ -31,7 +34,7 @@ def stock(item: str) -> int:
     return 10 + zlib.crc32(item.encode()) % 90
 
 
-def question(item: str, rng: random.Random) -> dict[str, Any]:
+def question(colour: str, goods: str, rng: random.Random) -> dict[str, Any]:
     """A row for GRPO. The model was never trained to call tools, so the prompt shows it one call."""
     call = {"type": "function", "function": {"name": "stock", "arguments": {"item": "gold pins"}}}
     messages = [
@@ -40,9 +43,9 @@ def question(item: str, rng: random.Random) -> dict[str, Any]:
         {"role": "assistant", "tool_calls": [call]},
         {"role": "tool", "content": "7"},
         {"role": "assistant", "content": "7"},
-        {"role": "user", "content": rng.choice(QUESTIONS).format(item)},
+        {"role": "user", "content": rng.choice(QUESTIONS).format(colour=colour, goods=goods)},
     ]
-    return {"prompt": messages, "item": item}
+    return {"prompt": messages, "item": f"{colour} {goods}"}
 
 
 def is_right(completions: list[Any], item: list[str], **_: Any) -> list[float]:
@@ -57,6 +60,11 @@ def looked_it_up(completions: list[Any], item: list[str], **_: Any) -> list[floa
     return [1.0 if str(stock(name)) in given else 0.5 * bool(given) for given, name in zip(results, item, strict=True)]
 
 
-if __name__ == "__main__":
+def questions() -> list[dict[str, Any]]:
+    """One for each item, so that the held-out items are new."""
     rng = random.Random(0)
-    Path(sys.argv[1]).write_text("".join(json.dumps(question(item, rng)) + "\n" for item in ITEMS))
+    return [question(colour, goods, rng) for colour, goods in itertools.product(COLOURS, GOODS)]
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).write_text("".join(json.dumps(row) + "\n" for row in questions()))

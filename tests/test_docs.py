@@ -117,6 +117,12 @@ def test_the_manuals_examples(follow, page):
     assert follow(page).count("Report: ") == 2
 
 
+def test_smoke_the_tool_example_runs_to_its_end(follow):
+    """At this size it learns nothing."""
+    save_model(Path("tiny"), "qwen3", max_position_embeddings=1024)
+    assert "on held-out prompts" in follow("docs/tools.md")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_command_parses_every_script_runs_and_every_link_leads_somewhere(page):
     for program, *words in commands(page):

@@ -1,4 +1,7 @@
-"""Seconds a step of TRL's GRPOTrainer, in float32 and without gradient checkpointing. Prints one JSON object."""
+"""Seconds a step of TRL's GRPOTrainer, as one JSON object.
+
+On a CPU it runs in float32 without gradient checkpointing, and on a GPU in bfloat16 with it, as by default.
+"""
 
 import json
 import sys
@@ -6,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import TrainerCallback
@@ -13,6 +17,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 job = json.loads(sys.argv[1])
 ends = []
+is_on_gpu = job.get("device", "cpu") != "cpu"
 
 
 class Clock(TrainerCallback):
@@ -27,10 +32,10 @@ def characters(completions, **_):
 with tempfile.TemporaryDirectory() as out:
     config = GRPOConfig(
         out,
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        model_init_kwargs={"dtype": "float32"},
+        use_cpu=not is_on_gpu,
+        bf16=is_on_gpu,
+        gradient_checkpointing=is_on_gpu,
+        model_init_kwargs={"dtype": "bfloat16" if is_on_gpu else "float32"},
         per_device_train_batch_size=job["batch_prompts"] * job["group_size"],
         num_generations=job["group_size"],
         max_completion_length=job["max_new_tokens"],
@@ -42,4 +47,4 @@ with tempfile.TemporaryDirectory() as out:
     rows = Dataset.from_list([json.loads(line) for line in Path(job["prompts"]).read_text().splitlines()])
     lora = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
     GRPOTrainer(job["model"], characters, config, rows, peft_config=lora, callbacks=[Clock()]).train()
-print(json.dumps({"ends": ends}))
+print(json.dumps({"ends": ends, "gpu_bytes": torch.cuda.max_memory_reserved() if is_on_gpu else 0}))

@@ -131,9 +131,9 @@ def test_microbatches_keep_within_their_tokens_with_padding():
     def split(**limits):
         return split_by_tokens(range(9), PROMPTS, completions, replace(CONFIG, **limits))
 
-    assert split(microbatch_tokens=15) == [[0, 1], [2, 3], [4, 5], [6, 7, 8]]
+    assert split(microbatch_tokens=15) == [[0, 1], [2], [3, 4, 5], [6, 7, 8]]
     assert split(microbatch_tokens=1) == [[row] for row in range(9)]
-    assert split(microbatch=4) == [[0, 1, 2, 3], [4, 5, 6, 7], [8]]
+    assert split(microbatch=7) == [[0, 1, 2, 3, 4, 5], [6, 7, 8]]
 
 
 def test_checkpointing_keeps_few_activations(make_model):

@@ -91,7 +91,7 @@ def play(load):
 def test_an_episode_is_what_the_template_prints_and_only_the_replies_are_sampled(play, load):
     calls = call("add", a=1, b=2) + call("add", a=3, b=4)
     episode, text = play([calls + "</s>", "10</s>"])
-    assert text == f"[{calls}</s>]u:<tool_response>3</tool_response>\n<tool_response>7</tool_response></s>a:[10</s>]"
+    assert text == f"[{calls}</s>]u:Result: 3\nResult: 7</s>a:[10</s>]"
     assert [message["role"] for message in episode.messages] == ["assistant", "tool", "tool", "assistant"]
     assert (episode.last_reply, episode.length, episode.tool_calls) == ("10", len(calls) + 4, 2)
     assert not episode.completion.is_truncated
@@ -150,7 +150,7 @@ def test_turns_and_tokens_are_bounded(play):
 
     episode, text = play([call("shout") + "</s>"] * 9, [shout], max_turns=3, max_observation_tokens=5)
     assert (episode.turns, len(runs), episode.completion.is_truncated) == (3, 2, True)
-    assert text.count("<tool_response>xxxxx [cut]<") == 2
+    assert text.count("Result: xxxxx [cut]<") == 2
 
     episode, text = play([call("shout") + "</s>"] * 9, [shout], positions=600)
     assert (text, episode.completion.is_truncated) == (f"[{call('shout')}</s>]", True)

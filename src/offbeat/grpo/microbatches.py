@@ -1,5 +1,6 @@
 """Dividing a batch into forward passes."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 from offbeat.grpo.config import MemoryConfig
@@ -12,18 +13,19 @@ def split_by_tokens(
 ) -> list[list[int]]:
     """Runs of the rows, each within the limits once padded to its longest prompt and completion.
 
-    The order is kept, so that a group shares its prompt's pass. A row that is over the limit alone goes alone.
+    Rows with one prompt share its pass, so they stay together if they can. A row that is over the limit goes alone.
     """
+
+    def fits(part: list[int]) -> bool:
+        length = max(len(prompts[row]) for row in part) + max(len(completions[row].token_ids) for row in part)
+        return len(part) * length <= config.microbatch_tokens and len(part) <= (config.microbatch or len(part))
+
     microbatches: list[list[int]] = []
-    longest_prompt = longest_completion = 0
-    for row in rows:
-        lengths = len(prompts[row]), len(completions[row].token_ids)
-        longest_prompt, longest_completion = max(longest_prompt, lengths[0]), max(longest_completion, lengths[1])
-        size = len(microbatches[-1]) + 1 if microbatches else 0
-        fits = size * (longest_prompt + longest_completion) <= config.microbatch_tokens
-        if fits and 0 < size <= (config.microbatch or size):
-            microbatches[-1].append(row)
-        else:
-            microbatches.append([row])
-            longest_prompt, longest_completion = lengths
+    for _, same_prompt in itertools.groupby(rows, prompts.__getitem__):
+        group = list(same_prompt)
+        for part in [group] if fits(group) else ([row] for row in group):
+            if microbatches and fits(microbatches[-1] + part):
+                microbatches[-1] += part
+            else:
+                microbatches.append(part)
     return microbatches

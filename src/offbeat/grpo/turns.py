@@ -20,14 +20,14 @@ from offbeat.language.generation import Completion, Sampler, detokenise
 from offbeat.language.messages import Message, content_text
 from offbeat.language.models import LanguageModel
 from offbeat.language.prompts import Prompt, encode_prompt, encode_without_special_tokens
-from offbeat.language.tool_calls import CALL_FORMAT, CALL_TAG, read_reply
+from offbeat.language.tool_calls import CALL_TAG, read_reply
 
 Draw = Callable[[int], np.ndarray | None]
 """From a turn's index to its uniform numbers, (max_new_tokens, episodes), or to None for greedy decoding."""
 
 _CUT_MARK = " [cut]"
 _MAX_CHARACTERS_PER_TOKEN = 64
-_MALFORMED_CALL = f"Error: the tool call could not be read. Write {CALL_FORMAT}"
+_MALFORMED_CALL = "Error: the tool call could not be read."
 
 
 @dataclass

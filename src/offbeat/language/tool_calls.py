@@ -24,7 +24,7 @@ _PLAIN_TEMPLATE = (
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 # It goes before a template that knows nothing of tools, and turns them, their calls and their results into plain
-# messages, in the format of Hermes and Qwen.
+# messages. A call is in the format of Hermes and Qwen. A result has no tag, which a small model would copy instead.
 _TOOLS_AS_TEXT = """\
 {%- set plain = namespace(messages=[]) -%}
 {%- for message in messages -%}
@@ -34,7 +34,7 @@ _TOOLS_AS_TEXT = """\
             {%- for tool in tools -%}{{- (tool.function or tool) | tojson + '\\n' -}}{%- endfor -%}
             {{- 'To call one, reply CALL_FORMAT\\n\\n' -}}
         {%- endif -%}
-        {%- if message.role == 'tool' -%}{{- '<tool_response>' + message.content + '</tool_response>' -}}
+        {%- if message.role == 'tool' -%}{{- 'Result: ' + message.content -}}
         {%- elif message.content is string -%}{{- message.content -}}
         {%- endif -%}
         {%- for call in message.tool_calls or [] -%}
