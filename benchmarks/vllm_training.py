@@ -1,4 +1,4 @@
-"""`tune --server` against a real vLLM, which this script starts and stops. Run it with no route out, as `sealed.py` does.
+"""`tune --server` against a real vLLM, which it starts and stops. Run it with no route out, as `sealed.py` does.
 
 `--python` is an interpreter that has vLLM. The model is tiny, so the server may run on a CPU.
 """

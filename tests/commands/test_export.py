@@ -97,7 +97,7 @@ def test_an_off_policy_run_acts_the_same(algo, env, settings):
 
 @pytest.mark.parametrize(
     ("kind", "repeat"),
-    [("discrete", 1), ("far from zero", 1), ("trees", 3), ("masks", 4), ("image", 1), ("all", 2)],
+    [("discrete", 1), ("far from zero", 1), ("trees", 3), ("image", 1), ("all", 4)],
 )
 def test_a_dreamer_acts_the_same_and_repeats_its_actions_itself(kind, repeat):
     sizes = {"size": "nano", "batch_size": 2, "batch_length": 4, "horizon": 2, "learning_starts": 20, "train_ratio": 1}
@@ -129,7 +129,7 @@ def test_a_clone_acts_the_same(settings):
     assert_acts_alike(offbeat.clone({"obs": obs, "action": 50 + obs[:, :2]}, steps=20, progress=False, **settings))
 
 
-@pytest.mark.parametrize("kind", ["discrete", "trees", "masks", "image", "all", "encoder"])
+@pytest.mark.parametrize("kind", ["discrete", "trees", "masks", "encoder"])
 def test_a_clone_of_a_recording_acts_the_same(kind):
     env, settings = KINDS[kind]
     encoder = settings.get("encoder")

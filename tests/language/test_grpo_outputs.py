@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import metrics
+from helpers import metrics, settings_of
 from language_runs import LETTERS, QUICK, ROWS, echoes, logged_completions, weights
 from recorded_graphs import Methods, recorded_graphs
 
@@ -33,7 +33,7 @@ def tune(model_folder):
 
 def test_the_sample_of_completions_is_bounded_covers_the_run_and_stays_text(tune, monkeypatch, visit):
     monkeypatch.setattr(completion_log, "MAX_BATCHES", 4)
-    hostile = "<img src=x onerror=alert(1)></pre>\u2028"
+    hostile = "<img src=x onerror=alert(1)></pre> key=len\u2028"
     rows = [{"prompt": hostile + letter, "letter": letter} for letter in "ab"]
     run = tune(prompts=rows, steps=6, validation=0).run
     offbeat.resume(run, steps=14, reward=echoes, progress=False)
@@ -99,6 +99,7 @@ def test_evaluation_samples_and_gives_pass_at_k(tune, cli):
     assert list(evaluation["pass_at_k"]) == ["1", "2", "4", "6"] and evaluation["episodes"] == 24
     assert "pass@2: 0 (95% interval 0 to 0.4899)" in cli("eval", result.run, "--pass-reward", 2).out
     assert len(set(offbeat.evaluate(result, reward=echoes, samples=30).returns[:30])) > 1
+    assert offbeat.evaluate(result, reward=lambda prompts: [0.7 + 0.2 + 0.1] * len(prompts)).pass_at_k[1].mean == 1
     assert not offbeat.evaluate(result, samples=0).pass_at_k
 
 
@@ -117,7 +118,13 @@ def test_dynamic_sampling_trains_on_groups_that_differ_and_reports_the_fair_rewa
 def test_a_student_learns_a_runs_policy_with_no_reward(tune, model_folder):
     teacher = tune(steps=30, temperature=2, batch_prompts=8, learning_rate=3e-3)
     result = tune(
-        teacher=teacher.run, reward=None, group_size=1, batch_prompts=16, steps=40, eval_every=40, learning_rate=3e-3
+        teacher=teacher.run / "model",
+        reward=None,
+        group_size=1,
+        batch_prompts=16,
+        steps=40,
+        eval_every=40,
+        learning_rate=3e-3,
     )
     assert result.details["eval_teacher_kl"] < metrics(result.run)[0]["eval_teacher_kl"] / 4
     assert result.mean_return is None and "moved towards the teacher" in (result.run / "report.html").read_text()
@@ -140,6 +147,10 @@ def test_prompts_come_from_datasets_objects_and_from_the_hub(tune, monkeypatch):
         ]
     with pytest.raises(offbeat.InputError, match="no split 'train'"):
         read_prompts({"test": splits["test"]})
+
+    assert [prompt.text for prompt in read_prompts(splits, column="question", is_held_out=True)] == [
+        row["prompt"] for row in ROWS[30:33]
+    ]
 
     names = []
     monkeypatch.setattr(datasets, "load_dataset", lambda *name: names.append(name) or splits)
@@ -167,6 +178,7 @@ def test_a_graph_on_a_static_cache_samples_what_the_growing_cache_does(make_mode
         range(30, 36),
         np.random.default_rng(0),
     )
+    monkeypatch.setattr("offbeat.language.static_decoder.PREFILL_TOKENS", 100)
     with recorded_graphs(monkeypatch) as counts:
         decoder = StaticDecoder(causal_lm, 40, stops, sampling)
         # The second batch reuses the buffers, and the third outgrows them.
@@ -195,6 +207,26 @@ def test_a_graph_samples_from_each_new_set_of_weights(tune, monkeypatch, changes
         graphed = tune(**changes)
     assert counts["captures"] == 1
     np.testing.assert_array_equal(weights(graphed), weights(eager))
+
+
+def test_a_model_that_a_static_cache_would_mislead_decodes_eagerly(model_folder, monkeypatch):
+    monkeypatch.setattr("offbeat.language.local_engine.MAX_PARAMETERS_TO_PACK", 0)
+    sizes = {"attention_types": [[["global", "local"], 1]], "num_layers": 2, "window_size": 256}
+    folder = model_folder("gpt_neo", LETTERS, max_position_embeddings=1024, **sizes)
+    with recorded_graphs(monkeypatch), pytest.warns(UserWarning, match="cannot decode from a static cache"):
+        offbeat.tune(folder, prompts=ROWS, reward=echoes, steps=1, eval_every=0, **QUICK)
+
+
+def test_a_config_from_before_the_losses_does_not_pin_what_they_now_choose(tune, model_folder):
+    run = tune(steps=1).run
+    record = json.loads((run / "config.json").read_text())
+    for name in ("precision", "gradient_checkpointing", "microbatch_tokens", "tool_timeout", "loss"):
+        del record["settings"][name]
+    (run / "config.json").write_text(json.dumps(record | {"automatic": []}))
+    again = offbeat.tune(
+        model_folder("llama", LETTERS), config=run, prompts=ROWS, reward=echoes, loss="gspo", progress=False
+    )
+    assert settings_of(again)["clip_high"] == 4e-4
 
 
 @pytest.mark.gpu

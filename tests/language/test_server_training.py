@@ -31,7 +31,7 @@ class StandIn:
             if self.is_down:
                 return 503, {}
             if path == "/v1/models":
-                return 200, {"data": [{"id": "base"}]}
+                return 200, {"data": [{"id": "base", "max_model_len": 20}]}
             if path == "/v1/unload_lora_adapter":
                 return (200, "Success") if self.networks.pop(body["lora_name"], None) else (404, {})
             return self.load(**body) if path == "/v1/load_lora_adapter" else self.complete(**body)
@@ -152,6 +152,22 @@ def test_a_server_that_restarts_is_sent_the_adapter_again(tune, folder):
     assert server.loads == 5
 
 
+def test_a_server_that_hangs_is_given_one_timeout(tune, folder):
+    server, hung, may_answer = StandIn(folder), [], threading.Event()
+
+    def hangs_after_a_step(path, body):
+        if server.loads == 2 and path == "/v1/completions":
+            hung.append(body["seed"])
+            may_answer.wait(60)
+        return server(path, body)
+
+    with serving(hangs_after_a_step) as url:
+        with pytest.raises(offbeat.RunError, match="timed out"):
+            tune(url, timeout=3)
+        may_answer.set()
+    assert len(hung) == len(set(hung)) and metrics("run")[-1]["steps"] == 1
+
+
 @pytest.mark.parametrize("lag", [0, 1])
 def test_a_server_that_stays_away_leaves_a_run_that_resumes_elsewhere(folder, cli, lag, monkeypatch):
     Path("rewards.py").write_text("def length(completions):\n    return list(map(len, completions))")
@@ -176,6 +192,7 @@ def test_a_server_that_stays_away_leaves_a_run_that_resumes_elsewhere(folder, cl
         ({"temperature": 0.5}, "--logprobs-mode processed_logprobs"),
         ({"model": "another"}, "serves another model"),
         ({"route": "/v1/load_lora_adapter"}, "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
+        ({"prompts": [{"prompt": "a" * 13, "letter": "a"}]}, "do not fit in the model's 20"),
         ({"top_p": 0.9}, "could not renormalise"),
         ({"full_weights": True}, "sent LoRA adapters"),
     ],

@@ -1,6 +1,7 @@
 """Episodes with tools or a text environment."""
 
 import asyncio
+import importlib.util
 import json
 import random
 import sys
@@ -18,6 +19,7 @@ from offbeat.grpo.episodes import Task
 from offbeat.grpo.prompt_tables import tokenise
 from offbeat.grpo.tools import load_tools, run_calls, tool_schemas
 from offbeat.grpo.turns import Player
+from offbeat.language.chat import ChatTemplate
 from offbeat.language.generation import Completion
 from offbeat.language.messages import TemplateInputs
 from offbeat.language.models import ModelSpec, load_model
@@ -109,6 +111,8 @@ def test_an_episode_is_what_the_template_prints_and_only_the_replies_are_sampled
         (call("add", a=1), "missing 1 required positional argument: 'b'"),
         (call("sub", a=1), "there is no tool 'sub'. There are: add."),
         ('<tool_call>{"name": "add", "arguments": {"a": 1,', "could not be read"),
+        ('{"name": "add", "parameters": {"a": 1,', "could not be read"),
+        (call("add", a=1, b=1) + "<tool_call>add", "Result: 2\nError: a tool call could not be read"),
         (call("add", a=1, b=1) * 9, "at most 8 calls"),
     ],
 )
@@ -181,33 +185,74 @@ def test_an_environment_gets_each_reply_even_one_that_was_cut_off(play):
         ),
         ('{"name": "add", "parameters": {"a": 1}}', "", 1),
         ('[{"arguments": "{\\"a\\": 1}", "name": "add"}, {"name": "add", "arguments": {}}]', "", 2),
+        ('{"type": "function", "name": "add", "parameters": {}}', "", 1),
         ('{"name": "Ada", "age": 3}', '{"name": "Ada", "age": 3}', 0),
         ('<think>{"name": "add", "arguments": {}}</think>3', '<think>{"name": "add", "arguments": {}}</think>3', 0),
     ],
-    ids=["hermes", "llama", "mistral", "other-json", "in-reasoning"],
+    ids=["hermes", "llama", "mistral", "typed", "other-json", "in-reasoning"],
 )
 def test_calls_are_read_in_the_common_formats(load, text, content, count):
     model = load()
-    reply = read_reply(model, [], model.tokenizer(text)["input_ids"], TemplateInputs())
-    assert (reply["content"], len(reply.get("tool_calls", []))) == (content, count)
+    reply, is_malformed = read_reply(model, [], model.tokenizer(text)["input_ids"], TemplateInputs())
+    assert (reply["content"], len(reply.get("tool_calls", [])), is_malformed) == (content, count, False)
+
+
+@pytest.mark.parametrize(
+    ("context", "text"), [("a:", "<think>No <tool_call> here</think>3"), ("a:<think>\n", "Maybe " + call("add"))]
+)
+def test_reasoning_is_never_a_call(load, context, text):
+    model = load()
+    context_ids, token_ids = model.tokenizer([context, text])["input_ids"]
+    assert read_reply(model, context_ids, token_ids, TemplateInputs()) == (
+        {"role": "assistant", "content": text},
+        False,
+    )
+
+
+def test_a_schema_has_the_types_even_without_an_args_section():
+    def find(names: "list[str]", limit: int = 3, extra=None):
+        """Find some."""
+
+    (schema,) = tool_schemas({"find": find})
+    properties = {"names": {"type": "array", "items": {"type": "string"}}, "limit": {"type": "integer"}, "extra": {}}
+    parameters = {"type": "object", "properties": properties, "required": ["names"]}
+    assert schema["function"] == {"name": "find", "description": "Find some.", "parameters": parameters}
+
+
+def test_a_failure_that_quotes_a_key_or_is_a_cancellation_is_a_masked_error():
+    def fetches():
+        raise OSError("404 for http://shop/?api_key=hunter2")
+
+    async def is_cancelled():
+        raise asyncio.CancelledError
+
+    results = run_calls({"a": fetches, "b": is_cancelled}, [{"name": name, "arguments": {}} for name in "ab"], 30)
+    assert [x.text for x in results] == ["Error: OSError: 404 for http://shop/?api_key=***", "Error: CancelledError: "]
+
+
+def test_a_reply_that_was_cut_off_is_closed_with_the_templates_own_stop_token(load):
+    model = load((), chat_template="{% for m in messages %}{{ m.content }}<s>;{% endfor %}")
+    model.network.generation_config.eos_token_id = [2, 1]
+    turns = [{"role": role, "content": "x"} for role in ("assistant", "user")]
+    assert ChatTemplate(model, TemplateInputs()).text_after_reply(turns[0], turns[1:]) == ([1], ";x<s>;")
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1"])
 def test_real_templates_go_on_after_a_call_as_they_print_a_whole_conversation(load, name):
-    import importlib.util
-
-    from offbeat.language.chat import ChatTemplate
-
     source = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates") / f"{name}.jinja"
     model = load(chat_template=source.read_text().replace("<|im_end|>", "</s>").replace("<|eot_id|>", "</s>"))
     template = ChatTemplate(model, TemplateInputs())
-    reply = read_reply(model, [], model.tokenizer(call("add", a=1, b=2))["input_ids"], TemplateInputs())
+    reply, _ = read_reply(model, [], model.tokenizer(call("add", a=1, b=2))["input_ids"], TemplateInputs())
     result = {"role": "tool", "name": "add", "content": "3"}
     whole = template.prompt_text([{"role": "user", "content": "Go"}, reply, result], continue_final_message=False)
     assert "To call one" not in whole
     assert whole.endswith(
-        '"b": 2}}' + "\n</tool_call>" * ("qwen" in name) + "</s>" + template.text_after_reply(reply, [result])
+        '"b": 2}}' + "\n</tool_call>" * ("qwen" in name) + "</s>" + template.text_after_reply(reply, [result])[1]
     )
+    _, text = template.text_after_reply(
+        reply | {"tool_calls": reply["tool_calls"] * 2}, [result, result | {"content": "4"}]
+    )
+    assert "3" in text and "4" in text
 
 
 def test_a_format_of_calls_that_cannot_be_read_is_refused(load):
@@ -248,7 +293,11 @@ def test_it_learns_to_call_a_tool_and_keeps_the_ids_that_it_sampled(model_folder
     assert result.details["eval_return"] >= 0.5 and metrics(result.run)[-1]["tool_calls"] > 0.9
     assert received[-1][0] == 3 and offbeat.audit(result).cause == "match"
     assert '[assistant] {"name": "peek", "arguments": {}}\n[tool] ' in logged_completions(result.run)[-1]["completion"]
-    assert offbeat.load(result).act(prompts[0]) == whole_call
+    assert offbeat.load(result).act("c") == whole_call
+    second_stage = offbeat.tune(
+        folder, init=result, prompts=prompts, reward=lambda prompts: None, steps=1, eval_every=0, progress=False
+    )
+    assert "tools" not in offbeat.load(second_stage).model.spec.chat_template_kwargs
     with pytest.raises(offbeat.InputError, match="give it again, with tools="):
         offbeat.evaluate(result, reward=repeats_the_result)
 
@@ -276,10 +325,11 @@ def test_it_learns_in_a_text_environment_and_resumes(model_folder, cli):
         "--eval-every",
         50,
     ]
-    assert cli("tune", *flags, "--steps", 50, "--out", "whole").status == 0
-    assert cli("tune", *flags, "--steps", 2, "--out", "part").status == 0
-    offbeat.resume("part", steps=50, progress=False)
-    np.testing.assert_array_equal(weights("part"), weights("whole"))
+    assert cli("tune", *flags, "--steps", 4, "--out", "short").status == 0
+    assert cli("tune", *flags, "--steps", 2, "--out", "whole").status == 0
+    offbeat.resume("whole", steps=4, progress=False)
+    np.testing.assert_array_equal(weights("whole"), weights("short"))
+    offbeat.resume("whole", steps=50, progress=False)
     assert metrics("whole")[0]["eval_return"] < 1.5 and metrics("whole")[-1]["mean_turns"] == 2
     evaluation = json.loads(cli("eval", "whole", "--json").out)
     assert (evaluation["mean_return"], evaluation["success_rate"]) == (2, 1)

@@ -167,6 +167,12 @@ def test_wrong_probabilities_are_not_used():
     assert estimate.estimator == "fqe" and holds(estimate, problem.value(target))
 
 
+@pytest.fixture
+def short_fits(monkeypatch):
+    """With no noise in the logs, a fit would go on improving to its limit."""
+    monkeypatch.setattr("offbeat.estimation.supervised._MAX_VALIDATIONS", 30)
+
+
 def sticky_logs(lengths, reward=lambda action, previous, time: 1.0 + action, **ends):
     """One state, and a uniform logger. `ends` gives the flag of each episode's last step."""
     episode = np.arange(len(lengths)).repeat(lengths)
@@ -190,13 +196,13 @@ def sticky_logs(lengths, reward=lambda action, previous, time: 1.0 + action, **e
     ],
     ids=["fixed length", "terminated at the limit", "cut at any length", "a delayed cost", "paid at the end"],
 )
-def test_what_the_observation_leaves_out(logs, truth):
+def test_what_the_observation_leaves_out(logs, truth, short_fits):
     estimate = offbeat.estimate(lambda obs: 1, logs)
     assert estimate.value == pytest.approx(truth, rel=0.15)
 
 
 @pytest.mark.parametrize("n_levels", [12, 60])
-def test_a_model_gives_a_controller_only_whole_numbers_in_the_logged_range(n_levels):
+def test_a_model_gives_a_controller_only_whole_numbers_in_the_logged_range(n_levels, short_fits):
     logs = sticky_logs([10] * 200, lambda action, previous, time: action - 2.0 * previous)
     logs["obs"] = np.random.default_rng(1).integers(n_levels, size=2000).astype(float)
     table = dict.fromkeys(range(n_levels), 1)

@@ -1,5 +1,6 @@
 """From a request to a GRPO run that is ready to train: its model, prompts, rewards, tools and teacher."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,10 +20,10 @@ from offbeat.grpo.trainer import GRPOTrainer
 from offbeat.language.checks import check_batched_sampling
 from offbeat.language.connection import Connection
 from offbeat.language.models import LanguageModel, ModelSpec, load_model, resolve_model_name
-from offbeat.language.policy import KIND, DecisionPolicy, load_policy
-from offbeat.language.starting import WHOLE_TURNS_KEY, load_starting_model
+from offbeat.language.policy import KIND, DecisionPolicy, TextPolicy, load_policy
+from offbeat.language.starting import WHOLE_TURNS_KEY, StartingModel, load_starting_model
 from offbeat.language.tool_calls import prepare_for_turns
-from offbeat.runs.folder import Checkpoint, RunFolder, policy_path
+from offbeat.runs.folder import Checkpoint, RunFolder
 from offbeat.settings import resolve_config
 from offbeat.training.method import BuildRequest, Setup
 from offbeat.training.trainer import RunContext, Trainer
@@ -42,10 +43,8 @@ def build(request: BuildRequest) -> Setup:
     sources = {name: parse_sources(name, inputs.get(name)) for name in ("reward", "tools")}
     named_inputs = {name: inputs[name] for name in tables if isinstance(inputs.get(name), str)} | files
     named_inputs |= {name: tuple(map(source_name, functions)) for name, functions in sources.items()}
-    if teacher_name := given.get("teacher"):
-        named_inputs["teacher"] = (
-            str(policy_path(teacher_name).resolve()) if _is_run(teacher_name) else resolve_model_name(teacher_name)
-        )
+    if given.get("teacher"):
+        named_inputs["teacher"] = _locate_teacher(given["teacher"])
     env, tools = _env_source(request), load_tools(sources["tools"])
 
     def resolve(model_settings: dict) -> GRPOConfig:
@@ -55,16 +54,19 @@ def build(request: BuildRequest) -> Setup:
         return config
 
     _check_before_downloading(resolve({}), tables, sources["reward"], has_env=env is not None)
+    length_limit = _server_length_limit(given.get("server"))
     start = load_starting_model(request, choose_precision(given), shards=request.ranks.count > 1)
     if isinstance(start.policy, DecisionPolicy):
         raise InputError(
             f"{given['init']} picks actions with a head. To tune from a clone, clone prompts and completions."
         )
+    if isinstance(start.policy, TextPolicy) and start.policy.has_turns and not given.get("chat_template_kwargs"):
+        start = _without_tools(start)
     config = resolve(dict(start.settings))
     check_batched_sampling(start.model)
     model = prepare_for_turns(start.model, tool_schemas(tools)) if tools or env else start.model
 
-    task = _make_task(config, model, tables, sources["reward"], tools, env)
+    task = _make_task(config, replace(model, length_limit=length_limit), tables, sources["reward"], tools, env)
     if request.resumed is not None:
         _check_prompts_are_unchanged(request.resumed, task, config)
     elif config.eval_every and config.eval_episodes and config.validation and not task.eval_prompts:
@@ -83,6 +85,13 @@ def build(request: BuildRequest) -> Setup:
     return Setup(config, make_trainer, env, record | without_env)
 
 
+def _without_tools(start: StartingModel) -> StartingModel:
+    """An `--init` policy keeps the schemas of the tools that it had, which this run would show but not run."""
+    kwargs = {name: value for name, value in start.model.spec.chat_template_kwargs.items() if name != "tools"}
+    model = replace(start.model, spec=replace(start.model.spec, chat_template_kwargs=kwargs))
+    return replace(start, model=model, settings={**start.settings, "chat_template_kwargs": kwargs})
+
+
 def _env_source(request: BuildRequest) -> EnvSource | None:
     had_env = request.resumed is not None and request.resumed.read_config().get("has_env") is not False
     return request.env_source() if "env" in request.inputs or had_env else None
@@ -95,8 +104,12 @@ def _check_before_downloading(
         raise InputError("There are no prompts to train on. Give --prompts FILE.")
     example = tables["prompts"][0] if tables else prompt_tables.prompts_of_env(1)[0]
     load_reward_functions(reward_sources, config.reward_weights, example)
-    if config.server:
-        Connection(config.server, _SECONDS_TO_FIND_SERVER, concurrency=1).models()
+
+
+def _server_length_limit(url: str | None) -> int | None:
+    """The most tokens that the server takes in a sequence. Raises InputError if it does not answer."""
+    lengths = Connection(url, _SECONDS_TO_FIND_SERVER, concurrency=1).models().values() if url else ()
+    return min(filter(None, lengths), default=None)
 
 
 def _make_task(
@@ -108,7 +121,8 @@ def _make_task(
     env: EnvSource | None,
 ) -> Task:
     teacher = _load_teacher(config.teacher, config, model) if config.teacher else None
-    model = replace(model, length_limit=teacher.max_length if teacher else None)
+    if teacher and (teacher.max_length or math.inf) < (model.max_length or math.inf):
+        model = replace(model, length_limit=teacher.max_length)
     if not tables:
         tables = {
             "prompts": prompt_tables.prompts_of_env(1),
@@ -127,13 +141,16 @@ def _make_task(
     return Task(model, train_prompts, eval_prompts, reward_functions, tools, env, teacher)
 
 
-def _is_run(name: str) -> bool:
+def _locate_teacher(name: str) -> str:
+    """A policy file, for a run or its `model` folder. Otherwise a model's folder, or its name on the Hub."""
     path = Path(name).expanduser()
-    return path.is_file() or RunFolder(path).policy.is_file()
+    is_exported = path.is_dir() and path == RunFolder(path.parent).model
+    files = (path, RunFolder(path).policy, *([RunFolder(path.parent).policy] if is_exported else []))
+    return next((str(file.resolve()) for file in files if file.is_file()), None) or resolve_model_name(name)
 
 
 def _load_teacher(name: str, config: GRPOConfig, student: LanguageModel) -> LanguageModel:
-    if not _is_run(name):
+    if not Path(name).is_file():
         spec = ModelSpec(name, precision=config.precision)
         teacher = load_model(spec, config.device, trust_remote_code=config.trust_remote_code)
     else:

@@ -35,6 +35,9 @@ from offbeat.sampling.evaluation import Evaluation, PassRate, summarise_episodes
 from offbeat.sampling.play_tracker import PlayedEpisode
 from offbeat.seeds import Stream, env_seed
 
+# Weights of 0.7, 0.2 and 0.1 sum to just under 1.
+_ROUNDING = 1e-6
+
 
 def evaluate_on_held_out(
     policy: TextPolicy,
@@ -118,7 +121,7 @@ def summarise_rewards(config: GRPOConfig, rewards: np.ndarray, episodes: Sequenc
 
     by_prompt = rewards.reshape(-1, samples)
     by_prompt = by_prompt[~np.isnan(by_prompt).all(axis=1)]
-    means, passes = np.nanmean(by_prompt, axis=1), (by_prompt >= config.pass_reward).sum(axis=1).tolist()
+    means, passes = np.nanmean(by_prompt, axis=1), (by_prompt >= config.pass_reward - _ROUNDING).sum(axis=1).tolist()
     pass_rates = {}
     for k in sorted({*(2**power for power in range(samples.bit_length())), samples}):
         chances = [pass_at_k(samples, count, k) for count in passes]

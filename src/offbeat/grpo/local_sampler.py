@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from offbeat.cuda import graphs
-from offbeat.errors import InputError
+from offbeat.errors import InputError, notify
 from offbeat.grpo.config import GRPOConfig
 from offbeat.language.causal_lm import CausalLM, TokenIds
 from offbeat.language.checks import decoder_failure, describe_failure
@@ -21,8 +21,10 @@ from offbeat.storage import Tensors
 
 CALIBRATION_PROMPTS = 8
 CALIBRATION_TOKENS = 16
-# Between two ways of decoding, in nats a token. bfloat16 gives about 0.02.
-_MAX_DECODING_GAP = 0.1
+# Between two ways of decoding, in nats. A large logit in bfloat16 is a multiple of 0.125.
+_MAX_DECODING_GAPS = {torch.float32: 0.02, torch.bfloat16: 0.3}
+# So that the test shows a model that counts a window from the end of its cache, as GPT-Neo does.
+_TEST_CAPACITY = 4096
 
 
 class LocalSampler:
@@ -36,8 +38,13 @@ class LocalSampler:
         self._engine = _make_engine(config, model, calibration)
 
         decoder, self._static_decoder = self._engine.decoder, None
-        if graphs.can_capture(model.device) and isinstance(decoder, CausalLM) and _works_with_static_cache(decoder):
-            self._static_decoder = StaticDecoder(decoder, config.max_new_tokens, model.stop_token_ids, self._sampling)
+        if graphs.can_capture(model.device) and isinstance(decoder, CausalLM):
+            if _works_with_static_cache(decoder):
+                self._static_decoder = StaticDecoder(
+                    decoder, config.max_new_tokens, model.stop_token_ids, self._sampling
+                )
+            else:
+                notify(f"{model.spec.name} cannot decode from a static cache, so it has no CUDA graph, and is slower.")
 
     def sync_weights(self, _version: int) -> None:
         self._engine.sync_weights()
@@ -107,7 +114,7 @@ def _works_with_static_cache(causal_lm: CausalLM) -> bool:
         return False
     prompts, sampling = [[3, 1, 2, 0, 3], [2, 3]], SamplingParams()
     try:
-        completions = StaticDecoder(causal_lm, graphs.EAGER_CALLS, [], sampling)(prompts, None)
+        completions = StaticDecoder(causal_lm, graphs.EAGER_CALLS, [], sampling, _TEST_CAPACITY)(prompts, None)
     except (RuntimeError, ValueError, TypeError, LookupError, AttributeError):  # it reads its cache or mask otherwise
         return False
     with torch.no_grad():
@@ -115,4 +122,8 @@ def _works_with_static_cache(causal_lm: CausalLM) -> bool:
     expected = [
         row[completion.token_ids[-1]].item() for row, completion in zip(logits.log_softmax(1), completions, strict=True)
     ]
-    return np.allclose([completion.logp_sampler[-1] for completion in completions], expected, atol=_MAX_DECODING_GAP)
+    return np.allclose(
+        [completion.logp_sampler[-1] for completion in completions],
+        expected,
+        atol=_MAX_DECODING_GAPS[causal_lm.network.dtype],
+    )

@@ -1,5 +1,6 @@
 """A run's tables of prompts: reading them, holding some out, and keeping the copies that it resumes from."""
 
+import itertools
 import json
 import os
 from collections.abc import Hashable, Mapping, Sequence
@@ -35,7 +36,9 @@ def read_tables(request: BuildRequest) -> PromptTables:
         if copy and copy.exists():
             tables[name] = read_prompts(copy)
         elif source is not None:
-            tables[name] = read_prompts(source, name, request.settings.get("prompt_column"))
+            tables[name] = read_prompts(
+                source, name, request.settings.get("prompt_column"), is_held_out=name == "eval_prompts"
+            )
     return tables
 
 
@@ -77,6 +80,8 @@ def split_prompts(
 
     distinct = list(dict.fromkeys(map(identity, train)))
     count = min(config.eval_episodes, int(config.validation * len(distinct)))
+    if has_env and config.validation and not count:  # its held-out seeds serve instead
+        return train, list(itertools.islice(itertools.cycle(train), config.eval_episodes))
     permutation = generator(config.seed, Stream.SPLIT).permutation(len(distinct))
     chosen = {distinct[index] for index in permutation[:count]}
     held_out_by_identity = {identity(prompt): prompt for prompt in train if identity(prompt) in chosen}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from offbeat.grpo.completion_log import Row, read_groups
 from offbeat.pages.markup import Finding, format_count, format_number, format_percent, section, table, tag
@@ -159,16 +159,22 @@ def _sections(run: Run, title_suffix: str) -> Iterator[Markup]:
 
 
 def _group_as_text(group: list[Row]) -> Markup:
+    """The texts are escaped here, since `tag` would also mask code such as `key=len` as a secret."""
+
     def number(value: object) -> str:
         return format_number(value if isinstance(value, int | float) and abs(value) < 1e300 else None)
 
     def cells(row: Row) -> list[object]:
-        text = tag("pre", row.get("completion"), tag("em", " (truncated)") if row.get("truncated") else "")
+        text = tag("pre", escape(row.get("completion")), tag("em", " (truncated)") if row.get("truncated") else "")
         return [number(row.get("reward")), number(row.get("advantage")), text]
 
     completions = table(["Reward", "Advantage", "Completion"], map(cells, group))
     return tag(
-        "div", tag("h3", f"Step {group[0]['step']:,}"), tag("pre", group[0].get("prompt")), completions, class_="group"
+        "div",
+        tag("h3", f"Step {group[0]['step']:,}"),
+        tag("pre", escape(group[0].get("prompt"))),
+        completions,
+        class_="group",
     )
 
 

@@ -20,7 +20,7 @@ from offbeat import storage
 from offbeat.errors import InputError, RunError
 from offbeat.grpo.config import GRPOConfig
 from offbeat.language.causal_lm import TokenIds
-from offbeat.language.connection import Connection, Unreachable
+from offbeat.language.connection import Connection, TimedOut, Unreachable
 from offbeat.language.generation import Completion
 from offbeat.language.models import LanguageModel
 from offbeat.language.servers import VLLM_FIELDS, parse_vllm_response
@@ -41,7 +41,7 @@ class ServerSampler:
 
     def __init__(self, config: GRPOConfig, model: LanguageModel, folder: Path, ranks: Ranks) -> None:
         self._config, self._model, self._folder, self._ranks = config, model, folder.resolve(), ranks
-        self._connection = Connection(config.server or "", config.timeout or None, config.concurrency)
+        self._connection = Connection(config.server or "", config.timeout or None, config.concurrency, retries=0)
         self.url = self._connection.url
         self._prefix = ranks.gather(f"offbeat-{uuid.uuid4().hex[:8]}")[0]
         self._adapter_name = ""
@@ -73,7 +73,9 @@ class ServerSampler:
         self._is_closed.set()
         if self._ranks.is_first:
             if self._adapter_name:
-                impatient = Connection(self._config.server or "", _SECONDS_TO_UNLOAD_AT_THE_END, concurrency=1)
+                impatient = Connection(
+                    self._config.server or "", _SECONDS_TO_UNLOAD_AT_THE_END, concurrency=1, retries=0
+                )
                 self._unload_adapter(impatient, self._adapter_name)
             shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -93,7 +95,7 @@ class ServerSampler:
             self._load_adapter()
             status, text = self._post("/v1/completions", body)
         if status != 200:
-            raise InputError(f"{self.url} refused a request with {status}: {text!r:.300}")
+            raise InputError(f"{self.url} refused a request with {status}: {self._connection.redact(text)!r:.300}")
 
         try:
             tokens = parse_vllm_response(json.loads(text))
@@ -105,7 +107,7 @@ class ServerSampler:
         ):
             raise InputError(
                 f"{self.url} did not answer with token ids of {self._model.spec.name} and their log-probabilities, but "
-                f"with {text!r:.200}. It must be a vLLM that serves this model."
+                f"with {self._connection.redact(text)!r:.200}. It must be a vLLM that serves this model."
             )
         logp = np.array([token.logp for token in tokens], np.float32)
         return Completion(token_ids, logp, None, is_truncated=token_ids[-1] not in stop_token_ids)
@@ -130,7 +132,7 @@ class ServerSampler:
         status, text = self._connection.call("POST", path, body)
         if status >= 500 or status == 429:
             raise RunError(f"{self.url}{path} answered {status}: {self._connection.redact(text)!r:.200}")
-        return status, text if status == 200 else self._connection.redact(text)
+        return status, text
 
     def _with_retries(self, request: Callable[[], Answer]) -> Answer:
         """Repeat a request that fails for want of a working server, until `retry_seconds` after its first failure."""
@@ -138,9 +140,14 @@ class ServerSampler:
         while True:
             try:
                 return request()
+            except TimedOut:
+                raise
             except (Unreachable, RunError) as error:
+                is_late = (
+                    deadline is not None and time.monotonic() >= deadline
+                )  # an idle connection may just have closed
                 deadline = deadline or time.monotonic() + self._config.retry_seconds
-                if time.monotonic() >= deadline or self._is_closed.wait(_SECONDS_BETWEEN_RETRIES):
+                if is_late or self._is_closed.wait(min(_SECONDS_BETWEEN_RETRIES, self._config.retry_seconds)):
                     raise RunError(
                         f"The server has not come back in {self._config.retry_seconds:g} seconds. {error}"
                     ) from error

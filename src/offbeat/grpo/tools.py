@@ -1,9 +1,11 @@
 """The user's tools: describing them to the model, and running its calls. No call can stop the run."""
 
 import asyncio
+import contextlib
 import inspect
 import json
 import time
+import typing
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -12,11 +14,11 @@ from offbeat.envs.user_code import guard_calls
 from offbeat.errors import SIGNAL_STATUSES, InputError, RunError
 from offbeat.grpo import awaiting
 from offbeat.grpo.functions import FunctionSource, load_function, source_name
+from offbeat.redaction import redacted
 
 Tools = Mapping[str, Callable[..., Any]]
 
 MAX_CALLS_PER_TURN = 8
-_JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 # For an async tool that blocks the event loop, which then cannot cancel it.
 _GRACE_SECONDS = 1.0
 
@@ -65,15 +67,23 @@ def run_calls(tools: Tools, calls: Sequence[Mapping[str, Any]], timeout: float) 
 
 
 def _describe_signature(function: Callable[..., Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters.values()
-    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    properties = {p.name: {"type": _JSON_TYPES[p.annotation]} if p.annotation in _JSON_TYPES else {} for p in named}
-    required = [p.name for p in named if p.default is p.empty]
-    return {
-        "name": "",
-        "description": inspect.getdoc(function) or "",
-        "parameters": {"type": "object", "properties": properties, "required": required},
-    }
+    """transformers makes the schema from a stand-in, in which every argument has a type and a line in `Args:`."""
+    from transformers.utils import get_json_schema
+
+    signature, hints = inspect.signature(function), {}
+    with contextlib.suppress(NameError, TypeError):
+        hints = typing.get_type_hints(function)
+    named = [p for p in signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    parameters = [p.replace(annotation=hints.get(p.name, Any)) for p in named]
+
+    stand_in: Any = lambda: None  # noqa: E731
+    stand_in.__signature__ = inspect.Signature(parameters)
+    stand_in.__annotations__ = {p.name: p.annotation for p in parameters}
+    stand_in.__doc__ = "Text.\n\nArgs:" + "".join(f"\n    {p.name}: text" for p in parameters)
+    described = get_json_schema(stand_in)["function"]
+    for schema in described["parameters"]["properties"].values():
+        del schema["description"]
+    return described | {"description": inspect.getdoc(function) or ""}
 
 
 def _start(tools: Tools, call: Mapping[str, Any], guard: Any, timeout: float) -> ToolResult | Future[ToolResult]:
@@ -102,7 +112,7 @@ async def _await_tool(coroutine: Any, timeout: float) -> ToolResult:
             return _as_result(await coroutine)
     except TimeoutError:
         return _timed_out(timeout)
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
         return _as_error(error)
 
 
@@ -119,7 +129,7 @@ def _as_result(value: Any) -> ToolResult:
 
 
 def _as_error(error: BaseException) -> ToolResult:
-    return ToolResult(f"Error: {type(error).__name__}: {error}", is_error=True)
+    return ToolResult(redacted(f"Error: {type(error).__name__}: {error}"), is_error=True)
 
 
 def _timed_out(timeout: float) -> ToolResult:

@@ -64,7 +64,7 @@ class GRPOTrainer:
         self._sampler = (
             self._connect() if config.server else LocalSampler(config, self._learner.model, self._calibration)
         )
-        self._policy = TextPolicy(task.model, config.max_new_tokens, context.metadata)
+        self._policy = TextPolicy(task.model, config.max_new_tokens, context.metadata, has_turns=task.has_turns)
         self._completion_log = CompletionLog(context.folder.completions, self.steps, config.updates_per_batch)
 
         self._metrics: Metrics = {}

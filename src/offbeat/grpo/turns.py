@@ -20,14 +20,14 @@ from offbeat.language.generation import Completion, Sampler, detokenise
 from offbeat.language.messages import Message, content_text
 from offbeat.language.models import LanguageModel
 from offbeat.language.prompts import Prompt, encode_prompt, encode_without_special_tokens
-from offbeat.language.tool_calls import CALL_TAG, read_reply
+from offbeat.language.tool_calls import read_reply
 
 Draw = Callable[[int], np.ndarray | None]
 """From a turn's index to its uniform numbers, (max_new_tokens, episodes), or to None for greedy decoding."""
 
 _CUT_MARK = " [cut]"
 _MAX_CHARACTERS_PER_TOKEN = 64
-_MALFORMED_CALL = "Error: the tool call could not be read."
+_MALFORMED_CALL = "Error: a tool call could not be read."
 
 
 @dataclass
@@ -41,6 +41,8 @@ class _Dialogue:
     replies: list[Completion] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
     last_reply: str = ""
+    has_malformed_call: bool = False
+    """In the last reply."""
     is_truncated: bool = False
     success: float = math.nan
     tool_calls: int = 0
@@ -121,8 +123,10 @@ class Player:
 
     def _add_reply(self, dialogue: _Dialogue, reply: Completion) -> None:
         dialogue.last_reply = detokenise(self._model, reply)
-        parse = read_reply if self._task.tools else parse_reply
-        message = parse(self._model, dialogue.context, reply.token_ids, tables.template_inputs(dialogue.prompt.columns))
+        arguments = self._model, dialogue.context, reply.token_ids, tables.template_inputs(dialogue.prompt.columns)
+        message, dialogue.has_malformed_call = (
+            read_reply(*arguments) if self._task.tools else (parse_reply(*arguments), False)
+        )
         dialogue.messages.append(message or {"role": "assistant", "content": dialogue.last_reply})
         dialogue.replies.append(reply)
         dialogue.append(reply.token_ids, is_sampled=True)
@@ -146,7 +150,7 @@ class Player:
         return answers
 
     def _is_calling(self, dialogue: _Dialogue) -> bool:
-        has_calls = dialogue.messages[-1].get("tool_calls") or CALL_TAG in dialogue.last_reply
+        has_calls = dialogue.messages[-1].get("tool_calls") or dialogue.has_malformed_call
         return bool(self._task.tools and has_calls)
 
     def _run_tools(self, dialogues: dict[int, _Dialogue]) -> dict[int, list[Message]]:
@@ -165,8 +169,9 @@ class Player:
                 answers[index].append({"role": "tool", "name": name, "tool_call_id": call["id"], "content": content})
                 dialogue.tool_calls += 1
                 dialogue.tool_errors += result.is_error
-            if not calls[index]:
-                answers[index].append({"role": "user", "content": _MALFORMED_CALL})
+            if dialogue.has_malformed_call:  # it joins any last result, since a template wants one for each call
+                last = answers[index].pop() if calls[index] else {"role": "user", "content": ""}
+                answers[index].append(last | {"content": f"{last['content']}\n{_MALFORMED_CALL}".lstrip()})
                 dialogue.tool_calls += 1
                 dialogue.tool_errors += 1
         return answers
@@ -178,8 +183,8 @@ class Player:
             return False
         with tables.prefix_errors(dialogue.prompt.location):
             template = ChatTemplate(model, tables.template_inputs(dialogue.prompt.columns))
-            text = template.text_after_reply(dialogue.messages[-1], answers)
-        token_ids = model.stop_token_ids[: int(was_cut_off)] + encode_without_special_tokens(model, text)
+            stop_ids, text = template.text_after_reply(dialogue.messages[-1], answers)
+        token_ids = (stop_ids if was_cut_off else []) + encode_without_special_tokens(model, text)
         if len(dialogue.context) + len(token_ids) + self._config.max_new_tokens > (model.max_length or math.inf):
             return False
         dialogue.messages += answers

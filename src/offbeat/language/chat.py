@@ -122,8 +122,8 @@ class ChatTemplate:
             question, add_generation_prompt=True, tools=None
         )
 
-    def text_after_reply(self, reply: Message, answers: list[Message]) -> str:
-        """What the template prints after the stop token of a reply like this, up to the start of the next reply.
+    def text_after_reply(self, reply: Message, answers: list[Message]) -> tuple[list[int], str]:
+        """The stop token, if any, that the template ends such a reply with, and what it prints up to the next reply.
 
         It is rendered after a stand-in, since many templates print an earlier turn otherwise than it was sampled.
         """
@@ -131,14 +131,18 @@ class ChatTemplate:
         stand_in["content"] = "" if reply.get("tool_calls") else _REPLY_SENTINEL
         marked = [_with_text(answers[0], _SENTINEL + content_text(answers[0])), *answers[1:]]
         messages = self._normalise([{"role": "user", "content": "?"}, stand_in, *marked])
+        if len(answers) > 1 and self._try_render(messages) is None:  # Llama's takes one call at a time
+            joined = _with_text(answers[0], "\n".join(map(content_text, answers)))
+            return self.text_after_reply(reply | {"tool_calls": reply["tool_calls"][:1]}, [joined])
         before, sentinel, after = self.render(messages, add_generation_prompt=True).partition(_SENTINEL)
         if not sentinel:
             raise InputError(f"the chat template leaves out the {answers[0]['role']}'s messages. {_REMEDY}")
 
         between = before.rpartition(_REPLY_SENTINEL)[2]
-        stops = [self._model.tokenizer.decode([token]) for token in self._model.stop_token_ids]
-        ends = [between.index(stop) + len(stop) for stop in stops if stop in between]
-        return between[min(ends, default=0) :] + after
+        stops = {token: self._model.tokenizer.decode([token]) for token in self._model.stop_token_ids}
+        ends = [(between.index(text) + len(text), [token]) for token, text in stops.items() if text in between]
+        end, stop_ids = min(ends, default=(0, []))
+        return stop_ids, between[end:] + after
 
     def _check_tool_calls_are_printed(self, prompt: list[Message], reply: Message, turn: str) -> None:
         if reply.get("tool_calls") and turn == self._try_render_turn(prompt, _without(reply, "tool_calls")):

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
 from urllib.parse import unquote, unquote_to_bytes
 
@@ -13,6 +13,7 @@ import urllib3
 from urllib3 import exceptions
 
 from offbeat.errors import InputError, RunError
+from offbeat.pages.markup import format_count
 from offbeat.redaction import MASK, secrets_in
 
 Answer = TypeVar("Answer")
@@ -25,17 +26,24 @@ class Unreachable(InputError):
     """Nothing takes a connection at the server's address."""
 
 
+class TimedOut(RunError):
+    """The server took a request, and gave no answer."""
+
+
 class Connection:
     """`request` holds any fields of the user's that will be sent, since an answer may quote their secrets."""
 
-    def __init__(self, url: str, timeout: float | None, concurrency: int, request: Any = None) -> None:
+    def __init__(
+        self, url: str, timeout: float | None, concurrency: int, request: Any = None, retries: int = RETRIES
+    ) -> None:
         self._timeout, self._concurrency = timeout, concurrency
+        self._tries = format_count(1 + retries, "try", "tries")
         self.url, login = _split_url(url)
         self._authorisation, secrets = _authorisation_header(login)
         self._secrets = sorted(filter(None, {*secrets, *secrets_in(request)}), key=len, reverse=True)
 
-        retries = urllib3.Retry(
-            RETRIES,
+        policy = urllib3.Retry(
+            retries,
             backoff_factor=0.25,
             status_forcelist=(429, 502, 503, 504),
             allowed_methods=None,
@@ -43,19 +51,20 @@ class Connection:
             respect_retry_after_header=False,
         )
         headers = {"Authorization": self._authorisation} if self._authorisation else None
-        self._pool = urllib3.PoolManager(headers=headers, retries=retries, timeout=timeout, maxsize=concurrency)
+        self._pool = urllib3.PoolManager(headers=headers, retries=policy, timeout=timeout, maxsize=concurrency)
 
-    def models(self) -> list[str]:
-        """The names of the models that a vLLM server lists."""
+    def models(self) -> dict[str, int | None]:
+        """The models that a vLLM server lists, each with the most tokens that it takes in a sequence, if it says."""
         status, text = self.call("GET", "/v1/models")
         try:
-            first, *others = (model["id"] for model in json.loads(text)["data"])
-        except (ValueError, LookupError, TypeError):
+            first, *others = json.loads(text)["data"]
+            lengths = {model["id"]: model.get("max_model_len") for model in (first, *others)}
+        except (ValueError, LookupError, TypeError, AttributeError):
             raise InputError(
                 f"{self.url} is no llama-server or vLLM that is ready: /v1/models gives {status}, "
                 f"{self.redact(text)!r:.120}."
             ) from None
-        return [first, *others]
+        return {name: length if isinstance(length, int) else None for name, length in lengths.items()}
 
     def call(self, method: str, path: str, body: Any = None) -> tuple[int, str]:
         """Send a request, with retries, and return the response's status and text."""
@@ -67,11 +76,11 @@ class Connection:
                 why = "the connection was refused" if "refused" in str(reason) else str(reason).rpartition(": ")[2]
                 raise Unreachable(f"Cannot reach {self.url}: {why}. Start the server, or check --server.") from error
             if isinstance(reason, exceptions.TimeoutError):
-                raise RunError(
-                    f"{self.url}{path} timed out: no answer within {self._timeout:g} s, in {1 + RETRIES} tries. "
+                raise TimedOut(
+                    f"{self.url}{path} timed out: no answer within {self._timeout:g} s, in {self._tries}. "
                     "Raise --timeout."
                 ) from error
-            raise RunError(f"{self.url}{path} failed in {1 + RETRIES} tries: {self.redact(str(reason))}") from None
+            raise RunError(f"{self.url}{path} failed in {self._tries}: {self.redact(str(reason))}") from None
 
         # A gateway may forbid every path but the API's, so only a 401 says anything at /props.
         if response.status == 401 or (response.status == 403 and path != "/props"):
@@ -94,14 +103,11 @@ class Connection:
 
     def map(self, send: Callable[..., Answer], *arguments: Iterable[Any]) -> list[Answer]:
         """Like the built-in `map`, with `concurrency` calls at a time. After an error, no further call is begun."""
-        pool = ThreadPoolExecutor(self._concurrency, "offbeat-request")
-        try:
-            futures = [pool.submit(send, *request) for request in zip(*arguments, strict=True)]
-            for future in as_completed(futures):
-                future.result()
-            return [future.result() for future in futures]
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        requests = list(zip(*arguments, strict=True))
+        # Unlike an executor's, its threads are not waited for at exit, which a server that hangs would block.
+        with ThreadPool(max(1, min(self._concurrency, len(requests)))) as pool:
+            answers = dict(pool.imap_unordered(lambda index: (index, send(*requests[index])), range(len(requests))))
+        return [answers[index] for index in range(len(requests))]
 
 
 def _split_url(url: str) -> tuple[str, str]:

@@ -35,10 +35,11 @@ def load_dataset(name: str) -> Any:
         ) from error
 
 
-def as_rows(source: Any, name: str) -> Any:
+def as_rows(source: Any, name: str, *, is_held_out: bool = False) -> Any:
     """A mapping of splits or a stream as a list of rows. Any other source is returned unchanged.
 
-    The `train` split is trained on, and the `validation` split, if there is one, is held out.
+    The `train` split is trained on, and the `validation` split, if there is one, is held out. Of a dataset that
+    `is_held_out` as a whole, the `validation` split is used, or else `test`, or else `train`.
     """
     if is_instance_of(source, "datasets", "IterableDataset"):
         rows = list(itertools.islice(source, MAX_STREAMED_ROWS + 1))
@@ -47,6 +48,8 @@ def as_rows(source: Any, name: str) -> Any:
         return rows
     if not isinstance(source, Mapping):
         return source
+    if is_held_out and (splits := [split for split in ("validation", "test") if split in source]):
+        return as_rows(source[splits[0]], name)
     if "train" not in source:
         raise InputError(
             f"{name} has {', '.join(map(repr, source)):.200}, but no split 'train'. In Python, give one split, or a "

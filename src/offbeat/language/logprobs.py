@@ -51,10 +51,14 @@ def compute_logprobs(
         counts = is_scored.sum(dim=1)
         completion_mask = torch.arange(int(counts.max()), device=device) < counts[:, None]
 
-    batch = prompts, completions, completion_ids, attention_mask
-    hidden, tokens = _hidden_states(causal_lm, *batch)[is_scored], completion_ids[is_scored]
-    with torch.no_grad():
-        teacher_hidden = _hidden_states(teacher, *batch)[is_scored] if teacher else hidden
+    hidden = _hidden_states(causal_lm, prompts, completions, completion_ids, attention_mask)[is_scored]
+    tokens, teacher_hidden = completion_ids[is_scored], hidden
+    if teacher is not None:
+        # The student may draw an id from padding that the teacher's vocabulary lacks.
+        last_id = teacher.network.get_input_embeddings().num_embeddings - 1
+        known = [[min(token, last_id) for token in completion] for completion in completions]
+        with torch.no_grad():
+            teacher_hidden = _hidden_states(teacher, prompts, known, *pad(known, device))[is_scored]
     packed_masks = None if sampling_masks is None else np.concatenate(sampling_masks)
 
     def score(chunk_hidden: Tensor, chunk: slice) -> tuple[Tensor, Tensor, Tensor]:

@@ -55,7 +55,7 @@ class LanguageModel:
     renders_whole_turns: bool = True
     """False in a run that began in format 1, which goes on as it began: with no tools, and replies as text."""
     length_limit: int | None = None
-    """A bound on `max_length` besides the model's own, such as a teacher's."""
+    """A bound on `max_length` besides the model's own, such as a teacher's or a server's."""
 
     @property
     def device(self) -> torch.device:

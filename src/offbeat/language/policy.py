@@ -27,12 +27,18 @@ KIND = "language"
 
 
 class TextPolicy:
-    """A language model that completes prompts."""
+    """A language model that completes prompts. If it was trained with several turns, text is the user's message."""
 
     def __init__(
-        self, model: LanguageModel, max_new_tokens: int, metadata: Mapping[str, Any], seed: int | None = None
+        self,
+        model: LanguageModel,
+        max_new_tokens: int,
+        metadata: Mapping[str, Any],
+        seed: int | None = None,
+        *,
+        has_turns: bool = False,
     ) -> None:
-        self.model = model
+        self.model, self.has_turns = model, has_turns
         self.max_new_tokens = max_new_tokens
         self.metadata = dict(metadata)
         self._rng = np.random.default_rng(seed)
@@ -72,6 +78,7 @@ class TextPolicy:
         for index, prompt in enumerate(prompts):
             with tables.prefix_errors(f"Prompt {index}"):
                 text = tables.parse_text_or_chat(prompt, "prompt")
+                text = [{"role": "user", "content": text}] if self.has_turns and isinstance(text, str) else text
                 prompt_ids.append(encode_prompt(self.model, text, max_new_tokens, inputs=inputs))
 
         completions = generate(self.model, prompt_ids, max_new_tokens, sampling, None if deterministic else self._rng)
@@ -81,7 +88,9 @@ class TextPolicy:
         return _network_parameters(self.model)
 
     def save(self, path: Path, provenance: Mapping[str, Any]) -> None:
-        _save(self, path, {"max_new_tokens": self.max_new_tokens, "provenance": provenance})
+        _save(
+            self, path, {"max_new_tokens": self.max_new_tokens, "has_turns": self.has_turns, "provenance": provenance}
+        )
 
 
 class DecisionPolicy:
@@ -181,7 +190,9 @@ def restore_policy(model: LanguageModel, tensors: Tensors, header: dict[str, Any
     if "decisions" in header:
         policy = DecisionPolicy(model, DecisionSpec.from_json(header["decisions"]), header["metadata"], seed)
     else:
-        policy = TextPolicy(model, header["max_new_tokens"], header["metadata"], seed)
+        policy = TextPolicy(
+            model, header["max_new_tokens"], header["metadata"], seed, has_turns=bool(header.get("has_turns"))
+        )
     copy_into(policy.trainable_parameters(), tensors)
     return policy
 

@@ -40,11 +40,13 @@ class Prompt:
 
 
 @explain_out_of_memory(InputError, "The prompts do not fit in memory. Use part of them.")
-def read_prompts(source: Any, source_name: str = "prompts", column: str | None = None) -> list[Prompt]:
+def read_prompts(
+    source: Any, source_name: str = "prompts", column: str | None = None, *, is_held_out: bool = False
+) -> list[Prompt]:
     """Read a table's `column`, by default `prompt` or `messages`, with the rest of each row."""
     prompts = []
     is_all_text = False
-    for block in tables.read_table(source, source_name):
+    for block in tables.read_table(source, source_name, is_held_out=is_held_out):
         is_all_text = block.is_all_text
         prompt_column = tables.find_column(block, *([canonical_name(column)] if column else ["prompt", "messages"]))
         other_columns = {

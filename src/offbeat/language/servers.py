@@ -58,7 +58,7 @@ class Server:
         self._connection = Connection(config.server or "", config.timeout, config.concurrency, config.request)
         self.url, self._redact = self._connection.url, self._connection.redact
         self._is_llama = self._detect_llama_server() if config.api is None else config.api == "llama"
-        self._served_model = None if self._is_llama else config.served_model or self._connection.models()[0]
+        self._served_model = None if self._is_llama else config.served_model or next(iter(self._connection.models()))
 
     def complete(self, prompt: Sequence[int], seed: int) -> list[SampledToken] | None:
         """Sample one completion. None if the server could not put it into JSON, as when it is not valid UTF-8."""

@@ -25,6 +25,7 @@ from offbeat.language.generation import (
 
 TOKENS_BETWEEN_READS = 16
 """How often the host waits for the device, to learn whether every sequence has ended."""
+PREFILL_TOKENS = 16_384
 _CAPACITY_MULTIPLE = 128
 
 
@@ -32,21 +33,25 @@ class StaticDecoder:
     """A `Sampler` for a model whose layers all have full attention. Its buffers grow to fit the largest batch."""
 
     def __init__(
-        self, causal_lm: CausalLM, max_new_tokens: int, stop_token_ids: Sequence[int], sampling: SamplingParams
+        self,
+        causal_lm: CausalLM,
+        max_new_tokens: int,
+        stop_token_ids: Sequence[int],
+        sampling: SamplingParams,
+        min_capacity: int = 0,
     ) -> None:
         self._causal_lm, self._max_new_tokens, self._sampling = causal_lm, max_new_tokens, sampling
         self._stop_token_ids = list(stop_token_ids)
-        self._rows = self._capacity = 0
+        self._rows, self._capacity, self._min_capacity = 0, 0, min_capacity
+        self._cache: _StaticCache
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[TokenIds], uniforms: np.ndarray | None) -> list[Completion]:
-        count = len(prompts)
-        distinct, indices = index_distinct(prompts, self._causal_lm.device)
-        logits, prefilled = self._causal_lm.prefill(distinct)
-        length = prefilled.attention_mask.shape[1] + self._max_new_tokens
-        if count > self._rows or length > self._capacity:
-            self._allocate(count, length, logits, prefilled)
-        self._begin(logits, prefilled, indices)
+        count, longest = len(prompts), max(map(len, prompts))
+        self._prefill(prompts, longest)
+        self._has_ended[:count], self._has_ended[count:] = False, True
+        self._step_index.zero_()
+        self._cache.slot.fill_(longest)
         if uniforms is not None:
             self._uniforms[:, :count] = torch.from_numpy(uniforms)
 
@@ -56,9 +61,33 @@ class StaticDecoder:
                 break
         return self._read_completions(count, steps)
 
-    def _allocate(self, count: int, length: int, logits: Tensor, prefilled: KVCache) -> None:
-        self._rows = rows = max(count, self._rows)
-        self._capacity = capacity = max(math.ceil(length / _CAPACITY_MULTIPLE) * _CAPACITY_MULTIPLE, self._capacity)
+    def _prefill(self, prompts: Sequence[TokenIds], longest: int) -> None:
+        """Put each row's prompt into the buffers, so that all end at one slot. Spare rows repeat the first."""
+        spare_rows = [prompts[0]] * (self._rows - len(prompts))
+        distinct, indices = index_distinct([*prompts, *spare_rows], self._causal_lm.device)
+        chunk_size = max(1, PREFILL_TOKENS // longest)
+        for start in range(0, len(distinct), chunk_size):
+            logits, prefilled = self._causal_lm.prefill(distinct[start : start + chunk_size])
+            if len(indices) > self._rows or longest + self._max_new_tokens > self._capacity:
+                self._allocate(len(indices), longest + self._max_new_tokens, logits, prefilled)
+
+            rows = ((start <= indices) & (indices < start + chunk_size)).nonzero()[:, 0]
+            sources = indices[rows] - start
+            mask = prefilled.attention_mask[sources]
+            slots = slice(longest - mask.shape[1], longest)
+            is_visible = torch.nn.functional.pad(mask, (slots.start, self._capacity - longest)).bool()
+            bias = self._attention_bias.new_full(is_visible.shape, torch.finfo(self._attention_bias.dtype).min)
+            self._attention_bias[rows, 0, 0] = bias.masked_fill(is_visible, 0)
+            self._logits[rows], self._positions[rows] = logits[sources], mask.sum(dim=1, keepdim=True)
+            for (keys, values), layer in zip(self._cache.buffers, prefilled.cache.layers, strict=True):
+                keys[rows, :, slots], values[rows, :, slots] = layer.keys[sources], layer.values[sources]
+
+    def _allocate(self, rows: int, length: int, logits: Tensor, prefilled: KVCache) -> None:
+        if self._rows:
+            self._cache.buffers.clear()  # before the larger ones are made
+        rounded = math.ceil(max(length, self._min_capacity) / _CAPACITY_MULTIPLE) * _CAPACITY_MULTIPLE
+        capacity = max(min(rounded, self._causal_lm.max_length or rounded), length, self._capacity)
+        self._rows, self._capacity = rows, capacity
         device, steps, vocab_size = logits.device, self._max_new_tokens, logits.shape[1]
 
         def zeros(*shape: int, dtype: torch.dtype = torch.long) -> Tensor:
@@ -76,19 +105,6 @@ class StaticDecoder:
         mask_bytes = math.ceil(vocab_size / 8) if self._sampling.uses_top_k_or_p else 0
         self._packed_masks = zeros(steps, rows, mask_bytes, dtype=torch.uint8)
         self._graphed_step = Graphed(self._step, device)
-
-    def _begin(self, logits: Tensor, prefilled: KVCache, indices: Tensor) -> None:
-        """Copy each row's prompt into the buffers. Spare rows repeat the first, and count as ended."""
-        count = len(indices)
-        indices = torch.nn.functional.pad(indices, (0, self._rows - count))
-        mask = prefilled.attention_mask[indices]
-        self._cache.load(prefilled, indices)
-        self._attention_bias.fill_(torch.finfo(self._attention_bias.dtype).min)
-        self._attention_bias[:, 0, 0, : mask.shape[1]].masked_fill_(mask.bool(), 0)
-        self._logits.copy_(logits[indices])
-        self._positions.copy_(mask.sum(dim=1, keepdim=True))
-        self._step_index.zero_()
-        self._has_ended[:count], self._has_ended[count:] = False, True
 
     def _step(self, is_greedy: bool) -> None:
         index, mask = self._step_index, self._sampling.sampling_mask(self._logits)
@@ -140,12 +156,6 @@ class _StaticCache(DynamicCache):  # type: ignore[misc]
             for layer in prefilled.cache.layers
         ]
         self.slot = prefilled.attention_mask.new_zeros(1)
-
-    def load(self, prefilled: KVCache, indices: Tensor) -> None:
-        length = prefilled.attention_mask.shape[1]
-        for (keys, values), layer in zip(self.buffers, prefilled.cache.layers, strict=True):
-            keys[:, :, :length], values[:, :, :length] = layer.keys[indices], layer.values[indices]
-        self.slot.fill_(length)
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any

@@ -18,11 +18,11 @@ from offbeat.settings import MAX_NESTING_DEPTH
 _CHAT_COLUMNS = ("prompt", "completion", "messages", *TEMPLATE_COLUMNS)
 
 
-def read_table(source: Any, source_name: str) -> Iterator[Block]:
+def read_table(source: Any, source_name: str, *, is_held_out: bool = False) -> Iterator[Block]:
     """The blocks of rows in a file, a dataset or a list. An item of a list is a mapping of columns, or a prompt."""
     if datasets.is_dataset_name(source):
         source, source_name = datasets.load_dataset(source), source
-    source = datasets.as_rows(source, source_name)
+    source = datasets.as_rows(source, source_name, is_held_out=is_held_out)
     if isinstance(source, str | os.PathLike):
         yield from read_blocks(source)
         return

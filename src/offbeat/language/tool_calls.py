@@ -16,7 +16,8 @@ from offbeat.language.prompts import encode_without_special_tokens
 CALL_TAG = "<tool_call>"
 CALL_FORMAT = '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'
 
-_CALL_START = re.compile(r'\{\s*"(name|arguments|parameters)"\s*:')
+_CALL_START = re.compile(r'\{\s*"(name|arguments|parameters|type|id)"\s*:')
+_CALL_KEYS = re.compile(r'"name"\s*:[^{}]*"(arguments|parameters)"\s*:')
 _WRAPPING = re.compile(r"</?tool_call>|\[TOOL_CALLS\]|^[\s\[\],;]+$")
 _PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message.role }}: {{ message.content }}"
@@ -74,19 +75,28 @@ def prepare_for_turns(model: LanguageModel, schemas: Sequence[dict[str, Any]]) -
     return model
 
 
-def read_reply(model: LanguageModel, context: Sequence[int], token_ids: list[int], inputs: TemplateInputs) -> Message:
-    """A reply as a message with its `tool_calls`, by the tokenizer's own parser, or else from any JSON in its text."""
-    reply = parse_reply(model, context, token_ids, inputs)
-    if reply is not None and reply.get("tool_calls"):
-        return reply
+def read_reply(
+    model: LanguageModel, context: Sequence[int], token_ids: list[int], inputs: TemplateInputs
+) -> tuple[Message, bool]:
+    """A reply as a message with its `tool_calls`, and whether it also tries a call that cannot be read.
 
+    Calls are found by the tokenizer's own parser, or else as JSON. What is written while reasoning is no call.
+    """
     text = model.tokenizer.decode(token_ids, skip_special_tokens=True)
     reasoning, end_of_reasoning, rest = text.rpartition("</think>")
-    calls, prose = ([], []) if "<think>" in rest else _split_json_calls(rest)
+    opens_reasoning = model.tokenizer.decode(context[-16:]).rstrip().endswith("<think>")
+    if "<think>" in rest or (opens_reasoning and not end_of_reasoning):
+        reasoning, end_of_reasoning, rest = text, "", ""
+
+    reply = parse_reply(model, context, token_ids, inputs)
+    if reply is not None and reply.get("tool_calls"):
+        return reply, rest.count(CALL_TAG) > len(reply["tool_calls"])
+    calls, prose = _split_json_calls(rest)
+    is_malformed = rest.count(CALL_TAG) > len(calls) or any(map(_CALL_KEYS.search, prose))
     if not calls:
-        return reply or {"role": "assistant", "content": text}
+        return reply or {"role": "assistant", "content": text}, is_malformed
     content = reasoning + end_of_reasoning + "".join(_WRAPPING.sub("", part) for part in prose)
-    return {"role": "assistant", "content": content.strip(), "tool_calls": calls}
+    return {"role": "assistant", "content": content.strip(), "tool_calls": calls}, is_malformed
 
 
 def _split_json_calls(text: str) -> tuple[list[dict[str, Any]], list[str]]:
@@ -110,7 +120,7 @@ def _check_calls_can_be_read(model: LanguageModel, tool_name: str) -> None:
     text = template.reply_text(question, {"role": "assistant", "content": "", "tool_calls": [call]})
     context = encode_without_special_tokens(model, template.prompt_text(question, continue_final_message=False))
     token_ids = encode_without_special_tokens(model, text)
-    if not read_reply(model, context, token_ids, TemplateInputs()).get("tool_calls"):
+    if not read_reply(model, context, token_ids, TemplateInputs())[0].get("tool_calls"):
         raise InputError(
             f"{model.spec.name} calls a tool as {text!r:.200}, which is not JSON, and its tokenizer has no "
             "response_template that parses it. Save the tokenizer with one, as trl.add_response_schema adds."

@@ -8,6 +8,14 @@ _VALUES_FOR_NULL: dict[str, dict[str, int]] = {
     "clone": {"sequence_length": 32},
     "dream": {"eval_every": 0},
 }
+# Earlier defaults, which now follow from other settings.
+_ONCE_FIXED_FOR_TUNE = {
+    "clip_low": 0.2,
+    "clip_high": 0.2,
+    "loss_normalisation": "token",
+    "sampler": "fp32",
+    "microbatch": 16,
+}
 
 
 def migrated(record: dict[str, Any]) -> dict[str, Any]:
@@ -27,9 +35,10 @@ def _with_nulls_filled(record: dict[str, Any]) -> dict[str, Any]:
         settings = {"ensemble": "latent", "noise_hold": 1, "mode_share": 0.0} | settings
         settings.pop("centre_intrinsic", None)
         automatic = [name for name in automatic if name != "centre_intrinsic"]
-    if record["kind"] == "tune":
-        memory = {"precision": "fp32", "gradient_checkpointing": False, "microbatch_tokens": 2048}
-        settings = memory | {"tool_timeout": 30.0} | settings
+    if record["kind"] == "tune" and "precision" not in settings:
+        added = {"precision": "fp32", "gradient_checkpointing": False, "microbatch_tokens": 2048, "tool_timeout": 30.0}
+        automatic += [*added, *(name for name, value in _ONCE_FIXED_FOR_TUNE.items() if settings.get(name) == value)]
+        settings = added | settings
     return record | {"settings": settings | filled, "automatic": automatic}
 
 
