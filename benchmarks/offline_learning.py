@@ -16,6 +16,10 @@ from logged_datasets import NAMES, Dataset, dataset
 from scipy.stats import spearmanr
 
 import offbeat
+from offbeat.commands.acting import load_actor
+from offbeat.commands.estimating import estimate_actors, read_logs
+from offbeat.data.demos.formats.locating import locate_data
+from offbeat.estimation.config import EstimateConfig
 from offbeat.pages.markup import format_number
 
 EPISODES = 50
@@ -52,15 +56,17 @@ def learn(name: str, seed: int, folder: Path, *, with_peer: bool) -> list[Any]:
     return [*map(format_number, (*returns, run.output["estimated_return"])), peer_text, f"{run.seconds / 60:.1f}"]
 
 
-def rank(name: str, seed: int, folder: Path) -> list[Any]:
+def rank(name: str, seed: int) -> list[Any]:
     """Where no figure is given, the ranking takes the one that was withheld."""
     data = dataset(name)
     truths = np.array([true_return(policy, data) for policy in data.policies])
     limit = {"LunarLander-v3": 1000, "Hopper-v5": 1000}.get(data.env)
-    estimates = [
-        offbeat.estimate(policy, data.path, seed=seed, max_episode_steps=limit, out=folder / "page.html")
-        for policy in data.policies
-    ]
+    # What `offbeat estimate` does for each, without fitting the same models eight times.
+    config = EstimateConfig(seed=seed, max_episode_steps=limit)
+    actors = [load_actor(policy, seed, None, "cpu")[0] for policy in data.policies]
+    actors = [getattr(actor, "actor_alone", actor) for actor in actors]
+    logs = read_logs(locate_data(data.path), config, actors[0])
+    _, estimates = estimate_actors(actors, logs, np.ones(len(logs.lengths), bool), config)
     values = np.array([estimate.estimators[estimate.estimator or "model"].value for estimate in estimates])
     holds = [
         estimate.ci95[0] <= truth <= estimate.ci95[1]
@@ -78,7 +84,7 @@ def rows(arguments: argparse.Namespace) -> Iterator[list[Any]]:
                 if arguments.part == "learn":
                     yield [name, seed, *learn(name, seed, Path(folder), with_peer=arguments.peer)]
                 else:
-                    yield [name, seed, *rank(name, seed, Path(folder))]
+                    yield [name, seed, *rank(name, seed)]
 
 
 HEADERS = {

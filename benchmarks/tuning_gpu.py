@@ -52,7 +52,7 @@ def result_rows(folder: Path, arguments: argparse.Namespace) -> Iterator[list[st
     peer = {"TRL": [arguments.peer_python or peer_python("trl"), HERE / "peers" / "trl_grpo.py"]}
 
     for name in arguments.shapes:
-        shape = {} if arguments.toy else SHAPES[name]
+        shape = {"vocab_size": 128} if arguments.toy else SHAPES[name]
         model = save_model(folder / name, "qwen2", max_position_embeddings=512, initializer_range=0.02, **shape)
         job = JOB | {"model": str(model), "prompts": str(prompts), "device": arguments.device}
         job |= {"max_new_tokens": 4, "steps": 3} if arguments.toy else {}

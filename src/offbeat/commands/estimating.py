@@ -1,6 +1,7 @@
 """Estimating a policy's return from logs alone."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from offbeat.data.demos.logs import Logs, as_logs
 from offbeat.data.demos.reading import read_data, require_rewards
 from offbeat.errors import InputError, RunError, explain_out_of_memory, notify
 from offbeat.estimation.config import EstimateConfig
-from offbeat.estimation.episodes import gather_episodes
+from offbeat.estimation.episodes import Episodes, gather_episodes
 from offbeat.estimation.report import estimate_page
 from offbeat.estimation.results import Estimate
 from offbeat.estimation.states import States
@@ -63,7 +64,7 @@ def estimate(
     }
     config = settings.resolve_config(EstimateConfig, settings.parse_settings(EstimateConfig, inherited), given)
 
-    logs = _read_logs(locations, config, actor)
+    logs = read_logs(locations, config, actor)
     is_held_out = np.ones(len(logs.lengths), bool)
     if folder is not None and record["kind"] == "offline":
         is_held_out = _episodes_not_learned_from(logs, folder)
@@ -73,15 +74,7 @@ def estimate(
             "start to its end. `offbeat inspect` shows what is amiss, and --max-episode-steps sets a shorter episode."
         )
 
-    rng, frames = (
-        generator(config.seed, Stream.ESTIMATION),
-        actor.spec.preprocessing.frames if isinstance(actor, Policy) else 1,
-    )
-    episodes = gather_episodes(States(logs, frames), is_held_out, rng)
-    with seeded_globals(config.seed % 2**32):
-        target = replay_policy(actor, logs.dataset, episodes, rng, deterministic=config.deterministic)
-    (result,) = estimate_targets(episodes, [target], config.gamma, config.seed)
-
+    episodes, (result,) = estimate_actors([actor], logs, is_held_out, config)
     returns = episodes.returns(config.gamma)[episodes.is_whole & episodes.is_held_out]
     content = estimate_page(result, name, returns, logs.dataset.summary[:-1])
     page = page or storage.new_file(Path("estimate.html"))
@@ -89,7 +82,19 @@ def estimate(
     return replace(result, report=page)
 
 
-def _read_logs(locations: list[Any], config: EstimateConfig, actor: ControlPolicy | Controller) -> Logs:
+def estimate_actors(
+    actors: Sequence[ControlPolicy | Controller], logs: Logs, is_held_out: np.ndarray, config: EstimateConfig
+) -> tuple[Episodes, Sequence[Estimate]]:
+    """An estimate for each of several actors that take the same inputs. The models are fitted only once."""
+    frames = actors[0].spec.preprocessing.frames if isinstance(actors[0], Policy) else 1
+    rng = generator(config.seed, Stream.ESTIMATION)
+    episodes = gather_episodes(States(logs, frames), is_held_out, rng)
+    with seeded_globals(config.seed % 2**32):
+        targets = [replay_policy(x, logs.dataset, episodes, rng, deterministic=config.deterministic) for x in actors]
+    return episodes, estimate_targets(episodes, targets, config.gamma, config.seed)
+
+
+def read_logs(locations: list[Any], config: EstimateConfig, actor: ControlPolicy | Controller) -> Logs:
     """The logs in the policy's spaces, or for a controller in their own."""
     spec = actor.spec if isinstance(actor, Policy) else None
     layouts = None if isinstance(actor, Controller | Policy) else actor.layouts
