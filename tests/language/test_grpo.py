@@ -46,7 +46,7 @@ def tune(model_folder):
 )
 def test_it_learns_and_other_libraries_load_the_result(tune, changes):
     result = tune(**{"steps": 60, "batch_prompts": 8, "temperature": 2, "learning_rate": 3e-3} | changes)
-    assert metrics(result.run)[0]["eval_return"] < 0.5
+    assert metrics(result.run)[1]["mean_return"] < 0.4
     assert result.details["eval_return"] > 0.9
     assert offbeat.evaluate(result).mean_return == result.details["eval_return"]
     assert offbeat.audit(result).cause == ("drift" if changes else "match")
