@@ -109,7 +109,7 @@ def evaluate(
         _refuse(f"{run} plays an environment", **text_options)
         return play_episodes(language_policy, options.source(path), episodes, first_seed, deterministic)
     _refuse(f"{run} completes text", max_episode_steps=max_episode_steps)
-    has_env = folder is not None and folder.read_config().get("has_env") is not False
+    has_env = folder is not None and folder.has_env
     if not has_env:
         _refuse(f"{run} completes text", env=env, env_kwargs=env_kwargs)
     return evaluate_on_held_out(

@@ -93,7 +93,7 @@ def _without_tools(start: StartingModel) -> StartingModel:
 
 
 def _env_source(request: BuildRequest) -> EnvSource | None:
-    had_env = request.resumed is not None and request.resumed.read_config().get("has_env") is not False
+    had_env = request.resumed is not None and request.resumed.has_env
     return request.env_source() if "env" in request.inputs or had_env else None
 
 

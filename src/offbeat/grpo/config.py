@@ -132,3 +132,7 @@ class GRPOConfig(ObjectiveConfig, SamplerConfig, TurnConfig, MemoryConfig, RunCo
         0, "sample this many completions of each held-out prompt, for pass@k; 0 is one greedy one", at_least=0
     )
     pass_reward: float = setting(PASS_REWARD, "the reward at which a completion counts towards pass@k")
+
+    @property
+    def batch_completions(self) -> int:
+        return self.batch_prompts * self.group_size

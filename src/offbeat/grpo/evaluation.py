@@ -87,7 +87,7 @@ def evaluate_on_held_out(
 
 def plain_sampler(config: GRPOConfig, model: LanguageModel) -> Sampler:
     """A sampler that runs the model itself, and needs no copy of it."""
-    sampling = SamplingParams(config.temperature, config.top_k, config.top_p)
+    sampling = SamplingParams.of(config)
     return lambda prompts, uniforms: generate(model, prompts, config.max_new_tokens, sampling, uniforms)
 
 
@@ -96,7 +96,7 @@ def play_held_out(
 ) -> list[Episode]:
     """`config.eval_samples` consecutive episodes of each prompt, or at 0 one with greedy decoding."""
     indices, rng = np.repeat(np.arange(len(prompts)), config.eval_samples or 1).tolist(), np.random.default_rng(seed)
-    batch_size, episodes = max(config.batch_prompts * config.group_size, INFERENCE_BATCH_SIZE), []
+    batch_size, episodes = max(config.batch_completions, INFERENCE_BATCH_SIZE), []
 
     def draw(count: int, _turn: int) -> np.ndarray | None:
         return rng.random((config.max_new_tokens, count)) if config.eval_samples else None

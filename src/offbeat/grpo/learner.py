@@ -91,7 +91,7 @@ class Learner:
         teacher: LanguageModel | None = None,
     ) -> None:
         self._config, self._ranks, self._given_model = config, ranks, model
-        self.sampling = SamplingParams(config.temperature, config.top_k, config.top_p)
+        self.sampling = SamplingParams.of(config)
         self.teacher = make_checked_causal_lm(teacher) if teacher else None
         if saved:
             copy_into(model.trainable_parameters(), storage.without_prefix("weights.", saved))

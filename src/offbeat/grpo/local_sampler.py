@@ -32,9 +32,9 @@ class LocalSampler:
 
     def __init__(self, config: GRPOConfig, model: LanguageModel, calibration: Tensors) -> None:
         self._max_new_tokens, self._stop_token_ids = config.max_new_tokens, model.stop_token_ids
-        self._sampling = SamplingParams(config.temperature, config.top_k, config.top_p)
+        self._sampling = SamplingParams.of(config)
         # Only an evaluation has more prompts than this, and it must need no more memory than training.
-        self._batch_size = max(config.batch_prompts * config.group_size, INFERENCE_BATCH_SIZE)
+        self._batch_size = max(config.batch_completions, INFERENCE_BATCH_SIZE)
         self._engine = _make_engine(config, model, calibration)
 
         decoder, self._static_decoder = self._engine.decoder, None

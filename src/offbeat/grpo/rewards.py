@@ -82,7 +82,7 @@ def make_trainer_state(config: GRPOConfig, steps: int, train_prompt_count: int |
         max_steps=config.steps,
         epoch=epochs_after(steps),
         num_train_epochs=math.ceil(epochs_after(config.steps)),
-        train_batch_size=config.batch_prompts * config.group_size,
+        train_batch_size=config.batch_completions,
         logging_steps=config.updates_per_batch,
         eval_steps=config.eval_every or 0,
     )

@@ -54,7 +54,7 @@ def collect(
         def draw(turn: int) -> np.ndarray:
             stream = generator(config.seed, Stream.ACTIONS, batch_index).bit_generator
             rng = np.random.Generator(stream.jumped(attempt * config.max_turns + turn))  # type: ignore[attr-defined]
-            return rng.random((config.max_new_tokens, config.batch_prompts * config.group_size))[:, rows]
+            return rng.random((config.max_new_tokens, config.batch_completions))[:, rows]
 
         places = (rows // config.group_size).tolist()
         episodes = player.play(sampler, [batch_prompts[i] for i in places], [first_seed + i for i in places], draw)

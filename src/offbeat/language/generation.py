@@ -30,6 +30,11 @@ class SamplingParams:
     """0 means no limit."""
     top_p: float = 1.0
 
+    @classmethod
+    def of(cls, config: Any) -> "SamplingParams":
+        """From the settings of the same names."""
+        return cls(config.temperature, config.top_k, config.top_p)
+
     @property
     def uses_top_k_or_p(self) -> bool:
         return self.top_k > 0 or self.top_p < 1

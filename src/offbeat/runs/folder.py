@@ -120,6 +120,11 @@ class RunFolder:
     def has_checkpoint(self) -> bool:
         return self.checkpoint.exists() or self.previous_checkpoint.exists()
 
+    @property
+    def has_env(self) -> bool:
+        """Whether the run was trained with an environment."""
+        return self.read_config().get("has_env") is not False
+
     def read_config(self) -> dict[str, Any]:
         """The content of config.json, in today's format and with absolute paths."""
         return references.with_absolute_paths(read_stored_config(self.config), self.path)
@@ -195,7 +200,7 @@ class RunFolder:
     def env(self) -> str:
         """The ENV string that the run trained on. See `check_trust`."""
         record = self.read_config()
-        if record.get("has_env") is False:
+        if not self.has_env:
             raise InputError(f"{self.path} was trained without an environment. Give --env.")
         if record["env"] is None:
             raise InputError(
