@@ -92,9 +92,10 @@ def test_a_policy_is_learned_from_logs_alone_and_the_run_resumes_without_them():
     assert len(replayed(run)["reward"]) > stored + 48 and metrics(run)[-1]["updates"] > 200
 
 
-def test_logs_can_be_relabelled_and_added_to_an_earlier_run():
+def test_logs_without_rewards_can_be_relabelled_and_added_to_an_earlier_run():
     world = offbeat.dream(Slider, steps=10, **SHORT)
     log = random_log(episodes=3)
+    np.savez(log, **{name: column for name, column in np.load(log).items() if name != "rewards"})
     run = offbeat.dream(Slider, init=world, demos=log, relabel=lambda *step: -step[2][:, 0], updates=1, **SHORT)
     steps = replayed(run)
     assert len(steps["reward"]) == 12 + 18 and steps["reward"].tolist() == (-steps["obs.0"][:, 0]).tolist()
@@ -104,6 +105,9 @@ def test_a_termination_with_no_observation_after_it_cannot_be_relabelled():
     Path("log.csv").write_text(LOG)
     with pytest.raises(InputError, match="Add next_obs columns"):
         offbeat.dream(Slider, demos="log.csv", relabel=lambda *step: step[2][:, 0], updates=1, **SHORT)
+    world = offbeat.dream(Slider, demos="log.csv", updates=1, **SHORT)
+    with pytest.raises(InputError, match="began from lack it"):
+        offbeat.dream(Slider, init=world, relabel=lambda *step: step[2][:, 0], updates=1, **SHORT)
 
 
 def test_logged_masks_are_kept():

@@ -23,17 +23,26 @@ def read_steps(config: DreamerConfig, spec: AgentSpec, source: EnvSource) -> tup
             "--action-repeat out."
         )
     dataset, order = read_logged_transitions(
-        config.demos, config, (spec.obs, spec.action), source, reads_masks=config.masks is not False
+        config.demos,
+        config,
+        (spec.obs, spec.action),
+        source,
+        reads_masks=config.masks is not False,
+        needs_rewards=not config.relabel,
     )
     assert dataset.outcomes is not None
-    if config.relabel and (dataset.outcomes.terminated & ~dataset.outcomes.has_next)[order].any():
+    lacks_final_obs = (dataset.outcomes.terminated & ~dataset.outcomes.has_next)[order].any()
+    if config.relabel and lacks_final_obs:
         raise InputError(
             "relabel needs the observation after each transition, but the demonstrations lack it where an episode "
             "terminates. Add next_obs columns, or put the new rewards in the log."
         )
     steps = _to_steps(dataset, order, spec)
     summary = describe_transitions(int((~steps["first"]).sum()), int(steps["terminal"].sum()), len(order))
-    return _divide(steps, config.envs, 2 * (config.batch_length + 1)), [*dataset.summary[:-1], summary]
+    saved = _divide(steps, config.envs, 2 * (config.batch_length + 1))
+    if lacks_final_obs:
+        saved["lacks_final_obs"] = np.array(True)
+    return saved, [*dataset.summary[:-1], summary]
 
 
 def _to_steps(dataset: OfflineDataset, order: np.ndarray, spec: AgentSpec) -> Tensors:
@@ -58,7 +67,7 @@ def _to_steps(dataset: OfflineDataset, order: np.ndarray, spec: AgentSpec) -> Te
 
     leads_on = has_final | ~ends
     steps["action"][at[leads_on]] = ActionMap(spec.action).to_raw(dataset.actions)[order[leads_on]]
-    steps["reward"][at[leads_on] + 1] = outcomes.rewards[order[leads_on]]
+    steps["reward"][at[leads_on] + 1] = np.nan_to_num(outcomes.rewards[order[leads_on]])  # NaN awaits relabelling
     steps["first"][at] = np.append(True, ends[:-1])
     steps["last"][finals] = steps["last"][at[~leads_on]] = True
     steps["terminal"][finals] = outcomes.terminated[final_rows]

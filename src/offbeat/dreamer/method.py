@@ -71,6 +71,11 @@ def build(request: BuildRequest) -> Setup:
     start = None
     if config.init is not None and not request.has_checkpoint:
         start = request.read_once("init", partial(_read_start, config.init, spec, source.name))
+        if config.relabel and "replay.lacks_final_obs" in start:
+            raise InputError(
+                f"relabel needs the observation after each transition, but the logs that {config.init} began from lack "
+                "it where an episode terminates. Add next_obs columns to them, and start from those with --demos."
+            )
     demos = None
     if config.demos and not request.has_checkpoint:
         demos = request.read_once("demos", partial(_read_demos, config, spec, source, request.show_progress))

@@ -84,6 +84,8 @@ class ReplayBuffer:
         self.sequence_length = batch_length + 1
         self.steps_added = np.zeros(envs, np.int64)
         self.max_abs_reward = 0.0
+        self._lacks_final_obs = False
+        """Whether logs gave it terminations with no observation after them, which cannot be relabelled."""
         self._spec, self._envs = spec, envs
         self._ring_size = math.ceil(capacity / envs)
         self._rings = zero_steps(spec, envs, self._ring_size)
@@ -194,6 +196,8 @@ class ReplayBuffer:
         slots = positions % self._ring_size
         steps = {name: ring[envs, slots] for name, ring in self._rings.items()}
         queued = self.steps_added - np.maximum(self._queue_starts, self._oldest)
+        if self._lacks_final_obs:
+            steps["lacks_final_obs"] = np.array(True)
         return steps | {"lengths": self._lengths, "unseen": queued}
 
     def load_state_dict(self, saved: Tensors) -> None:
@@ -211,6 +215,7 @@ class ReplayBuffer:
             self.steps_added[env] += length
             self._queue_starts[env] = self.steps_added[env] - saved["unseen"][saved_env]
         self.max_abs_reward = float(np.abs(saved["reward"]).max(initial=self.max_abs_reward))
+        self._lacks_final_obs |= "lacks_final_obs" in saved
 
     def _sample_uniformly(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """The environments and start positions of `count` sequences, uniform over all that are stored."""

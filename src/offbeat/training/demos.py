@@ -47,6 +47,7 @@ def read_logged_transitions(
     start: PolicySpec | None = None,
     *,
     reads_masks: bool,
+    needs_rewards: bool = True,
 ) -> tuple["OfflineDataset", np.ndarray]:
     """The data with its rewards, ends and next observations, and the rows to use, by episode and time."""
     from offbeat.data.demos.dataset import UNUSED  # only now, so that other runs start sooner
@@ -61,6 +62,7 @@ def read_logged_transitions(
         layouts,
         start,
         reads_masks=reads_masks,
+        needs_rewards=needs_rewards,
         time_limit=source.time_limit,
     )
     return dataset, dataset.order[dataset.split[dataset.order] != UNUSED]

@@ -58,11 +58,13 @@ def read_transitions(
     start: PolicySpec | None,
     *,
     reads_masks: bool,
+    needs_rewards: bool,
     time_limit: int | None,
 ) -> OfflineDataset:
     """Demonstrations with their outcomes, for the replay buffer of an environment with this time limit."""
     reading = read_data(data, config, layouts, start, reads_masks=reads_masks, reads_outcomes=True)
-    require_rewards(reading.tables, "a replay buffer needs", ", or clone the data and give the clone as --init")
+    if needs_rewards:
+        require_rewards(reading.tables, "a replay buffer needs", ", or clone the data and give the clone as --init")
     terminated = [
         outcomes.terminations_under_time_limit(table, rows.episode, time_limit)
         for table, rows in zip(reading.tables, reading.annotations, strict=True)
