@@ -22,7 +22,7 @@ from offbeat.estimation.results import Estimate
 from offbeat.estimation.states import States
 from offbeat.estimation.targets import replay_policy
 from offbeat.estimation.verdict import estimate_targets
-from offbeat.offline_rl.holdout import digest_of_first_rows
+from offbeat.offline_rl.holdout import episodes_learned_from
 from offbeat.policies.interface import ControlPolicy
 from offbeat.policies.policy import Policy
 from offbeat.runs.folder import RunFolder
@@ -107,12 +107,9 @@ def read_logs(locations: list[Any], config: EstimateConfig, actor: ControlPolicy
 def _episodes_not_learned_from(logs: Logs, folder: RunFolder) -> np.ndarray:
     """A policy has fitted the noise in the rewards that it learned from, so those would flatter it."""
     checkpoint = folder.read_checkpoint() if folder.has_checkpoint else None
-    was_learned_from = np.zeros(len(logs.rows), bool)
-    if checkpoint is not None:
-        count = checkpoint.header["rows"]
-        if digest_of_first_rows(logs, count) == checkpoint.header["digest"]:
-            was_learned_from[:count] = np.unpackbits(checkpoint.tensors["was_learned_from"], count=count)
-    is_new = ~np.logical_or.reduceat(was_learned_from[logs.rows], logs.starts)
+    if checkpoint is None:
+        return np.ones(len(logs.lengths), bool)
+    is_new = ~episodes_learned_from(logs, checkpoint.tensors["training_hashes"], checkpoint.header["hash_window"])
     if not is_new.all():
         notify(
             f"The policy learned from part of these logs, so the estimate is from the other {is_new.sum():,} episodes."

@@ -1,12 +1,17 @@
-"""Which episodes are kept from training, to estimate values on."""
-
-import hashlib
+"""Which episodes are kept from training, to estimate values on, and how the others are known in any later logs."""
 
 import numpy as np
 
 from offbeat.data.demos.dataset import TRAIN, VALIDATION
 from offbeat.data.demos.logs import MIN_EPISODES, Logs
+from offbeat.data.large_arrays import row_chunks
 from offbeat.seeds import Stream, generator
+
+_MAX_WINDOW, _MIN_DISTINCT_SHARE = 512, 0.999
+# A few rows of a new episode may match by chance, such as a first one that is always the same.
+_MAX_SHARE_MATCHED_BY_CHANCE = 0.1
+_NUMBERS_HASHED_PER_LEAF = 64
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def held_out_episodes(logs: Logs, share: float, seed: int) -> np.ndarray:
@@ -22,8 +27,42 @@ def held_out_episodes(logs: Logs, share: float, seed: int) -> np.ndarray:
     return is_held_out
 
 
-def digest_of_first_rows(logs: Logs, count: int) -> str:
-    """A hash by which the same logs are known in a copy, or with more rows after them."""
-    with np.errstate(over="ignore"):
-        arrays = [array[:count].astype(np.float32) for array in (logs.outcomes.rewards, *logs.dataset.actions)]
-    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+def training_hashes(logs: Logs, train: np.ndarray) -> tuple[np.ndarray, int]:
+    """A hash for each of the transitions `train`, and how many rows from there on it covers.
+
+    That window is the shortest that tells them apart. Where rows recur, as in a tabular problem, it would otherwise
+    match new logs too. Logs that repeat themselves throughout have no noise to fit, and get no hashes.
+    """
+    hashes, window = _row_hashes(logs), 1
+    while window <= _MAX_WINDOW:
+        distinct = np.unique(hashes[train])
+        if len(distinct) >= _MIN_DISTINCT_SHARE * len(train):
+            return distinct.view(np.int64), window
+        hashes, window = _combine(hashes, np.roll(hashes, -window)), 2 * window
+    return np.zeros(0, np.int64), 1
+
+
+def episodes_learned_from(logs: Logs, known_hashes: np.ndarray, window: int) -> np.ndarray:
+    """(episodes,): which have rows among those that `training_hashes` was given, wherever they now stand."""
+    hashes = _row_hashes(logs)
+    for doubling in range(window.bit_length() - 1):
+        hashes = _combine(hashes, np.roll(hashes, -(2**doubling)))
+    matches = np.add.reduceat(np.isin(hashes.view(np.int64), known_hashes), logs.starts, dtype=np.int64)
+    return matches > _MAX_SHARE_MATCHED_BY_CHANCE * logs.lengths
+
+
+def _row_hashes(logs: Logs) -> np.ndarray:
+    """Of each transition's reward, action and observation, in float32, which a copy in another format keeps."""
+    hashes = np.zeros(len(logs.rows), np.uint64)
+    for leaf in (logs.outcomes.rewards, *logs.dataset.actions, *logs.dataset.obs):
+        for rows in row_chunks(leaf):
+            numbers = leaf[rows].reshape(rows.stop - rows.start, -1)
+            spread = numbers[:, :: 1 + numbers.shape[1] // _NUMBERS_HASHED_PER_LEAF]
+            for column in (spread.astype(np.float32) + 0).view(np.uint32).T:  # adding 0 turns -0.0 into 0.0
+                hashes[rows] = _combine(hashes[rows], column)
+    return hashes[logs.rows]
+
+
+def _combine(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    mixed = first * _MULTIPLIER
+    return ((mixed ^ (mixed >> 32)) + second + 1) * _MULTIPLIER

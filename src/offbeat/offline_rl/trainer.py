@@ -17,7 +17,7 @@ from offbeat.estimation.episodes import gather_episodes
 from offbeat.estimation.states import States
 from offbeat.offline_rl.batches import LoggedBatches
 from offbeat.offline_rl.config import OfflineConfig
-from offbeat.offline_rl.holdout import digest_of_first_rows, held_out_episodes
+from offbeat.offline_rl.holdout import held_out_episodes, training_hashes
 from offbeat.offline_rl.learner import Learner
 from offbeat.offline_rl.selection import Selection, most_cautious, select
 from offbeat.policies.policy import Policy
@@ -47,11 +47,6 @@ class OfflineTrainer:
         saved, header = checkpoint or (None, {})
         self._config, self._logs, self._spec, self._source, self._context = config, logs, spec, source, context
         self.schedule = Schedule(total_steps=config.steps, log_every=config.log_every, eval_at_end=True)
-        self._data_header = {
-            "data": logs.dataset.fingerprint(),
-            "rows": len(logs.rows),
-            "digest": digest_of_first_rows(logs, len(logs.rows)),
-        }
 
         states, is_held_out = (
             States(logs, spec.preprocessing.frames),
@@ -65,7 +60,8 @@ class OfflineTrainer:
                 f"None of the {len(train):,} rows to train on has a next observation. Log whole episodes, in order, or "
                 "add next_obs columns."
             )
-        self._was_learned_from = np.packbits(np.bincount(logs.rows[train], minlength=len(logs.rows)))
+        self._training_hashes, window = training_hashes(logs, train)
+        self._data_header = {"data": logs.dataset.fingerprint(), "hash_window": window}
         self._counts = {
             "rows": len(logs.rows),
             "episodes": len(logs.lengths),
@@ -118,7 +114,7 @@ class OfflineTrainer:
             "selection": self._selection and self._selection.to_json(),
             "mean_return": self._mean_return,
         }
-        return Checkpoint(self._learner.tensors() | {"was_learned_from": self._was_learned_from}, header)
+        return Checkpoint(self._learner.tensors() | {"training_hashes": self._training_hashes}, header)
 
     def save_policy(self) -> None:
         """Until the choice is made, the policy is the most cautious candidate."""
