@@ -52,6 +52,16 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
+def allow_another_open_file() -> None:
+    """Raise the soft limit on open files, which is often as low as 1,024, if the hard limit leaves room."""
+    with contextlib.suppress(ImportError, ValueError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if soft != resource.RLIM_INFINITY:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft + 1, hard))
+
+
 def memory_bytes() -> float:
     """The machine's memory, or its container's if that is less. Infinite where neither can be found."""
     limits = [float("inf")]

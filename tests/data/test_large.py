@@ -123,6 +123,18 @@ def test_parquet_larger_than_the_limit_is_mapped_and_gives_the_same_rows(little_
     assert peak < in_memory.obs[0].nbytes / 3
 
 
+def test_more_files_are_mapped_than_the_usual_limit_lets_a_process_open(little_memory):
+    resource = pytest.importorskip("resource")
+    files = [write_parquet(f"{seed}.parquet", 100, seed) for seed in range(40)]
+    little_memory()
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(list(Path("/dev/fd").iterdir())) + 20, before[1]))
+    try:
+        assert read(files, drop_bad_rows=True).counts["rows"] == 40 * 99
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
 def test_every_command_learns_from_mapped_data(little_memory):
     recording = offbeat.record(lambda obs: 1, env=lambda: Toy(3), episodes=4, out="played-v0")
     name = write_parquet("wide.parquet", 1000, seed=0)

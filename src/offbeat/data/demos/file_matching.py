@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from offbeat import host
+from offbeat.data import large_arrays
 from offbeat.data.blocks import Block, ReadOptions, canonical_name
 from offbeat.data.demos import cell_arrays, clocks, episode_rows, roles, words
 from offbeat.data.demos.config import DemoConfig
@@ -19,8 +21,8 @@ from offbeat.data.demos.formats.opening import open_source
 from offbeat.data.demos.formats.source import DataSource, ReadRequest
 from offbeat.data.demos.heuristics import has_standard_role, suggested_role, synonym_role
 from offbeat.data.demos.roles import RoleHints, Roles
+from offbeat.data.demos.shards import join_shards
 from offbeat.data.folders import notify_of_copies
-from offbeat.data.large_arrays import row_chunks
 from offbeat.data.limits import check_dataset_size
 from offbeat.data.numbers import DecimalMark
 from offbeat.data.tables import EmptyTable
@@ -79,7 +81,7 @@ def read_tables(
     reads_next_obs: bool = False,
     reads_probabilities: bool = False,
 ) -> list[FileTable]:
-    """Read a table for each file, leaving out files without rows and copies of other files."""
+    """Read a table for each file, or set of files that make one log. Those without rows and copies are left out."""
     locations = locate_data(data, keep_all=is_format_1)
     if start and not layouts:
         layouts = start.obs, start.action
@@ -126,12 +128,14 @@ def read_tables(
         table_size = sum(column.nbytes for column in table.columns.values())
         size, size_in_memory = size + table_size, size_in_memory + (0 if table.source.is_streamed else table_size)
         check_dataset_size(size_in_memory, "Together, the files")
+        if table.source.is_streamed and size > large_arrays.MAX_BYTES_IN_MEMORY:
+            host.allow_another_open_file()  # a mapped table keeps one
 
     if not tables:
         raise InputError("There is no data to read. Give at least one file.")
     notify_of_empty_files(empty_files)
     notify_of_copies(originals_by_copy)
-    return tables
+    return tables if is_format_1 else join_shards(tables)
 
 
 def _category_positions(layout: Layout) -> list[int]:
@@ -285,7 +289,7 @@ def _data_digest(table: FileTable, *, has_outcomes: bool) -> bytes:
     rewards = table.names_with_role("reward") if has_outcomes else []
     for name in (*table.roles.obs, *table.roles.action, *table.names_with_role("weight"), *rewards):
         digest.update(repr(table.words.get(name)).encode())
-        for rows in row_chunks(table.columns[name]):
+        for rows in large_arrays.row_chunks(table.columns[name]):
             values = table.columns[name][rows]
             if values.ndim <= 2:
                 with np.errstate(over="ignore"):  # in rejected rows
