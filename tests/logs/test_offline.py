@@ -42,7 +42,8 @@ def test_a_bandit_log(cli, visit):
     assert value - logged > 0.8 * (rates.max(axis=1).mean() - logged)
     assert policy.value(contexts).mean() == pytest.approx(value, abs=0.1)
     assert "chosen" in visit(Path("run/report.html")).inner_text("body")
-    np.savez("longer.npz", **{name: np.concatenate([column, column[::-20]]) for name, column in logs.items()})
+    later = bandit.log(lambda contexts: softmax(-0.3 * contexts @ bandit.weights), 300, rng)
+    np.savez("longer.npz", **{name: np.concatenate([column, later[name]]) for name, column in logs.items()})
     for name, episodes in (("clicks.npz", 1200), ("longer.npz", 1500)):
         assert json.loads(cli("estimate", "run", "--data", name, "--json").out)["episodes"] == episodes
 
