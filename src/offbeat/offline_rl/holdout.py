@@ -1,5 +1,7 @@
 """Which episodes are kept from training, to estimate values on, and how the others are known in any later logs."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from offbeat.data.demos.dataset import TRAIN, VALIDATION
@@ -33,22 +35,26 @@ def training_hashes(logs: Logs, train: np.ndarray) -> tuple[np.ndarray, int]:
     That window is the shortest that tells them apart. Where rows recur, as in a tabular problem, it would otherwise
     match new logs too. Logs that repeat themselves throughout have no noise to fit, and get no hashes.
     """
-    hashes, window = _row_hashes(logs), 1
-    while window <= _MAX_WINDOW:
+    for window, hashes in _hashes_by_window(logs):
         distinct = np.unique(hashes[train])
         if len(distinct) >= _MIN_DISTINCT_SHARE * len(train):
             return distinct.view(np.int64), window
-        hashes, window = _combine(hashes, np.roll(hashes, -window)), 2 * window
     return np.zeros(0, np.int64), 1
 
 
 def episodes_learned_from(logs: Logs, known_hashes: np.ndarray, window: int) -> np.ndarray:
     """(episodes,): which have rows among those that `training_hashes` was given, wherever they now stand."""
-    hashes = _row_hashes(logs)
-    for doubling in range(window.bit_length() - 1):
-        hashes = _combine(hashes, np.roll(hashes, -(2**doubling)))
+    hashes = next(hashes for size, hashes in _hashes_by_window(logs) if size == window)
     matches = np.add.reduceat(np.isin(hashes.view(np.int64), known_hashes), logs.starts, dtype=np.int64)
     return matches > _MAX_SHARE_MATCHED_BY_CHANCE * logs.lengths
+
+
+def _hashes_by_window(logs: Logs) -> Iterator[tuple[int, np.ndarray]]:
+    """For windows of 1, 2, 4 rows and so on, the hash of the one that starts at each transition."""
+    window, hashes = 1, _row_hashes(logs)
+    while window <= _MAX_WINDOW:
+        yield window, hashes
+        window, hashes = 2 * window, _combine(hashes, np.roll(hashes, -window))
 
 
 def _row_hashes(logs: Logs) -> np.ndarray:
