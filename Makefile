@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt $(PIP_FLAGS)
+PIP := $(BIN)/python -m pip
+INSTALL = $(PIP) install --quiet --constraint constraints.txt
 
 .PHONY: demo test test-gpu install lint installs benchmarks constraints
 
@@ -42,9 +43,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/has-core: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) --editable .
+	$(INSTALL) --editable .
 	@touch $@
 
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) --editable ".[$*]"
+	$(INSTALL) --editable ".[$*]"
 	@touch $@
