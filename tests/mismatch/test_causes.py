@@ -73,6 +73,16 @@ def test_a_penalty_is_named_and_sized(rule, kind, size):
     assert set(result.details.get("token_ids", [])) <= set(MODEL.common_tokens)
 
 
+@pytest.mark.parametrize(("other", "size"), [({"temperature": 0.7}, 0.25), ({"sync": "never"}, 0.12)], ids=str)
+def test_a_slight_penalty_is_found_under_a_larger_fault(other, size):
+    _, penalty = audit(**other, penalty=f"presence {size}", sequences=64).findings
+    assert penalty.details == {"kind": "presence", "size": pytest.approx(size, rel=0.35)}
+
+
+def test_a_logit_that_is_one_step_of_bfloat16_off_is_no_bias():
+    assert audit(penalty="bias 0.125", sequences=128).causes == ["drift"]
+
+
 def test_a_suppressed_end_token_is_told_from_truncation():
     result = audit(penalty="end -100")
     assert (result.causes, result.details["kind"], result.details["token_ids"]) == (

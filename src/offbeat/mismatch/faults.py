@@ -16,7 +16,7 @@ from offbeat.mismatch.findings import MIN_TOKENS, Z_THRESHOLD, Finding, Findings
 from offbeat.mismatch.groups import Partition, find_by_group
 from offbeat.mismatch.misalignment import find_misalignment
 from offbeat.mismatch.paired import PairedLogprobs
-from offbeat.mismatch.penalties import find_penalty, noise_beside_penalty, penalty_controls
+from offbeat.mismatch.penalties import find_penalty, find_second_penalty, noise_beside_penalty, penalty_controls
 from offbeat.mismatch.rollouts import UNKNOWN, Rollouts
 from offbeat.mismatch.rounding import find_rounding
 from offbeat.mismatch.staleness import find_stale_weights, logit_gaps
@@ -112,6 +112,8 @@ def _find_in_distributions(table: TokenTable, z_threshold: float, known: Finding
     found |= by_cause(find_truncation(table, z_threshold, found | known))
     if found and "temperature" not in found:
         found |= by_cause(find_second_temperature(table, z_threshold, found))
+    if "temperature" in found and "penalty" not in found:
+        found |= by_cause(find_second_penalty(table, z_threshold))
     return found
 
 

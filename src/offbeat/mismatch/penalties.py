@@ -25,12 +25,16 @@ from offbeat.mismatch.token_table import TokenTable
 _MIN_TOKENS = 50
 _MIN_REPEATS = 8
 _MIN_CORRELATION = 0.35
+_MIN_SECOND_CORRELATION = 0.18
 _MIN_AUC = 0.75
 _TOKENS_PER_CLUSTER = 16
 _MAX_COUNTED_REPEATS = 50
 _MIN_OCCURRENCES = 6
+# In a loop of text, a bfloat16 logit keeps one rounding error, of up to an eighth.
+_MIN_BIAS = 0.2
 _MAX_BIASED_IDS = 20
 _ENDING_IDS = 3
+_REPEAT_KINDS = ("repetition", "presence", "frequency")
 _APPLY_TO_BOTH = "or apply it to the trainer's logits too."
 _REPEAT_REMEDY = (
     "Switch it off (repetition_penalty 1, presence_penalty 0 and frequency_penalty 0; the model's "
@@ -43,10 +47,11 @@ def find_penalty(table: TokenTable, z_threshold: float) -> Finding | None:
     table = table if table.token.min() > UNKNOWN else table.select(table.token != UNKNOWN)
     found: list[Finding] = []
     is_truncated = len(table) and np.mean(table.log_ratio < 0) > 0.95
-    for tokens in (table.distinct, table.rare):  # the second is for when truncation swamps the first
+    # Truncation may swamp the likely tokens, and stale weights or a loss of alignment the noisier sequences.
+    for tokens in (table.distinct, table.rare, _quieter_sequences(table.distinct)):
         if not found and len(tokens) >= _MIN_TOKENS:
             # Truncation raises the log-odds of an id that is always likely, as a bias would.
-            biases = {} if is_truncated and tokens is table.distinct else _logit_biases(tokens, z_threshold)
+            biases = {} if is_truncated and tokens is not table.rare else _logit_biases(tokens, z_threshold)
             unbiased = tokens.select(~np.isin(tokens.token, list(biases)))
             found += filter(None, [_bias_finding(table, biases), _find_repeat_penalty(table, unbiased, z_threshold)])
     if not found:
@@ -56,10 +61,53 @@ def find_penalty(table: TokenTable, z_threshold: float) -> Finding | None:
     return replace(largest, evidence=evidence, share=min(1.0, sum(finding.share for finding in found)))
 
 
+def find_second_penalty(table: TokenTable, z_threshold: float) -> Finding | None:
+    """As `find_penalty`, where a temperature has been found, whose gap varies with the context's entropy.
+
+    Ids differ in the contexts that they are drawn in, so this compares each id's repeats with its own first uses.
+    """
+    tokens = table.distinct.select(table.distinct.token != UNKNOWN)
+    tokens = tokens.select(_counts_by_id(tokens.token) > 1)
+    if len(tokens) < _MIN_TOKENS:
+        return None
+    is_seen, is_repeat, counts = penalty_controls(tokens).T
+    columns = [winsorise(tokens.log_odds_gap), is_seen, is_repeat, np.minimum(counts, 3)]
+    controls = [tokens.mean_log_odds, tokens.mean_logp, np.log(-tokens.mean_logp), np.log1p(tokens.position)]
+    gaps, *features = _within_ids(tokens.token, np.column_stack(columns)).T
+    within = _within_ids(tokens.token, np.column_stack(controls))
+    fits = {kind: linear_fit(x, gaps, within) for kind, x in zip(_REPEAT_KINDS, features, strict=True)}
+    kind, fit = max(fits.items(), key=lambda item: item[1].correlation)
+    if fit.correlation < _MIN_SECOND_CORRELATION or fit.z < bonferroni(z_threshold, len(fits)):
+        return None
+    return _repeat_finding(table, kind, fit.slope, fit.correlation)
+
+
 def penalty_controls(table: TokenTable) -> np.ndarray:
     """(tokens, 3): what a repetition, a presence and a frequency penalty depend on."""
     counts = np.minimum(table.times_sampled, _MAX_COUNTED_REPEATS)
     return np.stack([table.is_seen, counts > 0, counts], axis=1).astype(float)
+
+
+def _quieter_sequences(tokens: TokenTable) -> TokenTable:
+    """The half whose tokens have the smallest gaps at their first use, where no penalty falls."""
+    is_new = ~tokens.is_seen
+    if not is_new.any():
+        return tokens.select(is_new)
+    totals, counts = (np.bincount(tokens.sequence, x * is_new) for x in (np.abs(tokens.log_odds_gap), 1.0))
+    mean_gaps = np.where(counts > 0, totals / np.maximum(counts, 1), np.inf)[tokens.sequence]
+    return tokens.select(mean_gaps <= np.median(mean_gaps))
+
+
+def _counts_by_id(ids: np.ndarray) -> np.ndarray:
+    """For each token, how many have its id."""
+    _, indices, counts = np.unique(ids, return_inverse=True, return_counts=True)
+    return counts[indices]
+
+
+def _within_ids(ids: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """(tokens, columns), less each id's means."""
+    _, indices, counts = np.unique(ids, return_inverse=True, return_counts=True)
+    return columns - np.stack([np.bincount(indices, column) / counts for column in columns.T], axis=1)[indices]
 
 
 def _find_repeat_penalty(table: TokenTable, tokens: TokenTable, z_threshold: float) -> Finding | None:
@@ -100,7 +148,10 @@ def _find_repeat_penalty(table: TokenTable, tokens: TokenTable, z_threshold: flo
         kind = "repetition" if (is_seen > is_repeat).sum() > 2 else "presence or repetition"
         size = level(is_seen > 0)
     size = float(sign * np.fmax(size, abs(best.slope) * (kind != "frequency")))
+    return _repeat_finding(table, kind, size, best.correlation)
 
+
+def _repeat_finding(table: TokenTable, kind: str, size: float, correlation: float) -> Finding:
     on_what = {
         "frequency": "for each time that a token was sampled",
         "repetition": "of the prompt's tokens and its own",
@@ -109,7 +160,7 @@ def _find_repeat_penalty(table: TokenTable, tokens: TokenTable, z_threshold: flo
         cause="penalty",
         summary=f"The sampler has a {kind} penalty: it {'lowers' if size > 0 else 'raises'} the logits "
         f"{on_what.get(kind, 'of tokens that it has sampled')} by about {abs(size):.2g}.",
-        evidence=(f"The gap follows whether a token came earlier, with a correlation of {abs(best.correlation):.2f}.",),
+        evidence=(f"The gap follows whether a token came earlier, with a correlation of {abs(correlation):.2f}.",),
         remedy=_REPEAT_REMEDY,
         details={"kind": kind, "size": size},
         share=table.share_of_effect(size, penalty_controls(table)[:, {"repetition": 0, "frequency": 2}.get(kind, 1)]),
@@ -164,8 +215,7 @@ def _logit_biases(tokens: TokenTable, z_threshold: float) -> dict[int, float]:
 
     # The controls are fitted within each id, or a biased id would pass for a likely or a repeated one.
     controls = np.column_stack([tokens.mean_logp, penalty_controls(tokens)])
-    columns = np.column_stack([tokens.log_odds_gap, controls])
-    within = columns - np.stack([np.bincount(id_indices, column) / counts for column in columns.T], axis=1)[id_indices]
+    within = _within_ids(tokens.token, np.column_stack([tokens.log_odds_gap, controls]))
     gaps = tokens.log_odds_gap - residuals(controls, None) @ np.linalg.lstsq(within[:, 1:], within[:, 0], rcond=1e-9)[0]
     medians, spreads = by_id(gaps)
     # One token of each id, since the biased ones may be most of the tokens.
@@ -176,7 +226,8 @@ def _logit_biases(tokens: TokenTable, z_threshold: float) -> dict[int, float]:
     variance_by_id = max(0.0, between_ids**2 - np.median(errors[is_frequent]) ** 2)
     is_biased = (
         is_frequent
-        & (sizes > max(1.3 * noise, 0.1))
+        & (sizes > 1.3 * noise)
+        & (np.minimum(sizes, np.abs(medians)) > _MIN_BIAS)
         & (sizes > bonferroni(z_threshold, is_frequent.sum()) * np.sqrt(variance_by_id + errors**2))
         & (spreads < 0.5 * np.minimum(sizes, np.abs(medians)))
     )
