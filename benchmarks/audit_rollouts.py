@@ -100,7 +100,7 @@ def print_results(results: Iterable[tuple[tuple[str, ...], str, Recipe, Any]]) -
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=150, help="for each model")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=2, help="the tests were chosen on seeds 0 and 1")
     parser.add_argument("--models", nargs="+", default=MODELS, help="Hugging Face model names")
     arguments = parser.parse_args()
     print_results(case for name in arguments.models for case in audited_cases(name, arguments.cases, arguments.seed))
