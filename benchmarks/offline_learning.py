@@ -7,6 +7,7 @@ import json
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -56,10 +57,17 @@ def learn(name: str, seed: int, folder: Path, *, with_peer: bool) -> list[Any]:
     return [*map(format_number, (*returns, run.output["estimated_return"])), peer_text, f"{run.seconds / 60:.1f}"]
 
 
+@cache
+def ranked_returns(env: str) -> np.ndarray:
+    """The true returns of the policies to rank, which a task's datasets share."""
+    data = dataset(next(name for name in NAMES if name.startswith(env)))
+    return np.array([true_return(policy, data) for policy in data.policies])
+
+
 def rank(name: str, seed: int) -> list[Any]:
     """Where no figure is given, the ranking takes the one that was withheld."""
     data = dataset(name)
-    truths = np.array([true_return(policy, data) for policy in data.policies])
+    truths = ranked_returns(name.split("/")[0])
     limit = {"LunarLander-v3": 1000, "Hopper-v5": 1000}.get(data.env)
     # What `offbeat estimate` does for each, without fitting the same models eight times.
     config = EstimateConfig(seed=seed, max_episode_steps=limit)

@@ -1,6 +1,7 @@
 """Off-policy evaluation against worked and exact values, and its refusals."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -13,8 +14,16 @@ from scipy import integrate
 
 import offbeat
 from offbeat import InputError
+from offbeat.data.demos.config import DemoConfig
+from offbeat.data.demos.formats.locating import locate_data
+from offbeat.data.demos.logs import as_logs
+from offbeat.data.demos.reading import read_data
+from offbeat.estimation.dynamics import StateSpace
+from offbeat.estimation.episodes import gather_episodes
 from offbeat.estimation.history import splitting_helps
 from offbeat.estimation.importance import weighted_estimates
+from offbeat.estimation.rollouts import fit_models
+from offbeat.estimation.states import States
 
 pytestmark = pytest.mark.filterwarnings("ignore::offbeat.errors.Notice")
 
@@ -208,6 +217,26 @@ def test_a_model_gives_a_controller_only_whole_numbers_in_the_logged_range(n_lev
     table = dict.fromkeys(range(n_levels), 1)
     estimate = offbeat.estimate(lambda obs: table[float(obs[0])], logs)
     assert estimate.estimators["model"].value == pytest.approx(1 - 9, rel=0.15)
+
+
+def test_a_model_samples_the_environments_noise_and_not_its_own_error(short_fits):
+    rng = np.random.default_rng(0)
+    obs, actions = rng.uniform(-1, 1, (2, 20_000, 2))
+    # The first column is exact. The second has noise in only a quarter of the states.
+    changes = np.sin(3 * obs * actions[:, ::-1]) + [0, 0.5] * (obs[:, :1] > 0.5) * rng.normal(size=obs.shape)
+    columns = {"obs": obs, "action": actions, "reward": obs[:, 0], "next_obs": obs + changes}
+    data = locate_data(columns | {"episode": np.arange(20_000) // 10})
+    logs = as_logs(read_data(data, DemoConfig(validation=0), None, None, reads_outcomes=True), DemoConfig(), None)
+    episodes = gather_episodes(States(logs, 1), np.ones(len(logs.lengths), bool), rng)
+    space = StateSpace.of(logs.dataset.obs_layout, logs.dataset.observations(episodes.dataset_indices))
+    (model, *_), _ = fit_models(episodes, space, 0, ThreadPoolExecutor(1))
+
+    rows, inputs = space.logged[episodes.state], episodes.inputs(episodes.state, episodes.actions)
+    first, second = (model.step(rows, inputs, inputs, 1, model.draw_noise(len(rows), rng))[0] for _ in range(2))
+    noise = (first - second) / np.sqrt(2)
+    assert noise[rows[:, 0] > 0.6, 1].std() == pytest.approx(0.5, rel=0.15)
+    errors = (first + second)[:, 0] / 2 - columns["next_obs"][:, 0]
+    assert np.median(np.abs(noise[:, 0])) < 0.2 * np.median(np.abs(errors))
 
 
 def test_rare_terminations_do_not_pass_for_a_dependence_on_history():

@@ -19,6 +19,10 @@ _HIDDEN = (128, 128, 128)
 _MAX_LEVELS, _MAX_WHOLE_LEVELS, _ROWS_TO_TEST_HISTORY = 8, 32, 20_000
 _MIN_LOG_STD, _MAX_LOG_STD = -5.0, 2.0
 _MEAN_COEF, _SPREAD_COEF, _RANGE_SLACK = 0.2, 0.02, 0.25
+# Noise is judged apart for each power of e in the standard deviation, since it may be real in only some states.
+_N_NOISE_BINS, _PRIOR_ROWS_OF_NOISE, _MAX_Z = int(_MAX_LOG_STD - _MIN_LOG_STD) + 1, 10, 3.0
+_ERROR_OVER_UNSHARED = 4.0
+"""Like networks err alike, so the variance of a model's error is several times that of its part that is not shared."""
 _TERMINATION, _REWARD, _FINAL_REWARD, _FIRST_MEAN = range(4)
 """The outputs begin so, and go on with each number's mean and log standard deviation, and then the logits."""
 
@@ -107,8 +111,8 @@ class Dynamics:
         )
         ends = self._log_stds.stop + np.cumsum([0, *map(len, space.levels.values())])
         self._logits, self._n_outputs = list(map(slice, ends[:-1], ends[1:])), int(ends[-1])
-        inputs = episodes.inputs(episodes.state, episodes.actions)
-        previous = np.where(episodes.is_first[episodes.state, None], inputs, np.roll(inputs, 1, axis=0))
+        self._noise_scales = np.ones((_N_NOISE_BINS, n_numbers))
+        inputs, previous = self._logged_inputs(np.arange(len(episodes.rewards)))
         self._step_std = (inputs - previous).std(axis=0) + np.float32(1e-3)
 
         self._reads_history = False
@@ -118,6 +122,19 @@ class Dynamics:
         if explains_residuals(sample_history, self._residuals(self._mlp.predict(inputs[sample]), sample)):
             self._reads_history = True
             self._mlp = self._fit(np.hstack([inputs, self._history(inputs, previous, episodes.time)]), transitions, rng)
+
+    def remove_error_from_noise(self, other: "Dynamics", transitions: np.ndarray) -> None:
+        """Sample only the noise that is the environment's, judging by transitions that neither model learned from.
+
+        A fitted standard deviation covers the model's own error too, and sampling that would knock over a policy that
+        balances. Real noise is the same in both models' errors. The rest is theirs, and is taken out.
+        """
+        (errors, log_stds), (other_errors, _) = self._change_errors(transitions), other._change_errors(transitions)
+        z, other_z = (np.array([errors, other_errors]) * np.exp(-log_stds)).clip(-_MAX_Z, _MAX_Z)
+        total, unshared = np.zeros((2, *self._noise_scales.shape))
+        np.add.at(total, _noise_bins(log_stds), (z**2 + other_z**2) / 2)
+        np.add.at(unshared, _noise_bins(log_stds), (z - other_z) ** 2 / 2)
+        self._noise_scales = np.sqrt((1 - _ERROR_OVER_UNSHARED * unshared / (total + _PRIOR_ROWS_OF_NOISE)).clip(0))
 
     def draw_noise(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """For `step`: a normal draw for each number, and a Gumbel draw for each level, in their outputs' columns."""
@@ -130,11 +147,11 @@ class Dynamics:
         self, rows: np.ndarray, inputs: np.ndarray, previous_inputs: np.ndarray, time: int, noise: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Sampled next observations, the expected rewards, and the probabilities of termination."""
-        if self._reads_history:
-            inputs = np.hstack([inputs, self._history(inputs, previous_inputs, np.full(len(rows), time))])
-        space, outputs, following = self._space, self._mlp.predict(inputs), rows.copy()
+        space, following = self._space, rows.copy()
+        outputs = self._predict(inputs, previous_inputs, np.full(len(rows), time))
         log_stds = outputs[:, self._log_stds].clip(_MIN_LOG_STD, _MAX_LOG_STD)
-        changes = outputs[:, self._means] + np.exp(log_stds) * noise[:, self._means]
+        stds = np.exp(log_stds) * self._noise_scales[_noise_bins(log_stds)]
+        changes = outputs[:, self._means] + stds * noise[:, self._means]
         numbers = np.clip(rows[:, space.numbers] + changes * self._change_std + self._change_mean, *space.bounds)
         following[:, space.numbers] = np.where(space.is_whole[space.numbers], numbers.round(), numbers)
         for (column, values), logits in zip(space.levels.items(), self._logits, strict=True):
@@ -143,6 +160,24 @@ class Dynamics:
         stops = _sigmoid(outputs[:, _TERMINATION] + self._termination_bias) * self._ever_terminates
         rewards = outputs[:, [_REWARD, _FINAL_REWARD]] * self._reward_moments[:, 1] + self._reward_moments[:, 0]
         return following, (1 - stops) * rewards[:, 0] + stops * rewards[:, 1], stops
+
+    def _logged_inputs(self, transitions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Those of the transitions, and those of the step before, which in an episode's first step are its own."""
+        episodes = self._episodes
+        before = transitions - ~episodes.is_first[episodes.state[transitions]]
+        inputs, previous = (episodes.inputs(episodes.state[x], episodes.actions[x]) for x in (transitions, before))
+        return inputs, previous
+
+    def _predict(self, inputs: np.ndarray, previous: np.ndarray, time: np.ndarray) -> np.ndarray:
+        if self._reads_history:
+            inputs = np.hstack([inputs, self._history(inputs, previous, time)])
+        return self._mlp.predict(inputs)
+
+    def _change_errors(self, transitions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The errors in the standardised changes, and the log standard deviations that were predicted for them."""
+        outputs = self._predict(*self._logged_inputs(transitions), self._episodes.time[transitions])
+        log_stds = outputs[:, self._log_stds].clip(_MIN_LOG_STD, _MAX_LOG_STD)
+        return outputs[:, self._means] - self._changes[transitions], log_stds
 
     def _fit(self, inputs: np.ndarray, transitions: np.ndarray, rng: np.random.Generator) -> MLP:
         mlp = MLP((inputs.shape[1], *_HIDDEN, self._n_outputs), rng)
@@ -194,6 +229,11 @@ class Dynamics:
             next_losses -= logp[index, levels[rows]]
         grads[:, _FIRST_MEAN:] *= has_next[:, None]
         return losses + next_losses * has_next, grads
+
+
+def _noise_bins(log_stds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """An index into a (bins, numbers) array."""
+    return (log_stds - _MIN_LOG_STD).astype(np.int64), np.arange(log_stds.shape[1])
 
 
 def _moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -18,7 +18,7 @@ MIN_EFFECTIVE_EPISODES = 30
 """With fewer, importance sampling's intervals hold the truth far less often than they claim."""
 _BIAS_PER_DIFFERENCE = 0.75
 """Over many steps, the errors of a network's fitted Q evaluation grow with the difference that it finds."""
-_BIAS_PER_NOVEL_SHARE = 5.0
+_MODEL_BIAS_PER_DIFFERENCE, _BIAS_PER_NOVEL_SHARE = 0.1, 5.0
 
 
 def weighted_results(
@@ -149,9 +149,9 @@ def model_result(
     # What chance cannot explain of the error on the logger is bias, and there is more where a policy leaves the data.
     logger_noise = np.sqrt(returns.var() / len(returns) + fit.logger_rollouts.returns.var() / rollouts.returns.size)
     allowance = max(0.0, abs(logger_value - returns.mean()) - logger_noise)
-    allowance += min(1.0, _BIAS_PER_NOVEL_SHARE * rollouts.share_novel) * max(
-        returns.std(), abs(value - returns.mean())
-    )
+    difference = abs(value - returns.mean())
+    allowance += _MODEL_BIAS_PER_DIFFERENCE * difference
+    allowance += min(1.0, _BIAS_PER_NOVEL_SHARE * rollouts.share_novel) * max(returns.std(), difference)
 
     def interval(centre: float, samples: np.ndarray) -> Interval:
         between_models = critical95(len(samples) - 1) * samples.mean(axis=1).std(ddof=1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -34,20 +35,27 @@ class Rollouts(NamedTuple):
     """The share of their steps that are far from every logged one."""
 
 
+def fit_models(
+    episodes: Episodes, space: StateSpace, seed: int, pool: Executor
+) -> tuple[list[Dynamics], list[np.ndarray]]:
+    """The models, and the transitions that each learned from. The first two share none."""
+    quarter = (generator(seed, Stream.ESTIMATION, 9).permutation(len(episodes.lengths)) % 4)[episodes.episode]
+    halves = [np.flatnonzero(split == side) for split in (quarter // 2, quarter % 2) for side in range(2)]
+    rngs = [generator(seed, Stream.ESTIMATION, 11 + index) for index in range(MODELS)]
+    models = list(pool.map(partial(Dynamics, episodes, space), halves, rngs))
+    for index, other in enumerate((2, 3, 0, 1)):
+        unseen = np.setdiff1d(np.flatnonzero(episodes.has_next), np.r_[halves[index], halves[other]])
+        models[index].remove_error_from_noise(models[other], unseen)
+    return models, halves
+
+
 def roll_out_targets(
     episodes: Episodes, targets: Sequence[Target], logger: BehaviourModel, gamma: float, seed: int, pool: Executor
 ) -> list[Rollouts]:
     """The results of each target, and then of the model of the logger. All meet the same starts and the same noise."""
     dataset, rng = episodes.source.logs.dataset, generator(seed, Stream.ESTIMATION, 10)
     space = StateSpace.of(dataset.obs_layout, dataset.observations(episodes.dataset_indices))
-    splits = [(rng.permutation(len(episodes.lengths)) % 2)[episodes.episode] for _ in range(MODELS // 2)]
-    halves = [np.flatnonzero(split == side) for split in splits for side in range(2)]
-    models = list(
-        pool.map(
-            lambda index: Dynamics(episodes, space, halves[index], generator(seed, Stream.ESTIMATION, 11 + index)),
-            range(MODELS),
-        )
-    )
+    models, halves = fit_models(episodes, space, seed, pool)
     detector = NoveltyDetector(episodes, halves[0], halves[1], rng)
 
     count = int(np.clip(_STEPS_PER_MODEL / episodes.lengths.mean(), _MIN_ROLLOUTS, _MAX_ROLLOUTS))
