@@ -21,7 +21,7 @@ from offbeat.policies.spec import PolicySpec
 _MAX_TARGET_NOISE = 2.5
 """In standard deviations."""
 _STATES_AT_ONCE, _ROWS_FOR_STATISTICS = 4096, 100_000
-_DISCRETE_N_STEP, _MIN_LIKELIHOOD_OVER_UNIFORM = 5, 1.5
+_MAX_N_STEP, _N_STEP_AT_UNIT_DEVIATION, _MIN_LIKELIHOOD_OVER_UNIFORM = 5, 2, 1.5
 # Rewards whose mean is this many standard deviations from 0 would leave a critic's range to their common part.
 _MIN_OFFSET_TO_CENTRE = 2.0
 
@@ -63,19 +63,19 @@ class LoggedBatches:
         self._logger = compute_rows(predict_in_parts, states.count)
         """For each state, the mean action, or each option's log-probability less the favourite's."""
         rows = logs.rows[train[:: 1 + len(train) // _ROWS_FOR_STATISTICS]]
-        self._n_step = config.n_step or self._automatic_n_step(rows)
+        self._is_nearly_random = bool(spec.action.options) and self._chooses_nearly_at_random(rows)
         self.logger_variance = (
             float(np.square(self._actions[rows] - self._logger[rows]).sum(axis=1).mean())
             if spec.action.n_continuous
             else 0.0
         )
 
-    def sample(self, n_batches: int, threshold: float, rng: np.random.Generator) -> Batches:
-        """`threshold` is for discrete actions."""
+    def sample(self, n_batches: int, constraint: float, rng: np.random.Generator) -> Batches:
+        """`constraint` is the stage's entry of `deviations` or `thresholds`."""
         config, spec, states, logs = self._config, self._spec, self._states, self._states.logs
         transitions = self._train[rng.integers(len(self._train), size=n_batches * config.batch_size)]
         available = self._steps_available[transitions]
-        window = transitions[:, None] + np.minimum(np.arange(self._n_step), available[:, None] - 1)
+        window = transitions[:, None] + np.minimum(np.arange(self._n_step(constraint)), available[:, None] - 1)
         returns, discounts, lengths = n_step_returns(
             logs.rewards[window] - self._offset, logs.terminated[window], available, config.gamma
         )
@@ -87,7 +87,7 @@ class LoggedBatches:
 
         starting_actions, rivals, next_allowed = self._logger[rows], np.empty((len(rows), 0)), np.empty((len(rows), 0))
         if spec.action.options:
-            least, relative_logp = np.log(max(threshold, 1e-30)), self._logger[rows]
+            least, relative_logp = np.log(max(constraint, 1e-30)), self._logger[rows]
             choices = np.split(relative_logp, spec.action.choice_offsets[1:-1], axis=1)
             starting_actions = np.column_stack([options.argmax(axis=1) for options in choices])
             rivals, next_allowed = relative_logp < least, self._logger[next_rows] >= least
@@ -115,18 +115,23 @@ class LoggedBatches:
             next_images=tuple(batched(image, np.uint8) for image in next_inputs.images),
         )
 
-    def _automatic_n_step(self, rows: np.ndarray) -> int:
-        """Real rewards carry small differences between discrete actions better than a bootstrap does.
+    def _n_step(self, constraint: float) -> int:
+        """Real rewards carry an action's small or late effects better than a bootstrap does.
 
-        But after the first action they are the logger's, which are no guide if it acts nearly at random.
+        But after the first action they are the logger's, which are no guide to a policy that is far from it.
         """
+        if self._config.n_step:
+            return self._config.n_step
+        if self._spec.action.n_continuous:
+            return int(np.clip(round(_N_STEP_AT_UNIT_DEVIATION / max(constraint, 1e-9)), 1, _MAX_N_STEP))
+        return 1 if self._is_nearly_random else _MAX_N_STEP
+
+    def _chooses_nearly_at_random(self, rows: np.ndarray) -> bool:
         layout = self._spec.action
-        if layout.n_continuous:
-            return 1
         offsets, odds = layout.choice_offsets[:-1], np.exp(self._logger[rows])
         chosen = np.take_along_axis(odds, self._actions[rows].astype(np.int64) + offsets, axis=1)
         over_uniform = (chosen / np.add.reduceat(odds, offsets, axis=1) * layout.choice_sizes).mean()
-        return _DISCRETE_N_STEP if over_uniform >= _MIN_LIKELIHOOD_OVER_UNIFORM else 1
+        return bool(over_uniform < _MIN_LIKELIHOOD_OVER_UNIFORM)
 
 
 def _steps_in_a_row(logs: Logs, usable: np.ndarray) -> np.ndarray:

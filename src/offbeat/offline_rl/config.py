@@ -40,11 +40,15 @@ class OfflineConfig(EnvConfig, PreprocessingConfig, InferenceConfig):
     gamma: float = setting(0.99, "discount factor in learning", at_least=0, at_most=1)
     n_step: int | None = setting(
         None,
-        "rewards in a return before it bootstraps (default: 1, or 5 for discrete actions not at random)",
+        "rewards in a return before it bootstraps (default: from 5 near the logger to 1 far from it)",
         at_least=1,
         at_most=100,
     )
-    tau: float = setting(0.01, "share of the weights that an update averages into the target's", above=0, at_most=1)
+    tau: float = automatic(
+        "share of the weights that an update averages into the target's (default: 0.02, or 0.01 for discrete actions)",
+        above=0,
+        at_most=1,
+    )
     engine: Literal["auto", "fused", "torch"] = setting(
         "auto", "compute gradients with compiled Numba kernels (fused) or with autograd (torch)"
     )

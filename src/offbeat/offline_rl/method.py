@@ -25,8 +25,10 @@ from offbeat.training.saved_policies import load_saved_spec
 from offbeat.training.trainer import RunContext, Trainer
 
 # Values need many backups however short the log, but one-step rewards are soon overfitted.
-_MIN_STEPS, _MAX_STEPS, _STEPS_PER_ROW = 20_000, 120_000, 0.6
+_MIN_STEPS, _MAX_CONTINUOUS_STEPS, _MAX_DISCRETE_STEPS, _STEPS_PER_ROW = 20_000, 60_000, 120_000, 0.6
 _MIN_BANDIT_STEPS, _BANDIT_EPOCHS = 1600, 20
+# Logs cover less than an online run comes to, so narrow critics do for more features and action dimensions than SAC's.
+_NARROW_CRITIC, _MAX_INPUTS_FOR_NARROW_CRITICS = (128, 128), 32
 
 
 def build(request: BuildRequest) -> Setup:
@@ -57,11 +59,13 @@ def build(request: BuildRequest) -> Setup:
         if is_bandit
         else max(_MIN_STEPS, int(_STEPS_PER_ROW * len(logs.rows)))
     )
-    steps = given.get("steps", min(_MAX_STEPS, steps))
+    is_continuous = spec.action.n_continuous > 0
+    steps = given.get("steps", min(_MAX_CONTINUOUS_STEPS if is_continuous else _MAX_DISCRETE_STEPS, steps))
     automatic = {
         "steps": steps,
         "batch_size": batch_size,
         "learning_rate": 3e-4 if has_images else 1e-3,
+        "tau": 0.02 if is_continuous else 0.01,
         "log_every": max(1, steps // 100),
     }
     architecture = {"hidden": spec.hidden, "critic_hidden": spec.critic_hidden, **vars(spec.preprocessing)}
@@ -105,7 +109,8 @@ def _new_spec(request: BuildRequest, logs: Logs, source: EnvSource | None) -> Po
         )
     spec = new_spec(given, dataset.obs_layout, dataset.action_layout, is_atari=source is not None and source.is_atari)
     recipe = recipe_for(spec)
-    chosen = recipe.defaults({"steps": 0}, spec) | dict(given)
+    is_small = spec.encoded_width + spec.action.width <= _MAX_INPUTS_FOR_NARROW_CRITICS
+    chosen = recipe.defaults({"steps": 0}, spec) | ({"critic_hidden": _NARROW_CRITIC} if is_small else {}) | dict(given)
     return replace(
         with_masks(spec, None, dataset.masks is not None, "the data"),
         head=recipe.head,
