@@ -109,8 +109,10 @@ def _new_spec(request: BuildRequest, logs: Logs, source: EnvSource | None) -> Po
         )
     spec = new_spec(given, dataset.obs_layout, dataset.action_layout, is_atari=source is not None and source.is_atari)
     recipe = recipe_for(spec)
-    is_small = spec.encoded_width + spec.action.width <= _MAX_INPUTS_FOR_NARROW_CRITICS
-    chosen = recipe.defaults({"steps": 0}, spec) | ({"critic_hidden": _NARROW_CRITIC} if is_small else {}) | dict(given)
+    defaults = recipe.defaults({"steps": 0}, spec)
+    if spec.encoded_width + spec.action.width <= _MAX_INPUTS_FOR_NARROW_CRITICS:
+        defaults["critic_hidden"] = _NARROW_CRITIC
+    chosen = defaults | dict(given)
     return replace(
         with_masks(spec, None, dataset.masks is not None, "the data"),
         head=recipe.head,
