@@ -27,7 +27,7 @@ from offbeat.training.trainer import RunContext, Trainer
 # Values need many backups however short the log, but one-step rewards are soon overfitted.
 _MIN_STEPS, _MAX_CONTINUOUS_STEPS, _MAX_DISCRETE_STEPS, _STEPS_PER_ROW = 20_000, 60_000, 120_000, 0.6
 _MIN_BANDIT_STEPS, _BANDIT_EPOCHS = 1600, 20
-# Logs cover less than an online run comes to, so narrow critics do for more features and action dimensions than SAC's.
+# Features and action dimensions together. Narrow critics take under half the time of wide ones.
 _NARROW_CRITIC, _MAX_INPUTS_FOR_NARROW_CRITICS = (128, 128), 32
 
 
