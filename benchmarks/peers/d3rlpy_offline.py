@@ -17,9 +17,13 @@ def main(job: dict[str, Any]) -> None:
     dataset = d3rlpy.dataset.MDPDataset(
         *(arrays[key] for key in ("observations", "actions", "rewards", "terminals", "timeouts"))
     )
-    # Its actors end in tanh, so actions in other units need its scaler.
-    needs_scaler = arrays["actions"].dtype.kind == "f" and np.abs(arrays["actions"]).max() > 1
-    scalers = {"action_scaler": d3rlpy.preprocessing.MinMaxActionScaler()} if needs_scaler else {}
+    # In physical units its actors saturate without its scalers, which would be no fair comparison.
+    scalers = {}
+    if arrays["actions"].dtype.kind == "f" and np.abs(arrays["actions"]).max() > 1:
+        scalers = {
+            "action_scaler": d3rlpy.preprocessing.MinMaxActionScaler(),
+            "observation_scaler": d3rlpy.preprocessing.StandardObservationScaler(),
+        }
     algo = getattr(d3rlpy.algos, f"{job['algo']}Config")(**scalers).create()
     quiet = {"show_progress": False, "logger_adapter": d3rlpy.logging.NoopAdapterFactory(), "save_interval": 10**9}
     for epoch, _ in algo.fitter(dataset, 10**9, STEPS_PER_EPOCH, **quiet):
