@@ -210,6 +210,17 @@ def test_what_the_observation_leaves_out(logs, truth, short_fits):
     assert estimate.value == pytest.approx(truth, rel=0.15)
 
 
+def test_logs_of_two_policies_whose_blend_would_earn_less_than_either(short_fits):
+    rng, (episode, time) = np.random.default_rng(0), np.divmod(np.arange(3000), 10)
+    # Each logger has its favourite action, and only a repeated action pays.
+    action = (episode + (rng.random(3000) < 0.05)) % 2
+    reward = (2.0 + action) * (action == np.roll(action, 1)) * (time > 0)
+    logs = {"episode": episode, "obs": rng.normal(size=3000), "action": action, "reward": reward}
+    estimate = offbeat.estimate(lambda obs: 1, logs)
+    assert estimate.value == pytest.approx(3 * 9, rel=0.15)
+    assert estimate.diagnostics["model_of_logger"] == pytest.approx(estimate.logged_value, rel=0.15)
+
+
 @pytest.mark.parametrize("n_levels", [12, 60])
 def test_a_model_gives_a_controller_only_whole_numbers_in_the_logged_range(n_levels, short_fits):
     logs = sticky_logs([10] * 200, lambda action, previous, time: action - 2.0 * previous)

@@ -15,6 +15,8 @@ _HIDDEN = (128, 128)
 _MIN_LOG_STD, _MAX_LOG_STD = -4.0, 1.0
 """In standard deviations of all the logged actions."""
 _SPREAD_COEF = 0.05
+_MAX_LOGGER_ERROR = 0.5
+"""In standard deviations of the logged returns."""
 
 
 class Behaviour(NamedTuple):
@@ -51,9 +53,17 @@ class BehaviourModel:
         return np.hstack([numbers, distributions.sample_choices(layout, np.exp(behaviour.logp), uniform)])
 
 
-def fit_behaviour(episodes: Episodes, transitions: np.ndarray, rng: np.random.Generator) -> BehaviourModel:
+def fit_behaviour(
+    episodes: Episodes, transitions: np.ndarray, rng: np.random.Generator, conditions: np.ndarray | None = None
+) -> BehaviourModel:
+    """`conditions` has a row of further inputs for each episode, which the model then takes after the features."""
     layout, n_continuous = episodes.action_layout, episodes.action_layout.n_continuous
-    mlp = MLP((episodes.features.shape[1], *_HIDDEN, layout.width + n_continuous), rng)
+
+    def inputs(rows: np.ndarray) -> np.ndarray:
+        features = episodes.features[episodes.state[rows]]
+        return features if conditions is None else np.hstack([features, conditions[episodes.episode[rows]]])
+
+    mlp = MLP((inputs(transitions[:1]).shape[1], *_HIDDEN, layout.width + n_continuous), rng)
 
     def loss(outputs: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The means follow the squared error, since a likelihood would let them neglect the states that are hard."""
@@ -70,5 +80,9 @@ def fit_behaviour(episodes: Episodes, transitions: np.ndarray, rng: np.random.Ge
         losses = gaussian_losses - (logp * logged[:, n_continuous:]).sum(axis=1)
         return losses, np.hstack([errors, np.exp(logp) - logged[:, n_continuous:], log_std_grads])
 
-    supervised.fit(mlp, lambda rows: episodes.features[episodes.state[rows]], loss, transitions, rng)
+    supervised.fit(mlp, inputs, loss, transitions, rng)
     return BehaviourModel(mlp, episodes)
+
+
+def is_near_logged_return(estimate: float, returns: np.ndarray) -> bool:
+    return bool(abs(estimate - returns.mean()) <= _MAX_LOGGER_ERROR * returns.std() + 0.05 * abs(returns.mean()))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from offbeat.data.demos.logs import MIN_EPISODES
+from offbeat.estimation.behaviour import is_near_logged_return
 from offbeat.estimation.episodes import Episodes
 from offbeat.estimation.fitting import Fit
 from offbeat.estimation.targets import Target
@@ -11,8 +12,6 @@ from offbeat.pages.markup import format_number, format_percent
 MAX_SHARE_OUTSIDE = 0.2
 MAX_CHANCE_OF_UNLOGGED_ACTION = 0.02
 _MAX_SURVIVAL_WITHOUT_LIMIT = 0.05
-_MAX_LOGGER_ERROR = 0.5
-"""In standard deviations of the logged returns."""
 
 
 def unseen_margin(spread: float, effective_episodes: float) -> float:
@@ -67,6 +66,6 @@ def unending_problem(episodes: Episodes, survival: float) -> str | None:
 
 def logger_check_problem(method: str, estimate: float, returns: np.ndarray) -> str | None:
     """A method that misses the one value that is known cannot be trusted with another."""
-    if abs(estimate - returns.mean()) <= _MAX_LOGGER_ERROR * returns.std() + 0.05 * abs(returns.mean()):
+    if is_near_logged_return(estimate, returns):
         return None
     return f"{method} gives the logger {format_number(estimate)}, whose return was {format_number(returns.mean())}."

@@ -1,6 +1,6 @@
 """The model-based estimator: rolls policies out in several models of the dynamics, from the logged first states."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from offbeat.envs.layout import Leaves
-from offbeat.estimation.behaviour import BehaviourModel
+from offbeat.estimation.behaviour import BehaviourModel, fit_behaviour, is_near_logged_return
 from offbeat.estimation.dynamics import Dynamics, StateSpace
 from offbeat.estimation.episodes import Episodes
 from offbeat.estimation.support import NoveltyDetector
@@ -62,20 +62,21 @@ def roll_out_targets(
     first_episodes = np.resize(rng.permutation(np.flatnonzero(episodes.is_whole)), (MODELS, count))
     first_states = space.logged[episodes.state[episodes.starts[first_episodes]]]
 
-    def results(make_actor: Callable[[], Actor], has_memory: bool) -> Rollouts:
+    def results(actors: Iterable[Actor], has_memory: bool) -> Rollouts:
+        """Of an actor for each model."""
         returns, survivals, inputs = zip(
             *(
                 _roll_out(
                     model,
                     space,
                     episodes,
-                    make_actor(),
+                    actor,
                     has_memory,
                     first_states[index],
                     gamma,
                     generator(seed, Stream.IMAGINATION, index),
                 )
-                for index, model in enumerate(models)
+                for index, (model, actor) in enumerate(zip(models, actors, strict=True))
             ),
             strict=True,
         )
@@ -86,8 +87,33 @@ def roll_out_targets(
     def act_as_logger(obs: Leaves, _first: np.ndarray) -> np.ndarray:
         return logger.sample(episodes.source.encode(obs), episodes.source.masks_in(obs), rng)
 
-    actors = [(target.make_actor, target.has_memory) for target in targets if target.make_actor is not None]
-    return [results(*actor) for actor in (*actors, (lambda: act_as_logger, False))]
+    of_targets = [
+        results((target.make_actor() for _ in models), target.has_memory)
+        for target in targets
+        if target.make_actor is not None
+    ]
+    of_logger = results([act_as_logger] * MODELS, has_memory=False)
+    if not is_near_logged_return(of_logger.returns.mean(), episodes.returns(gamma)[episodes.is_whole]):
+        of_logger = results(_return_conditioned_loggers(episodes, first_episodes, rng), has_memory=True)
+    return [*of_targets, of_logger]
+
+
+def _return_conditioned_loggers(
+    episodes: Episodes, first_episodes: np.ndarray, rng: np.random.Generator
+) -> list[Actor]:
+    """For each model, a clone that acts in each rollout as the logger did in episodes as good as the one it began as.
+
+    Logs may come from several policies. A plain clone blends them at every step, and so earns what none of them did.
+    """
+    returns, source = episodes.returns(1.0), episodes.source
+    whole_returns = np.sort(returns[episodes.is_whole])
+    ranks = (4 * np.searchsorted(whole_returns, returns) / len(whole_returns) - 2).astype(np.float32)[:, None]
+    logger = fit_behaviour(episodes, np.flatnonzero(episodes.is_whole[episodes.episode]), rng, ranks)
+
+    def act(own_ranks: np.ndarray, obs: Leaves, _first: np.ndarray) -> np.ndarray:
+        return logger.sample(np.hstack([source.encode(obs), own_ranks]), source.masks_in(obs), rng)
+
+    return [partial(act, ranks[own]) for own in first_episodes]
 
 
 def _roll_out(
