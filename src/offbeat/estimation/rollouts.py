@@ -94,6 +94,7 @@ def roll_out_targets(
     ]
     of_logger = results([act_as_logger] * MODELS, has_memory=False)
     if not is_near_logged_return(of_logger.returns.mean(), episodes.returns(gamma)[episodes.is_whole]):
+        # Its ranks go by place in the batch, as a memory does.
         of_logger = results(_return_conditioned_loggers(episodes, first_episodes, rng), has_memory=True)
     return [*of_targets, of_logger]
 
@@ -107,6 +108,7 @@ def _return_conditioned_loggers(
     """
     returns, source = episodes.returns(1.0), episodes.source
     whole_returns = np.sort(returns[episodes.is_whole])
+    # From -2 to 2, like the standardised features beside them.
     ranks = (4 * np.searchsorted(whole_returns, returns) / len(whole_returns) - 2).astype(np.float32)[:, None]
     logger = fit_behaviour(episodes, np.flatnonzero(episodes.is_whole[episodes.episode]), rng, ranks)
 
